@@ -1,0 +1,1 @@
+"""Report views and generated DDL, as plain SQL."""
