@@ -1,0 +1,163 @@
+"""Fixtures. Every database is real, and every server is started here on the loopback address.
+
+Databases
+    server        Runs the test on sqlite, postgresql and mariadb. Has `.name`, `.new_database()`.
+    new_database  `new_database()` is the URL of an empty database there, dropped after the test.
+    control_url   One such database, also exported as ETLMANAGE_URL.
+    target_url    A second one. Adds a fourth run, "duckdb": a DuckDB target, with SQLite as server.
+
+    `@pytest.mark.servers("postgresql", "duckdb")` picks among those runs. "pgbouncer" is
+    PostgreSQL behind a transaction pooler, and runs only where it is named.
+
+Servers, started on first use and shared by the session (see tests/support/servers.py)
+    postgres, mariadb, pgbouncer
+        `.new_database()` is owned by an ordinary role; `.admin_url(url)` gives the superuser and
+        `.new_role(url, "SELECT")` a further role. `.stop(crash=)`, `.start()`, `.restart(crash=)`;
+        a server that a test leaves stopped is started again. `pgbouncer.through(url)`.
+
+Processes (see tests/support/processes.py)
+    script        `script.run(source, *args, check=True, env=, cwd=)` and `script.spawn(...)` take
+                  source text or a Path; `script.write(source)` gives a Path; `script.command(...)`
+                  starts any program. They work in `tmp_path` and return a process with
+                  `.wait_for(text)`, `.send(line)`, `.signal(n)`, `.kill()`, `.wait()`, `.pid`,
+                  `.returncode`, `.lines`, `.stdout`, `.stderr`, `.output`. None outlives the test.
+
+Plain functions: `from tests.support import cli, engine, sql, wait_until`.
+
+A missing server binary skips its tests, or fails them when CI is set. TEST_MYSQL_BIN names the
+bin folder of another MariaDB or MySQL installation to test on.
+"""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from etlmanage.db import close_all
+from tests.support import MariaDb, MissingProgram, PgBouncer, Postgres, Scripts, Sqlite
+
+SERVERS = ["sqlite", "postgresql", "mariadb"]
+FIXTURE_OF_RUN = {
+    "sqlite": "sqlite",
+    "duckdb": "sqlite",
+    "postgresql": "postgres",
+    "mariadb": "mariadb",
+    "pgbouncer": "pgbouncer",
+}
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=50,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+_running = []
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "servers(*names): run only on these databases")
+    # A shell starts background commands with SIGINT ignored, and scripts would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_generate_tests(metafunc):
+    if "server" not in metafunc.fixturenames:
+        return
+    runs = [*SERVERS, "duckdb"] if "target_url" in metafunc.fixturenames else SERVERS
+    if marker := metafunc.definition.get_closest_marker("servers"):
+        if unknown := set(marker.args) - set(FIXTURE_OF_RUN):
+            raise ValueError(f"unknown servers {unknown}: choose from {list(FIXTURE_OF_RUN)}")
+        runs = [run for run in [*runs, "pgbouncer"] if run in marker.args]
+    metafunc.parametrize("_run", runs)
+
+
+@contextmanager
+def _started(server):
+    try:
+        with server:
+            _running.append(server)
+            yield server
+            _running.remove(server)
+    except MissingProgram as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+
+@pytest.fixture(scope="session")
+def sqlite():
+    with Sqlite() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with _started(Postgres()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with _started(MariaDb()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres):
+    with _started(PgBouncer(postgres)) as server:
+        yield server
+
+
+@pytest.fixture
+def server(request, _run):
+    return request.getfixturevalue(FIXTURE_OF_RUN[_run])
+
+
+@pytest.fixture(autouse=True)
+def _databases_to_drop():
+    """Isolate each test. Set up first, so it cleans up once the test's processes have ended."""
+    _forget_settings()
+    databases = []
+    yield databases
+    _forget_settings()
+    close_all()
+    for server in _running:
+        server.start()
+    for server, url in databases:
+        server.drop_database(url)
+
+
+def _forget_settings():
+    for name in list(os.environ):
+        if name.startswith("ETLMANAGE_"):
+            del os.environ[name]
+
+
+@pytest.fixture
+def new_database(server, _databases_to_drop):
+    def create():
+        url = server.new_database()
+        _databases_to_drop.append((server, url))
+        return url
+
+    return create
+
+
+@pytest.fixture
+def control_url(new_database):
+    url = os.environ["ETLMANAGE_URL"] = new_database()
+    return url
+
+
+@pytest.fixture
+def target_url(_run, new_database, tmp_path):
+    return f"duckdb:///{tmp_path}/warehouse.duckdb" if _run == "duckdb" else new_database()
+
+
+@pytest.fixture
+def script(tmp_path):
+    with Scripts(tmp_path) as scripts:
+        yield scripts
