@@ -1,0 +1,148 @@
+"""`make demo`: load real flights, kill the load, resume it, replay a week, and check every row.
+
+It works in the folder demo/. With DEMO_URL, the control tables and the warehouse are in that
+empty PostgreSQL database instead.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import sqlalchemy as sa
+from flights_data import fill, fingerprint, read_flights
+from rich.console import Console
+
+EXAMPLES = Path(__file__).parent
+FOLDER = Path("demo").absolute()
+ETLMANAGE = Path(sys.executable).with_name("etlmanage")
+LOAD = [sys.executable, EXAMPLES / "flights.py"]
+DOWNSTREAM = [sys.executable, EXAMPLES / "flights_downstream.py"]
+KILL_AFTER = 120_000  # rows
+
+console = Console(highlight=False, markup=False, soft_wrap=True)
+
+
+def heading(text):
+    console.print(f"\n{text}", style="bold cyan")
+
+
+def etlmanage(command):
+    console.print(f"$ etlmanage {command}", style="dim")
+    subprocess.run([ETLMANAGE, *shlex.split(command)], check=True)
+
+
+def scalar(engine, query):
+    with engine.connect() as connection:
+        return connection.scalar(query)
+
+
+def count(engine, table, *where):
+    return scalar(engine, sa.select(sa.func.count()).select_from(table).where(*where))
+
+
+def empty_postgresql(text):
+    try:
+        url = sa.make_url(text)
+        if url.get_backend_name() not in ("postgresql", "postgres"):
+            raise ValueError("it is not a postgresql:// URL")
+        url = url.set(drivername="postgresql+psycopg")
+        if tables := sa.inspect(sa.create_engine(url)).get_table_names():
+            raise ValueError(f"it holds tables, such as {tables[0]}")
+    except (ValueError, sa.exc.SQLAlchemyError) as error:
+        reason = getattr(error, "orig", error)
+        sys.exit(f"The demo needs the URL of an empty PostgreSQL database: {reason}")
+    return url.render_as_string(hide_password=False)
+
+
+def choose_databases(url):
+    """Start afresh, and name the databases in the environment, where the jobs look for them."""
+    url = url and empty_postgresql(url)
+    FOLDER.mkdir(exist_ok=True)
+    files = {"SOURCE": "source.db", "WAREHOUSE": "warehouse.db", "ETLMANAGE": "etlmanage.db"}
+    for variable, name in files.items():
+        for file in FOLDER.glob(f"{name}*"):
+            file.unlink()
+        os.environ[f"{variable}_URL"] = f"sqlite:///{FOLDER / name}"
+    if url:
+        os.environ["WAREHOUSE_URL"] = os.environ["ETLMANAGE_URL"] = url
+
+
+def load_and_kill(tables):
+    with subprocess.Popen(LOAD) as load:
+        while count(tables.warehouse, tables.staging_flights) < KILL_AFTER:
+            if load.poll() is not None:
+                sys.exit("The load ended before it could be killed.")
+            time.sleep(0.2)
+        load.kill()
+    console.show_cursor()  # the progress bar had no chance to
+    loaded = count(tables.warehouse, tables.staging_flights)
+    console.print(f"\nKilled with SIGKILL after {loaded:,} rows.")
+
+
+def compare(tables):
+    staged = sa.select(*(tables.staging_flights.c[column.name] for column in tables.flights.c))
+    source = fingerprint(tables.source, tables.flights.select())
+    warehouse = fingerprint(tables.warehouse, staged)
+    left = count(tables.source, tables.flights, tables.flights.c.dep_time.is_not(None))
+    summed = scalar(tables.warehouse, sa.select(sa.func.sum(tables.daily_delays.c.departures)))
+    console.print(f"source     {source[0]:,} rows, checksum {source[1]}, {left:,} departures")
+    console.print(f"warehouse  {warehouse[0]:,} rows, checksum {warehouse[1]}, {summed:,} summed")
+    if (source, left) != (warehouse, summed):
+        sys.exit("The warehouse differs from the source.")
+    console.print("Every flight is there exactly once.", style="bold green")
+
+
+def suggest(tables, url):
+    summary = tables.daily_delays
+    summary_id = scalar(tables.warehouse, sa.select(sa.func.max(summary.c.increment_id)))
+    console.print(f"  export PATH={shlex.quote(str(ETLMANAGE.parent))}:$PATH")
+    control = "THE_URL_THAT_YOU_GAVE" if url else shlex.quote(os.environ["ETLMANAGE_URL"])
+    console.print(f"  export ETLMANAGE_URL={control}")
+    for command, answer in [
+        ("check", "is anything broken?"),
+        ("report failures", "what went wrong before?"),
+        ("show 1", "what happened to the killed run?"),
+        ("status", "how far behind is each job?"),
+        (f"trace {summary_id}", "where does a row of daily_delays come from?"),
+        ("replay stage_flights --from 2013-12-24 --to 2013-12-27 --dry-run", "what would change?"),
+    ]:
+        console.print(f"  etlmanage {command:16}  # {answer}")
+
+
+def main():
+    url = os.environ.get("DEMO_URL")
+    choose_databases(url)
+    import flights_tables as tables  # it reads the environment
+
+    heading("1. Fill a source database with the flights that left New York in 2013")
+    fill(tables.source, tables.flights, read_flights())
+    tables.metadata.create_all(tables.warehouse)
+
+    heading("2. Load them by daily windows (examples/flights.py), and kill the load partway")
+    load_and_kill(tables)
+
+    heading("3. Run the same script again: it resumes")
+    subprocess.run(LOAD, check=True)
+    etlmanage("list")
+
+    heading("4. Build a core and a summary table from it (examples/flights_downstream.py)")
+    subprocess.run(DOWNSTREAM, check=True)
+
+    heading("5. Replay one week: the jobs downstream follow")
+    etlmanage("replay stage_flights --from 2013-07-01 --to 2013-07-08")
+    subprocess.run(LOAD, check=True)
+    subprocess.run(DOWNSTREAM, check=True)
+    etlmanage("status")
+
+    heading("6. Compare the warehouse with the source")
+    compare(tables)
+
+    heading("Now ask the control database yourself")
+    suggest(tables, url)
+
+
+if __name__ == "__main__":
+    main()
