@@ -1,0 +1,67 @@
+"""A control database for ETL scripts: every run on record, no row lost, none loaded twice."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from etlmanage.errors import (
+    AlreadyRunning,
+    CannotClear,
+    DatabaseError,
+    EtlManageError,
+    LedgerMismatch,
+    Locked,
+    NotFound,
+    ReplayRefused,
+    SourceError,
+    Stopped,
+    Superseded,
+    UnfinishedRun,
+    UsageError,
+    WorkFailed,
+)
+from etlmanage.increment.attempt import Increment
+from etlmanage.job.context import current_job, log_filter
+from etlmanage.job.entry import job_instance
+from etlmanage.job.job import Job
+from etlmanage.records import IncrementRecord, InstanceRecord
+from etlmanage.sources.base import Pending
+from etlmanage.sources.plan import Plan
+
+if TYPE_CHECKING:
+    from etlmanage.control import ControlDb
+
+__all__ = [
+    "AlreadyRunning",
+    "CannotClear",
+    "ControlDb",
+    "DatabaseError",
+    "EtlManageError",
+    "Increment",
+    "IncrementRecord",
+    "InstanceRecord",
+    "Job",
+    "LedgerMismatch",
+    "Locked",
+    "NotFound",
+    "Pending",
+    "Plan",
+    "ReplayRefused",
+    "SourceError",
+    "Stopped",
+    "Superseded",
+    "UnfinishedRun",
+    "UsageError",
+    "WorkFailed",
+    "current_job",
+    "job_instance",
+    "log_filter",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ControlDb":  # a job does not pay for importing what only operators use
+        from etlmanage.control import ControlDb
+
+        return ControlDb
+    raise AttributeError(f"module 'etlmanage' has no attribute {name!r}")

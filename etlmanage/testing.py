@@ -1,0 +1,97 @@
+"""A pytest plugin. Its `etl` fixture is a throwaway control database with a clock that you move."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+from sqlalchemy import event
+
+from etlmanage import windows
+from etlmanage.control import ControlDb
+from etlmanage.control.base import find_job
+from etlmanage.db import Role, open_database
+from etlmanage.errors import NotFound
+from etlmanage.job.entry import job_instance
+from etlmanage.records import InstanceRecord
+from etlmanage.store import ids, instances
+from etlmanage.values import MAX_INTEGER
+
+T = TypeVar("T")
+
+
+class Sandbox(ControlDb):
+    """A `ControlDb` on a new SQLite file. `target` is the URL of an empty warehouse beside it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.url = f"sqlite:///{folder / 'control.db'}"
+        self.target = f"sqlite:///{folder / 'target.db'}"
+        super().__init__(self.url)
+        self._shift = timedelta(0)
+        event.listen(self._locate().engine, "connect", self._shift_clock)
+        self._database(create=True)
+
+    @property
+    def now(self) -> datetime:
+        """The control database's clock, which ends time windows and dates every record."""
+        return self._read(ids.clock)
+
+    def advance(self, duration: windows.Duration) -> None:
+        self._shift += windows.longest(duration, "duration")
+
+    def set_time(self, moment: windows.Moment) -> None:
+        """Move the clock to `moment` (UTC unless it has a zone), from where it runs on."""
+        self._shift += windows.parse_moment(moment, windows.parse_zone("UTC"), "moment") - self.now
+
+    def last(self, job: str, *, work_item: object = None) -> InstanceRecord:
+        """The latest run of a job, or of a step named `job/step`."""
+        found = self._read(
+            lambda db: instances.previous(db, find_job(db, job, work_item).id, MAX_INTEGER, None)
+        )
+        if found is None:
+            raise NotFound(f"{job} has not run.")
+        return found
+
+    def step(self, function: Callable[..., T], *args: Any, **options: Any) -> T:
+        """Run `function(step, *args)` alone, as the step `test/step`.
+
+        `options` go to `job_instance`, where `target` defaults to this sandbox's.
+        """
+        with job_instance("test", **{"url": self.url, "target": self.target, **options}) as job:
+            return job.step("step", function, *args)
+
+    def close(self) -> None:
+        self._locate().close()
+        open_database(self.target, Role.TARGET).close()
+
+    def _shift_clock(self, connection: sqlite3.Connection, _: object) -> None:
+        """Every reading of SQLite's clock by etlmanage and its views is a call of strftime."""
+
+        def strftime(form: str, moment: Any, *modifiers: str) -> Any:
+            if moment == "now":
+                modifiers = (f"{self._shift.total_seconds():+.3f} seconds", *modifiers)
+            arguments = (form, moment, *modifiers)
+            with closing(sqlite3.connect(":memory:")) as plain:
+                return plain.execute(
+                    f"SELECT strftime({', '.join('?' * len(arguments))})", arguments
+                ).fetchone()[0]
+
+        connection.create_function("strftime", -1, strftime)
+
+
+@pytest.fixture
+def etl(
+    tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[Sandbox]:
+    """A `Sandbox`, which every `job_instance` without a `url` uses during the test."""
+    for name in [name for name in os.environ if name.startswith("ETLMANAGE_")]:
+        monkeypatch.delenv(name)
+    with closing(Sandbox(tmp_path_factory.mktemp("etlmanage"))) as sandbox:
+        monkeypatch.setenv("ETLMANAGE_URL", sandbox.url)
+        yield sandbox

@@ -1,0 +1,1 @@
+"""A run's life in the control database: its start, lease, heartbeat, signals and end."""

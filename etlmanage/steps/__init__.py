@@ -1,0 +1,1 @@
+"""Steps: child instances that run in sequence, side by side, or chunk by chunk."""

@@ -1,0 +1,112 @@
+"""What every operator's call needs: the database, and the job or source that a name means."""
+
+from __future__ import annotations
+
+import difflib
+import shlex
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from sqlalchemy import Connection
+
+from etlmanage import values
+from etlmanage.db import Database, DatabaseSpec
+from etlmanage.errors import NotFound, UsageError
+from etlmanage.instance import liveness
+from etlmanage.instance.live import lease_seconds
+from etlmanage.records import InstanceRecord, JobRecord, SourceRecord
+from etlmanage.store import instances, jobs, schema, sources
+
+T = TypeVar("T")
+
+
+class Base:
+    def __init__(self, url: DatabaseSpec | None = None) -> None:
+        self._url = url
+        self._found: Database | None = None
+
+    def _locate(self, *, create: bool = False) -> Database:
+        self._found = self._found or schema.locate(self._url, Path.cwd, create=create)
+        return self._found
+
+    def _database(self, *, create: bool = False) -> Database:
+        return schema.ready(self._locate(create=create), create=create)
+
+    def _read(self, work: Callable[[Connection], T]) -> T:
+        return self._database().transact(work, write=False)
+
+    def _write(self, work: Callable[[Connection], T], *, create: bool = False) -> T:
+        return self._database(create=create).transact(work)
+
+    def _see_deaths(self) -> None:
+        """Put on record what this machine knows better than the leases: who is dead, who alive."""
+        runs = self._read(instances.running)
+        late = [run for run in runs if run.lease_expired and liveness.is_alive(run)]
+
+        def correct(connection: Connection) -> None:
+            liveness.bury(connection, runs)
+            for run in late:  # paused, not dead
+                instances.renew(connection, run.id, run.guid, lease_seconds())
+
+        if late or any(map(liveness.seems_dead, runs)):
+            self._write(correct)
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests what a mistyped name may have meant."""
+    names = {one.lower(): one for one in known}
+    close = difflib.get_close_matches(name.lower(), names, 1)
+    return f" Did you mean {names[close[0]]!r}?" if close else ""
+
+
+def find_jobs(connection: Connection, name: str, work_item: object = None) -> list[JobRecord]:
+    """The job under the named work item, or under each. The empty text names "no work item"."""
+    found = [one for one in jobs.named(connection, values.storable(name)) if one.name == name]
+    if not found:
+        hint = nearest(name, jobs.names(connection)) or " etlmanage status lists them."
+        raise NotFound(f"There is no job {name!r}.{hint}")
+    if work_item is None:
+        return found
+    item = None if work_item == "" else values.key_text(work_item, "work_item")
+    if narrowed := [one for one in found if one.work_item == item]:
+        return narrowed
+    raise NotFound(f"{name} has no work item {item!r}. It has: {_listed(_items(found))}.")
+
+
+def find_job(connection: Connection, name: str, work_item: object = None) -> JobRecord:
+    found = find_jobs(connection, name, work_item)
+    if len(found) > 1:
+        raise UsageError(
+            f"{name} has several work items. Name one with --work-item: {_listed(_items(found))}."
+        )
+    return found[0]
+
+
+def find_source(connection: Connection, job: JobRecord, name: str | None) -> SourceRecord:
+    found = sources.of_job(connection, job.id)
+    names = _listed([one.name for one in found])
+    if not found:
+        raise NotFound(
+            f"{job.label} has no source on record. If a step has it, name that: {job.name}/STEP."
+        )
+    if name is None and len(found) > 1:
+        raise UsageError(f"{job.label} has several sources. Name one with --source: {names}.")
+    if named := [one for one in found if name in (None, one.name)]:
+        return named[0]
+    raise NotFound(f"{job.label} has no source {name!r}. It has: {names}.")
+
+
+def find_instance(connection: Connection, id: int) -> InstanceRecord:
+    if found := abs(id) <= values.MAX_INTEGER and instances.get(connection, id):
+        return found
+    raise NotFound(f"There is no instance {id}. etlmanage list shows the ids.")
+
+
+def _items(found: list[JobRecord]) -> list[str]:
+    return [one.work_item or "" for one in found]
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+    return ", ".join(map(shlex.quote, names[:10])) + more

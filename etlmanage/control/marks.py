@@ -1,0 +1,125 @@
+"""Showing a source's mark, and moving it forward."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Connection
+
+from etlmanage import values, windows
+from etlmanage.control.base import Base, find_job, find_source
+from etlmanage.control.selection import bound_of
+from etlmanage.errors import UsageError
+from etlmanage.increment import replays
+from etlmanage.instance import process
+from etlmanage.instance.ending import safe_text
+from etlmanage.records import Bound, JobRecord, Piece, SourceKind, SourceRecord, bound_text
+from etlmanage.store import ids, jobs, ledger, moves, requests, sources
+
+
+class Marks(Base):
+    def mark(
+        self, job: str, *, source: str | None = None, work_item: object = None
+    ) -> Bound | None:
+        """The point before which every window of the source is done or skipped."""
+
+        def work(connection: Connection) -> Bound | None:
+            found = find_job(connection, job, work_item)
+            record = find_source(connection, found, source)
+            if record.kind not in (SourceKind.TIME, SourceKind.OFFSET):
+                bound_of(record, None, "The mark")
+            mark: Bound | None = ledger.mark(connection, found.family_id, record)
+            return mark
+
+        return self._read(work)
+
+    def set_mark(
+        self,
+        job: str,
+        to: object,
+        *,
+        source: str | None = None,
+        work_item: object = None,
+        reason: str | None = None,
+    ) -> Bound:
+        """Move the mark forward, never into the future. What it passes is on record as skipped.
+
+        With `source`, this also works before the job's first run, for a script that kept a
+        watermark by hand. A time must then carry its offset.
+        """
+        why = safe_text(reason or f"The mark was set by {process.actor()}.")
+
+        def work(connection: Connection) -> Bound:
+            found, record = _find_or_create(connection, job, source, work_item, to)
+            record = sources.get(connection, record.id, lock=True)
+            new: Any = bound_of(record, to, "The mark")
+            if isinstance(new, datetime) and new > ids.clock(connection):
+                raise UsageError(
+                    f"{bound_text(new)} lies in the future, and rows up to then would never be "
+                    "loaded. Give a time that has passed."
+                )
+            _skip_unfinished(connection, found, record, new, why)
+            old: Any = new if record.frontier is None else record.frontier
+            if record.frontier is None or new > old:
+                id = moves.add_skipped(connection, found, record.id, Piece(start=old, end=new), why)
+                sources.change(
+                    connection, record.id, start=old if record.start is None else None, frontier=new
+                )
+                requests.add(
+                    connection, found.id, "mark", process.actor(), reason, increment_ids=[id]
+                )
+            mark: Bound = new
+            return mark
+
+        if source is not None:
+            self._database(create=True)
+        self._see_deaths()
+        return self._write(work)
+
+
+def _find_or_create(
+    connection: Connection, name: str, source: str | None, work_item: object, to: Any
+) -> tuple[JobRecord, SourceRecord]:
+    item = None if work_item in (None, "") else values.key_text(work_item, "work_item")
+    is_new = not jobs.named(connection, name) or (item and not jobs.find(connection, name, item))
+    if source and is_new:
+        job = jobs.create(connection, values.checked_name(name, "The job's name"), item)
+    else:
+        job = find_job(connection, name, work_item)
+    if source is None or sources.of_job(connection, job.id):
+        return job, find_source(connection, job, source)
+    is_offset = isinstance(to, int) or bool(re.fullmatch(r"\s*[+-]?\d+\s*", str(to)))
+    zones = (windows.parse_zone("UTC"), windows.parse_zone("+01:00"))
+    if not is_offset and len({windows.parse_moment(to, zone, "The mark") for zone in zones}) > 1:
+        raise UsageError(
+            f"{job.label} has not run yet, so nothing says which zone {to} is in. Add its offset, "
+            "such as 2024-01-31T00:00+00:00."
+        )
+    kind = SourceKind.OFFSET if is_offset else SourceKind.TIME
+    return job, sources.create(
+        connection, job.id, values.checked_name(source, "A source's name"), kind
+    )
+
+
+def _skip_unfinished(
+    connection: Connection, job: JobRecord, source: SourceRecord, new: Any, why: str
+) -> None:
+    mark = ledger.mark(connection, job.family_id, source)
+    if mark is None:
+        return
+    if new < mark:
+        raise UsageError(
+            f"The mark is at {bound_text(mark)} and only moves forward. To load an earlier range "
+            "again, use etlmanage replay."
+        )
+    passed = [one for one in ledger.overlapping(connection, source.id, mark, new) if one.is_loading]
+    for one in passed:
+        if one.end > new or not moves.skip(connection, one, why):
+            raise UsageError(
+                f"Increment {one.id}, from {one.start} to {one.end}, is {one.status} and cannot "
+                "be passed halfway or while it runs. Let a run finish it, or set the mark to its "
+                "end."
+            )
+    replays.note(connection, passed, "mark", process.actor(), why)

@@ -1,0 +1,115 @@
+"""Which increments `--instance`, `--increment` or `--from` and `--to` select."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Connection
+
+from etlmanage import values, windows
+from etlmanage.control.base import find_instance, find_job, find_jobs, find_source
+from etlmanage.errors import NotFound, UsageError
+from etlmanage.records import (
+    Bound,
+    IncrementRecord,
+    JobRecord,
+    SourceKind,
+    SourceRecord,
+    bound_text,
+)
+from etlmanage.store import instances, jobs, ledger
+
+
+@dataclass(frozen=True)
+class Range:
+    job: JobRecord
+    source: SourceRecord
+    start: Any
+    end: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selector:
+    job: str
+    source: str | None
+    work_item: object
+    instance: int | None
+    increment: int | Iterable[int] | None
+    start: object
+    end: object
+
+    def __post_init__(self) -> None:
+        given = self.increment
+        ids = () if given is None else (given,) if isinstance(given, int) else tuple(given)
+        object.__setattr__(self, "increment", ids)
+        ranged = self.start is not None or self.end is not None
+        if (self.instance is not None) + bool(ids) + ranged != 1:
+            raise UsageError(
+                "Select the increments in one way: --instance ID, --increment ID, or --from X "
+                "--to Y."
+            )
+        if ranged and (self.start is None or self.end is None):
+            raise UsageError("A range needs both --from and --to. The end is exclusive.")
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        assert isinstance(self.increment, tuple)
+        return self.increment
+
+    def range(self, connection: Connection) -> Range | None:
+        if self.start is None:
+            return None
+        job = find_job(connection, self.job, self.work_item)
+        source = find_source(connection, job, self.source)
+        start: Any = bound_of(source, self.start, "--from")
+        end: Any = bound_of(source, self.end, "--to")
+        if start >= end:
+            raise UsageError(
+                f"The range from {bound_text(start)} to {bound_text(end)} is empty: --to is "
+                "exclusive, and must lie after --from."
+            )
+        return Range(job, source, start, end)
+
+    def select(self, connection: Connection) -> list[IncrementRecord]:
+        """Oldest first. Ids may belong to the job or to its steps."""
+        if chosen := self.range(connection):
+            return ledger.overlapping(connection, chosen.source.id, chosen.start, chosen.end)
+        items = {job.work_item for job in find_jobs(connection, self.job, self.work_item)}
+        mine = {job.id for job in jobs.with_steps(connection, self.job) if job.work_item in items}
+        if self.instance is None:
+            ids = [id for id in self.ids if abs(id) <= values.MAX_INTEGER]
+            found = {record.id: record for record in ledger.by_ids(connection, ids)}
+            for id in self.ids:
+                if id not in found or found[id].job_id not in mine:
+                    whose = (
+                        f"It belongs to {found[id].job}"
+                        if id in found
+                        else f"etlmanage increments {self.job} lists them"
+                    )
+                    raise NotFound(f"{self.job} has no increment {id}. {whose}.")
+            records = list(found.values())
+        else:
+            run = find_instance(connection, self.instance)
+            if run.job_id not in mine:
+                raise NotFound(f"Instance {run.id} is a run of {run.job}, not of {self.job}.")
+            steps = [
+                one.id for one in instances.descendants(connection, run.id) if one.job_id in mine
+            ]
+            records = ledger.worked_on_by(connection, [run.id, *steps])
+        return sorted((one for one in records if self.source in (None, one.source)), key=ledger.age)
+
+
+def bound_of(source: SourceRecord, value: Any, what: str) -> Bound:
+    """A time without a zone is read in the source's."""
+    if source.kind is SourceKind.OFFSET:
+        return windows.parse_offset(value, what)
+    if source.kind is SourceKind.TIME:
+        found: datetime = windows.parse_moment(value, windows.parse_zone(source.timezone), what)
+        return found
+    raise UsageError(
+        f"Source {source.name!r} is made of {source.kind}, not of windows, so it has no ranges "
+        "and no mark. Select its increments with --increment or --instance."
+    )

@@ -1,0 +1,174 @@
+"""What etlmanage needs from a kind of database. Each server's module fills this in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import Any, ClassVar
+
+from sqlalchemy import (
+    URL,
+    ColumnClause,
+    Connection,
+    CursorResult,
+    Engine,
+    Index,
+    Insert,
+    Table,
+    TableClause,
+    func,
+    insert,
+    inspect,
+    literal_column,
+    select,
+    tuple_,
+    update,
+)
+
+LOCK_WAIT = 5
+"""Seconds that one statement on the control database waits for a lock before it is retried."""
+
+IDLE_LIMIT = 15
+"""Seconds after which the server ends a control transaction whose process has frozen."""
+
+TURN_WAIT = 600
+"""Seconds that a writer waits for its turn at an embedded target."""
+
+OWNED = "etlmanage owns this transaction; call checkpoint() to commit"
+
+
+class Fault(Enum):
+    """What a driver's error means for the caller."""
+
+    LOCKED = auto()  # waited too long for a lock
+    CONFLICT = auto()  # lost a deadlock or a race; trying again will do
+    OUTAGE = auto()  # the server is away, or its disk is full
+    NO_TABLE = auto()
+    OTHER = auto()
+
+
+class Server:
+    """The defaults suit a server that etlmanage only reads as a source."""
+
+    name: ClassVar[str] = "other"
+    driver: ClassVar[str | None] = None
+    extra: ClassVar[str | None] = None
+    can_control: ClassVar[bool] = False
+    can_target: ClassVar[bool] = False
+    embedded: ClassVar[bool] = False
+    """A file with one writer at a time."""
+
+    has_savepoints: ClassVar[bool] = True
+    row_address: ClassVar[tuple[str, ...]] = ("rowid",)
+    """What tells rows apart in a table without a primary key."""
+
+    ends_transaction: ClassVar[re.Pattern[str]] = re.compile(
+        r"(commit|end|abort|begin|start\s+transaction|prepare\s+transaction"
+        r"|rollback(?!\s+(work\s+|transaction\s+)?to\b))\b",
+        re.IGNORECASE,
+    )
+
+    def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
+        return {"pool_pre_ping": True}
+
+    def fault(self, error: BaseException) -> Fault:
+        """Classify the driver's own exception."""
+        return Fault.OTHER
+
+    def prepare(self, connection: Connection) -> None:
+        """Called once for each new driver connection, outside any transaction."""
+
+    def identity(self, engine: Engine) -> object:
+        """A value that changes when the database is replaced under open connections."""
+        return None
+
+    # The control database.
+
+    def begin_control(self, connection: Connection, *, write: bool) -> None:
+        """Start a transaction in which lock waits are bounded."""
+
+    def release(self, connection: Connection) -> None:
+        """Undo the settings made on a connection before it goes back to a pool of the user's."""
+
+    @contextmanager
+    def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:
+        """One transaction for DDL, which no other process runs at the same time."""
+        self.begin_control(connection, write=True)
+        yield
+        connection.commit()
+
+    def next_id(self, connection: Connection, counter: Table) -> int:
+        return int(
+            connection.exec_driver_sql(f"INSERT INTO {counter.name} VALUES (NULL)").lastrowid
+        )
+
+    def last_id(self, connection: Connection, counter: Table) -> int:
+        return connection.scalar(select(func.max(counter.c.id))) or 0
+
+    def raise_counter(self, connection: Connection, counter: Table, to: int) -> None:
+        if self.last_id(connection, counter) < to:
+            connection.execute(self.insert_if_absent(counter), {"id": to})
+
+    def insert_if_absent(self, table: Table) -> Insert:
+        return insert(table).prefix_with("OR IGNORE")
+
+    # The target.
+
+    def begin_read(self, connection: Connection) -> None:
+        """Bound the lock waits of a transaction that only reads."""
+        self.begin_control(connection, write=True)
+
+    def has_index(self, connection: Connection, index: Index) -> bool:
+        assert index.table is not None
+        return inspect(connection).has_index(index.table.name, str(index.name))
+
+    def rows_changed(self, result: CursorResult[Any]) -> int:
+        return result.rowcount
+
+    def begin_load(self, connection: Connection, lock_wait: float | None) -> None:
+        """Start a transaction that only `commit_load` can commit.
+
+        With `lock_wait`, no statement in it waits longer for a lock than that many seconds.
+        """
+        raise NotImplementedError
+
+    def commit_load(self, connection: Connection) -> None:
+        """Commit, or raise if this is no longer the transaction that `begin_load` started."""
+        raise NotImplementedError
+
+    def abort_load(self, connection: Connection) -> None:
+        """Prepare for a rollback."""
+
+    def has_written(self, connection: Connection) -> bool | None:
+        """Whether the load has changed anything; None if the server does not say."""
+        return None
+
+    def tables_without_transactions(self, connection: Connection) -> frozenset[str]:
+        """Their names in lower case, with and without the schema."""
+        return frozenset()
+
+    def stamp(
+        self,
+        connection: Connection,
+        table: TableClause,
+        column: ColumnClause[Any],
+        id: int,
+        rows: int,
+    ) -> None:
+        """Set `column` to `id` in up to `rows` rows where it is NULL."""
+        key = list(table.primary_key) or [literal_column(name) for name in self.row_address]
+        free = select(*key).select_from(table).where(column.is_(None)).limit(rows)
+        if table.primary_key:
+            free = free.order_by(*key)
+        if not self.embedded:
+            free = free.with_for_update(skip_locked=True)
+        # A CTE, because PostgreSQL may run a plain subquery again for each row and pass the limit.
+        chosen = free.correlate(None).cte("chosen")
+        address = tuple_(*key) if len(key) > 1 else key[0]
+        connection.execute(update(table).where(address.in_(select(chosen))).values({column: id}))
+
+    def tables_referred_to(self, connection: Connection, table: TableClause) -> set[str]:
+        keys = inspect(connection).get_foreign_keys(table.name, table.schema)
+        return {key["referred_table"] for key in keys}

@@ -1,0 +1,92 @@
+"""Column types and clock expressions that mean the same on every server."""
+
+from __future__ import annotations
+
+from datetime import datetime, timezone
+from typing import Any
+
+from sqlalchemy import BigInteger, DateTime, Dialect, Index, Integer, Text, TypeDecorator, text
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
+
+MYSQL = ("mysql", "mariadb")
+
+# MariaDB compares text without regard to case unless told otherwise.
+TABLE_OPTIONS: dict[str, Any] = {
+    f"{dialect}_{option}": value
+    for dialect in MYSQL
+    for option, value in {
+        "engine": "InnoDB",
+        "charset": "utf8mb4",
+        "collate": "utf8mb4_bin",
+    }.items()
+}
+# SQLite numbers rows by itself only in a column whose type is spelled INTEGER.
+Serial = BigInteger().with_variant(Integer(), "sqlite")
+
+
+class LongText(Text):
+    """Text past MariaDB's 64 KiB."""
+
+
+class _Timestamp(DateTime):
+    pass
+
+
+class UtcTime(TypeDecorator[datetime]):
+    """An instant, to the microsecond. Servers that keep no zone hold it as UTC."""
+
+    impl = _Timestamp(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        if value is None:
+            return None
+        value = value.astimezone(timezone.utc)
+        return value.replace(tzinfo=None) if dialect.name in MYSQL else value
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        if value is None:
+            return None
+        return (
+            value.astimezone(timezone.utc) if value.tzinfo else value.replace(tzinfo=timezone.utc)
+        )
+
+
+class now(FunctionElement[datetime]):
+    """The server's clock, plus the seconds given as argument."""
+
+    type = UtcTime()
+    inherit_cache = True
+
+
+def sparse_index(name: str, *columns: str, unique: bool = False, on: str | None = None) -> Index:
+    """An index without the rows whose column `on` (default: the last) is NULL, where possible."""
+    where = text(f"{on or columns[-1]} IS NOT NULL")
+    return Index(name, *columns, unique=unique, postgresql_where=where, sqlite_where=where)
+
+
+def _spell_now(dialects: tuple[str, ...], plain: str, later: str) -> None:
+    @compiles(now, *dialects)
+    def spell(element: now, compiler: SQLCompiler, **options: Any) -> str:
+        seconds = compiler.process(element.clauses, **options)
+        return later.format(seconds) if seconds else plain
+
+
+_spell_now(
+    ("postgresql",),
+    "statement_timestamp()",
+    "(statement_timestamp() + {} * interval '1 second')",
+)
+_spell_now(("duckdb",), "now()", "(now() + to_seconds({}))")
+_spell_now(MYSQL, "UTC_TIMESTAMP(6)", "(UTC_TIMESTAMP(6) + INTERVAL {} SECOND)")
+# Padded to the six digits that SQLAlchemy writes, because SQLite compares times as text.
+_spell_now(
+    ("sqlite",),
+    "strftime('%Y-%m-%d %H:%M:%f000', 'now')",
+    "strftime('%Y-%m-%d %H:%M:%f000', 'now', {} || ' seconds')",
+)
+for _dialect in MYSQL:
+    compiles(LongText, _dialect)(lambda *_, **__: "MEDIUMTEXT")
+    compiles(_Timestamp, _dialect)(lambda *_, **__: "DATETIME(6)")

@@ -1,0 +1,100 @@
+"""From the URL that a user wrote to an engine, with a clear error where that fails."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from importlib import import_module
+
+from sqlalchemy import URL, Connection, Engine, create_engine, make_url
+from sqlalchemy.exc import ArgumentError, NoSuchModuleError
+
+from etlmanage import masking
+from etlmanage.db.server import Server
+from etlmanage.errors import DatabaseError, UsageError
+
+_SERVERS = {
+    "sqlite": "SQLite",
+    "postgresql": "PostgreSQL",
+    "postgres": "PostgreSQL",
+    "mysql": "MariaDB",
+    "mariadb": "MariaDB",
+    "duckdb": "DuckDB",
+}
+_FORMS = "sqlite:///path/to/file.db, postgresql://user@host/db or mysql://user@host/db"
+
+
+def server_for(url: URL) -> Server:
+    return _server(url.get_backend_name())
+
+
+def server_of(connection: Connection) -> Server:
+    return _server(connection.dialect.name)
+
+
+@cache
+def _server(backend: str) -> Server:
+    kind = _SERVERS.get(backend)
+    if kind is None:
+        return Server()
+    server: Server = getattr(import_module(f"etlmanage.db.{kind.lower()}"), kind)()
+    return server
+
+
+def parse(spec: str | URL, what: str) -> URL:
+    """The URL with its default driver, and a file's path made absolute."""
+    try:
+        url = make_url(spec.strip() if isinstance(spec, str) else spec)
+    except (ArgumentError, ValueError):
+        # Not shown: where the password lies in text that does not parse is anyone's guess.
+        raise UsageError(
+            f"The URL of {what} cannot be read. Write it as {_FORMS}, with special characters "
+            "in the password escaped (@ as %40)."
+        ) from None
+    if "@" in f"{url.host}" or (url.password and "@" in f"{url.database}"):
+        raise UsageError(f"The password in the URL of {what} holds an @. Write that as %40.")
+    url = url.set(drivername=url.drivername.lower())
+    server = server_for(url)
+    backend, plus, driver = url.drivername.partition("+")
+    if server.driver and not plus:
+        url = url.set(drivername=server.driver)
+    elif backend == "postgres":
+        url = url.set(drivername=f"postgresql+{driver}")
+    if server.embedded and url.database and is_file(url) and "uri" not in url.query:
+        url = url.set(database=os.path.abspath(os.path.expanduser(url.database)))
+    return url
+
+
+def is_file(url: URL) -> bool:
+    name = url.database or ":memory:"
+    return ":memory:" not in name and url.query.get("mode") != "memory"
+
+
+def shown(url: URL) -> str:
+    """The URL without its secrets or its driver. The secrets are masked from now on."""
+    masking.remember(url.password)
+    secret = [name for name in url.query if masking.names_secret(name)]
+    for name in secret:
+        masking.remember(url.query[name])
+    if server_for(url).embedded:
+        return f"{url.get_backend_name()}:///{url.database or ''}"
+    return str(url.difference_update_query(secret).set(drivername=url.get_backend_name()))
+
+
+def new_engine(url: URL, what: str, *, writes: bool) -> Engine:
+    server = server_for(url)
+    try:
+        return create_engine(url, **server.engine_options(url, writes=writes))
+    except (ImportError, NoSuchModuleError) as error:
+        if server.extra:
+            move = f"Install etlmanage with its extra: pip install '.[{server.extra}]'"
+        elif isinstance(error, ImportError):
+            move = f"Install the package that provides {error.name!r}"
+        else:
+            move = f"Install its SQLAlchemy dialect, or write the URL as {_FORMS}"
+        raise DatabaseError(f"There is no driver for {what}, {shown(url)}. {move}.") from None
+    except (ArgumentError, TypeError, ValueError) as error:
+        reason = masking.mask(str(error).splitlines()[0])
+        raise UsageError(
+            f"The URL of {what} is not valid ({reason}). Write it as {_FORMS}."
+        ) from None

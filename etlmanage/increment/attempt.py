@@ -1,0 +1,349 @@
+"""The object that a script holds while it loads one increment."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sqlalchemy import Connection
+
+from etlmanage import values
+from etlmanage.db import Fault
+from etlmanage.errors import EtlManageError, ReplayRefused, UsageError
+from etlmanage.increment import clearing, recovery
+from etlmanage.increment.claims import Claim, behind_the_dead
+from etlmanage.increment.commits import Commits
+from etlmanage.increment.run import Run
+from etlmanage.increment.tally import Tally
+from etlmanage.instance.ending import describe, is_clean, safe_text
+from etlmanage.instance.live import Entry
+from etlmanage.instance.signals import shielded
+from etlmanage.records import Action, Clearing, IncrementStatus, Move, Progress
+from etlmanage.store import moves
+from etlmanage.target.connection import TargetConnection
+from etlmanage.target.tables import TableName
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+T = TypeVar("T")
+log = logging.getLogger("etlmanage")
+
+
+class _State(Enum):
+    HANDED = auto()
+    OPEN = auto()
+    FAILED = auto()
+    ENDED = auto()
+
+
+class Increment:
+    """One attempt at a piece of a source. It is done only if its `with` block exits cleanly.
+
+    Its rows and its receipt commit together, so a kill at any moment neither loses nor repeats it.
+    """
+
+    _spare: TableName | None = None
+    """A table that clearing must leave alone."""
+
+    def __init__(self, run: Run, claim: Claim, pending: Tally | None = None) -> None:
+        self._run = run
+        self._claim = claim
+        self._record = claim.record
+        self._commits = Commits(run, claim, pending or Tally())
+        self._state = _State.HANDED
+        self._deleted: clearing.Deleted | None = None
+        self._cleaned_up = False
+        self._skip_reason: str | None = None
+        self._in_chunks = False
+        self._chunks_done = False
+        run.handed[self.id] = self
+
+    @property
+    def id(self) -> int:
+        """The same across retries and replays. Write it into each row's `increment_id`."""
+        return self._record.id
+
+    @property
+    def attempt(self) -> int:
+        """1 the first time that it is handed out."""
+        return self._record.attempts
+
+    @property
+    def is_replay(self) -> bool:
+        return self._record.action is not Action.LOAD
+
+    @property
+    def connection(self) -> TargetConnection:
+        """The target, in the transaction that also carries the receipt. Do not commit it."""
+        self._require_open("connection")
+        if self._run.output.target is None:
+            raise UsageError("This job has no connection. Pass target= to job_instance.")
+        return self._commits.load().connection
+
+    @property
+    def dbapi(self) -> Any:
+        """The driver's own connection, in the same transaction: for COPY and the like."""
+        return self.connection.dbapi
+
+    @property
+    def position(self) -> Any:
+        """The last checkpoint's value; else how many items `chunks` has committed; else None."""
+        progress = self._commits.progress
+        if progress.position is None:
+            return progress.chunk_items or None
+        return values.decode(progress.position)
+
+    def count(self, **counts: int) -> None:
+        """Add to `input`, `output`, `updated`, `rejected`, `deleted` or a name of your own.
+
+        The counts go on record with the next commit, and are lost with a rollback.
+        """
+        self._require_open("count()")
+        self._commits.pending.add(counts)
+
+    def checkpoint(self, value: Any = None) -> None:
+        """Commit the work so far together with `value`, which a later attempt gets as `position`.
+
+        In a replay or an atomic job nothing commits before the end. Raises Superseded if another
+        instance has taken over.
+        """
+        self._require_open("checkpoint()")
+        if self._in_chunks:
+            raise UsageError(
+                "checkpoint() inside a chunks() loop would commit part of a chunk, which a resumed "
+                "run would load again. Remove it: chunks() checkpoints by itself."
+            )
+        self._checkpoint(Progress(position=values.encode(value, "The checkpoint")))
+        self._chunks_done = False
+
+    def chunks(self, items: Iterable[T], size: int = 1000) -> Iterator[list[T]]:
+        """Yield lists of `size` items, committing each when the loop asks for the next.
+
+        A later attempt skips what was committed. If its items differ, the increment is cleared and
+        starts over; CannotClear or SourceError is raised where that is not possible.
+        """
+        from etlmanage.increment.chunks import chunks
+
+        self._require_open("chunks()")
+        size = values.positive(size, "size")
+        if self._in_chunks or self._chunks_done:
+            raise UsageError(
+                "A resumed run could not tell two chunks() loops apart. Chain the items into one "
+                "loop, use a step for each, or call checkpoint() between them and check position."
+            )
+        self._in_chunks = True
+        return chunks(self, items, size)
+
+    def skip(self, reason: str) -> None:
+        """Give the increment up on purpose: before, inside or after a failed `with` block.
+
+        Uncommitted work is rolled back. It is not handed out again unless it is replayed.
+        """
+        if not isinstance(reason, str) or not reason.strip():
+            raise UsageError("skip() needs a reason, for whoever reads the ledger later.")
+        if self._state is _State.ENDED:
+            raise UsageError(f"{self} has ended, so it cannot be skipped. Use etlmanage retract.")
+        self._skip_reason = safe_text(reason)
+        if self._state is _State.FAILED:
+            self._run.check()
+            recovery.give_up(self._run, self.id, self._skip_reason)
+            self._end(_State.ENDED)
+        elif self._state is _State.HANDED:
+            self._run.free_target("skipping an increment")
+            self.__exit__(None, None, None)
+
+    def __str__(self) -> str:
+        piece = self._record.piece
+        span = None if piece.start is None else f"{piece.start} to {piece.end}"
+        what = piece.item_key or span
+        return f"increment {self.id}" + (f" ({what})" if what else "")
+
+    def __repr__(self) -> str:
+        return f"<{self}, attempt {self.attempt}>"
+
+    def __enter__(self) -> Self:
+        if self._state is not _State.HANDED:
+            raise UsageError(
+                f"{self} can be entered once. To try again, iterate over its plan anew."
+            )
+        self._run.check()
+        self._run.free_target("an increment")
+        self._run.enter(self)
+        self._open()
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if os.getpid() != self._run.pid:  # a forked child is leaving its parent's block
+            return
+        if error is not None:
+            self._fail(error, on_purpose=is_clean(error))
+            if self._skip_reason and self._state is _State.FAILED and isinstance(error, Exception):
+                self.skip(self._skip_reason)
+            target = self._run.output.target
+            if target and self._run.lock_wait(self._record) and target.fault(error) is Fault.LOCKED:
+                raise behind_the_dead(self._record, error) from error
+        elif self._in_chunks and not self._skip_reason:
+            log.warning("%s stays unfinished: its chunks() loop was left early.", self)
+            self._fail(EtlManageError("Its chunks() loop was left early."), on_purpose=True)
+        else:
+            with shielded():
+                entry = self._seal()
+                self._commits.record(entry)
+
+    # For kinds of source to extend.
+
+    def _prepare(self) -> None:
+        """Called on entry, after any clearing."""
+
+    def _verify(self) -> None:
+        """Raise if what was read must not be committed."""
+
+    def _release(self) -> None:
+        """Called once the attempt is over."""
+
+    # The attempt's course.
+
+    def _open(self) -> None:
+        self._state = _State.OPEN
+        record, claim = self._record, self._claim
+        try:
+            if record.action is not Action.LOAD:
+                if not record.keep_rows and (claim.left_output or record.attempts > 1):
+                    self._require_clearing(claim.left_output)
+                    self._clear(required=claim.left_output)
+            elif claim.outdated:
+                self._start_over("its content changed after a checkpoint")
+            elif record.attempts > 1 and not record.progress.is_checkpoint:
+                self._clear(required=False)
+            self._prepare()
+            self._commits.commit_clearing()
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def _can_clear(self) -> bool:
+        output = self._run.output
+        return bool(output.cleanup or output.upserts or set(output.tables) - {self._spare})
+
+    def _require_clearing(self, left_output: bool) -> None:
+        output, record = self._run.output, self._record
+        retracts = record.action is Action.RETRACT
+        abandoned = record.is_abandoned
+        if not left_output or (abandoned and output.target is None):
+            return
+        if not self._can_clear() or (
+            retracts and not abandoned and output.clearing is Clearing.UPSERTS
+        ):
+            why = "its run was abandoned" if abandoned else f"it is due for a {record.action}"
+            raise clearing.cannot_clear(record, self._run.instance.job.arguments, why)
+
+    def _clear(self, *, required: bool) -> None:
+        self._delete_rows(required=required)
+        self._clean_up()
+
+    def _delete_rows(self, *, required: bool) -> None:
+        if names := self._run.output.tables:
+            load = self._commits.load()
+            self._deleted = clearing.delete_rows(
+                load, names, self.id, spare=self._spare, required=required
+            )
+
+    def _clean_up(self) -> None:
+        if cleanup := self._run.output.cleanup:
+            self._cleaned_up = True
+            cleanup(self)
+
+    def _start_over(self, why: str) -> None:
+        if not self._can_clear():
+            raise clearing.cannot_clear(self._record, self._run.instance.job.arguments, why)
+        log.warning("%s starts over, because %s.", self, why)
+        self._delete_rows(required=True)
+        self._commits.forget_progress()  # first, or a kill would resume past what was cleaned up
+        self._clean_up()
+
+    def _checkpoint(self, progress: Progress) -> None:
+        if self._skip_reason:
+            raise UsageError(f"{self} was skipped, so nothing more of it can be committed.")
+        self._verify()
+        self._commits.checkpoint(progress)
+
+    def _seal(self, result: str | None = None) -> Entry:
+        """Finish in the target. Returns what the ledger must then be told."""
+        try:
+            if self._skip_reason:
+                entry = self._seal_skipped(self._skip_reason)
+            elif self._record.action is Action.RETRACT:
+                entry = self._commits.finish(IncrementStatus.SKIPPED, retracted=True)
+            else:
+                self._verify()
+                if self.is_replay and self._deleted and self._deleted.tables:
+                    counted = self._commits.pending.peek().get("output", 0)
+                    clearing.guard_replay(
+                        self._commits.load(), self._record, self._deleted, counted
+                    )
+                entry = self._commits.finish(IncrementStatus.DONE, result=result)
+        except BaseException as error:
+            self._fail(error)
+            raise
+        self._end(_State.ENDED)
+        return entry
+
+    def _seal_skipped(self, reason: str) -> Entry:
+        self._commits.roll_back()
+        if self.is_replay and not self._cleaned_up:
+            return self._put_back(f"Skipped: {reason}")
+        return self._commits.finish(
+            IncrementStatus.SKIPPED, reason=reason, retracted=self.is_replay
+        )
+
+    def _put_back(self, message: str) -> Entry:
+        def put_back(connection: Connection) -> None:
+            moves.put_back(connection, Move.FINISH, self._record, message)
+
+        return put_back
+
+    def _fail(self, error: BaseException, *, on_purpose: bool = False) -> None:
+        if self._state in (_State.FAILED, _State.ENDED):
+            return
+        with shielded():
+            self._end(_State.FAILED)
+            if self._run.atomic or not on_purpose:
+                self._run.failed(str(self), error)
+            refused = isinstance(error, ReplayRefused) and self.is_replay and not self._cleaned_up
+            message = describe(error)
+            self._commits.fail(message, self._put_back(message) if refused else None)
+            if refused:
+                self._state = _State.ENDED
+
+    def _end(self, state: _State) -> None:
+        self._state = state
+        self._run.leave(self)
+        self._run.handed.pop(self.id, None)
+        self._run.failures.pop(str(self), None)
+        try:
+            self._release()
+        finally:
+            self._commits.close()
+
+    @property
+    def _is_waiting(self) -> bool:
+        return self._state is _State.HANDED
+
+    def _give_back(self) -> None:
+        """It was handed out, and the script never entered it."""
+        self._end(_State.ENDED)
+        self._run.instance.write(lambda db: moves.release(db, self._record))
+
+    def _release_if_idle(self) -> bool:
+        return self._commits.close_if_idle()
+
+    def _require_open(self, what: str) -> None:
+        if self._state is not _State.OPEN:
+            raise UsageError(f"{what} of {self} works only inside its `with` block.")

@@ -1,0 +1,144 @@
+"""Checkpoints by the count of items, with a digest to prove that the same ones are skipped."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import ExitStack
+from dataclasses import fields, is_dataclass
+from itertools import chain, islice
+from tempfile import TemporaryFile
+from typing import IO, TYPE_CHECKING, Any, TypeVar
+
+from etlmanage.errors import SourceError
+from etlmanage.records import Progress
+from etlmanage.store.rows import batches
+
+if TYPE_CHECKING:
+    from etlmanage.increment.attempt import Increment
+
+T = TypeVar("T")
+
+_CHANGED = "the items passed to chunks() are not those of the earlier attempt"
+
+
+def _content(item: Any) -> Any:
+    """What JSON lacks, in a form that is the same in every process."""
+    if isinstance(item, Mapping):
+        return [[key, value] for key, value in item.items()]
+    if isinstance(item, Set):
+        return sorted(map(_spell, item))
+    if isinstance(item, (bytes, bytearray, memoryview)):
+        return bytes(item).hex()
+    for method in ("tolist", "to_pylist", "to_dicts", "to_csv"):  # the repr of a frame is cut short
+        if hasattr(item, method):
+            return getattr(item, method)()
+    if is_dataclass(item):
+        return [getattr(item, field.name) for field in fields(item)]
+    if hasattr(item, "_tuple"):  # SQLAlchemy's Row
+        return tuple(item)
+    if hasattr(item, "__dict__") and repr(item) == object.__repr__(item):
+        return {name: value for name, value in vars(item).items() if not name.startswith("_sa_")}
+    return repr(item)
+
+
+_encoder = json.JSONEncoder(default=_content)
+
+
+def _spell(item: Any) -> str:
+    try:
+        return _encoder.encode(item)
+    except (TypeError, ValueError):  # keys that JSON lacks, or a cycle
+        return repr(item)
+
+
+class _Digest:
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self.items = 0
+
+    def add(self, items: list[Any]) -> None:
+        """Item by item, so that the size of a chunk may change between attempts."""
+        spelled = "".join([f"{_spell(item)}\n" for item in items])
+        self._hash.update(spelled.encode(errors="surrogatepass"))
+        self.items += len(items)
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()
+
+
+class _Spool:
+    """Keeps what is skipped of an iterator that cannot be read twice, in case it must be."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._batches = 0
+        self.complete = True
+
+    def add(self, batch: list[Any]) -> None:
+        try:
+            if self.complete:
+                pickle.dump(batch, self._file)
+                self._batches += 1
+        except Exception:
+            self.complete = False
+
+    def __iter__(self) -> Iterator[Any]:
+        self._file.seek(0)
+        for _ in range(self._batches):
+            yield from pickle.load(self._file)
+
+
+def chunks(increment: Increment, items: Iterable[T], size: int) -> Iterator[list[T]]:
+    commits = increment._commits
+    with ExitStack() as files:
+        digest = _Digest()
+        prelude = commits.progress.chunk_prelude or (not commits.deferred and commits.has_written)
+        rest = iter(items)
+        if commits.progress.chunk_items:
+            rest, digest = _resume(increment, items, rest, prelude, files)
+        done = digest.items
+        for chunk in batches(rest, size):
+            done += len(chunk)
+            if not commits.deferred:
+                digest.add(chunk)  # before the script can change the items
+            yield chunk
+            increment._checkpoint(
+                Progress(
+                    position=commits.progress.position,
+                    chunk_items=done,
+                    chunk_digest=str(digest),
+                    chunk_prelude=prelude,
+                )
+            )
+    increment._in_chunks, increment._chunks_done = False, True
+
+
+def _resume(
+    increment: Increment, items: Iterable[T], rest: Iterator[T], prelude: bool, files: ExitStack
+) -> tuple[Iterator[T], _Digest]:
+    commits, digest = increment._commits, _Digest()
+    before = commits.progress
+    if commits.has_written:  # what stands ahead of the loop was committed with the first chunk
+        commits.roll_back()
+    rereadable = isinstance(items, (list, tuple, range))
+    spool = None if rereadable else _Spool(files.enter_context(TemporaryFile()))  # noqa: SIM115
+    for batch in batches(islice(rest, before.chunk_items)):
+        digest.add(batch)
+        if spool:
+            spool.add(batch)
+    if (digest.items, str(digest)) == (before.chunk_items, before.chunk_digest):
+        commits.pending.reset()  # counted by the earlier attempt
+        return rest, digest
+    counted = commits.pending.peek()
+    commits.pending.reset()
+    increment._start_over(_CHANGED)
+    if prelude or before.position is not None or (spool and not spool.complete):
+        raise SourceError(
+            f"Cleared {increment}, because {_CHANGED}. What came before them cannot be done again "
+            "from here. Run the job again, and it starts this increment over."
+        )
+    commits.pending.reset(counted)
+    return chain(spool, rest) if spool else iter(items), _Digest()

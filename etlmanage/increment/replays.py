@@ -1,0 +1,72 @@
+"""Queueing replays and retractions: by an operator's command, or because an input has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+from sqlalchemy import Connection
+
+from etlmanage.records import Action, IncrementRecord, IncrementStatus
+from etlmanage.store import ledger, moves, requests
+
+FOLLOWS = "Follows the replay of an earlier increment, because the job upserts."
+
+
+def later_than(connection: Connection, records: Sequence[IncrementRecord]) -> list[IncrementRecord]:
+    """The other done or running increments of the same sources, from the oldest of `records` on.
+
+    A job that upserts replays these too, or the old values would win.
+    """
+    chosen = {record.id for record in records}
+    oldest = {
+        (one.job_id, one.source_id): one for one in sorted(records, key=ledger.age, reverse=True)
+    }
+    later = (one for record in oldest.values() for one in ledger.after(connection, record))
+    return [
+        one
+        for one in later
+        if one.id not in chosen and one.status in (IncrementStatus.DONE, IncrementStatus.RUNNING)
+    ]
+
+
+def queue(
+    connection: Connection,
+    records: Sequence[IncrementRecord],
+    action: Action,
+    by: str,
+    reason: str | None,
+    *,
+    allow_shrink: bool = False,
+    keep_rows: bool = False,
+    upstream_seen: Mapping[int, int | None] | None = None,
+) -> list[IncrementRecord]:
+    """Returns those that were queued: not any that an attempt has claimed since it was read."""
+    queued = [
+        record
+        for record in records
+        if moves.queue(
+            connection,
+            record,
+            action,
+            reason,
+            allow_shrink=allow_shrink,
+            keep_rows=keep_rows,
+            upstream_seen=(upstream_seen or {}).get(record.id),
+        )
+    ]
+    note(connection, queued, action.value, by, reason)
+    return queued
+
+
+def note(
+    connection: Connection,
+    records: Sequence[IncrementRecord],
+    action: str,
+    by: str,
+    reason: str | None,
+) -> None:
+    for job_id, group in groupby(records, key=lambda record: record.job_id):
+        requests.add(
+            connection, job_id, action, by, reason, increment_ids=[record.id for record in group]
+        )

@@ -1,0 +1,90 @@
+"""One background thread for each control database, which tends this process's live instances."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from etlmanage.db import Database
+from etlmanage.errors import EtlManageError
+from etlmanage.store import instances
+
+if TYPE_CHECKING:
+    from etlmanage.instance.live import Instance
+
+POLL = 1.0
+"""Seconds between looks for a stop request, unless the lease is short."""
+
+log = logging.getLogger("etlmanage")
+
+_lock = threading.Lock()
+_live: dict[Database, dict[str, Instance]] = {}
+_hurry = threading.Event()
+
+
+def watch(instance: Instance) -> None:
+    with _lock:
+        if instance.control not in _live:
+            _live[instance.control] = {}
+            name = "etlmanage-heartbeat"
+            threading.Thread(target=_tend, args=[instance.control], name=name, daemon=True).start()
+        _live[instance.control][instance.guid] = instance
+    if instance.lease < 4 * POLL:
+        _hurry.set()
+
+
+def forget(instance: Instance) -> None:
+    with _lock:
+        _live.get(instance.control, {}).pop(instance.guid, None)
+
+
+def find(guid: str) -> Instance | None:
+    with _lock:
+        return next((live[guid] for live in _live.values() if guid in live), None)
+
+
+def _tend(control: Database) -> None:
+    pause = POLL
+    while True:
+        if _hurry.wait(pause):
+            _hurry.clear()
+        with _lock:
+            watched = list(_live[control].values())
+            if not watched:
+                del _live[control]
+                return
+        pause = min(POLL, *(instance.lease / 4 for instance in watched))
+        try:
+            _beat(control, [instance for instance in watched if instance.started])
+        except EtlManageError as error:
+            log.debug("The heartbeat will try again: %s", error)
+
+
+def _beat(control: Database, watched: list[Instance]) -> None:
+    if not watched:
+        return
+    ids = [instance.id for instance in watched]
+    orders = control.transact(lambda db: instances.orders(db, ids), write=False, patience=0.5)
+    for instance in watched:
+        if instance.unwritten:
+            instance.unwritten()
+        elif instance.guid not in orders:
+            instance.superseded = True
+        else:
+            if orders[instance.guid]:
+                instance.stop_on_request()
+            if time.monotonic() - instance.renewed >= instance.lease / 4:
+                control.transact(instance.renew, patience=0.5)
+
+
+def _in_child() -> None:
+    global _lock, _hurry
+    _lock, _hurry = threading.Lock(), threading.Event()
+    _live.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)

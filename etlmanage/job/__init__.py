@@ -1,0 +1,1 @@
+"""`job_instance`, and the object that a script holds."""

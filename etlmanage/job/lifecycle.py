@@ -1,0 +1,254 @@
+"""The course of an instance: start, recovery, resume, and the commits that end it."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import replace
+from typing import Any
+
+from etlmanage import values
+from etlmanage.errors import AlreadyRunning, EtlManageError, WorkFailed
+from etlmanage.increment import recovery, resume
+from etlmanage.increment.attempt import Increment
+from etlmanage.increment.claims import claim_again
+from etlmanage.increment.run import Run
+from etlmanage.instance import signals
+from etlmanage.instance.ending import SUCCESS, ending_of, is_clean
+from etlmanage.instance.live import Entry, Instance
+from etlmanage.instance.start import Start, start
+from etlmanage.job import arguments, context
+from etlmanage.job.job import Job
+from etlmanage.records import Action, IncrementRecord, Progress, add_counts
+from etlmanage.steps.children import is_finished, work_failed
+from etlmanage.steps.task import Outcome, Task
+from etlmanage.store import ledger, moves
+
+log = logging.getLogger("etlmanage")
+
+
+def begin_job(run: Run, wanted: Start, params: arguments.Params, resume_flag: bool | None) -> Job:
+    job, has_history = _begin(run, wanted, params)
+    me = run.instance
+    try:
+        if run.output.target:
+            recovery.recover(run)
+        while has_history:
+            origin = resume.choose_origin(
+                me, params.hash, has_params=bool(params.given), resume=resume_flag
+            )
+            job._work_on(origin, origin, resumed=origin != me.id)
+            _clear_abandoned(run)
+            # If the target shows that work as finished after all, this run is other work.
+            has_history = origin != me.id and not _resume_own(
+                job, me.read(lambda db: ledger.get(db, job._origin_id))
+            )
+        job._stays_open = True
+    except BaseException as error:
+        end(job, error)
+        raise
+    return job
+
+
+def run_step(task: Task) -> Outcome:
+    """The `Starter` that steps are handed."""
+    of, within = task.heritage, task.within
+    instance = Instance(of.control, of.parent, within.instance if within else None)
+    run = Run(instance, of.output, of.family, within.atomic if within else None)
+    run.control_guid = of.control_guid
+    wanted = Start(
+        name=task.name,
+        work_item=of.work_item,
+        declared=arguments.declaration(of.output, None),
+        values=of.values,
+        params_hash=of.params_hash,
+        owner_id=of.family_id,
+        scope_id=of.scope_id,
+        concurrent=task.increment is not None,
+    )
+    step, _ = _begin(
+        run, wanted, arguments.Params(given=of.params, shown=None, hash=of.params_hash)
+    )
+    try:
+        step._work_on(instance.id, of.scope_id, resumed=True)
+        result = task.load_increment(run) if task.increment else _step_result(step, task)
+    except BaseException as error:
+        end(step, error)
+        raise
+    end(step, None)
+    return Outcome(result, run.has_source or run.steps_have_source)
+
+
+def _step_result(step: Job, task: Task) -> Any:
+    run = step._run
+
+    def earlier() -> IncrementRecord | None:
+        return run.instance.read(lambda db: ledger.own(db, task.name, task.heritage.scope_id))
+
+    record = earlier()
+    if not is_finished(record) and not _resume_own(step, record):
+        record = earlier()
+    if record and is_finished(record):  # by a worker that died before it could tell
+        step._is_increment = False
+        return values.decode(record.progress.result)
+    result = values.encode(task.function(step), f"The result of step {task.name}")
+    if run.has_source or run.steps_have_source:
+        step._is_increment = False
+    else:
+        step._result = result
+    return values.decode(result)
+
+
+def _begin(run: Run, wanted: Start, params: arguments.Params) -> tuple[Job, bool]:
+    if run.atomic:
+        shared = {**wanted.values, "atomic_target": run.atomic.target.name}
+        wanted = replace(wanted, values=shared, beside=[one.id for one in run.atomic.members])
+    has_history = start(run.instance, wanted)
+    job = Job(run, params, wanted.values, run_step)
+    job._outer = context.current.get()
+    run.outer = outer._run if (outer := context.enclosing()) else None
+    context.current.set(job)
+    if signals.on_main_thread():  # the environment belongs to all threads
+        job._environ_before = context.export({**job.environ})
+    run.instance.begin()
+    log.info("Started %s as instance %s.", run.instance.job.label, job.id)
+    return job, has_history
+
+
+def _clear_abandoned(run: Run) -> None:
+    me = run.instance
+    for record in me.read(lambda db: ledger.claimable(db, me.job.id, None)):
+        if record.action is Action.RETRACT and (
+            claim := claim_again(run, None, record, record.piece)
+        ):
+            with Increment(run, claim):
+                pass
+
+
+def _resume_own(job: Job, record: IncrementRecord | None) -> bool:
+    """Take up the increment that an earlier try left. False if it turns out to be finished."""
+    if record is None:
+        return True
+    run = job._run
+    if claim := claim_again(run, None, record, record.piece):
+        job._origin_id = record.id
+        job._open_own(claim)
+        return True
+    now = run.instance.read(lambda db: ledger.get(db, record.id))
+    if now and now.status == "running":
+        raise AlreadyRunning(
+            f"Instance {now.instance_id} is working on increment {now.id} of {now.job}. Wait for "
+            "it to end."
+        )
+    return False
+
+
+def end(job: Job, error: BaseException | None) -> None:
+    """Record how the block ended. Raises only if it had ended cleanly and yet did not succeed."""
+    run = job._run
+    if run.pid != os.getpid():  # a forked child is leaving its parent's block
+        return
+    try:
+        if error is not None and not is_clean(error):
+            _fail(job, error)
+        else:
+            _succeed(job)
+    finally:
+        job._has_ended = True
+        run.instance.leave()
+        context.export(job._environ_before)
+        context.current.set(job._outer)
+
+
+def _succeed(job: Job) -> None:
+    run, me = job._run, job._run.instance
+    root = run.atomic if run.atomic and run.atomic.root is me else None
+    try:
+        _check_complete(job)
+    except BaseException as error:
+        _fail(job, error)
+        raise
+    with signals.shielded():
+        try:
+            entries = _finish_own(job)
+            if root:
+                root.commit()
+                root.close()
+        except BaseException as error:
+            _fail(job, error)
+            raise
+        counts = add_counts(run.recorded.peek(), run.loose.peek())
+        # The instance's row first: whoever declares it dead locks in that order too.
+        entries.insert(0, me.ending_entry(SUCCESS, counts, stays_open=False))
+        if root:
+            me.end([*root.entries, *entries], root.members)
+        elif run.atomic:
+            run.atomic.entries += entries
+            run.atomic.members.append(me)
+        else:
+            me.end(entries)
+    log.info("Instance %s of %s succeeded.", me.id, me.job.label)
+
+
+def _check_complete(job: Job) -> None:
+    run = job._run
+    run.check()
+    for increment in list(run.handed.values()):
+        if increment._is_waiting:
+            increment._give_back()
+        elif increment is not run.own:
+            raise WorkFailed(
+                f"The job ended while {increment} was still open. Leave its block first."
+            )
+    if run.failures:
+        raise work_failed(run.failures)
+    if run.own and run.own._in_chunks:
+        raise WorkFailed(
+            "The job left its chunks() loop early, so it is unfinished. Its next run resumes there."
+        )
+    for plan in job._plans.values():
+        plan._retract_if_unused()
+    if job._is_increment and not run.has_source and run.output.target:
+        job._own()
+
+
+def _finish_own(job: Job) -> list[Entry]:
+    run, me = job._run, job._run.instance
+    if run.own:
+        entry = run.own._seal(job._result)
+        run.recorded.add(run.own._commits.take_counts())
+        return [entry]
+    if run.has_source or not job._is_increment:
+        return []
+    progress = Progress(counts=run.loose.peek(), result=job._result)
+    return [lambda db: moves.add_done(db, me.job, job._origin_id, job._piece, me.id, progress)]
+
+
+def _fail(job: Job, error: BaseException) -> None:
+    run, me = job._run, job._run.instance
+    with signals.shielded():
+        own = run.own._commits if run.own else None
+        undone = run.atomic or (own and (own.used_target or own.progress.is_checkpoint))
+        for increment in list(run.handed.values()):
+            if increment is run.own or increment._is_waiting:  # any other is another thread's
+                increment._fail(error, on_purpose=True)
+        counts = (
+            {}
+            if run.atomic
+            else add_counts(run.recorded.peek(), {} if undone else run.loose.peek())
+        )
+        ending = ending_of(error, me.stop_code)
+        me.superseded |= bool(run.handed)
+        entries, others = [me.ending_entry(ending, counts, stays_open=job._stays_open)], []
+        if run.atomic and run.atomic.root is me:
+            run.atomic.close()
+            entries, others = [*run.atomic.rollback_entries(), *entries], run.atomic.members
+        elif run.atomic:
+            run.atomic.doom(me.job.name, error)
+        try:
+            me.end(entries, others)
+        except EtlManageError as problem:  # the job's own exception matters more
+            log.error("%s", problem)
+        log.info(
+            "Instance %s of %s ended %s: %s", me.id, me.job.label, ending.status, ending.message
+        )

@@ -1,0 +1,154 @@
+"""The ways in which a job asks what is left to load."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+from etlmanage.db import DatabaseSpec
+from etlmanage.errors import UsageError
+from etlmanage.increment.run import Run
+from etlmanage.job.arguments import work_item_of
+from etlmanage.sources.base import Held, Source
+from etlmanage.sources.columns import ColumnSpec
+from etlmanage.sources.cursor import Cursor, CursorRead
+from etlmanage.sources.files import File, Files
+from etlmanage.sources.items import Item, Items
+from etlmanage.sources.offset_windows import OffsetWindow, OffsetWindows
+from etlmanage.sources.plan import Plan
+from etlmanage.sources.time_windows import TimeWindow, TimeWindows
+from etlmanage.sources.unmarked import StampedRows, UnmarkedRows
+from etlmanage.sources.upstream import Consumption, Upstream
+from etlmanage.windows import Duration, Moment
+
+if TYPE_CHECKING:
+    from datetime import tzinfo
+
+
+class Plans:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._plans: dict[str, Plan[Any]] = {}
+        self._has_ended = False
+
+    def time_windows(
+        self,
+        name: str,
+        *,
+        start: Moment,
+        end: Moment | None = None,
+        size: Duration | None = None,
+        whole: bool = False,
+        lag: Duration | None = None,
+        lookback: Duration | None = None,
+        timezone: str | tzinfo | None = None,
+        db: DatabaseSpec | None = None,
+        column: ColumnSpec | None = None,
+    ) -> Plan[TimeWindow]:
+        """Intervals `start <= x < end` from the mark to a clock minus `lag`, or to `end`.
+
+        With `db` and `column` no window ends past a point where a row may still be committed.
+        Raises SourceError where the source cannot show that, unless `lag` is given.
+        """
+        return self._plan(
+            TimeWindows(
+                name,
+                start=start,
+                end=end,
+                size=size,
+                whole=whole,
+                lag=lag,
+                lookback=lookback,
+                timezone=timezone,
+                db=db,
+                column=column,
+            )
+        )
+
+    def offset_windows(
+        self,
+        name: str,
+        *,
+        start: int,
+        end: int | None = None,
+        size: int | None = None,
+        earliest: int | None = None,
+        lag: Duration | None = None,
+        db: DatabaseSpec | None = None,
+        column: ColumnSpec | None = None,
+    ) -> Plan[OffsetWindow]:
+        """Intervals `start <= x < end` of ids or Kafka offsets.
+
+        Raises SourceError if the source's end lies below the mark, or `earliest` above it.
+        """
+        return self._plan(
+            OffsetWindows(
+                name,
+                start=start,
+                end=end,
+                size=size,
+                earliest=earliest,
+                lag=lag,
+                db=db,
+                column=column,
+            )
+        )
+
+    def files(
+        self,
+        name: str,
+        pattern: str | os.PathLike[str],
+        *,
+        settle: Duration = "5s",
+        on_change: Literal["fail", "new", "replace"] = "fail",
+    ) -> Plan[File]:
+        """The files that match a glob pattern or an fsspec URL, known by path and content.
+
+        Raises SourceError if a loaded file has other content now, unless `on_change` says what
+        that means.
+        """
+        return self._plan(Files(name, pattern, settle=settle, on_change=on_change))
+
+    def items(self, name: str, keys: Iterable[Any]) -> Plan[Item]:
+        """One increment for each key that was never handed out before."""
+        return self._plan(Items(name, keys))
+
+    def upstream(
+        self,
+        job_name: str,
+        *,
+        source: str | None = None,
+        work_item: object = None,
+        start: int | None = None,
+    ) -> Plan[Consumption]:
+        """One increment for each finished increment of that job and its steps, from the id `start`.
+
+        When one of those is replayed or retracted, so is the increment that took it.
+        """
+        return self._plan(Upstream(job_name, source, work_item_of(work_item), start))
+
+    def unmarked_rows(self, name: str, *, column: ColumnSpec, size: int) -> Plan[StampedRows]:
+        """Up to `size` target rows at a time whose `column` is NULL, stamped with the id."""
+        return self._plan(UnmarkedRows(name, column, size))
+
+    def cursor(self, name: str, *, start: Any = None) -> Plan[CursorRead]:
+        """One increment in each run, whose `position` begins as the last one's final checkpoint."""
+        return self._plan(Cursor(name, start))
+
+    def _plan(self, source: Source[Held]) -> Plan[Held]:
+        self._require_running("A source")
+        self._run.check()
+        if (earlier := self._plans.get(source.name)) is not None:
+            earlier._give_back_unentered()
+        self._run.has_source = True
+        source.open(self._run)
+        plan = self._plans[source.name] = Plan(self._run, source)
+        return plan
+
+    def _require_running(self, what: str) -> None:
+        if self._has_ended or self._run.pid != os.getpid():
+            raise UsageError(
+                f"{what} works only inside the job's `with` block, in its own process. "
+                "For other processes, use job.map() or job.partitions() with an executor."
+            )

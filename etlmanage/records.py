@@ -1,0 +1,346 @@
+"""What the control database keeps, as plain values, and the allowed changes of status."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from enum import Enum
+from typing import Any
+
+Bound = datetime | int
+"""One end of a window: an aware time, or an offset."""
+
+Counts = Mapping[str, int]
+STANDARD_COUNTS = ("input", "output", "updated", "rejected", "deleted")
+DEAD_CODE = 999
+
+
+class _Word(str, Enum):
+    __str__ = str.__str__
+
+
+class InstanceStatus(_Word):
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    DEAD = "dead"
+    ROLLED_BACK = "rolled_back"
+
+
+class IncrementStatus(_Word):
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    QUEUED = "queued"
+    SKIPPED = "skipped"
+
+
+class Action(_Word):
+    """What the next attempt at an increment does, or the last one did."""
+
+    LOAD = "load"
+    REPLAY = "replay"
+    RETRACT = "retract"
+
+
+class SourceKind(_Word):
+    TIME = "time"
+    OFFSET = "offset"
+    FILES = "files"
+    ITEMS = "items"
+    UPSTREAM = "upstream"
+    UNMARKED = "unmarked"
+    CURSOR = "cursor"
+
+
+class Clearing(_Word):
+    """How a job takes an increment's output back."""
+
+    NONE = "none"
+    TABLES = "tables"
+    CLEANUP = "cleanup"
+    UPSERTS = "upserts"
+
+
+class Move(Enum):
+    """Every change of an increment's status, with the statuses that it may start from."""
+
+    CLAIM = ("claim", "queued", "failed")
+    FINISH = ("finish", "running")  # to done or skipped
+    FAIL = ("fail", "running")
+    RELEASE = ("release", "running")  # handed out and never entered: to queued
+    SETTLE = (
+        "settle",
+        "running",
+        "done",
+        "failed",
+        "queued",
+        "skipped",
+    )  # by what the receipt says
+    QUEUE = ("queue", "done", "skipped", "queued", "failed")
+    CANCEL = ("cancel", "queued", "failed")  # a replay: back to what it was
+    SKIP = ("skip", "queued", "failed")
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return tuple(self.value[1:])
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRecord:
+    """A job and work item, or a step of one, with what its last run declared."""
+
+    id: int
+    name: str
+    work_item: str | None
+    owner_id: int | None
+    clearing: Clearing
+    upserts: bool
+    tables: str | None
+    target: str | None
+    expect_seconds: int | None
+    retired_at: datetime | None
+
+    @property
+    def family_id(self) -> int:
+        """The job that a step belongs to; a job's own id."""
+        return self.owner_id or self.id
+
+    @property
+    def label(self) -> str:
+        return self.name if self.work_item is None else f"{self.name} [{self.work_item}]"
+
+    @property
+    def arguments(self) -> str:
+        """How a command names this job."""
+        item = [] if self.work_item is None else ["--work-item", self.work_item]
+        return shlex.join([self.name, *item])
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceRecord:
+    """A named input. For windows, `start` to `frontier` is what has been handed out."""
+
+    id: int
+    job_id: int
+    name: str
+    kind: SourceKind
+    tracked_by: str | None = None
+    timezone: str | None = None
+    size: str | None = None
+    start: Bound | None = None
+    frontier: Bound | None = None
+    candidate_end: str | None = None
+    candidate_waits_for: str | None = None
+    held_by: str | None = None
+    held_since: datetime | None = None
+    scan_from: int = 0
+
+
+class _Counted:
+    counts: Counts
+
+    @property
+    def count_input(self) -> int:
+        return self.counts.get("input", 0)
+
+    @property
+    def count_output(self) -> int:
+        return self.counts.get("output", 0)
+
+    @property
+    def count_updated(self) -> int:
+        return self.counts.get("updated", 0)
+
+    @property
+    def count_rejected(self) -> int:
+        return self.counts.get("rejected", 0)
+
+    @property
+    def count_deleted(self) -> int:
+        return self.counts.get("deleted", 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstanceRecord(_Counted):
+    """One run of a job."""
+
+    id: int
+    guid: str
+    job_id: int
+    job: str
+    work_item: str | None
+    version: str | None
+    status: InstanceStatus
+    return_code: int | None
+    message: str | None
+    params: dict[str, Any]
+    params_hash: str | None
+    external_id: str | None
+    host: str | None
+    pid: int | None
+    machine: str | None
+    process_start: int | None
+    parent_id: int | None
+    root_id: int
+    root_guid: str
+    origin_id: int
+    scope_id: int | None
+    atomic_target: str | None
+    resume_approved: bool
+    resumed_by: int | None
+    started_at: datetime
+    ended_at: datetime | None
+    open_since: datetime | None
+    lease_expired: bool
+    counts: Counts
+
+    @property
+    def duration(self) -> timedelta | None:
+        return None if self.ended_at is None else self.ended_at - self.started_at
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """Which part of a source an increment is. A kind of source fills only its own fields."""
+
+    start: Bound | None = None
+    end: Bound | None = None
+    item_key: str | None = None
+    item_json: str | None = None
+    key_hash: str | None = None
+    key_version: int = 0
+    file_path: str | None = None
+    path_hash: str | None = None
+    file_size: int | None = None
+    file_stamp: str | None = None
+    content_hash: str | None = None
+    upstream_id: int | None = None
+    upstream_generation: int | None = None
+    scope_id: int | None = None
+    params_hash: str | None = None
+
+    def same_content(self, other: Piece) -> bool:
+        """Whether work done on `other` still holds for this piece."""
+        return (self.content_hash, self.upstream_generation) == (
+            other.content_hash,
+            other.upstream_generation,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """How far an increment got, as of a commit."""
+
+    position: str | None = None
+    chunk_items: int = 0
+    chunk_digest: str | None = None
+    chunk_prelude: bool = False
+    result: str | None = None
+    counts: Counts = field(default_factory=dict)
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.position is not None or self.chunk_items > 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class IncrementRecord(_Counted):
+    """One line of the ledger."""
+
+    id: int
+    job_id: int
+    source_id: int | None
+    piece: Piece
+    epoch: int
+    job: str = ""
+    work_item: str | None = None
+    source: str | None = None
+    status: IncrementStatus = IncrementStatus.RUNNING
+    action: Action = Action.LOAD
+    instance_id: int | None = None
+    attempts: int = 1
+    generation: int = 0
+    shrink_generation: int = 0
+    queued_epoch: int = 0
+    prior_status: IncrementStatus | None = None
+    allow_shrink: bool = False
+    keep_rows: bool = False
+    retracted: bool = False
+    in_doubt: bool = False
+    contested: bool = False
+    reason: str | None = None
+    message: str | None = None
+    progress: Progress = Progress()
+
+    @property
+    def counts(self) -> Counts:  # type: ignore[override]
+        return self.progress.counts
+
+    @property
+    def start(self) -> Any:
+        """For a window, a time in UTC or an offset; else None."""
+        return self.piece.start
+
+    @property
+    def end(self) -> Any:
+        return self.piece.end
+
+    @property
+    def item_key(self) -> str | None:
+        return self.piece.item_key
+
+    @property
+    def is_open(self) -> bool:
+        """Whether an attempt could claim it now."""
+        return self.status in Move.CLAIM.starts
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether its first load has yet to finish."""
+        return self.action is Action.LOAD and (self.is_open or self.status in Move.FINISH.starts)
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether it waits to be cleared of a first load that never finished."""
+        return self.action is Action.RETRACT and self.status != "skipped" and not self.queued_epoch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Receipt:
+    """What the target says about an increment.
+
+    `epoch` is the newest attempt that may commit. `generation` counts the attempts that finished,
+    the last of which ran at `finished_epoch` and left `outcome`.
+    """
+
+    increment_id: int
+    epoch: int
+    piece: Piece
+    instance_id: int | None = None
+    generation: int = 0
+    finished_epoch: int = 0
+    outcome: IncrementStatus | None = None
+    retracted: bool = False
+    shrink_generation: int = 0
+    progress: Progress = Progress()
+
+    def is_ahead_of(self, record: IncrementRecord) -> bool:
+        """Whether an attempt has finished of which the ledger has not heard."""
+        return self.generation > record.generation or (record.is_loading and bool(self.outcome))
+
+
+def add_counts(*parts: Counts) -> dict[str, int]:
+    total: dict[str, int] = {}
+    for part in parts:
+        for name, value in part.items():
+            total[name] = total.get(name, 0) + value
+    return total
+
+
+def bound_text(bound: Bound) -> str:
+    """A bound as exact text, as `range_start` and `range_end` show it."""
+    return bound.isoformat() if isinstance(bound, datetime) else str(bound)

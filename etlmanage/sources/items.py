@@ -1,0 +1,78 @@
+"""Items: increments named by any key, such as a message id or a day."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sized
+from functools import partial
+from itertools import tee
+from typing import Any
+
+from etlmanage import values
+from etlmanage.errors import UsageError
+from etlmanage.increment.attempt import Increment
+from etlmanage.increment.claims import Claim
+from etlmanage.increment.run import Run
+from etlmanage.records import Piece, SourceKind
+from etlmanage.sources.base import Source
+from etlmanage.store import ledger
+from etlmanage.store.rows import batches
+
+
+class Item(Increment):
+    """The increment of one key."""
+
+    @property
+    def key(self) -> Any:
+        return key_of(self._record.piece)
+
+
+def keyed(text: str, key: Any) -> dict[str, Any]:
+    """The fields of a piece that is known by `text`, and gives `key` back with its type."""
+    shown = values.storable(text)
+    exact = None if key == shown else values.encode(key, "A key", 4 * values.MAX_KEY)
+    return {"item_key": shown, "item_json": exact, "key_hash": values.digest(text)}
+
+
+def key_of(piece: Piece) -> Any:
+    return piece.item_key if piece.item_json is None else values.decode(piece.item_json)
+
+
+class Items(Source[Item]):
+    kind = SourceKind.ITEMS
+
+    def __init__(self, name: str, keys: Iterable[Any]) -> None:
+        super().__init__(name)
+        if not isinstance(keys, Iterable) or isinstance(keys, (str, bytes)):
+            raise UsageError(
+                f"The keys of {name!r} must be a list or other iterable: try [{keys!r}]."
+            )
+        pieces = map(self._piece, keys)
+        # A stream of messages is read only as far as it is asked for; a list is checked at once.
+        self._batch = 500 if isinstance(keys, Sized) else 1
+        self._pieces: Iterator[Piece] = iter(list(pieces)) if isinstance(keys, Sized) else pieces
+
+    def _piece(self, key: Any) -> Piece:
+        text = values.key_text(key, f"A key of {self.name!r}")
+        return Piece(**keyed(text, key if values.can_encode(key) else values.plain(key)))
+
+    def new_pieces(self, run: Run) -> Iterator[Piece]:
+        self._pieces, pieces = tee(self._pieces)
+        seen: set[str | None] = set()
+        for batch in batches(pieces, self._batch):
+            hashes = [str(piece.key_hash) for piece in batch]
+            seen |= run.instance.read(
+                partial(ledger.known_keys, source_id=self.record.id, hashes=hashes)
+            )
+            for piece in batch:
+                if piece.key_hash not in seen:
+                    seen.add(piece.key_hash)
+                    yield piece
+
+    def describe(self, piece: Piece) -> dict[str, Any]:
+        return {"key": key_of(piece)}
+
+    def increment(self, run: Run, claim: Claim) -> Item:
+        return Item(run, claim)
+
+    def for_worker(self) -> Items:
+        return Items(self.name, ())

@@ -1,0 +1,166 @@
+"""Offset windows: intervals of ids, or of a Kafka partition's offsets."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, and_, func, literal, select
+
+from etlmanage import windows
+from etlmanage.db import DatabaseSpec
+from etlmanage.db.probes import Shape
+from etlmanage.errors import SourceError, UsageError
+from etlmanage.increment.claims import Claim
+from etlmanage.increment.run import Run
+from etlmanage.records import Piece, SourceKind
+from etlmanage.sources import horizon
+from etlmanage.sources.columns import ColumnSpec
+from etlmanage.sources.windows import Window, Windows
+from etlmanage.store import ids, ledger
+from etlmanage.values import positive
+from etlmanage.windows import Duration
+
+
+class OffsetWindow(Window):
+    """An interval of whole numbers."""
+
+    @property
+    def start(self) -> int:
+        assert isinstance(self._record.start, int)
+        return self._record.start
+
+    @property
+    def end(self) -> int:
+        assert isinstance(self._record.end, int)
+        return self._record.end
+
+    def where(self, column: ColumnSpec | None = None) -> ColumnElement[bool]:
+        """The condition `start <= column < end`."""
+        found = self._column(column)
+        return and_(found >= literal(self.start, BigInteger), found < literal(self.end, BigInteger))
+
+
+class OffsetWindows(Windows[OffsetWindow]):
+    kind = SourceKind.OFFSET
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        start: int,
+        end: int | None,
+        size: int | None,
+        earliest: int | None,
+        lag: Duration | None,
+        db: DatabaseSpec | None,
+        column: ColumnSpec | None,
+    ) -> None:
+        super().__init__(name, db, column)
+        self._start = windows.parse_offset(start, "start")
+        self._end = None if end is None else windows.parse_offset(end, "end")
+        self._earliest = None if earliest is None else windows.parse_offset(earliest, "earliest")
+        self._size = None if size is None else positive(size, "size")
+        self._lag = None if lag is None else windows.longest(lag, "lag")
+        self._safe_end: int | None = None
+        if db is None and end is None:
+            raise UsageError(f"Nothing shows where {name!r} ends. Pass end=, or db= and column=.")
+
+    def open(self, run: Run) -> None:
+        super().open(run)
+        self._check_earliest(run)
+        if self.database:
+            found = self._consult(run)
+        else:
+            assert self._end is not None
+            self._check_end(run, self._end)
+            found = self._ripen(run, self._end)
+        self.note(run, found)
+        self._safe_end = (
+            found.end if found.end is None or self._end is None else min(found.end, self._end)
+        )
+        self.begin_at(run, self._start, size=self._size and str(self._size))
+
+    def new_pieces(self, run: Run) -> Iterator[Piece]:
+        if self._safe_end is not None:
+            skips = self._first_from if self.database else None
+            cuts = windows.cut_offsets(self.frontier(run), self._safe_end, self._size, skips)
+            yield from (Piece(start=start, end=end) for start, end in cuts)
+
+    def describe(self, piece: Piece) -> dict[str, Any]:
+        return {"start": piece.start, "end": piece.end}
+
+    def increment(self, run: Run, claim: Claim) -> OffsetWindow:
+        return OffsetWindow(run, claim, self)
+
+    def _consult(self, run: Run) -> horizon.Horizon:
+        assert self.database and self.column is not None
+        with horizon.consult(self.database) as probe:
+            horizon.refuse_nulls(probe, self.column, str(self.tracked_by))
+            shape = probe.facts(self.column).shape
+            if shape not in (Shape.INTEGER, Shape.EMPTY):
+                raise SourceError(
+                    f"{self.tracked_by} is {shape.value}. Offset windows need whole numbers. For "
+                    "times, use time_windows()."
+                )
+            highest = probe.value(select(func.max(self.column)))
+            end = (
+                None
+                if highest is None
+                else windows.parse_offset(int(highest) + 1, "The highest id")
+            )
+            self._check_end(run, end)
+            if end is None:
+                return horizon.Horizon()
+            now, lag = run.instance.read(ids.clock), self._lag or timedelta(0)
+            return horizon.find(
+                probe, self.column, self.record, end, now, lag, lag_given=self._lag is not None
+            )
+
+    def _ripen(self, run: Run, end: int) -> horizon.Horizon:
+        if not self._lag:
+            return horizon.Horizon(end=end)
+        return horizon.find(
+            None, None, self.record, end, run.instance.read(ids.clock), self._lag, lag_given=True
+        )
+
+    def _first_from(self, start: int) -> int | None:
+        assert self.database and self.column is not None
+        with horizon.consult(self.database) as probe:
+            first = probe.value(
+                select(func.min(self.column)).where(self.column >= literal(start, BigInteger))
+            )
+        return None if first is None else int(first)
+
+    def _check_end(self, run: Run, end: int | None) -> None:
+        frontier = self.record.frontier
+        if not isinstance(frontier, int) or frontier == self.record.start:
+            return
+        # A fellow worker may have been given a later end since this one read its own.
+        if (end is None or end < frontier) and (self.database or not run.concurrent):
+            found = "is empty" if end is None else f"ends at {end}"
+            raise SourceError(
+                f"Source {self.name!r} {found}, below the mark {frontier}: it was restored or "
+                "emptied, and new rows under old ids would be skipped. Move its ids past the mark, "
+                "or start afresh under a new source name."
+            )
+
+    def _check_earliest(self, run: Run) -> None:
+        if self._earliest is None:
+            return
+        job, first_run = run.instance.job, self.record.start is None
+        mark = (
+            self._start
+            if first_run
+            else run.instance.read(lambda db: ledger.mark(db, job.family_id, self.record))
+        )
+        if self._earliest > mark:
+            source = shlex.quote(self.name)
+            command = f"etlmanage mark {job.arguments} --source {source} --set {self._earliest}"
+            move = f"pass start={self._earliest}" if first_run else f"run: {command}"
+            raise SourceError(
+                f"Source {self.name!r} now begins at {self._earliest}, above the mark {mark}: the "
+                f"offsets between were lost before they were loaded. To go on without them, {move}"
+            )

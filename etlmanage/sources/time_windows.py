@@ -1,0 +1,198 @@
+"""Time windows: intervals from the mark to a clock, cut by a calendar."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import date, datetime, timedelta, tzinfo
+from datetime import timezone as fixed_zone
+from typing import Any
+
+from sqlalchemy import ColumnElement, Date, DateTime
+
+from etlmanage import windows
+from etlmanage.db import DatabaseSpec
+from etlmanage.db.conditions import TimeBound, time_between
+from etlmanage.db.probes import ColumnFacts, Shape
+from etlmanage.errors import SourceError, UsageError
+from etlmanage.increment.claims import Claim
+from etlmanage.increment.run import Run
+from etlmanage.records import Piece, SourceKind
+from etlmanage.sources import horizon
+from etlmanage.sources.columns import ColumnSpec
+from etlmanage.sources.windows import Window, Windows
+from etlmanage.store import ids
+from etlmanage.windows import Duration, Moment
+
+DEFAULT_LAG = timedelta(seconds=5)
+_ZONELESS = (Shape.NAIVE, Shape.DATE)
+
+
+class TimeWindow(Window):
+    """A time interval. Its bounds are aware, unless the column has no zone or is a date."""
+
+    _windows: TimeWindows
+
+    @property
+    def start(self) -> Any:
+        return self._windows.describe(self._record.piece)["start"]
+
+    @property
+    def end(self) -> Any:
+        return self._windows.describe(self._record.piece)["end"]
+
+    def where(self, column: ColumnSpec | None = None) -> ColumnElement[bool]:
+        """The condition `start <= column < end`, reaching back by the source's `lookback`."""
+        source, found = self._windows, self._column(column)
+        start: Any = self._record.start
+        end: Any = self._record.end
+        consulted = source.database and (column is None or column is source.given_column)
+        shape = source.shape if consulted else _declared_shape(found) or source.shape
+        return time_between(
+            found, source.bound(start - source.lookback, shape), source.bound(end, shape)
+        )
+
+
+def _declared_shape(column: ColumnElement[Any]) -> Shape | None:
+    if isinstance(column.type, DateTime):
+        return Shape.AWARE if column.type.timezone else Shape.NAIVE
+    return Shape.DATE if isinstance(column.type, Date) else None
+
+
+class TimeWindows(Windows[TimeWindow]):
+    kind = SourceKind.TIME
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        start: Moment,
+        end: Moment | None,
+        size: Duration | None,
+        whole: bool,
+        lag: Duration | None,
+        lookback: Duration | None,
+        timezone: str | tzinfo | None,
+        db: DatabaseSpec | None,
+        column: ColumnSpec | None,
+    ) -> None:
+        super().__init__(name, db, column)
+        self.zone = windows.parse_zone(timezone)
+        self.shape = Shape.AWARE
+        self.lookback = timedelta(0) if lookback is None else windows.longest(lookback, "lookback")
+        self._zone_given = timezone is not None
+        self._start = windows.parse_moment(start, self.zone, "start")
+        self._end = None if end is None else windows.parse_moment(end, self.zone, "end")
+        self._size = None if size is None else windows.parse_size(size)
+        self._lag = None if lag is None else windows.longest(lag, "lag")
+        self._whole = whole
+        self._safe_end: datetime | None = None
+        if db is None and lag is None and end is None:
+            raise UsageError(
+                f"Nothing shows how late a row of {name!r} may come. Pass db= and column= to ask "
+                "the source, lag= for the longest delay, or end=."
+            )
+        if whole and size is None:
+            raise UsageError("whole=True keeps back a partial window, so it needs size=.")
+        if self._end and self._end < self._start:
+            raise UsageError(f"end ({end}) lies before start ({start}). Swap or correct them.")
+
+    def open(self, run: Run) -> None:
+        if self.lookback and not run.output.upserts:
+            raise UsageError(
+                "lookback= reads rows again, so the job must overwrite them. Write with an upsert "
+                "and pass upserts=True to job_instance."
+            )
+        super().open(run)
+        if self.database is None:
+            self._safe_end = run.instance.read(ids.clock) - (self._lag or timedelta(0))
+            self.note(run, horizon.Horizon())
+        else:
+            self._safe_end = self._consult(run)
+        if self._safe_end and self._end:
+            self._safe_end = min(self._safe_end, self._end)
+        size = self._size and str(self._size)
+        self.begin_at(run, self._start, timezone=windows.zone_name(self.zone), size=size)
+
+    def new_pieces(self, run: Run) -> Iterator[Piece]:
+        if self._safe_end is None:
+            return
+        end = self._safe_end
+        if self.shape is Shape.DATE:
+            end = windows.floor_time(end, timedelta(days=1), self.zone)
+        cuts = windows.cut_time(
+            self.frontier(run),
+            end,
+            self._size,
+            self.zone,
+            whole=self._whole,
+            wall_clock=self.shape is Shape.NAIVE,
+        )
+        yield from (Piece(start=start, end=end) for start, end in cuts)
+
+    def bound(self, instant: datetime, shape: Shape) -> TimeBound:
+        wall, local = windows.wall_time(instant, self.zone), instant.astimezone(self.zone)
+        # A fixed offset, because Python subtracts two times of one zone by their wall clocks.
+        aware = local.replace(tzinfo=fixed_zone(local.utcoffset() or timedelta(0)), fold=0)
+        value: date = (
+            wall.date() if shape is Shape.DATE else wall if shape is Shape.NAIVE else aware
+        )
+        return TimeBound(instant, wall, value)
+
+    def describe(self, piece: Piece) -> dict[str, Any]:
+        bounds: dict[str, Any] = {"start": piece.start, "end": piece.end}
+        return {name: self.bound(instant, self.shape).value for name, instant in bounds.items()}
+
+    def increment(self, run: Run, claim: Claim) -> TimeWindow:
+        return TimeWindow(run, claim, self)
+
+    def _consult(self, run: Run) -> datetime | None:
+        assert self.database and self.column is not None
+        lag = DEFAULT_LAG if self._lag is None else self._lag
+        with horizon.consult(self.database) as probe:
+            horizon.refuse_nulls(probe, self.column, str(self.tracked_by))
+            facts = probe.facts(self.column)
+            if facts.shape is Shape.EMPTY:
+                return None
+            now = (probe.clock() or run.instance.read(ids.clock)).astimezone(fixed_zone.utc)
+            self._take_shape(run, facts, now)
+            found = horizon.find(
+                probe,
+                self.column,
+                self.record,
+                now - lag,
+                now,
+                lag,
+                lag_given=self._lag is not None,
+            )
+        if self._end and found.end and found.end >= self._end:
+            found = horizon.Horizon(end=found.end)  # nothing that is wanted is held back
+        self.note(run, found)
+        # A row may yet come with the second, or the day, that is under way.
+        return found.end and windows.floor_time(found.end, facts.resolution, self.zone)
+
+    def _take_shape(self, run: Run, facts: ColumnFacts, now: datetime) -> None:
+        column, zone = self.tracked_by, windows.zone_name(self.zone)
+        if facts.shape not in (Shape.AWARE, *_ZONELESS):
+            raise SourceError(
+                f"{column} is {facts.shape.value}. Time windows need a timestamp or a date (on "
+                "SQLite, ISO text in every row). For ids, use offset_windows()."
+            )
+        self.shape = facts.shape
+        if facts.shape is Shape.AWARE:
+            return
+        if facts.shown_at is not None:
+            if facts.shown_at != now.astimezone(self.zone).utcoffset():
+                raise SourceError(
+                    f"The server shows {column} at {fixed_zone(facts.shown_at)}, which is not the "
+                    f"time in {zone}. Pass timezone= with the zone of the server's sessions."
+                )
+        elif not self._zone_given:
+            raise UsageError(
+                f"{column} is {facts.shape.value}, so nothing says which instant a value means. "
+                'Pass timezone= with the zone that it is written in, such as timezone="UTC".'
+            )
+        handed_out = self.record.frontier != self.record.start
+        if handed_out and self.record.timezone not in (None, zone):
+            raise self.changed(run, f"in {self.record.timezone}", f"in {zone}")
+        if facts.shape is Shape.DATE and self._size and not (self._size.days or self._size.months):
+            raise UsageError(f"{column} is a date, so size must be whole days, weeks or months.")

@@ -1,0 +1,129 @@
+"""What time windows and offset windows have in common."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, TypeVar
+
+from sqlalchemy import ColumnElement, Connection
+from sqlalchemy.exc import CompileError
+
+from etlmanage.db import Database, DatabaseSpec, Role, open_database
+from etlmanage.db.probes.base import table_columns
+from etlmanage.db.types import now
+from etlmanage.errors import UsageError
+from etlmanage.increment.attempt import Increment
+from etlmanage.increment.claims import Claim
+from etlmanage.increment.run import Run
+from etlmanage.instance.ending import safe_text
+from etlmanage.records import Bound, Piece
+from etlmanage.sources.base import Source
+from etlmanage.sources.columns import ColumnSpec, expression, named_column
+from etlmanage.sources.horizon import Horizon
+from etlmanage.store import ledger, sources
+
+log = logging.getLogger("etlmanage")
+
+
+class Window(Increment):
+    """An increment that is an interval: `start <= x < end`."""
+
+    def __init__(self, run: Run, claim: Claim, windows: Windows[Any]) -> None:
+        super().__init__(run, claim)
+        self._windows = windows
+        self._reading: Connection | None = None
+
+    @property
+    def source(self) -> Connection:
+        """A connection to `db`, whose snapshot begins after the window was found safe."""
+        self._require_open("source")
+        database = self._windows.database
+        if database is None:
+            raise UsageError("window.source is a connection to the source. Pass db= and column=.")
+        if self._reading is None:
+            self._reading = database.retry(database.connect, outage=2, lock=0)
+        return self._reading
+
+    def _column(self, given: ColumnSpec | None) -> ColumnElement[Any]:
+        spec = self._windows.given_column if given is None else given
+        if spec is None:
+            raise UsageError(
+                "where() needs a column. Pass one to it, or pass column= to the source."
+            )
+        return named_column(spec)
+
+    def _release(self) -> None:
+        if self._reading and self._windows.database:
+            reading, self._reading = self._reading, None
+            self._windows.database.release(reading)
+
+
+HeldWindow = TypeVar("HeldWindow", bound=Window)
+
+
+class Windows(Source[HeldWindow]):
+    is_sequence = True
+
+    def __init__(self, name: str, db: DatabaseSpec | None, column: ColumnSpec | None) -> None:
+        super().__init__(name)
+        self.given_column = column
+        self.column = None if column is None else expression(column)
+        self.database: Database | None = None if db is None else open_database(db, Role.SOURCE)
+        if self.database and (self.column is None or not table_columns(self.column)):
+            raise UsageError(
+                f'With db=, {name!r} needs a column and its table: column="table.column", or a '
+                "SQLAlchemy column or expression."
+            )
+        if self.column is not None:
+            self.tracked_by = _spelled(self.column)
+
+    def frontier(self, run: Run) -> Any:
+        return run.instance.read(lambda db: sources.get(db, self.record.id)).frontier
+
+    def reserve(self, connection: Connection, piece: Piece) -> bool:
+        assert piece.start is not None and piece.end is not None
+        return sources.advance(connection, self.record.id, piece.start, piece.end)
+
+    def begin_at(self, run: Run, start: Any, **settings: Any) -> None:
+        """Fix the start on the first run. Until a window is handed out it may still move back."""
+
+        def moves_start() -> bool:
+            record = self.record
+            return record.start is None or (
+                record.start == record.frontier and start < record.start
+            )
+
+        def work(connection: Connection) -> None:
+            self.record = sources.get(connection, self.record.id, lock=True)
+            moves = moves_start() and not ledger.has_any(connection, self.record)
+            bounds: dict[str, Bound] = {"start": start, "frontier": start} if moves else {}
+            sources.change(connection, self.record.id, **bounds, **settings)
+            self.record = sources.get(connection, self.record.id)
+
+        if moves_start() or any(
+            getattr(self.record, name) != value for name, value in settings.items()
+        ):
+            run.instance.write(work)
+
+    def note(self, run: Run, horizon: Horizon) -> None:
+        values = horizon.values()
+        if horizon.held_by:
+            values["held_by"] = safe_text(horizon.held_by)
+            log.warning(
+                "Source %r of %s is held back by open transactions: %s. A later run loads the "
+                "rest.",
+                self.name,
+                run.instance.job.label,
+                values["held_by"],
+            )
+        if any(getattr(self.record, name) != value for name, value in values.items()):
+            since = (self.record.held_since or now()) if horizon.held_by else None
+            self.change(run, **values, held_since=since)
+
+
+def _spelled(column: ColumnElement[Any]) -> str:
+    try:
+        text = str(column.compile(compile_kwargs={"literal_binds": True}))
+    except CompileError:
+        text = str(column)
+    return text.replace('"', "").lower()

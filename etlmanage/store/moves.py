@@ -1,0 +1,302 @@
+"""Changing the ledger. Each change is one `Move`: an update guarded by status and epoch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from sqlalchemy import Connection, Insert, Update, bindparam, insert, or_, select, update
+
+from etlmanage.db.types import now
+from etlmanage.records import (
+    Action,
+    IncrementRecord,
+    IncrementStatus,
+    JobRecord,
+    Move,
+    Piece,
+    Progress,
+    Receipt,
+)
+from etlmanage.store.ids import next_id
+from etlmanage.store.rows import Values, piece_values, progress_values, typed_bound
+from etlmanage.store.tables import attempt, increment
+
+c = increment.c
+RUNNING, DONE, FAILED, QUEUED, SKIPPED = (status.value for status in IncrementStatus)
+_CLOSED = {"open_since": None, "in_doubt": False, "contested": False, "prior_status": None}
+_PAST = ("epoch", "instance_id", "started_at", "ended_at", "message")
+
+
+@cache
+def _insert(*times: str) -> Insert:
+    return insert(increment).values(dict.fromkeys(("created_at", *times), now()))
+
+
+@cache
+def _update(move: Move, *times: str) -> Update:
+    allowed = or_(*(c.status == status for status in move.starts))
+    guard = (c.id == bindparam("me"), c.epoch == bindparam("my_epoch"), allowed)
+    return update(increment).where(*guard).values(dict.fromkeys(times, now()))
+
+
+def _move(
+    connection: Connection, move: Move, record: IncrementRecord, values: Values, *times: str
+) -> bool:
+    """False if the increment is no longer as `record` has it."""
+    guard = {"me": record.id, "my_epoch": record.epoch}
+    return connection.execute(_update(move, *times), {**values, **guard}).rowcount == 1
+
+
+def add(
+    connection: Connection,
+    job: JobRecord,
+    source_id: int | None,
+    piece: Piece,
+    values: Values,
+    *times: str,
+    id: int | None = None,
+) -> int:
+    """A new line in the ledger, with `times` set to now. Returns its id."""
+    id = id or next_id(connection)
+    row = {
+        "id": id,
+        "epoch": id,
+        "job_id": job.id,
+        "family_id": job.family_id,
+        "action": Action.LOAD.value,
+        **({} if source_id is None else {"source_id": source_id}),
+        **typed_bound("start", piece.start),
+        **typed_bound("end", piece.end),
+        **_content(piece),
+        **values,
+    }
+    connection.execute(_insert(*times), row)
+    return id
+
+
+def _content(piece: Piece) -> Values:
+    seen = {} if piece.upstream_id is None else {"upstream_seen": piece.upstream_generation}
+    return {**piece_values(piece), **seen}
+
+
+def claim_new(
+    connection: Connection,
+    job: JobRecord,
+    source_id: int | None,
+    piece: Piece,
+    instance_id: int,
+    *,
+    targeted: bool,
+    id: int | None = None,
+) -> IncrementRecord:
+    epoch = next_id(connection)
+    values = {"status": RUNNING, "instance_id": instance_id, "attempts": 1, "in_doubt": targeted}
+    times = ("started_at", "open_since")
+    id = add(connection, job, source_id, piece, {**values, "epoch": epoch}, *times, id=id or epoch)
+    return IncrementRecord(
+        id=id,
+        job_id=job.id,
+        job=job.name,
+        work_item=job.work_item,
+        source_id=source_id,
+        piece=piece,
+        epoch=epoch,
+        instance_id=instance_id,
+        in_doubt=targeted,
+    )
+
+
+def add_done(
+    connection: Connection, job: JobRecord, id: int, piece: Piece, by: int, progress: Progress
+) -> None:
+    """The increment that a run without source or target is, written in one go as it ends."""
+    values = {name: value for name, value in progress_values(progress).items() if value}
+    values.update(status=DONE, instance_id=by, epoch=by, attempts=1, generation=1)
+    add(connection, job, None, piece, values, "ended_at", id=id)
+
+
+def add_backfill(
+    connection: Connection, job: JobRecord, source_id: int, piece: Piece, reason: str | None
+) -> int:
+    values = {
+        "status": QUEUED,
+        "action": Action.REPLAY.value,
+        "prior_status": SKIPPED,
+        "reason": reason,
+    }
+    return add(connection, job, source_id, piece, values, "open_since")
+
+
+def add_skipped(
+    connection: Connection, job: JobRecord, source_id: int, piece: Piece, reason: str
+) -> int:
+    """In doubt where there is a target, so that the next run notes the skip there too."""
+    values = {"status": SKIPPED, "reason": reason, "in_doubt": job.target is not None}
+    return add(
+        connection, job, source_id, piece, values, *["open_since"] * (job.target is not None)
+    )
+
+
+def claim(
+    connection: Connection, record: IncrementRecord, instance_id: int, *, targeted: bool
+) -> IncrementRecord | None:
+    """Begin the next attempt. `record` must have been read under lock. None if it is not open."""
+    if not record.is_open:
+        return None
+    if record.attempts:
+        past = select(c.id, c.attempts, *(c[name] for name in _PAST)).where(c.id == record.id)
+        connection.execute(insert(attempt).from_select(["increment_id", "attempt", *_PAST], past))
+    changes: dict[str, Any] = {
+        "status": IncrementStatus.RUNNING,
+        "epoch": next_id(connection),
+        "instance_id": instance_id,
+        "attempts": record.attempts + 1,
+        "in_doubt": targeted,
+    }
+    values = {**changes, "status": RUNNING, "ended_at": None, "message": None}
+    claimed = _move(connection, Move.CLAIM, record, values, "started_at")
+    return replace(record, **changes) if claimed else None
+
+
+def hand_over(connection: Connection, record: IncrementRecord, to: int) -> bool:
+    """Pass a running attempt from the instance that claimed it to the one that will work on it."""
+    mine = (c.id == record.id, c.epoch == record.epoch, c.instance_id.in_([record.instance_id, to]))
+    passed = update(increment).where(*mine, c.status == RUNNING).values(instance_id=to)
+    return connection.execute(passed).rowcount == 1
+
+
+def checkpoint(connection: Connection, record: IncrementRecord, progress: Progress) -> bool:
+    values = {**_content(record.piece), **progress_values(progress)}
+    return _move(connection, Move.FINISH, record, values)
+
+
+def finished_values(receipt: Receipt) -> Values:
+    changing = receipt.piece.file_path is not None or receipt.piece.upstream_id is not None
+    return {
+        **(_content(receipt.piece) if changing else {}),
+        **progress_values(receipt.progress),
+        "generation": receipt.generation,
+        "shrink_generation": receipt.shrink_generation,
+        "retracted": receipt.retracted,
+    }
+
+
+def finish(
+    connection: Connection, record: IncrementRecord, receipt: Receipt, reason: str | None = None
+) -> bool:
+    values = {**finished_values(receipt), **_CLOSED, "status": str(receipt.outcome)}
+    if reason:
+        values["reason"] = reason
+    times = ("ended_at", "receipted_at") if record.in_doubt else ("ended_at",)
+    return _move(connection, Move.FINISH, record, values, *times)
+
+
+def fail(
+    connection: Connection, record: IncrementRecord, message: str, progress: Progress | None
+) -> bool:
+    values = {
+        "status": FAILED,
+        "message": message,
+        **(progress_values(progress) if progress else {}),
+    }
+    return _move(connection, Move.FAIL, record, values, "ended_at")
+
+
+def fail_all(connection: Connection, instance_id: int, message: str, *, contested: bool) -> None:
+    """Free what an instance held when it ended."""
+    held = update(increment).where(c.instance_id == instance_id, c.status == RUNNING)
+    doubt = {"contested": True} if contested else {}
+    connection.execute(held.values(status=FAILED, message=message, ended_at=now(), **doubt))
+
+
+def release(connection: Connection, record: IncrementRecord) -> bool:
+    """Give back an increment on which no work was done. It does not count as an attempt."""
+    values = {"status": QUEUED, "attempts": record.attempts - 1, "message": "Not entered."}
+    return _move(connection, Move.RELEASE, record, values, "ended_at")
+
+
+def put_back(
+    connection: Connection, move: Move, record: IncrementRecord, message: str | None = None
+) -> bool:
+    """Drop a replay or retraction, so that the increment is as it was before."""
+    values: Values = {"status": str(record.prior_status), "action": Action.LOAD.value}
+    if move is Move.FINISH:  # by the attempt itself, which knows that it committed nothing
+        return _move(
+            connection, move, record, {**values, **_CLOSED, "message": message}, "ended_at"
+        )
+    return _move(connection, move, record, {**values, **_unless_in_doubt(record)})
+
+
+def _unless_in_doubt(record: IncrementRecord) -> Values:
+    return {"prior_status": None} if record.in_doubt else dict(_CLOSED)
+
+
+def skip(connection: Connection, record: IncrementRecord, reason: str) -> bool:
+    values = {"status": SKIPPED, "reason": reason, **_unless_in_doubt(record)}
+    return _move(connection, Move.SKIP, record, values)
+
+
+def queue(
+    connection: Connection,
+    record: IncrementRecord,
+    action: Action,
+    reason: str | None,
+    *,
+    allow_shrink: bool = False,
+    keep_rows: bool = False,
+    upstream_seen: int | None = None,
+) -> bool:
+    """Ask for a replay or retraction, in place of any that is waiting."""
+    unfinished = record.is_loading or record.is_abandoned
+    prior = record.prior_status if record.is_open else record.status
+    values = {
+        "status": QUEUED,
+        "action": action.value,
+        "prior_status": str(prior or IncrementStatus.SKIPPED),
+        # An unfinished load that turns out to have finished is left alone.
+        "queued_epoch": 0 if unfinished else record.epoch,
+        "allow_shrink": allow_shrink,
+        "keep_rows": keep_rows,
+        "reason": reason,
+        **({} if upstream_seen is None else {"upstream_seen": upstream_seen}),
+    }
+    return _move(connection, Move.QUEUE, record, values, "open_since")
+
+
+def settle(connection: Connection, record: IncrementRecord, receipt: Receipt) -> IncrementRecord:
+    """Take over what the receipt knows. `record` must have been read under lock."""
+    if not receipt.is_ahead_of(record):
+        if record.is_loading:
+            _move(connection, Move.SETTLE, record, progress_values(receipt.progress))
+        return record
+    values = finished_values(receipt)
+    settled = replace(record, generation=receipt.generation, prior_status=receipt.outcome)
+    if record.prior_status and receipt.finished_epoch <= record.queued_epoch:
+        values["prior_status"] = str(receipt.outcome)  # the request came later, and still stands
+    else:
+        values.update(_CLOSED, status=str(receipt.outcome), message=None)
+        values["instance_id"] = receipt.instance_id or record.instance_id
+        settled = replace(settled, status=IncrementStatus(values["status"]), in_doubt=False)
+    _move(connection, Move.SETTLE, record, values, "receipted_at", "ended_at")
+    return settled
+
+
+def fence(connection: Connection, record: IncrementRecord) -> IncrementRecord | None:
+    """Give an increment that an operator closed a new epoch, to shut out its last attempt."""
+    epoch = next_id(connection)
+    fenced = _move(connection, Move.SETTLE, record, {"epoch": epoch})
+    return replace(record, epoch=epoch) if fenced else None
+
+
+def end_doubt(connection: Connection, record: IncrementRecord) -> None:
+    closed = (c.id == record.id, c.epoch == record.epoch, c.status.in_([DONE, SKIPPED]))
+    connection.execute(update(increment).where(*closed).values(_CLOSED))
+
+
+def restamp(connection: Connection, id: int, piece: Piece) -> None:
+    """Note that a file was touched or moved and still has the bytes that were loaded."""
+    same = (c.id == id, c.content_hash == piece.content_hash)
+    values = {name: getattr(piece, name) for name in ("file_stamp", "file_path", "path_hash")}
+    connection.execute(update(increment).where(*same).values(values))

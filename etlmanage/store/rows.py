@@ -1,0 +1,84 @@
+"""Between rows and the parts of records that the ledger and the receipts have in common."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from datetime import datetime
+from itertools import islice
+from typing import Any, TypeVar
+
+from sqlalchemy import RowMapping
+
+from etlmanage.records import STANDARD_COUNTS, Bound, Counts, Piece, Progress, bound_text
+
+T = TypeVar("T")
+Values = dict[str, Any]
+
+_PIECE = [field.name for field in fields(Piece) if field.name not in ("start", "end")]
+_PROGRESS = [field.name for field in fields(Progress) if field.name != "counts"]
+
+
+def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
+    """Lists short enough for an IN clause on every server."""
+    rest = iter(items)
+    while batch := list(islice(rest, size)):
+        yield batch
+
+
+def read_bound(text: str | None) -> Bound | None:
+    if text is None:
+        return None
+    return datetime.fromisoformat(text) if "T" in text else int(text)
+
+
+def typed_bound(suffix: str, bound: Bound | None) -> Values:
+    """The bound under `time_<suffix>` or `offset_<suffix>`, whichever fits."""
+    if bound is None:
+        return {}
+    return {f"{'time' if isinstance(bound, datetime) else 'offset'}_{suffix}": bound}
+
+
+def read_piece(row: RowMapping) -> Piece:
+    return Piece(
+        start=read_bound(row["range_start"]),
+        end=read_bound(row["range_end"]),
+        **{name: row[name] for name in _PIECE},
+    )
+
+
+def piece_values(piece: Piece) -> Values:
+    """Only the columns that this kind of piece fills, which keeps statements short."""
+    values = {name: value for name in _PIECE if (value := getattr(piece, name)) is not None}
+    if piece.start is not None and piece.end is not None:
+        values.update(range_start=bound_text(piece.start), range_end=bound_text(piece.end))
+    if piece.file_path is not None:
+        values["file_stamp"] = piece.file_stamp
+    return values
+
+
+def read_counts(row: RowMapping) -> dict[str, int]:
+    return {name: row[f"count_{name}"] for name in STANDARD_COUNTS if row[f"count_{name}"]}
+
+
+def count_values(counts: Counts) -> Values:
+    return {f"count_{name}": counts.get(name, 0) for name in STANDARD_COUNTS}
+
+
+def named_counts(counts: Counts) -> dict[str, int]:
+    return {name: value for name, value in counts.items() if name not in STANDARD_COUNTS}
+
+
+def read_progress(row: RowMapping) -> Progress:
+    counts = {**read_counts(row), **json.loads(row["counters"] or "{}")}
+    return Progress(counts=counts, **{name: row[name] for name in _PROGRESS})
+
+
+def progress_values(progress: Progress) -> Values:
+    named = named_counts(progress.counts)
+    return {
+        **{name: getattr(progress, name) for name in _PROGRESS},
+        **count_values(progress.counts),
+        "counters": json.dumps(named) if named else None,
+    }

@@ -1,0 +1,76 @@
+"""Sources, and for windows how far they have been handed out."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, select, update
+
+from etlmanage.db import server_of
+from etlmanage.db.types import now
+from etlmanage.records import Bound, SourceKind, SourceRecord
+from etlmanage.store.rows import typed_bound
+from etlmanage.store.tables import source
+
+c = source.c
+_ADVANCE = {
+    column.name: update(source)
+    .where(c.id == bindparam("me"), column == bindparam("old"))
+    .values({column: bindparam("new")})
+    for column in (c.time_frontier, c.offset_frontier)
+}
+
+
+def _record(row: RowMapping) -> SourceRecord:
+    values: dict[str, Any] = {
+        name: row[name] for name in SourceRecord.__dataclass_fields__ if name in c
+    }
+    values["kind"] = kind = SourceKind(row["kind"])
+    unit = "time" if kind is SourceKind.TIME else "offset"
+    return SourceRecord(**values, start=row[f"{unit}_start"], frontier=row[f"{unit}_frontier"])
+
+
+def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[SourceRecord]:
+    found = connection.execute(select(source).where(*conditions).order_by(c.id))
+    return [_record(row) for row in found.mappings()]
+
+
+def get(connection: Connection, id: int, *, lock: bool = False) -> SourceRecord:
+    if lock:
+        connection.execute(select(c.id).where(c.id == id).with_for_update(key_share=True))
+    return where(connection, c.id == id)[0]
+
+
+def of_job(connection: Connection, job_id: int) -> list[SourceRecord]:
+    return where(connection, c.job_id == job_id)
+
+
+def create(
+    connection: Connection, job_id: int, name: str, kind: SourceKind, **settings: Any
+) -> SourceRecord:
+    """The source's row, made with `settings` unless it is there."""
+    mine = (c.job_id == job_id, c.name == name)
+    if not (found := where(connection, *mine)):
+        new = server_of(connection).insert_if_absent(source).values(created_at=now())
+        connection.execute(new, {"job_id": job_id, "name": name, "kind": kind.value, **settings})
+        found = where(connection, *mine)
+    return found[0]
+
+
+def change(
+    connection: Connection,
+    id: int,
+    *,
+    start: Bound | None = None,
+    frontier: Bound | None = None,
+    **values: Any,
+) -> None:
+    values.update(typed_bound("start", start), **typed_bound("frontier", frontier))
+    connection.execute(update(source).where(c.id == id).values(values))
+
+
+def advance(connection: Connection, id: int, old: Bound, new: Bound) -> bool:
+    """Move the frontier. False if another instance has moved it since it was read."""
+    move = _ADVANCE["time_frontier" if isinstance(old, datetime) else "offset_frontier"]
+    return connection.execute(move, {"me": id, "old": old, "new": new}).rowcount == 1

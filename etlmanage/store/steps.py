@@ -1,0 +1,36 @@
+"""What steps keep beside their instances: lists of partitions, and skipped items."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, delete, insert, select
+
+from etlmanage.store.tables import partition, skipped_item
+
+
+def partitions(connection: Connection, scope_id: int, name: str, keys: Sequence[str]) -> list[str]:
+    """The encoded keys stored for this run; `keys` if it is the first to ask."""
+    p = partition.c
+    stored = select(p.item_json).where(p.scope_id == scope_id, p.name == name).order_by(p.place)
+    found = list(connection.scalars(stored))
+    if keys and not found:
+        rows = [{"place": place, "item_json": key} for place, key in enumerate(keys)]
+        connection.execute(insert(partition).values(scope_id=scope_id, name=name), rows)
+    return found or list(keys)
+
+
+def keep_skipped(
+    connection: Connection,
+    increment_id: int,
+    instance_id: int,
+    since: int,
+    items: Sequence[tuple[int, str, str]],
+) -> None:
+    """Store (place, item, error) for each, over what an uncommitted try kept from `since` on."""
+    s = skipped_item.c
+    connection.execute(delete(skipped_item).where(s.increment_id == increment_id, s.place >= since))
+    if items:
+        rows = [{"place": place, "item": item, "error": error} for place, item, error in items]
+        mine = insert(skipped_item).values(increment_id=increment_id, instance_id=instance_id)
+        connection.execute(mine, rows)

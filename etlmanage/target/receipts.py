@@ -1,0 +1,250 @@
+"""Receipts: one row in the target for each increment, committed together with its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    CheckConstraint,
+    Column,
+    Connection,
+    Index,
+    Integer,
+    MetaData,
+    RowMapping,
+    String,
+    Table,
+    Text,
+    bindparam,
+    func,
+    insert,
+    select,
+    update,
+)
+from sqlalchemy.exc import IntegrityError
+
+from etlmanage.db import server_of
+from etlmanage.db.types import TABLE_OPTIONS, UtcTime, now
+from etlmanage.records import IncrementStatus, Receipt, SourceKind, SourceRecord, bound_text
+from etlmanage.store.rows import (
+    Values,
+    batches,
+    piece_values,
+    progress_values,
+    read_bound,
+    read_piece,
+    read_progress,
+)
+from etlmanage.store.tables import Hash, number, piece_columns, progress_columns
+from etlmanage.values import digest
+
+FORMAT = 1
+
+metadata = MetaData()
+
+owner = Table(
+    "etl_receipt_owner",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("control_guid", String(36), nullable=False),
+    Column("format", Integer, nullable=False),
+    CheckConstraint("id = 1"),
+    **TABLE_OPTIONS,
+)
+
+receipt = Table(
+    "etl_receipt",
+    metadata,
+    Column("increment_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("epoch", BigInteger, nullable=False),
+    number("finished_epoch"),
+    Column("outcome", String(12)),
+    Column("instance_id", BigInteger),
+    Column("written_at", UtcTime, nullable=False),
+    *piece_columns(),
+    *progress_columns(),
+    # All that is needed to rebuild the ledger.
+    Column("control_guid", String(36), nullable=False),
+    Column("family_hash", Hash, nullable=False),
+    Column("family", Text, nullable=False),
+    Column("job", Text, nullable=False),
+    Column("work_item", Text),
+    Column("source", Text),
+    Column("source_kind", String(12)),
+    Column("source_tracked_by", Text),
+    Column("source_timezone", String(64)),
+    Column("source_size", String(40)),
+    Column("source_start", String(40)),
+    Index("etl_receipt_by_epoch", "family_hash", "epoch"),
+    **TABLE_OPTIONS,
+)
+c = receipt.c
+
+_INSERT = insert(receipt).values(written_at=now())
+_WRITE = (
+    update(receipt)
+    .where(c.increment_id == bindparam("me"), c.epoch == bindparam("my_epoch"))
+    .values(written_at=now())
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Label:
+    """Whose receipt it is."""
+
+    control_guid: str
+    family: str
+    job: str
+    work_item: str | None
+    source: SourceRecord | None
+
+    def values(self) -> Values:
+        values = {
+            "control_guid": self.control_guid,
+            "family_hash": digest(self.family, self.work_item),
+            "family": self.family,
+            "job": self.job,
+            "work_item": self.work_item,
+        }
+        if source := self.source:
+            values.update(
+                source=source.name,
+                source_kind=source.kind.value,
+                source_tracked_by=source.tracked_by,
+                source_timezone=source.timezone,
+                source_size=source.size,
+                source_start=None if source.start is None else bound_text(source.start),
+            )
+        return {name: value for name, value in values.items() if value is not None}
+
+
+Found = tuple[Receipt, Label]
+
+
+def _receipt(row: RowMapping) -> Receipt:
+    plain = ("increment_id", "epoch", "instance_id", "generation", "finished_epoch")
+    return Receipt(
+        **{name: row[name] for name in (*plain, "retracted", "shrink_generation")},
+        outcome=IncrementStatus(row["outcome"]) if row["outcome"] else None,
+        piece=read_piece(row),
+        progress=read_progress(row),
+    )
+
+
+def _label(row: RowMapping) -> Label:
+    source = row["source"] and SourceRecord(
+        id=0,
+        job_id=0,
+        name=row["source"],
+        kind=SourceKind(row["source_kind"]),
+        tracked_by=row["source_tracked_by"],
+        timezone=row["source_timezone"],
+        size=row["source_size"],
+        start=read_bound(row["source_start"]),
+    )
+    names = ("control_guid", "family", "job", "work_item")
+    return Label(**{name: row[name] for name in names}, source=source)
+
+
+def _values(of: Receipt) -> Values:
+    return {
+        "instance_id": of.instance_id,
+        "generation": of.generation,
+        "finished_epoch": of.finished_epoch,
+        "outcome": of.outcome and of.outcome.value,
+        "retracted": of.retracted,
+        "shrink_generation": of.shrink_generation,
+        **progress_values(of.progress),
+    }
+
+
+def _new_row(of: Receipt, label: Label) -> Values:
+    state = {name: value for name, value in _values(of).items() if value}
+    keys = {"increment_id": of.increment_id, "epoch": of.epoch}
+    return {**keys, **label.values(), **piece_values(of.piece), **state}
+
+
+def write(connection: Connection, new: Receipt, label: Label, *, exists: bool) -> bool:
+    """False if a later attempt has taken the increment over; the transaction must then end."""
+    if exists:
+        guard = {"me": new.increment_id, "my_epoch": new.epoch}
+        result = connection.execute(_WRITE, {**piece_values(new.piece), **_values(new), **guard})
+        return server_of(connection).rows_changed(result) == 1
+    try:
+        connection.execute(_INSERT, _new_row(new, label))
+    except IntegrityError:
+        return False
+    return True
+
+
+def take_over(connection: Connection, blank: Receipt, label: Label) -> Receipt:
+    """Raise the epoch, so that no earlier attempt can commit again, and read what they left."""
+    absent = server_of(connection).insert_if_absent(receipt).values(written_at=now())
+    connection.execute(absent, _new_row(blank, label))
+    mine = c.increment_id == blank.increment_id
+    connection.execute(update(receipt).where(mine, c.epoch < blank.epoch).values(epoch=blank.epoch))
+    return read(connection, [blank.increment_id])[blank.increment_id]
+
+
+def read(connection: Connection, ids: Iterable[int]) -> dict[int, Receipt]:
+    found = (
+        _receipt(row)
+        for batch in batches(ids)
+        for row in connection.execute(select(receipt).where(c.increment_id.in_(batch))).mappings()
+    )
+    return {one.increment_id: one for one in found}
+
+
+def newest(connection: Connection, family: str, work_item: str | None) -> Found | None:
+    """The receipt of the job's latest attempt to reach this target."""
+    query = select(receipt).where(c.family_hash == digest(family, work_item))
+    row = connection.execute(query.order_by(c.epoch.desc()).limit(1)).mappings().first()
+    return (_receipt(row), _label(row)) if row else None
+
+
+def of_family(connection: Connection, family: str) -> Iterator[Found]:
+    """Every receipt of a job and its steps, under all work items, oldest first."""
+    query = select(receipt).where(c.family == family).order_by(c.increment_id)
+    for row in connection.execute(query).mappings():
+        yield _receipt(row), _label(row)
+
+
+def highest_increment(connection: Connection) -> int:
+    return connection.scalar(select(func.max(c.increment_id))) or 0
+
+
+def highest_id(connection: Connection) -> int:
+    """The highest number in any receipt that came from the counter."""
+    ids: list[Any] = [c.increment_id, c.epoch, c.instance_id, c.scope_id, c.upstream_id]
+    return max(id or 0 for id in connection.execute(select(*map(func.max, ids))).one())
+
+
+def read_owner(connection: Connection) -> tuple[str, int] | None:
+    row = connection.execute(select(owner.c.control_guid, owner.c.format)).first()
+    return (row[0], row[1]) if row else None
+
+
+def create_tables(connection: Connection, control_guid: str) -> None:
+    """The owner's row comes last: where it is, the rest is complete."""
+    from sqlalchemy.schema import CreateIndex, CreateTable
+
+    server = server_of(connection)
+    for table in (receipt, owner):
+        connection.execute(CreateTable(table, if_not_exists=True))
+    for index in receipt.indexes:
+        if not server.has_index(connection, index):
+            connection.execute(CreateIndex(index))
+    row = {"id": 1, "control_guid": control_guid, "format": FORMAT}
+    connection.execute(server.insert_if_absent(owner), row)
+
+
+def adopt(
+    connection: Connection, control_guid: str, family: str, work_items: Iterable[str | None]
+) -> None:
+    connection.execute(update(owner).values(control_guid=control_guid))
+    hashes = [digest(family, item) for item in work_items]
+    foreign = (c.family_hash.in_(hashes), c.control_guid != control_guid)
+    connection.execute(update(receipt).where(*foreign).values(control_guid=control_guid))

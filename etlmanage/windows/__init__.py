@@ -1,0 +1,30 @@
+"""Durations, times and the cutting of windows. Pure: no I/O, and always `start <= x < end`."""
+
+from etlmanage.windows.calendar import (
+    cut_offsets,
+    cut_time,
+    floor_time,
+    uncovered,
+    unrepeated,
+    wall_time,
+)
+from etlmanage.windows.durations import Duration, Span, longest, parse_size
+from etlmanage.windows.moments import Moment, parse_moment, parse_offset, parse_zone, zone_name
+
+__all__ = [
+    "Duration",
+    "Moment",
+    "Span",
+    "cut_offsets",
+    "cut_time",
+    "floor_time",
+    "longest",
+    "parse_moment",
+    "parse_offset",
+    "parse_size",
+    "parse_zone",
+    "uncovered",
+    "unrepeated",
+    "wall_time",
+    "zone_name",
+]
