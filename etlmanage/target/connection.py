@@ -28,6 +28,8 @@ class TargetConnection(Connection):
     own guard (`Server.begin_load`).
     """
 
+    __module__ = Connection.__module__  # Polars knows a connection by its class's module
+
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self.guarded = False

@@ -1,0 +1,143 @@
+"""`chunks` skips what was committed, and only if it can prove that those are the same items."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pandas as pd
+import pytest
+import sqlalchemy as sa
+
+from etlmanage import CannotClear, SourceError, UsageError, WorkFailed, job_instance
+from tests.support import sql
+from tests.support.rows import create_table, numbers, put
+
+
+class Boom(Exception):
+    pass
+
+
+@pytest.fixture
+def target(control_url, target_url):
+    create_table(target_url)
+    return target_url
+
+
+def load(target, items, *, fail_at=None, size=3, before=None, **options):
+    """Returns the items that the loop was given."""
+    given = []
+    with suppress(Boom), job_instance("load", target=target, **options) as job:
+        if before:
+            before(job)
+        for chunk in job.chunks(items, size):
+            given += chunk
+            put(job, chunk)
+            if fail_at in chunk:
+                raise Boom
+    return given
+
+
+def test_a_resumed_run_skips_what_was_committed_whatever_its_chunk_size(target):
+    load(target, range(10), fail_at=7)
+    assert numbers(target) == list(range(6))
+    assert load(target, iter(range(12)), size=4) == list(range(6, 12))
+    assert numbers(target) == list(range(12))
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_other_items_clear_the_increment_and_start_it_over(target, kind):
+    load(target, range(10), fail_at=7, tables=["loaded"])
+    changed = [99, *range(10)]
+    assert load(target, kind(changed), tables=["loaded"]) == changed
+    assert numbers(target) == sorted(changed)
+
+
+def test_fewer_items_are_other_items(target):
+    load(target, range(10), fail_at=7, tables=["loaded"])
+    load(target, range(4), tables=["loaded"])
+    assert numbers(target) == list(range(4))
+
+
+def test_other_items_stop_a_job_that_cannot_clear(target):
+    load(target, range(10), fail_at=7)
+    with pytest.raises(CannotClear, match="not those of the earlier attempt"):
+        load(target, range(1, 10))
+    assert numbers(target) == list(range(6))
+
+
+def test_work_ahead_of_the_loop_is_done_once(control_url, target):
+    sql(target, "INSERT INTO loaded VALUES (-5, 0)")
+
+    def empty_then_header(job):
+        job.connection.execute(sa.text("DELETE FROM loaded"))
+        put(job, [-1])
+
+    load(target, range(10), fail_at=7, before=empty_then_header)
+    load(target, range(10), before=empty_then_header)
+    assert numbers(target) == [-1, *range(10)]
+    assert sql(control_url, "SELECT count_output FROM etl_increment") == [(11,)]
+
+
+def test_starting_over_does_not_lose_the_work_ahead_of_the_loop(target):
+    options = {"before": lambda job: put(job, [-1]), "tables": ["loaded"]}
+    load(target, range(10), fail_at=7, **options)
+    with pytest.raises(SourceError, match="Run the job again"):
+        load(target, range(1, 10), **options)
+    load(target, range(1, 10), **options)
+    assert numbers(target) == [-1, *range(1, 10)]
+
+
+def test_leaving_the_loop_early_leaves_the_work_unfinished(target):
+    with pytest.raises(WorkFailed, match="early"), job_instance("load", target=target) as job:
+        for chunk in job.chunks(range(10), 3):
+            put(job, chunk)
+            if 4 in chunk:
+                break
+    assert numbers(target) == [0, 1, 2]
+    load(target, range(10))
+    assert numbers(target) == list(range(10))
+
+
+def test_calls_that_a_resumed_run_would_misread_are_refused(control_url):
+    with job_instance("load") as job:
+        with pytest.raises(UsageError, match="at least 1"):
+            job.chunks([1], 0)
+        for _ in job.chunks([1]):
+            with pytest.raises(UsageError, match="part of a chunk"):
+                job.checkpoint(1)
+        with pytest.raises(UsageError, match="two chunks"):
+            job.chunks([2])
+        job.checkpoint("second part")
+        assert list(job.chunks([2])) == [[2]]
+
+
+@dataclass
+class Order:
+    id: int
+
+
+class Plain:
+    def __init__(self, id):
+        self.id = id
+
+
+def long_frame(id):
+    return pd.DataFrame({"n": [*range(500), id, *range(500)]})
+
+
+MAKERS = [Order, Plain, long_frame, lambda id: {(1, 2): id}, lambda id: {id, "a", "b"}, bytes]
+
+
+@pytest.mark.servers("sqlite")
+@pytest.mark.parametrize("make", MAKERS)
+def test_items_are_compared_by_content(control_url, make):
+    def first_chunk_then_fail(ids):
+        with pytest.raises(Boom), job_instance("load") as job:
+            for place, _ in enumerate(job.chunks(map(make, ids), 1)):
+                if place:
+                    raise Boom
+        return job.position
+
+    assert first_chunk_then_fail([1, 2, 3]) == 1
+    assert first_chunk_then_fail([1, 2, 3]) == 2
+    with pytest.raises(CannotClear):
+        first_chunk_then_fail([1, 7, 3])
