@@ -1,0 +1,127 @@
+"""The report views of schema/, typed so that every server's rows come back alike."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Date,
+    Dialect,
+    Double,
+    TableClause,
+    Text,
+    TypeDecorator,
+    column,
+    table,
+)
+
+from etlmanage.db.types import UtcTime
+
+
+class _Whole(TypeDecorator[int]):
+    """Servers return a sum as a decimal."""
+
+    impl = BigInteger
+    cache_ok = True
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> int | None:
+        return None if value is None else int(value)
+
+
+class _Seconds(TypeDecorator[float]):
+    impl = Double
+    cache_ok = True
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> float | None:
+        return None if value is None else round(float(value), 3)
+
+
+# A column's name says its type.
+_TYPES: dict[str, Any] = {
+    r"is_\w+": Boolean(),
+    r"\w+_(at|since)|time_\w+": UtcTime(),
+    r"day": Date(),
+    r"\w+_seconds": _Seconds(),
+    r"external_id": Text(),
+    r"(\w+_)?(id|runs|increments|bytes)|(count|offset)_\w+|attempts?|failures|generation|pid|place"
+    r"|return_code|resumed_by|file_size": _Whole(),
+    r"\w+": Text(),
+}
+_COUNTS = "count_input count_output count_updated count_rejected count_deleted"
+
+ALL: list[TableClause] = []
+
+
+def _view(name: str, columns: str) -> TableClause:
+    def type_of(column: str) -> Any:
+        return next(kind for pattern, kind in _TYPES.items() if re.fullmatch(pattern, column))
+
+    ALL.append(table(name, *(column(one, type_of(one)) for one in columns.split())))
+    return ALL[-1]
+
+
+instances = _view(
+    "etl_instances",
+    f"""id job work_item version status return_code message host pid guid parent_id root_id
+    started_at ended_at {_COUNTS} duration_seconds day is_step is_open resumed_by params
+    external_id command os_user parent_guid root_guid peak_memory_bytes traceback job_id""",
+)
+increments = _view(
+    "etl_increments",
+    f"""id job work_item source status range_start range_end item_key instance_id attempts {_COUNTS}
+    counters source_kind action message reason time_start time_end offset_start offset_end
+    file_path file_size content_hash upstream_id generation is_retracted position created_at
+    started_at ended_at duration_seconds job_id source_id""",
+)
+attempts = _view(
+    "etl_attempts", "increment_id job work_item attempt instance_id started_at ended_at message"
+)
+requests = _view(
+    "etl_requests",
+    "id job work_item action increment_id instance_id reason requested_by requested_at job_id",
+)
+skipped_items = _view(
+    "etl_skipped_items", "instance_id job work_item increment_id place item error"
+)
+open_work = _view(
+    "etl_open_work",
+    "job work_item open_increments failed_increments time_start offset_start job_id source_id",
+)
+sources = _view(
+    "etl_sources",
+    """job work_item source kind tracked_by time_mark offset_mark behind_seconds waiting_increments
+    open_increments failed_increments held_by held_since source_id job_id family_id""",
+)
+job_status = _view(
+    "etl_job_status",
+    """job work_item status last_instance_id last_started_at last_ended_at message last_success_id
+    last_success_at unresolved_runs open_increments failed_increments time_mark behind_seconds
+    waiting_increments held_since expect_seconds is_overdue retired_at job_id""",
+)
+lineage = _view(
+    "etl_lineage",
+    """increment_id job work_item source source_kind status range_start range_end item_key
+    file_path instance_id version ended_at generation count_output upstream_id upstream_job
+    is_stale""",
+)
+daily_trend = _view(
+    "etl_daily_trend",
+    f"job work_item day runs failures total_seconds avg_seconds max_seconds {_COUNTS} job_id",
+)
+failures = _view(
+    "etl_failures",
+    """id job work_item status return_code message started_at ended_at is_open resumed_by version
+    host job_id""",
+)
+slowest = _view(
+    "etl_slowest",
+    "job work_item runs avg_seconds max_seconds recent_seconds earlier_seconds job_id",
+)
+gaps = _view(
+    "etl_gaps",
+    """job work_item source status increment_id range_start range_end item_key reason time_start
+    time_end offset_start offset_end job_id""",
+)

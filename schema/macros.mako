@@ -1,0 +1,39 @@
+## How each server spells the little that differs in the views. `server` picks the line.
+
+<%def name="now()" filter="trim">${{
+    "sqlite": "strftime('%Y-%m-%d %H:%M:%f000', 'now')",
+    "postgresql": "statement_timestamp()",
+    "mariadb": "UTC_TIMESTAMP(6)",
+}[server]}</%def>
+
+## The day in UTC.
+<%def name="day(time)" filter="trim">${{
+    "sqlite": f"date({time})",
+    "postgresql": f"CAST({time} AT TIME ZONE 'UTC' AS date)",
+    "mariadb": f"DATE({time})",
+}[server]}</%def>
+
+<%def name="days_ago(days)" filter="trim">${{
+    "sqlite": f"strftime('%Y-%m-%d', 'now', '-{days} days')",
+    "postgresql": f"CAST(statement_timestamp() AT TIME ZONE 'UTC' AS date) - {days}",
+    "mariadb": f"UTC_DATE() - INTERVAL {days} DAY",
+}[server]}</%def>
+
+<%def name="seconds(start, end)" filter="trim">${{
+    "sqlite": f"round((julianday({end}) - julianday({start})) * 86400, 3)",
+    "postgresql": f"date_part('epoch', {end} - {start})",
+    "mariadb": f"TIMESTAMPDIFF(MICROSECOND, {start}, {end}) / 1e6",
+}[server]}</%def>
+
+<%def name="concat(first, second)" filter="trim">${{
+    "sqlite": f"{first} || {second}",
+    "postgresql": f"{first} || {second}",
+    "mariadb": f"CONCAT({first}, {second})",
+}[server]}</%def>
+
+## Keeps the planner on an index, whatever its statistics say.
+<%def name="by_index(name)">${{
+    "sqlite": f" INDEXED BY {name}",
+    "postgresql": "",
+    "mariadb": f" FORCE INDEX ({name})",
+}[server]}</%def>

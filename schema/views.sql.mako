@@ -1,0 +1,278 @@
+## The one source of <server>/views.sql. After a change, run `make schema`.
+<%namespace file="macros.mako" import="*"/>\
+<%
+    NOW = capture(now)
+    LAPSED = f"r.status = 'running' AND r.lease_expires_at < {NOW}"
+    COUNTS = ["count_input", "count_output", "count_updated", "count_rejected", "count_deleted"]
+%>\
+-- The report views, which docs/schema.md describes. Times are UTC.
+
+-- Every run of a job or step. One whose lease has run out is dead, also before anyone records it.
+CREATE VIEW etl_instances AS
+SELECT
+    r.id, j.name AS job, j.work_item, r.version,
+    CASE WHEN ${LAPSED}
+        THEN 'dead' ELSE r.status END AS status,
+    CASE WHEN ${LAPSED}
+        THEN 999 ELSE r.return_code END AS return_code,
+    CASE WHEN ${LAPSED}
+        THEN 'Its lease ran out.' ELSE r.message END AS message,
+    r.host, r.pid, r.guid, r.parent_id, r.root_id, r.started_at,
+    CASE WHEN ${LAPSED}
+        THEN r.lease_expires_at ELSE r.ended_at END AS ended_at,
+    r.count_input, r.count_output, r.count_updated, r.count_rejected, r.count_deleted,
+    -- A death is noticed some time after it happens, so a dead run has no duration.
+    CASE WHEN r.status <> 'dead'
+        THEN ${seconds("r.started_at", "r.ended_at")} END AS duration_seconds,
+    ${day("r.started_at")} AS day,
+    j.owner_id IS NOT NULL AS is_step,
+    r.open_since IS NOT NULL AS is_open,
+    r.resumed_by, r.params, r.external_id, r.command, r.os_user, r.parent_guid, r.root_guid,
+    r.peak_memory_bytes, r.traceback, r.job_id
+FROM etl_instance r
+JOIN etl_job j ON j.id = r.job_id;
+
+-- The ledger. An increment that a dead run holds has failed.
+CREATE VIEW etl_increments AS
+SELECT
+    i.id, j.name AS job, j.work_item, s.name AS source,
+    CASE WHEN ${LAPSED}
+        THEN 'failed' ELSE i.status END AS status,
+    i.range_start, i.range_end, i.item_key, i.instance_id, i.attempts,
+    i.count_input, i.count_output, i.count_updated, i.count_rejected, i.count_deleted,
+    i.counters, s.kind AS source_kind, i.action,
+    CASE WHEN ${LAPSED}
+        THEN 'Its instance died.' ELSE i.message END AS message,
+    i.reason, i.time_start, i.time_end, i.offset_start, i.offset_end, i.file_path, i.file_size,
+    i.content_hash, i.upstream_id, i.generation, i.retracted AS is_retracted, i.position,
+    i.created_at, i.started_at, i.ended_at,
+    ${seconds("i.started_at", "i.ended_at")} AS duration_seconds,
+    i.job_id, i.source_id
+FROM etl_increment i
+JOIN etl_job j ON j.id = i.job_id
+LEFT JOIN etl_source s ON s.id = i.source_id
+LEFT JOIN etl_instance r ON r.id = i.instance_id AND i.status = 'running';
+
+-- Every try at an increment. One that has ended without a message finished it.
+CREATE VIEW etl_attempts AS
+SELECT
+    a.increment_id, j.name AS job, j.work_item, a.attempt, a.instance_id,
+    a.started_at, a.ended_at, a.message
+FROM etl_attempt a
+JOIN etl_increment i ON i.id = a.increment_id
+JOIN etl_job j ON j.id = i.job_id
+UNION ALL
+SELECT id, job, work_item, attempts, instance_id, started_at, ended_at, message
+FROM etl_increments
+WHERE attempts > 0;
+
+-- Who asked for a replay, a stop or any other change, when and why.
+CREATE VIEW etl_requests AS
+SELECT
+    q.id, j.name AS job, j.work_item, q.action, q.increment_id, q.instance_id, q.reason,
+    q.requested_by, q.requested_at, q.job_id
+FROM etl_request q
+JOIN etl_job j ON j.id = q.job_id;
+
+-- The items that job.chunked() left out.
+CREATE VIEW etl_skipped_items AS
+SELECT k.instance_id, j.name AS job, j.work_item, k.increment_id, k.place, k.item, k.error
+FROM etl_skipped_item k
+JOIN etl_instance r ON r.id = k.instance_id
+JOIN etl_job j ON j.id = r.job_id;
+
+-- Unfinished and queued increments, counted for each job and source. Steps count for their job.
+CREATE VIEW etl_open_work AS
+SELECT
+    j.name AS job, j.work_item, o.open_increments, o.failed_increments,
+    o.time_start, o.offset_start, o.family_id AS job_id, o.source_id
+FROM (
+    SELECT
+        i.family_id, i.source_id,
+        count(*) AS open_increments,
+        count(CASE WHEN i.status = 'failed'
+            OR ${LAPSED}
+            THEN 1 END) AS failed_increments,
+        min(CASE WHEN i.action = 'load' THEN i.time_start END) AS time_start,
+        min(CASE WHEN i.action = 'load' THEN i.offset_start END) AS offset_start
+    FROM etl_increment i
+    LEFT JOIN etl_instance r ON r.id = i.instance_id AND i.status = 'running'
+    WHERE i.open_since IS NOT NULL AND i.status NOT IN ('done', 'skipped')
+    GROUP BY i.family_id, i.source_id
+) o
+JOIN etl_job j ON j.id = o.family_id;
+
+-- Every source, with its mark: the point before which all its windows are done or skipped.
+CREATE VIEW etl_sources AS
+SELECT
+    j.name AS job, j.work_item, s.name AS source, s.kind, s.tracked_by,
+    coalesce(o.time_start, s.time_frontier) AS time_mark,
+    coalesce(o.offset_start, s.offset_frontier) AS offset_mark,
+    ${seconds("coalesce(o.time_start, s.time_frontier)", NOW)}
+        AS behind_seconds,
+    0 AS waiting_increments,
+    coalesce(o.open_increments, 0) AS open_increments,
+    coalesce(o.failed_increments, 0) AS failed_increments,
+    s.held_by, s.held_since,
+    s.id AS source_id, s.job_id, coalesce(j.owner_id, j.id) AS family_id
+FROM etl_source s
+JOIN etl_job j ON j.id = s.job_id
+LEFT JOIN etl_open_work o ON o.source_id = s.id;
+
+-- One row for each job and work item. Its cost does not grow with the history.
+CREATE VIEW etl_job_status AS
+SELECT
+    j.name AS job, j.work_item,
+    CASE WHEN ${LAPSED}
+        THEN 'dead' ELSE r.status END AS status,
+    r.id AS last_instance_id, r.started_at AS last_started_at, r.ended_at AS last_ended_at,
+    r.message, g.id AS last_success_id, g.ended_at AS last_success_at,
+    coalesce(u.unresolved_runs, 0) AS unresolved_runs,
+    coalesce(o.open_increments, 0) AS open_increments,
+    coalesce(o.failed_increments, 0) AS failed_increments,
+    s.time_mark, s.behind_seconds, s.waiting_increments, s.held_since, j.expect_seconds,
+    coalesce(${seconds("coalesce(g.ended_at, j.created_at)", NOW)}
+        > j.expect_seconds, FALSE) AS is_overdue,
+    j.retired_at, j.id AS job_id
+FROM etl_job j
+LEFT JOIN etl_instance r ON r.id = (
+    SELECT x.id FROM etl_instance x${by_index("etl_instance_by_job")}
+    WHERE x.job_id = j.id
+    ORDER BY x.id DESC LIMIT 1
+)
+LEFT JOIN etl_instance g ON g.id = (
+    SELECT x.id FROM etl_instance x${by_index("etl_instance_by_status")}
+    WHERE x.job_id = j.id AND x.status = 'succeeded'
+    ORDER BY x.id DESC LIMIT 1
+)
+LEFT JOIN (
+    SELECT r.job_id, count(*) AS unresolved_runs
+    FROM etl_instance r
+    WHERE r.open_since IS NOT NULL
+        AND (r.status <> 'running' OR r.lease_expires_at < ${NOW})
+    GROUP BY r.job_id
+) u ON u.job_id = j.id
+LEFT JOIN (
+    SELECT job_id, sum(open_increments) AS open_increments,
+        sum(failed_increments) AS failed_increments
+    FROM etl_open_work
+    GROUP BY job_id
+) o ON o.job_id = j.id
+LEFT JOIN (
+    SELECT family_id, min(time_mark) AS time_mark, max(behind_seconds) AS behind_seconds,
+        sum(waiting_increments) AS waiting_increments, min(held_since) AS held_since
+    FROM etl_sources
+    GROUP BY family_id
+) s ON s.family_id = j.id
+WHERE j.owner_id IS NULL;
+
+-- What the id in a row means, and the increment that it was made from: follow upstream_id.
+CREATE VIEW etl_lineage AS
+SELECT
+    i.id AS increment_id, j.name AS job, j.work_item, s.name AS source, s.kind AS source_kind,
+    CASE WHEN ${LAPSED}
+        THEN 'failed' ELSE i.status END AS status,
+    i.range_start, i.range_end, i.item_key, i.file_path, i.instance_id, v.version, i.ended_at,
+    i.generation, i.count_output, i.upstream_id, uj.name AS upstream_job,
+    coalesce(u.generation > i.upstream_generation, FALSE) AS is_stale
+FROM etl_increment i
+JOIN etl_job j ON j.id = i.job_id
+LEFT JOIN etl_source s ON s.id = i.source_id
+LEFT JOIN etl_instance r ON r.id = i.instance_id AND i.status = 'running'
+LEFT JOIN etl_instance v ON v.id = i.instance_id
+LEFT JOIN etl_increment u ON u.id = i.upstream_id
+LEFT JOIN etl_job uj ON uj.id = u.job_id;
+
+-- Runs that have ended, by job and the day of their start, purged ones included. The durations
+-- are those of successful runs. A job's counts hold its steps', so steps are left out.
+CREATE VIEW etl_daily_trend AS
+SELECT
+    j.name AS job, j.work_item, d.day,
+    sum(d.runs) AS runs,
+    sum(d.failures) AS failures,
+    sum(d.total_seconds) AS total_seconds,
+    sum(d.total_seconds) / nullif(sum(d.runs - d.failures), 0) AS avg_seconds,
+    max(CASE WHEN d.runs > d.failures THEN d.max_seconds END) AS max_seconds,
+% for count in COUNTS:
+    sum(d.${count}) AS ${count},
+% endfor
+    d.job_id
+FROM (
+    SELECT
+        job_id, day,
+        count(*) AS runs,
+        count(CASE WHEN status <> 'succeeded' THEN 1 END) AS failures,
+        sum(CASE WHEN status = 'succeeded' THEN duration_seconds ELSE 0 END) AS total_seconds,
+        max(CASE WHEN status = 'succeeded' THEN duration_seconds ELSE 0 END) AS max_seconds,
+% for count in COUNTS:
+        sum(${count}) AS ${count}${"" if loop.last else ","}
+% endfor
+    FROM etl_instances
+    WHERE status <> 'running' AND NOT is_step
+    GROUP BY job_id, day
+    UNION ALL
+    SELECT
+        job_id, day, runs, failures, total_seconds, max_seconds,
+        ${", ".join(COUNTS)}
+    FROM etl_purged_day
+) d
+JOIN etl_job j ON j.id = d.job_id
+GROUP BY d.job_id, j.name, j.work_item, d.day;
+
+-- Runs of jobs that did not succeed. An open one was neither resumed nor abandoned.
+CREATE VIEW etl_failures AS
+SELECT
+    id, job, work_item, status, return_code, message, started_at, ended_at, is_open, resumed_by,
+    version, host, job_id
+FROM etl_instances
+WHERE status NOT IN ('running', 'succeeded') AND NOT is_step;
+
+-- How long each job's successful runs take: in all, since seven days ago, and before that.
+CREATE VIEW etl_slowest AS
+SELECT
+    job, work_item,
+    sum(runs - failures) AS runs,
+    sum(total_seconds) / sum(runs - failures) AS avg_seconds,
+    max(max_seconds) AS max_seconds,
+% for name, side in [("recent", ">="), ("earlier", "<")]:
+    sum(CASE WHEN day ${side} ${days_ago(7)} THEN total_seconds END)
+        / sum(CASE WHEN day ${side} ${days_ago(7)} THEN runs - failures END)
+        AS ${name}_seconds,
+% endfor
+    job_id
+FROM etl_daily_trend
+WHERE runs > failures
+GROUP BY job_id, job, work_item;
+
+-- Input that is not in the target: increments that failed, wait or were skipped, and stretches
+-- between two windows that no increment covers, which are 'missing'.
+CREATE VIEW etl_gaps AS
+SELECT
+    g.job, g.work_item, g.source, g.status, g.id AS increment_id, g.range_start, g.range_end,
+    g.item_key, coalesce(g.reason, g.message) AS reason,
+    g.time_start, g.time_end, g.offset_start, g.offset_end, g.job_id
+FROM etl_increments g
+JOIN etl_increment i ON i.id = g.id
+WHERE g.source_id IS NOT NULL
+    AND g.status IN ('failed', 'queued', 'skipped')
+    AND coalesce(i.prior_status, '') <> 'done'
+    AND (g.range_start IS NULL OR g.range_start <> g.range_end)
+UNION ALL
+SELECT
+    j.name, j.work_item, s.name, 'missing', NULL, w.range_end, w.next_start, NULL, NULL,
+    w.time_end, w.next_time, w.offset_end, w.next_offset, s.job_id
+FROM (
+    SELECT
+        source_id, range_end, time_end, offset_end,
+        lead(range_start) OVER by_start AS next_start,
+        lead(time_start) OVER by_start AS next_time,
+        lead(offset_start) OVER by_start AS next_offset
+    FROM etl_increment
+    WHERE range_start IS NOT NULL
+    WINDOW by_start AS (
+        PARTITION BY source_id ORDER BY time_start, offset_start, time_end, offset_end
+    )
+) w
+JOIN etl_source s ON s.id = w.source_id
+JOIN etl_job j ON j.id = s.job_id
+WHERE w.next_time > w.time_end OR w.next_offset > w.offset_end;
