@@ -129,6 +129,9 @@ class SourceRecord:
     name: str
     kind: SourceKind
     tracked_by: str | None = None
+    upstream_job: str | None = None
+    upstream_work_item: str | None = None
+    upstream_source: str | None = None
     timezone: str | None = None
     size: str | None = None
     start: Bound | None = None

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -59,7 +59,7 @@ class Database:
     def __reduce__(self) -> tuple[Any, ...]:
         return open_database, (self.full_url, self.role)
 
-    @property
+    @cached_property
     def full_url(self) -> str:
         """With the password: for other processes, never for a record or a message."""
         return urls.parse(self.url, self.role.value).render_as_string(hide_password=False)
@@ -102,9 +102,8 @@ class Database:
         try:
             if not connection.invalidated:
                 self.server.abort_load(connection)
-                if self._borrowed:
-                    Connection.rollback(connection)
-                    self.server.release(connection)
+                Connection.rollback(connection)
+                self.server.release(connection, borrowed=self._borrowed)
             Connection.close(connection)
         except Exception:
             with suppress(Exception):

@@ -48,8 +48,9 @@ class MariaDB(Server):
             self._bound(connection, LOCK_WAIT, idle=True)
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
 
-    def release(self, connection: Connection) -> None:
-        self._bound(connection, None)
+    def release(self, connection: Connection, *, borrowed: bool) -> None:
+        if borrowed:
+            self._bound(connection, None)
 
     @contextmanager
     def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:

@@ -21,6 +21,12 @@ _STATES = {
 _OUTAGE_CLASSES = ("08", "53", "57P", "58")
 _REFUSALS = ("authentication failed", "does not exist", "no password", "pg_hba.conf")
 
+_BOUNDS = (
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
+    f"SET LOCAL lock_timeout = '{LOCK_WAIT}s';"
+    f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_LIMIT}s'"
+)
+
 # A WITH HOLD cursor is evaluated at COMMIT, and this one fails then. So no commit can pass, however
 # it is sent, until `commit_load` has closed the cursor; and closing fails in any other transaction.
 _GUARD = (
@@ -62,12 +68,18 @@ class PostgreSQL(Server):
             driver.rollback()
 
     def begin_control(self, connection: Connection, *, write: bool) -> None:
-        if write:
-            connection.exec_driver_sql(
-                "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
-                f"SET LOCAL lock_timeout = '{LOCK_WAIT}s';"
-                f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_LIMIT}s'"
-            )
+        driver: Any = connection.connection.driver_connection
+        if write and hasattr(driver, "pgconn") and not driver.pgconn.transaction_status:
+            driver.autocommit = True  # or psycopg spends a round trip on a BEGIN of its own
+            connection.info["etlmanage.began"] = True
+            driver.execute(f"BEGIN; {_BOUNDS}", prepare=False)
+        elif write:
+            connection.exec_driver_sql(_BOUNDS)
+
+    def release(self, connection: Connection, *, borrowed: bool) -> None:
+        if connection.info.pop("etlmanage.began", False):
+            driver: Any = connection.connection.driver_connection
+            driver.autocommit = False
 
     @contextmanager
     def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:

@@ -89,8 +89,8 @@ class Server:
     def begin_control(self, connection: Connection, *, write: bool) -> None:
         """Start a transaction in which lock waits are bounded."""
 
-    def release(self, connection: Connection) -> None:
-        """Undo the settings made on a connection before it goes back to a pool of the user's."""
+    def release(self, connection: Connection, *, borrowed: bool) -> None:
+        """Undo settings before a connection goes back to its pool, if `borrowed` the user's."""
 
     @contextmanager
     def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:

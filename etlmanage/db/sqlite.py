@@ -92,7 +92,7 @@ class SQLite(Server):
             else:
                 connection.info["etlmanage.autocommit"] = True
 
-    def release(self, connection: Connection) -> None:
+    def release(self, connection: Connection, *, borrowed: bool) -> None:
         if connection.info.pop("etlmanage.autocommit", False):
             _driver(connection).isolation_level = None
 

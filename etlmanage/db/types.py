@@ -5,7 +5,17 @@ from __future__ import annotations
 from datetime import datetime, timezone
 from typing import Any
 
-from sqlalchemy import BigInteger, DateTime, Dialect, Index, Integer, Text, TypeDecorator, text
+from sqlalchemy import (
+    BigInteger,
+    DateTime,
+    Dialect,
+    Index,
+    Integer,
+    MetaData,
+    Text,
+    TypeDecorator,
+    text,
+)
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -63,8 +73,20 @@ class now(FunctionElement[datetime]):
 
 def sparse_index(name: str, *columns: str, unique: bool = False, on: str | None = None) -> Index:
     """An index without the rows whose column `on` (default: the last) is NULL, where possible."""
-    where = text(f"{on or columns[-1]} IS NOT NULL")
-    return Index(name, *columns, unique=unique, postgresql_where=where, sqlite_where=where)
+    return Index(name, *columns, unique=unique, info={"not_null": on or columns[-1]})
+
+
+def for_ddl(metadata: MetaData) -> MetaData:
+    """Add each server's own options. Naming one imports its dialect, which a run should not pay."""
+    for table in metadata.tables.values():
+        table.dialect_kwargs.update(
+            TABLE_OPTIONS, sqlite_autoincrement="never_reuses" in table.info
+        )
+        for index in table.indexes:
+            if column := index.info.get("not_null"):
+                where = text(f"{column} IS NOT NULL")
+                index.dialect_kwargs.update(postgresql_where=where, sqlite_where=where)
+    return metadata
 
 
 def _spell_now(dialects: tuple[str, ...], plain: str, later: str) -> None:

@@ -12,21 +12,24 @@ from etlmanage.increment.run import Run
 from etlmanage.job.arguments import work_item_of
 from etlmanage.sources.base import Held, Source
 from etlmanage.sources.columns import ColumnSpec
-from etlmanage.sources.cursor import Cursor, CursorRead
-from etlmanage.sources.files import File, Files
-from etlmanage.sources.items import Item, Items
-from etlmanage.sources.offset_windows import OffsetWindow, OffsetWindows
 from etlmanage.sources.plan import Plan
-from etlmanage.sources.time_windows import TimeWindow, TimeWindows
-from etlmanage.sources.unmarked import StampedRows, UnmarkedRows
-from etlmanage.sources.upstream import Consumption, Upstream
 from etlmanage.windows import Duration, Moment
 
 if TYPE_CHECKING:
     from datetime import tzinfo
 
+    from etlmanage.sources.cursor import CursorRead
+    from etlmanage.sources.files import File
+    from etlmanage.sources.items import Item
+    from etlmanage.sources.offset_windows import OffsetWindow
+    from etlmanage.sources.time_windows import TimeWindow
+    from etlmanage.sources.unmarked import StampedRows
+    from etlmanage.sources.upstream import Consumption
+
 
 class Plans:
+    """Each kind of source is imported when it is asked for, so that a script starts quickly."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
         self._plans: dict[str, Plan[Any]] = {}
@@ -51,6 +54,8 @@ class Plans:
         With `db` and `column` no window ends past a point where a row may still be committed.
         Raises SourceError where the source cannot show that, unless `lag` is given.
         """
+        from etlmanage.sources.time_windows import TimeWindows
+
         return self._plan(
             TimeWindows(
                 name,
@@ -82,6 +87,8 @@ class Plans:
 
         Raises SourceError if the source's end lies below the mark, or `earliest` above it.
         """
+        from etlmanage.sources.offset_windows import OffsetWindows
+
         return self._plan(
             OffsetWindows(
                 name,
@@ -108,10 +115,14 @@ class Plans:
         Raises SourceError if a loaded file has other content now, unless `on_change` says what
         that means.
         """
+        from etlmanage.sources.files import Files
+
         return self._plan(Files(name, pattern, settle=settle, on_change=on_change))
 
     def items(self, name: str, keys: Iterable[Any]) -> Plan[Item]:
         """One increment for each key that was never handed out before."""
+        from etlmanage.sources.items import Items
+
         return self._plan(Items(name, keys))
 
     def upstream(
@@ -126,14 +137,20 @@ class Plans:
 
         When one of those is replayed or retracted, so is the increment that took it.
         """
+        from etlmanage.sources.upstream import Upstream
+
         return self._plan(Upstream(job_name, source, work_item_of(work_item), start))
 
     def unmarked_rows(self, name: str, *, column: ColumnSpec, size: int) -> Plan[StampedRows]:
         """Up to `size` target rows at a time whose `column` is NULL, stamped with the id."""
+        from etlmanage.sources.unmarked import UnmarkedRows
+
         return self._plan(UnmarkedRows(name, column, size))
 
     def cursor(self, name: str, *, start: Any = None) -> Plan[CursorRead]:
         """One increment in each run, whose `position` begins as the last one's final checkpoint."""
+        from etlmanage.sources.cursor import Cursor
+
         return self._plan(Cursor(name, start))
 
     def _plan(self, source: Source[Held]) -> Plan[Held]:

@@ -24,7 +24,7 @@ from sqlalchemy import (
     text,
 )
 
-from etlmanage.db.types import TABLE_OPTIONS, LongText, Serial, UtcTime, sparse_index
+from etlmanage.db.types import MYSQL, LongText, Serial, UtcTime, sparse_index
 from etlmanage.records import (
     STANDARD_COUNTS,
     Action,
@@ -44,10 +44,11 @@ metadata = MetaData(
     }
 )
 Hash = String(40)
+_NEVER_REUSES = {"never_reuses": True}
 
 
 def _table(name: str, *parts: Any, **options: Any) -> Table:
-    return Table(name, metadata, *parts, **TABLE_OPTIONS, **options)
+    return Table(name, metadata, *parts, **options)
 
 
 def number(name: str, kind: Any = BigInteger) -> Column[int]:
@@ -125,7 +126,7 @@ control = _table(
 )
 
 # The one counter behind instance ids, increment ids and epochs. PostgreSQL uses its sequence alone.
-counter = _table("etl_id", Column("id", Serial, primary_key=True), sqlite_autoincrement=True)
+counter = _table("etl_id", Column("id", Serial, primary_key=True), info=_NEVER_REUSES)
 
 job = _table(
     "etl_job",
@@ -143,7 +144,7 @@ job = _table(
     Column("retired_at", UtcTime),
     Index("etl_job_by_name", "name"),
     Index("etl_job_by_owner", "owner_id"),
-    sqlite_autoincrement=True,
+    info=_NEVER_REUSES,
 )
 
 instance = _table(
@@ -185,6 +186,7 @@ instance = _table(
     Index("etl_instance_by_job", "job_id", "id"),
     Index("etl_instance_by_status", "job_id", "status", "id"),
     sparse_index("etl_instance_open", "job_id", "open_since"),
+    Index("etl_instance_all_open", "open_since").ddl_if(dialect=MYSQL),  # it has no sparse index
     sparse_index("etl_instance_by_parent", "parent_id"),
 )
 
@@ -202,7 +204,10 @@ source = _table(
     _job_id(),
     Column("name", String(MAX_NAME), nullable=False),
     *_word("kind", SourceKind),
-    Column("tracked_by", Text),  # the column, or the upstream job
+    Column("tracked_by", Text),  # the column that windows are cut by
+    Column("upstream_job", String(MAX_NAME)),
+    Column("upstream_work_item", Text),
+    Column("upstream_source", String(MAX_NAME)),
     Column("timezone", String(64)),
     Column("size", String(40)),
     Column("time_start", UtcTime),
@@ -216,7 +221,7 @@ source = _table(
     number("scan_from"),  # upstream increments of lower epochs have all been taken
     Column("created_at", UtcTime, nullable=False),
     UniqueConstraint("job_id", "name"),
-    sqlite_autoincrement=True,
+    info=_NEVER_REUSES,
 )
 
 increment = _table(
@@ -255,6 +260,7 @@ increment = _table(
     CheckConstraint("time_start <= time_end AND offset_start <= offset_end", name="range"),
     Index("etl_increment_by_epoch", "job_id", "epoch"),
     sparse_index("etl_increment_open", "family_id", "open_since"),
+    Index("etl_increment_all_open", "open_since").ddl_if(dialect=MYSQL),
     sparse_index("etl_increment_receipted", "family_id", "receipted_at"),
     sparse_index(
         "etl_increment_key", "source_id", "key_hash", "key_version", unique=True, on="key_hash"

@@ -27,7 +27,7 @@ from sqlalchemy import (
 from sqlalchemy.exc import IntegrityError
 
 from etlmanage.db import server_of
-from etlmanage.db.types import TABLE_OPTIONS, UtcTime, now
+from etlmanage.db.types import UtcTime, for_ddl, now
 from etlmanage.records import IncrementStatus, Receipt, SourceKind, SourceRecord, bound_text
 from etlmanage.store.rows import (
     Values,
@@ -52,7 +52,6 @@ owner = Table(
     Column("control_guid", String(36), nullable=False),
     Column("format", Integer, nullable=False),
     CheckConstraint("id = 1"),
-    **TABLE_OPTIONS,
 )
 
 receipt = Table(
@@ -79,7 +78,6 @@ receipt = Table(
     Column("source_size", String(40)),
     Column("source_start", String(40)),
     Index("etl_receipt_by_epoch", "family_hash", "epoch"),
-    **TABLE_OPTIONS,
 )
 c = receipt.c
 
@@ -232,7 +230,7 @@ def create_tables(connection: Connection, control_guid: str) -> None:
     from sqlalchemy.schema import CreateIndex, CreateTable
 
     server = server_of(connection)
-    for table in (receipt, owner):
+    for table in for_ddl(metadata).sorted_tables:
         connection.execute(CreateTable(table, if_not_exists=True))
     for index in receipt.indexes:
         if not server.has_index(connection, index):

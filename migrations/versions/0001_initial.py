@@ -20,7 +20,9 @@ ZERO = sa.text("0")
 
 def upgrade() -> None:
     _create_tables()
-    control = sa.table("etl_control", sa.column("id"), sa.column("guid"), sa.column("created_at"))
+    control = sa.table(
+        "etl_control", sa.column("id", sa.Integer), sa.column("guid"), sa.column("created_at")
+    )
     op.execute(control.delete())
     op.execute(control.insert().values(id=1, guid=_random_guid(), created_at=now()))
 
@@ -39,9 +41,11 @@ def _only(column: str) -> dict[str, Any]:
 
 def _table(name: str, *parts: Any, **options: Any) -> None:
     """MariaDB commits each statement, so a killed migration may have made some of this."""
-    indexes = [part for part in parts if isinstance(part, sa.Index)]
-    table = sa.Table(name, _METADATA, *parts, **TABLE_OPTIONS, **options)
     context = op.get_context()
+    indexes = [part for part in parts if isinstance(part, sa.Index)]
+    if context.dialect.name not in MYSQL:  # these stand in for the partial indexes that it lacks
+        indexes = [index for index in indexes if not str(index.name).endswith("_all_open")]
+    table = sa.Table(name, _METADATA, *parts, **TABLE_OPTIONS, **options)
     there = None if context.as_sql else sa.inspect(op.get_bind())
     made = there.get_indexes(name) if there and there.has_table(name) else None
     if made is None:
@@ -149,6 +153,7 @@ def _create_tables() -> None:
             "status IN ('running', 'succeeded', 'failed', 'stopped', 'dead', 'rolled_back')",
             name="etl_instance_status_ck",
         ),
+        sa.Index("etl_instance_all_open", "open_since"),
         sa.Index("etl_instance_by_job", "job_id", "id"),
         sa.Index("etl_instance_by_parent", "parent_id", **_only("parent_id")),
         sa.Index("etl_instance_by_status", "job_id", "status", "id"),
@@ -191,6 +196,9 @@ def _create_tables() -> None:
         sa.Column("name", sa.String(500), nullable=False),
         sa.Column("kind", sa.String(12), nullable=False),
         sa.Column("tracked_by", sa.Text),
+        sa.Column("upstream_job", sa.String(500)),
+        sa.Column("upstream_work_item", sa.Text),
+        sa.Column("upstream_source", sa.String(500)),
         sa.Column("timezone", sa.String(64)),
         sa.Column("size", sa.String(40)),
         sa.Column("time_start", TIME),
@@ -303,6 +311,7 @@ def _create_tables() -> None:
             "status IN ('running', 'done', 'failed', 'queued', 'skipped')",
             name="etl_increment_status_ck",
         ),
+        sa.Index("etl_increment_all_open", "open_since"),
         sa.Index("etl_increment_by_epoch", "job_id", "epoch"),
         sa.Index("etl_increment_by_instance", "instance_id"),
         sa.Index("etl_increment_by_offset", "source_id", "offset_start", **_only("offset_start")),
