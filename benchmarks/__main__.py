@@ -1,0 +1,28 @@
+import argparse
+import os
+import platform
+import sqlite3
+from importlib.metadata import version
+
+from benchmarks import crowd, faults, flights, memory, overhead, scale
+from benchmarks.harness import Bench
+from tests.support import Postgres, Sqlite, sql
+
+PARTS = {
+    part.__name__.split(".")[1]: part for part in (overhead, flights, scale, memory, crowd, faults)
+}
+
+parser = argparse.ArgumentParser(prog="make bench")
+parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
+chosen = [PARTS[name] for name in parser.parse_args().parts or PARTS]
+
+with Sqlite() as sqlite, Postgres(durable=True) as postgres, Bench(sqlite, postgres) as bench:
+    [(server,)] = sql(postgres.new_database(), "SHOW server_version")
+    print(
+        f"{platform.machine()}, {os.cpu_count()} cores, fsync {bench.fsync_seconds() * 1e6:.0f} "
+        f"µs, Python {platform.python_version()}, SQLAlchemy {version('sqlalchemy')}, SQLite "
+        f"{sqlite3.sqlite_version}, PostgreSQL {server.split()[0]}\n"
+    )
+    print("| Measure | Goal | SQLite | PostgreSQL |\n|---|---|---|---|", flush=True)
+    for part in chosen:
+        part.run(bench)
