@@ -1,0 +1,105 @@
+"""Run jobs under random faults, then check the four promises. Exits 1 if one is broken."""
+
+import argparse
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.chaos import jobs
+from tests.chaos.check import Evidence, breaches
+from tests.chaos.conductor import WEIGHTS, Conductor
+from tests.support import MariaDb, Postgres, Sqlite
+
+SERVERS = {"postgresql": Postgres, "mariadb": MariaDb, "sqlite": Sqlite, "duckdb": Sqlite}
+MOMENTS = {"launch": "starting", "start": "planning", "done": "planning", "finish": "ending"}
+MOST_SHOWN = 10
+
+
+def parse():
+    parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
+    add = parser.add_argument
+    add("--server", choices=SERVERS, default="postgresql")
+    add("--seed", type=int, default=1)
+    add("--faults", type=int, default=1000)
+    add("--kinds", nargs="+", choices=WEIGHTS, default=list(WEIGHTS), help="deal only these")
+    add("--no-fencing", action="store_true", help="show that the check can fail")
+    add("--keep", type=Path, metavar="FOLDER", help="keep the journal and the evidence there")
+    return parser.parse_args()
+
+
+def gather(options, folder):
+    def progress(count):
+        if sys.stderr.isatty():
+            print(f"{count} of {options.faults} faults", end="\r", file=sys.stderr)
+
+    with ExitStack() as stack:
+        kind = SERVERS[options.server]
+        # A server each, so that one goes on while the other is down.
+        control, warehouse = stack.enter_context(kind()), stack.enter_context(kind())
+        url, target = control.new_database(), warehouse.new_database()
+        if options.server == "duckdb":
+            target = f"duckdb:///{warehouse.folder}/warehouse.duckdb"
+        conductor = Conductor(
+            url,
+            target,
+            {} if kind is Sqlite else {"control": control, "target": warehouse},
+            folder,
+            seed=options.seed,
+            kinds=options.kinds,
+            fencing=not options.no_fencing,
+        )
+        with conductor:
+            conductor.warm_up()
+            conductor.rage(options.faults, progress)
+            conductor.calm(control.new_database())
+        events = conductor.journal.events
+        return Evidence.gather(url, target, jobs.TABLES, events, size=jobs.SIZE, batch=jobs.BATCH)
+
+
+def tally(title, names):
+    counts = Counter(names)
+    each = ", ".join(f"{name} {count:,}" for name, count in counts.most_common())
+    print(f"{title}: {counts.total():,} ({each})")
+
+
+def moments(evidence):
+    """Where in its run each signal met its worker, by the worker's last note before it."""
+    last = {}
+    for event in evidence.events:
+        if event["what"] == "fault" and "worker" in event:
+            yield MOMENTS.get(last[event["worker"]], "loading")
+        elif "job" in event:
+            last[event["worker"]] = event["what"]
+
+
+def main():
+    options, began = parse(), time.monotonic()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the workers are ended too
+    folder = options.keep or Path(tempfile.mkdtemp(prefix="etlmanage-chaos-"))
+    folder.mkdir(parents=True, exist_ok=True)
+    evidence = gather(options, folder)
+    evidence.save(folder / "evidence.json")
+
+    print(f"{options.server}, seed {options.seed}, {time.monotonic() - began:.0f} s")
+    tally("Faults", (event["kind"] for event in evidence.noted("fault")))
+    tally("Signals met a run", moments(evidence))
+    tally("Instances", (run["status"] for run in evidence.instances))
+    tally("Errors", (e["errors"][0] for e in evidence.noted("exit") if e["errors"]))
+    tally("Rows", (job for job, rows in evidence.rows.items() for _ in rows))
+    found = breaches(evidence)
+    for promise, problems in found.items():
+        print(f"{promise}: {f'BROKEN {len(problems)} times' if problems else 'holds'}")
+        for problem in problems[:MOST_SHOWN]:
+            print(f"    {problem}")
+    if any(found.values()):
+        sys.exit(f"The journal and the evidence are in {folder}.")
+    if not options.keep:
+        shutil.rmtree(folder)
+
+
+main()

@@ -1,0 +1,301 @@
+"""Keeps workers going, and deals out faults among them.
+
+Faults are paced by the workers' progress, not by the clock, so a slow machine gives the same mix.
+"""
+
+import gc
+import itertools
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+
+from tests.chaos import jobs, worker
+from tests.chaos.journal import Journal
+from tests.support import sql, wait_until
+
+WEIGHTS = {
+    "kill": 34,
+    "term": 16,
+    "pause": 6,
+    "force": 14,
+    "expire": 14,
+    "stall": 1,
+    "stop": 2,
+    "replay": 14,
+    "retract": 4,
+    "restart": 1,
+    "crash": 1.5,
+}
+CREW = 4
+"""Workers that run at a time, not counting frozen ones."""
+MOST_EVENTS_BETWEEN_FAULTS = 14
+LONGEST_FREEZE = {"pause": 0.3, "force": 1.5, "expire": 2.5, "stall": 20}
+"""Seconds. A stall outlasts etlmanage's waits for a lock, and its limit on idle transactions."""
+ORPHANS_LINGER = 1.0
+HANG = 240
+"""Seconds after which a worker counts as hung."""
+
+
+def deal(seed, kinds):
+    """Each kind once, so that a short run has them all, and then by their weights."""
+    chance = random.Random(seed)
+    yield from chance.sample(kinds, len(kinds))
+    while True:
+        yield from chance.choices(kinds, [WEIGHTS[kind] for kind in kinds])
+
+
+@dataclass(eq=False)
+class Worker:
+    number: int
+    job: str | None
+    """None for an operator's command."""
+    fork: worker.Fork
+    remote: bool = False
+    began: float = field(default_factory=time.monotonic)
+    ended: float | None = None
+    seen: Counter = field(default_factory=Counter)
+    instance: int | None = None
+    doomed: bool = False
+    thaw: object = None
+    """While it is frozen: says when to wake it."""
+    fault: str | None = None
+    """What an operator's command counts as, once it is granted."""
+
+    @property
+    def is_at_work(self):
+        return self.seen["launch"] and not (self.seen["exit"] or self.ended)
+
+
+class Conductor:
+    def __init__(self, url, target, servers, folder, *, seed, kinds, fencing):
+        self.url, self.target, self.servers = url, target, servers
+        self.journal = Journal(folder / "journal.jsonl")
+        self.faults = Counter()
+        self.ends = dict.fromkeys(jobs.SCRIPTS, 2)
+        """How many increments of input each job has by now."""
+        self._log = (folder / "stderr.log").open("a")
+        self._random = random.Random(seed)
+        self._deck = deal(seed, [k for k in kinds if servers or k not in ("restart", "crash")])
+        self._fencing = fencing
+        self._numbers = itertools.count(1)
+        self._workers = {}
+        self._done = {name: [] for name in jobs.REPLAYED}
+        self._until_fault = 0
+        self._is_calm = False
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for one in self._workers.values():
+            one.fork.reap()
+        self._log.close()
+
+    def warm_up(self):
+        """Run each job here, so that forks start with their imports and compiled statements."""
+        for name, table in jobs.TABLES.items():
+            columns = ", ".join(f"{column.name} BIGINT" for column in table.c)
+            sql(self.target, f"CREATE TABLE {table.name} ({columns})")
+            if self.servers:  # or MariaDB's delete would wait for the rows of other increments
+                sql(self.target, f"CREATE INDEX {name}_by_id ON {table.name} (increment_id)")
+        for name in jobs.SCRIPTS:
+            self.journal.author = {"worker": next(self._numbers), "job": name}
+            worker.run_job(self.journal, name, self.ends[name], url=self.url, target=self.target)
+        self.journal.author = {}
+        import tenacity  # noqa: F401 - each fork would import it at its first retry
+
+        wait_until(lambda: threading.active_count() == 1)
+        gc.freeze()
+
+    def rage(self, faults, progress):
+        kind = next(self._deck)
+        while self.faults.total() < faults:
+            self._tend()
+            self._hire()
+            if self._until_fault <= 0 and getattr(self, f"_{kind}")():
+                kind = next(self._deck)
+                self._until_fault = self._random.randint(1, MOST_EVENTS_BETWEEN_FAULTS)
+                progress(self.faults.total())
+
+    def calm(self, other_url):
+        """Let all end, and give each job one run in peace. Then one, with the wrong ledger."""
+        self._wait_for_all()
+        time.sleep(worker.LEASE)  # concurrent workers do not wait for a lease to run out
+        for name in jobs.SCRIPTS:
+            self._launch(name, role="last")
+            self._wait_for_all(linger=0)
+        self._launch("chunks", role="stranger", url=other_url)
+        self._wait_for_all(linger=0)
+
+    # Workers.
+
+    def _fork(self, work, job, role, remote=False):
+        number = next(self._numbers)
+
+        def in_child():
+            self.journal.author = {"worker": number, "job": job}
+            if remote:
+                worker.look_remote()
+            if not self._fencing:
+                worker.take_out_fencing()
+            work()
+
+        self.journal.note("fork", worker=number, job=job, role=role, remote=remote)
+        self._workers[number] = Worker(number, job, worker.Fork(in_child, self._log), remote)
+        return self._workers[number]
+
+    def _launch(self, name, role, *, remote=False, url=None, wait=0):
+        places = {"url": url or self.url, "target": self.target}
+        run = partial(worker.run_job, self.journal, name, self.ends[name], wait=wait, **places)
+        return self._fork(run, name, role, remote)
+
+    def _ask(self, fault, command, *args, **options):
+        work = partial(worker.operate, self.journal, self.url, command, *args, **options)
+        self._fork(work, None, "operator").fault = fault
+
+    def _hire(self):
+        awake = [one.job for one in self._workers.values() if not (one.ended or one.thaw)]
+        if len(list(filter(None, awake))) < CREW:
+            rival = self._random.random() < 0.1  # a second start of a job that is running
+            seats = [
+                name
+                for name, script in jobs.SCRIPTS.items()
+                for _ in range(script.seats + rival - awake.count(name))
+            ]
+            self._launch(self._random.choice(seats), "crew", remote=self._random.random() < 0.4)
+
+    def _tend(self, linger=ORPHANS_LINGER):
+        time.sleep(self._random.uniform(0.002, 0.02))
+        ended = [one for one in self._workers.values() if not one.ended and one.fork.has_ended]
+        self._listen()
+        now = time.monotonic()
+        for one in ended:
+            one.ended, one.thaw = now, None
+        for one in list(self._workers.values()):
+            if one.ended and now - one.ended >= linger:
+                self._workers.pop(one.number).fork.reap()
+            elif one.thaw and one.thaw():
+                one.thaw = None
+                one.fork.signal(signal.SIGCONT)
+                self.journal.note("thaw", worker=one.number)
+            elif not one.ended and now - one.began > HANG:
+                self.journal.note("hang", worker=one.number, job=one.job)
+                one.fork.signal(signal.SIGUSR1)  # prints its stack
+                one.ended = now
+
+    def _listen(self):
+        for event in self.journal.read():
+            what, one = event["what"], self._workers.get(event.get("worker"))
+            if what == "done" and event["job"] in self._done and not event["replay"]:
+                self._done[event["job"]].append(event["id"])
+            if what == "exit" and not event["errors"] and not self._is_calm:
+                self.ends[event["job"]] += 3
+            if one is None or what in ("fork", "fault", "thaw"):
+                continue
+            one.seen[what] += 1
+            self._until_fault -= 1
+            if what == "start":
+                one.instance = event["id"]
+            elif what == "granted" and one.fault:
+                self._count(one.fault)
+
+    def _wait_for_all(self, linger=ORPHANS_LINGER):
+        self._is_calm = True
+        while self._workers:
+            self._tend(linger)
+
+    # Faults. Each returns whether it found something to hit.
+
+    def _count(self, kind, **facts):
+        self.faults[kind] += 1
+        self.journal.note("fault", kind=kind, **facts)
+
+    def _victim(self, suits=lambda one: True):
+        found = [one for one in self._workers.values() if one.is_at_work and suits(one)]
+        return self._random.choice(found) if found else None
+
+    def _hit(self, kind, one, number, *, group=True):
+        """It counts only if the worker had still not left its job after the signal."""
+        one.fork.signal(number, group=group)
+        self._listen()
+        if one.is_at_work:
+            self._count(kind, worker=one.number)
+
+    def _end(self, kind, number, suits):
+        if one := self._victim(lambda one: not one.doomed and suits(one)):
+            one.doomed = True
+            self._hit(kind, one, number, group=self._random.random() < 0.5)
+        return bool(one)
+
+    def _kill(self):
+        return self._end("kill", signal.SIGKILL, lambda one: True)
+
+    def _term(self):
+        return self._end("term", signal.SIGTERM, lambda one: not one.thaw)
+
+    def _freeze(self, kind, suits):
+        """Wake the worker once a successor has come a random way, or is stuck behind it."""
+        if one := self._victim(lambda one: not (one.thaw or one.doomed) and suits(one)):
+            self._hit(kind, one, signal.SIGSTOP)
+            events, longest = self._random.randint(1, 6), LONGEST_FREEZE[kind]
+            successor = self._launch(one.job, "successor", wait=longest)
+            one.thaw = lambda: (
+                successor.ended
+                or successor.seen.total() > events
+                or time.monotonic() - successor.began > longest
+            )
+        return one
+
+    def _pause(self):
+        return self._freeze("pause", lambda one: not one.remote)
+
+    def _expire(self):
+        return self._freeze("expire", lambda one: one.remote and one.instance)
+
+    def _force(self, kind="force"):
+        if one := self._freeze(kind, lambda one: one.instance):
+            self._ask(None, "stop", one.instance, force=True)
+        return one
+
+    def _stall(self):
+        return self._force("stall")
+
+    def _stop(self):
+        if one := self._victim(lambda one: one.instance):
+            self._ask("stop", "stop", one.instance)
+        return one
+
+    @property
+    def _has_open_request(self):
+        asking = (one for one in self._workers.values() if one.fault in ("replay", "retract"))
+        return any(not one.ended for one in asking)
+
+    def _request(self, command):
+        """One at a time, so that the check knows their order. Recent ids, so that they collide."""
+        name = self._random.choice(jobs.REPLAYED)
+        if self._has_open_request or not self._done[name]:
+            return False
+        self._ask(command, command, name, increment=self._random.choice(self._done[name][-8:]))
+        return True
+
+    def _replay(self):
+        return self._request("replay")
+
+    def _retract(self):
+        return self._request("retract")
+
+    def _restart(self, crash=False):
+        if self._has_open_request or not self._victim():  # its outcome would be unknown
+            return False
+        role, server = self._random.choice(list(self.servers.items()))
+        self._count("crash" if crash else "restart", server=role)
+        server.restart(crash=crash)
+        self.journal.note("up", server=role)
+        return True
+
+    def _crash(self):
+        return self._restart(crash=True)

@@ -1,0 +1,218 @@
+"""The scripts under test. Each job writes whole numbers to a table of its own.
+
+A job has `tables=` only if it is replayed, because clearing could hide a row that is loaded twice.
+"""
+
+import multiprocessing
+import random
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+
+import sqlalchemy as sa
+
+from tests.chaos.journal import now
+
+SIZE = 6
+"""Rows in each increment of a source."""
+
+BATCH = 8
+"""Rows that each piece of work without a source writes."""
+
+journal = None
+"""Set by the worker. A global, so that the processes of a pool inherit it."""
+
+
+@dataclass(frozen=True)
+class Script:
+    body: Callable
+    options: dict = field(default_factory=dict)
+    seats: int = 1
+    """How many workers the conductor runs at a time."""
+
+
+def table(job):
+    names = ("batch", "n", "increment_id", "run", "root", "stamp")
+    return sa.table(f"rows_{job}", *(sa.column(name, sa.BigInteger) for name in names))
+
+
+def dawdle():
+    """Leave time for a fault to land inside the transaction."""
+    time.sleep(random.random() * 0.02)
+
+
+def write(job, holder, numbers, **columns):
+    """Write rows through `holder`: an increment of `job`, or `job` itself."""
+    same = {
+        "batch": 0,
+        "increment_id": job.increment_id if holder is job else holder.id,
+        "run": job.id,
+        "root": job.root_id,
+        "stamp": now(),
+        **columns,
+    }
+    into = TABLES[job.name.partition("/")[0]]
+    holder.connection.execute(sa.insert(into), [{"n": n, **same} for n in numbers])
+    dawdle()
+
+
+def put(job, holder, numbers, **columns):
+    write(job, holder, numbers, **columns)
+    holder.count(output=len(numbers))
+
+
+def numbers_of(key):
+    return range(key * SIZE, (key + 1) * SIZE)
+
+
+def each(plan, load, key=lambda increment: increment.key):
+    asked = now()
+    for increment in plan:
+        facts = {"id": increment.id, "key": key(increment), "replay": increment.is_replay}
+        with increment:
+            journal.note("begin", asked=asked, **facts)
+            load(increment)
+        journal.note("done", **facts)
+        asked = now()
+
+
+def each_window(job, end, load):
+    plan = job.offset_windows("numbers", start=0, end=end * SIZE, size=SIZE)
+    each(plan, load, key=lambda window: window.start // SIZE)
+
+
+def windows(job, end):
+    each_window(job, end, lambda window: put(job, window, range(window.start, window.end)))
+
+
+def chunks(job, end):
+    def load(window):
+        for chunk in window.chunks(range(window.start, window.end), 2):
+            put(job, window, chunk)
+
+    each_window(job, end, load)
+
+
+def in_halves(item, load):
+    first, second = numbers_of(item.key)[: SIZE // 2], numbers_of(item.key)[SIZE // 2 :]
+    if item.position is None:
+        load(first)
+        item.checkpoint("half")
+        journal.note("checkpoint", id=item.id)
+    load(second)
+
+
+def items(job, end):
+    each(job.items("keys", range(end)), lambda item: in_halves(item, partial(put, job, item)))
+
+
+def untargeted(job, end):
+    def send(item, numbers):
+        journal.note("sent", id=item.id, numbers=list(numbers))
+        item.count(output=len(numbers))
+        dawdle()
+
+    each(job.items("keys", range(end)), lambda item: in_halves(item, partial(send, item)))
+
+
+def mapped(job, end):
+    def load(item):
+        journal.note("step")
+        put(job, item, numbers_of(item.key))
+
+    job.map(load, job.items("keys", range(end)), workers=2)
+
+
+def consume(producer, job, end):
+    def load(taken):
+        c = TABLES[producer].c
+        query = sa.select(c.n, c.stamp).where(taken.where(c.increment_id)).order_by(c.n)
+        for chunk in taken.chunks(taken.connection.execute(query).all(), SIZE // 2):
+            for n, stamp in chunk:
+                put(job, taken, [n], stamp=stamp)
+
+    each(job.upstream(producer), load)
+
+
+def closing(job, batch, n):
+    """Write the last row of a job or step without a source, which commits only if it succeeds."""
+    journal.note("closing", id=job.id, n=n)
+    put(job, job, [n], batch=batch)
+
+
+def sourceless(job, end):
+    journal.note("batch", batch=job.increment_id)
+    for chunk in job.chunks(range(BATCH - 1), 3):
+        put(job, job, chunk, batch=job.increment_id)
+    closing(job, job.increment_id, BATCH - 1)
+
+
+def open_batch(step):
+    """Its result names the batch, so a finished step that ran again would leave one incomplete."""
+    closing(step, step.id, 0)
+    return step.id
+
+
+def partition(batch, step, n):
+    closing(step, batch, n)
+
+
+def partitioned(job, executor):
+    batch = job.step("open", open_batch)
+    journal.note("batch", batch=batch)
+    job.partitions("part", partial(partition, batch), [1, 2, 3], executor=executor, workers=2)
+    job.chunked(
+        "rest",
+        read=lambda step: range(4, BATCH),
+        write=lambda step, numbers: write(step, step, numbers, batch=batch),
+        size=2,
+    )
+
+
+def threads(job, end):
+    partitioned(job, None)
+
+
+def processes(job, end):
+    # A pool's workers wait for ever once their parent is killed.
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(2, context, initializer=signal.alarm, initargs=[300]) as pool:
+        partitioned(job, pool)
+
+
+def atomic(job, end):
+    def keyed(step):
+        for item in step.items("keys", [batch]):
+            with item:
+                put(step, item, range(1, BATCH - 1), batch=item.key)
+
+    batch = job.step("open", open_batch)
+    job.step("keyed", keyed)
+    closing(job, batch, BATCH - 1)
+
+
+def cleared(job):
+    return {"tables": [f"rows_{job}"]}
+
+
+ONE_PIECE = {"params": {"piece": "always the same"}}  # so that each run resumes the one before
+
+# A consumer comes after its producer.
+SCRIPTS = {
+    "windows": Script(windows, {"concurrent": True, **cleared("windows")}, seats=3),
+    "core": Script(partial(consume, "windows"), cleared("core")),
+    "mart": Script(partial(consume, "core"), cleared("mart")),
+    "chunks": Script(chunks),
+    "items": Script(items, cleared("items")),
+    "mapped": Script(mapped),
+    "untargeted": Script(untargeted, {"target": None}),
+    "sourceless": Script(sourceless),
+    "threads": Script(threads, ONE_PIECE),
+    "processes": Script(processes, ONE_PIECE),
+    "atomic": Script(atomic, {"atomic": True, **ONE_PIECE}),
+}
+TABLES = {name: table(name) for name in SCRIPTS}
+REPLAYED = ("windows", "items")
