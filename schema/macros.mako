@@ -37,3 +37,21 @@
     "postgresql": "",
     "mariadb": f" FORCE INDEX ({name})",
 }[server]}</%def>
+
+<%def name="length(text)">${"char_length" if server == "mariadb" else "length"}(${text})</%def>
+
+## Joins the rows whose `key` is `value` and whose next indexed column passes `rest`, by reading
+## only those. Left alone, each planner may read all rows with that key.
+<%def name="join_after(table, alias, index, key, value, rest)" filter="trim">
+% if server == "sqlite":
+    CROSS JOIN ${table} ${alias} INDEXED BY ${index}
+        ON ${alias}.${key} = ${value} AND ${rest}
+% elif server == "postgresql":
+    CROSS JOIN LATERAL (
+        SELECT * FROM ${table} ${alias} WHERE ${alias}.${key} = ${value} AND ${rest} OFFSET 0
+    ) ${alias}
+% else:
+    STRAIGHT_JOIN ${table} ${alias} FORCE INDEX (${index})
+        ON ${alias}.${key} BETWEEN ${value} AND ${value} AND ${rest}
+% endif
+</%def>

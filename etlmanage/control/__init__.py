@@ -1,14 +1,17 @@
 """`ControlDb`: what operators do and ask. The commands are a thin skin over it."""
 
+from etlmanage.control.check import Checks
 from etlmanage.control.marks import Marks
+from etlmanage.control.programs import Programs
 from etlmanage.control.reconcile import Reconciling
 from etlmanage.control.replay import Replays
 from etlmanage.control.runs import Runs
+from etlmanage.control.upkeep import Upkeep
 
 __all__ = ["ControlDb"]
 
 
-class ControlDb(Runs, Replays, Marks, Reconciling):
+class ControlDb(Checks, Runs, Programs, Replays, Marks, Reconciling, Upkeep):
     """A control database: `url`, else ETLMANAGE_URL, else the nearest etlmanage.db upwards.
 
     A call that only reads never creates one. An unknown name or id raises NotFound.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import shlex
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from sqlalchemy import Connection
 
 from etlmanage import values
 from etlmanage.db import Database, DatabaseSpec
-from etlmanage.errors import NotFound, UsageError
+from etlmanage.errors import DatabaseError, NotFound, UsageError
 from etlmanage.instance import liveness
 from etlmanage.instance.live import lease_seconds
 from etlmanage.records import InstanceRecord, JobRecord, SourceRecord
@@ -38,6 +39,13 @@ class Base:
 
     def _write(self, work: Callable[[Connection], T], *, create: bool = False) -> T:
         return self._database(create=create).transact(work)
+
+    def _look(self, work: Callable[[Connection], T]) -> T:
+        """A status query, which sees the deaths first."""
+        self._database()
+        with suppress(DatabaseError):  # a user who may only read has the leases to go by
+            self._see_deaths()
+        return self._read(work)
 
     def _see_deaths(self) -> None:
         """Put on record what this machine knows better than the leases: who is dead, who alive."""

@@ -55,6 +55,10 @@ _COUNTS = "count_input count_output count_updated count_rejected count_deleted"
 ALL: list[TableClause] = []
 
 
+def names(view: TableClause) -> list[str]:
+    return [one.name for one in view.c]
+
+
 def _view(name: str, columns: str) -> TableClause:
     def type_of(column: str) -> Any:
         return next(kind for pattern, kind in _TYPES.items() if re.fullmatch(pattern, column))

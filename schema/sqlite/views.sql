@@ -105,14 +105,33 @@ SELECT
     coalesce(o.offset_start, s.offset_frontier) AS offset_mark,
     round((julianday(strftime('%Y-%m-%d %H:%M:%f000', 'now')) - julianday(coalesce(o.time_start, s.time_frontier))) * 86400, 3)
         AS behind_seconds,
-    0 AS waiting_increments,
+    CASE WHEN s.kind = 'upstream' THEN coalesce(w.waiting, 0) END AS waiting_increments,
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
     s.held_by, s.held_since,
     s.id AS source_id, s.job_id, coalesce(j.owner_id, j.id) AS family_id
 FROM etl_source s
 JOIN etl_job j ON j.id = s.job_id
-LEFT JOIN etl_open_work o ON o.source_id = s.id;
+LEFT JOIN etl_open_work o ON o.source_id = s.id
+LEFT JOIN (
+    -- What the upstream job and its steps have finished, and the source has yet to take (again).
+    SELECT s.id, count(*) AS waiting
+    FROM etl_source s
+    JOIN etl_job p ON p.name = s.upstream_job
+        OR p.owner_id IS NOT NULL
+        AND substr(p.name, 1, length(s.upstream_job) + 1) = s.upstream_job || '/'
+    CROSS JOIN etl_increment u INDEXED BY etl_increment_by_epoch
+        ON u.job_id = p.id AND u.epoch >= s.scan_from
+    LEFT JOIN etl_source us ON us.id = u.source_id
+    LEFT JOIN etl_increment t INDEXED BY etl_increment_by_upstream
+        ON t.upstream_id = u.id AND t.source_id = s.id
+    WHERE s.kind = 'upstream'
+        AND (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item)
+        AND (s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = us.name)
+        AND (u.status = 'done' AND t.id IS NULL AND u.id >= s.offset_start
+            OR (u.status = 'done' OR u.retracted) AND u.generation > t.upstream_seen)
+    GROUP BY s.id
+) w ON w.id = s.id;
 
 -- One row for each job and work item. Its cost does not grow with the history.
 CREATE VIEW etl_job_status AS

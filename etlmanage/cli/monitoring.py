@@ -1,0 +1,80 @@
+"""`etlmanage check`, for cron and for Prometheus."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from dataclasses import asdict, fields
+from datetime import datetime
+from typing import Any
+
+from etlmanage.cli import options, output
+from etlmanage.cli.columns import label
+from etlmanage.cli.options import command, control
+from etlmanage.control.check import KINDS, Problem
+from etlmanage.errors import EtlManageError, UsageError
+from etlmanage.store.reports import Row
+
+# By metric: its column of etl_job_status, and its help.
+_GAUGES = {
+    "last_success_timestamp_seconds": ("last_success_at", "When the job last succeeded."),
+    "last_start_timestamp_seconds": ("last_started_at", "When the job last started."),
+    "behind_seconds": ("behind_seconds", "The age of the job's oldest time mark."),
+    "waiting_increments": ("waiting_increments", "Upstream increments that it has yet to take."),
+    "open_increments": ("open_increments", "Unfinished and queued increments."),
+    "failed_increments": ("failed_increments", "Increments whose last attempt failed."),
+}
+
+
+@command("check", example="etlmanage check || notify-on-call")
+@options.job(required=False)
+@options.work_item
+@options.formats("prometheus")
+def check(form: str, **query: Any) -> None:
+    """Report what is failed, dead, held back or overdue.
+
+    Prints one line for each problem, with the next move. Exits with 0 if there is none, with 1 if
+    there are problems, and with 2 if it could not check.
+    """
+    try:
+        problems = control().check(**query)
+        if form == "prometheus":
+            sys.stdout.write(_metrics(control().status(**query), problems))
+    except EtlManageError as error:
+        raise options.Failure(str(error), 2) from None
+    rows = [asdict(problem) for problem in problems]
+    if form == "table":
+        for row in rows:
+            output.say(output.text(label(row), "bold red"), f": {row['text']} {row['move']}")
+        if not rows and sys.stdout.isatty():  # cron mails whatever is printed
+            output.say("All is well.", style="green")
+    elif form != "prometheus":
+        output.export(form, rows, [field.name for field in fields(Problem)])
+    sys.exit(1 if problems else 0)
+
+
+def _metrics(statuses: list[Row], problems: list[Problem]) -> str:
+    try:
+        from prometheus_client import CollectorRegistry, Gauge, generate_latest
+    except ImportError:
+        raise UsageError(
+            "--format prometheus needs prometheus-client. Install etlmanage with its extra: "
+            "pip install '.[prometheus]'"
+        ) from None
+    registry = CollectorRegistry()
+    labels = ["etl_job", "work_item"]  # Prometheus keeps "job" for what it scrapes
+
+    def gauge(name: str, text: str, *more: str) -> Gauge:
+        return Gauge(f"etlmanage_{name}", text, [*labels, *more], registry=registry)
+
+    found = Counter((one.job, one.work_item, one.kind) for one in problems)
+    trouble = gauge("problems", "The problems that etlmanage check reports.", "kind")
+    gauges = {column: gauge(name, text) for name, (column, text) in _GAUGES.items()}
+    for row in statuses:
+        job = (row["job"], row["work_item"] or "")
+        for kind in KINDS:
+            trouble.labels(*job, kind).set(found[row["job"], row["work_item"], kind])
+        for column, one in gauges.items():
+            if (value := row[column]) is not None:
+                one.labels(*job).set(value.timestamp() if isinstance(value, datetime) else value)
+    return generate_latest(registry).decode()

@@ -1,0 +1,157 @@
+"""What is wrong right now, each with its next move."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy import Connection
+
+from etlmanage.control.reports import Reports
+from etlmanage.records import InstanceRecord, InstanceStatus
+from etlmanage.store import instances, jobs, reports, views
+from etlmanage.store.reports import Row
+
+KINDS = ("failed", "dead", "stopped", "rolled_back", "increments", "held_back", "overdue")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    job: str
+    work_item: str | None
+    kind: str
+    """A run's status, or "increments" (failed ones), "held_back" or "overdue"."""
+    instance_id: int | None = None
+    text: str
+    move: str
+
+
+class Checks(Reports):
+    def check(self, job: str | None = None, *, work_item: object = None) -> list[Problem]:
+        """The problems of one job or of all, by job. Retired jobs have none.
+
+        An unsuccessful run is one until it is resumed or abandoned, whatever has succeeded since.
+        """
+        statuses = [row for row in self.status(job, work_item=work_item) if not row["retired_at"]]
+
+        def work(connection: Connection) -> list[Problem]:
+            c = views.sources.c
+            troubled = defaultdict(list)
+            wrong = (c.failed_increments > 0) | c.held_since.is_not(None)
+            for row in reports.rows(connection, views.sources, wrong, order=[c.source_id]):
+                troubled[row["family_id"]].append(row)
+            found: list[Problem] = []
+            for status in statuses:
+                found += _of_runs(connection, status)
+                for source in troubled[status["job_id"]]:
+                    found += _of_source(connection, status, source)
+                found += _of_schedule(connection, status)
+            return found
+
+        return self._read(work)
+
+
+def _of_runs(connection: Connection, status: Row) -> Iterator[Problem]:
+    runs: list[InstanceRecord] = []
+    if status["unresolved_runs"]:
+        runs = instances.where(connection, instances.c.job_id == status["job_id"], instances.OPEN)
+    ids = {run.id for run in runs}
+    last = status["last_instance_id"]
+    if status["status"] not in (None, "running", "succeeded") and last not in ids:
+        c = views.requests.c  # it failed before its work began, or someone has dealt with it
+        mine = (c.job_id == status["job_id"], c.instance_id == last, c.action == "abandon")
+        if not reports.rows(connection, views.requests, *mine):
+            ids.add(last)
+    for id in sorted(ids):
+        for run in reports.by_ids(connection, views.instances, [id]):
+            if run["status"] not in (InstanceStatus.RUNNING, InstanceStatus.SUCCEEDED):
+                yield _unsuccessful(run)
+
+
+def _unsuccessful(run: Row) -> Problem:
+    id, status = run["id"], run["status"]
+    ended = {"dead": "was found dead", "failed": "failed"}.get(status, f"was {status}")
+    again = "run it again with the same params" if run["params"] else "run it again"
+    give_up = f", or: etlmanage abandon {id}" if run["is_open"] else "."
+    return Problem(
+        job=run["job"],
+        work_item=run["work_item"],
+        kind=status,
+        instance_id=id,
+        text=f"Instance {id} {ended.replace('_', ' ')} at {_at(run['ended_at'])}: "
+        + _first_line(run["message"] or f"return code {run['return_code']}"),
+        move=f"See etlmanage show {id}, then {again}{give_up}",
+    )
+
+
+def _of_source(connection: Connection, status: Row, source: Row) -> Iterator[Problem]:
+    job, work_item, name = status["job"], status["work_item"], repr(source["source"])
+    if source["job"] != job:
+        name += f" of {source['job']}"
+    if source["failed_increments"] and (first := reports.first_failed(connection, source)):
+        more = source["failed_increments"] - 1
+        what = f"Increment {first['id']}" + (f" and {more:,} more" if more else "")
+        yield Problem(
+            job=job,
+            work_item=work_item,
+            kind="increments",
+            instance_id=first["instance_id"],
+            text=f"{what} of source {name} failed: {_first_line(first['message'] or '')}",
+            move="The next run tries again. To give up: etlmanage skip "
+            f"{_arguments(connection, status)} --increment {first['id']} --reason WHY",
+        )
+    if source["held_since"]:
+        yield Problem(
+            job=job,
+            work_item=work_item,
+            kind="held_back",
+            text=f"Source {name} is held back since {_at(source['held_since'])} by "
+            + _first_line(source["held_by"]),
+            move="End that transaction in the source, then run the job again.",
+        )
+
+
+def _of_schedule(connection: Connection, status: Row) -> Iterator[Problem]:
+    if status["is_overdue"]:
+        job, work_item, last = status["job"], status["work_item"], status["last_success_at"]
+        every = duration_text(status["expect_seconds"])
+        move = "Check its scheduler. If it is gone for good: etlmanage retire "
+        move += _arguments(connection, status)
+        if status["status"] == InstanceStatus.RUNNING:
+            move = (
+                f"It is running. See whether it hangs: etlmanage show {status['last_instance_id']}"
+            )
+        yield Problem(
+            job=job,
+            work_item=work_item,
+            kind="overdue",
+            text=f"Expected to succeed every {every}, and "
+            + (f"last did at {_at(last)}." if last else "never has."),
+            move=move,
+        )
+
+
+def _arguments(connection: Connection, status: Row) -> str:
+    return jobs.get(connection, status["job_id"]).arguments
+
+
+def _at(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M} UTC"
+
+
+def _first_line(message: str) -> str:
+    line = (message.strip().splitlines() or [""])[0]
+    return (line if len(line) <= 200 else f"{line[:200]}..").removesuffix(".") + "."
+
+
+def duration_text(seconds: float) -> str:
+    """The two largest units, as a duration is written in a job: "45s", "3m 20s", "2d 4h"."""
+    if seconds < 10:
+        return f"{round(seconds, 2 if seconds < 1 else 1):g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = list(zip((*divmod(hours, 24), minutes, rest), "dhms", strict=True))
+    largest = next(place for place, (number, _) in enumerate(parts) if number)
+    return " ".join(f"{number}{unit}" for number, unit in parts[largest : largest + 2] if number)

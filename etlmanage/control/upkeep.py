@@ -1,0 +1,125 @@
+"""Looking after the control database: its schema, retired jobs and old history."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+
+from sqlalchemy import Connection
+
+from etlmanage import values, windows
+from etlmanage.control.base import Base, find_job
+from etlmanage.db.types import now
+from etlmanage.errors import UsageError
+from etlmanage.instance import process
+from etlmanage.records import JobRecord
+from etlmanage.store import ids, instances, jobs, purge, requests, schema
+
+SERVERS = ("sqlite", "postgresql", "mariadb")
+BATCH = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upgraded:
+    database: str
+    before: str | None
+    """The schema's revision; None for an empty database."""
+    after: str
+    has_talend_view: bool
+    """False where a table or another view is named job_instance_status."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Purged:
+    cutoff: datetime
+    dropped: int
+    """Instances of jobs and steps."""
+
+
+class Upkeep(Base):
+    def upgrade(self) -> Upgraded:
+        """Create or migrate the control database, as a job's first use would, and its views."""
+        from etlmanage.store import migrate
+
+        database = self._locate(create=True)
+        before = schema.revision(database)
+        schema.upgrade(database)
+        return Upgraded(
+            database=database.name,
+            before=before,
+            after=schema.REVISION,
+            has_talend_view=not self._read(migrate.has_foreign_talend_object),
+        )
+
+    def schema_sql(self, server: str | None = None, *, talend: bool = False) -> str:
+        """The script that makes an empty database a control database. Connects to nothing.
+
+        `server` defaults to the URL's kind. With `talend`, only the view job_instance_status.
+        """
+        from etlmanage.store import migrate
+
+        name = self._locate().server.name if server is None else server.strip().lower()
+        name = {"postgres": "postgresql", "mysql": "mariadb"}.get(name, name)
+        if name not in SERVERS:
+            raise UsageError(
+                f"There is no schema for {server!r}. Use one of: {', '.join(SERVERS)}."
+            )
+        return migrate.shipped_sql(name, *([] if talend else ["tables", "views"]), "talend")
+
+    def retire(
+        self, job: str, *, work_item: object = None, undo: bool = False, reason: str | None = None
+    ) -> JobRecord:
+        """Take a job out of `status` and `check`, until it runs again. Its records all stay."""
+
+        def work(connection: Connection) -> JobRecord:
+            found = find_job(connection, job, work_item)
+            if found.owner_id is not None:
+                raise UsageError(f"{job} is a step. Retire its job, which includes it.")
+            jobs.find(connection, found.name, found.work_item, lock=True)  # against a start
+            if not undo and (live := instances.running(connection, found.id)):
+                raise UsageError(
+                    f"{found.label} is running. Wait for it, or run: etlmanage stop {live[-1].id}"
+                )
+            jobs.change(connection, found.id, retired_at=None if undo else now())
+            action = "unretire" if undo else "retire"
+            requests.add(connection, found.id, action, process.actor(), reason)
+            return jobs.get(connection, found.id)
+
+        self._see_deaths()
+        return self._write(work)
+
+    def purge(self, older_than: windows.Duration, *, dry_run: bool = False) -> Purged:
+        """Drop instances that ended longer ago than this, in short transactions, while jobs run.
+
+        These stay: every increment, the daily trend, open runs with their earlier tries and steps,
+        each job's latest run of each status, imported instances, and the parents of all of them.
+        """
+        if isinstance(older_than, str) and older_than.strip().isdecimal() and int(older_than):
+            number = older_than.strip()
+            raise UsageError(f"--older-than {number} has no unit. For days, write {number}d.")
+        cutoff = self._read(ids.clock) - windows.longest(older_than, "--older-than")
+        dropped = 0
+        for batch in self._unneeded(cutoff):
+            dropped += len(batch) if dry_run else self._write(partial(purge.drop, ids=batch))
+        while not dry_run and (used := self._read(partial(purge.used_ids, limit=BATCH))):
+            self._write(partial(purge.forget_ids, ids=used))
+        return Purged(cutoff=cutoff, dropped=dropped)
+
+    def _unneeded(self, cutoff: datetime) -> Iterator[list[int]]:
+        needed = self._read(purge.needed)
+        gone: set[int] = set()  # children whose parent is yet to come
+        below = values.MAX_INTEGER
+        while runs := self._read(partial(purge.old, cutoff=cutoff, below=below, limit=BATCH)):
+            below = runs[-1].id
+            children = self._read(partial(purge.children, ids=[run.id for run in runs]))
+            batch = []
+            for run in runs:
+                if not needed.has(run) and children[run.id] <= gone:
+                    batch.append(run.id)
+                    if run.parent_id:
+                        gone.add(run.id)
+                gone -= children[run.id]
+            if batch:
+                yield batch
