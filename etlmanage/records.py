@@ -297,6 +297,11 @@ class IncrementRecord(_Counted):
         return self.piece.item_key
 
     @property
+    def label(self) -> str:
+        what = self.item_key if self.start is None else f"{self.start} to {self.end}"
+        return f"increment {self.id}" + (f" ({what})" if what else "")
+
+    @property
     def is_open(self) -> bool:
         """Whether an attempt could claim it now."""
         return self.status in Move.CLAIM.starts

@@ -51,6 +51,7 @@ class SQLite(Server):
         if not connection.info.get("etlmanage.control"):
             self._wait(connection, LOCK_WAIT)
             self._leave_transaction(connection).execute("PRAGMA foreign_keys = ON")
+            _driver(connection).execute("PRAGMA synchronous = FULL")  # some builds default to less
             connection.info["etlmanage.control"] = True
         self._begin(connection, "BEGIN IMMEDIATE" if write else "BEGIN")
 

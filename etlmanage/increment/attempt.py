@@ -158,10 +158,7 @@ class Increment:
             self.__exit__(None, None, None)
 
     def __str__(self) -> str:
-        piece = self._record.piece
-        span = None if piece.start is None else f"{piece.start} to {piece.end}"
-        what = piece.item_key or span
-        return f"increment {self.id}" + (f" ({what})" if what else "")
+        return self._record.label
 
     def __repr__(self) -> str:
         return f"<{self}, attempt {self.attempt}>"

@@ -89,6 +89,10 @@ class Run:
         for entry in [entry for entry in self._entered if entry[1] is increment]:
             self._entered.remove(entry)
 
+    def is_in_another_thread(self, increment: Increment) -> bool:
+        me = threading.get_ident()
+        return any(one is increment and thread != me for thread, one in self._entered[:])
+
     def innermost(self) -> Increment | None:
         """The increment that the caller is in. A helper thread is in the only one that is open."""
         entered = self._entered[:]

@@ -303,6 +303,8 @@ class Job(Plans):
 
     def _own_outside_increments(self, what: str) -> Increment:
         self._require_running(what)
+        if self._children:
+            self._children.require_idle(what)
         if self._run.innermost() and not self._run.atomic:
             raise UsageError(
                 f"job.{what} is not part of the open increment, so its work would not commit with "

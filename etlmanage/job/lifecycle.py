@@ -230,7 +230,7 @@ def _fail(job: Job, error: BaseException) -> None:
         own = run.own._commits if run.own else None
         undone = run.atomic or (own and (own.used_target or own.progress.is_checkpoint))
         for increment in list(run.handed.values()):
-            if increment is run.own or increment._is_waiting:  # any other is another thread's
+            if not run.is_in_another_thread(increment):
                 increment._fail(error, on_purpose=True)
         counts = (
             {}
@@ -238,7 +238,7 @@ def _fail(job: Job, error: BaseException) -> None:
             else add_counts(run.recorded.peek(), {} if undone else run.loose.peek())
         )
         ending = ending_of(error, me.stop_code)
-        me.superseded |= bool(run.handed)
+        me.superseded |= bool(run.handed)  # so that such a thread commits nothing more
         entries, others = [me.ending_entry(ending, counts, stays_open=job._stays_open)], []
         if run.atomic and run.atomic.root is me:
             run.atomic.close()

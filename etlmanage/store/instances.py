@@ -176,10 +176,16 @@ def change(connection: Connection, ids: Collection[int], **values: Any) -> None:
 
 
 def credit(connection: Connection, id: int, counts: Counts) -> None:
-    """Add to the counts of an instance that has ended."""
+    """Add to the counts of an instance that has ended, and of the ended ones that it is a step of.
+
+    A running one sums its steps when it ends.
+    """
     added = {f"count_{n}": c[f"count_{n}"] + counts[n] for n in STANDARD_COUNTS if counts.get(n)}
-    if added:
-        connection.execute(update(instance).where(c.id == id, ~RUNNING).values(added))
+    add = update(instance).where(c.id == id, ~RUNNING)
+    if added and connection.execute(add.values(added)).rowcount:
+        parent = connection.scalar(select(c.parent_id).where(c.id == id, c.scope_id.is_not(None)))
+        if parent:
+            credit(connection, parent, counts)
 
 
 def counts_of_steps(connection: Connection, id: int) -> dict[str, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, Select, func, select
+from sqlalchemy import ColumnElement, Connection, RowMapping, Select, select
 
 from etlmanage.records import (
     Action,
@@ -16,7 +16,7 @@ from etlmanage.records import (
     Move,
     SourceRecord,
 )
-from etlmanage.store.rows import batches, read_piece, read_progress, typed_bound
+from etlmanage.store.rows import batches, read_bound, read_piece, read_progress, typed_bound
 from etlmanage.store.tables import attempt, increment, job, source
 
 c = increment.c
@@ -160,12 +160,13 @@ def newest_version(
 
 def mark(connection: Connection, family_id: int, of: SourceRecord) -> Any:
     """The point before which every window of the source is done or skipped."""
-    first = select(func.min(c.time_start), func.min(c.offset_start)).where(
+    first = select(c.range_start).where(
         c.family_id == family_id,
         OPEN,
         c.source_id == of.id,
         c.action == Action.LOAD.value,
         c.status != IncrementStatus.SKIPPED.value,
     )
-    starts = connection.execute(first).one()
-    return next((start for start in starts if start is not None), of.frontier)
+    # Not min() in SQL, which would walk the source's whole history by its index of starts.
+    starts: list[Any] = [read_bound(start) for start in connection.scalars(first)]
+    return min(starts, default=of.frontier)
