@@ -340,6 +340,9 @@ class Receipt:
         """Whether an attempt has finished of which the ledger has not heard."""
         return self.generation > record.generation or (record.is_loading and bool(self.outcome))
 
+    def has_news_for(self, record: IncrementRecord) -> bool:
+        return self.is_ahead_of(record) or (record.is_loading and self.progress != record.progress)
+
 
 def add_counts(*parts: Counts) -> dict[str, int]:
     total: dict[str, int] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from datetime import date, datetime, time, timedelta
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
 from numbers import Integral, Real
@@ -96,6 +96,10 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, (set, frozenset)):
         return sorted(map(plain, value), key=repr)
+    if isinstance(value, datetime) and value.tzinfo:
+        return value.astimezone(timezone.utc).isoformat()
+    if isinstance(value, float) and value.is_integer():  # what pandas makes of ids beside a gap
+        return int(value)
     if isinstance(value, (date, time)):
         return value.isoformat()
     if isinstance(value, (PurePath, Decimal, UUID, timedelta)):
@@ -111,7 +115,7 @@ def key_text(key: Any, what: str) -> str:
         simple = plain(key)
     except TypeError as error:
         raise UsageError(f"{what} is {error}. Use text, numbers, dates or tuples.") from None
-    if simple is None or simple == "":
+    if simple is None or simple == "" or key != key:  # NaN, NaT
         raise UsageError(f"{what} is {key!r}, which identifies nothing. Give it a value.")
     text = simple if isinstance(simple, str) else json.dumps(simple, sort_keys=True)
     return within(text, what, MAX_KEY)

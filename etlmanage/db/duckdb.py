@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-from sqlalchemy import URL, Connection, CursorResult, Index, NullPool, TableClause
+from sqlalchemy import URL, Connection, CursorResult, Index, NullPool
+from sqlalchemy.engine.cursor import FullyBufferedCursorFetchStrategy
 
 from etlmanage.db.server import OWNED, Fault, Server
 from etlmanage.errors import UsageError
@@ -37,6 +38,12 @@ class DuckDB(Server):
     def has_index(self, connection: Connection, index: Index) -> bool:
         return True  # it has none: DuckDB scans fast, and its indexes trip over repeated updates
 
+    def kept(self, result: CursorResult[Any]) -> CursorResult[Any]:
+        # A connection has one result at a time: the next statement would end this one in silence.
+        if getattr(result, "returns_rows", False):
+            result.cursor_strategy = FullyBufferedCursorFetchStrategy(result.cursor)
+        return result
+
     def rows_changed(self, result: CursorResult[Any]) -> int:
         return int(result.one()[0])
 
@@ -54,8 +61,8 @@ class DuckDB(Server):
         for name in _ENDINGS:
             vars(connection.connection.driver_connection).pop(name, None)
 
-    def tables_referred_to(self, connection: Connection, table: TableClause) -> set[str]:
-        return set()  # it cannot delete a parent and its child in one transaction in any order
+    def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
+        return {}  # it cannot delete a parent and its child in one transaction in any order
 
     @staticmethod
     def _transaction(connection: Connection) -> object:

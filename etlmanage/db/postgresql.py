@@ -43,11 +43,12 @@ class PostgreSQL(Server):
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         # Without these a host that has vanished blocks a call for a quarter of an hour or more.
-        limits = {"connect_timeout": 10, "keepalives_idle": 30, "keepalives_interval": 10}
+        limits = {"connect_timeout": 10, "keepalives_idle": 30, "tcp_user_timeout": 60_000}
+        given = {**limits, "keepalives_interval": 10, "client_encoding": "utf8"}
         return {
             "max_overflow": -1,
             "pool_pre_ping": not writes,
-            "connect_args": {name: n for name, n in limits.items() if name not in url.query},
+            "connect_args": {name: given[name] for name in given if name not in url.query},
         }
 
     def fault(self, error: BaseException) -> Fault:

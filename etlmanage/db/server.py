@@ -26,6 +26,7 @@ from sqlalchemy import (
     tuple_,
     update,
 )
+from sqlalchemy.engine.interfaces import ReflectedForeignKeyConstraint
 
 LOCK_WAIT = 5
 """Seconds that one statement on the control database waits for a lock before it is retried."""
@@ -124,6 +125,10 @@ class Server:
         assert index.table is not None
         return inspect(connection).has_index(index.table.name, str(index.name))
 
+    def kept(self, result: CursorResult[Any]) -> CursorResult[Any]:
+        """The result, still whole after the connection's next statement."""
+        return result
+
     def rows_changed(self, result: CursorResult[Any]) -> int:
         return result.rowcount
 
@@ -169,6 +174,9 @@ class Server:
         address = tuple_(*key) if len(key) > 1 else key[0]
         connection.execute(update(table).where(address.in_(select(chosen))).values({column: id}))
 
-    def tables_referred_to(self, connection: Connection, table: TableClause) -> set[str]:
-        keys = inspect(connection).get_foreign_keys(table.name, table.schema)
-        return {key["referred_table"] for key in keys}
+    def foreign_keys(
+        self, connection: Connection, schema: str | None
+    ) -> dict[str, list[ReflectedForeignKeyConstraint]]:
+        """By table, for the whole schema."""
+        found = inspect(connection).get_multi_foreign_keys(schema)
+        return {name: keys for (_, name), keys in found.items()}

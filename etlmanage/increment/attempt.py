@@ -199,7 +199,7 @@ class Increment:
     def _prepare(self) -> None:
         """Called on entry, after any clearing."""
 
-    def _verify(self) -> None:
+    def _verify(self, *, final: bool) -> None:
         """Raise if what was read must not be committed."""
 
     def _release(self) -> None:
@@ -268,7 +268,7 @@ class Increment:
     def _checkpoint(self, progress: Progress) -> None:
         if self._skip_reason:
             raise UsageError(f"{self} was skipped, so nothing more of it can be committed.")
-        self._verify()
+        self._verify(final=False)
         self._commits.checkpoint(progress)
 
     def _seal(self, result: str | None = None) -> Entry:
@@ -279,7 +279,7 @@ class Increment:
             elif self._record.action is Action.RETRACT:
                 entry = self._commits.finish(IncrementStatus.SKIPPED, retracted=True)
             else:
-                self._verify()
+                self._verify(final=True)
                 if self.is_replay and self._deleted and self._deleted.tables:
                     counted = self._commits.pending.peek().get("output", 0)
                     clearing.guard_replay(

@@ -177,7 +177,7 @@ def _take_over(
 ) -> tuple[IncrementRecord, Receipt]:
     try:
         receipt = raise_epoch(run, source, record)
-        if receipt.is_ahead_of(record):
+        if receipt.has_news_for(record):
             record = run.instance.write(lambda db: settle(db, record.id, receipt))
     except EtlManageError as error:
         message = describe(error)

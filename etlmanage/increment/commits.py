@@ -142,9 +142,12 @@ class Commits:
     def fail(self, message: str, instead: Entry | None) -> None:
         """Never raises: the error that ended the attempt matters more."""
         progress = None if self.deferred else self.progress
-        entry = instead or (lambda db: moves.fail(db, self._record, message, progress))
+
+        def entry(connection: Connection) -> None:
+            moves.fail(connection, self._record, message, progress)
+
         try:
-            self._tell_ledger(entry, self.take_counts())
+            self._tell_ledger(instead or entry, self.take_counts())
         except EtlManageError as error:
             log.warning("The failure of increment %s is not on record: %s", self._record.id, error)
 
@@ -219,7 +222,7 @@ class Commits:
                 raise run.instance.lost()
 
         def landed(connection: Connection, _: None) -> bool:
-            found = ledger.get(connection, self._record.id)
+            found = ledger.get(connection, self._record.id, lock=True)  # it may be on its way
             return bool(found and found.generation > self._record.generation)
 
         run.instance.write(work, landed if ends else None)

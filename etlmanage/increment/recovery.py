@@ -64,10 +64,7 @@ def recover(run: Run) -> None:
     for record in doubtful:
         if record.is_open:
             receipt = found.get(record.id)
-            if receipt and (receipt.generation, receipt.progress) != (
-                record.generation,
-                record.progress,
-            ):
+            if receipt and receipt.has_news_for(record):
                 me.write(partial(_settle_idle, record, receipt))
         else:
             close_in_target(run, record)

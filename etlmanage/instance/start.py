@@ -76,6 +76,7 @@ def _try(instance: Instance, wanted: Start) -> _Try:
         return _Try(None, has_history)
 
     def landed(connection: Connection, outcome: _Try | None) -> bool:
+        jobs.find(connection, wanted.name, wanted.work_item, lock=True)  # it may be on its way
         found = outcome and not outcome.blocker and instances.get(connection, instance.id)
         return bool(found and found.guid == instance.guid)
 

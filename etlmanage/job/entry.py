@@ -62,6 +62,9 @@ class job_instance:
         Superseded: This instance was declared dead.
     """
 
+    _folder = staticmethod(process.script_folder)
+    """Where the search for etlmanage.db and for the git commit begins."""
+
     def __init__(
         self,
         name: str,
@@ -148,7 +151,8 @@ class job_instance:
         run.concurrent = self._start.concurrent
         given = self._start.values
         start = replace(
-            self._start, values={**given, "version": given["version"] or process.git_commit()}
+            self._start,
+            values={**given, "version": given["version"] or process.git_commit()},
         )
         return lifecycle.begin_job(run, start, self._params, self._resume)
 
@@ -156,7 +160,7 @@ class job_instance:
         inherited = None
         if self._url is None:
             inherited = outer.instance.control if outer else context.inherited_control()
-        return inherited or schema.locate(self._url, process.script_folder, create=True)
+        return inherited or schema.locate(self._url, self._folder, create=True)
 
     def _parent(self, control: Database, outer: Run | None) -> Link | None:
         if outer and outer.instance.control.is_same(control):

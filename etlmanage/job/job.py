@@ -48,7 +48,6 @@ class Job(Plans):
         self._result: str | None = None
         self._stays_open = False
         self._outer: Job | None = None
-        self._environ_before: dict[str, str | None] = {}
         self._work_on(self.id, self.id, resumed=False)
 
     def __repr__(self) -> str:

@@ -105,11 +105,8 @@ def _begin(run: Run, wanted: Start, params: arguments.Params) -> tuple[Job, bool
         wanted = replace(wanted, values=shared, beside=[one.id for one in run.atomic.members])
     has_history = start(run.instance, wanted)
     job = Job(run, params, wanted.values, run_step)
-    job._outer = context.current.get()
     run.outer = outer._run if (outer := context.enclosing()) else None
-    context.current.set(job)
-    if signals.on_main_thread():  # the environment belongs to all threads
-        job._environ_before = context.export({**job.environ})
+    context.enter(job)
     run.instance.begin()
     log.info("Started %s as instance %s.", run.instance.job.label, job.id)
     return job, has_history
@@ -156,8 +153,7 @@ def end(job: Job, error: BaseException | None) -> None:
     finally:
         job._has_ended = True
         run.instance.leave()
-        context.export(job._environ_before)
-        context.current.set(job._outer)
+        context.leave(job)
 
 
 def _succeed(job: Job) -> None:

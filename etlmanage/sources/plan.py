@@ -103,9 +103,8 @@ class Plan(Generic[Held]):
 
     def _claim_open(self, tried: set[int], only: Action | None = None) -> Iterator[Claim]:
         run, source = self._run, self._source
-        for due in source.due(run):
-            run.instance.write(partial(self._queue, due))
-            tried.discard(due.record.id)
+        if dues := source.due(run):
+            tried -= run.instance.write(partial(self._queue, dues))
         for record in self._open():
             if record.id in tried or (only and record.action is not only):
                 continue
@@ -137,19 +136,22 @@ class Plan(Generic[Held]):
             for _ in self._claim_open(set(), only=Action.RETRACT):
                 pass
 
-    def _queue(self, due: Due, connection: Connection) -> None:
+    def _queue(self, dues: list[Due], connection: Connection) -> set[int]:
         me = self._run.instance
         me.hold(connection)
-        follow = self._run.output.upserts and due.upstream_seen is not None
-        replays.queue(
-            connection,
-            [due.record, *(replays.later_than(connection, [due.record]) if follow else ())],
-            due.action,
-            f"instance {me.id}",
-            due.reason,
-            allow_shrink=due.allow_shrink,
-            upstream_seen={due.record.id: due.upstream_seen},
-        )
+        queue = partial(replays.queue, connection, by=f"instance {me.id}")
+        for due in dues:
+            queue(
+                [due.record],
+                due.action,
+                reason=due.reason,
+                allow_shrink=due.allow_shrink,
+                upstream_seen=due.upstream_seen,
+            )
+        replayed = [due.record for due in dues if due.action is Action.REPLAY]
+        later = replays.later_than(connection, replayed) if self._run.output.upserts else []
+        queue(later, Action.REPLAY, reason=replays.FOLLOWS)
+        return {record.id for record in (*later, *(due.record for due in dues))}
 
     def _bury_dead_workers(self) -> None:
         me = self._run.instance

@@ -42,7 +42,7 @@ def locate(url: DatabaseSpec | None, where: Callable[[], Path], *, create: bool)
     return open_database(URL.create("sqlite", database=str(path)), Role.CONTROL)
 
 
-def ready(database: Database, *, create: bool = True) -> Database:
+def ready(database: Database, *, create: bool = True, migrate: bool = True) -> Database:
     """Check the schema once in a process. Migrate it if it is older or, with `create`, absent."""
     database.refresh()
     if "revision" not in database.facts:
@@ -55,6 +55,11 @@ def ready(database: Database, *, create: bool = True) -> Database:
             )
         if found != REVISION:
             _refuse_newer(database, found)
+            if not migrate:
+                raise DatabaseError(
+                    f"The schema of {database} is at revision {found}, and this etlmanage needs "
+                    f"{REVISION}. Bring it up to date with: etlmanage db upgrade"
+                )
             upgrade(database)
         database.facts["revision"] = REVISION
         database.refresh()

@@ -45,6 +45,7 @@ metadata = MetaData(
 )
 Hash = String(40)
 _NEVER_REUSES = {"never_reuses": True}
+_MYSQL: Any = MYSQL  # ddl_if takes a tuple, whatever its annotation says
 
 
 def _table(name: str, *parts: Any, **options: Any) -> Table:
@@ -186,7 +187,7 @@ instance = _table(
     Index("etl_instance_by_job", "job_id", "id"),
     Index("etl_instance_by_status", "job_id", "status", "id"),
     sparse_index("etl_instance_open", "job_id", "open_since"),
-    Index("etl_instance_all_open", "open_since").ddl_if(dialect=MYSQL),  # it has no sparse index
+    Index("etl_instance_all_open", "open_since").ddl_if(dialect=_MYSQL),  # it has no sparse index
     sparse_index("etl_instance_by_parent", "parent_id"),
 )
 
@@ -260,7 +261,7 @@ increment = _table(
     CheckConstraint("time_start <= time_end AND offset_start <= offset_end", name="range"),
     Index("etl_increment_by_epoch", "job_id", "epoch"),
     sparse_index("etl_increment_open", "family_id", "open_since"),
-    Index("etl_increment_all_open", "open_since").ddl_if(dialect=MYSQL),
+    Index("etl_increment_all_open", "open_since").ddl_if(dialect=_MYSQL),
     sparse_index("etl_increment_receipted", "family_id", "receipted_at"),
     sparse_index(
         "etl_increment_key", "source_id", "key_hash", "key_version", unique=True, on="key_hash"

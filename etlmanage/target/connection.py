@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, NoReturn
 
-from sqlalchemy import Connection, Engine, TextClause
+from sqlalchemy import Connection, Engine, Result, TextClause
 from sqlalchemy.sql.ddl import ExecutableDDLElement
 
 from etlmanage.db import server_of
@@ -65,12 +65,17 @@ class TargetConnection(Connection):
             elif getattr(statement, "is_dml", False):
                 self.maybe_written = True
                 self._screen_table(getattr(statement.table, "fullname", ""))
-        return super().execute(statement, *args, **kwargs)
+        return server_of(self).kept(super().execute(statement, *args, **kwargs))
 
     def exec_driver_sql(self, statement: str, *args: Any, **kwargs: Any) -> Any:
         if self.guarded:
             self._screen(statement)
-        return super().exec_driver_sql(statement, *args, **kwargs)
+        return server_of(self).kept(super().exec_driver_sql(statement, *args, **kwargs))
+
+    def scalar(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
+        """SQLAlchemy's own does not go through `execute`."""
+        result = self.execute(statement, *args, **kwargs)
+        return result.scalar() if isinstance(result, Result) else result
 
     def _screen(self, sql: str) -> None:
         begins = _COMMENTS.match(sql)
