@@ -6,12 +6,13 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pytest
-from sqlalchemy import event
+from sqlalchemy import Connection, event
 
 from etlmanage import windows
 from etlmanage.control import ControlDb
@@ -31,7 +32,8 @@ class Sandbox(ControlDb):
 
     def __init__(self, folder: Path) -> None:
         self.url = f"sqlite:///{folder / 'control.db'}"
-        self.target = f"sqlite:///{folder / 'target.db'}"
+        self._target_file = folder / "target.db"
+        self.target = f"sqlite:///{self._target_file}"
         super().__init__(self.url)
         self._shift = timedelta(0)
         event.listen(self._locate().engine, "connect", self._shift_clock)
@@ -51,12 +53,22 @@ class Sandbox(ControlDb):
 
     def last(self, job: str, *, work_item: object = None) -> InstanceRecord:
         """The latest run of a job, or of a step named `job/step`."""
-        found = self._read(
-            lambda db: instances.previous(db, find_job(db, job, work_item).id, MAX_INTEGER, None)
-        )
-        if found is None:
-            raise NotFound(f"{job} has not run.")
-        return found
+
+        def work(connection: Connection) -> InstanceRecord:
+            job_id = find_job(connection, job, work_item).id
+            found = instances.previous(connection, job_id, MAX_INTEGER, None)
+            if found is None:
+                raise NotFound(f"{job} has not run.")
+            named = instances.counters(connection, found.id)
+            return replace(found, counts={**named, **found.counts})
+
+        self._see_deaths()
+        return self._read(work)
+
+    def sql(self, statement: str, *parameters: Any) -> list[tuple[Any, ...]]:
+        """Run and commit a statement on `target`, with `?` for each parameter. Returns its rows."""
+        with closing(sqlite3.connect(self._target_file)) as connection, connection:
+            return connection.execute(statement, parameters).fetchall()
 
     def step(self, function: Callable[..., T], *args: Any, **options: Any) -> T:
         """Run `function(step, *args)` alone, as the step `test/step`.

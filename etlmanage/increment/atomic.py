@@ -67,4 +67,8 @@ class Atomic:
     def rollback_entries(self) -> list[Entry]:
         message = f"Rolled back with instance {self.root.id}."
         ending = Ending(status=InstanceStatus.ROLLED_BACK, code=1, message=message)
-        return [member.ending_entry(ending, {}, stays_open=False) for member in self.members]
+        return [
+            # A nested job is resumed by its own next run, a step through its job.
+            member.ending_entry(ending, {}, stays_open=member.job.owner_id is None)
+            for member in self.members
+        ]

@@ -27,13 +27,19 @@ def choose_origin(me: Instance, params_hash: str, *, has_params: bool, resume: b
         empty = [run for run in runs if not left[run.id]]
         left_work = [run for run in runs if run not in over and run not in empty]
         begun = max(left_work, key=lambda run: (run.resume_approved, run.id), default=None)
-        if begun and not (has_params or resume or begun.resume_approved):
-            _refuse_finished_steps(begun, left[begun.id])
-        origin = (
-            (begun and begun.origin_id)
-            or _due_for_replay(connection, me, params_hash)
-            or (empty[0].origin_id if empty else me.id)
+        replayed = None if begun else _due_for_replay(connection, me, params_hash)
+        earlier = begun or next(iter(empty), None)
+        origin = replayed or (earlier.origin_id if earlier else me.id)
+        same_work = bool(
+            has_params
+            or resume
+            or replayed
+            or (earlier and (earlier.resume_approved or _is_replay(left[earlier.id])))
         )
+        if begun and not same_work:
+            _refuse_finished_steps(begun, left[begun.id])
+        if origin != me.id:  # on the first try's row, where the steps of every later one look
+            instances.change(connection, [origin], resume_approved=same_work)
         if closed := [run.id for run in (*over, *empty, begun) if run]:
             instances.change(connection, closed, open_since=None, resumed_by=me.id)
         instances.change(connection, [me.id], origin_id=origin)
@@ -81,9 +87,11 @@ def _due_for_replay(connection: Connection, me: Instance, params_hash: str) -> i
     return None
 
 
+def _is_replay(increments: list[IncrementRecord]) -> bool:
+    return any(one.is_open and one.action is Action.REPLAY for one in increments)
+
+
 def _refuse_finished_steps(run: InstanceRecord, increments: list[IncrementRecord]) -> None:
-    if any(one.is_open and one.action is Action.REPLAY for one in increments):
-        return
     done = [one for one in increments if one.status is IncrementStatus.DONE]
     if steps := [one.job for one in done if one.progress.result is not None]:
         shown = ", ".join(steps[:5]) + (f" and {len(steps) - 5} more" if len(steps) > 5 else "")

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from etlmanage import values
 from etlmanage.errors import UsageError, WorkFailed
+from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
 from etlmanage.instance.ending import describe
 from etlmanage.records import IncrementRecord, IncrementStatus
+from etlmanage.sources.base import Source
 from etlmanage.sources.plan import Plan
+from etlmanage.steps import partitions
 from etlmanage.steps.executors import check_executor, run_all
-from etlmanage.steps.task import Heritage, Outcome, Starter, Task
+from etlmanage.steps.task import Heritage, Outcome, Starter, Task, require_callable
 from etlmanage.store import ledger
-from etlmanage.store import steps as stored
 
 DEFAULT_THREADS = 4
 MOST_THREADS = 32
 """For `parallel`, and also how many increments `map` claims ahead for an executor."""
+
+Body = Callable[[Any], Any]
 
 
 def is_finished(record: IncrementRecord | None) -> bool:
@@ -34,9 +39,7 @@ def is_finished(record: IncrementRecord | None) -> bool:
 def work_failed(failures: Mapping[str, BaseException]) -> WorkFailed:
     shown = [f"{name}: {describe(error)}" for name, error in list(failures.items())[:3]]
     more = f"; and {len(failures) - 3} more" if len(failures) > 3 else ""
-    error = WorkFailed(
-        f"{len(failures)} failed, and the rest went on. {'; '.join(shown)}{more}", failures
-    )
+    error = WorkFailed(f"{len(failures)} failed. {'; '.join(shown)}{more}", failures)
     error.__cause__ = next(iter(failures.values()))
     return error
 
@@ -45,40 +48,46 @@ def _with_key(function: Callable[..., Any], key: Any, step: Any) -> Any:
     return function(step, key)
 
 
+def _limit(workers: int | None, default: int) -> int:
+    return default if workers is None else values.positive(workers, "workers")
+
+
 class Children:
     def __init__(self, run: Run, heritage: Heritage, start: Starter, *, resumed: bool) -> None:
         self._run = run
         self._heritage = heritage
         self._start = start
-        self._resumed = resumed
+        self._any_finished = resumed
+        self._lock = threading.Lock()
         self._used: set[str] = set()
+        self._above: set[str] = set()
+        self._calls = 0
 
-    def step(self, name: str, function: Callable[[Any], Any]) -> Any:
-        full = self._reserve([name], [function])[0]
-        if finished := self._finished(full):
-            return values.decode(finished.progress.result)
-        try:
-            outcome = self._task(full, function).run()
-        except BaseException as error:
-            self._note(full, Outcome(error=error))
-            raise
-        self._note(full, outcome)
+    def step(self, name: str, function: Body) -> Any:
+        full = self._full(name)
+        with self._working_on([full], [function]):
+            if finished := self._finished(full):
+                return values.decode(finished.progress.result)
+            task = self._task(full, function)
+            try:
+                outcome = task.run()
+            except BaseException as error:
+                self._note(task, Outcome(error=error))
+                raise
+            self._note(task, outcome)
+        if task.exit:
+            raise task.exit
         return outcome.result
 
     def parallel(
-        self,
-        steps: Mapping[str, Callable[[Any], Any]],
-        executor: Executor | None,
-        workers: int | None,
+        self, steps: Mapping[str, Body], executor: Executor | None, workers: int | None
     ) -> dict[str, Any]:
         if not isinstance(steps, Mapping):
             raise UsageError('parallel() takes the steps by name: {"customers": load_customers}.')
-        check_executor(self._run, executor, steps.values())
-        names = self._reserve(list(steps), list(steps.values()))
-        results = self._run_steps(
-            dict(zip(names, steps.values(), strict=True)), executor, workers or MOST_THREADS
-        )
-        return dict(zip(steps, results, strict=True))
+        named = {self._full(name): function for name, function in steps.items()}
+        limit = _limit(workers, MOST_THREADS)
+        with self._working_on(named, steps.values(), executor):
+            return dict(zip(steps, self._run_steps(named, executor, limit), strict=True))
 
     def partitions(
         self,
@@ -88,29 +97,16 @@ class Children:
         executor: Executor | None,
         workers: int | None,
     ) -> dict[Any, Any]:
-        check_executor(self._run, executor, [function])
-        keys = list(keys)
-        self._check_unique([self._partition(name, key) for key in keys])
-        encoded = [values.encode(key, f"A key of {name!r}", 4 * values.MAX_KEY) for key in keys]
-        me, scope, full = self._run.instance, self._heritage.scope_id, self._full(name)
-        keys = [
-            values.decode(key)
-            for key in me.write(lambda db: stored.partitions(db, scope, full, encoded))
-        ]
-        names = self._reserve([self._partition(name, key) for key in keys], [function])
-        steps = {
-            name: partial(_with_key, function, key) for name, key in zip(names, keys, strict=True)
-        }
-        default = len(keys) if executor else DEFAULT_THREADS
-        results = self._run_steps(steps, executor, workers or default or 1)
-        return dict(zip(map(_hashable, keys), results, strict=True))
+        full = self._full(name)
+        limit = _limit(workers, values.MAX_INTEGER if executor else DEFAULT_THREADS)
+        with self._working_on([full], [function], executor):
+            named = partitions.agreed(self._run.instance, self._heritage.scope_id, full, keys)
+            steps = {step: partial(_with_key, function, key) for step, key in named.items()}
+            results = self._run_steps(steps, executor, limit)
+        return dict(zip(map(partitions.hashable, named.values()), results, strict=True))
 
     def map(
-        self,
-        function: Callable[[Any], Any],
-        plan: Plan[Any],
-        executor: Executor | None,
-        workers: int | None,
+        self, function: Body, plan: Plan[Any], executor: Executor | None, workers: int | None
     ) -> list[Any]:
         if not isinstance(plan, Plan) or plan._run is not self._run:
             raise UsageError(
@@ -118,101 +114,128 @@ class Children:
                 "partitions()."
             )
         source = plan._source.for_worker()
-        check_executor(self._run, executor, [function, source])
-        self._reserve([], [function])
         name = self._full(source.name)
-        tasks = (
-            (f"increment {claim.record.id}", self._task(name, function, (source, claim)))
-            for claim in plan._claims()
-        )
-        order: list[str] = []
-        default = MOST_THREADS if executor else DEFAULT_THREADS
-        results = self._gather(_noting(order, tasks), executor, workers or default)
-        return [results[key] for key in order]
+        limit = _limit(workers, MOST_THREADS if executor else DEFAULT_THREADS)
+        with self._working_on([], [function], executor, source):
+            plan._give_back_unentered()
+            tasks = (self._task(name, function, (source, claim)) for claim in plan._claims())
+            return self._gather(tasks, executor, limit)
+
+    def require_idle(self, what: str) -> None:
+        """Refuse a step the use of its parent's transaction, which does not commit with it."""
+        if self._calls and not self._run.atomic:
+            raise UsageError(
+                f"job.{what} of {self._run.instance.job.name} was used while one of its steps was "
+                f"running, so the step could be done and that work lost. Use the {what} of the "
+                "step or increment that the function is given."
+            )
+
+    @contextmanager
+    def _working_on(
+        self,
+        names: Collection[str],
+        functions: Collection[Any],
+        executor: Executor | None = None,
+        source: Source[Any] | None = None,
+    ) -> Iterator[None]:
+        """Check a call and take its names, which are free for another try if it fails."""
+        self._run.check()
+        for function in functions:
+            require_callable(function, "A step")
+        check_executor(self._run, self._heritage, executor, [*functions, source])
+        self._refuse_inside_increment()
+        self._run.free_target("a step")
+        with self._lock:
+            self._take(names)
+            self._calls += 1
+        try:
+            yield
+        except BaseException:
+            self._used.difference_update(names)
+            self._any_finished = True
+            raise
+        finally:
+            with self._lock:
+                self._calls -= 1
+
+    def _take(self, names: Collection[str]) -> None:
+        # "a/b" is also the name of a step "b" inside "a", or of the partition "b" of "a".
+        above = {name[:at] for name in names for at, letter in enumerate(name) if letter == "/"}
+        twice = {name for name in names if name in self._used or name in self._above}
+        if twice := twice or above.intersection(names) or above & self._used:
+            raise UsageError(
+                f"The step name {min(twice)} comes twice in this run, and a resumed run could not "
+                "tell the two apart. Give each step a name of its own."
+            )
+        self._used.update(names)
+        self._above |= above
+
+    def _refuse_inside_increment(self) -> None:
+        run, increment = self._run, self._run.innermost()
+        if increment is None:
+            return
+        mapped = increment._record.job_id != run.instance.job.id  # these share their step's name
+        if mapped or (run.output.target and not run.atomic):
+            raise UsageError(
+                f"A step cannot start inside {increment}: it would finish apart from it, and be "
+                "skipped when the increment is tried again. Call the function directly, or put "
+                "the loop inside the step."
+            )
 
     def _run_steps(
-        self, steps: Mapping[str, Callable[[Any], Any]], executor: Executor | None, workers: int
+        self, steps: Mapping[str, Body], executor: Executor | None, workers: int
     ) -> list[Any]:
         finished = {name: record for name in steps if (record := self._finished(name))}
         results = {name: values.decode(record.progress.result) for name, record in finished.items()}
-        tasks = ((name, self._task(name, steps[name])) for name in steps if name not in finished)
-        results.update(self._gather(tasks, executor, workers))
+        left = [name for name in steps if name not in finished]
+        tasks = (self._task(name, steps[name]) for name in left)
+        results.update(zip(left, self._gather(tasks, executor, workers), strict=True))
         return [results[name] for name in steps]
 
-    def _gather(
-        self, tasks: Iterable[tuple[str, Task]], executor: Executor | None, workers: int
-    ) -> dict[str, Any]:
-        results, failures = {}, {}
-        for name, outcome in run_all(
-            self._run, tasks, executor, values.positive(workers, "workers")
-        ):
-            self._note(name, outcome)
-            results[name] = outcome.result
-            if outcome.error:
-                failures[name] = outcome.error
+    def _gather(self, tasks: Iterable[Task], executor: Executor | None, workers: int) -> list[Any]:
+        """The results, in the order of the tasks."""
+        results: list[Any] = []
+        places: dict[Task, int] = {}
+        failures: dict[str, BaseException] = {}
+
+        def placed(task: Task) -> Task:
+            places[task] = len(results)
+            results.append(None)
+            return task
+
+        def report(task: Task, outcome: Outcome) -> None:
+            self._note(task, outcome)
+            results[places.pop(task)] = outcome.result
+            if outcome.error is not None:
+                failures[task.label] = outcome.error
+
+        run_all(self._run, map(placed, tasks), executor, workers, report)
         self._run.instance.check()
         if failures:
             raise work_failed(failures)
         return results
 
-    def _task(self, name: str, function: Callable[..., Any], increment: Any = None) -> Task:
+    def _task(
+        self, name: str, function: Body, increment: tuple[Source[Any], Claim] | None = None
+    ) -> Task:
         self._run.instance.has_steps = True
         return Task(self._start, self._heritage, name, function, self._run, increment)
 
-    def _note(self, name: str, outcome: Outcome) -> None:
-        self._run.failures.pop(name, None)
+    def _note(self, task: Task, outcome: Outcome) -> None:
+        self._run.failures.pop(task.label, None)
         self._run.steps_have_source |= outcome.has_source
-        if outcome.error:
-            self._used.discard(name)  # it may be tried again
-            self._run.failed(name, outcome.error)
+        if outcome.error is not None:
+            self._run.failed(task.label, outcome.error)
 
     def _finished(self, name: str) -> IncrementRecord | None:
-        if not self._resumed:
+        if not self._any_finished:
             return None
         record = self._run.instance.read(lambda db: ledger.own(db, name, self._heritage.scope_id))
-        return record if is_finished(record) else None
-
-    def _reserve(self, names: list[str], functions: list[Any]) -> list[str]:
-        self._run.check()
-        for function in functions:
-            if not callable(function):
-                raise UsageError(
-                    f"A step needs a function, not {function!r}. Pass it without calling it."
-                )
-        full = self._check_unique(names)
-        self._run.free_target("a step")
-        self._used.update(full)
-        return full
-
-    def _check_unique(self, names: list[str]) -> list[str]:
-        full = [self._full(name) for name in names]
-        for name, times in Counter(full).items():
-            if times > 1 or name in self._used:
-                raise UsageError(
-                    f"The step {name} comes twice in this run, and a resumed run could not tell "
-                    "the two apart. Give each step and each partition a name or key of its own."
-                )
-        return full
+        if not is_finished(record):
+            return None
+        self._run.failures.pop(name, None)  # its worker may have died just after it finished
+        return record
 
     def _full(self, name: str) -> str:
         values.checked_name(name, "A step's name")
         return values.checked_name(f"{self._run.instance.job.name}/{name}", "A step's full name")
-
-    @staticmethod
-    def _partition(name: str, key: Any) -> str:
-        text = values.key_text(key, f"A key of {name!r}")
-        return f"{name}/{text if text.isprintable() and text == text.strip() else ascii(text)}"
-
-
-def _hashable(key: Any) -> Any:
-    try:
-        hash(key)
-    except TypeError:
-        return values.key_text(key, "A key")
-    return key
-
-
-def _noting(order: list[str], tasks: Iterable[tuple[str, Task]]) -> Iterator[tuple[str, Task]]:
-    for name, task in tasks:
-        order.append(name)
-        yield name, task

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import logging
 import reprlib
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
+
+from sqlalchemy import Connection
 
 from etlmanage import values
 from etlmanage.errors import EtlManageError, UsageError, WorkFailed
 from etlmanage.increment.attempt import Increment
 from etlmanage.instance.ending import describe, safe_text
+from etlmanage.steps.task import refuse_lazy, require_callable
 from etlmanage.store import steps as stored
 
 T = TypeVar("T")
 Errors = type[Exception] | tuple[type[Exception], ...]
-Skipped = tuple[int, str, str]
 
+FIRST_PAUSE = 0.1
+LONGEST_PAUSE = 30.0
+
+log = logging.getLogger("etlmanage")
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 500
 _short.maxdict = _short.maxlist = _short.maxtuple = 50
@@ -36,10 +42,12 @@ class Chunked:
     retry_limit: int
 
     def __post_init__(self) -> None:
+        for name in ("read", "write") if self.process is None else ("read", "process", "write"):
+            require_callable(getattr(self, name), f"{name}=")
         values.positive(self.size, "size")
         for name in ("skip_limit", "retry_limit"):
             if getattr(self, name) != 0:
-                values.positive(getattr(self, name), name)
+                values.positive(getattr(self, name), f"{name}, if not 0,")
         for name, given in (("skip", self.skip), ("retry", self.retry)):
             kinds = given if isinstance(given, tuple) else (given,)
             if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
@@ -49,82 +57,103 @@ class Chunked:
 
     def run(self, step: Any, own: Increment) -> dict[str, int]:
         """Returns the counts over all attempts."""
-        commits, me = own._commits, own._run.instance
-        stale = own.attempt > 1  # an earlier try may have kept items of a chunk that it lost
-        for chunk in own.chunks(self.read(step), self.size):
-            first = commits.progress.chunk_items
-            skipped: list[Skipped] = []
-            kept = self._process(own, enumerate(chunk, first), skipped)
-            filtered = len(chunk) - len(kept) - len(skipped)
-            self._write(step, own, kept, skipped)
-            if skipped or stale:
-                me.write(
-                    partial(
-                        stored.keep_skipped,
-                        increment_id=own.id,
-                        instance_id=me.id,
-                        since=first,
-                        items=skipped,
-                    )
-                )
-                stale = False
-            output = len(chunk) - filtered - len(skipped)
-            own.count(input=len(chunk), output=output, rejected=len(skipped), filtered=filtered)
-        return {name: commits.total(name) for name in ("input", "output", "rejected", "filtered")}
+        chunks = own.chunks(self.read(step), self.size)
+        for number, items in enumerate(chunks):
+            # An earlier attempt may have kept skipped items of a chunk that it did not commit.
+            _Chunk(self, step, own).load(items, tidy=number == 0 and own.attempt > 1)
+        names = ("input", "output", "rejected", "filtered")
+        return {name: own._commits.total(name) for name in names}
 
-    def _process(
-        self, own: Increment, items: Iterable[tuple[int, Any]], skipped: list[Skipped]
-    ) -> list[tuple[int, Any]]:
-        if self.process is None:
-            return list(items)
-        kept = []
-        for place, item in items:
+
+class _Chunk:
+    """The work on one chunk. Items go by their place in the whole input."""
+
+    def __init__(self, rules: Chunked, step: Any, own: Increment) -> None:
+        self._rules = rules
+        self._step = step
+        self._own = own
+        self._first = own._commits.progress.chunk_items
+        self._skipped: list[tuple[int, str, str]] = []
+
+    def load(self, items: list[Any], *, tidy: bool) -> None:
+        kept = self._process(items)
+        filtered = len(items) - len(kept) - len(self._skipped)
+        self._write(kept)
+        if self._skipped or tidy:
+            self._own._run.instance.write(self._keep_skipped)
+        rejected = len(self._skipped)
+        self._own.count(input=len(items), output=len(kept), rejected=rejected, filtered=filtered)
+
+    def _process(self, items: list[Any]) -> dict[int, Any]:
+        process = self._rules.process
+        if process is None:
+            return dict(enumerate(items, self._first))
+        kept = {}
+        for place, item in enumerate(items, self._first):
             try:
-                result = self._retrying(self.process, item)
-            except self.skip as error:
-                self._skip(own, skipped, place, item, error)
+                result = self._retrying(process, item)
+            except self._rules.skip as error:
+                self._skip(place, item, error)
             else:
                 if result is not None:
-                    kept.append((place, result))
+                    kept[place] = result
         return kept
 
-    def _write(
-        self, step: Any, own: Increment, items: list[tuple[int, Any]], skipped: list[Skipped]
-    ) -> None:
-        def once(batch: list[Any]) -> None:
-            with own._commits.undoable() if self.retry or self.skip else nullcontext():
-                self.write(step, batch)
+    def _write(self, kept: dict[int, Any]) -> None:
+        """Drops from `kept` the items that the writer fails on.
 
-        if not items:
-            return
-        try:
-            self._retrying(once, [item for _, item in items])
-        except self.skip as error:
-            if own._run.output.target is None:
-                raise  # what the writer had written cannot be undone, and would be repeated
-            if len(items) == 1:
-                self._skip(own, skipped, *items[0], error)
-            else:  # one at a time, to find the bad ones
-                for item in items:
-                    self._write(step, own, [item], skipped)
+        After a failure the items go one by one, to find it. Each failure undoes the whole chunk,
+        which is all that a target without savepoints can do, and the good items so far go again.
+        """
+        good = len(kept)
+        under_way: list[int] = []
 
-    def _skip(
-        self, own: Increment, skipped: list[Skipped], place: int, item: Any, error: Exception
-    ) -> None:
+        def write_all(places: list[int]) -> None:
+            under_way.clear()
+            undoes = self._rules.retry or self._rules.skip
+            with self._own._commits.undoable() if undoes else nullcontext():
+                for batch in filter(None, [places[:good], *([one] for one in places[good:])]):
+                    under_way[:] = batch
+                    result = self._rules.write(self._step, [kept[place] for place in batch])
+                    refuse_lazy(result, "write=")
+
+        while kept:
+            try:
+                return self._retrying(write_all, list(kept))
+            except self._rules.skip as error:
+                if not under_way or isinstance(error, EtlManageError):
+                    raise
+                if len(kept) > 1 and self._own._run.output.target is None:
+                    raise  # what the writer had written cannot be undone, and would be repeated
+                if len(under_way) > 1:
+                    good = 0
+                else:
+                    [place] = under_way
+                    good = list(kept).index(place)
+                    self._skip(place, kept.pop(place), error)
+        return None
+
+    def _skip(self, place: int, item: Any, error: Exception) -> None:
         if isinstance(error, EtlManageError):
             raise error
-        skipped.append((place, safe_text(_short.repr(item)), describe(error)))
-        if own._commits.total("rejected") + len(skipped) > self.skip_limit:
+        shown, why = safe_text(_short.repr(item)), describe(error)
+        self._skipped.append((place, shown, why))
+        if self._own._commits.total("rejected") + len(self._skipped) > self._rules.skip_limit:
             raise WorkFailed(
-                f"More than {self.skip_limit} items were skipped, the last being item {place + 1}, "
-                f"{skipped[-1][1]}: {skipped[-1][2]}. Mend the input, or raise skip_limit.",
+                f"More than {self._rules.skip_limit} items were skipped, the last being item "
+                f"{place + 1}, {shown}: {why}. Mend the input, or raise skip_limit.",
                 {f"item {place + 1}": error},
             ) from error
 
+    def _keep_skipped(self, connection: Connection) -> None:
+        me = self._own._run.instance
+        me.hold(connection)
+        stored.keep_skipped(connection, self._own.id, me.id, self._first, self._skipped)
+
     def _retrying(self, call: Callable[[Any], T], argument: Any) -> T:
         try:
-            return call(argument)
-        except self.retry as error:
+            return call(argument)  # plainly, because tenacity costs more than most items do
+        except self._rules.retry as error:
             failures = [error]
         import tenacity
 
@@ -133,9 +162,17 @@ class Chunked:
                 raise failures.pop()
             return call(argument)
 
+        def before_pause(state: tenacity.RetryCallState) -> None:
+            self._own._run.check()
+            error = state.outcome and state.outcome.exception()
+            assert error is not None
+            name, pause = self._own._run.instance.job.name, state.upcoming_sleep
+            log.warning("%s tries again in %g s after %s", name, pause, describe(error))
+
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(self.retry),
-            stop=tenacity.stop_after_attempt(self.retry_limit + 1),
-            wait=tenacity.wait_exponential(multiplier=0.1, max=30),
+            retry=tenacity.retry_if_exception_type(self._rules.retry),
+            stop=tenacity.stop_after_attempt(self._rules.retry_limit + 1),
+            wait=tenacity.wait_exponential(multiplier=FIRST_PAUSE, max=LONGEST_PAUSE),
+            before_sleep=before_pause,
             reraise=True,
         )(replay_then_call)

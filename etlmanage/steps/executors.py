@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
+
+from sqlalchemy import Connection
 
 from etlmanage.errors import EtlManageError, UsageError
 from etlmanage.increment.run import Run
 from etlmanage.instance import liveness
-from etlmanage.steps.task import Outcome, Task, run_task
-from etlmanage.store import instances
-
-K = TypeVar("K")
+from etlmanage.records import IncrementRecord, IncrementStatus
+from etlmanage.steps.task import POLL, Heritage, Outcome, Task, require_portable, run_task
+from etlmanage.store import instances, ledger, moves
 
 STOP_GRACE = 10.0
-"""Seconds that a stopping job waits for its workers to roll back."""
+"""Seconds that a job waits for its workers to roll back."""
+
+Report = Callable[[Task, Outcome], None]
 
 
-def check_executor(run: Run, executor: Executor | None, sent: Iterable[Any]) -> None:
+def check_executor(
+    run: Run, heritage: Heritage, executor: Executor | None, sent: Iterable[Any]
+) -> None:
     """Refuse, before any work begins, what could not run there."""
     if executor is None or isinstance(executor, ThreadPoolExecutor):
         return
@@ -36,74 +42,115 @@ def check_executor(run: Run, executor: Executor | None, sent: Iterable[Any]) -> 
         )
     sends_closures = type(executor).__module__.startswith("distributed")  # Dask does
     dumps = import_module("cloudpickle" if sends_closures else "pickle").dumps
-    for one in (*sent, run.output.cleanup):
-        try:
-            dumps(one)
-        except Exception as error:
-            raise UsageError(
-                f"{getattr(one, '__qualname__', one)!r} cannot be sent to another process "
-                f"({error}). Define it at the top level of a module, without open connections, or "
-                "use threads."
-            ) from None
+    move = "Define it at the top level of a module, without open connections, or use threads."
+    for one in (*sent, heritage.output.cleanup):
+        require_portable(one, getattr(one, "__qualname__", type(one).__name__), move, dumps)
+    require_portable(heritage.params, "params=", "Use plain data, or threads.", dumps)
 
 
 def run_all(
-    run: Run, tasks: Iterable[tuple[K, Task]], executor: Executor | None, workers: int
-) -> Iterator[tuple[K, Outcome]]:
-    """Yield outcomes as they come, with at most `workers` tasks under way."""
+    run: Run, tasks: Iterable[Task], executor: Executor | None, workers: int, report: Report
+) -> None:
+    """Report each outcome as it comes, with at most `workers` tasks under way."""
     if run.atomic:
-        for key, task in tasks:
-            yield key, (outcome := run_task(task))
-            if outcome.error:
+        for task in tasks:
+            report(task, outcome := run_task(task))
+            if outcome.error is not None:
                 return
         return
-    under_way: dict[Future[Outcome], K] = {}
-    with ExitStack() as cleanup:
+    pool = executor or ThreadPoolExecutor(workers, "etlmanage-step")
+    crew = _Crew(run, pool, report)
+    try:
+        crew.work_through(tasks, workers)
+    finally:
         if executor is None:
-            executor = ThreadPoolExecutor(workers, "etlmanage-step")
-            cleanup.callback(executor.shutdown, wait=False)
+            pool.shutdown(wait=False)
+        with suppress(EtlManageError):  # the next start does the same for what is left
+            crew.clear_up()
+
+
+class _Crew:
+    def __init__(self, run: Run, executor: Executor, report: Report) -> None:
+        self._me = run.instance
+        self._executor = executor
+        self._report = report
+        self._under_way: dict[Future[Outcome], Task] = {}
+        self._lost: set[str] = set()
+        """The names of tasks that came back with no outcome."""
+        self._claimed: dict[int, IncrementRecord] = {}
+        """What `map` has claimed for tasks that have not succeeded."""
+
+    def work_through(self, tasks: Iterable[Task], workers: int) -> None:
         try:
-            for key, task in tasks:
-                try:
-                    under_way[executor.submit(run_task, task)] = key
-                except Exception as error:  # a broken pool
-                    yield key, Outcome(error=error)
+            for task in tasks:
+                if not self._submit(task):
                     break
-                while len(under_way) >= workers:
-                    yield from _finished(run, under_way)
+                self._wait(until=workers - 1)
         except Exception:  # the plan failed: let the others finish all the same
-            while under_way:
-                yield from _finished(run, under_way)
+            self._wait(until=0)
             raise
-        else:
-            while under_way:
-                yield from _finished(run, under_way)
-        finally:
-            if under_way:
-                _stop(run, under_way)
+        self._wait(until=0)
 
+    def clear_up(self) -> None:
+        """Leave nothing running: neither a worker, nor an increment that no worker took."""
+        me = self._me
+        for future in self._under_way:
+            future.cancel()
+        if self._under_way and me.stop_code:  # for tasks that wait in a queue out of reach
+            me.write(lambda db: instances.request_stop(db, [me.id]))
+        self._lost.update(task.name for task in self._under_way.values())
+        deadline = time.monotonic() + STOP_GRACE
+        while self._lost and time.monotonic() < deadline:
+            back = all(future.done() for future in self._under_way)
+            if not me.write(self._recall) and back:
+                break
+            time.sleep(POLL)
+        if self._claimed:
+            me.write(self._give_back)
 
-def _finished(run: Run, under_way: dict[Future[Outcome], K]) -> Iterator[tuple[K, Outcome]]:
-    done, _ = wait(under_way, timeout=0.5, return_when=FIRST_COMPLETED)
-    run.instance.check()
-    for future in done:
-        key = under_way.pop(future)
+    def _submit(self, task: Task) -> bool:
+        if task.increment:
+            record = task.increment[1].record
+            self._claimed[record.id] = record
+        try:
+            self._under_way[self._executor.submit(run_task, task)] = task
+        except Exception as error:  # the pool is broken, or was shut down
+            self._report(task, Outcome(error=error))
+            return False
+        return True
+
+    def _wait(self, until: int) -> None:
+        while len(self._under_way) > until:
+            wait(self._under_way, timeout=0.5, return_when=FIRST_COMPLETED)
+            self._me.check()
+            for future in [future for future in self._under_way if future.done()]:
+                self._collect(future, self._under_way.pop(future))
+
+    def _collect(self, future: Future[Outcome], task: Task) -> None:
         try:
             outcome = future.result()
         except Exception as error:  # its worker died, or the task could not travel
-            me = run.instance
-            me.write(lambda db: liveness.bury(db, instances.running(db, me.job.family_id)))  # noqa: B023
+            self._lost.add(task.name)
             outcome = Outcome(error=error)
-        yield key, outcome
+        if task.increment and outcome.error is None:
+            self._claimed.pop(task.increment[1].record.id, None)
+        self._report(task, outcome)
 
+    def _recall(self, connection: Connection) -> bool:
+        """Bury the lost tasks' dead instances, and ask the live to stop. True if there are any."""
+        me = self._me
+        steps = [
+            one
+            for one in instances.running(connection, me.job.family_id)
+            if one.parent_id == me.id and one.job in self._lost
+        ]
+        below = [one for step in steps for one in instances.descendants(connection, step.id)]
+        live = liveness.bury(connection, [*reversed(below), *steps])
+        instances.request_stop(connection, [one.id for one in live])
+        return bool(live)
 
-def _stop(run: Run, under_way: dict[Future[Outcome], K]) -> None:
-    me = run.instance
-    begun = [future for future in under_way if not future.cancel()]
-    with suppress(EtlManageError):
-        me.write(
-            lambda db: instances.request_stop(
-                db, [one.id for one in instances.descendants(db, me.id)]
-            )
-        )
-    wait(begun, timeout=STOP_GRACE)
+    def _give_back(self, connection: Connection) -> None:
+        for id in self._claimed:
+            now = ledger.get(connection, id, lock=True)
+            if now and now.status is IncrementStatus.RUNNING and now.instance_id == self._me.id:
+                moves.release(connection, now)

@@ -9,15 +9,19 @@ from sqlalchemy import Connection, delete, insert, select
 from etlmanage.store.tables import partition, skipped_item
 
 
-def partitions(connection: Connection, scope_id: int, name: str, keys: Sequence[str]) -> list[str]:
-    """The encoded keys stored for this run; `keys` if it is the first to ask."""
+def partitions(connection: Connection, scope_id: int, name: str) -> list[str]:
+    """The encoded keys that are stored for this run, in order."""
     p = partition.c
     stored = select(p.item_json).where(p.scope_id == scope_id, p.name == name).order_by(p.place)
-    found = list(connection.scalars(stored))
-    if keys and not found:
+    return list(connection.scalars(stored))
+
+
+def keep_partitions(connection: Connection, scope_id: int, name: str, keys: Sequence[str]) -> None:
+    p = partition.c
+    connection.execute(delete(partition).where(p.scope_id == scope_id, p.name == name))
+    if keys:
         rows = [{"place": place, "item_json": key} for place, key in enumerate(keys)]
         connection.execute(insert(partition).values(scope_id=scope_id, name=name), rows)
-    return found or list(keys)
 
 
 def keep_skipped(
