@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from etlmanage import values, windows
-from etlmanage.control.base import find_instance, find_job, find_jobs, find_source
+from etlmanage.control.base import find_instance, find_job, find_jobs, find_source, nearest
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.records import (
     Bound,
@@ -43,8 +43,12 @@ class Selector:
 
     def __post_init__(self) -> None:
         given = self.increment
-        ids = () if given is None else (given,) if isinstance(given, int) else tuple(given)
+        many = isinstance(given, Iterable) and not isinstance(given, (str, bytes))
+        listed: Any = given if many else () if given is None else (given,)
+        ids = tuple(values.positive(id, "An increment's id") for id in listed)
         object.__setattr__(self, "increment", ids)
+        if self.instance is not None:
+            object.__setattr__(self, "instance", values.positive(self.instance, "An instance's id"))
         ranged = self.start is not None or self.end is not None
         if (self.instance is not None) + bool(ids) + ranged != 1:
             raise UsageError(
@@ -80,7 +84,7 @@ class Selector:
         items = {job.work_item for job in find_jobs(connection, self.job, self.work_item)}
         mine = {job.id for job in jobs.with_steps(connection, self.job) if job.work_item in items}
         if self.instance is None:
-            ids = [id for id in self.ids if abs(id) <= values.MAX_INTEGER]
+            ids = [id for id in self.ids if id <= values.MAX_INTEGER]
             found = {record.id: record for record in ledger.by_ids(connection, ids)}
             for id in self.ids:
                 if id not in found or found[id].job_id not in mine:
@@ -99,7 +103,14 @@ class Selector:
                 one.id for one in instances.descendants(connection, run.id) if one.job_id in mine
             ]
             records = ledger.worked_on_by(connection, [run.id, *steps])
-        return sorted((one for one in records if self.source in (None, one.source)), key=ledger.age)
+        narrowed = [one for one in records if self.source in (None, one.source)]
+        if records and not narrowed:
+            names = sorted({one.source for one in records if one.source})
+            raise NotFound(
+                f"None of these increments is of a source {self.source!r}."
+                + (nearest(str(self.source), names) or " Leave out --source.")
+            )
+        return sorted(narrowed, key=ledger.age)
 
 
 def bound_of(source: SourceRecord, value: Any, what: str) -> Bound:

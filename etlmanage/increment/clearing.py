@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from sqlalchemy import TableClause
+from sqlalchemy import Connection, TableClause
+from sqlalchemy.exc import IntegrityError
 
+from etlmanage.db import Database
 from etlmanage.errors import CannotClear, ReplayRefused
 from etlmanage.records import Action, IncrementRecord
 from etlmanage.target import tables
@@ -25,7 +27,33 @@ def delete_rows(
     """Without `required`, a table that is not there yet has no rows to delete."""
     with load.own() as connection:
         found = tables.resolve(connection, names, spare=spare, required=required)
-        return Deleted(found, tables.delete_rows(connection, found, id))
+        rows = tables.count_rows(connection, found, id)  # a cascade would hide from rowcount
+        if rows:
+            _delete_alone(connection, found, id)
+        return Deleted(found, rows)
+
+
+def _delete_alone(connection: Connection, found: list[TableClause], id: int) -> None:
+    """Raises ReplayRefused if a foreign key forbids it, or takes other increments' rows along."""
+    tied = [
+        (child, other, tables.count_rows(connection, [child], other))
+        for child, other in tables.at_risk(connection, found, id)
+    ]
+    undone = f"Increment {id} was not cleared"
+    try:
+        tables.delete_rows(connection, found, id)
+    except IntegrityError as error:
+        raise ReplayRefused(
+            f"{undone}: other rows refer to its rows ({Database.reason(error)}). List their table "
+            "in tables=, retract them first, or drop the foreign key."
+        ) from None
+    for child, other, rows in tied:
+        if tables.count_rows(connection, [child], other) < rows:
+            raise ReplayRefused(
+                f"{undone}: ON DELETE CASCADE would also delete rows of increment {other} from "
+                f"{child.name}. Retract that increment first and replay it afterwards, or drop the "
+                "foreign key."
+            )
 
 
 def guard_replay(load: Load, record: IncrementRecord, deleted: Deleted, counted: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 
 from sqlalchemy import Connection
@@ -13,21 +13,20 @@ from etlmanage.store import ledger, moves, requests
 FOLLOWS = "Follows the replay of an earlier increment, because the job upserts."
 
 
-def later_than(connection: Connection, records: Sequence[IncrementRecord]) -> list[IncrementRecord]:
-    """The other done or running increments of the same sources, from the oldest of `records` on.
-
-    A job that upserts replays these too, or the old values would win.
-    """
+def after(connection: Connection, records: Sequence[IncrementRecord]) -> list[IncrementRecord]:
+    """The other increments of the same sources, from the oldest of `records` on."""
     chosen = {record.id for record in records}
     oldest = {
         (one.job_id, one.source_id): one for one in sorted(records, key=ledger.age, reverse=True)
     }
     later = (one for record in oldest.values() for one in ledger.after(connection, record))
-    return [
-        one
-        for one in later
-        if one.id not in chosen and one.status in (IncrementStatus.DONE, IncrementStatus.RUNNING)
-    ]
+    return [one for one in later if one.id not in chosen]
+
+
+def later_than(connection: Connection, records: Sequence[IncrementRecord]) -> list[IncrementRecord]:
+    """What a job that upserts replays after `records`, or the old values would win."""
+    loaded = (IncrementStatus.DONE, IncrementStatus.RUNNING)
+    return [one for one in after(connection, records) if one.status in loaded]
 
 
 def queue(
@@ -39,7 +38,7 @@ def queue(
     *,
     allow_shrink: bool = False,
     keep_rows: bool = False,
-    upstream_seen: Mapping[int, int | None] | None = None,
+    upstream_seen: int | None = None,
 ) -> list[IncrementRecord]:
     """Returns those that were queued: not any that an attempt has claimed since it was read."""
     queued = [
@@ -52,7 +51,7 @@ def queue(
             reason,
             allow_shrink=allow_shrink,
             keep_rows=keep_rows,
-            upstream_seen=(upstream_seen or {}).get(record.id),
+            upstream_seen=upstream_seen,
         )
     ]
     note(connection, queued, action.value, by, reason)

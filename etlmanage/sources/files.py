@@ -15,11 +15,13 @@ from urllib.parse import unquote
 from sqlalchemy import Connection
 
 from etlmanage import values
-from etlmanage.errors import SourceError, UsageError
+from etlmanage.errors import ReplayRefused, SourceError, UsageError
+from etlmanage.increment import replays
 from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece, SourceKind
+from etlmanage.instance.ending import describe
+from etlmanage.records import Action, IncrementRecord, IncrementStatus, Move, Piece, SourceKind
 from etlmanage.sources.base import Due, Source
 from etlmanage.sources.filesystems import FileSystem, Listed, content_hash, file_system
 from etlmanage.sources.items import key_of, keyed
@@ -52,10 +54,12 @@ class File(Increment):
             options.setdefault("encoding", "utf-8-sig")
         return self._system.open(self._location, mode, **options)
 
-    def _verify(self) -> None:
+    def _verify(self, *, final: bool) -> None:
         found = self._system.look("", self._location)
         if found is None or (found.stamp and found.stamp == self._stamp):
             return  # gone: the script has archived it
+        if not final and found.stamp is None and found.size == self._record.piece.file_size:
+            return  # else a file without an ETag would be fetched again for each checkpoint
         if content_hash(self._system, self._location) != self._record.piece.content_hash:
             raise SourceError(
                 f"{self.path} changed while it was read, so it is left for a later run. Have its "
@@ -71,6 +75,12 @@ def _location(piece: Piece) -> str:
 def _stored(location: str) -> str:
     """Bytes of a name that are not UTF-8, and the percent sign itself, as %XX."""
     return re.sub("[%\udc80-\udcff]", lambda found: f"%{ord(found[0]) & 0xFF:02X}", location)
+
+
+def _left_nothing(record: IncrementRecord) -> bool:
+    """Whether the file was given up with none of its rows in the target, so a mended one is new."""
+    skipped = record.status is IncrementStatus.SKIPPED
+    return skipped and (record.retracted or not record.progress.is_checkpoint)
 
 
 @dataclass
@@ -127,36 +137,52 @@ class Files(Source[File]):
         survey = self._surveyed(run)
         replaced, survey.replaced = survey.replaced, []  # each is queued once
         return [
-            Due(record=one, reason="The file was replaced.", allow_shrink=True) for one in replaced
+            Due(record=one, reason="The file was replaced.", allow_shrink=True)
+            for one in replaced
+            if not (one.is_open and one.action is Action.REPLAY)
+            or not (one.allow_shrink or one.keep_rows)
         ]
 
     def current(self, run: Run, record: IncrementRecord) -> Piece | None:
+        name, version = key_of(record.piece), record.piece.key_version
         listed = self._surveyed(run).listed.get(record.id)
-        file = self._system.look(
-            key_of(record.piece), listed.location if listed else _location(record.piece)
-        )
-        command = (
-            f"etlmanage skip {run.instance.job.arguments} --increment {record.id} --reason ..."
-        )
+        file = self._system.look(name, listed.location if listed else _location(record.piece))
         if file is None:
+            self._refuse(run, record, "the file is gone")
+        elif piece := self._hashed(replace(file, name=name), version):
+            if piece.same_content(record.piece) or self._may_differ(run, record):
+                return piece
+            self._refuse(run, record, "the file has other content now")
+        return None
+
+    def _may_differ(self, run: Run, record: IncrementRecord) -> bool:
+        key_hash = str(record.piece.key_hash)
+        last = run.instance.read(lambda db: ledger.newest_version(db, self.record.id, key_hash))
+        if last and last.id != record.id:  # the present content is that later increment's
+            return False
+        return record.is_loading or self._on_change == "replace"
+
+    def _refuse(self, run: Run, record: IncrementRecord, why: str) -> None:
+        """A replay is dropped and fails the run at its end. A first load stops it here."""
+        me = run.instance
+        facts = f"Increment {record.id} cannot load {record.item_key}: {why}"
+        if record.is_loading or me.read(lambda db: ledger.may_be_cleaned_up(db, record)):
             raise SourceError(
-                f"{record.item_key} is due to be loaded as increment {record.id}, and the file is "
-                f"gone. Put it back, or run: {command}"
+                f"{facts}. Put it back, or run: etlmanage skip {me.job.arguments} --increment "
+                f"{record.id} --reason ..."
             )
-        piece = self._hashed(file, record.piece.key_version)
-        if piece is None:
-            return None
-        if (
-            record.action is Action.REPLAY
-            and not piece.same_content(record.piece)
-            and self._on_change != "replace"
-        ):
-            raise SourceError(
-                f"{record.item_key} no longer has the content that increment {record.id} loaded, "
-                "so "
-                f'it cannot be replayed. Put that back, pass on_change="replace", or run: {command}'
-            )
-        return replace(piece, **keyed(key_of(record.piece), key_of(record.piece)))
+        error = ReplayRefused(
+            f"{facts}, so its replay was dropped and its rows stay. Put the file back as it was, "
+            "and queue the replay again."
+        )
+
+        def drop(connection: Connection) -> None:
+            me.hold(connection)
+            if moves.put_back(connection, Move.CANCEL, record):
+                replays.note(connection, [record], "cancel", f"instance {me.id}", str(error))
+
+        me.write(drop)
+        run.failed(record.label, error)
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         return {"key": key_of(piece), "path": self._system.path(_location(piece))}
@@ -210,10 +236,7 @@ class Files(Source[File]):
         if piece.same_content(record.piece):
             if piece.file_stamp:
                 survey.touched[record.id] = piece
-        elif self._on_change == "new" or (
-            record.status is IncrementStatus.SKIPPED and not record.progress.is_checkpoint
-        ):
-            # Nothing of a skipped file is in the target, so a mended one is simply new.
+        elif self._on_change == "new" or _left_nothing(record):
             survey.new.append(
                 (replace(file, name=key_of(record.piece)), record.piece.key_version + 1)
             )
@@ -222,9 +245,8 @@ class Files(Source[File]):
         else:
             raise SourceError(
                 f"{file.name} has other content than when increment {record.id} loaded it. Say "
-                "what "
-                'that means: on_change="new" loads the whole file as well, and on_change="replace" '
-                "loads it in place of the old rows."
+                'what that means: on_change="new" loads the whole file as well, and '
+                'on_change="replace" loads it in place of the old rows.'
             )
 
     def _has_settled(self, file: Listed) -> bool:
@@ -251,4 +273,9 @@ class Files(Source[File]):
                 )
         except FileNotFoundError:
             pass
+        except OSError as error:
+            raise SourceError(
+                f"{file.name} cannot be read: {describe(error)}. Let this user read it, or move it "
+                "out of the pattern's way."
+            ) from error
         return None

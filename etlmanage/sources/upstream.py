@@ -10,14 +10,14 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection
 
 from etlmanage import values
-from etlmanage.errors import UsageError
+from etlmanage.errors import SourceError, UsageError
 from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, JobRecord, Piece, SourceKind
+from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece, SourceKind
 from etlmanage.sources.base import Due, Source
 from etlmanage.sources.columns import ColumnSpec, named_column
-from etlmanage.store import jobs, ledger, upstream
+from etlmanage.store import jobs, ledger, sources, upstream
 
 log = logging.getLogger("etlmanage")
 
@@ -56,37 +56,44 @@ class Upstream(Source[Consumption]):
         self, job_name: str, source: str | None, work_item: str | None, start: int | None
     ) -> None:
         self._job = values.checked_name(job_name, "The upstream job's name")
-        narrowed = [f"[{work_item}]"] * (work_item is not None) + [f"({source})"] * (
-            source is not None
-        )
-        super().__init__(" ".join([job_name, *narrowed]))
+        item = "" if work_item is None else f" [{work_item}]"
+        named = "" if source is None else f" ({values.checked_name(source, 'source=')})"
+        super().__init__(job_name + item + named)
         if start is not None and (isinstance(start, bool) or not isinstance(start, int)):
             raise UsageError(
                 f"start= of upstream() is the first increment id to take, not {start!r}."
             )
-        self._source, self._work_item, self._start = source, work_item, start or 0
+        self._source, self._work_item, self._start = source, work_item, start
 
     def open(self, run: Run) -> None:
-        if self._job == run.instance.job.name and self._source is None and self._work_item is None:
+        me = run.instance.job
+        if (
+            self._job == me.name
+            and self._source is None
+            and self._work_item in (None, me.work_item)
+        ):
             raise UsageError(
                 f"{self._job} would consume its own increments for ever. Pass source=."
             )
         super().open(run)
-        if self.record.start is None:
-            self.change(run, start=self._start)
-        if not run.instance.read(self._producers):
-            log.warning("The upstream job %s has never run, so it offers nothing.", self.name)
+        if self.record.start is None and self._start is None:
+            self._refuse_overlap(run)
+        if self.record.start is None or self.record.upstream_job is None:
+            self.change(
+                run,
+                start=(self._start or 0) if self.record.start is None else None,
+                upstream_job=self._job,
+                upstream_work_item=self._work_item,
+                upstream_source=self._source,
+            )
+        if not run.instance.read(self._has_run):
+            log.warning("%s has never run, so it offers nothing. Check the names.", self.name)
 
     def begin_pass(self, run: Run) -> None:
         """Move `scan_from` up, so that a run looks only at recent work."""
         me = run.instance
-
-        def live_from(connection: Connection) -> int:
-            return upstream.lowest_live_epoch(connection, self._producers(connection), me.id)
-
-        lowest = min([me.write(live_from), *(offer.epoch for offer in self._offers(run))])
-        if lowest > self.record.scan_from:
-            self.change(run, scan_from=lowest)
+        lowest = me.write(lambda db: upstream.move_scan(db, self._scope(db), me.id))
+        self.record = replace(self.record, scan_from=lowest)
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         for offer in self._offers(run):
@@ -101,26 +108,14 @@ class Upstream(Source[Consumption]):
 
     def due(self, run: Run) -> list[Due]:
         behind = {offer.taken_as: offer for offer in self._offers(run) if offer.taken_as}
-        if not behind:
-            return []
-        found = []
-        for record in run.instance.read(lambda db: list(ledger.by_ids(db, behind))):
-            offer = behind[record.id]
-            action = Action.RETRACT if offer.retracted else Action.REPLAY
-            loading = record.is_loading and not offer.retracted
-            if record.status is not IncrementStatus.RUNNING and not loading:
-                what = "retracted" if offer.retracted else "replayed"
-                found.append(
-                    Due(
-                        record=record,
-                        action=action,
-                        reason=f"Upstream increment {offer.id} was {what}.",
-                        allow_shrink=offer.shrink_generation > (offer.seen or 0)
-                        or (record.is_open and record.allow_shrink),
-                        upstream_seen=offer.generation,
-                    )
-                )
-        return found
+
+        def read(connection: Connection) -> list[Due]:
+            found = [_due(one, behind[one.id]) for one in ledger.by_ids(connection, behind)]
+            waiting = ledger.claimable(connection, run.instance.job.family_id, self.record.id)
+            rest = [one for one in waiting if one.id not in behind]
+            return [*filter(None, found), *_left_without_input(connection, rest)]
+
+        return run.instance.read(read)
 
     def current(self, run: Run, record: IncrementRecord) -> Piece | None:
         id = record.piece.upstream_id or 0
@@ -137,20 +132,61 @@ class Upstream(Source[Consumption]):
     def increment(self, run: Run, claim: Claim) -> Consumption:
         return Consumption(run, claim)
 
-    def _producers(self, connection: Connection) -> list[JobRecord]:
-        found = jobs.with_steps(connection, self._job)
-        # A step that consumes its own job must not be offered what it has loaded itself.
-        others = [one for one in found if one.id != self.record.job_id or self._source]
-        return [one for one in others if self._work_item in (None, one.work_item)]
+    def _scope(self, connection: Connection) -> upstream.Scope:
+        ids = [
+            one.id
+            for one in jobs.with_steps(connection, self._job)
+            if self._work_item in (None, one.work_item)
+            # A step that consumes its own job must not be offered what it has loaded itself.
+            and (one.id != self.record.job_id or self._source)
+        ]
+        return upstream.Scope(self.record, ids, self._source)
 
-    def _offers(self, run: Run) -> list[upstream.Offer]:
-        def read(connection: Connection) -> list[upstream.Offer]:
-            return upstream.offers(
-                connection,
-                self.record,
-                [one.id for one in self._producers(connection)],
-                self._source,
-                {id: record.generation for id, record in _uncommitted(run).items()},
+    def _has_run(self, connection: Connection) -> bool:
+        ids = self._scope(connection).job_ids
+        if self._source is None:
+            return bool(ids)
+        named = (sources.c.job_id.in_(ids), sources.c.name == self._source)
+        return bool(sources.where(connection, *named))
+
+    def _refuse_overlap(self, run: Run) -> None:
+        """Other arguments make another ledger, which would begin with the whole history again."""
+        last = run.instance.read(lambda db: upstream.last_taken_elsewhere(db, self._scope(db)))
+        if last is not None:
+            raise SourceError(
+                f"{run.instance.job.label} has already taken increments of {self.name}, up to "
+                f"{last}, through upstream() with other arguments, and would now take them again. "
+                f"Undo the change, or say where to begin: start={last + 1} to go on after them, "
+                "start=0 for all."
             )
 
-        return run.instance.read(read)
+    def _offers(self, run: Run) -> list[upstream.Offer]:
+        finished = {id: record.generation for id, record in _uncommitted(run).items()}
+        return run.instance.read(lambda db: upstream.offers(db, self._scope(db), finished))
+
+
+def _due(record: IncrementRecord, offer: upstream.Offer) -> Due | None:
+    if record.status is IncrementStatus.RUNNING or (record.is_loading and not offer.retracted):
+        return None
+    what = "retracted" if offer.retracted else "replayed"
+    return Due(
+        record=record,
+        action=Action.RETRACT if offer.retracted else Action.REPLAY,
+        reason=f"Upstream increment {offer.id} was {what}.",
+        allow_shrink=offer.shrink_generation > (offer.seen or 0)
+        or (record.is_open and record.allow_shrink),
+        upstream_seen=offer.generation,
+    )
+
+
+def _left_without_input(connection: Connection, waiting: list[IncrementRecord]) -> Iterator[Due]:
+    """An operator or a reconcile may have reopened what follows from a retracted increment."""
+    mine = {one.piece.upstream_id or 0: one for one in waiting if one.action is not Action.RETRACT}
+    for theirs in ledger.by_ids(connection, mine):
+        if theirs.status is IncrementStatus.SKIPPED and theirs.retracted:
+            yield Due(
+                record=mine[theirs.id],
+                action=Action.RETRACT,
+                reason=f"Upstream increment {theirs.id} was retracted.",
+                allow_shrink=True,
+            )

@@ -11,6 +11,7 @@ from etlmanage.db.types import now
 from etlmanage.records import (
     DEAD_CODE,
     Action,
+    IncrementRecord,
     InstanceStatus,
     JobRecord,
     Piece,
@@ -18,12 +19,13 @@ from etlmanage.records import (
     Receipt,
     SourceKind,
 )
-from etlmanage.store import instances, moves
+from etlmanage.store import instances, ledger, moves
 from etlmanage.store.ids import next_id
 from etlmanage.store.rows import progress_values
-from etlmanage.store.tables import increment, instance, source
+from etlmanage.store.tables import increment, instance, job, request, source
 
 c = increment.c
+RESTORED = "The target was restored to before this."
 _LOST = "Found unfinished by reconcile."
 
 
@@ -55,8 +57,23 @@ def raise_epoch(connection: Connection, id: int, epoch: int) -> None:
     _set(connection, id, epoch=epoch)
 
 
+def once_in_target(connection: Connection, family_id: int) -> list[IncrementRecord]:
+    """The increments of which the ledger believes that a finish is in the target."""
+    believed = c.receipted_at.is_not(None) | (c.reason == RESTORED)
+    return ledger.where(connection, c.family_id == family_id, believed)
+
+
 def doubt(connection: Connection, id: int) -> None:
+    """Make the next run look at the receipt."""
+    _set(connection, id, in_doubt=True)
+
+
+def unreceipt(connection: Connection, id: int) -> None:
     _set(connection, id, in_doubt=True, receipted_at=None, open_since=now())
+
+
+def disown(connection: Connection, id: int) -> None:
+    _set(connection, id, prior_status=moves.SKIPPED)
 
 
 def reopen(connection: Connection, id: int, progress: Progress) -> None:
@@ -67,36 +84,33 @@ def reopen(connection: Connection, id: int, progress: Progress) -> None:
         status=moves.QUEUED,
         action=Action.LOAD.value,
         prior_status=None,
-        reason="The target was restored to before this.",
+        reason=RESTORED,
         **progress_values(progress),
     )
 
 
-def renumber(connection: Connection, id: int) -> None:
+def renumber(connection: Connection, id: int, family_id: int) -> None:
+    """Give a fresh id to an increment whose old one is in no output."""
     new = next_id(connection)
+    family = select(job.c.id).where((job.c.id == family_id) | (job.c.owner_id == family_id))
     _set(connection, id, id=new, reason=f"It was increment {id} before a reconcile.")
-    connection.execute(update(increment).where(c.id == new, c.scope_id == id).values(scope_id=new))
-    connection.execute(
-        update(increment)
-        .where(c.upstream_id == id, c.receipted_at.is_(None), ~c.in_doubt)
-        .values(upstream_id=new)
-    )
+    untargeted = c.receipted_at.is_(None) & ~c.in_doubt
+    for column, whose in (
+        (c.scope_id, c.family_id == family_id),
+        (c.upstream_id, untargeted),
+        (instance.c.origin_id, instance.c.job_id.in_(family)),
+        (request.c.increment_id, request.c.job_id.in_(family)),
+    ):
+        connection.execute(update(column.table).where(column == id, whose).values({column: new}))
 
 
 def reopen_run(
-    connection: Connection,
-    job_id: int,
-    origin_id: int,
-    params_hash: str | None,
-    *,
-    unless_known: bool,
+    connection: Connection, job_id: int, origin_id: int, params_hash: str | None
 ) -> None:
-    """See that an unresolved run stands for this work. With `unless_known`, any run will do."""
+    """See that an unresolved run stands for this work."""
     i = instance.c
-    mine = select(i.id).where(
-        i.job_id == job_id, i.origin_id == origin_id, i.params_hash == params_hash
-    )
-    if connection.scalar((mine if unless_known else mine.where(instances.OPEN)).limit(1)):
+    mine = (i.job_id == job_id, i.origin_id == origin_id, i.params_hash == params_hash)
+    if connection.scalar(select(i.id).where(*mine, instances.OPEN).limit(1)):
         return
     id, guid = next_id(connection), str(uuid4())
     run = insert(instance).values(started_at=now(), ended_at=now(), open_since=now())
@@ -115,14 +129,13 @@ def reopen_run(
     connection.execute(run, row)
 
 
-def close_foreign_runs(connection: Connection, family_id: int) -> None:
-    """A run of another job must not resume under an id that is now one of this job's increments."""
+def close_runs(connection: Connection, family_id: int) -> None:
+    """Nothing may resume a run that the target shows as finished, or whose id is this job's."""
     i = instance.c
-    taken = select(c.id).where(c.id == i.origin_id, c.family_id == family_id).exists()
-    foreign = update(instance).where(
-        instances.OPEN, ~instances.RUNNING, i.job_id != family_id, taken
-    )
-    connection.execute(foreign.values(open_since=None))
+    over = (i.job_id != family_id) | c.open_since.is_(None)
+    origin = select(c.id).where(c.id == i.origin_id, c.family_id == family_id, over).exists()
+    closed = update(instance).where(instances.OPEN, ~instances.RUNNING, origin)
+    connection.execute(closed.values(open_since=None))
 
 
 def rescan_upstreams(connection: Connection) -> None:

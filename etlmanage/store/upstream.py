@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, case, func, select
+from sqlalchemy import ColumnElement, Connection, Select, case, func, select
 
-from etlmanage.records import IncrementStatus, JobRecord, SourceRecord
-from etlmanage.store import instances, jobs
+from etlmanage.records import IncrementStatus, SourceRecord
+from etlmanage.store import instances, jobs, sources
 from etlmanage.store.ledger import OPEN, c
 from etlmanage.store.tables import increment, source
+
+_mine = increment.alias("mine")
+_DONE = c.status == IncrementStatus.DONE.value
+_GONE = (c.status == IncrementStatus.SKIPPED.value) & c.retracted
 
 
 class Offer(NamedTuple):
     id: int
-    epoch: int
     generation: int
     shrink_generation: int
     retracted: bool
@@ -23,53 +26,81 @@ class Offer(NamedTuple):
     seen: int | None
 
 
-def offers(
-    connection: Connection,
-    consumer: SourceRecord,
-    job_ids: list[int],
-    source_name: str | None,
-    uncommitted: Mapping[int, int],
-) -> list[Offer]:
+class Scope(NamedTuple):
+    """What a consumer's source takes from."""
+
+    consumer: SourceRecord
+    job_ids: list[int]
+    source_name: str | None
+
+    def select(self, *columns: ColumnElement[Any]) -> Select[Any]:
+        """From the recent upstream increments, each beside the consumer's own that took it."""
+        taken = (_mine.c.upstream_id == c.id) & (_mine.c.source_id == self.consumer.id)
+        found = select(*columns).outerjoin_from(increment, _mine, taken)
+        return self.narrow(found).where(c.epoch >= self.consumer.scan_from)
+
+    def narrow(self, query: Select[Any]) -> Select[Any]:
+        if self.source_name is not None:
+            named = (source.c.id == c.source_id) & (source.c.name == self.source_name)
+            query = query.join(source, named)
+        return query.where(c.job_id.in_(self.job_ids))
+
+    def untaken(
+        self, done: ColumnElement[bool], generation: ColumnElement[int]
+    ) -> ColumnElement[bool]:
+        new = done & _mine.c.id.is_(None) & (c.id >= self.consumer.start)
+        return new | ((done | _GONE) & (generation > _mine.c.upstream_seen))
+
+
+def offers(connection: Connection, scope: Scope, uncommitted: Mapping[int, int]) -> list[Offer]:
     """Finished increments that the consumer has not taken in their present generation.
 
     `uncommitted` has, by id, the generations that the consumer's own transaction has finished.
     """
-    mine = increment.alias("mine")
-    done: ColumnElement[bool] = c.status == IncrementStatus.DONE.value
-    gone = (c.status == IncrementStatus.SKIPPED.value) & c.retracted
+    done: ColumnElement[bool] = _DONE
     generation: ColumnElement[int] = c.generation
     if uncommitted:
         done = done | c.id.in_(uncommitted)
         generation = case(dict(uncommitted), value=c.id, else_=c.generation)
-    new = done & mine.c.id.is_(None) & (c.id >= consumer.start)
-    behind = (done | gone) & (generation > mine.c.upstream_seen)
-    taken = (mine.c.upstream_id == c.id) & (mine.c.source_id == consumer.id)
-    found = (
-        select(
-            c.id, c.epoch, generation, c.shrink_generation, gone, mine.c.id, mine.c.upstream_seen
-        )
-        .outerjoin_from(increment, mine, taken)
-        .where(c.job_id.in_(job_ids), c.epoch >= consumer.scan_from, new | behind)
-    )
-    if source_name is not None:
-        found = found.join(source, source.c.id == c.source_id).where(source.c.name == source_name)
-    return sorted(Offer(*row) for row in connection.execute(found))
+    found = scope.select(
+        c.id, generation, c.shrink_generation, _GONE, _mine.c.id, _mine.c.upstream_seen
+    ).where(scope.untaken(done, generation))
+    return sorted(map(Offer._make, connection.execute(found)))
 
 
-def lowest_live_epoch(connection: Connection, producers: list[JobRecord], ceiling: int) -> int:
-    """No increment of these jobs will finish with a lower epoch than this.
+def move_scan(connection: Connection, scope: Scope, ceiling: int) -> int:
+    """Raise `scan_from` to the lowest epoch with which an increment may yet be offered.
 
-    `ceiling` is an id drawn before `producers` was read. An increment yet to finish is open now,
-    or gets the id of an instance running now, or draws a new one.
+    `ceiling` is an id drawn before the scope was read. An increment yet to finish is open now, or
+    gets the id of an instance running now, or draws a new one. The producers' rows stay locked,
+    so that a reconcile cannot slip older work in meanwhile.
     """
-    ids = [one.id for one in producers]
-    jobs.await_starts(connection, ids)
+    jobs.await_starts(connection, scope.job_ids)
     i = instances.c
-    running = select(func.min(i.id + 0)).where(i.job_id.in_(ids), instances.OPEN, instances.RUNNING)
-    families = {one.family_id for one in producers}
-    unfinished = select(func.min(c.epoch + 0)).where(c.family_id.in_(families), OPEN)
     # "+ 0" keeps the planner from walking the whole history in search of the first match.
-    return min(filter(None, (connection.scalar(running), connection.scalar(unfinished), ceiling)))
+    running = select(func.min(i.id + 0)).where(
+        i.job_id.in_(scope.job_ids), instances.OPEN, instances.RUNNING
+    )
+    live = connection.scalar(running)
+    # Only then, and in one statement: between two, a queued and cancelled replay could hide.
+    scope = scope._replace(consumer=sources.get(connection, scope.consumer.id, lock=True))
+    left = scope.select(func.min(c.epoch + 0)).where(OPEN | scope.untaken(_DONE, c.generation))
+    lowest: int = min(filter(None, (live, connection.scalar(left), ceiling)))
+    if not scope.job_ids or lowest <= scope.consumer.scan_from:
+        return scope.consumer.scan_from
+    sources.change(connection, scope.consumer.id, scan_from=lowest)
+    return lowest
+
+
+def last_taken_elsewhere(connection: Connection, scope: Scope) -> int | None:
+    """The newest increment in scope that the consumer's job has taken through another source."""
+    consumer = scope.consumer
+    taken = (_mine.c.upstream_id == c.id) & (_mine.c.job_id == consumer.job_id)
+    found = select(func.max(c.id)).join_from(increment, _mine, taken)
+    newest: int | None = connection.scalar(
+        scope.narrow(found).where(_mine.c.source_id != consumer.id)
+    )
+    return newest
 
 
 def consumers_of(connection: Connection, ids: list[int]) -> list[int]:

@@ -1,0 +1,208 @@
+"""Rewriting the ledger of one job and work item, with its steps, from their receipts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from itertools import islice, pairwise
+from typing import Any
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import IntegrityError
+
+from etlmanage import windows
+from etlmanage.control.backfill import cut
+from etlmanage.errors import LedgerMismatch
+from etlmanage.increment.claims import settle
+from etlmanage.records import (
+    Action,
+    Clearing,
+    IncrementRecord,
+    IncrementStatus,
+    JobRecord,
+    Piece,
+    Receipt,
+    SourceKind,
+    SourceRecord,
+)
+from etlmanage.store import ids, jobs, ledger, moves, rebuild, sources
+from etlmanage.target.receipts import Found, Label
+
+_MAX_GAP = 10_000
+"""A gap of more windows than this was one wide window, over an empty stretch of ids."""
+
+Owner = tuple[JobRecord, SourceRecord | None]
+
+
+class Rebuilding:
+    def __init__(
+        self, connection: Connection, job: JobRecord, target: str, changes: Counter[str]
+    ) -> None:
+        self._db = connection
+        self._job = job
+        self._target = target
+        self._changes = changes
+        self._owners: dict[tuple[str, str | None], Owner] = {}
+        self._added: set[int] = set()
+
+    def follow(self, found: list[Found]) -> None:
+        for _, label in reversed(found):  # a source's settings are those of its newest receipt
+            self._owner(label)
+        self._part_from_lost_producers(found)
+        in_target = {receipt.increment_id for receipt, _ in found}
+        known = {one.id: one for one in ledger.by_ids(self._db, in_target)}
+        # In the order of their commits: a run checks the target for the one recorded last.
+        for receipt, label in sorted(found, key=lambda one: one[0].finished_epoch):
+            self._take(receipt, self._owner(label), known.get(receipt.increment_id))
+        for record in rebuild.once_in_target(self._db, self._job.id):
+            if record.id not in in_target:
+                self._align(record, Receipt(increment_id=record.id, epoch=0, piece=record.piece))
+        for job, source in self._owners.values():
+            if source and source.kind in (SourceKind.TIME, SourceKind.OFFSET):
+                self._close_gaps(job, sources.get(self._db, source.id))
+        self._reopen_runs()
+        rebuild.close_runs(self._db, self._job.id)
+
+    def _owner(self, label: Label) -> Owner:
+        key = (label.job, label.source.name if label.source else None)
+        if key not in self._owners:
+            owner_id = None if label.job == self._job.name else self._job.id
+            job = jobs.create(self._db, label.job, label.work_item, owner_id)
+            if job.target is None:
+                jobs.change(self._db, job.id, target=self._target)
+            source = None
+            if said := label.source:
+                settings = {one: getattr(said, one) for one in ("tracked_by", "timezone", "size")}
+                source = sources.create(self._db, job.id, said.name, said.kind, **settings)
+                if source.kind is not said.kind:
+                    raise self._diverged(f"different kinds of source under the name {said.name!r}")
+                if said.start is not None:
+                    sources.change(self._db, source.id, start=said.start)
+            self._owners[key] = job, source
+        return self._owners[key]
+
+    def _part_from_lost_producers(self, found: list[Found]) -> None:
+        """A job without a target may have drawn anew an id that a receipt says it has consumed."""
+        guid = ids.control_guid(self._db)
+        taken = {one.piece.upstream_id for one, label in found if label.control_guid != guid}
+        for record in list(ledger.by_ids(self._db, filter(None, taken))):
+            if self._can_renumber(record):
+                self._renumber(record)
+
+    def _take(self, receipt: Receipt, owner: Owner, record: IncrementRecord | None) -> None:
+        job, source = owner
+        if record and _is_same(record, receipt, owner):
+            self._align(record, receipt)
+            return
+        if record:
+            self._make_room(record)
+        try:
+            rebuild.add(self._db, job, source.id if source else None, receipt)
+        except IntegrityError:
+            what = receipt.piece.item_key or "a cursor's read"
+            raise self._diverged(f"{what} under different ids") from None
+        self._added.add(receipt.increment_id)
+        self._changes["added"] += 1
+
+    def _make_room(self, record: IncrementRecord) -> None:
+        if record.job_id in {job.id for job, _ in self._owners.values()}:
+            raise self._diverged(f"different work under the id {record.id}")
+        if not self._can_renumber(record):
+            raise LedgerMismatch(
+                f"The target's increment {record.id} belongs to {self._job.label}, but "
+                f"{record.job} has since drawn that id for output of its own. Nothing was changed. "
+                f"If {record.job} is running, try again when it has ended. Otherwise the two "
+                f"cannot share a control database: reconcile {self._job.name} into an empty one."
+            )
+        self._renumber(record)
+
+    def _can_renumber(self, record: IncrementRecord) -> bool:
+        holder = jobs.get(self._db, record.job_id)
+        has_output = holder.target or holder.clearing is Clearing.CLEANUP
+        return not has_output and record.status is not IncrementStatus.RUNNING
+
+    def _renumber(self, record: IncrementRecord) -> None:
+        rebuild.renumber(self._db, record.id, jobs.get(self._db, record.job_id).family_id)
+        self._changes["renumbered"] += 1
+
+    def _align(self, record: IncrementRecord, receipt: Receipt) -> None:
+        if receipt.epoch > record.epoch:
+            rebuild.raise_epoch(self._db, record.id, receipt.epoch)
+            record = replace(record, epoch=receipt.epoch)
+        if receipt.is_ahead_of(record):
+            settle(self._db, record.id, replace(receipt, instance_id=None))
+            self._changes["finished"] += 1
+        elif receipt.generation < record.generation and not record.is_loading:
+            self._redo(record, receipt)
+        elif record.is_open:
+            rebuild.doubt(self._db, record.id)
+
+    def _redo(self, record: IncrementRecord, receipt: Receipt) -> None:
+        """The target has lost the increment's last finish."""
+        db = self._db
+        rebuild.unreceipt(db, record.id)
+        is_unwanted = record.action is Action.RETRACT if record.is_open else record.retracted
+        if receipt.outcome is None and not is_unwanted:
+            if (record.prior_status or record.status) is IncrementStatus.DONE:
+                rebuild.reopen(db, record.id, receipt.progress)
+                self._changes["reopened"] += 1
+            # Else it was skipped, which the next run notes in the target again.
+        elif record.is_open:
+            if receipt.outcome is None:  # so that cancelling cannot say "done" of what is not there
+                rebuild.disown(db, record.id)
+        elif receipt.outcome or receipt.progress.is_checkpoint:
+            moves.queue(
+                db,
+                record,
+                Action.RETRACT if is_unwanted else Action.REPLAY,
+                rebuild.RESTORED,
+                allow_shrink=record.shrink_generation > receipt.generation,
+                keep_rows=record.keep_rows,
+            )
+            self._changes["reopened"] += 1
+
+    def _close_gaps(self, job: JobRecord, source: SourceRecord) -> None:
+        """A window that failed before its first commit left no receipt, only a gap."""
+        mine = ledger.where(self._db, ledger.c.job_id == job.id, ledger.c.source_id == source.id)
+        spans: list[Any] = sorted((one.start, one.end) for one in mine)
+        if any(before[1] > after[0] for before, after in pairwise(spans)):
+            raise self._diverged(f"different windows of {source.name!r}")
+        ends = (source.start, source.frontier, *(end for _, end in spans))
+        frontier = max(end for end in ends if end is not None)
+        sources.change(self._db, source.id, frontier=frontier)
+        for start, end in windows.uncovered(source.start, frontier, spans):
+            pieces = list(islice(cut(source, start, end), _MAX_GAP + 1))
+            if len(pieces) > _MAX_GAP:
+                pieces = [Piece(start=start, end=end)]
+            for piece in pieces:
+                rebuild.add_gap(self._db, job, source.id, piece)
+            self._changes["reopened"] += len(pieces)
+
+    def _reopen_runs(self) -> None:
+        """Work without a source is resumed through an unresolved run, so each needs one."""
+        has_sources = bool(sources.of_job(self._db, self._job.id))
+        scopes: dict[int, list[IncrementRecord]] = {}
+        for one in ledger.where(self._db, ledger.c.family_id == self._job.id, ledger.NO_SOURCE):
+            scopes.setdefault(one.piece.scope_id or 0, []).append(one)
+        for scope, parts in scopes.items():
+            # A run's own increment commits last, so steps without it are those of a failed run.
+            only_steps = not has_sources and not any(p.id == scope or p.retracted for p in parts)
+            is_news = any(one.id in self._added for one in parts)
+            if (only_steps and is_news) or any(one.is_loading for one in parts):
+                rebuild.reopen_run(self._db, self._job.id, scope, parts[0].piece.params_hash)
+
+    def _diverged(self, what: str) -> LedgerMismatch:
+        return LedgerMismatch(
+            f"The ledger of {self._job.label} and the target have {what}, so each has a history "
+            "that the other lacks. Nothing was changed. If this target is the right one, "
+            "reconcile it into an empty control database."
+        )
+
+
+def _is_same(record: IncrementRecord, receipt: Receipt, owner: Owner) -> bool:
+    def identity(piece: Piece) -> tuple[object, ...]:
+        return piece.start, piece.end, piece.key_hash, piece.key_version, piece.scope_id
+
+    job, source = owner
+    same_owner = (record.job_id, record.source_id) == (job.id, source.id if source else None)
+    return same_owner and identity(record.piece) == identity(receipt.piece)
