@@ -40,7 +40,7 @@ class DuckDB(Server):
 
     def kept(self, result: CursorResult[Any]) -> CursorResult[Any]:
         # A connection has one result at a time: the next statement would end this one in silence.
-        if getattr(result, "returns_rows", False):
+        if getattr(result, "cursor", None) is not None and result.returns_rows:
             result.cursor_strategy = FullyBufferedCursorFetchStrategy(result.cursor)
         return result
 
