@@ -1,40 +1,75 @@
-"""Takes secrets out of text and params before they are stored or shown."""
+"""Takes secrets out of text and params before they are stored or shown.
+
+A secret is found by its name (a key, an option, a variable), by the shape of the text around it, or
+because it has been seen before. A pattern that may fail bounds its repeats, so the time is linear.
+"""
 
 from __future__ import annotations
 
 import os
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, quote_plus, unquote
 
 MASK = "***"
 _SHORTEST = 4  # masking every "1" because some password is "1" would garble all text
+_SHORTEST_TOKEN = 8
 
-_WORDS = (
-    r"pass(?:word|wd|phrase)|(?<![a-z])(?:pass|pwd|pw|sig|auth)(?![a-z])|secret(?!ar)|token(?![a-z])"
-    r"|credential|authorization|signature|cookie|(?:api|access|private|account|auth)[ _-]?key"
+# Names.
+_PASSWORD = r"pass(?:_?word|wd|_?phrase)|pwd"
+_STRONG = (
+    rf"{_PASSWORD}|secret(?!ar)|credential|authorization|cookie"
+    r"|(?:api|access|private|account|auth|secret|license|encryption|signing|subscription)[ _-]?key"
 )
-_SECRET_NAME = re.compile(_WORDS, re.IGNORECASE)
-# Narrower, because a page token or {"pass": 2} does tell one piece of work from another.
-_CREDENTIAL = (
-    r"(?i)pass(word|wd|phrase)|pwd$|secret(?!ar)|credential|authorization"
-    r"|(api|access|private|account|auth)[ _-]?key"
-    r"|(^|(access|auth|api|bearer|refresh|session)[_-]?)token$"
+_WEAK = r"token(?!s|iz)|signature|(?<![a-z])(?:pass|pw|sig|auth)(?![a-z])"  # have plain uses too
+# `password_file` and `NoCredentialsError` are about a secret, and hold none.
+_NOT_ABOUT = (
+    r"(?![\w-]{0,40}(?:file|path|dir|name|ur[il]|type|mode|method|user|count|length|ttl|expiry"
+    r"|[_-]at|[_-]in|sock|stdin|error|exception|warning)s?(?![\w-]))"
 )
+_NAME = rf"(?:{_STRONG}|{_WEAK}){_NOT_ABOUT}"
+_PAGING = r"(?:page|next|sync|continuation|cursor|resume|delta|start)[_-]?token"
+
+# Shapes. In each, the one group that matched is the secret.
+_RANDOM = r"(?=\S{0,64}\d)(?=\S{0,64}[a-z])[^\s'\"]{6}"
+_QUOTED = (
+    r"""[bfru]?'((?:\\.|''|[^'\n\\]){1,4000})'|[bfru]?"((?:\\.|[^"\n\\]){1,4000})\""""
+    r'|\\"([^"\n]{1,4000})\\"'  # JSON inside JSON
+)
+_BARE = r"""((?:[^\s&;]|[&;](?![\w -]{1,40}=))+)(?<![,.;)\]}'"])"""
+_VALUE = rf"(?:{_QUOTED}|\{{([^}}\n]{{1,500}})\}}|\(([^)\n]{{1,500}})\)|{_BARE})"
+_KEY_END = r"[\w-]{0,40}\\?['\"]?\]?"
+_NEXT = r"(?: |['\"], ?)"  # in a shell line, or in a list as CalledProcessError shows it
+_SCHEME = r"(?:(?:bearer|basic|token|apikey) )?"
 # A password may itself hold "@" or "/", so it runs to the last "@" before white space.
-_URL_PASSWORD = r"(://[^\s:/]{0,200}:)(?!\d+(?:[/?]|\s|$))(\S{1,1000})(@)"
-_ASSIGNMENT = (
-    rf"(?i)((?:{_WORDS})[\w-]{{0,40}}['\"]?(?:\s?=\s?|:[ ]?)(?:(?:bearer|basic) )?)"
-    r"""('[^'\n]*'|"[^"\n]*"|\{[^}\n]*\}|[^\s&;]+)()"""
+_URL_PASSWORD = r"""://[^\s:/]{0,200}:(?!\d+(?:[/?\s]|['"][,\]}]|$))(\S{1,1000})@"""
+_SETTING = rf"(?:{_PASSWORD}) ?= ?{_VALUE}"
+_FIXED = (_URL_PASSWORD, _SETTING)
+_SHAPES = (
+    _URL_PASSWORD,
+    rf"{_NAME}{_KEY_END}(?:[ ]{{0,20}}=>?(?!=) ?{_VALUE}| ?: ?(?:{_QUOTED}))",
+    rf"(?<!(?-i:Invalid))(?:{_STRONG}){_NOT_ABOUT}{_KEY_END}:[ \t]{{0,20}}(?!(?:yes|no)\)){_SCHEME}"
+    + _VALUE,
+    rf"{_NAME}{_KEY_END}(?::| is| was)? ?(?<=[: ])(?={_RANDOM}|[\w-]{{16}}){_BARE}",
+    rf"(?<![\w-])-(?!-no-)[\w-]{{0,40}}?{_NAME}[\w-]{{0,40}}{_NEXT}(?!.?--){_VALUE}",
+    r"\b(?:mysql|mariadb)[^\n]{0,500}?[ '\"]-(?-i:p)('[^'\n]{1,500}'|[^\s']+)",
+    rf"\b(?:sqlcmd|bcp|isql)\b[^\n]{{0,500}}?[ '\"]-(?-i:P){_NEXT}?{_VALUE}",
+    rf"\b(?:sshpass{_NEXT}.?-p|redis-cli\b[^\n]{{0,500}}?[ '\"]-a){_NEXT}?{_VALUE}",
+    rf"""(?<![\w-])(?:-u|--user)(?:{_NEXT}|=)[^\s:]{{1,200}}:(?!//)([^\s'"]+)""",
+    r"(?:\b(?:sqlplus|sqlldr|expdp|impdp)\b[^\n]{0,100}?[ '=]|:thin:)\w{1,128}/([^\s@']{1,200})@",
+    r":([^\s:]{1,200})@tcp\(",
+    rf"\b(?:password|secret|identified by) (?:{_QUOTED})|(?-i:IDENTIFIED BY) {_VALUE}",
+    rf"\bbearer (?={_RANDOM}|\S{{16}}){_BARE}",
+    r"\bcookie: ([^\n'\"]+)",
+    rf"<[\w:-]{{0,40}}?{_NAME}[\w-]{{0,40}}>([^<\n]+)",
+    rf"(?:{_PASSWORD})%3D((?:(?!%3B)[^\s&])+)",  # odbc_connect=
+    r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----((?:[^-]|-(?!----))+)",
+    r"hooks\.slack\.com/services/([\w/]+)",
+    # Tokens whose makers give them a prefix, and JSON web tokens.
+    r"(?-i:(?<![\w-])((?:gh[opsu]_|github_pat_|glpat-|xox[abp]-|sk_live_|AIza|eyJ)[\w.-]{16,}))",
 )
-# Also as a list's repr, which is how CalledProcessError shows a command.
-_OPTION = rf"""(?i)(--[\w-]{{0,40}}(?:{_WORDS})[\w-]{{0,40}}(?: |', ))('[^'\n]*'|"[^"\n]*"|\S+)()"""
-_MYSQL_OPTION = r"(\b(?:mysql|mariadb)[\w-]*\b[^\n]{0,500}?[ ']-p)([^\s']+)()"
-_CURL_OPTION = r"""((?<!\S)'?(?:-u|--user)(?: '?|', '|=)[^\s:']{1,200}:)([^\s']+)()"""
-_PHRASE = r"(?i)(\b(?:bearer|identified by|password(?= ['\"])) )('[^'\n]*'|\"[^\"\n]*\"|\S+)()"
-_SHAPES = (_URL_PASSWORD, _ASSIGNMENT, _OPTION, _MYSQL_OPTION, _CURL_OPTION, _PHRASE)
 
 _known: set[str] = set()
 
@@ -42,77 +77,146 @@ _known: set[str] = set()
 def remember(secret: object) -> None:
     """Mask this value from now on wherever it shows, in whatever words."""
     if type(secret) in (str, int) and len(text := str(secret)) >= _SHORTEST:
-        _known.update((text, quote(text, safe="", errors="replace"), repr(text)[1:-1]))
+        _known.update(_spellings(text))
 
 
 def mask(text: str) -> str:
-    for secret in sorted(_known | _from_environment(), key=len, reverse=True):
-        if secret.isalpha():  # the password "postgres" must not eat into "postgresql"
-            text = re.sub(rf"\b{secret}\b", MASK, text)
-        else:
-            text = text.replace(secret, MASK)
-    if re.search(r"[=:'\"-]|(?i:bearer)", text):
-        for shape in _SHAPES:
-            text = re.sub(shape, rf"\1{MASK}\3", text)
-    return text
+    secrets = _known | _from_environment()
+    return _blank(text, [*_spans(text, _SHAPES), *_places(text, secrets)])
 
 
-def mask_params(value: Any, hidden: bool = False) -> Any:
-    """A copy of JSON data without the values whose key, at any depth, names a secret."""
-    if isinstance(value, dict):
-        return {k: mask_params(v, hidden or names_secret(k)) for k, v in value.items()}
-    if isinstance(value, list):
-        return [mask_params(item, hidden) for item in value]
-    if hidden and value is not None and not isinstance(value, bool):
-        remember(value)
-        return MASK
-    if isinstance(value, str):
-        _remember_from(value)
-        return mask(value)
-    return value
-
-
-def without_credentials(value: Any) -> Any:
-    """Params as they name a piece of work: the same after a password or token has been renewed."""
-    if isinstance(value, dict):
-        return {
-            k: MASK if re.search(_CREDENTIAL, k) else without_credentials(v)
-            for k, v in value.items()
-        }
-    if isinstance(value, list):
-        return [without_credentials(item) for item in value]
-    return re.sub(_URL_PASSWORD, rf"\1{MASK}\3", value) if isinstance(value, str) else value
-
-
-def mask_command(arguments: Sequence[str]) -> str:
-    shown = []
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        option, equals, value = argument.partition("=")
-        if before.startswith("-") and "=" not in before and names_secret(before):
-            remember(argument)
-        elif equals and names_secret(option) and not re.search(r"[\s:]", option):
-            remember(value)
-        _remember_from(argument)
-        shown.append(shlex.quote(argument))
-    return mask(" ".join(shown))
+def holds_password(text: str) -> bool:
+    """Whether it is a URL or a connection string with one. The same in every process."""
+    return any(_spans(text, _FIXED))
 
 
 def names_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+    return bool(re.search(_NAME, _snake_case(name)))
 
 
-def _remember_from(text: str) -> None:
-    for password in _url_passwords([text]):
-        remember(password)
+def mask_params(params: dict[str, Any]) -> Any:
+    """A copy of JSON data without the values whose key, at any depth, names a secret."""
+
+    def masked(value: Any, hidden: bool) -> Any:
+        if isinstance(value, dict):
+            return {mask(k): masked(v, hidden or names_secret(k)) for k, v in value.items()}
+        if isinstance(value, list):
+            return [masked(item, hidden or bool(name)) for name, item in _after_options(value)]
+        if hidden and value is not None and not isinstance(value, bool):
+            return MASK
+        return mask(value) if isinstance(value, str) else value
+
+    _learn("", params)  # first, because another value may repeat a secret
+    return masked(params, False)
 
 
-def _url_passwords(texts: Iterable[str]) -> set[str]:
-    found = (re.search(_URL_PASSWORD, text) for text in texts if "://" in text and "@" in text)
-    return {form for match in found if match for form in (match[2], unquote(match[2]))}
+def without_credentials(value: Any, name: str = "") -> Any:
+    """Params as they name a piece of work: the same after a password or token has been renewed."""
+    if _is_credential(name, value):
+        return MASK
+    if isinstance(value, dict):
+        return {key: without_credentials(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_credentials(item, key or name) for key, item in _after_options(value)]
+    return _blank(value, _spans(value, _FIXED)) if isinstance(value, str) else value
+
+
+def mask_command(arguments: Sequence[str]) -> str:
+    _learn("", list(arguments))
+    shown = []
+    for before, argument in _after_options(arguments):
+        name, value = _setting(argument)
+        if before:
+            shown.append(MASK)
+        elif value and names_secret(name):
+            shown.append(f"{name}={MASK}")
+        else:
+            shown.append(shlex.quote(mask(argument)))  # before quoting can respell a secret
+    return mask(" ".join(shown))
+
+
+def _is_credential(name: str, value: object) -> bool:
+    """Stricter than `names_secret`: a page token or {"pass": 2} is no credential."""
+    name = _snake_case(name)
+    if not names_secret(name) or re.search(_PAGING, name) or isinstance(value, bool):
+        return False
+    if re.search(rf"{_PASSWORD}|(?:{_STRONG})s?$", name):
+        return True
+    if not isinstance(value, str) or len(value) < _SHORTEST_TOKEN:
+        return False
+    return bool(re.search(r"(?:token|pass|pw)$", name) or re.match(_RANDOM, value, re.IGNORECASE))
+
+
+def _learn(name: str, value: Any) -> None:
+    _known.update(form for secret in _secrets_in(name, value) for form in _spellings(secret))
+
+
+def _secrets_in(name: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _secrets_in(key, item)
+    elif isinstance(value, list):
+        for option, item in _after_options(value):
+            yield from _secrets_in(option or name, item)
+    elif value is not None:
+        text = str(value)
+        found = [unquote(text[start:end]) for start, end in _spans(text, _FIXED)]
+        found += [one for key, one in ((name, text), _setting(text)) if _is_credential(key, one)]
+        for one in found:
+            # $PWD and $GOOGLE_APPLICATION_CREDENTIALS name places.
+            if len(one) >= _SHORTEST and not (os.sep in one and os.path.exists(one)):
+                yield one
 
 
 def _from_environment() -> set[str]:
-    named = {
-        value for name, value in os.environ.items() if name != "PWD" and names_secret(name)
-    } | _url_passwords(os.environ.values())
-    return {value for value in named if len(value) >= 2 * _SHORTEST and value[0] != "/"}
+    # Another thread may remove a variable meanwhile.
+    variables = {name: os.environ.get(name) for name in os.environ}
+    found = (one for one in _secrets_in("", variables) if len(one) >= _SHORTEST_TOKEN)
+    return {form for one in found for form in _spellings(one)}
+
+
+def _after_options(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """Each item, with the option before it if that names a secret: `--password`, else ""."""
+    for before, item in zip(["", *items], items, strict=False):
+        option = isinstance(before, str) and re.fullmatch(r"-(?!-no-)[\w-]+", before)
+        takes_it = option and names_secret(before) and not str(item).startswith("--")
+        yield before if takes_it else "", item
+
+
+def _setting(argument: str) -> tuple[str, str]:
+    found = re.fullmatch(r"([\w.-]{1,100})=(.*)", argument, re.DOTALL)
+    return (found[1], found[2]) if found else ("", "")
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def _spellings(secret: str) -> set[str]:
+    escaped = (escape(secret, safe="", errors="replace") for escape in (quote, quote_plus))
+    return {secret, repr(secret)[1:-1], *escaped}
+
+
+def _spans(text: str, shapes: Iterable[str]) -> Iterator[tuple[int, int]]:
+    for shape in shapes:
+        for found in re.finditer(shape, text, re.IGNORECASE):
+            yield found.span(found.lastindex or 0)
+
+
+def _places(text: str, secrets: Iterable[str]) -> Iterator[tuple[int, int]]:
+    for secret in (one for one in secrets if one in text):
+        # The password "postgres" must not eat into "postgresql", nor 2024 into a longer number.
+        edge = r"[^\W\d_]" if secret.isalpha() else r"\d" if secret.isdigit() else r"(?!)"
+        for found in re.finditer(rf"(?<!{edge}){re.escape(secret)}(?!{edge})", text):
+            yield found.span()
+
+
+def _blank(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    """All spans are found in the original, or masking one secret could hide the name of another."""
+    parts: list[str] = []
+    done = 0
+    for start, end in sorted(spans):
+        if start > done or not parts:
+            parts += [text[done:start], MASK]
+        done = max(done, end)
+    return "".join(parts) + text[done:]

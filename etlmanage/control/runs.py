@@ -30,13 +30,11 @@ class Runs(Base):
                 raise UsageError(
                     f"Instance {id} of {run.job} is not running: its status is {run.status}."
                 )
-            below = instances.descendants(connection, id)
+            below = [one for one in instances.descendants(connection, id) if not one.ended_at]
             if force:
                 message = f"Declared dead by {process.actor()} with stop --force."
-                for one in [
-                    run,
-                    *(child for child in below if child.scope_id or child.atomic_target),
-                ][::-1]:
+                parts = [child for child in below if child.scope_id or child.atomic_target]
+                for one in reversed([run, *parts]):
                     liveness.declare_dead(connection, one, message, proven=False)
             else:
                 instances.request_stop(connection, [id, *(child.id for child in below)])

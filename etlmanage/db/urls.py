@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from functools import cache
 from importlib import import_module
 
@@ -51,8 +52,10 @@ def parse(spec: str | URL, what: str) -> URL:
             f"The URL of {what} cannot be read. Write it as {_FORMS}, with special characters "
             "in the password escaped (@ as %40)."
         ) from None
-    if "@" in f"{url.host}" or (url.password and "@" in f"{url.database}"):
+    if isinstance(spec, str) and _has_bare_at(spec, url):
         raise UsageError(f"The password in the URL of {what} holds an @. Write that as %40.")
+    if url.port is not None and not 0 < url.port < 65536:
+        raise UsageError(f"The port in the URL of {what} is not between 1 and 65535. Correct it.")
     url = url.set(drivername=url.drivername.lower())
     server = server_for(url)
     backend, plus, driver = url.drivername.partition("+")
@@ -63,6 +66,12 @@ def parse(spec: str | URL, what: str) -> URL:
     if server.embedded and url.database and is_file(url) and "uri" not in url.query:
         url = url.set(database=os.path.abspath(os.path.expanduser(url.database)))
     return url
+
+
+def _has_bare_at(text: str, url: URL) -> bool:
+    """The password would end at the first @, and its rest be taken for the host, and shown."""
+    rest = text.partition("://")[2].partition(":")[2].partition("@")[2]
+    return url.password is not None and "@" in re.split(r"\?\w+=", rest)[0]
 
 
 def is_file(url: URL) -> bool:
@@ -76,6 +85,7 @@ def shown(url: URL) -> str:
     secret = [name for name in url.query if masking.names_secret(name)]
     for name in secret:
         masking.remember(url.query[name])
+    secret += [name for name, value in url.query.items() if masking.holds_password(str(value))]
     if server_for(url).embedded:
         return f"{url.get_backend_name()}:///{url.database or ''}"
     return str(url.difference_update_query(secret).set(drivername=url.get_backend_name()))

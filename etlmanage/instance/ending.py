@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import builtins
 import traceback
 from dataclasses import dataclass
+from typing import Any
 
 from etlmanage.errors import EtlManageError, Stopped
+from etlmanage.instance.signals import stop_code_behind
 from etlmanage.masking import mask
 from etlmanage.records import InstanceStatus
 from etlmanage.values import MAX_INTEGER, MAX_MESSAGE, MAX_TRACEBACK, storable
+
+_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # since Python 3.11
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,36 +28,56 @@ SUCCESS = Ending(status=InstanceStatus.SUCCEEDED, code=0)
 
 
 def is_clean(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and error.code in (None, 0))
+    return error is None or (_exit_code(error) == 0 and not stop_code_behind(error))
 
 
 def ending_of(error: BaseException, stop_code: int | None) -> Ending:
     """`stop_code` is set once a stop has begun, whatever the script then made of the exception."""
-    trace = safe_text("".join(traceback.format_exception(error)), MAX_TRACEBACK)
-    if isinstance(error, Stopped):
-        stop_code = stop_code or int(error.code or 143)
-    if stop_code or isinstance(error, KeyboardInterrupt):
-        code = stop_code or 130
+    trace = trace_of(error)
+    if isinstance(error, (Stopped, KeyboardInterrupt)):
+        stop_code = stop_code or (_exit_code(error) if isinstance(error, Stopped) else 130)
+    if code := stop_code or stop_code_behind(error):
         how = "Interrupted by Ctrl-C." if code == 130 else "Stopped by SIGTERM or etlmanage stop."
         return Ending(status=InstanceStatus.STOPPED, code=code, message=how, traceback=trace)
-    code = 1
-    if isinstance(error, SystemExit) and isinstance(error.code, int):
-        code = error.code if abs(error.code) <= MAX_INTEGER else 1
-    return Ending(status=InstanceStatus.FAILED, code=code, message=describe(error), traceback=trace)
+    return Ending(
+        status=InstanceStatus.FAILED,
+        code=_exit_code(error) or 1,
+        message=describe(error),
+        traceback=trace,
+    )
 
 
 def describe(error: BaseException) -> str:
-    if isinstance(error, SystemExit):
-        return safe_text(f"Exited with {error.code!r}.")
+    """One line, or a few, for the record. Never raises, whatever the exception's own code does."""
+    name = type(error).__name__
     try:
+        if isinstance(error, SystemExit):
+            return safe_text(f"Exited with {error.code!r}.")
         text = str(error)
+        if isinstance(error, _GROUP):
+            text = f"{text}, the first being {describe(error.exceptions[0])}"
     except Exception:
         text = "(its text cannot be shown)"
-    name = type(error).__name__
     plain = type(error) is EtlManageError
     return safe_text(text if plain else f"{name}: {text}" if text else name)
+
+
+def trace_of(error: BaseException) -> str:
+    try:
+        lines = traceback.format_exception(error)
+    except Exception:  # its attributes raise, or hold what the traceback module does not expect
+        lines = [*traceback.format_tb(error.__traceback__), describe(error)]
+    return safe_text("".join(lines), MAX_TRACEBACK)
 
 
 def safe_text(text: str, limit: int = MAX_MESSAGE) -> str:
     """Without secrets, and fit to store. Masked before the last cut, which could split a secret."""
     return storable(mask(storable(text, limit + 100_000)), limit)
+
+
+def _exit_code(error: BaseException) -> int:
+    """What the interpreter would exit with."""
+    code = error.code if isinstance(error, SystemExit) else 1
+    if code is None:
+        return 0
+    return int(code) if isinstance(code, int) and abs(code) <= MAX_INTEGER else 1

@@ -6,10 +6,11 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from etlmanage.db import Database
-from etlmanage.errors import EtlManageError
 from etlmanage.store import instances
 
 if TYPE_CHECKING:
@@ -57,10 +58,8 @@ def _tend(control: Database) -> None:
                 del _live[control]
                 return
         pause = min(POLL, *(instance.lease / 4 for instance in watched))
-        try:
+        with _surviving():
             _beat(control, [instance for instance in watched if instance.started])
-        except EtlManageError as error:
-            log.debug("The heartbeat will try again: %s", error)
 
 
 def _beat(control: Database, watched: list[Instance]) -> None:
@@ -69,15 +68,31 @@ def _beat(control: Database, watched: list[Instance]) -> None:
     ids = [instance.id for instance in watched]
     orders = control.transact(lambda db: instances.orders(db, ids), write=False, patience=0.5)
     for instance in watched:
-        if instance.unwritten:
-            instance.unwritten()
-        elif instance.guid not in orders:
-            instance.superseded = True
-        else:
-            if orders[instance.guid]:
-                instance.stop_on_request()
-            if time.monotonic() - instance.renewed >= instance.lease / 4:
-                control.transact(instance.renew, patience=0.5)
+        with _surviving():
+            _tend_one(instance, orders.get(instance.guid))
+
+
+def _tend_one(instance: Instance, must_stop: bool | None) -> None:
+    """`must_stop` is None if the instance is no longer running on record."""
+    if instance.unwritten:
+        instance.unwritten()
+    elif must_stop is None:
+        instance.superseded = True
+    else:
+        if must_stop:
+            instance.stop_on_request()
+        if (now := time.monotonic()) - instance.renewed >= instance.lease / 4:
+            instance.control.transact(instance.renew, patience=0.5)
+            instance.renewed = now
+
+
+@contextmanager
+def _surviving() -> Iterator[None]:
+    """Whatever fails, the thread must live: without it, every lease here would run out."""
+    try:
+        yield
+    except Exception as error:
+        log.debug("The heartbeat will try again: %s", error)
 
 
 def _in_child() -> None:

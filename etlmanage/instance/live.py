@@ -83,7 +83,7 @@ class Instance:
         self._stop_code = self._stop_code or code
 
     def stop_on_request(self) -> None:
-        if self._stop_code is None:
+        if self.stop_code is None:  # else a second interruption would cut the cleanup short
             self._stop_code = 143
             if self._hears_signals:
                 signals.interrupt()
@@ -108,10 +108,17 @@ class Instance:
     def write(
         self, work: Callable[[Connection], T], landed: Callable[[Connection, T], bool] | None = None
     ) -> T:
-        return self.control.transact(work, patience=self._patience, landed=landed)
+        """`landed` tells whether a commit whose answer was lost has taken effect."""
+
+        def has_landed(connection: Connection, result: T) -> bool:
+            self.renew(connection)  # waits for that commit, should the server still be at it
+            return bool(landed and landed(connection, result))
+
+        return self.control.transact(
+            work, patience=self._patience, landed=has_landed if landed else None
+        )
 
     def renew(self, connection: Connection, counts: Counts | None = None) -> bool:
-        self.renewed = time.monotonic()
         return instances.renew(connection, self.id, self.guid, self.lease, counts)
 
     def hold(self, connection: Connection, counts: Counts | None = None) -> None:

@@ -59,7 +59,8 @@ def declare_dead(
         return False
     moves.fail_all(connection, run.id, f"Instance {run.id} died.", contested=not proven)
     instances.credit(connection, run.id, instances.counts_of_steps(connection, run.id))
-    steps = [one.id for one in instances.descendants(connection, run.id) if one.scope_id]
-    if steps:  # workers that outlive their job would hold up its next start
+    below = instances.descendants(connection, run.id)
+    if steps := [one.id for one in below if one.scope_id and not one.ended_at]:
+        # Workers that outlive their job would hold up its next start.
         instances.request_stop(connection, steps)
     return True

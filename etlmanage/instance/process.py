@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import getpass
 import os
+import re
 import socket
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -37,12 +39,14 @@ def actor() -> str:
 
 
 def machine() -> str | None:
-    """What makes a pid mean the same process: the boot and the pid namespace. Linux only."""
+    """What makes a pid and start time mean the same process: boot and namespaces. Linux only."""
     try:
         if os.readlink("/proc/self") != str(os.getpid()):  # /proc is another namespace's
             return None
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+        # A time namespace, which older kernels lack, shifts the start times that /proc shows.
+        spaces = [Path("/proc/self/ns/pid"), *Path("/proc/self/ns").glob("time")]
+        return "/".join([boot, *(str(space.stat().st_ino) for space in spaces)])
     except OSError:
         return None
 
@@ -63,22 +67,27 @@ def is_alive(pid: int, started: int) -> bool | None:
 
 
 def peak_memory() -> int | None:
+    """In bytes: that of this process or of the largest subprocess that it has waited for."""
     if sys.platform == "win32":
         return None
     import resource
 
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    unit = 1 if sys.platform == "darwin" else 1024
+    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with suppress(OSError):  # on Linux that figure starts at the size of whoever started us
+        if found := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes()):
+            own = int(found[1])
+    return unit * max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 
 def script_folder() -> Path:
     """The main script's folder. A notebook or `python -c` has the working directory instead."""
-    return Path(_SCRIPT).parent if _SCRIPT else Path.cwd()
+    script = _SCRIPT or _script()  # with `python -m`, a package is imported before it is known
+    return script.parent if script else Path.cwd()
 
 
 @cache
-def git_commit() -> str | None:
-    folder = script_folder()
+def git_commit(folder: Path) -> str | None:
     if not any((place / ".git").exists() for place in (folder, *folder.parents)):
         return None
     import subprocess
@@ -105,6 +114,12 @@ def _user() -> str:
         return str(os.getuid())
 
 
-# Resolved on import, before the script can change its directory.
-_main = getattr(sys.modules.get("__main__"), "__file__", None)
-_SCRIPT = os.path.realpath(_main) if _main and os.path.isfile(_main) else None
+def _script() -> Path | None:
+    for name in ("__mp_main__", "__main__"):  # the first is its name in a spawned worker
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if file and os.path.isfile(file):
+            return Path(file).resolve()
+    return None
+
+
+_SCRIPT = _script()  # now: threads and exit handlers may outlast the main module's __file__

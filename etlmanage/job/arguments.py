@@ -14,6 +14,7 @@ from etlmanage import masking, values
 from etlmanage.db import DatabaseSpec, Role, open_database
 from etlmanage.errors import UsageError
 from etlmanage.increment.run import Output
+from etlmanage.instance.ending import safe_text
 from etlmanage.target.tables import table_names
 
 _YES_NO = {
@@ -35,27 +36,50 @@ def params_of(params: Mapping[str, Any] | None) -> Params:
     if not params:
         return Params(given={}, shown=None, hash=values.digest())
     try:
-        plain = values.plain(params)
-    except (TypeError, RecursionError) as error:
+        plain = values.plain(_with_field_names(params))
+        text = json.dumps(plain, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        found = {RecursionError: "a reference to itself", ValueError: "a huge number"}
         raise UsageError(
-            f"params= holds {error}, so two runs could not be compared by it. Use text, numbers, "
-            "dates, lists and dicts."
+            f"params= holds {found.get(type(error), error)}, so two runs could not be compared by "
+            "it. Use text, numbers, dates, lists and dicts."
         ) from None
-    values.within(json.dumps(plain), "params=", values.MAX_PARAMS)
+    values.within(text, "params=", values.MAX_PARAMS)
     identity = json.dumps(masking.without_credentials(plain), sort_keys=True)
     shown = json.dumps(masking.mask_params(plain), sort_keys=True)
     return Params(given=dict(params), shown=shown, hash=values.digest(identity))
+
+
+def _with_field_names(value: Any) -> Any:
+    """A named tuple, such as SQLAlchemy's URL, as a dict: its fields say which is the password."""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {key: _with_field_names(item) for key, item in value.items()}
+    return list(map(_with_field_names, value)) if isinstance(value, (list, tuple)) else value
 
 
 def work_item_of(work_item: object) -> str | None:
     if work_item is None:
         return None
     text = values.key_text(work_item, "work_item")
+    if masking.holds_password(text) or getattr(work_item, "password", None):
+        raise UsageError(
+            "work_item holds a password. It is stored and shown as it is, so name the item "
+            "without that."
+        )
     return values.checked_name(text, "work_item", values.MAX_WORK_ITEM)
 
 
 def text_of(value: object, what: str, limit: int) -> str | None:
-    return None if value is None else values.storable(values.within(str(value), what, limit))
+    return None if value is None else safe_text(values.within(str(value), what, limit), limit)
+
+
+def check_flags(**flags: object) -> None:
+    """Text from a setting or a command line would count as true, even "false"."""
+    for name, value in flags.items():
+        if value not in (True, False, None):
+            raise UsageError(f"{name}= takes True or False, not {value!r}. Convert it first.")
 
 
 def output_of(

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from etlmanage.db import Database, Role, open_database
 from etlmanage.errors import UsageError
 from etlmanage.increment.run import Run
-from etlmanage.instance import heartbeat
+from etlmanage.instance import heartbeat, signals
 from etlmanage.instance.live import Link
+from etlmanage.masking import mask
 from etlmanage.records import InstanceRecord
 from etlmanage.store import instances, schema
 
@@ -21,8 +23,31 @@ if TYPE_CHECKING:
 PARENT = "ETLMANAGE_PARENT"
 PARENT_URL = "ETLMANAGE_PARENT_URL"
 PARENT_ATOMIC = "ETLMANAGE_PARENT_ATOMIC"
+_NAMES = (PARENT, PARENT_URL, PARENT_ATOMIC)
 
 current: ContextVar[Job | None] = ContextVar("etlmanage_job", default=None)
+
+_exported: list[Job] = []
+"""The main thread's open instances. Under asyncio they need not nest."""
+_inherited: dict[str, str | None] = {}
+"""The variables as they were before the first of those."""
+
+
+def enter(job: Job) -> None:
+    job._outer = current.get()
+    current.set(job)
+    if signals.on_main_thread():  # the environment belongs to all threads
+        if not _exported:
+            _inherited.update({name: os.environ.get(name) for name in _NAMES})
+        _exported.append(job)
+        _export()
+
+
+def leave(job: Job) -> None:
+    current.set(job._outer)
+    if job in _exported:
+        _exported.remove(job)
+        _export()
 
 
 def enclosing() -> Job | None:
@@ -52,28 +77,17 @@ def environ(run: Run) -> dict[str, str]:
     return {PARENT: f"{me.id}:{me.guid}", PARENT_URL: me.control.full_url, **atomic}
 
 
-def export(variables: dict[str, str | None]) -> dict[str, str | None]:
-    """Set or unset these. Returns what undoes it."""
-    before = {name: os.environ.get(name) for name in variables}
-    for name, value in variables.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
-    return before
-
-
 def inherited_control() -> Database | None:
-    if here := heartbeat.find(os.environ.get(PARENT, "").partition(":")[2]):
+    if here := heartbeat.find(_variable(PARENT).partition(":")[2]):
         return here.control  # it may be an engine that its URL alone would not rebuild
-    url = os.environ.get(PARENT_URL)
+    url = _variable(PARENT_URL)
     return open_database(url, Role.CONTROL) if url else None
 
 
 def inherited_parent(control: Database) -> InstanceRecord | None:
     """The instance that the environment names, if it is one of this control database's."""
-    id, _, guid = os.environ.get(PARENT, "").partition(":")
-    if not id.isdecimal():
+    id, _, guid = _variable(PARENT).partition(":")
+    if not re.fullmatch(r"[0-9]{1,18}", id):
         return None
     found = schema.ready(control).transact(lambda db: instances.get(db, int(id)), write=False)
     return found if found and found.guid == guid else None
@@ -83,4 +97,37 @@ def link_to(run: InstanceRecord) -> Link:
     return Link(id=run.id, guid=run.guid, root_id=run.root_id, root_guid=run.root_guid)
 
 
+def _variable(name: str) -> str:
+    """Other threads are inside the main thread's instance. Other tasks on that thread are not."""
+    beside = _exported and signals.on_main_thread()
+    return (_inherited if beside else os.environ).get(name) or ""
+
+
+def _export() -> None:
+    variables = dict(_inherited)
+    for job in _exported:
+        variables.update(environ(job._run))
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _mask_record(record: logging.LogRecord) -> bool:
+    if (masked := mask(text := record.getMessage())) != text:
+        record.msg, record.args = masked, ()
+    return True
+
+
+def _in_child() -> None:
+    """The thread that forked is all that is left, so its instance is the parent here."""
+    _exported.clear()
+    if (job := current.get()) and job._run.pid == os.getppid() and not job._has_ended:
+        os.environ.update(environ(job._run))
+
+
 logging.getLogger("etlmanage").addFilter(log_filter)
+logging.getLogger("etlmanage").addFilter(_mask_record)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)
