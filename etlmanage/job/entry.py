@@ -87,6 +87,7 @@ class job_instance:
         if callable(name):
             raise UsageError('The decorator needs the name of the job: @job_instance("name").')
         name = values.checked_name(name, "The job's name")
+        arguments.check_flags(upserts=upserts, atomic=atomic, concurrent=concurrent, resume=resume)
         self._url = url
         self._atomic = atomic
         self._resume = resume
@@ -152,7 +153,7 @@ class job_instance:
         given = self._start.values
         start = replace(
             self._start,
-            values={**given, "version": given["version"] or process.git_commit()},
+            values={**given, "version": given["version"] or process.git_commit(self._folder())},
         )
         return lifecycle.begin_job(run, start, self._params, self._resume)
 
