@@ -19,7 +19,7 @@ with job_instance("stage_flights", target=warehouse, tables=["staging_flights"])
         end="2014-01-02",  # leave this out for a source that keeps growing
         size="1d",
     )
-    for window in days.progress():
+    for window in days.progress("stage_flights"):
         with window:  # the rows and the record of them commit together, or not at all
             found = window.source.execute(flights.select().where(window.where())).mappings()
             rows = [dict(row, increment_id=window.id) for row in found]

@@ -29,7 +29,7 @@ def delays_by_carrier(upstream_id):
 
 def follow(upstream, name, table, query):
     with job_instance(name, target=warehouse, tables=[table.name]) as job:
-        for increment in job.upstream(upstream).progress():
+        for increment in job.upstream(upstream).progress(name):
             with increment:
                 rows = query(increment.key).add_columns(sa.literal(increment.id))
                 insert = table.insert().from_select(table.columns, rows)

@@ -5,6 +5,8 @@ Databases
     new_database  `new_database()` is the URL of an empty database there, dropped after the test.
     control_url   One such database, also exported as ETLMANAGE_URL.
     target_url    A second one. Adds a fourth run, "duckdb": a DuckDB target, with SQLite as server.
+    target        `target_url` with the table of tests/support/rows.py, and `control_url` set.
+    backups       `restore = backups.take(url)` takes a real backup.
 
     `@pytest.mark.servers("postgresql", "duckdb")` picks among those runs. "pgbouncer" is
     PostgreSQL behind a transaction pooler, and runs only where it is named.
@@ -37,6 +39,8 @@ from hypothesis import HealthCheck, settings
 
 from etlmanage.db import close_all
 from tests.support import MariaDb, MissingProgram, PgBouncer, Postgres, Scripts, Sqlite
+from tests.support.backups import Backups
+from tests.support.rows import create_table
 
 SERVERS = ["sqlite", "postgresql", "mariadb"]
 FIXTURE_OF_RUN = {
@@ -155,6 +159,18 @@ def control_url(new_database):
 @pytest.fixture
 def target_url(_run, new_database, tmp_path):
     return f"duckdb:///{tmp_path}/warehouse.duckdb" if _run == "duckdb" else new_database()
+
+
+@pytest.fixture
+def target(control_url, target_url):
+    create_table(target_url)
+    return target_url
+
+
+@pytest.fixture
+def backups(server, tmp_path):
+    with Backups(server, tmp_path) as made:
+        yield made
 
 
 @pytest.fixture

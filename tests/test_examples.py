@@ -16,8 +16,8 @@ from tests.support import engine, sql, wait_until
 from tests.support.examples import EXAMPLES, database_settings
 
 DATA = EXAMPLES / "data"
-# A DuckDB file belongs to one process at a time, and these tests look in while an example runs.
-not_on_duckdb = pytest.mark.servers("sqlite", "postgresql", "mariadb")
+# What an example uses is tested on every server elsewhere; only a few run on more than these.
+pytestmark = pytest.mark.servers("sqlite", "postgresql")
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def example(script, control_url, target_url):
     return run
 
 
-@not_on_duckdb
+@pytest.mark.servers("sqlite", "postgresql", "mariadb")
 def test_wrapped_pandas_script_loads_the_same_rows_once(example, new_database, target_url):
     def columns(*names):
         numbers = (sa.Column(name, sa.BigInteger) for name in ("id", *names))
@@ -139,6 +139,7 @@ def test_paged_api_goes_on_from_its_last_page(example, api, target_url):
     assert [start for start in api.asked if start < 5] == [0, 2, 4, 4]
 
 
+@pytest.mark.servers("sqlite", "postgresql", "duckdb")
 def test_employee_steps_stop_at_a_failure_and_resume_there(example, target_url):
     sql(target_url, "CREATE TABLE employees (last_name VARCHAR(99), department VARCHAR(99))")
     sql(
@@ -162,7 +163,6 @@ def test_employee_steps_stop_at_a_failure_and_resume_there(example, target_url):
     assert sql(target_url, headcounts) == [("it", 4), ("sales", 2)]
 
 
-@not_on_duckdb
 def test_readings_job_starts_from_the_shell_and_over_http(
     example, script, control_url, target_url, tmp_path
 ):

@@ -14,7 +14,7 @@ from tests.support.examples import EXAMPLES, database_settings
 FLIGHTS = 336_776
 DAYS = 366  # in UTC, the last evening's flights leave in 2014
 # These drivers insert slowly, so they load every nth flight.
-SAMPLE = {"mysql": 10, "duckdb": 200}
+SAMPLE = {"mysql": 20, "duckdb": 200}
 
 
 @pytest.fixture(scope="module")

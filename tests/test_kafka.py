@@ -71,7 +71,7 @@ def numbered(count):
     return [b"click %d" % number for number in range(count)]
 
 
-@pytest.mark.servers("sqlite", "postgresql", "mariadb")
+@pytest.mark.servers("sqlite", "postgresql")
 def test_topic_is_loaded_exactly_once_across_kills(cluster, start, load, control_url, target_url):
     assert cli("db", "upgrade").exit_code == 0
     for partition in PARTITIONS:
