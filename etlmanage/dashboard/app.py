@@ -1,0 +1,175 @@
+"""The web application: addresses, the guards around every request, and error pages."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+from collections.abc import Iterable
+from importlib.metadata import distribution
+from typing import Any
+
+from flask import Flask, Response, abort, redirect, render_template, request, send_file, url_for
+from flask.typing import ResponseReturnValue
+from jinja2 import StrictUndefined
+from werkzeug.exceptions import HTTPException
+
+from etlmanage.dashboard import pages, wording
+from etlmanage.dashboard.reader import Reader
+from etlmanage.db import DatabaseSpec
+from etlmanage.errors import EtlManageError, NotFound
+from etlmanage.values import MAX_INTEGER
+
+# Plotly adds an empty <style> element and fills it through the DOM. The hash is that of no text.
+# It also tries to add the styles of its maps, which are refused and not needed.
+_POLICY = (
+    "default-src 'none'; script-src 'self'; img-src 'self'; "
+    "style-src 'self' 'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='; "
+    "base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+_ID = f"<int(max={MAX_INTEGER}):id>"
+_YEAR = 365 * 86400
+
+
+def create_app(url: DatabaseSpec | None = None, *, allow_hosts: Iterable[str] = ()) -> Flask:
+    """A WSGI application that shows the control database at `url`, and never writes to it.
+
+    It answers to `localhost`, to IP addresses and to the names in `allow_hosts`. It has no login.
+    Raises an EtlManageError if the database cannot be read now.
+    """
+    reader = Reader(url)
+    reader.read(lambda connection, states: None)
+    app = Flask(__name__)
+    app.jinja_env.undefined = StrictUndefined
+    app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
+    app.jinja_env.filters.update({spell.__name__: spell for spell in wording.FILTERS})
+    app.jinja_env.globals.update(here=_here, limits=pages)
+    _add_guards(app, {"localhost", *map(_host_name, allow_hosts)})
+    _add_pages(app, reader)
+    _add_chart_library(app)
+    _add_error_pages(app, reader)
+    return app
+
+
+def _add_pages(app: Flask, reader: Reader) -> None:
+    @app.get("/")
+    def overview() -> ResponseReturnValue:
+        search, health = request.args.get("q", "").strip(), request.args.get("health", "")
+        if typed := re.fullmatch(r"#?(\d[\d,_ ]{0,25})", search, re.ASCII):
+            id = int(re.sub(r"\D", "", typed[1]))
+            if id <= MAX_INTEGER and reader.knows(id):  # else it may be a work item
+                return redirect(url_for("increment", id=id))
+        page = pages.overview(reader, search, health, max(_number("skip") or 0, 0))
+        return render_template("overview.html", search=search, health=health, **page)
+
+    @app.get(f"/jobs/{_ID}")
+    def job(id: int) -> ResponseReturnValue:
+        all_time = request.args.get("span") == "all"
+        page = pages.job(
+            reader,
+            id,
+            all_time=all_time,
+            runs_before=_number("runs_before"),
+            source_id=_number("source"),
+            before=_number("before"),
+        )
+        return render_template("job.html", all_time=all_time, **page)
+
+    @app.get(f"/instances/{_ID}")
+    def instance(id: int) -> ResponseReturnValue:
+        return render_template("instance.html", **pages.instance(reader, id))
+
+    @app.get(f"/increments/{_ID}")
+    def increment(id: int) -> ResponseReturnValue:
+        if page := pages.increment(reader, id):
+            return render_template("increment.html", **page)
+        if reader.knows(id):  # rows stamped with job.id, or by Talend
+            return redirect(url_for("instance", id=id))
+        raise NotFound(
+            f"No increment or instance has the id {id}. Check that the row was loaded under this "
+            "control database."
+        )
+
+
+def _add_chart_library(app: Flask) -> None:
+    """plotly.js, out of the installed package. Its version in the address lets browsers keep it."""
+    plotly = distribution("plotly")
+    path = str(plotly.locate_file("plotly/package_data/plotly.min.js"))
+
+    @app.get(f"/plotly-{plotly.version}.min.js")
+    def chart_library() -> ResponseReturnValue:
+        return send_file(path, mimetype="text/javascript", max_age=_YEAR)
+
+
+def _add_guards(app: Flask, names: set[str]) -> None:
+    @app.before_request
+    def refuse_other_names() -> None:
+        """Any site can point a name of its own at this machine, and then read what it answers."""
+        name = _host_name(request.headers.get("Host", ""))
+        if name not in names and not _is_address(name):
+            abort(
+                400,
+                f"This dashboard does not answer to the name {name!r}. If that is its name, "
+                "start it with --allow-host and that name.",
+            )
+
+    @app.after_request
+    def add_headers(response: Response) -> Response:
+        response.headers.update(_HEADERS)
+        response.headers.setdefault("Cache-Control", "no-store")
+        return response
+
+
+def _add_error_pages(app: Flask, reader: Reader) -> None:
+    def page(code: int, title: str, text: object) -> ResponseReturnValue:
+        return render_template("error.html", code=code, title=title, text=text), code
+
+    @app.errorhandler(HTTPException)
+    def refused(error: HTTPException) -> ResponseReturnValue:
+        texts = {
+            404: "There is no page at this address. The overview lists every job.",
+            405: "The dashboard only reads. Make changes with the etlmanage command.",
+            500: "This page could not be made. The dashboard's log has the cause.",
+        }
+        return page(error.code or 500, error.name, texts.get(error.code or 500, error.description))
+
+    @app.errorhandler(EtlManageError)
+    def failed(error: EtlManageError) -> ResponseReturnValue:
+        if isinstance(error, NotFound) and reader.is_there():
+            return page(404, "Not Found", error)
+        return page(503, "The control database cannot be read", error)
+
+
+def _host_name(host: str) -> str:
+    return re.sub(r"^(\[.*\]|[^:]*):\d*$", r"\1", host.strip()).lower().strip("[]").rstrip(".")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _number(name: str) -> int | None:
+    text = request.args.get(name, "").strip()
+    if not text:
+        return None
+    if not re.fullmatch(r"-?[0-9]{1,19}", text) or abs(int(text)) > MAX_INTEGER:
+        abort(400, f"{name} in this address must be a whole number. Remove it to start over.")
+    return int(text)
+
+
+def _here(**changes: Any) -> str:
+    """This page's address with some of its arguments changed. None removes one."""
+    known = ("q", "health", "skip", "span", "runs_before", "source", "before")
+    kept = {name: request.args.get(name) or None for name in known}
+    return url_for(
+        request.endpoint or "overview", **{**(request.view_args or {}), **kept, **changes}
+    )

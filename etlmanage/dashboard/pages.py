@@ -1,0 +1,221 @@
+"""What each page shows: the values of its template. Every list is bounded."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Collection
+from statistics import median
+from typing import Any
+
+from sqlalchemy import Connection
+
+from etlmanage.control.base import find_instance
+from etlmanage.control.check import Problem
+from etlmanage.dashboard.ledgers import ledger
+from etlmanage.dashboard.reader import Reader
+from etlmanage.dashboard.states import States
+from etlmanage.dashboard.timeline import timeline
+from etlmanage.errors import NotFound
+from etlmanage.records import STANDARD_COUNTS
+from etlmanage.store import charts, ids, instances, jobs, reports, sources, tables, views
+from etlmanage.store.rows import Values
+
+Page = dict[str, Any]
+
+JOBS = 50
+STRIP = 30
+RUNS = 100
+LEDGERS = 4
+ROWS = 200
+DAYS = 1000
+
+HEALTH = ("broken", "late", "running", "healthy", "retired")
+"""The groups of the overview, worst first."""
+
+
+def overview(reader: Reader, search: str, health: str, skip: int) -> Page:
+    statuses, problems = reader.status(retired=True), reader.problems()
+
+    def work(connection: Connection, states: States) -> Page:
+        found = [
+            _judged(row, problems[row["job"], row["work_item"]], states)
+            for row in statuses
+            if search.casefold() in f"{row['job']} {row['work_item'] or ''}".casefold()
+        ]
+        chosen = [row for row in found if health in ("", row["health"])]
+        chosen.sort(key=lambda row: HEALTH.index(row["health"]))
+        shown = chosen[skip : skip + JOBS]
+        for row in shown:
+            row["runs"] = states.runs(charts.runs(connection, row["job_id"], STRIP))
+        return {
+            "now": ids.clock(connection),
+            "jobs": shown,
+            "tally": Counter(row["health"] for row in found),
+            "more": skip + JOBS if len(chosen) > skip + JOBS else None,
+        }
+
+    return reader.read(work)
+
+
+def _judged(status: Values, problems: list[Problem], states: States) -> Values:
+    state = states.status(status["last_instance_id"], status["status"])
+    if status["retired_at"]:
+        health, problems = "retired", []
+    elif problems:
+        only_late = all(one.kind in ("held_back", "overdue") for one in problems)
+        health = "late" if only_late else "broken"
+    else:
+        health = "running" if state == "running" else "healthy"
+    return {**status, "status": state, "health": health, "problems": problems}
+
+
+def job(
+    reader: Reader,
+    id: int,
+    *,
+    all_time: bool,
+    runs_before: int | None,
+    source_id: int | None,
+    before: int | None,
+) -> Page:
+    """A job or a step. `before` pages through the ledger of `source_id`."""
+    found = reader.read(lambda connection, _: jobs.where(connection, tables.job.c.id == id))
+    if not found:
+        raise NotFound(f"There is no job with the id {id}. The overview lists them all.")
+    [record] = found
+    key = record.name, record.work_item
+    status = [] if record.owner_id else reader.status(record.name, work_item=key[1] or "")
+    problems = reader.problems(*key)[key] if status else []
+
+    def work(connection: Connection, states: States) -> Page:
+        steps = jobs.where(connection, tables.job.c.owner_id == id)
+        mine = views.sources.c["job_id" if record.owner_id else "family_id"] == id
+        inputs = reports.rows(connection, views.sources, mine, order=[views.sources.c.source_id])
+        inputs.sort(key=lambda one: not one["failed_increments"])
+        drawn = [one for one in inputs if one["source_id"] == source_id]
+        paged = before if drawn else None
+        if all_time:
+            runs = charts.spread_runs(connection, id, RUNS)
+        else:
+            runs = charts.runs(connection, id, RUNS + 1, runs_before)
+        shown = states.runs(runs[:RUNS])
+        purged = charts.purged_days(connection, id, DAYS) if all_time else []
+        succeeded = [run["seconds"] for run in shown if run["status"] == "succeeded"]
+        return {
+            "now": ids.clock(connection),
+            "job": record,
+            "owner": jobs.get(connection, record.owner_id) if record.owner_id else None,
+            "status": _judged(status[0], problems, states) if status else None,
+            "steps": steps[:ROWS],
+            "runs": shown,
+            "usual_seconds": median(succeeded) if succeeded else None,
+            "older_runs": shown[-1]["id"] if len(runs) > RUNS else None,
+            "trend": _trend(shown, purged),
+            "sources": inputs,
+            "ledgers": [
+                (one, ledger(connection, states, sources.get(connection, one["source_id"]), paged))
+                for one in drawn or inputs[:LEDGERS]
+            ],
+            "open": states.increments(charts.open_increments(connection, id, STRIP)),
+        }
+
+    return reader.read(work)
+
+
+def _trend(runs: list[Values], purged: list[Values]) -> dict[str, list[Values]]:
+    """For charts.js. Numbers, times and statuses only: the chart library reads text as markup."""
+    counts = [f"count_{name}" for name in STANDARD_COUNTS]
+    return {
+        "runs": [
+            {
+                "at": f"{run['started_at']:%Y-%m-%d %H:%M:%S.%f}"[:-3],
+                **{name: run[name] for name in ("id", "status", "seconds", *counts)},
+            }
+            for run in sorted(runs, key=lambda run: run["started_at"])
+        ],
+        "purged": [
+            {
+                "at": f"{day['day']} 12:00",
+                "seconds": day["total_seconds"] / (day["runs"] - day["failures"]),
+                "count_output": day["count_output"] / day["runs"],
+            }
+            for day in reversed(purged)
+            if day["runs"] > day["failures"]
+        ],
+    }
+
+
+def instance(reader: Reader, id: int) -> Page:
+    def work(connection: Connection, states: States) -> Page:
+        record = find_instance(connection, id)
+        [run] = reports.by_ids(connection, views.instances, [id])
+        if id in states.alive:  # paused past its lease, which the view takes for a death
+            run.update(return_code=None, message=None, ended_at=None)
+        elif id in states.dead and run["status"] == "running":
+            run["message"] = f"Process {record.pid} on {record.host} is gone."
+        [run] = states.runs([run])
+        now = ids.clock(connection)
+        below = states.runs(_levels(connection, charts.children, id))
+        worked_on = states.increments(charts.worked_on(connection, id, ROWS))
+        inputs = [one for one in worked_on if one["source_id"]]
+        return {
+            "now": now,
+            "run": run,
+            "params": {
+                name: json.dumps(value, ensure_ascii=False) for name, value in record.params.items()
+            },
+            "parent": instances.get(connection, record.parent_id) if record.parent_id else None,
+            "resumes": record.origin_id if record.origin_id != id else None,
+            "own": [one for one in worked_on if not one["source_id"]],
+            "timeline": timeline(run, below, inputs, now),
+            "cut": max(len(below), len(worked_on)) >= ROWS,
+            "counters": sorted(instances.counters(connection, id).items()),
+            "skipped": charts.skipped_items(connection, [id, *(one["id"] for one in below)], ROWS),
+        }
+
+    return reader.read(work)
+
+
+def increment(reader: Reader, id: int) -> Page | None:
+    """None if the id is not an increment's."""
+
+    def work(connection: Connection, states: States) -> Page | None:
+        chain = reports.lineage(connection, id)
+        if not chain:
+            return None
+        found = states.increments(charts.increments(connection, [r["increment_id"] for r in chain]))
+        judged = {one["id"]: one for one in found}
+        upstream = [{**row, **judged[row["increment_id"]]} for row in chain]
+        [row] = reports.by_ids(connection, views.increments, [id])
+        below = states.increments(_levels(connection, charts.consumers, id))
+        asked = charts.requests(connection, row["job_id"], id, STRIP)
+        history = [(one["requested_at"], one) for one in asked]
+        for one in charts.attempts(connection, id, STRIP):
+            history.append((one["started_at"] or one["ended_at"] or row["created_at"], one))
+        return {
+            "now": ids.clock(connection),
+            "increment": {**row, **upstream[0]},
+            "counters": sorted(json.loads(row["counters"] or "{}").items()),
+            "origin": upstream[-1],
+            "lineage": [*upstream[:-1], *sorted(below, key=lambda one: one["id"])],
+            "cut": len(below) == ROWS,
+            "history": sorted(history, key=lambda event: event[0], reverse=True),
+        }
+
+    return reader.read(work)
+
+
+def _levels(
+    connection: Connection,
+    below: Callable[[Connection, Collection[int], int], list[Values]],
+    id: int,
+) -> list[Values]:
+    """The top of a tree, a level at a time, up to ROWS rows."""
+    found: list[Values] = []
+    level = [id]
+    while level and len(found) < ROWS:
+        rows = below(connection, level, ROWS - len(found))
+        found += rows
+        level = [row["id"] for row in rows]
+    return found

@@ -1,0 +1,66 @@
+"""What a run or an increment looks like to a reader: one word, which is also its colour."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from etlmanage.instance import liveness
+from etlmanage.records import InstanceRecord
+from etlmanage.store import instances
+from etlmanage.store.rows import Values
+
+WORST_FIRST = ("failed", "missing", "queued", "running", "retracted", "skipped", "replayed", "done")
+"""The states of an increment. `missing` is a stretch between two windows that none covers."""
+
+
+@dataclass(frozen=True)
+class States:
+    """Judges recorded rows by what is known now of the runs that are on record as running."""
+
+    alive: dict[int, InstanceRecord]
+    dead: dict[int, InstanceRecord]
+
+    @classmethod
+    def read(cls, connection: Connection) -> States:
+        states = cls({}, {})
+        for run in instances.running(connection):
+            (states.dead if liveness.seems_dead(run) else states.alive)[run.id] = run
+        return states
+
+    def status(self, instance_id: int | None, recorded: str | None) -> str | None:
+        if recorded not in ("running", "dead"):
+            return recorded
+        if instance_id in self.alive:
+            return "running"
+        return "dead" if instance_id in self.dead else recorded
+
+    def runs(self, rows: Iterable[Values]) -> list[Values]:
+        """With `seconds`, unless the run has no known end: a death is noticed late."""
+        judged = [{**row, "status": self.status(row["id"], row["status"])} for row in rows]
+        for row in judged:
+            ended = row["status"] not in ("running", "dead")
+            row["seconds"] = _seconds(row) if ended else None
+        return judged
+
+    def increments(self, rows: Iterable[Values]) -> list[Values]:
+        """With `state` and `seconds`."""
+        return [{**row, "state": self._state(row), "seconds": _seconds(row)} for row in rows]
+
+    def _state(self, row: Values) -> str:
+        status: str = row["status"]
+        if status == "running" and row["instance_id"] in self.dead:
+            return "failed"
+        if status in ("done", "skipped") and row["retracted"]:
+            return "retracted"
+        if status == "done" and (row["generation"] > 1 or row["action"] == "replay"):
+            return "replayed"
+        return status
+
+
+def _seconds(row: Values) -> float | None:
+    if row["started_at"] is None or row["ended_at"] is None:
+        return None
+    return float((row["ended_at"] - row["started_at"]).total_seconds())
