@@ -136,6 +136,7 @@ class SourceRecord:
     size: str | None = None
     start: Bound | None = None
     frontier: Bound | None = None
+    end: Bound | None = None
     candidate_end: str | None = None
     candidate_waits_for: str | None = None
     held_by: str | None = None

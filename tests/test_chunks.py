@@ -9,17 +9,11 @@ import sqlalchemy as sa
 
 from etlmanage import CannotClear, SourceError, UsageError, WorkFailed, job_instance
 from tests.support import sql
-from tests.support.rows import create_table, numbers, put
+from tests.support.rows import numbers, put
 
 
 class Boom(Exception):
     pass
-
-
-@pytest.fixture
-def target(control_url, target_url):
-    create_table(target_url)
-    return target_url
 
 
 def load(target, items, *, fail_at=None, size=3, before=None, **options):

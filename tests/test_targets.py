@@ -12,17 +12,11 @@ from sqlalchemy.orm import Session
 
 from etlmanage import DatabaseError, LedgerMismatch, UsageError, job_instance
 from tests.support import engine, sql
-from tests.support.rows import create_table, increment_ids, numbers, put
+from tests.support.rows import increment_ids, numbers, put
 
 
 class Boom(Exception):
     pass
-
-
-@pytest.fixture
-def target(control_url, target_url):
-    create_table(target_url)
-    return target_url
 
 
 def load(target, body, name="load", **options):

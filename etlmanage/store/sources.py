@@ -28,7 +28,8 @@ def _record(row: RowMapping) -> SourceRecord:
     }
     values["kind"] = kind = SourceKind(row["kind"])
     unit = "time" if kind is SourceKind.TIME else "offset"
-    return SourceRecord(**values, start=row[f"{unit}_start"], frontier=row[f"{unit}_frontier"])
+    values.update({name: row[f"{unit}_{name}"] for name in ("start", "frontier", "end")})
+    return SourceRecord(**values)
 
 
 def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[SourceRecord]:
@@ -66,6 +67,10 @@ def change(
     frontier: Bound | None = None,
     **values: Any,
 ) -> None:
+    if "end" in values:
+        values.update(
+            {"time_end": None, "offset_end": None} | typed_bound("end", values.pop("end"))
+        )
     values.update(typed_bound("start", start), **typed_bound("frontier", frontier))
     connection.execute(update(source).where(c.id == id).values(values))
 

@@ -213,8 +213,10 @@ source = _table(
     Column("size", String(40)),
     Column("time_start", UtcTime),
     Column("time_frontier", UtcTime),
+    Column("time_end", UtcTime),  # the script's own end=, if it gave one
     Column("offset_start", BigInteger),
     Column("offset_frontier", BigInteger),
+    Column("offset_end", BigInteger),
     Column("candidate_end", String(40)),  # safe once the transactions beside it have ended
     Column("candidate_waits_for", LongText),
     Column("held_by", Text),
