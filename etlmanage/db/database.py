@@ -46,10 +46,10 @@ class Database:
         if not isinstance(spec, Engine):
             spec = urls.new_engine(spec, role.value, writes=role is not Role.SOURCE)
         self.engine = spec
-        self.path = os.path.realpath(self.url.database or "") if self.server.embedded else None
+        self.path = self.server.path(self.url)
         self.facts: dict[str, Any] = {}
         """What upper layers have verified about this database; forgotten when it is replaced."""
-        self._identity = self.server.identity(self.engine)
+        self._inode = self._find_inode()
         self._busy = threading.RLock() if self.path and role is Role.CONTROL else None
         _open.add(self)
 
@@ -71,11 +71,16 @@ class Database:
 
     def refresh(self) -> None:
         """Let go of a file that was deleted or replaced while this process had it open."""
-        identity = self.server.identity(self.engine)
-        if identity != self._identity:
-            if self._identity is not None:
+        inode = self._find_inode()
+        if inode != self._inode:
+            if self._inode is not None:
                 self.close()
-            self._identity = identity
+            self._inode = inode
+
+    def _find_inode(self) -> int | None:
+        with suppress(OSError):
+            return os.stat(self.path).st_ino if self.path else None
+        return None
 
     def close(self) -> None:
         self.engine.dispose()

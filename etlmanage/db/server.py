@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any, ClassVar
+from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import (
     URL,
     ColumnClause,
     Connection,
     CursorResult,
-    Engine,
     Index,
     Insert,
     Table,
@@ -81,9 +82,12 @@ class Server:
     def prepare(self, connection: Connection) -> None:
         """Called once for each new driver connection, outside any transaction."""
 
-    def identity(self, engine: Engine) -> object:
-        """A value that changes when the database is replaced under open connections."""
-        return None
+    def path(self, url: URL) -> str | None:
+        """The file of an embedded database."""
+        name = url.database or ""
+        if "uri" in url.query and name.startswith("file:"):
+            name = unquote(urlsplit(name).path)
+        return os.path.realpath(name) if self.embedded else None
 
     # The control database.
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine
+from sqlalchemy import URL, Connection
 
 from etlmanage.db.server import LOCK_WAIT, OWNED, TURN_WAIT, Fault, Server
 from etlmanage.errors import UsageError
@@ -40,12 +39,6 @@ class SQLite(Server):
 
     def fault(self, error: BaseException) -> Fault:
         return next((f for text, f in _FAULTS.items() if str(error).startswith(text)), Fault.OTHER)
-
-    def identity(self, engine: Engine) -> object:
-        try:
-            return os.stat(engine.url.database or "").st_ino
-        except OSError:
-            return None
 
     def begin_control(self, connection: Connection, *, write: bool) -> None:
         if not connection.info.get("etlmanage.control"):
