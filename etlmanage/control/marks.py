@@ -16,7 +16,7 @@ from etlmanage.increment import replays
 from etlmanage.instance import process
 from etlmanage.instance.ending import safe_text
 from etlmanage.records import Bound, JobRecord, Piece, SourceKind, SourceRecord, bound_text
-from etlmanage.store import ids, jobs, ledger, moves, requests, sources
+from etlmanage.store import ids, instances, jobs, ledger, moves, requests, sources
 
 
 class Marks(Base):
@@ -27,9 +27,7 @@ class Marks(Base):
 
         def work(connection: Connection) -> Bound | None:
             found = find_job(connection, job, work_item)
-            record = find_source(connection, found, source)
-            if record.kind not in (SourceKind.TIME, SourceKind.OFFSET):
-                bound_of(record, None, "The mark")
+            record = _with_mark(find_source(connection, found, source))
             mark: Bound | None = ledger.mark(connection, found.family_id, record)
             return mark
 
@@ -53,8 +51,8 @@ class Marks(Base):
 
         def work(connection: Connection) -> Bound:
             found, record = _find_or_create(connection, job, source, work_item, to)
-            record = sources.get(connection, record.id, lock=True)
-            new: Any = bound_of(record, to, "The mark")
+            record = _with_mark(sources.get(connection, record.id, lock=True))
+            new: Any = _parse(found, record, to)
             if isinstance(new, datetime) and new > ids.clock(connection):
                 raise UsageError(
                     f"{bound_text(new)} lies in the future, and rows up to then would never be "
@@ -84,23 +82,42 @@ def _find_or_create(
 ) -> tuple[JobRecord, SourceRecord]:
     item = None if work_item in (None, "") else values.key_text(work_item, "work_item")
     is_new = not jobs.named(connection, name) or (item and not jobs.find(connection, name, item))
-    if source and is_new:
+    if source and is_new and "/" not in name:  # a step is known only once its job has run it
         job = jobs.create(connection, values.checked_name(name, "The job's name"), item)
     else:
         job = find_job(connection, name, work_item)
-    if source is None or sources.of_job(connection, job.id):
+    # Once runs have put sources on record, any other name is a typing error.
+    if source is None or (sources.of_job(connection, job.id) and _has_run(connection, job)):
         return job, find_source(connection, job, source)
-    is_offset = isinstance(to, int) or bool(re.fullmatch(r"\s*[+-]?\d+\s*", str(to)))
-    zones = (windows.parse_zone("UTC"), windows.parse_zone("+01:00"))
-    if not is_offset and len({windows.parse_moment(to, zone, "The mark") for zone in zones}) > 1:
-        raise UsageError(
-            f"{job.label} has not run yet, so nothing says which zone {to} is in. Add its offset, "
-            "such as 2024-01-31T00:00+00:00."
-        )
+    is_offset = re.fullmatch(r"\s*[+-]?[\d_]+\s*", str(to))
     kind = SourceKind.OFFSET if is_offset else SourceKind.TIME
     return job, sources.create(
         connection, job.id, values.checked_name(source, "A source's name"), kind
     )
+
+
+def _has_run(connection: Connection, job: JobRecord) -> bool:
+    return instances.previous(connection, job.id, values.MAX_INTEGER, None) is not None
+
+
+def _with_mark(source: SourceRecord) -> SourceRecord:
+    if source.kind not in (SourceKind.TIME, SourceKind.OFFSET):
+        raise UsageError(
+            f"Source {source.name!r} is made of {source.kind}, not of windows, so it has no mark. "
+            "etlmanage increments shows what is done."
+        )
+    return source
+
+
+def _parse(job: JobRecord, source: SourceRecord, to: Any) -> Bound:
+    if source.kind is SourceKind.TIME and source.timezone is None:
+        zones = map(windows.parse_zone, ("UTC", "+01:00"))
+        if len({windows.parse_moment(to, zone, "The mark") for zone in zones}) > 1:
+            raise UsageError(
+                f"{job.label} has not read {source.name!r} yet, so nothing says which zone {to} is "
+                "in. Add its offset, such as 2024-01-31T00:00+00:00."
+            )
+    return bound_of(source, to, "The mark")
 
 
 def _skip_unfinished(

@@ -1,14 +1,20 @@
-"""The condition `start <= column < end` for times, which SQLite needs spelled in its own way."""
+"""Conditions for a script's own query, on a server and a column type that may not be known yet."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import date, datetime, timedelta, timezone
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Date, DateTime, String, and_, case, func, literal, type_coerce
+from sqlalchemy import ColumnClause, ColumnElement, Date, DateTime, Dialect, literal
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import UserDefinedType
+
+from etlmanage.db.types import MYSQL
+
+_WIDEST_OFFSET = timedelta(hours=16)
 
 
 class TimeBound(NamedTuple):
@@ -19,60 +25,128 @@ class TimeBound(NamedTuple):
     """What the column compares with: aware, naive or a date."""
 
 
-class _Either(FunctionElement[bool]):
-    """Its first argument or, on SQLite, its second."""
+class Name(ColumnClause[Any]):
+    """A column's name alone, which adds no table to the query."""
 
     inherit_cache = True
 
 
-def _spell(place: int) -> Any:
-    def spell(element: _Either, compiler: SQLCompiler, **options: Any) -> str:
-        return f"({compiler.process(list(element.clauses)[place], **options)})"
+class Qualified(FunctionElement[Any]):
+    """`table.column` from two names, which adds no table to the query either."""
 
-    return spell
+    inherit_cache = True
 
 
-compiles(_Either)(_spell(0))
-compiles(_Either, "sqlite")(_spell(1))
+@compiles(Name, "sqlite")
+def _spell_name(element: Name, compiler: SQLCompiler, **options: Any) -> str:
+    # In double quotes, SQLite would take a mistyped name for a string and find no rows.
+    return "`{}`".format(element.name.replace("`", "``"))
+
+
+@compiles(Name, "duckdb")
+def _quote_name(element: Name, compiler: SQLCompiler, **options: Any) -> str:
+    return compiler.preparer.quote_identifier(element.name)  # it has more keywords than its dialect
+
+
+@compiles(Qualified)
+def _spell_qualified(element: Qualified, compiler: SQLCompiler, **options: Any) -> str:
+    return ".".join(compiler.process(name, **options) for name in element.clauses)
+
+
+class _Untyped(UserDefinedType[str]):
+    """Text that is sent without a cast, so that the server reads it as the column's type."""
+
+    cache_ok = True
+
+    def literal_processor(self, dialect: Dialect) -> Callable[[Any], str]:
+        return "'{}'".format
+
+
+class _Between(FunctionElement[bool]):
+    """The column, then each of `_FORMS` of the start and of the end."""
+
+    inherit_cache = True
 
 
 def time_between(
     column: ColumnElement[Any], start: TimeBound, end: TimeBound
 ) -> ColumnElement[bool]:
-    plain = and_(column >= _typed(start.value), column < _typed(end.value))
-    return _Either(plain, _as_text(type_coerce(column, String), start, end))
+    """`start <= column < end`, in a way that an index on the column serves."""
+    bounds = (_bind(form(bound)) for form in _FORMS.values() for bound in (start, end))
+    return _Between(column, *bounds)
 
 
-def _typed(value: date) -> ColumnElement[Any]:
-    # Not the column's type: as declared in the script, that may cast the zone away.
-    aware = isinstance(value, datetime) and value.tzinfo is not None
-    return literal(value, DateTime(timezone=aware) if isinstance(value, datetime) else Date())
+def _bind(value: date | str) -> ColumnElement[Any]:
+    if isinstance(value, datetime):
+        return literal(value, DateTime(timezone=value.tzinfo is not None))
+    return literal(value, Date() if isinstance(value, date) else _Untyped())
 
 
-def _as_text(text: ColumnElement[str], start: TimeBound, end: TimeBound) -> ColumnElement[bool]:
-    """Right for each ISO spelling: with T or a space, a fraction or none, an offset or none."""
-    wall = func.replace(text, "T", " ")
-    utc = func.strftime("%Y-%m-%d %H:%M:%f", text)
-    low, high = (bound.instant.astimezone(timezone.utc) for bound in (start, end))
-    has_zone = func.substr(text, 12).op("GLOB", is_comparison=True)("*[Z+-]*")
-    exact = case(
-        (has_zone, and_(utc >= _shortest(low), utc < _shortest(high))),
-        else_=and_(wall >= _wall_text(start), wall < _wall_text(end)),
-    )
-    # Whole days around it, for an index to narrow by.
-    first, last = low - timedelta(days=2), high + timedelta(days=2)
-    return and_(text >= first.date().isoformat(), text < last.date().isoformat(), exact)
+def _for_any_type(bound: TimeBound) -> str:
+    """Text that means `instant` to a column with a zone and `wall` to one that ignores it."""
+    utc = _utc(bound)
+    if bound.wall.microsecond != utc.microsecond:  # in a repeated hour; offsets have no fraction
+        utc = utc.replace(microsecond=0)
+    return bound.wall.replace(tzinfo=timezone(bound.wall - utc)).isoformat(" ")
 
 
-def _wall_text(bound: TimeBound) -> str:
-    return _shortest(bound.wall) if isinstance(bound.value, datetime) else bound.value.isoformat()
+def _utc(bound: TimeBound) -> datetime:
+    return bound.instant.astimezone(timezone.utc).replace(tzinfo=None)
 
 
 def _shortest(moment: datetime) -> str:
     """Without trailing zeros, so that no spelling of the same time sorts before it."""
-    text = moment.replace(tzinfo=None).isoformat(" ")
+    text = moment.isoformat(" ")
+    return text.rstrip("0") if moment.microsecond else text.removesuffix(":00").removesuffix(":00")
+
+
+_FORMS: dict[str, Callable[[TimeBound], date | str]] = {
+    "value": lambda bound: bound.value,
+    "any": _for_any_type,
+    "zoneless": lambda bound: bound.wall if isinstance(bound.value, datetime) else bound.value,
+    "day": lambda bound: bound.wall.date().isoformat(),
+    "wall": lambda bound: _shortest(bound.wall),
+    "utc": lambda bound: _shortest(_utc(bound)),
+    "earliest": lambda bound: (_utc(bound) - _WIDEST_OFFSET).date().isoformat(),
+    "latest": lambda bound: (_utc(bound) + _WIDEST_OFFSET + timedelta(1)).date().isoformat(),
+}
+
+
+def _within(value: str, form: str) -> str:
+    return f"{value} >= {{{form}_start}} AND {value} < {{{form}_end}}"
+
+
+def _iso_text() -> str:
+    """Each row is read by its own spelling. SQLite's functions know only some, and round."""
+    zone = "ltrim(substr({column}, 12), '0123456789:., ')"
+    clock = f"substr({{column}}, 12, length({{column}}) - 11 - length({zone}))"
+    clock = f"replace(rtrim({clock}), ',', '.')"
+    day = "substr({column}, 1, 10) || ' '"
+    minutes = f"substr({zone}, 2, 2) * 60 + substr(replace({zone}, ':', ''), 4, 2)"
+    to_utc = f"(({minutes}) * CASE WHEN {zone} GLOB '-*' THEN 1 ELSE -1 END) || ' minutes'"
+    minute = f"strftime('%Y-%m-%d %H:%M', {day} || substr({clock} || ':00', 1, 5), {to_utc})"
     return (
-        text.rstrip("0")
-        if moment.microsecond
-        else text.removesuffix(" 00:00:00").removesuffix(":00")
+        "{column} >= {earliest_start} AND {column} < {latest_end} AND CASE"
+        f" WHEN length({{column}}) <= 10 THEN {_within('{column}', 'day')}"
+        f" WHEN {zone} = '' THEN {_within(f'{day} || {clock}', 'wall')}"
+        f" ELSE {_within(f'{minute} || substr({clock}, 6)', 'utc')} END"
     )
+
+
+def _spell_between(template: str, *dialects: str) -> None:
+    names = ["column", *(f"{form}_{side}" for form in _FORMS for side in ("start", "end"))]
+
+    @compiles(_Between, *dialects)
+    def spell(element: _Between, compiler: SQLCompiler, **options: Any) -> str:
+        parts = {
+            name: compiler.process(clause, **options)
+            for name, clause in zip(names, element.clauses, strict=True)
+            if f"{{{name}}}" in template
+        }
+        return f"({template.format(**parts)})"
+
+
+_spell_between(_within("({column})", "value"))
+_spell_between(_within("({column})", "any"), "postgresql")
+_spell_between(_within("({column})", "zoneless"), *MYSQL)
+_spell_between(_iso_text().replace("{column}", "({column})"), "sqlite")

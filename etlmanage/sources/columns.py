@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+import difflib
 from typing import Any
 
-from sqlalchemy import ColumnClause, ColumnElement, TableClause, column, table
+from sqlalchemy import (
+    ColumnClause,
+    ColumnElement,
+    Connection,
+    SQLColumnExpression,
+    TableClause,
+    column,
+    inspect,
+    select,
+    table,
+)
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.sql.selectable import NamedFromClause
+from sqlalchemy.sql.visitors import replacement_traverse
 
-from etlmanage.errors import UsageError
+from etlmanage.db.conditions import Name, Qualified
+from etlmanage.errors import SourceError, UsageError
 
-ColumnSpec = str | ColumnElement[Any]
+ColumnSpec = str | SQLColumnExpression[Any]
 
 
 def expression(spec: ColumnSpec) -> ColumnElement[Any]:
     """From a SQLAlchemy expression, an ORM attribute, or `[[schema.]table.]column`."""
     if isinstance(spec, str):
-        *owner, name = parts = spec.split(".")
+        *owner, name = parts = [part.strip().strip('"`') for part in spec.split(".")]
         if len(parts) <= 3 and all(parts):
-            bare: ColumnClause[Any] = column(name)
-            schema = owner[0] if len(owner) == 2 else None
-            return table(owner[-1], bare, schema=schema).c[name] if owner else bare
+            return _column_of(name, *reversed(owner)) if owner else column(name)
     elif isinstance(found := getattr(spec, "expression", None), ColumnElement):
         return found
     raise UsageError(
@@ -30,9 +43,53 @@ def expression(spec: ColumnSpec) -> ColumnElement[Any]:
 def named_column(spec: ColumnSpec) -> ColumnElement[Any]:
     """For a condition in the script's own query, to which a name must not add a second table."""
     found = expression(spec)
-    return column(found.name) if isinstance(spec, str) else found
+    return Name(found.name) if isinstance(spec, str) else found
 
 
 def table_of(found: ColumnElement[Any]) -> TableClause | None:
     owner = getattr(found, "table", None)
     return owner if isinstance(owner, TableClause) else None
+
+
+def detached(found: ColumnElement[Any]) -> ColumnElement[Any]:
+    """By names alone. In another process a copy of its table would count as a second table."""
+
+    def by_name(element: Any, **_: Any) -> Any:
+        if isinstance(element, ColumnClause) and isinstance(element.table, NamedFromClause):
+            return Qualified(Name(element.table.name), Name(element.name))
+        return None
+
+    plain: ColumnElement[Any] = replacement_traverse(found, {}, by_name)
+    return plain
+
+
+def as_in_catalog(connection: Connection, typed: ColumnElement[Any]) -> ColumnElement[Any]:
+    """The column that a name means, which may have been typed in another letter case."""
+    owner = table_of(typed)
+    assert owner is not None
+    try:
+        connection.execute(select(typed).limit(0)).close()
+        return typed
+    except DBAPIError:
+        connection.rollback()
+        catalog = inspect(connection)
+        schema = owner.schema and _match(owner.schema, catalog.get_schema_names(), "schema")
+        tables = catalog.get_table_names(schema) + catalog.get_view_names(schema)
+        name = _match(owner.name, tables, "table")
+        columns = [one["name"] for one in catalog.get_columns(name, schema)]
+        return _column_of(_match(typed.name, columns, f"column of {name}"), name, schema)
+    finally:
+        connection.rollback()
+
+
+def _column_of(name: str, owner: str, schema: str | None = None) -> ColumnElement[Any]:
+    return table(owner, column(name), schema=schema).c[name]
+
+
+def _match(typed: str, names: list[str], what: str) -> str:
+    alike = [name for name in names if name.lower() == typed.lower()]
+    if typed in alike or len(alike) == 1:
+        return typed if typed in alike else alike[0]
+    close = alike or difflib.get_close_matches(typed, names)
+    move = f"Did you mean {' or '.join(map(repr, close))}?" if close else "Check db= and column=."
+    raise SourceError(f"The source shows this user no {what} called {typed!r}. {move}")

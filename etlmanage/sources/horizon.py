@@ -2,19 +2,21 @@
 
 An end is noted first, then the transactions that are open. Once those have ended, the end is safe,
 because whatever began later stamps a later time or draws a higher id.
+docs/horizon.md has the argument.
 """
 
 from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
+from functools import partial
 from typing import Any
 
-from sqlalchemy import ColumnElement, literal, select
+from sqlalchemy import ColumnElement
 
 from etlmanage.db import Database
 from etlmanage.db.probes import CannotTell, OpenWork, Probe, probe_for
@@ -49,11 +51,10 @@ class Candidate:
         """With what it still waits for, now that only `work` is open."""
         tokens = {one.token for one in work}
         ended = [stage for token, stage in self.waits_for.items() if token not in tokens]
-        heirs_from = min(ended, default=99)
         left = {
             one.token: one.stage
             for one in work
-            if one.token in self.waits_for or one.stage > heirs_from
+            if one.token in self.waits_for or (ended and one.stage > min(ended))
         }
         return Candidate(end=self.end, waits_for=left, ripe_at=self.ripe_at)
 
@@ -87,17 +88,9 @@ def consult(database: Database) -> Iterator[Probe]:
         yield probe_for(connection)
 
 
-def refuse_nulls(probe: Probe, column: ColumnElement[Any], name: str) -> None:
-    if probe.value(select(literal(1)).where(column.is_(None)).limit(1)):
-        raise SourceError(
-            f"{name} is NULL in at least one row, which no window would ever hold. Fill it in, or "
-            "track an expression such as coalesce(updated_at, created_at) under a new source name."
-        )
-
-
 def find(
-    probe: Probe | None,
-    column: ColumnElement[Any] | None,
+    probe: Probe,
+    column: ColumnElement[Any],
     record: SourceRecord,
     end: Bound,
     now: datetime,
@@ -105,51 +98,62 @@ def find(
     *,
     lag_given: bool,
 ) -> Horizon:
-    """`end` was read before this call, by the clock `now`. A time has `lag` taken off already.
-
-    Without a probe, or with one that cannot tell, the lag alone decides.
-    """
+    """As `wait`, for what the source shows. Where it cannot tell, a given lag alone decides."""
     ids = isinstance(end, int)
-    began = time.monotonic()
-
-    def clock() -> datetime:
-        return now + timedelta(seconds=time.monotonic() - began)
-
-    def look() -> list[OpenWork]:
-        return probe.open_work(ids=ids) if probe else []
-
     try:
-        if probe and column is not None:
-            probe.check(column, ids=ids)
-        work = look()
+        probe.check(column, ids=ids)
+        return wait(record, end, now, lag, partial(probe.open_work, ids=ids))
     except CannotTell as reason:
         if not lag_given:
             raise _cannot_tell(record, reason) from None
-        probe, work = None, []
-    ripe_at = (now + lag if ids else now).astimezone(timezone.utc)
-    new = Candidate(end=end, waits_for={one.token: one.stage for one in work}, ripe_at=ripe_at)
+        return wait(record, end, now, lag)
+
+
+def wait(
+    record: SourceRecord,
+    end: Any,
+    now: datetime,
+    lag: timedelta,
+    look: Callable[[], list[OpenWork]] = list,
+) -> Horizon:
+    """How much up to `end` is safe, after a bounded wait for the work that `look` shows first.
+
+    `end` was read before this call, at `now`. A time has `lag` taken off already; ids wait for it.
+    """
+    if record.frontier != record.start and end <= record.frontier:
+        return Horizon()
+    ids, began, limit = isinstance(end, int), time.monotonic(), now + timedelta(seconds=WAIT)
+
+    def first_stamp(one: OpenWork) -> Any:
+        return None if ids or not one.began else one.began.astimezone(timezone.utc) - lag
+
+    work = look()
+    waits_for = {
+        one.token: one.stage for one in work if not first_stamp(one) or first_stamp(one) < end
+    }
+    new = Candidate(end=end, waits_for=waits_for, ripe_at=now + lag if ids else now)
     old = Candidate.stored_in(record)
-    old = old and old.after(work)
-    limit = now + timedelta(seconds=WAIT)
-    while not new.is_safe(clock()) and clock() < limit and ripe_at <= limit:
-        time.sleep(min(0.02 + (time.monotonic() - began) / 4, 0.25))
-        try:
-            work = look()
-        except CannotTell as reason:
-            raise _cannot_tell(record, reason) from None
+    while True:
         new, old = new.after(work), old and old.after(work)
-    if new.is_safe(clock()):
-        return Horizon(end=end)
-    holders = [one for one in work if one.token in new.waits_for]
-    safe: list[Any] = [old.end] if old and old.is_safe(clock()) else []
-    starts = [one.began for one in holders if one.began]
-    if not ids and len(starts) == len(holders):  # none of them can stamp a time before it began
-        safe.append(min(end, min(starts).astimezone(timezone.utc) - lag))
-    keeps = old if old and not old.is_safe(clock()) else new  # or a busy source would never move
+        waited = time.monotonic() - began
+        clock = now + timedelta(seconds=waited)
+        if new.is_safe(clock):
+            return Horizon(end=end)
+        if max(clock, new.ripe_at) > limit:
+            break
+        time.sleep(min(0.02 + waited / 4, 0.25))
+        work = look()
+
+    # The older one is kept until it is safe, or a busy source would never move.
+    safe, kept = ([old.end], new) if old and old.is_safe(clock) else ([], old or new)
+    stamps = [first_stamp(one) for one in work if one.token in new.waits_for]
+    if stamps and all(stamps):
+        safe.append(min(stamps))
+    overdue = {token for one in (kept, new) if one.ripe_at <= clock for token in one.waits_for}
     return Horizon(
-        end=max(safe, default=None),
-        candidate=keeps if not keeps.waits_for or (probe and probe.remembers) else None,
-        held_by=_name(holders) if holders and ripe_at <= limit else None,
+        end=min(end, max(safe)) if safe else None,
+        candidate=kept,
+        held_by=_name([one for one in work if one.token in overdue]) or None,
     )
 
 

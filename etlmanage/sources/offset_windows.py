@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Iterator
 from datetime import timedelta
@@ -69,6 +70,11 @@ class OffsetWindows(Windows[OffsetWindow]):
             raise UsageError(f"Nothing shows where {name!r} ends. Pass end=, or db= and column=.")
 
     def open(self, run: Run) -> None:
+        if self.database and (shape := self.inspect().shape) not in (Shape.INTEGER, Shape.EMPTY):
+            raise SourceError(
+                f"{self.tracked_by} is {shape.value}. Offset windows need whole numbers. For "
+                "times, use time_windows()."
+            )
         super().open(run)
         self._check_earliest(run)
         if self.database:
@@ -78,9 +84,7 @@ class OffsetWindows(Windows[OffsetWindow]):
             self._check_end(run, self._end)
             found = self._ripen(run, self._end)
         self.note(run, found)
-        self._safe_end = (
-            found.end if found.end is None or self._end is None else min(found.end, self._end)
-        )
+        self._safe_end = found.end
         self.begin_at(run, self._start, size=self._size and str(self._size))
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
@@ -98,22 +102,13 @@ class OffsetWindows(Windows[OffsetWindow]):
     def _consult(self, run: Run) -> horizon.Horizon:
         assert self.database and self.column is not None
         with horizon.consult(self.database) as probe:
-            horizon.refuse_nulls(probe, self.column, str(self.tracked_by))
-            shape = probe.facts(self.column).shape
-            if shape not in (Shape.INTEGER, Shape.EMPTY):
-                raise SourceError(
-                    f"{self.tracked_by} is {shape.value}. Offset windows need whole numbers. For "
-                    "times, use time_windows()."
-                )
             highest = probe.value(select(func.max(self.column)))
-            end = (
-                None
-                if highest is None
-                else windows.parse_offset(int(highest) + 1, "The highest id")
-            )
-            self._check_end(run, end)
-            if end is None:
+            if highest is None:
+                self._check_end(run, None)
                 return horizon.Horizon()
+            end = windows.parse_offset(math.floor(highest) + 1, "The highest id")
+            self._check_end(run, end)
+            end = end if self._end is None else min(end, self._end)
             now, lag = run.instance.read(ids.clock), self._lag or timedelta(0)
             return horizon.find(
                 probe, self.column, self.record, end, now, lag, lag_given=self._lag is not None
@@ -122,9 +117,7 @@ class OffsetWindows(Windows[OffsetWindow]):
     def _ripen(self, run: Run, end: int) -> horizon.Horizon:
         if not self._lag:
             return horizon.Horizon(end=end)
-        return horizon.find(
-            None, None, self.record, end, run.instance.read(ids.clock), self._lag, lag_given=True
-        )
+        return horizon.wait(self.record, end, run.instance.read(ids.clock), self._lag)
 
     def _first_from(self, start: int) -> int | None:
         assert self.database and self.column is not None
@@ -132,14 +125,15 @@ class OffsetWindows(Windows[OffsetWindow]):
             first = probe.value(
                 select(func.min(self.column)).where(self.column >= literal(start, BigInteger))
             )
-        return None if first is None else int(first)
+        return None if first is None else math.floor(first)
 
     def _check_end(self, run: Run, end: int | None) -> None:
         frontier = self.record.frontier
-        if not isinstance(frontier, int) or frontier == self.record.start:
+        if not isinstance(frontier, int) or (end is not None and end >= frontier):
             return
         # A fellow worker may have been given a later end since this one read its own.
-        if (end is None or end < frontier) and (self.database or not run.concurrent):
+        is_stale = run.concurrent and not self.database
+        if not is_stale and run.instance.read(lambda db: ledger.has_any(db, self.record)):
             found = "is empty" if end is None else f"ends at {end}"
             raise SourceError(
                 f"Source {self.name!r} {found}, below the mark {frontier}: it was restored or "

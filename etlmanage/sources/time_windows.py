@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import date, datetime, timedelta, tzinfo
 from datetime import timezone as fixed_zone
 from typing import Any
@@ -24,6 +25,7 @@ from etlmanage.store import ids
 from etlmanage.windows import Duration, Moment
 
 DEFAULT_LAG = timedelta(seconds=5)
+_DAY = timedelta(days=1)
 _ZONELESS = (Shape.NAIVE, Shape.DATE)
 
 
@@ -45,8 +47,7 @@ class TimeWindow(Window):
         source, found = self._windows, self._column(column)
         start: Any = self._record.start
         end: Any = self._record.end
-        consulted = source.database and (column is None or column is source.given_column)
-        shape = source.shape if consulted else _declared_shape(found) or source.shape
+        shape = source.shape if column is None else _declared_shape(found) or source.shape
         return time_between(
             found, source.bound(start - source.lookback, shape), source.bound(end, shape)
         )
@@ -102,26 +103,25 @@ class TimeWindows(Windows[TimeWindow]):
                 "lookback= reads rows again, so the job must overwrite them. Write with an upsert "
                 "and pass upserts=True to job_instance."
             )
+        facts = self.inspect() if self.database else self._declared_facts()
+        self._take_shape(facts)
         super().open(run)
-        if self.database is None:
-            self._safe_end = run.instance.read(ids.clock) - (self._lag or timedelta(0))
-            self.note(run, horizon.Horizon())
-        else:
-            self._safe_end = self._consult(run)
-        if self._safe_end and self._end:
-            self._safe_end = min(self._safe_end, self._end)
+        zone, handed_out = windows.zone_name(self.zone), self.record.frontier != self.record.start
+        is_wall_time = self.shape in _ZONELESS and not facts.shown_at
+        if is_wall_time and handed_out and self.record.timezone not in (None, zone):
+            raise self.changed(run, f"in {self.record.timezone}", f"in {zone}")
+        found = horizon.Horizon() if facts.shape is Shape.EMPTY else self._horizon(run, facts)
+        self.note(run, found)
+        self._safe_end = found.end
         size = self._size and str(self._size)
-        self.begin_at(run, self._start, timezone=windows.zone_name(self.zone), size=size)
+        self.begin_at(run, self._start, timezone=zone, size=size)
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         if self._safe_end is None:
             return
-        end = self._safe_end
-        if self.shape is Shape.DATE:
-            end = windows.floor_time(end, timedelta(days=1), self.zone)
         cuts = windows.cut_time(
             self.frontier(run),
-            end,
+            self._safe_end,
             self._size,
             self.zone,
             whole=self._whole,
@@ -145,54 +145,51 @@ class TimeWindows(Windows[TimeWindow]):
     def increment(self, run: Run, claim: Claim) -> TimeWindow:
         return TimeWindow(run, claim, self)
 
-    def _consult(self, run: Run) -> datetime | None:
-        assert self.database and self.column is not None
-        lag = DEFAULT_LAG if self._lag is None else self._lag
-        with horizon.consult(self.database) as probe:
-            horizon.refuse_nulls(probe, self.column, str(self.tracked_by))
-            facts = probe.facts(self.column)
-            if facts.shape is Shape.EMPTY:
-                return None
-            now = (probe.clock() or run.instance.read(ids.clock)).astimezone(fixed_zone.utc)
-            self._take_shape(run, facts, now)
-            found = horizon.find(
-                probe,
-                self.column,
-                self.record,
-                now - lag,
-                now,
-                lag,
-                lag_given=self._lag is not None,
-            )
-        if self._end and found.end and found.end >= self._end:
-            found = horizon.Horizon(end=found.end)  # nothing that is wanted is held back
-        self.note(run, found)
-        # A row may yet come with the second, or the day, that is under way.
-        return found.end and windows.floor_time(found.end, facts.resolution, self.zone)
+    def _declared_facts(self) -> ColumnFacts:
+        shape = None if self.column is None else _declared_shape(self.column)
+        return ColumnFacts(shape or Shape.AWARE, timedelta.resolution)
 
-    def _take_shape(self, run: Run, facts: ColumnFacts, now: datetime) -> None:
-        column, zone = self.tracked_by, windows.zone_name(self.zone)
+    def _horizon(self, run: Run, facts: ColumnFacts) -> horizon.Horizon:
+        def finished(moment: datetime) -> datetime:
+            """A row may yet come with the second, or the day, that is under way."""
+            moment = min(
+                windows.floor_time(moment, facts.resolution, self.zone), self._end or moment
+            )
+            return (
+                windows.floor_time(moment, _DAY, self.zone) if facts.shape is Shape.DATE else moment
+            )
+
+        if self.database is None or self.column is None:
+            now = run.instance.read(ids.clock)
+            return horizon.Horizon(end=finished(now - (self._lag or timedelta(0))))
+        lag, given = (DEFAULT_LAG, False) if self._lag is None else (self._lag, True)
+        with horizon.consult(self.database) as probe:
+            now = (probe.clock() or run.instance.read(ids.clock)).astimezone(fixed_zone.utc)
+            end = finished(now - lag)
+            found = horizon.find(probe, self.column, self.record, end, now, lag, lag_given=given)
+        return found if found.end in (None, end) else replace(found, end=finished(found.end))
+
+    def _take_shape(self, facts: ColumnFacts) -> None:
+        column = self.tracked_by
+        if facts.shape is Shape.EMPTY:
+            return
         if facts.shape not in (Shape.AWARE, *_ZONELESS):
             raise SourceError(
                 f"{column} is {facts.shape.value}. Time windows need a timestamp or a date (on "
                 "SQLite, ISO text in every row). For ids, use offset_windows()."
             )
         self.shape = facts.shape
-        if facts.shape is Shape.AWARE:
-            return
-        if facts.shown_at is not None:
-            if facts.shown_at != now.astimezone(self.zone).utcoffset():
+        for moment, offset in facts.shown_at.items():
+            if offset != moment.astimezone(self.zone).utcoffset():
                 raise SourceError(
-                    f"The server shows {column} at {fixed_zone(facts.shown_at)}, which is not the "
-                    f"time in {zone}. Pass timezone= with the zone of the server's sessions."
+                    f"On {moment:%d %B} the server shows {column} at {fixed_zone(offset)}, which "
+                    f"is not the time in {windows.zone_name(self.zone)}. Pass timezone= with the "
+                    "zone of the server's sessions."
                 )
-        elif not self._zone_given:
+        if facts.shape in _ZONELESS and not facts.shown_at and not self._zone_given:
             raise UsageError(
                 f"{column} is {facts.shape.value}, so nothing says which instant a value means. "
                 'Pass timezone= with the zone that it is written in, such as timezone="UTC".'
             )
-        handed_out = self.record.frontier != self.record.start
-        if handed_out and self.record.timezone not in (None, zone):
-            raise self.changed(run, f"in {self.record.timezone}", f"in {zone}")
         if facts.shape is Shape.DATE and self._size and not (self._size.days or self._size.months):
             raise UsageError(f"{column} is a date, so size must be whole days, weeks or months.")

@@ -5,21 +5,23 @@ from __future__ import annotations
 import logging
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection
+from sqlalchemy import ColumnElement, Connection, select
 from sqlalchemy.exc import CompileError
 
 from etlmanage.db import Database, DatabaseSpec, Role, open_database
+from etlmanage.db.conditions import Name
+from etlmanage.db.probes import ColumnFacts, Probe
 from etlmanage.db.probes.base import table_columns
 from etlmanage.db.types import now
-from etlmanage.errors import UsageError
+from etlmanage.errors import SourceError, UsageError
 from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
 from etlmanage.instance.ending import safe_text
 from etlmanage.records import Bound, Piece
 from etlmanage.sources.base import Source
-from etlmanage.sources.columns import ColumnSpec, expression, named_column
-from etlmanage.sources.horizon import Horizon
+from etlmanage.sources.columns import ColumnSpec, as_in_catalog, detached, expression, named_column
+from etlmanage.sources.horizon import Horizon, consult
 from etlmanage.store import ledger, sources
 
 log = logging.getLogger("etlmanage")
@@ -45,12 +47,15 @@ class Window(Increment):
         return self._reading
 
     def _column(self, given: ColumnSpec | None) -> ColumnElement[Any]:
-        spec = self._windows.given_column if given is None else given
-        if spec is None:
+        own = self._windows.own_column
+        found = own if given is None else named_column(given)
+        if found is None:
             raise UsageError(
                 "where() needs a column. Pass one to it, or pass column= to the source."
             )
-        return named_column(spec)
+        if isinstance(found, Name) and isinstance(own, Name):
+            return own if found.name.lower() == own.name.lower() else found
+        return found
 
     def _release(self) -> None:
         if self._reading and self._windows.database:
@@ -66,7 +71,8 @@ class Windows(Source[HeldWindow]):
 
     def __init__(self, name: str, db: DatabaseSpec | None, column: ColumnSpec | None) -> None:
         super().__init__(name)
-        self.given_column = column
+        self.own_column = None if column is None else named_column(column)
+        """The default of `where()`."""
         self.column = None if column is None else expression(column)
         self.database: Database | None = None if db is None else open_database(db, Role.SOURCE)
         if self.database and (self.column is None or not table_columns(self.column)):
@@ -76,6 +82,25 @@ class Windows(Source[HeldWindow]):
             )
         if self.column is not None:
             self.tracked_by = _spelled(self.column)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = None if self.own_column is None else detached(self.own_column)
+        return {**vars(self), "column": None, "own_column": own}
+
+    def inspect(self) -> ColumnFacts:
+        """Call it before `open`, so that a column that is refused does not go on record."""
+        assert self.database and self.column is not None
+        with consult(self.database) as probe:
+            if isinstance(self.own_column, Name):
+                self.column = as_in_catalog(probe.connection, self.column)
+                self.own_column = Name(self.column.name)
+            if _has_nulls(probe, self.column):
+                raise SourceError(
+                    f"{self.tracked_by} is NULL in at least one row, which no window would ever "
+                    "hold. Fill it in, or track an expression such as coalesce(updated_at, "
+                    "created_at), under a new source name if this one has loaded rows."
+                )
+            return probe.facts(self.column)
 
     def frontier(self, run: Run) -> Any:
         return run.instance.read(lambda db: sources.get(db, self.record.id)).frontier
@@ -94,6 +119,7 @@ class Windows(Source[HeldWindow]):
             )
 
         def work(connection: Connection) -> None:
+            run.instance.hold(connection)
             self.record = sources.get(connection, self.record.id, lock=True)
             moves = moves_start() and not ledger.has_any(connection, self.record)
             bounds: dict[str, Bound] = {"start": start, "frontier": start} if moves else {}
@@ -119,6 +145,12 @@ class Windows(Source[HeldWindow]):
         if any(getattr(self.record, name) != value for name, value in values.items()):
             since = (self.record.held_since or now()) if horizon.held_by else None
             self.change(run, **values, held_since=since)
+
+
+def _has_nulls(probe: Probe, column: ColumnElement[Any]) -> bool:
+    # Ordered, or a planner that expects a NULL early on would scan the table for it.
+    nulls = select(column.is_(None)).where(column.is_(None)).order_by(column).limit(1)
+    return probe.value(nulls) is not None
 
 
 def _spelled(column: ColumnElement[Any]) -> str:

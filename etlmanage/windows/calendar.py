@@ -60,10 +60,10 @@ def uncovered(start: Any, end: Any, spans: Iterable[tuple[Any, Any]]) -> Iterato
 
 
 def floor_time(moment: datetime, unit: timedelta, zone: tzinfo) -> datetime:
-    """The start of the second, millisecond or local day that `moment` lies in."""
+    """The start of the local day, or of the smaller unit, that `moment` lies in."""
     if unit >= _DAY:
         return _midnight(moment.astimezone(zone).date(), zone)
-    return moment - (moment - _EPOCH) % unit
+    return moment - (moment + _offset(moment, zone) - _EPOCH) % unit
 
 
 def unrepeated(moment: datetime, zone: tzinfo) -> datetime:
@@ -101,18 +101,20 @@ def _next_cut(after: datetime, size: Span, zone: tzinfo) -> datetime:
 def _next_multiple(after: datetime, length: timedelta, zone: tzinfo) -> datetime:
     """The next instant at which the local clock shows a multiple of `length`."""
 
-    def offset(moment: datetime) -> timedelta:
-        return moment.astimezone(zone).utcoffset() or timedelta(0)
-
     def under(shift: timedelta) -> datetime:
         return after + length - (after + shift - _EPOCH) % length
 
-    cut = under(offset(after))
-    later = offset(cut)
-    if later == offset(after):
+    earlier = _offset(after, zone)
+    cut = under(earlier)
+    later = _offset(cut, zone)
+    if later == earlier:
         return cut
     shifted = (under(later), under(later) + length)
-    return next((one for one in shifted if offset(one) == later), cut)
+    return next((one for one in shifted if _offset(one, zone) == later), cut)
+
+
+def _offset(moment: datetime, zone: tzinfo) -> timedelta:
+    return moment.astimezone(zone).utcoffset() or timedelta(0)
 
 
 def _midnight(day: date, zone: tzinfo) -> datetime:

@@ -12,7 +12,7 @@ from etlmanage.errors import UsageError
 Duration = timedelta | float | str
 
 _LONGEST = timedelta(days=366 * 200)
-_PART = r"(\d+(?:\.\d+)?)\s*([A-Za-z]*)\s*"
+_PART = r"(\d*\.\d+|\d+)\s*([A-Za-z]*)\s*"
 _SECONDS = {
     **dict.fromkeys(("ms", "millisecond"), 0.001),
     **dict.fromkeys(("", "s", "sec", "second"), 1),
@@ -22,6 +22,7 @@ _SECONDS = {
     **dict.fromkeys(("w", "wk", "week"), 604_800),
 }
 _MONTHS = {**dict.fromkeys(("mo", "mon", "month"), 1), **dict.fromkeys(("y", "yr", "year"), 12)}
+_AMBIGUOUS = {"M": "minutes", "MS": "milliseconds"}  # months to pandas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +72,7 @@ def _parse(value: Duration, what: str) -> Span:
     if span is None or not timedelta(0) <= span.length <= _LONGEST or span.months > 2400:
         raise UsageError(
             f"{what} is {value!r}, which is not a duration from zero to 200 years. Give a "
-            "timedelta, "
-            'seconds, or text such as "30s", "15m", "1h", "1d", "1w" or "1mo".'
+            'timedelta, seconds, or text such as "30s", "15m", "1h", "1d", "1w" or "1mo".'
         )
     return span
 
@@ -83,9 +83,10 @@ def _parse_text(text: str, what: str) -> Span | None:
         return None
     seconds = months = 0.0
     for number, unit in parts:
-        if unit == "M" and len(parts) == 1:
+        if unit in _AMBIGUOUS and len(parts) == 1:
             raise UsageError(
-                f'{what} is {text!r}: minutes or months? Write "{number}m" or "{number}mo".'
+                f"{what} is {text!r}: {_AMBIGUOUS[unit]} or months? Write "
+                f'"{number}{unit.lower()}" or "{number}mo".'
             )
         unit = unit.lower() if len(unit) < 3 else unit.lower().removesuffix("s")
         if unit not in _SECONDS and unit not in _MONTHS:

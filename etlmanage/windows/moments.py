@@ -18,6 +18,8 @@ def parse_zone(zone: str | tzinfo | None) -> tzinfo:
     name = zone.strip() if isinstance(zone, str) else "UTC" if zone is None else zone_name(zone)
     if name.upper() in ("UTC", "Z", "ETC/UTC"):
         return UTC
+    if name.lower() == "localtime":  # a file among the zones, which is the host's own
+        raise UsageError('The host\'s zone may change. Use a name such as "Europe/Berlin".')
     try:
         if re.fullmatch(r"[+-]\d\d:?\d\d", name):
             return datetime.strptime(name, "%z").tzinfo or UTC
@@ -88,6 +90,8 @@ def _parse_text(text: str, what: str) -> date | None:
         if re.fullmatch(r"\d\d?[./-]\d\d?[./-]\d\d", text):
             raise UsageError(f"{what} is {text!r}, which is ambiguous. Write it as year-month-day.")
         return None
+    if re.match(r"\d{4}\D?(1[3-9]|[2-9]\d)|[\d-]{10}[+-]", text):
+        return None  # dateutil would swap day and month, or take a date's offset for its time
     # What the text leaves open, or lets be read two ways, comes out differently.
     readings = [
         (datetime(2000, 1, 1), False),

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
-from typing import Any, ClassVar
+from typing import Any
 
 from sqlalchemy import ColumnClause, ColumnElement, Connection, Select, TableClause, func, select
 from sqlalchemy.sql.visitors import iterate
@@ -29,8 +29,8 @@ class Shape(Enum):
 class ColumnFacts:
     shape: Shape
     resolution: timedelta = timedelta(seconds=1)
-    shown_at: timedelta | None = None
-    """The offset from UTC at which the server shows a time that it keeps as an instant."""
+    shown_at: dict[datetime, timedelta] = field(default_factory=dict)
+    """If the server keeps instants and shows them without a zone: its offset in each season."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class OpenWork:
     """A transaction or statement that may yet commit a row."""
 
     token: str
-    """Names it for as long as it is open."""
+    """Names it for as long as it is open, also to a later run."""
     description: str
     began: datetime | None = None
     stage: int = 0
@@ -55,9 +55,6 @@ def table_columns(expression: ColumnElement[Any]) -> list[ColumnClause[Any]]:
 
 
 class Probe:
-    remembers: ClassVar[bool] = True
-    """Whether tokens mean the same on another connection, and so in the next run."""
-
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
@@ -82,7 +79,7 @@ class Probe:
         )
 
     def open_work(self, *, ids: bool) -> list[OpenWork]:
-        """All that has been open since before the call. With `ids`, only what may hold an id."""
+        """All that has been open since before `check`. With `ids`, what may hold an id."""
         raise NotImplementedError
 
     def value(self, query: Select[Any]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import time
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import uuid4
@@ -11,7 +10,15 @@ from uuid import uuid4
 from sqlalchemy import ColumnElement, select
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.db.probes.base import CannotTell, ColumnFacts, OpenWork, Probe, Shape, fraction
+from etlmanage.db.probes.base import (
+    CannotTell,
+    ColumnFacts,
+    OpenWork,
+    Probe,
+    Shape,
+    fraction,
+    table_columns,
+)
 from etlmanage.db.types import now
 
 _TIMESTAMP = 7
@@ -22,19 +29,29 @@ _SHAPES = {
 }
 _DECIMAL = 246
 _ACCESS_DENIED = 1227
-_FRESH_TRIES = 30
+_FRESH_TRIES = 20
+_LOCAL_ENGINES = ("InnoDB", "Aria", "MyISAM", "MEMORY", None)  # a view has none
 
 # NOW() is the start of a statement, which may wait for a table lock before InnoDB knows of it.
 _STATEMENTS = """
     SELECT id, user, {number} FROM information_schema.processlist
     WHERE id <> CONNECTION_ID() AND command IN ('Query', 'Execute', 'Bulk_execute', 'Connect')
-      AND info IS NOT NULL AND info NOT REGEXP '^[[:space:]]*(select|show)[[:space:]]'
+      AND (info NOT REGEXP '^[[:space:]]*(select|show)[[:space:]]' OR state REGEXP 'lock$')
 """
 _TRANSACTIONS = """
-    SELECT /* {nonce} */ trx_mysql_thread_id, trx_started, trx_id, trx_query,
-           trx_mysql_thread_id = CONNECTION_ID(), trx_rows_modified + trx_lock_structs > 0
+    SELECT /* {nonce} */ trx_mysql_thread_id AS thread, trx_started AS began, trx_id AS id,
+           trx_query AS query, trx_is_read_only AS read_only,
+           trx_rows_modified + trx_lock_structs > 0 AS writes
     FROM information_schema.innodb_trx
 """
+_APPLIERS = """
+    SELECT 1 FROM information_schema.processlist WHERE user = 'system user' AND command <> 'Daemon'
+"""
+_ENGINE = """
+    SELECT engine FROM information_schema.tables
+    WHERE table_schema = COALESCE(%s, DATABASE()) AND table_name = %s
+"""
+_OFFSET = "SELECT TIMESTAMPDIFF(SECOND, '1970-01-01', FROM_UNIXTIME({0})) - {0}"
 
 
 class ServerProbe(Probe):
@@ -46,10 +63,7 @@ class ServerProbe(Probe):
         _, code, _, _, _, digits, _ = self.description(column)
         if code == _DECIMAL and not digits:
             return ColumnFacts(Shape.INTEGER)
-        shown_at = None
-        if code == _TIMESTAMP:
-            [(seconds,)] = self.rows("SELECT TIMESTAMPDIFF(SECOND, UTC_TIMESTAMP(), NOW())")
-            shown_at = timedelta(seconds=seconds)
+        shown_at = self._offsets() if code == _TIMESTAMP else {}
         return ColumnFacts(_SHAPES.get(code, Shape.OTHER), fraction(digits or 0), shown_at)
 
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
@@ -61,11 +75,16 @@ class ServerProbe(Probe):
             raise CannotTell(
                 "this user lacks the privilege to see them (GRANT PROCESS ON *.*)"
             ) from None
-        applies = "SELECT 1 FROM information_schema.processlist WHERE user = 'system user'"
-        if self.rows(applies) or self.rows("SELECT @@read_only") != [(0,)]:
+        [(read_only,)] = self.rows("SELECT @@read_only")
+        if read_only not in (0, "OFF") or self.rows(_APPLIERS):
             raise CannotTell(
                 "it is a replica or a cluster node, whose rows are also written elsewhere"
             )
+        for one in table_columns(column):
+            table: Any = one.table
+            for (engine,) in self.rows(_ENGINE, (table.schema, table.name)):
+                if engine not in _LOCAL_ENGINES:
+                    raise CannotTell(f"{table.name} has the engine {engine}, which shows none")
 
     def open_work(self, *, ids: bool) -> list[OpenWork]:
         # MySQL does not number statements; by its text, a repeated one only waits longer.
@@ -76,27 +95,44 @@ class ServerProbe(Probe):
             OpenWork(token=f"statement {id} {query}", description=f"connection {id} of {user}")
             for id, user, query in self.rows(_STATEMENTS.format(number=number))
         ]
-        for thread, began, id, _, mine, writes in self._fresh_transactions():
-            if mine or (ids and not writes):
-                continue
-            token, what = (
-                (f"{thread} {began}", f"connection {thread}") if thread else (id, f"XA {id}")
-            )
-            since = f"{what}, in a transaction since {began}"
-            work.append(
-                OpenWork(token=f"transaction {token}", description=since, stage=1 if thread else 2)
-            )
-        return work
+        # Read second, because a statement that has ended leaves its rows to its transaction.
+        return work + [
+            _transaction(row)
+            for row in self._fresh_transactions()
+            if not row.read_only and (row.writes or not ids)
+        ]
 
     def _fresh_transactions(self) -> list[Any]:
-        """INNODB_TRX is a cache, refilled only after 0.1 s unread. A fresh one shows this query."""
-        for _ in range(_FRESH_TRIES):
-            nonce = uuid4().hex
-            self.connection.exec_driver_sql("START TRANSACTION WITH CONSISTENT SNAPSHOT")
-            rows = self.rows(_TRANSACTIONS.format(nonce=nonce))
-            if any(nonce in (row[3] or "") for row in rows):
-                return rows
-            time.sleep(random.uniform(0.11, 0.3))
+        """INNODB_TRX is a cache, refilled only after 0.1 s unread. A fresh one shows this call."""
+        run, nonce = self.connection.exec_driver_sql, uuid4().hex
+        run("START TRANSACTION READ ONLY, WITH CONSISTENT SNAPSHOT")
+        try:
+            for tries in range(_FRESH_TRIES):
+                rows = list(run(_TRANSACTIONS.format(nonce=nonce)))
+                if any(nonce in (row.query or "") for row in rows):
+                    return rows
+                # On the server, so that a refill by any other job serves this one too.
+                run(f"SELECT /* {nonce} */ SLEEP({0.11 + random.uniform(0, 0.2 * tries):.3f})")
+        finally:
+            self.connection.rollback()
         raise CannotTell(
             "something reads information_schema.innodb_trx so often that it stays stale"
         )
+
+    def _offsets(self) -> dict[datetime, timedelta]:
+        today = self.clock()
+        seasons = (today - timedelta(days=91 * n) for n in range(3))
+        return {
+            moment: timedelta(seconds=int(self.rows(_OFFSET.format(int(moment.timestamp())))[0][0]))
+            for moment in seasons
+        }
+
+
+def _transaction(row: Any) -> OpenWork:
+    if not row.thread:  # prepared, and its connection is gone
+        return OpenWork(token=f"XA {row.id}", description=f"XA transaction {row.id}", stage=2)
+    return OpenWork(
+        token=f"transaction {row.thread} {row.began}",
+        description=f"connection {row.thread}, in a transaction since {row.began}",
+        stage=1,
+    )

@@ -1,4 +1,4 @@
-"""PostgreSQL as a source, for a role that has only SELECT. docs/guarantees.md has the argument."""
+"""PostgreSQL as a source, for a role that has only SELECT. docs/horizon.md has the argument."""
 
 from __future__ import annotations
 
@@ -37,13 +37,24 @@ _OPEN = """
 _PREPARED = (
     "SELECT transaction::text, gid FROM pg_prepared_xacts WHERE database = current_database()"
 )
-_FED_FROM_ELSEWHERE = """
-    SELECT relkind IN ('f', 'm') OR EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = c.oid)
-    FROM pg_class c WHERE c.oid = to_regclass(%(table)s)
+# The column, and those behind it: in partitions, and in whatever a view reads.
+_BEHIND = """
+    WITH RECURSIVE behind (rel, name) AS (
+      SELECT to_regclass(%(table)s)::oid, %(column)s::name COLLATE "C"
+      UNION SELECT step.* FROM behind, LATERAL (
+        SELECT inhrelid, behind.name FROM pg_inherits WHERE inhparent = behind.rel
+        UNION SELECT a.attrelid, a.attname FROM pg_rewrite r
+        JOIN pg_depend d ON d.classid = 'pg_rewrite'::regclass AND d.objid = r.oid
+        JOIN pg_attribute a ON (a.attrelid, a.attnum::int) = (d.refobjid, d.refobjsubid)
+        WHERE r.ev_class = behind.rel AND r.ev_type = '1') step)
 """
-_UNORDERED_SEQUENCES = """
-    SELECT s.seqrelid::regclass::text FROM pg_sequence s, pg_attribute a
-    WHERE a.attrelid = to_regclass(%(table)s) AND a.attname = %(column)s
+_FED_FROM_ELSEWHERE = f"""{_BEHIND}
+    SELECT rel::regclass::text FROM behind JOIN pg_class c ON c.oid = rel
+    WHERE relkind IN ('f', 'm') OR EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = rel)
+"""
+_UNORDERED_SEQUENCES = f"""{_BEHIND}
+    SELECT s.seqrelid::regclass::text FROM behind, pg_sequence s, pg_attribute a
+    WHERE (a.attrelid, a.attname) = (behind.rel, behind.name)
       AND (s.seqcache > 1 OR s.seqincrement < 0) AND (
         EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass
           AND (d.objid, d.refobjid, d.refobjsubid) = (s.seqrelid, a.attrelid, a.attnum::int))
@@ -60,7 +71,7 @@ class ServerProbe(Probe):
 
     def facts(self, column: ColumnElement[Any]) -> ColumnFacts:
         found = self.description(column)
-        if found.type_code in _WHOLE or (found.type_code == _NUMERIC and found.scale == 0):
+        if found.type_code in _WHOLE or (found.type_code == _NUMERIC and not found.scale):
             return ColumnFacts(Shape.INTEGER)
         digits = found.precision if found.precision is not None else 6
         return ColumnFacts(_SHAPES.get(found.type_code, Shape.OTHER), fraction(digits))
@@ -72,9 +83,9 @@ class ServerProbe(Probe):
             assert one.table is not None
             table = self.connection.dialect.identifier_preparer.format_table(one.table)
             names = {"table": table, "column": one.name}
-            if any(row[0] for row in self.rows(_FED_FROM_ELSEWHERE, names)):
+            if copies := self.rows(_FED_FROM_ELSEWHERE, names):
                 raise CannotTell(
-                    f"{table} is a replica or a copy, whose rows are written elsewhere"
+                    f"{copies[0][0]} is a replica or a copy, whose rows are written elsewhere"
                 )
             if ids and (sequences := self.rows(_UNORDERED_SEQUENCES, names)):
                 raise CannotTell(
