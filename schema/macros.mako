@@ -40,18 +40,35 @@
 
 <%def name="length(text)">${"char_length" if server == "mariadb" else "length"}(${text})</%def>
 
-## Joins the rows whose `key` is `value` and whose next indexed column passes `rest`, by reading
-## only those. Left alone, each planner may read all rows with that key.
-<%def name="join_after(table, alias, index, key, value, rest)" filter="trim">
+## The id of the newest instance with these keys, by one probe of the index. PostgreSQL takes no
+## hint, so it is asked for an order that no other index has.
+<%def name="newest_run(index, **keys)" filter="trim">
+<%
+    tests = [f"x.{name} = {value}" for name, value in keys.items()]
+    order = "x.id DESC"
+    if server == "postgresql":
+        name, value = list(keys.items())[-1]
+        tests[-1], order = f"x.{name} BETWEEN {value} AND {value}", f"x.{name} DESC, {order}"
+%>
+    SELECT x.id FROM etl_instance x${by_index(index)}
+    WHERE ${" AND ".join(tests)}
+    ORDER BY ${order} LIMIT 1
+</%def>
+
+## Joins a job's increments from an epoch on, and reads no others. MariaDB uses both columns of the
+## index only for a range. PostgreSQL expects few rows only between two bounds.
+<%def name="join_increments_since(alias, job, epoch)" filter="trim">
 % if server == "sqlite":
-    CROSS JOIN ${table} ${alias} INDEXED BY ${index}
-        ON ${alias}.${key} = ${value} AND ${rest}
+    CROSS JOIN etl_increment ${alias}${by_index("etl_increment_by_epoch")}
+        ON ${alias}.job_id = ${job} AND ${alias}.epoch >= ${epoch}
 % elif server == "postgresql":
     CROSS JOIN LATERAL (
-        SELECT * FROM ${table} ${alias} WHERE ${alias}.${key} = ${value} AND ${rest} OFFSET 0
+        SELECT id, source_id, status, retracted, generation FROM etl_increment
+        WHERE job_id = ${job} AND epoch BETWEEN ${epoch} AND 9223372036854775807
+        OFFSET 0
     ) ${alias}
 % else:
-    STRAIGHT_JOIN ${table} ${alias} FORCE INDEX (${index})
-        ON ${alias}.${key} BETWEEN ${value} AND ${value} AND ${rest}
+    STRAIGHT_JOIN etl_increment ${alias}${by_index("etl_increment_by_epoch")}
+        ON ${alias}.job_id >= ${job} AND ${alias}.job_id <= ${job} AND ${alias}.epoch >= ${epoch}
 % endif
 </%def>

@@ -30,7 +30,8 @@ SELECT
     r.resumed_by, r.params, r.external_id, r.command, r.os_user, r.parent_guid, r.root_guid,
     r.peak_memory_bytes, r.traceback, r.job_id
 FROM etl_instance r
-JOIN etl_job j ON j.id = r.job_id;
+## LEFT, or MariaDB sorts all rows to find the newest.
+LEFT JOIN etl_job j ON j.id = r.job_id;
 
 -- The ledger. An increment that a dead run holds has failed.
 CREATE VIEW etl_increments AS
@@ -108,8 +109,15 @@ SELECT
     j.name AS job, j.work_item, s.name AS source, s.kind, s.tracked_by,
     coalesce(o.time_start, s.time_frontier) AS time_mark,
     coalesce(o.offset_start, s.offset_frontier) AS offset_mark,
-    ${seconds("coalesce(o.time_start, s.time_frontier)", NOW)}
-        AS behind_seconds,
+    -- Up to now, or to the end that the job last gave.
+    CASE WHEN s.time_end <= coalesce(o.time_start, s.time_frontier) THEN 0
+        WHEN s.time_end < ${NOW}
+        THEN ${seconds("coalesce(o.time_start, s.time_frontier)", "s.time_end")}
+        ELSE ${seconds("coalesce(o.time_start, s.time_frontier)", NOW)}
+    END AS behind_seconds,
+    CASE WHEN s.offset_end <= coalesce(o.offset_start, s.offset_frontier) THEN 0
+        ELSE s.offset_end - coalesce(o.offset_start, s.offset_frontier)
+    END AS behind_offsets,
     CASE WHEN s.kind = 'upstream' THEN coalesce(w.waiting, 0) END AS waiting_increments,
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
@@ -125,15 +133,16 @@ LEFT JOIN (
     JOIN etl_job p ON p.name = s.upstream_job
         OR p.owner_id IS NOT NULL
         AND substr(p.name, 1, ${length("s.upstream_job")} + 1) = ${concat("s.upstream_job", "'/'")}
-    ${join_after("etl_increment", "u", "etl_increment_by_epoch", "job_id", "p.id", "u.epoch >= s.scan_from")}
+    ${join_increments_since("u", "p.id", "s.scan_from")}
     LEFT JOIN etl_source us ON us.id = u.source_id
-    LEFT JOIN etl_increment t${by_index("etl_increment_by_upstream")}
-        ON t.upstream_id = u.id AND t.source_id = s.id
     WHERE s.kind = 'upstream'
         AND (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item)
         AND (s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = us.name)
-        AND (u.status = 'done' AND t.id IS NULL AND u.id >= s.offset_start
-            OR (u.status = 'done' OR u.retracted) AND u.generation > t.upstream_seen)
+        AND (u.status = 'done' OR u.status = 'skipped' AND u.retracted)
+        AND u.generation > coalesce((
+            SELECT max(t.upstream_seen) FROM etl_increment t${by_index("etl_increment_by_upstream")}
+            WHERE t.upstream_id = u.id AND t.source_id + 0 = s.id
+        ), CASE WHEN u.status = 'done' AND u.id >= s.offset_start THEN -1 END)
     GROUP BY s.id
 ) w ON w.id = s.id;
 
@@ -148,20 +157,17 @@ SELECT
     coalesce(u.unresolved_runs, 0) AS unresolved_runs,
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
-    s.time_mark, s.behind_seconds, s.waiting_increments, s.held_since, j.expect_seconds,
+    s.time_mark, s.behind_seconds, s.behind_offsets, s.waiting_increments, s.held_since,
+    j.expect_seconds,
     coalesce(${seconds("coalesce(g.ended_at, j.created_at)", NOW)}
         > j.expect_seconds, FALSE) AS is_overdue,
     j.retired_at, j.id AS job_id
 FROM etl_job j
 LEFT JOIN etl_instance r ON r.id = (
-    SELECT x.id FROM etl_instance x${by_index("etl_instance_by_job")}
-    WHERE x.job_id = j.id
-    ORDER BY x.id DESC LIMIT 1
+    ${newest_run("etl_instance_by_job", job_id="j.id")}
 )
 LEFT JOIN etl_instance g ON g.id = (
-    SELECT x.id FROM etl_instance x${by_index("etl_instance_by_status")}
-    WHERE x.job_id = j.id AND x.status = 'succeeded'
-    ORDER BY x.id DESC LIMIT 1
+    ${newest_run("etl_instance_by_status", job_id="j.id", status="'succeeded'")}
 )
 LEFT JOIN (
     SELECT r.job_id, count(*) AS unresolved_runs
@@ -178,6 +184,7 @@ LEFT JOIN (
 ) o ON o.job_id = j.id
 LEFT JOIN (
     SELECT family_id, min(time_mark) AS time_mark, max(behind_seconds) AS behind_seconds,
+        sum(behind_offsets) AS behind_offsets,
         sum(waiting_increments) AS waiting_increments, min(held_since) AS held_since
     FROM etl_sources
     GROUP BY family_id

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from etlmanage.cli import ledger, listings, monitoring, options, runs, upkeep
+from etlmanage.cli import dashboard, ledger, listings, monitoring, options, runs, upkeep
 from etlmanage.errors import EtlManageError
 
 SECTIONS: dict[str, list[click.Command]] = {
@@ -20,6 +20,7 @@ SECTIONS: dict[str, list[click.Command]] = {
         listings.increments,
         listings.trace,
         listings.report,
+        dashboard.command,
     ],
     "Runs": [runs.run, runs.stop, runs.resume, runs.abandon],
     "Increments": [ledger.replay, ledger.retract, ledger.skip, ledger.mark, ledger.reconcile],

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.text import Text
 
-from etlmanage.cli.output import Column, coloured, text
+from etlmanage.cli.output import Column, coloured, counted, text
 from etlmanage.control.check import duration_text
 from etlmanage.records import IncrementRecord, bound_text
 from etlmanage.store.reports import Row
@@ -98,7 +98,9 @@ MESSAGE = Column("message", lambda row: brief(row["message"]), below=True)
 
 
 def _behind(row: Row) -> Text:
-    notes = [text(took(row["behind_seconds"]))]
+    notes = [text(took(row["behind_seconds"] or None))]
+    if row["behind_offsets"]:
+        notes.append(text(counted(row["behind_offsets"], "offset")))
     if row["waiting_increments"]:
         notes.append(text(f"{row['waiting_increments']:,} waiting"))
     flags = {"held back": row["held_since"], "overdue": row["is_overdue"] and not row["retired_at"]}

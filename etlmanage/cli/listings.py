@@ -34,8 +34,8 @@ def _statuses(words: type[InstanceStatus | IncrementStatus]) -> options.Decorato
 def status(form: str, **query: Any) -> None:
     """Show each job's last run and how far behind it is.
 
-    Open counts unfinished and queued increments. Behind is the age of the job's oldest time mark,
-    or the upstream increments that wait for it.
+    Open counts unfinished and queued increments. Behind is the way from the job's mark to now or
+    to its end, or the upstream increments that wait for it.
     """
     rows = control().status(**query)
     listing(form, rows, views.names(views.job_status), columns.status, empty="There are no jobs.")

@@ -19,7 +19,8 @@ from etlmanage.store.reports import Row
 _GAUGES = {
     "last_success_timestamp_seconds": ("last_success_at", "When the job last succeeded."),
     "last_start_timestamp_seconds": ("last_started_at", "When the job last started."),
-    "behind_seconds": ("behind_seconds", "The age of the job's oldest time mark."),
+    "behind_seconds": ("behind_seconds", "From the job's oldest time mark to now, or to its end."),
+    "behind_offsets": ("behind_offsets", "From the job's offset marks to their ends."),
     "waiting_increments": ("waiting_increments", "Upstream increments that it has yet to take."),
     "open_increments": ("open_increments", "Unfinished and queued increments."),
     "failed_increments": ("failed_increments", "Increments whose last attempt failed."),

@@ -36,7 +36,7 @@ class Programs(Base):
         return recorded.run(
             name,
             command,
-            url=self._locate(create=True).full_url if self._url is None else self._url,
+            url=self._url,
             work_item=work_item,
             params=params,
             version=version,

@@ -16,7 +16,7 @@ from etlmanage import values, windows
 from etlmanage.control.base import Base, find_instance, find_jobs, nearest
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.records import IncrementStatus, InstanceStatus
-from etlmanage.store import ids, instances, jobs, reports, sources, views
+from etlmanage.store import ids, instances, jobs, reports, sources, tables, views
 from etlmanage.store.reports import Row
 from etlmanage.store.rows import batches
 
@@ -56,6 +56,7 @@ class Reports(Base):
         view = views.job_status
 
         def work(connection: Connection) -> list[Row]:
+            _refuse_step(connection, job)
             wanted = _of_job(connection, view, job, work_item)
             if job is None and not retired:
                 wanted.append(view.c.retired_at.is_(None))
@@ -90,7 +91,7 @@ class Reports(Base):
                 wanted.append(view.c.started_at >= _moment(connection, since, "--since"))
             if until is not None:
                 wanted.append(view.c.started_at < _moment(connection, until, "--until"))
-            return reports.newest_ids(connection, view, *wanted, limit=limit)
+            return reports.newest_ids(connection, view, *wanted, limit=_checked(limit))
 
         return self._fetch(view, self._look(work))
 
@@ -108,14 +109,14 @@ class Reports(Base):
 
         def work(connection: Connection) -> list[int]:
             job_ids = _job_ids(connection, job, work_item, steps=True)
-            wanted = [view.c.job_id.in_(job_ids), *_with_status(view, status, IncrementStatus)]
+            wanted = [reports.of_jobs(view, job_ids), *_with_status(view, status, IncrementStatus)]
             if source is not None:
-                known = sources.where(connection, sources.c.job_id.in_(job_ids))
+                known = sources.where(connection, reports.of_jobs(tables.source, job_ids))
                 if not (named := [one.id for one in known if one.name == source]):
                     hint = nearest(source, [one.name for one in known])
                     raise NotFound(f"{job} has no source {source!r}.{hint}")
                 wanted.append(view.c.source_id.in_(named))
-            return reports.newest_ids(connection, view, *wanted, limit=limit)[::-1]
+            return reports.newest_ids(connection, view, *wanted, limit=_checked(limit))[::-1]
 
         return self._fetch(view, self._look(work))
 
@@ -123,15 +124,7 @@ class Reports(Base):
         """One instance, with its tree, counters, increments and the items that it skipped."""
 
         def work(connection: Connection) -> Shown:
-            def having(
-                view: TableClause, column: str, ids: Iterable[int], *order: str
-            ) -> list[Row]:
-                found = (
-                    reports.rows(connection, view, view.c[column].in_(b)) for b in batches(ids)
-                )
-                rows = (row for batch in found for row in batch)
-                return sorted(rows, key=lambda row: [row[name] for name in order])
-
+            having = partial(reports.having, connection)
             run = find_instance(connection, id)
             above: list[int] = []
             while run.parent_id and run.parent_id not in (id, *above):
@@ -161,12 +154,11 @@ class Reports(Base):
         """
 
         def work(connection: Connection) -> list[Row]:
-            if chain := reports.lineage(connection, id):
+            if chain := reports.lineage(connection, [id]):
                 return chain
             view = views.increments
             worked_on = reports.newest_ids(connection, view, view.c.instance_id == id, limit=None)
-            chains = (reports.lineage(connection, one) for one in reversed(worked_on))
-            return [*reports.as_lineage(connection, id), *(row for one in chains for row in one)]
+            return reports.as_lineage(connection, id) + reports.lineage(connection, worked_on[::-1])
 
         if found := abs(id) <= values.MAX_INTEGER and self._look(work):
             return found
@@ -192,6 +184,8 @@ class Reports(Base):
         view = REPORTS[name]
 
         def work(connection: Connection) -> list[Row]:
+            if name != "gaps":
+                _refuse_step(connection, job)
             wanted = _of_job(connection, view, job, work_item, steps=True)
             if since is not None:
                 moment = _moment(connection, since, "--since")
@@ -235,6 +229,12 @@ def _job_ids(connection: Connection, job: str, work_item: object, *, steps: bool
     return [one.id for one in found]
 
 
+def _refuse_step(connection: Connection, name: str | None) -> None:
+    if name is not None and (owner_id := find_jobs(connection, name)[0].owner_id):
+        owner = jobs.get(connection, owner_id).name
+        raise UsageError(f"{name} is a step, and counts for its job. Name that: {owner}")
+
+
 def _of_job(
     connection: Connection,
     view: TableClause,
@@ -244,10 +244,12 @@ def _of_job(
     steps: bool = False,
 ) -> list[ColumnElement[bool]]:
     if job is not None:
-        return [view.c.job_id.in_(_job_ids(connection, job, work_item, steps=steps))]
+        return [reports.of_jobs(view, _job_ids(connection, job, work_item, steps=steps))]
     if work_item is None:
         return []
     item = None if work_item == "" else values.storable(values.key_text(work_item, "work_item"))
+    if not jobs.where(connection, tables.job.c.work_item == item):
+        raise NotFound(f"No job has the work item {work_item!r}. etlmanage status lists them.")
     return [view.c.work_item == item]
 
 
@@ -261,6 +263,10 @@ def _with_status(
         if one not in known:
             raise UsageError(f"No status is called {one!r}. Use one of: {', '.join(known)}.")
     return [view.c.status.in_(wanted)] if wanted else []
+
+
+def _checked(limit: int | None) -> int | None:
+    return None if limit is None else values.positive(limit, "limit")
 
 
 def _moment(connection: Connection, when: When, what: str) -> datetime:

@@ -1,6 +1,6 @@
 """Kills a program and all that it started once the process that watched over it is gone.
 
-Run as a script, by its path, so that it is ready at once. It reads the program's pid from a pipe,
+Run as a script, by its path, so that it is ready at once. It reads pids from a pipe,
 and acts when that pipe ends. A watcher that ends in good order kills the guard first.
 """
 
@@ -19,11 +19,11 @@ def family(head: psutil.Process) -> list[psutil.Process]:
         return []
 
 
-def _kill(head: psutil.Process) -> None:
+def _kill(heads: list[psutil.Process]) -> None:
     # Frozen first: one that is killed can no longer show which children it had.
     frozen: set[psutil.Process] = set()
-    while found := [one for one in family(head) if one not in frozen]:
-        frozen.update(found)
+    while found := {one for head in heads for one in family(head)} - frozen:
+        frozen |= found
         for one in found:
             with suppress(psutil.Error):
                 one.suspend()
@@ -33,7 +33,8 @@ def _kill(head: psutil.Process) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(ValueError, psutil.Error):  # the program never started, or has ended
-        program = psutil.Process(int(sys.stdin.readline()))
-        sys.stdin.read()
-        _kill(program)
+    watched = []
+    for pid in sys.stdin:
+        with suppress(psutil.Error):  # it has ended already
+            watched.append(psutil.Process(int(pid)))
+    _kill(watched)

@@ -58,7 +58,7 @@ def run(command: Sequence[str], environ: Mapping[str, str]) -> int:
             return child.wait()
         except (Stopped, KeyboardInterrupt) as stop:
             if child and child.poll() is None:
-                _stop(child, stop)
+                _stop(child, stop, pipe)
             raise
 
 
@@ -75,7 +75,7 @@ def _start(
             env={**os.environ, **environ},
             close_fds=False,  # it gets those that we were given, such as a shell's <(...)
             # The child reports to the guard itself, so that it is never without one.
-            preexec_fn=lambda: os.write(pipe, b"%d\n" % os.getpid()),
+            preexec_fn=lambda: _report(pipe, os.getpid()),
         )
     except OSError as error:
         raise CannotStart(
@@ -84,9 +84,16 @@ def _start(
         ) from None
 
 
-def _stop(child: subprocess.Popen[bytes], stop: BaseException) -> None:
+def _report(pipe: int, pid: int) -> None:
+    with suppress(BrokenPipeError):  # someone has killed the guard
+        os.write(pipe, b"%d\n" % pid)
+
+
+def _stop(child: subprocess.Popen[bytes], stop: BaseException, pipe: int) -> None:
     """Signal all that the program started too, as a shell passes nothing on, and wait for all."""
     family = guard.family(psutil.Process(child.pid))
+    for one in family:  # the guard could not find one whose parent ends first
+        _report(pipe, one.pid)
     while True:
         try:
             number = signal.SIGTERM if isinstance(stop, Stopped) else signal.SIGINT

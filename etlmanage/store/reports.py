@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from itertools import chain
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, TableClause, select
+from sqlalchemy import ColumnElement, Connection, TableClause, bindparam, select
 
 from etlmanage.store import views
 from etlmanage.store.rows import batches
@@ -19,9 +20,8 @@ def rows(
     view: TableClause,
     *conditions: ColumnElement[bool],
     order: Collection[ColumnElement[Any]] = (),
-    limit: int | None = None,
 ) -> list[Row]:
-    query = select(view).where(*conditions).order_by(*order).limit(limit)
+    query = select(view).where(*conditions).order_by(*order)
     return [dict(row) for row in connection.execute(query).mappings()]
 
 
@@ -32,9 +32,22 @@ def newest_ids(
     return list(connection.scalars(query))
 
 
+def having(
+    connection: Connection, view: TableClause, column: str, ids: Iterable[int], *order: str
+) -> list[Row]:
+    """The rows whose `column` is one of `ids`."""
+    found = (rows(connection, view, view.c[column].in_(batch)) for batch in batches(ids))
+    return sorted(chain.from_iterable(found), key=lambda row: [row[name] for name in order])
+
+
+def of_jobs(view: TableClause, ids: list[int]) -> ColumnElement[bool]:
+    """Written out, because a job may have more steps than a statement may have parameters."""
+    return view.c.job_id.in_(bindparam(None, ids, expanding=True, literal_execute=True))
+
+
 def by_ids(connection: Connection, view: TableClause, ids: Collection[int]) -> list[Row]:
-    """In the order of `ids`, up to a batch of them."""
-    found = {row["id"]: row for row in rows(connection, view, view.c.id.in_(ids))}
+    """In the order of `ids`."""
+    found = {row["id"]: row for row in having(connection, view, "id", ids)}
     return [found[id] for id in ids if id in found]
 
 
@@ -55,16 +68,20 @@ def first_failed(connection: Connection, source: Row) -> Row | None:
     return None
 
 
-def lineage(connection: Connection, id: int) -> list[Row]:
-    """The increment, the one that it was made from, and so on."""
-    chain: dict[int, Row] = {}
-    next_id: int | None = id
-    while next_id is not None and next_id not in chain:
-        found = rows(connection, views.lineage, views.lineage.c.increment_id == next_id)
-        if not found:
-            break
-        chain[next_id], next_id = found[0], found[0]["upstream_id"]
-    return list(chain.values())
+def lineage(connection: Connection, ids: list[int]) -> list[Row]:
+    """Each increment, followed by the one that it was made from, and so on."""
+    known: dict[int, Row] = {}
+    wave = set(ids)
+    while wave:
+        found = having(connection, views.lineage, "increment_id", wave)
+        known.update((row["increment_id"], row) for row in found)
+        wave = {row["upstream_id"] for row in found} - {None, *known}
+    chains = []
+    for id in ids:
+        while id in known:  # an upstream increment is older, so this ends
+            chains.append(known[id])
+            id = known[id]["upstream_id"]
+    return chains
 
 
 def as_lineage(connection: Connection, instance_id: int) -> list[Row]:

@@ -44,10 +44,11 @@ _TYPES: dict[str, Any] = {
     r"is_\w+": Boolean(),
     r"\w+_(at|since)|time_\w+": UtcTime(),
     r"day": Date(),
+    r"expect_seconds": _Whole(),
     r"\w+_seconds": _Seconds(),
     r"external_id": Text(),
     r"(\w+_)?(id|runs|increments|bytes)|(count|offset)_\w+|attempts?|failures|generation|pid|place"
-    r"|return_code|resumed_by|file_size": _Whole(),
+    r"|return_code|resumed_by|file_size|behind_offsets": _Whole(),
     r"\w+": Text(),
 }
 _COUNTS = "count_input count_output count_updated count_rejected count_deleted"
@@ -96,14 +97,15 @@ open_work = _view(
 )
 sources = _view(
     "etl_sources",
-    """job work_item source kind tracked_by time_mark offset_mark behind_seconds waiting_increments
-    open_increments failed_increments held_by held_since source_id job_id family_id""",
+    """job work_item source kind tracked_by time_mark offset_mark behind_seconds behind_offsets
+    waiting_increments open_increments failed_increments held_by held_since source_id job_id
+    family_id""",
 )
 job_status = _view(
     "etl_job_status",
     """job work_item status last_instance_id last_started_at last_ended_at message last_success_id
     last_success_at unresolved_runs open_increments failed_increments time_mark behind_seconds
-    waiting_increments held_since expect_seconds is_overdue retired_at job_id""",
+    behind_offsets waiting_increments held_since expect_seconds is_overdue retired_at job_id""",
 )
 lineage = _view(
     "etl_lineage",

@@ -25,7 +25,7 @@ SELECT
     r.resumed_by, r.params, r.external_id, r.command, r.os_user, r.parent_guid, r.root_guid,
     r.peak_memory_bytes, r.traceback, r.job_id
 FROM etl_instance r
-JOIN etl_job j ON j.id = r.job_id;
+LEFT JOIN etl_job j ON j.id = r.job_id;
 
 -- The ledger. An increment that a dead run holds has failed.
 CREATE VIEW etl_increments AS
@@ -103,8 +103,15 @@ SELECT
     j.name AS job, j.work_item, s.name AS source, s.kind, s.tracked_by,
     coalesce(o.time_start, s.time_frontier) AS time_mark,
     coalesce(o.offset_start, s.offset_frontier) AS offset_mark,
-    TIMESTAMPDIFF(MICROSECOND, coalesce(o.time_start, s.time_frontier), UTC_TIMESTAMP(6)) / 1e6
-        AS behind_seconds,
+    -- Up to now, or to the end that the job last gave.
+    CASE WHEN s.time_end <= coalesce(o.time_start, s.time_frontier) THEN 0
+        WHEN s.time_end < UTC_TIMESTAMP(6)
+        THEN TIMESTAMPDIFF(MICROSECOND, coalesce(o.time_start, s.time_frontier), s.time_end) / 1e6
+        ELSE TIMESTAMPDIFF(MICROSECOND, coalesce(o.time_start, s.time_frontier), UTC_TIMESTAMP(6)) / 1e6
+    END AS behind_seconds,
+    CASE WHEN s.offset_end <= coalesce(o.offset_start, s.offset_frontier) THEN 0
+        ELSE s.offset_end - coalesce(o.offset_start, s.offset_frontier)
+    END AS behind_offsets,
     CASE WHEN s.kind = 'upstream' THEN coalesce(w.waiting, 0) END AS waiting_increments,
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
@@ -121,15 +128,16 @@ LEFT JOIN (
         OR p.owner_id IS NOT NULL
         AND substr(p.name, 1, char_length(s.upstream_job) + 1) = CONCAT(s.upstream_job, '/')
     STRAIGHT_JOIN etl_increment u FORCE INDEX (etl_increment_by_epoch)
-        ON u.job_id BETWEEN p.id AND p.id AND u.epoch >= s.scan_from
+        ON u.job_id >= p.id AND u.job_id <= p.id AND u.epoch >= s.scan_from
     LEFT JOIN etl_source us ON us.id = u.source_id
-    LEFT JOIN etl_increment t FORCE INDEX (etl_increment_by_upstream)
-        ON t.upstream_id = u.id AND t.source_id = s.id
     WHERE s.kind = 'upstream'
         AND (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item)
         AND (s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = us.name)
-        AND (u.status = 'done' AND t.id IS NULL AND u.id >= s.offset_start
-            OR (u.status = 'done' OR u.retracted) AND u.generation > t.upstream_seen)
+        AND (u.status = 'done' OR u.status = 'skipped' AND u.retracted)
+        AND u.generation > coalesce((
+            SELECT max(t.upstream_seen) FROM etl_increment t FORCE INDEX (etl_increment_by_upstream)
+            WHERE t.upstream_id = u.id AND t.source_id + 0 = s.id
+        ), CASE WHEN u.status = 'done' AND u.id >= s.offset_start THEN -1 END)
     GROUP BY s.id
 ) w ON w.id = s.id;
 
@@ -144,7 +152,8 @@ SELECT
     coalesce(u.unresolved_runs, 0) AS unresolved_runs,
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
-    s.time_mark, s.behind_seconds, s.waiting_increments, s.held_since, j.expect_seconds,
+    s.time_mark, s.behind_seconds, s.behind_offsets, s.waiting_increments, s.held_since,
+    j.expect_seconds,
     coalesce(TIMESTAMPDIFF(MICROSECOND, coalesce(g.ended_at, j.created_at), UTC_TIMESTAMP(6)) / 1e6
         > j.expect_seconds, FALSE) AS is_overdue,
     j.retired_at, j.id AS job_id
@@ -174,6 +183,7 @@ LEFT JOIN (
 ) o ON o.job_id = j.id
 LEFT JOIN (
     SELECT family_id, min(time_mark) AS time_mark, max(behind_seconds) AS behind_seconds,
+        sum(behind_offsets) AS behind_offsets,
         sum(waiting_increments) AS waiting_increments, min(held_since) AS held_since
     FROM etl_sources
     GROUP BY family_id

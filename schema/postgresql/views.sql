@@ -25,7 +25,7 @@ SELECT
     r.resumed_by, r.params, r.external_id, r.command, r.os_user, r.parent_guid, r.root_guid,
     r.peak_memory_bytes, r.traceback, r.job_id
 FROM etl_instance r
-JOIN etl_job j ON j.id = r.job_id;
+LEFT JOIN etl_job j ON j.id = r.job_id;
 
 -- The ledger. An increment that a dead run holds has failed.
 CREATE VIEW etl_increments AS
@@ -103,8 +103,15 @@ SELECT
     j.name AS job, j.work_item, s.name AS source, s.kind, s.tracked_by,
     coalesce(o.time_start, s.time_frontier) AS time_mark,
     coalesce(o.offset_start, s.offset_frontier) AS offset_mark,
-    date_part('epoch', statement_timestamp() - coalesce(o.time_start, s.time_frontier))
-        AS behind_seconds,
+    -- Up to now, or to the end that the job last gave.
+    CASE WHEN s.time_end <= coalesce(o.time_start, s.time_frontier) THEN 0
+        WHEN s.time_end < statement_timestamp()
+        THEN date_part('epoch', s.time_end - coalesce(o.time_start, s.time_frontier))
+        ELSE date_part('epoch', statement_timestamp() - coalesce(o.time_start, s.time_frontier))
+    END AS behind_seconds,
+    CASE WHEN s.offset_end <= coalesce(o.offset_start, s.offset_frontier) THEN 0
+        ELSE s.offset_end - coalesce(o.offset_start, s.offset_frontier)
+    END AS behind_offsets,
     CASE WHEN s.kind = 'upstream' THEN coalesce(w.waiting, 0) END AS waiting_increments,
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
@@ -121,16 +128,19 @@ LEFT JOIN (
         OR p.owner_id IS NOT NULL
         AND substr(p.name, 1, length(s.upstream_job) + 1) = s.upstream_job || '/'
     CROSS JOIN LATERAL (
-        SELECT * FROM etl_increment u WHERE u.job_id = p.id AND u.epoch >= s.scan_from OFFSET 0
+        SELECT id, source_id, status, retracted, generation FROM etl_increment
+        WHERE job_id = p.id AND epoch BETWEEN s.scan_from AND 9223372036854775807
+        OFFSET 0
     ) u
     LEFT JOIN etl_source us ON us.id = u.source_id
-    LEFT JOIN etl_increment t
-        ON t.upstream_id = u.id AND t.source_id = s.id
     WHERE s.kind = 'upstream'
         AND (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item)
         AND (s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = us.name)
-        AND (u.status = 'done' AND t.id IS NULL AND u.id >= s.offset_start
-            OR (u.status = 'done' OR u.retracted) AND u.generation > t.upstream_seen)
+        AND (u.status = 'done' OR u.status = 'skipped' AND u.retracted)
+        AND u.generation > coalesce((
+            SELECT max(t.upstream_seen) FROM etl_increment t
+            WHERE t.upstream_id = u.id AND t.source_id + 0 = s.id
+        ), CASE WHEN u.status = 'done' AND u.id >= s.offset_start THEN -1 END)
     GROUP BY s.id
 ) w ON w.id = s.id;
 
@@ -145,20 +155,21 @@ SELECT
     coalesce(u.unresolved_runs, 0) AS unresolved_runs,
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
-    s.time_mark, s.behind_seconds, s.waiting_increments, s.held_since, j.expect_seconds,
+    s.time_mark, s.behind_seconds, s.behind_offsets, s.waiting_increments, s.held_since,
+    j.expect_seconds,
     coalesce(date_part('epoch', statement_timestamp() - coalesce(g.ended_at, j.created_at))
         > j.expect_seconds, FALSE) AS is_overdue,
     j.retired_at, j.id AS job_id
 FROM etl_job j
 LEFT JOIN etl_instance r ON r.id = (
     SELECT x.id FROM etl_instance x
-    WHERE x.job_id = j.id
-    ORDER BY x.id DESC LIMIT 1
+    WHERE x.job_id BETWEEN j.id AND j.id
+    ORDER BY x.job_id DESC, x.id DESC LIMIT 1
 )
 LEFT JOIN etl_instance g ON g.id = (
     SELECT x.id FROM etl_instance x
-    WHERE x.job_id = j.id AND x.status = 'succeeded'
-    ORDER BY x.id DESC LIMIT 1
+    WHERE x.job_id = j.id AND x.status BETWEEN 'succeeded' AND 'succeeded'
+    ORDER BY x.status DESC, x.id DESC LIMIT 1
 )
 LEFT JOIN (
     SELECT r.job_id, count(*) AS unresolved_runs
@@ -175,6 +186,7 @@ LEFT JOIN (
 ) o ON o.job_id = j.id
 LEFT JOIN (
     SELECT family_id, min(time_mark) AS time_mark, max(behind_seconds) AS behind_seconds,
+        sum(behind_offsets) AS behind_offsets,
         sum(waiting_increments) AS waiting_increments, min(held_since) AS held_since
     FROM etl_sources
     GROUP BY family_id

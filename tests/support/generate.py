@@ -2,13 +2,27 @@
 
 import re
 
+import click
 from mako.lookup import TemplateLookup
 
+from etlmanage.cli import SECTIONS, main
 from etlmanage.store import migrate
+from tests.support import api_reference
 from tests.support.processes import ROOT
 
 SERVERS = ["sqlite", "postgresql", "mariadb"]
 SCHEMA = ROOT / "schema"
+CLI_PAGE = ROOT / "docs" / "cli.md"
+MARKER = "<!-- The rest is generated from the commands by `make schema`. -->\n"
+
+
+def files():
+    """Each path with the text that it should hold."""
+    return {
+        **dict(schema_files()),
+        CLI_PAGE: cli_page(),
+        ROOT / "docs" / "api.md": api_reference.render(),
+    }
 
 
 def schema_files():
@@ -25,6 +39,28 @@ def _headed(source, text):
     return f"-- Generated from {source} by `make schema`.\n\n{text.strip()}\n"
 
 
+def cli_page():
+    parts = [CLI_PAGE.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER]
+    root = click.Context(main, info_name="etlmanage", terminal_width=80, help_option_names=[])
+    for title, commands in SECTIONS.items():
+        parts.append(f"## {title}\n")
+        for context in (leaf for command in commands for leaf in leaves(command, root)):
+            name = context.command_path.removeprefix("etlmanage ")
+            shared = r"(?m)^  --url URL .*\n(    +.*\n)*"
+            text = re.sub(shared, "", context.get_help()).replace("Options:\n\n", "")
+            parts.append(f"### {name}\n\n```text\n{text}\n```\n")
+    return "\n".join(parts)
+
+
+def leaves(command, parent):
+    context = click.Context(command, parent, info_name=command.name)
+    if isinstance(command, click.Group):
+        for one in command.commands.values():
+            yield from leaves(one, context)
+    else:
+        yield context
+
+
 if __name__ == "__main__":
-    for path, text in schema_files():
+    for path, text in files().items():
         path.write_text(text, encoding="utf-8")
