@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from itertools import groupby
 
 from sqlalchemy import Connection
 
+from etlmanage.increment import recovery
 from etlmanage.records import Action, IncrementRecord, IncrementStatus
 from etlmanage.store import ledger, moves, requests
+
+log = logging.getLogger("etlmanage")
 
 FOLLOWS = "Follows the replay of an earlier increment, because the job upserts."
 
@@ -69,3 +73,17 @@ def note(
         requests.add(
             connection, job_id, action, by, reason, increment_ids=[record.id for record in group]
         )
+
+
+def drop_unreached(connection: Connection, family_id: int, scope_id: int, by: str) -> None:
+    """Once a replayed run has succeeded, drop the replays of steps that it no longer has."""
+    left = [
+        one
+        for one in ledger.in_scope(connection, family_id, scope_id)
+        if one.is_open and one.action is Action.REPLAY
+    ]
+    reason = "The job's replay succeeded without running this step."
+    for one in left:
+        log.warning("%s of %s keeps its old output. %s", one.label, one.job, reason)
+        recovery.skip(connection, one, reason)
+    note(connection, left, "cancel", by, reason)
