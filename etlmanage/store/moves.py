@@ -175,7 +175,8 @@ def checkpoint(connection: Connection, record: IncrementRecord, progress: Progre
 def finished_values(receipt: Receipt) -> Values:
     changing = receipt.piece.file_path is not None or receipt.piece.upstream_id is not None
     return {
-        **(_content(receipt.piece) if changing else {}),
+        # A retraction reads nothing, so it must not set back what the consumer has seen.
+        **(_content(receipt.piece) if changing and not receipt.retracted else {}),
         **progress_values(receipt.progress),
         "generation": receipt.generation,
         "shrink_generation": receipt.shrink_generation,
