@@ -41,7 +41,7 @@ class Database:
         self.url = spec.url if isinstance(spec, Engine) else spec
         self.server = urls.server_for(self.url)
         self.name = urls.shown(self.url)
-        self._check_role()
+        self._check_role(spec)
         self._borrowed = isinstance(spec, Engine)
         if not isinstance(spec, Engine):
             spec = urls.new_engine(spec, role.value, writes=role is not Role.SOURCE)
@@ -92,7 +92,7 @@ class Database:
         try:
             if self._borrowed and not self.server.embedded and self._autocommits(connection):
                 connection.execution_options(isolation_level="READ COMMITTED")
-            if self.role is not Role.SOURCE and "etlmanage" not in connection.info:
+            if "etlmanage" not in connection.info:
                 self.server.prepare(connection)
                 connection.info["etlmanage"] = True
             Connection.begin(connection)
@@ -227,11 +227,12 @@ class Database:
         getter = getattr(driver, "get_autocommit", None)
         return bool(getter() if getter else driver is not None and getattr(driver, "autocommit", 0))
 
-    def _check_role(self) -> None:
-        if self.role is Role.SOURCE:
+    def _check_role(self, spec: URL | Engine) -> None:
+        if self.role is Role.SOURCE and isinstance(spec, Engine):
             return
         control = self.role is Role.CONTROL
-        if not (self.server.can_control if control else self.server.can_target):
+        able = self.server.can_control if control else self.server.can_target
+        if not able and self.role is not Role.SOURCE:
             kinds = "SQLite, PostgreSQL or MariaDB/MySQL"
             move = (
                 "" if control else ", or DuckDB. For any other, leave target= out and pass cleanup="
