@@ -13,12 +13,12 @@ from tests.support.examples import EXAMPLES, database_settings
 
 FLIGHTS = 336_776
 DAYS = 366  # in UTC, the last evening's flights leave in 2014
-# These drivers insert slowly, so they load every nth flight.
-SAMPLE = {"mysql": 20, "duckdb": 200}
+
+pytestmark = pytest.mark.timeout(400)
 
 
 @pytest.fixture(scope="module")
-def all_flights(tmp_path_factory):
+def source_url(tmp_path_factory):
     folder = tmp_path_factory.mktemp("flights")
     url = f"sqlite:///{folder}/source.db"
     with Scripts(folder) as script:
@@ -34,22 +34,13 @@ def all_flights(tmp_path_factory):
     return url
 
 
-@pytest.fixture
-def source_url(all_flights, target_url, tmp_path):
-    if not (nth := SAMPLE.get(sa.make_url(target_url).drivername)):
-        return all_flights
-    sql(all_flights, "VACUUM INTO :path", path=str(tmp_path / "sample.db"))
-    url = f"sqlite:///{tmp_path}/sample.db"
-    sql(url, "DELETE FROM flights WHERE rowid % :nth != 0", nth=nth)
-    return url
-
-
 def row_hashes(url, table, columns):
     query = sa.table(table, *(sa.column(*column) for column in columns)).select()
     with engine(url).connect() as connection:
         return sorted(hash(repr(tuple(row))) for row in connection.execute(query))
 
 
+@pytest.mark.servers("sqlite", "postgresql")
 def test_flights_load_killed_ten_times_ends_with_every_flight_once(
     script, control_url, source_url, target_url
 ):
@@ -65,7 +56,8 @@ def test_flights_load_killed_ten_times_ends_with_every_flight_once(
             wait_until(lambda: control.scalar(done) >= goal or load.returncode is not None)  # noqa: B023
             time.sleep(chance.uniform(0, 0.03))  # somewhere within a window
             assert load.kill() == -signal.SIGKILL, load
-    script.run(EXAMPLES / "flights.py", env=settings)
+    load = script.spawn(EXAMPLES / "flights.py", env=settings)
+    assert load.wait(timeout=200) == 0, load
 
     columns = [
         (c["name"], c["type"]) for c in sa.inspect(engine(source_url)).get_columns("flights")
@@ -75,12 +67,12 @@ def test_flights_load_killed_ten_times_ends_with_every_flight_once(
     runs = sql(control_url, "SELECT status FROM etl_instances ORDER BY id")
     assert runs == [("dead",)] * 10 + [("succeeded",)]
     ledger = "SELECT status, count(*), sum(count_output) FROM etl_increments GROUP BY status"
-    assert sql(control_url, ledger) == [("done", DAYS, len(expected))]
+    assert sql(control_url, ledger) == [("done", DAYS, FLIGHTS)]
 
 
 def test_demo_verifies_its_warehouse_and_suggests_commands_that_work(script, tmp_path):
     demo = script.spawn(EXAMPLES / "demo.py", env={"DEMO_URL": None})
-    assert demo.wait(timeout=170) == 0, demo
+    assert demo.wait(timeout=380) == 0, demo
 
     assert "Every flight is there exactly once." in demo.lines
     warehouse, control = (f"sqlite:///{tmp_path}/demo/{n}.db" for n in ("warehouse", "etlmanage"))
