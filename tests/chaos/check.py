@@ -4,7 +4,7 @@ The control database is read only to be compared with these. This module does no
 """
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import asdict, dataclass
 
 from tests.support import sql
@@ -90,7 +90,9 @@ class Evidence:
             yield job, held(producer, "n", "stamp"), held(job, "n", "stamp")
         for job in BATCHED:
             batches = {one["batch"] for one in (*self.rows[job], *self.noted("batch", job=job))}
-            whole = Counter((batch, n) for batch in batches for n in range(self.batch))
+            whole = Counter((batch, n) for batch in batches - {0} for n in range(self.batch))
+            if job == "atomic":
+                whole.update((0, n) for n in self.input_of(job))
             yield job, whole, held(job, "batch", "n")
 
 
@@ -124,12 +126,6 @@ def nothing_is_repeated(evidence):
             yield f"{job}: increment {id} came back with another id or other bounds"
         if id in done and done[id]["at"] < event["asked"] and not event["replay"]:
             yield f"{job}: increment {id} was handed out after it had finished"
-    roots = defaultdict(set)
-    for row in evidence.rows["atomic"]:
-        roots[row["batch"]].add(row["root"])
-    for batch, found in roots.items():
-        if len(found) > 1:
-            yield f"atomic: batch {batch} was committed in parts, by instances {sorted(found)}"
 
 
 def the_record_is_true(evidence):
@@ -159,14 +155,18 @@ def _statuses_match_the_workers(evidence):
 
 def _statuses_match_the_rows(evidence):
     status = {run["id"]: run["status"] for run in evidence.instances}
-    written = {(row["run"], row["n"]) for job in BATCHED for row in evidence.rows[job]}
+    rows = [row for job in BATCHED for row in evidence.rows[job]]
+    written = {(row["run"], row["n"]) for row in rows if row["batch"]}
     for event in evidence.noted("closing"):
         id, there = event["id"], (event["id"], event["n"]) in written
         if there != (status[id] == "succeeded"):
             row = "there" if there else "missing"
             yield f"instance {id} is {status[id]}, and its last row is {row}"
-    for id in {id for id, _ in written if status[id] == "rolled_back"}:
+    for id in {row["run"] for row in rows if status[row["run"]] == "rolled_back"}:
         yield f"instance {id} is rolled_back, and its rows are there"
+    committed = {row["root"] for row in evidence.rows["atomic"]}
+    for id in {id for id in committed if status[id] != "succeeded"}:
+        yield f"the atomic instance {id} is {status[id]}, and some of its rows are there"
     instance_of = {worker: e["id"] for worker, e in evidence.by_worker("start").items()}
     successes = Counter(
         e["batch"]

@@ -184,13 +184,16 @@ def processes(job, end):
 
 
 def atomic(job, end):
+    """Its source's rows are batch 0."""
+
     def keyed(step):
-        for item in step.items("keys", [batch]):
+        for item in step.items("keys", range(end)):
             with item:
-                put(step, item, range(1, BATCH - 1), batch=item.key)
+                put(step, item, numbers_of(item.key))
 
     batch = job.step("open", open_batch)
     job.step("keyed", keyed)
+    put(job, job, range(1, BATCH - 1), batch=batch)
     closing(job, batch, BATCH - 1)
 
 
