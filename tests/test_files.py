@@ -202,7 +202,7 @@ def test_a_file_that_is_gone_stops_its_load_but_its_replay_blocks_nothing(target
     with pytest.raises(ValueError):
         load(target, inbox / "*.csv")
     (inbox / "c.csv").unlink()
-    with pytest.raises(SourceError, match="file is gone.*etlmanage skip load --increment"):
+    with pytest.raises(SourceError, match=r"file is gone.*etlmanage skip load --increment"):
         load(target, inbox / "*.csv")
 
 

@@ -37,7 +37,7 @@ def test_a_replay_that_would_shrink_is_rolled_back_and_blocks_nothing(target):
 
     load_windows(target, 10)
     ControlDb().replay("load", start=0, end=10)
-    with pytest.raises(ReplayRefused, match="replaced 10 rows with 1.*--allow-shrink"):
+    with pytest.raises(ReplayRefused, match=r"replaced 10 rows with 1.*--allow-shrink"):
         load_windows(target, 20, rows=moved_on)
     assert (numbers(target), statuses("load")) == (list(range(10)), ["done"])
     assert ledger("load")[0]["count_output"] == 10
@@ -123,7 +123,7 @@ def test_with_upserts_old_values_never_overwrite_half_of_a_later_increment(contr
                 if item.key == 2:
                     raise Boom
     first = ledger("load")[0]["id"]
-    with pytest.raises(UsageError, match="half loaded.*--only"):
+    with pytest.raises(UsageError, match=r"half loaded.*--only"):
         ControlDb().replay("load", increment=first)
     ControlDb().replay("load", increment=first, only=True)
     assert statuses("load") == ["queued", "failed"]
