@@ -8,6 +8,7 @@ import signal
 import socket
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
+from functools import lru_cache
 
 import pytest
 import sqlalchemy as sa
@@ -29,8 +30,13 @@ HOLDS = """
 """
 
 
+@lru_cache(maxsize=1)
+def client_for(url):
+    return create_app(url).test_client()
+
+
 def get(path, status=200, client=None):
-    response = (client or create_app().test_client()).get(path, follow_redirects=True)
+    response = (client or client_for(os.environ["ETLMANAGE_URL"])).get(path, follow_redirects=True)
     assert response.status_code == status, response.text
     return response.text
 
@@ -248,9 +254,11 @@ def test_death_is_shown_and_nothing_is_written(control_url, script):
     run, item = process.wait_for().split()
     paths = ["/", job_path(control_url, "held"), f"/instances/{run}", f"/increments/{item}"]
 
+    client = create_app().test_client()
+
     def states():
         before = everything(control_url)
-        found = [get(path) for path in paths]
+        found = [get(path, client=client) for path in paths]
         assert everything(control_url) == before
         attention = "needs attention" in found[0]
         return attention, [re.search(r'class="pill (\w+)', page)[1] for page in found]
@@ -380,19 +388,19 @@ def test_in_a_browser_text_stays_text_and_charts_are_drawn(control_url, script, 
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", complaints.append)
 
-    def look(path, width=1200):
-        page.set_viewport_size({"width": width, "height": 900})
+    page.set_viewport_size({"width": 360, "height": 2400})
+    for path in (
+        "/",
+        f"/instances/{job.id}",
+        f"/increments/{item.id}",
+        job_path(control_url, name),
+    ):
         page.goto(base + path)
         assert markup in page.inner_text("main")
         assert page.locator("main img, main script:not([type])").count() == 0
         assert page.evaluate("window.ran") is None
-        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
-    for path in ("/", f"/instances/{job.id}", f"/increments/{item.id}"):
-        look(path)
-        look(path, width=360)
-    look(job_path(control_url, name), width=360)
-    look(job_path(control_url, name))
     points = page.locator("#duration .scatterlayer .point")
     wait_until(lambda: points.count() == 3 and page.locator("#rows .js-line").count() > 0)
     assert page.evaluate("document.getElementById('plotly.js-style-global').sheet.cssRules.length")

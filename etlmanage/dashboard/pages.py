@@ -181,7 +181,7 @@ def increment(reader: Reader, id: int) -> Page | None:
     """None if the id is not an increment's."""
 
     def work(connection: Connection, states: States) -> Page | None:
-        chain = reports.lineage(connection, id)
+        chain = reports.lineage(connection, [id])
         if not chain:
             return None
         found = states.increments(charts.increments(connection, [r["increment_id"] for r in chain]))
@@ -216,6 +216,7 @@ def _levels(
     level = [id]
     while level and len(found) < ROWS:
         rows = below(connection, level, ROWS - len(found))
+        rows = [row for row in rows if row["id"] != id]  # imported parents may form a circle
         found += rows
         level = [row["id"] for row in rows]
     return found

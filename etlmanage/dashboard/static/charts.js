@@ -52,10 +52,12 @@ function rows({ runs, purged }) {
   const others = [["updated", "violet"], ["rejected", "red"], ["deleted", "amber"]];
   const output = count("output", "blue", area("blue"));
   const input = count("input", "grey", dotted("grey"));
+  const isUsed = (one) => one.y.some(Boolean);
   const traces = [
     trace("purged, daily mean", "grey", purged, (day) => day.count_output),
+    ...[input].filter(isUsed),
     output,
-    ...[input, ...others.map((other) => count(...other))].filter((one) => one.y.some(Boolean)),
+    ...others.map((other) => count(...other)).filter(isUsed),
   ];
   const few = traces.every((one) => one.y.every((value) => value < 5));
   return [traces, { hoverformat: ",.0f", ...(few && { dtick: 1 }) }];
