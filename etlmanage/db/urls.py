@@ -6,8 +6,9 @@ import os
 import re
 from functools import cache
 from importlib import import_module
+from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, make_url
+from sqlalchemy import URL, Connection, Dialect, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
 from etlmanage import masking
@@ -94,7 +95,7 @@ def shown(url: URL) -> str:
 def new_engine(url: URL, what: str, *, writes: bool) -> Engine:
     server = server_for(url)
     try:
-        return create_engine(url, **server.engine_options(url, writes=writes))
+        engine = create_engine(url, **server.engine_options(url, writes=writes))
     except (ImportError, NoSuchModuleError) as error:
         if server.extra:
             move = f"Install etlmanage with its extra: pip install '.[{server.extra}]'"
@@ -108,3 +109,16 @@ def new_engine(url: URL, what: str, *, writes: bool) -> Engine:
         raise UsageError(
             f"The URL of {what} is not valid ({reason}). Write it as {_FORMS}."
         ) from None
+
+    def connect(dialect: Dialect, _: object, arguments: Any, options: Any) -> object:
+        try:
+            return dialect.connect(*arguments, **options)
+        except (TypeError, ValueError, OSError) as error:  # PyMySQL, given sslmode= for example
+            raise UsageError(
+                f"The driver does not take the options in the URL of {what}, {shown(url)} "
+                f"({masking.mask(str(error))}). Correct or remove them."
+            ) from None
+
+    if url.query:
+        event.listen(engine, "do_connect", connect)
+    return engine

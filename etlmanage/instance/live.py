@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from sqlalchemy import Connection
 
-from etlmanage.db import Database
+from etlmanage.db import Database, Fault
 from etlmanage.errors import DatabaseError, Stopped, Superseded, UsageError
 from etlmanage.instance import heartbeat, process, signals
 from etlmanage.instance.ending import Ending
@@ -64,6 +64,7 @@ class Instance:
         self._within = within
         self._stop_code: int | None = None
         self._hears_signals = False
+        self._ascii_only = False
 
     @property
     def link(self) -> Link:
@@ -132,17 +133,18 @@ class Instance:
             "return_code": ending.code,
             "peak_memory_bytes": process.peak_memory(),
         }
-        if ending.message:
-            values.update(message=ending.message, traceback=ending.traceback)
         if not stays_open:
             values["open_since"] = None
 
         def write(connection: Connection) -> None:
+            message = self._spelled(ending.message or "")
+            if message:
+                values.update(message=message, traceback=self._spelled(ending.traceback or ""))
             steps = instances.counts_of_steps(connection, self.id) if self.has_steps else {}
             if not instances.end(connection, self.id, self.guid, values, add_counts(counts, steps)):
                 raise self.lost()
             if ending.status is not InstanceStatus.SUCCEEDED:
-                moves.fail_all(connection, self.id, ending.message or "", contested=False)
+                moves.fail_all(connection, self.id, message, contested=False)
 
         return write
 
@@ -169,6 +171,9 @@ class Instance:
         try:
             self.write(work, landed)
         except DatabaseError as error:
+            if self.control.fault(error) is Fault.OTHER and not self._ascii_only:
+                self._ascii_only = True  # the database's encoding may lack some character
+                return self.end(entries, others)
             self.unwritten = again  # or a long-lived process would look like a live run for ever
             raise DatabaseError(
                 f"The end of instance {self.id} could not be recorded. {error} What it committed "
@@ -180,6 +185,9 @@ class Instance:
 
     def leave(self) -> None:
         signals.unlisten(self.stop)
+
+    def _spelled(self, text: str) -> str:
+        return text.encode("ascii", "backslashreplace").decode() if self._ascii_only else text
 
     @property
     def _patience(self) -> float:

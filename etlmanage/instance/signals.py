@@ -40,7 +40,7 @@ def listen(listener: Listener) -> bool:
         return False
     if not _on_main:
         for number in _NUMBERS:
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+            if signal.getsignal(number) not in (signal.SIG_IGN, None, _handle):
                 _previous[number] = signal.signal(number, _handle)
     _on_main.append(listener)
     return True
