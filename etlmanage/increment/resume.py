@@ -5,6 +5,7 @@ from __future__ import annotations
 from sqlalchemy import Connection
 
 from etlmanage.errors import UnfinishedRun
+from etlmanage.increment import replays
 from etlmanage.instance import process
 from etlmanage.instance.live import Instance
 from etlmanage.records import Action, IncrementRecord, IncrementStatus, InstanceRecord
@@ -82,8 +83,14 @@ def _is_over(run: InstanceRecord, increments: list[IncrementRecord]) -> bool:
 
 def _due_for_replay(connection: Connection, me: Instance, params_hash: str) -> int | None:
     for record in ledger.claimable(connection, me.job.id, None):
-        if record.action is Action.REPLAY and record.piece.params_hash == params_hash:
-            return record.piece.scope_id
+        scope_id = record.piece.scope_id
+        if scope_id and record.action is Action.REPLAY and record.piece.params_hash == params_hash:
+            own = ledger.get(connection, scope_id)
+            finished = (IncrementStatus.DONE, IncrementStatus.SKIPPED)
+            if not (own and own.job_id == me.job.id and own.status in finished):
+                return scope_id
+            # The job's replay has succeeded, and was killed before it could drop what was left.
+            replays.drop_unreached(connection, me.job.id, scope_id, f"instance {me.id}")
     return None
 
 

@@ -115,7 +115,9 @@ class Children:
             )
         source = plan._source.for_worker()
         name = self._full(source.name)
-        limit = _limit(workers, MOST_THREADS if executor else DEFAULT_THREADS)
+        default = MOST_THREADS if executor else DEFAULT_THREADS
+        # Upserts go in order, or an older increment's values could land on top of newer ones.
+        limit = _limit(workers, 1 if self._run.output.upserts else default)
         with self._working_on([], [function], executor, source):
             plan._give_back_unentered()
             tasks = (self._task(name, function, (source, claim)) for claim in plan._claims())

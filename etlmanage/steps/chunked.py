@@ -164,7 +164,7 @@ class _Chunk:
 
         def before_pause(state: tenacity.RetryCallState) -> None:
             self._own._run.check()
-            error = state.outcome and state.outcome.exception()
+            error = state.outcome.exception() if state.outcome else None
             assert error is not None
             name, pause = self._own._run.instance.job.name, state.upcoming_sleep
             log.warning("%s tries again in %g s after %s", name, pause, describe(error))

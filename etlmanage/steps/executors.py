@@ -11,7 +11,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage.errors import EtlManageError, UsageError
+from etlmanage.errors import EtlManageError, Stopped, UsageError
 from etlmanage.increment.run import Run
 from etlmanage.instance import liveness
 from etlmanage.records import IncrementRecord, IncrementStatus
@@ -132,6 +132,10 @@ class _Crew:
         except Exception as error:  # its worker died, or the task could not travel
             self._lost.add(task.name)
             outcome = Outcome(error=error)
+        if isinstance(outcome.error, Stopped):  # a worker may hear of a stop before its job does
+            me = self._me
+            if me.read(lambda db: instances.orders(db, [me.id])).get(me.guid):
+                me.stop(143)
         if task.increment and outcome.error is None:
             self._claimed.pop(task.increment[1].record.id, None)
         self._report(task, outcome)
