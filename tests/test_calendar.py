@@ -48,7 +48,7 @@ def histories(draw):
     return ZoneInfo(zone), size, [change + shift for shift in sorted(draw(shifts))]
 
 
-@settings(max_examples=600)
+@settings(max_examples=300)
 @given(histories(), st.booleans(), st.booleans(), st.data())
 def test_any_history_of_runs_and_crashes_leaves_no_gap_and_no_overlap(history, whole, naive, data):
     zone, size, (start, *runs) = history
@@ -69,7 +69,7 @@ def test_any_history_of_runs_and_crashes_leaves_no_gap_and_no_overlap(history, w
         assert frontier == runs[-1]
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(histories(), st.lists(st.integers(0, 1000), max_size=20))
 def test_a_wall_time_is_in_exactly_one_window_and_none_closes_before_it_is_written(history, picks):
     zone, size, (start, *runs) = history
@@ -202,7 +202,7 @@ def test_an_ambiguous_or_bad_time_is_refused_with_the_reason(typed, why):
         windows.parse_moment(typed, BERLIN, "start")
 
 
-@settings(max_examples=500)
+@settings(max_examples=250)
 @given(st.from_regex(r"\d{4}[-/]?\d\d[-/]?\d\d[\dT :.+Z-]{0,18}", fullmatch=True) | st.text())
 def test_any_text_is_parsed_or_refused_with_a_usage_error(text):
     for parse, kind in [

@@ -17,7 +17,7 @@ pytest_plugins = ["tests.support.shop_fixtures"]
 pytestmark = pytest.mark.usefixtures("short_wait")
 
 by_time_and_id = pytest.mark.parametrize("by", ["time", "id"])
-with_many_writers = pytest.mark.servers("postgresql", "pgbouncer", "mariadb")
+with_many_writers = pytest.mark.servers("postgresql", "mariadb")
 OLD = {1: "2024-01-01 10:00:00.000"}
 REAL_WAIT = horizon.WAIT
 
@@ -32,7 +32,7 @@ def refused_without_a_lag(shop, why, by="time", **options):
     return shop.load(by, lag=0, **options)
 
 
-@with_many_writers
+@pytest.mark.servers("postgresql", "pgbouncer", "mariadb")
 @by_time_and_id
 @pytest.mark.parametrize(("ending", "rows"), [("commit", [7, 8]), ("rollback", [8])])
 def test_a_row_that_commits_after_a_later_one_is_loaded_once(shop, by, ending, rows):
@@ -214,7 +214,7 @@ def test_an_id_that_is_drawn_and_not_yet_inserted_is_waited_for(shop):
     assert shop.load("id") == [1, 2]
 
 
-@pytest.mark.servers("postgresql", "mariadb")
+@with_many_writers
 @by_time_and_id
 def test_a_transaction_is_followed_into_its_prepared_state(shop, by):
     shop.create()
@@ -265,7 +265,8 @@ def test_a_statement_that_waits_for_a_table_lock_is_waited_for(shop, through_fun
 
 
 @pytest.mark.servers("mariadb")
-def test_jobs_that_consult_one_server_at_once_do_not_starve_each_other(shop):
+def test_jobs_that_consult_one_server_at_once_do_not_starve_each_other(shop, monkeypatch):
+    monkeypatch.setattr(horizon, "WAIT", 60)
     shop.create("time", OLD)
 
     def pending(name):
@@ -318,6 +319,46 @@ def test_a_copy_needs_a_lag_even_behind_a_view(shop):
     sql(shop.url, "CREATE MATERIALIZED VIEW copy AS SELECT 1 AS id")
     sql(shop.url, "CREATE VIEW events AS SELECT id FROM copy")
     assert refused_without_a_lag(shop, "copy is a replica or a copy", "id") == [1]
+
+
+@pytest.mark.servers("postgresql")
+def test_a_cached_sequence_of_a_child_table_needs_a_lag(shop):
+    shop.create("time", OLD)
+    sql(shop.url, "CREATE SEQUENCE cached CACHE 20")
+    sql(shop.url, "CREATE TABLE child (id bigint DEFAULT nextval('cached')) INHERITS (events)")
+    assert refused_without_a_lag(shop, "cached is cached", "id") == [1]
+
+
+@pytest.mark.servers("postgresql")
+def test_a_subscribed_table_needs_a_lag(shop):
+    shop.create("time", OLD)
+    admin = shop.connect(shop.server.admin_url(shop.url), isolation_level="AUTOCOMMIT")
+    own = sa.make_url(shop.server.admin_url(shop.url))
+    to = f"host={own.host} port={own.port} user={own.username} dbname={own.database}"
+    admin.execute(sa.text("CREATE PUBLICATION feed FOR TABLE events"))
+    admin.execute(
+        sa.text(
+            f"CREATE SUBSCRIPTION copy CONNECTION '{to} password={own.password}' PUBLICATION feed"
+            " WITH (enabled = false, create_slot = false, slot_name = NONE)"
+        )
+    )
+    try:
+        assert refused_without_a_lag(shop, "events is a replica") == [1]
+    finally:
+        admin.execute(sa.text("DROP SUBSCRIPTION copy"))
+
+
+@pytest.mark.servers("mariadb")
+def test_a_server_that_applies_anothers_changes_needs_a_lag(shop):
+    shop.create("time", OLD)
+    run = shop.connect(shop.server.admin_url(), isolation_level="AUTOCOMMIT").exec_driver_sql
+    run(f"CHANGE MASTER TO master_host = '127.0.0.1', master_port = {shop.server.port}")
+    run("START SLAVE SQL_THREAD")
+    try:
+        assert refused_without_a_lag(shop, "a replica") == [1]
+    finally:
+        run("STOP SLAVE")
+        run("RESET SLAVE ALL")
 
 
 class Standby(Postgres):

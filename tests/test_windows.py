@@ -234,9 +234,11 @@ def test_a_bare_date_among_times_is_loaded_once_its_day_is_over(shop):
 
 
 @pytest.mark.servers("sqlite")
-@pytest.mark.parametrize("odd", ["", "31.01.2024", "1706659200", "n/a"])
+@pytest.mark.parametrize(
+    "odd", ["", "31.01.2024", "1706659200", "n/a", "2024/05/01", "20240501T10Z"]
+)
 def test_a_value_that_is_no_iso_time_is_an_error(shop, odd):
-    shop.create("DATETIME", {1: "2024-01-01 10:00:00", 2: odd})
+    shop.create("DATETIME", {1: "2023-01-01 10:00:00", 2: odd, 3: "2099-01-01 10:00:00"})
     with pytest.raises(SourceError, match="ISO text in every row"):
         shop.load()
 

@@ -18,7 +18,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql.selectable import NamedFromClause
-from sqlalchemy.sql.visitors import replacement_traverse
+from sqlalchemy.sql.visitors import iterate, replacement_traverse
 
 from etlmanage.db.conditions import Name, Qualified
 from etlmanage.errors import SourceError, UsageError
@@ -60,6 +60,8 @@ def detached(found: ColumnElement[Any]) -> ColumnElement[Any]:
         return None
 
     plain: ColumnElement[Any] = replacement_traverse(found, {}, by_name)
+    for element in iterate(plain):  # what is built from ORM attributes points to their mapper
+        vars(element).pop("_propagate_attrs", None)
     return plain
 
 

@@ -85,7 +85,7 @@ class OffsetWindows(Windows[OffsetWindow]):
             found = self._ripen(run, self._end)
         self.note(run, found)
         self._safe_end = found.end
-        self.begin_at(run, self._start, size=self._size and str(self._size))
+        self.begin_at(run, self._start, size=self._size and str(self._size), end=self._end)
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         if self._safe_end is not None:

@@ -114,7 +114,7 @@ class TimeWindows(Windows[TimeWindow]):
         self.note(run, found)
         self._safe_end = found.end
         size = self._size and str(self._size)
-        self.begin_at(run, self._start, timezone=zone, size=size)
+        self.begin_at(run, self._start, timezone=zone, size=size, end=self._end)
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         if self._safe_end is None:

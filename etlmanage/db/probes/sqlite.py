@@ -63,7 +63,7 @@ class ServerProbe(Probe):
         if isinstance(low, int) and isinstance(high, int):
             return ColumnFacts(Shape.INTEGER)
         first, last = (_ISO.fullmatch(str(value)) for value in (low, high))
-        if not first or not last:
+        if not first or not last or self._has_strays(column, first[0], last[0]):
             return ColumnFacts(Shape.OTHER)
         timed = [one for one in (first, last) if one["hour"]]
         if not timed:
@@ -99,6 +99,15 @@ class ServerProbe(Probe):
         finally:
             driver.rollback()
             driver.execute(f"PRAGMA busy_timeout = {wait}")
+        return False
+
+    def _has_strays(self, column: ColumnElement[Any], low: str, high: str) -> bool:
+        """Text such as 2023/05/01 sorts after its year's ISO dates: one probe for each year."""
+        raw = type_coerce(column, NullType())
+        while low[:4] < high[:4]:
+            low = str(self.value(select(func.min(raw)).where(raw >= f"{low[:4]}-13")) or high)
+            if not _ISO.fullmatch(low):
+                return True
         return False
 
     def _extreme(self, end: Any, column: ColumnElement[Any]) -> object:
