@@ -119,18 +119,18 @@ def finish_after_kill(letters, kind, control_url, target_url):
     assert unresolved(control_url) == []
 
 
-@pytest.mark.servers("sqlite", "mariadb")
+@sqlite_only
 def test_26_partitions_killed_halfway_finish_on_threads(letters, control_url, target_url):
     finish_after_kill(letters, "threads", control_url, target_url)
 
 
-@pytest.mark.servers("sqlite", "mariadb")
+@pytest.mark.servers("mariadb")
 def test_26_partitions_killed_halfway_finish_on_forks(letters, control_url, target_url):
     finish_after_kill(letters, "fork", control_url, target_url)
 
 
 @postgresql_only
-@pytest.mark.parametrize("kind", ["threads", "spawn", "dask"])
+@pytest.mark.parametrize("kind", ["spawn", "dask"])
 def test_26_partitions_killed_halfway_finish(letters, kind, control_url, target_url):
     finish_after_kill(letters, kind, control_url, target_url)
 

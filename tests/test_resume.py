@@ -69,6 +69,7 @@ def test_starting_afresh_clears_half_done_work_and_keeps_finished_steps(
     assert unresolved(control_url) == []
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb")
 def test_params_say_which_run_is_resumed(nightly, control_url, target_url):
     monday = failed_run(nightly, 10, params={"day": 10})
     nightly(20, params={"day": 20})
