@@ -10,6 +10,7 @@ from click.shell_completion import get_completion_class
 from etlmanage.cli import options
 from etlmanage.cli.options import command, control
 from etlmanage.cli.output import counted, say
+from etlmanage.control.upkeep import Upgraded
 
 
 @command("retire", example="etlmanage retire old_export")
@@ -52,6 +53,10 @@ def upgrade() -> None:
         say(f"{done.database} is up to date, at revision {done.after}.")
     else:
         say(f"{done.database} is now at revision {done.after}.")
+    say_if_talend_view_is_missing(done)
+
+
+def say_if_talend_view_is_missing(done: Upgraded) -> None:
     if not done.has_talend_view:
         say("The name job_instance_status is taken, so that table or view was left alone.")
         say("To create etlmanage's view elsewhere, see: etlmanage db sql --talend")

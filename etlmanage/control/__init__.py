@@ -6,12 +6,13 @@ from etlmanage.control.programs import Programs
 from etlmanage.control.reconcile import Reconciling
 from etlmanage.control.replay import Replays
 from etlmanage.control.runs import Runs
+from etlmanage.control.talend import Talend
 from etlmanage.control.upkeep import Upkeep
 
 __all__ = ["ControlDb"]
 
 
-class ControlDb(Checks, Runs, Programs, Replays, Marks, Reconciling, Upkeep):
+class ControlDb(Checks, Runs, Programs, Replays, Marks, Reconciling, Upkeep, Talend):
     """A control database: `url`, else ETLMANAGE_URL, else the nearest etlmanage.db upwards.
 
     A call that only reads never creates one. An unknown name or id raises NotFound.

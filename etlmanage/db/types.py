@@ -40,14 +40,14 @@ class LongText(Text):
     """Text past MariaDB's 64 KiB."""
 
 
-class _Timestamp(DateTime):
-    pass
+class WallTime(DateTime):
+    """A time without a zone, to the microsecond on every server."""
 
 
 class UtcTime(TypeDecorator[datetime]):
     """An instant, to the microsecond. Servers that keep no zone hold it as UTC."""
 
-    impl = _Timestamp(timezone=True)
+    impl = WallTime(timezone=True)
     cache_ok = True
 
     def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
@@ -111,4 +111,4 @@ _spell_now(
 )
 for _dialect in MYSQL:
     compiles(LongText, _dialect)(lambda *_, **__: "MEDIUMTEXT")
-    compiles(_Timestamp, _dialect)(lambda *_, **__: "DATETIME(6)")
+    compiles(WallTime, _dialect)(lambda *_, **__: "DATETIME(6)")

@@ -24,7 +24,7 @@ from sqlalchemy import (
     text,
 )
 
-from etlmanage.db.types import MYSQL, LongText, Serial, UtcTime, sparse_index
+from etlmanage.db.types import MYSQL, LongText, Serial, UtcTime, WallTime, sparse_index
 from etlmanage.records import (
     STANDARD_COUNTS,
     Action,
@@ -349,9 +349,18 @@ talend_instance = _table(
     Column("job_info", Text),
     Column("job_display_name", Text),
     Column("root_job_guid", Text),
-    Column("time_range_start", UtcTime),
-    Column("time_range_end", UtcTime),
+    Column("work_item", Text),
+    Column("time_range_start", WallTime),
+    Column("time_range_end", WallTime),
     Column("value_range_start", Text),
     Column("value_range_end", Text),
     Column("job_result", Text),
+    flag("counts_are_null"),
+)
+
+# The offsets from UTC of Talend's zone, since not every server can convert by a zone's name.
+talend_zone = _table(
+    "etl_talend_zone",
+    Column("valid_from", UtcTime, primary_key=True),
+    Column("offset_seconds", Integer, nullable=False),
 )

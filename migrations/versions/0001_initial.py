@@ -14,6 +14,7 @@ down_revision = None
 
 SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 TIME = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *MYSQL)
+WALL_TIME = sa.DateTime().with_variant(mysql.DATETIME(fsp=6), *MYSQL)
 LONG = sa.Text().with_variant(mysql.MEDIUMTEXT(), *MYSQL)
 ZERO = sa.text("0")
 
@@ -104,6 +105,12 @@ def _create_tables() -> None:
         sa.Column("place", sa.Integer, nullable=False, autoincrement=False),
         sa.Column("item_json", sa.Text, nullable=False),
         sa.PrimaryKeyConstraint("scope_id", "name", "place", name="etl_partition_pk"),
+    )
+    _table(
+        "etl_talend_zone",
+        sa.Column("valid_from", TIME, nullable=False),
+        sa.Column("offset_seconds", sa.Integer, nullable=False),
+        sa.PrimaryKeyConstraint("valid_from", name="etl_talend_zone_pk"),
     )
     _table(
         "etl_instance",
@@ -357,11 +364,13 @@ def _create_tables() -> None:
         sa.Column("job_info", sa.Text),
         sa.Column("job_display_name", sa.Text),
         sa.Column("root_job_guid", sa.Text),
-        sa.Column("time_range_start", TIME),
-        sa.Column("time_range_end", TIME),
+        sa.Column("work_item", sa.Text),
+        sa.Column("time_range_start", WALL_TIME),
+        sa.Column("time_range_end", WALL_TIME),
         sa.Column("value_range_start", sa.Text),
         sa.Column("value_range_end", sa.Text),
         sa.Column("job_result", sa.Text),
+        sa.Column("counts_are_null", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.PrimaryKeyConstraint("instance_id", name="etl_talend_instance_pk"),
         sa.ForeignKeyConstraint(
             ["instance_id"],

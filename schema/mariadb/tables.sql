@@ -51,6 +51,12 @@ CREATE TABLE etl_partition (
     CONSTRAINT etl_partition_pk PRIMARY KEY (scope_id, name, place)
 )ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 
+CREATE TABLE etl_talend_zone (
+    valid_from DATETIME(6) NOT NULL,
+    offset_seconds INTEGER NOT NULL,
+    CONSTRAINT etl_talend_zone_pk PRIMARY KEY (valid_from)
+)ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
+
 CREATE TABLE etl_instance (
     id BIGINT NOT NULL,
     guid VARCHAR(100) NOT NULL,
@@ -282,11 +288,13 @@ CREATE TABLE etl_talend_instance (
     job_info TEXT,
     job_display_name TEXT,
     root_job_guid TEXT,
+    work_item TEXT,
     time_range_start DATETIME(6),
     time_range_end DATETIME(6),
     value_range_start TEXT,
     value_range_end TEXT,
     job_result TEXT,
+    counts_are_null BOOL NOT NULL DEFAULT false,
     CONSTRAINT etl_talend_instance_pk PRIMARY KEY (instance_id),
     CONSTRAINT etl_talend_instance_instance_id_fk FOREIGN KEY(instance_id) REFERENCES etl_instance (id) ON DELETE CASCADE
 )ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;

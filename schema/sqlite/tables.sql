@@ -49,6 +49,12 @@ CREATE TABLE etl_partition (
     CONSTRAINT etl_partition_pk PRIMARY KEY (scope_id, name, place)
 );
 
+CREATE TABLE etl_talend_zone (
+    valid_from DATETIME NOT NULL,
+    offset_seconds INTEGER NOT NULL,
+    CONSTRAINT etl_talend_zone_pk PRIMARY KEY (valid_from)
+);
+
 CREATE TABLE etl_instance (
     id INTEGER NOT NULL,
     guid VARCHAR(100) NOT NULL,
@@ -275,11 +281,13 @@ CREATE TABLE etl_talend_instance (
     job_info TEXT,
     job_display_name TEXT,
     root_job_guid TEXT,
+    work_item TEXT,
     time_range_start DATETIME,
     time_range_end DATETIME,
     value_range_start TEXT,
     value_range_end TEXT,
     job_result TEXT,
+    counts_are_null BOOLEAN DEFAULT 0 NOT NULL,
     CONSTRAINT etl_talend_instance_pk PRIMARY KEY (instance_id),
     CONSTRAINT etl_talend_instance_instance_id_fk FOREIGN KEY(instance_id) REFERENCES etl_instance (id) ON DELETE CASCADE
 );
