@@ -147,14 +147,24 @@ def settle(connection: Connection, id: int, receipt: Receipt) -> IncrementRecord
     assert record
     settled = moves.settle(connection, record, receipt)
     finished = receipt.is_ahead_of(record)
-    if receipt.instance_id and (finished or record.action is Action.LOAD):
+    if receipt.instance_id and (finished or record.is_loading):
         known = record.counts if record.action is Action.LOAD else {}
         gained = add_counts(receipt.progress.counts, {name: -n for name, n in known.items()})
         instances.credit(connection, receipt.instance_id, gained)
-        if finished and record.source_id is None and receipt.outcome is IncrementStatus.DONE:
-            message = "It ended after its last commit, before it could say so."
-            instances.correct(connection, receipt.instance_id, InstanceStatus.SUCCEEDED, message)
+        if finished:
+            is_own = record.source_id is None and receipt.outcome is IncrementStatus.DONE
+            _note_success(connection, receipt.instance_id, is_own=is_own)
     return settled
+
+
+def _note_success(connection: Connection, id: int, *, is_own: bool) -> None:
+    """A run that is this increment has succeeded; so have those that shared its commit."""
+    message = "It ended after its last commit, before it could say so."
+    run = instances.get(connection, id)
+    shared = run.atomic_target if run else None
+    while run and (run.atomic_target == shared if shared else is_own and run.id == id):
+        instances.correct(connection, run.id, InstanceStatus.SUCCEEDED, message)
+        run = instances.get(connection, run.parent_id) if run.parent_id else None
 
 
 def taken_over(record: IncrementRecord) -> Superseded:
