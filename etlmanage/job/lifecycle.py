@@ -7,8 +7,10 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from sqlalchemy.exc import DBAPIError
+
 from etlmanage import values
-from etlmanage.errors import AlreadyRunning, EtlManageError, WorkFailed
+from etlmanage.errors import AlreadyRunning, DatabaseError, EtlManageError, WorkFailed
 from etlmanage.increment import recovery, resume
 from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import claim_again
@@ -141,13 +143,15 @@ def _resume_own(job: Job, record: IncrementRecord | None) -> bool:
 
 
 def end(job: Job, error: BaseException | None) -> None:
-    """Record how the block ended. Raises only if it had ended cleanly and yet did not succeed."""
+    """Record how the block ended. Raises if it had ended cleanly and yet did not succeed."""
     run = job._run
     if run.pid != os.getpid():  # a forked child is leaving its parent's block
         return
     try:
         if error is not None and not is_clean(error):
             _fail(job, error)
+            if run.instance.stop_code and isinstance(error, (DatabaseError, DBAPIError)):
+                run.instance.check()  # a driver's callback swallowed the stop, and failed instead
         else:
             _succeed(job)
     finally:
