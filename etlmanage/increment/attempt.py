@@ -57,6 +57,7 @@ class Increment:
         self._commits = Commits(run, claim, pending or Tally())
         self._state = _State.HANDED
         self._deleted: clearing.Deleted | None = None
+        self._deletes_later = False
         self._cleaned_up = False
         self._skip_reason: str | None = None
         self._in_chunks = False
@@ -83,6 +84,7 @@ class Increment:
         self._require_open("connection")
         if self._run.output.target is None:
             raise UsageError("This job has no connection. Pass target= to job_instance.")
+        self._delete_put_off()
         return self._commits.load().connection
 
     @property
@@ -214,7 +216,12 @@ class Increment:
             if record.action is not Action.LOAD:
                 if not record.keep_rows and (claim.left_output or record.attempts > 1):
                     self._require_clearing(claim.left_output)
-                    self._clear(required=claim.left_output)
+                    # A job's own rows go when it first needs the target, which its steps use first.
+                    is_job = record.id == record.piece.scope_id
+                    self._deletes_later = is_job and record.action is Action.REPLAY
+                    if not self._deletes_later:
+                        self._delete_rows(required=claim.left_output)
+                    self._clean_up()
             elif claim.outdated:
                 self._start_over("its content changed after a checkpoint")
             elif record.attempts > 1 and not record.progress.is_checkpoint:
@@ -252,6 +259,11 @@ class Increment:
                 load, names, self.id, spare=self._spare, required=required
             )
 
+    def _delete_put_off(self) -> None:
+        if self._deletes_later:
+            self._delete_rows(required=self._claim.left_output)
+            self._deletes_later = False
+
     def _clean_up(self) -> None:
         if cleanup := self._run.output.cleanup:
             self._cleaned_up = True
@@ -279,6 +291,7 @@ class Increment:
             elif self._record.action is Action.RETRACT:
                 entry = self._commits.finish(IncrementStatus.SKIPPED, retracted=True)
             else:
+                self._delete_put_off()
                 self._verify(final=True)
                 if self.is_replay and self._deleted and self._deleted.tables:
                     counted = self._commits.pending.peek().get("output", 0)

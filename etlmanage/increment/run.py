@@ -102,10 +102,14 @@ class Run:
     def free_target(self, what: str) -> None:
         """Let go of `job.connection` before `what` opens a transaction of its own."""
         if self.own and not self.atomic and not self.own._release_if_idle():
+            move = (
+                "Checkpoints do not commit in a replay, so run it with ETLMANAGE_ATOMIC=1."
+                if self.own.is_replay
+                else "Call job.checkpoint() first, move that work into a step, or pass atomic=True."
+            )
             raise UsageError(
                 f"job.connection has uncommitted work, so {what} could wait on this job's own "
-                "locks. Call job.checkpoint() first, move that work into a step, or pass "
-                "atomic=True."
+                f"locks. {move}"
             )
 
     def label(self, record: IncrementRecord, source: SourceRecord | None) -> Label:

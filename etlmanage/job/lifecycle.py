@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 
 from etlmanage import values
 from etlmanage.errors import AlreadyRunning, DatabaseError, EtlManageError, WorkFailed
-from etlmanage.increment import recovery, resume
+from etlmanage.increment import recovery, replays, resume
 from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import claim_again
 from etlmanage.increment.run import Run
@@ -180,6 +180,9 @@ def _succeed(job: Job) -> None:
         counts = add_counts(run.recorded.peek(), run.loose.peek())
         # The instance's row first: whoever declares it dead locks in that order too.
         entries.insert(0, me.ending_entry(SUCCESS, counts, stays_open=False))
+        if job._resumed and me.job.owner_id is None:
+            by = f"instance {me.id}"
+            entries.append(lambda db: replays.drop_unreached(db, me.job.id, job._scope_id, by))
         if root:
             me.end([*root.entries, *entries], root.members)
         elif run.atomic:

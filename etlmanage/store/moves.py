@@ -253,7 +253,8 @@ def queue(
     unfinished = record.is_loading or record.is_abandoned
     prior = record.prior_status if record.is_open else record.status
     values = {
-        "status": QUEUED,
+        # A failed replay stays failed: cleanup= may have taken its output away.
+        "status": FAILED if record.status is IncrementStatus.FAILED and not unfinished else QUEUED,
         "action": action.value,
         "prior_status": str(prior or IncrementStatus.SKIPPED),
         # An unfinished load that turns out to have finished is left alone.
