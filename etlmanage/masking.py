@@ -26,7 +26,7 @@ _STRONG = (
 _WEAK = r"token(?!s|iz)|signature|(?<![a-z])(?:pass|pw|sig|auth)(?![a-z])"  # have plain uses too
 # `password_file` and `NoCredentialsError` are about a secret, and hold none.
 _NOT_ABOUT = (
-    r"(?![\w-]{0,40}(?:file|path|dir|name|ur[il]|type|mode|method|user|count|length|ttl|expiry"
+    r"(?![\w-]{0,40}(?:file|path|dir|name|ur[il]|type|mode|method|count|length|ttl|expiry"
     r"|[_-]at|[_-]in|sock|stdin|error|exception|warning)s?(?![\w-]))"
 )
 _NAME = rf"(?:{_STRONG}|{_WEAK}){_NOT_ABOUT}"
@@ -49,16 +49,21 @@ _SETTING = rf"(?:{_PASSWORD}) ?= ?{_VALUE}"
 _FIXED = (_URL_PASSWORD, _SETTING)
 _SHAPES = (
     _URL_PASSWORD,
+    # token=x, "token": "x"
     rf"{_NAME}{_KEY_END}(?:[ ]{{0,20}}=>?(?!=) ?{_VALUE}| ?: ?(?:{_QUOTED}))",
-    rf"(?<!(?-i:Invalid))(?:{_STRONG}){_NOT_ABOUT}{_KEY_END}:[ \t]{{0,20}}(?!(?:yes|no)\)){_SCHEME}"
-    + _VALUE,
+    # password: x, but not "InvalidPassword: ...", "(using password: YES)", "Unexpected token: ..."
+    rf"(?<!(?-i:Invalid))(?:{_STRONG}|_(?:pass|pw|token)\b){_NOT_ABOUT}{_KEY_END}:[ \t]{{0,20}}"
+    rf"(?!(?:yes|no)\)){_SCHEME}{_VALUE}",
+    # In prose, only what looks like no word: "the token is a1b2c3".
     rf"{_NAME}{_KEY_END}(?::| is| was)? ?(?<=[: ])(?={_RANDOM}|[\w-]{{16}}){_BARE}",
+    # --password x, and the options of well-known programs.
     rf"(?<![\w-])-(?!-no-)[\w-]{{0,40}}?{_NAME}[\w-]{{0,40}}{_NEXT}(?!.?--){_VALUE}",
     r"\b(?:mysql|mariadb)[^\n]{0,500}?[ '\"]-(?-i:p)('[^'\n]{1,500}'|[^\s']+)",
     rf"\b(?:sqlcmd|bcp|isql)\b[^\n]{{0,500}}?[ '\"]-(?-i:P){_NEXT}?{_VALUE}",
     rf"\b(?:sshpass{_NEXT}.?-p|redis-cli\b[^\n]{{0,500}}?[ '\"]-a){_NEXT}?{_VALUE}",
     rf"""(?<![\w-])(?:-u|--user)(?:{_NEXT}|=)[^\s:]{{1,200}}:(?!//)([^\s'"]+)""",
     r"(?:\b(?:sqlplus|sqlldr|expdp|impdp)\b[^\n]{0,100}?[ '=]|:thin:)\w{1,128}/([^\s@']{1,200})@",
+    # Go's connection strings, SQL, HTTP headers, XML, keys and URLs.
     r":([^\s:]{1,200})@tcp\(",
     rf"\b(?:password|secret|identified by) (?:{_QUOTED})|(?-i:IDENTIFIED BY) {_VALUE}",
     rf"\bbearer (?={_RANDOM}|\S{{16}}){_BARE}",
@@ -66,6 +71,7 @@ _SHAPES = (
     rf"<[\w:-]{{0,40}}?{_NAME}[\w-]{{0,40}}>([^<\n]+)",
     rf"(?:{_PASSWORD})%3D((?:(?!%3B)[^\s&])+)",  # odbc_connect=
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----((?:[^-]|-(?!----))+)",
+    r"[?&](?:key|code)=([\w%=-]{20,})|https?://(\w{20,200})@",
     r"hooks\.slack\.com/services/([\w/]+)",
     # Tokens whose makers give them a prefix, and JSON web tokens.
     r"(?-i:(?<![\w-])((?:gh[opsu]_|github_pat_|glpat-|xox[abp]-|sk_live_|AIza|eyJ)[\w.-]{16,}))",

@@ -311,6 +311,9 @@ RACE = """
             return "refused"
 
     names = sys.argv[1:]
+    if len(set(names)) > 1:
+        with job_instance("first"):  # compiles the statements once
+            pass
     fork = multiprocessing.get_context("fork")
     barrier = fork.Barrier(len(names), timeout=80)
     with fork.Pool(len(names)) as pool:
@@ -326,7 +329,7 @@ def test_of_ten_first_starts_one_runs(control_url, script):
 
 def test_thirty_jobs_that_start_at_once_all_succeed(control_url, script):
     assert script.run(RACE, *range(30)).stdout.split() == ["ran"] * 30
-    assert endings(control_url) == [("succeeded", 0)] * 30
+    assert endings(control_url) == [("succeeded", 0)] * 31
 
 
 def test_a_second_start_is_refused_or_waits(control_url, caplog):

@@ -41,6 +41,9 @@ os.environ["DB_PASSWORD"] = "§"
 {'apiKey': '§'}
 {"body": "{\"access_token\": \"§\"}"}
 db_password:   §
+PASSWORD_ETL_USER=§
+https://maps.test/v1?key=§0123456789abcdef
+https://§0123456789abcdef@git.test/repo
 password => '§'
 <Password>§</Password>
 Authorization: Bearer §
@@ -116,6 +119,7 @@ def test_only_the_secret_goes():
         mask("connect(user='a', password='b', port=1)")
         == "connect(user='a', password='***', port=1)"
     )
+    assert mask("DB_PASS: letters") == "DB_PASS: ***"
     assert mask("Uid=etl;Pwd=abc;Database=dwh") == "Uid=etl;Pwd=***;Database=dwh"
 
 
