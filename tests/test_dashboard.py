@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from etlmanage import ControlDb, EtlManageError, WorkFailed, job_instance
 from etlmanage.dashboard import create_app, ledgers, pages
 from etlmanage.store import charts, tables
-from tests.support import MissingProgram, cli, sql, wait_until
+from tests.support import MissingProgram, cli, engine, sql, wait_until
 from tests.support.browser import address, chromium
 
 only_sqlite = pytest.mark.servers("sqlite")
@@ -83,7 +83,8 @@ def times(start, end, size="1d", **options):
 
 
 def everything(url):
-    return {name: sql(url, sa.select(table)) for name, table in tables.metadata.tables.items()}
+    with engine(url).connect() as connection:
+        return [connection.execute(table.select()).all() for table in tables.metadata.sorted_tables]
 
 
 def test_overview_puts_the_worst_first_and_says_what_check_says(control_url):
