@@ -151,13 +151,14 @@ def test_a_caught_failure_of_an_increment_fails_the_run_at_its_end(control_url):
     assert (done, run.status, run.return_code, run.count_output) == (["y"], "failed", 1, 1)
 
 
-def test_sigterm_rolls_open_work_back(control_url, target_url, script):
+@pytest.mark.parametrize("atomic", ["0", "1"], ids=["plain", "atomic"])
+def test_sigterm_rolls_open_work_back(control_url, target_url, script, atomic):
     create_table(target_url)
-    load = paused(script, PAUSING_LOAD, target_url)
+    load = paused(script, PAUSING_LOAD, target_url, env={"ETLMANAGE_ATOMIC": atomic})
     load.signal(signal.SIGTERM)
     assert (load.wait(), load.stderr) == (143, "")
     assert endings(control_url) == [("stopped", 143)]
-    assert numbers(target_url) == [0, 1]
+    assert numbers(target_url) == ([] if atomic == "1" else [0, 1])
 
 
 @pytest.mark.servers("postgresql", "mariadb")
