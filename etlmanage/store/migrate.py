@@ -50,7 +50,7 @@ def tables_sql(server: str) -> str:
 def shipped_sql(server: str, *parts: str) -> str:
     """Files of schema/, such as "tables", "views" and "talend"."""
     paths = (files("etlmanage.schema") / server / f"{part}.sql" for part in parts)
-    return "\n".join(path.read_text(encoding="utf-8") for path in paths if path.is_file())
+    return "\n".join(path.read_text(encoding="utf-8") for path in paths)
 
 
 def has_foreign_talend_object(connection: Connection) -> bool:
