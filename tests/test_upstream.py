@@ -208,6 +208,9 @@ def test_replay_and_retract_cascade_through_every_consumer(target, chain):
     assert chain() == ([], [])
     assert everywhere() == [10, *range(20, 30)]
     assert statuses("mart") == ["skipped", "done", "done"]
+    settled = ledger("mart")
+    chain()
+    assert ledger("mart") == settled
     ControlDb().replay("core", increment=ledger("core")[0]["id"])  # it has no input any more
     assert chain() == ([], [])
     assert statuses("core") == ["skipped", "done", "done"]

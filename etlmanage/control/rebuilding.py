@@ -86,8 +86,8 @@ class Rebuilding:
         guid = ids.control_guid(self._db)
         taken = {one.piece.upstream_id for one, label in found if label.control_guid != guid}
         for record in list(ledger.by_ids(self._db, filter(None, taken))):
-            if self._can_renumber(record):
-                self._renumber(record)
+            if jobs.get(self._db, record.job_id).target is None:
+                self._make_room(record)
 
     def _take(self, receipt: Receipt, owner: Owner, record: IncrementRecord | None) -> None:
         job, source = owner
@@ -107,22 +107,16 @@ class Rebuilding:
     def _make_room(self, record: IncrementRecord) -> None:
         if record.job_id in {job.id for job, _ in self._owners.values()}:
             raise self._diverged(f"different work under the id {record.id}")
-        if not self._can_renumber(record):
-            raise LedgerMismatch(
-                f"The target's increment {record.id} belongs to {self._job.label}, but "
-                f"{record.job} has since drawn that id for output of its own. Nothing was changed. "
-                f"If {record.job} is running, try again when it has ended. Otherwise the two "
-                f"cannot share a control database: reconcile {self._job.name} into an empty one."
-            )
-        self._renumber(record)
-
-    def _can_renumber(self, record: IncrementRecord) -> bool:
         holder = jobs.get(self._db, record.job_id)
         has_output = holder.target or holder.clearing is Clearing.CLEANUP
-        return not has_output and record.status is not IncrementStatus.RUNNING
-
-    def _renumber(self, record: IncrementRecord) -> None:
-        rebuild.renumber(self._db, record.id, jobs.get(self._db, record.job_id).family_id)
+        if has_output or record.status is IncrementStatus.RUNNING:
+            raise LedgerMismatch(
+                f"The receipts of {self._job.label} use the id {record.id}, but {holder.label} has "
+                "since drawn that id for output of its own. Nothing was changed. If it is running, "
+                "try again when it has ended. Otherwise the two cannot share a control database: "
+                f"reconcile {self._job.name} into an empty one."
+            )
+        rebuild.renumber(self._db, record.id, holder.family_id)
         self._changes["renumbered"] += 1
 
     def _align(self, record: IncrementRecord, receipt: Receipt) -> None:

@@ -25,7 +25,7 @@ from etlmanage.records import Action, IncrementRecord, IncrementStatus, Move, Pi
 from etlmanage.sources.base import Due, Source
 from etlmanage.sources.filesystems import FileSystem, Listed, content_hash, file_system
 from etlmanage.sources.items import key_of, keyed
-from etlmanage.store import ledger, moves
+from etlmanage.store import files, ledger, moves
 from etlmanage.store.rows import batches
 from etlmanage.windows import Duration, longest
 
@@ -88,7 +88,7 @@ class _Survey:
     """The listed files against the ledger."""
 
     listed: dict[int, Listed] = field(default_factory=dict)
-    """Where the files of known increments are now, by id."""
+    """By id, the files of known increments that may have moved or changed."""
     new: list[tuple[Listed, int]] = field(default_factory=list)
     replaced: list[IncrementRecord] = field(default_factory=list)
     touched: dict[int, Piece] = field(default_factory=dict)
@@ -199,20 +199,31 @@ class Files(Source[File]):
         if self._survey is None:
             survey = _Survey()
             for batch in batches(self._system.list()):
-                known = run.instance.read(partial(self._look_up, batch))
-                for file, record in zip(batch, known, strict=True):
+                changed = run.instance.read(partial(self._changed, batch))
+                known = run.instance.read(partial(self._look_up, changed)) if changed else []
+                for file, record in zip(changed, known, strict=True):
                     self._sort(survey, file, record)
             self._survey = survey
         return self._survey
 
-    def _look_up(self, files: list[Listed], connection: Connection) -> list[IncrementRecord | None]:
+    def _changed(self, listed: list[Listed], connection: Connection) -> list[Listed]:
+        """Without those that are as the ledger last saw them, which in most runs is nearly all."""
+        by_key = {values.digest(file.name): file for file in listed}
+        seen = files.last_seen(connection, self.record.id, by_key)
+        return [
+            file
+            for key, file in by_key.items()
+            if not file.stamp or seen.get(key) != (_stored(file.location), file.stamp)
+        ]
+
+    def _look_up(self, batch: list[Listed], connection: Connection) -> list[IncrementRecord | None]:
         """The latest increment of each file. Either spelling of its path will do, so that neither
         another working directory nor another way to the same folder makes it new."""
-        found: list[IncrementRecord | None] = [None] * len(files)
+        found: list[IncrementRecord | None] = [None] * len(batch)
         for column, spelling in (("key_hash", "name"), ("path_hash", "location")):
             hashes = {
                 at: values.digest(getattr(f, spelling))
-                for at, f in enumerate(files)
+                for at, f in enumerate(batch)
                 if not found[at]
             }
             if hashes:
