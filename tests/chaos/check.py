@@ -162,9 +162,7 @@ def _statuses_match_the_rows(evidence):
         if there != (status[id] == "succeeded"):
             row = "there" if there else "missing"
             yield f"instance {id} is {status[id]}, and its last row is {row}"
-    for id in {row["run"] for row in rows if status[row["run"]] == "rolled_back"}:
-        yield f"instance {id} is rolled_back, and its rows are there"
-    committed = {row["root"] for row in evidence.rows["atomic"]}
+    committed = {row[writer] for row in evidence.rows["atomic"] for writer in ("run", "root")}
     for id in {id for id in committed if status[id] != "succeeded"}:
         yield f"the atomic instance {id} is {status[id]}, and some of its rows are there"
     instance_of = {worker: e["id"] for worker, e in evidence.by_worker("start").items()}

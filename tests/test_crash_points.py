@@ -1,0 +1,390 @@
+"""SIGKILL just before and just after each commit that etlmanage makes, then recover and check.
+
+A scenario is swept point by point, each under a job name of its own, until a run is no longer
+killed. A commit that follows no write is not a point: nothing outside the process can see it.
+"""
+
+import gc
+import itertools
+import multiprocessing
+import os
+import re
+import signal
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sa
+
+from etlmanage import ControlDb, job_instance
+from etlmanage.db import close_all
+from tests.support import engine, sql
+
+pytestmark = pytest.mark.timeout(600)
+
+WRITES = re.compile(r"\s*(insert|update|delete|create|alter|drop)\b", re.IGNORECASE)
+COMMITS_BY_ITSELF = re.compile(r"\s*(xa commit|create|alter|drop)\b", re.IGNORECASE)  # on MariaDB
+LOADED = sa.table("loaded", *map(sa.column, ["job", "n", "version", "increment_id", "run"]))
+NUMBERS = [0, 1, 2, 3]
+
+
+# The process that is killed.
+
+
+class Tripwire:
+    """Kills this process at its `point`th crash point, of all or of those on one `database`."""
+
+    def __init__(self, point, database=None):
+        self._left, self._database = point, database
+        self._written = set()
+        commit = sa.Connection._commit_impl
+
+        def around_commit(connection):
+            self._passing(connection)
+            commit(connection)
+            self._passing(connection)
+            self._written.discard(connection)
+
+        # SQLAlchemy has no event for the moment after a commit.
+        sa.Connection._commit_impl = around_commit
+        sa.event.listen(sa.Engine, "before_cursor_execute", self._before)
+        sa.event.listen(sa.Engine, "after_cursor_execute", self._after)
+
+    def _before(self, connection, cursor, statement, *_):
+        if WRITES.match(statement):
+            self._written.add(connection)
+        if self._commits(connection, statement):
+            self._passing(connection)
+
+    def _after(self, connection, cursor, statement, *_):
+        if self._commits(connection, statement):
+            self._passing(connection)
+            self._written.discard(connection)
+
+    @staticmethod
+    def _commits(connection, statement):
+        return connection.dialect.name == "mysql" and COMMITS_BY_ITSELF.match(statement)
+
+    def _passing(self, connection):
+        if connection in self._written and self._database in (None, connection.engine.url.database):
+            self._left -= 1
+            if self._left == 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run_in_fork(script, scene, *tripwire):
+    """Called in the helper. Returns the fork's exit code."""
+    gc.freeze()
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    try:
+        Tripwire(*tripwire)
+        script(scene)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def warm_up(script, scene):
+    """Called in the helper, whose forks then need not import modules or compile statements."""
+    script(scene)
+
+
+@pytest.fixture(scope="module")
+def helper():
+    """A process to fork from, without the threads that other tests have left in this one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield lambda function, *args: pool.submit(function, *args).result()
+
+
+# What a test sees.
+
+
+@cache
+def reader(url):
+    return engine(url) if url.startswith("duckdb") else engine(url, poolclass=sa.QueuePool)
+
+
+@dataclass(frozen=True)
+class Scene:
+    control: str
+    target: str | None
+    folder: Path
+    job: str = "warm_up"
+    version: int = 1
+    """Of the source's data."""
+
+    def instance(self, **options):
+        return job_instance(self.job, url=self.control, target=self.target, version="1", **options)
+
+    def put(self, job, holder, numbers):
+        id = job.increment_id if holder is job else holder.id
+        same = {"job": self.job, "version": self.version, "increment_id": id, "run": job.id}
+        holder.connection.execute(sa.insert(LOADED), [{"n": n, **same} for n in numbers])
+        holder.count(output=len(numbers))
+
+    def rows(self):
+        with reader(self.target).connect() as connection:
+            return connection.execute(sa.select(LOADED).where(LOADED.c.job == self.job)).all()
+
+    def records(self, view):
+        """Of the job and its steps, oldest first."""
+        query = f"SELECT * FROM {view} WHERE job = :job OR job LIKE :steps ORDER BY id"
+        with reader(self.control).connect() as connection:
+            names = {"job": self.job, "steps": f"{self.job}/%"}
+            return connection.execute(sa.text(query), names).all()
+
+    def runs(self):
+        return [run for run in self.records("etl_instances") if run.parent_id is None]
+
+
+def create_table(target):
+    columns = "job VARCHAR(40), n INT, version INT, increment_id BIGINT, run BIGINT"
+    sql(target, f"CREATE TABLE loaded ({columns})")
+
+
+@pytest.fixture
+def scene(control_url, target_url, tmp_path):
+    create_table(target_url)
+    return Scene(control_url, target_url, tmp_path)
+
+
+@pytest.fixture
+def kills(helper):
+    """Yields a scene for each point, once `script` was killed there.
+
+    `commits` says how many it makes at least: in the control database, and in the target. With 0
+    for the first, only the target's are swept.
+    """
+
+    def sweep(script, scene, *, commits, prepare=lambda scene: scene):
+        least, database = sum(commits), None
+        # DuckDB's control database is SQLite, whose commits have their own run.
+        if not commits[0] or str(scene.target).startswith("duckdb"):
+            least, database = commits[1], sa.make_url(scene.target).database
+        helper(warm_up, script, prepare(scene))
+        for point in itertools.count(1):
+            here = prepare(replace(scene, job=f"point{point}"))
+            code = helper(run_in_fork, script, here, point, database)
+            if code != -signal.SIGKILL:
+                break
+            print(f"Killed {'before' if point % 2 else 'after'} commit {(point + 1) // 2}.")
+            yield here
+        assert code == 0
+        assert point % 2 == 1
+        assert least <= point // 2 <= 2 * least, "the tripwire misses commits, or invents them"
+
+    yield sweep
+    helper(close_all)
+    reader.cache_clear()
+    gc.collect()
+
+
+def numbers(rows):
+    return sorted(row.n for row in rows)
+
+
+def assert_record_is_true(scene, rows):
+    """No run is open, and each increment is done and counts the rows that carry its id."""
+    instances, increments = scene.records("etl_instances"), scene.records("etl_increments")
+    assert {run.status for run in instances} <= {"succeeded", "dead", "rolled_back"}
+    assert {one.status for one in increments} == {"done"}
+    counted = {one.id: one.count_output for one in increments if one.count_output}
+    assert counted == Counter(row.increment_id for row in rows)
+    assert [run.status for run in instances if run.parent_id is None][-1] == "succeeded"
+    return instances
+
+
+def assert_each_run_counts_its_rows(instances, rows):
+    parents = {run.id: run.parent_id for run in instances}
+    written = Counter(row.run for row in rows) + Counter(parents[row.run] for row in rows)
+    assert {run.id: run.count_output for run in instances} == {id: written[id] for id in parents}
+
+
+# Jobs with a source.
+
+
+def load(scene):
+    with scene.instance() as job:
+        for window in job.offset_windows("numbers", start=0, end=4, size=2):
+            with window:
+                scene.put(job, window, range(window.start, window.end))
+
+
+def chunked_load(scene, **options):
+    with scene.instance(**options) as job:
+        for window in job.offset_windows("numbers", start=0, end=4):
+            with window:
+                for chunk in window.chunks(range(window.start, window.end), 2):
+                    scene.put(job, window, chunk)
+
+
+def clearable_load(scene):
+    chunked_load(scene, tables=["loaded"])
+
+
+def assert_loaded_once(script, scene):
+    before = scene.rows()
+    script(scene)
+    rows = scene.rows()
+    assert numbers(rows) == NUMBERS
+    assert set(before) <= set(rows)
+    assert_each_run_counts_its_rows(assert_record_is_true(scene, rows), rows)
+
+
+@pytest.mark.parametrize(("script", "commits"), [(load, (8, 2)), (chunked_load, (6, 3))])
+def test_a_killed_load_resumes_without_gaps_or_duplicates(scene, kills, script, commits):
+    for killed in kills(script, scene, commits=commits):
+        assert_loaded_once(script, killed)
+
+
+def test_a_kill_while_the_receipt_tables_are_made_does_no_harm(scene, kills):
+    def drop_them(scene):
+        for table in ("etl_receipt", "etl_receipt_owner"):
+            sql(scene.target, f"DROP TABLE IF EXISTS {table}")
+        return scene
+
+    for killed in kills(load, scene, commits=(0, 3), prepare=drop_them):
+        assert_loaded_once(load, killed)
+
+
+def test_a_killed_recovery_is_recovered(scene, kills, helper):
+    def kill_after_the_first_chunk(scene):
+        target = sa.make_url(scene.target).database
+        assert helper(run_in_fork, chunked_load, scene, 2, target) == -signal.SIGKILL
+        return scene
+
+    chunked_load(replace(scene, job="first_use"))  # or the first commit would be the receipts' DDL
+    for killed in kills(chunked_load, scene, commits=(6, 3), prepare=kill_after_the_first_chunk):
+        assert_loaded_once(chunked_load, killed)
+
+
+def asked_to(command):
+    def prepare(scene):
+        clearable_load(scene)
+        getattr(ControlDb(scene.control), command)(scene.job, start=0, end=4)
+        return replace(scene, version=2)
+
+    return prepare
+
+
+def test_a_killed_replay_leaves_the_old_rows_or_the_new_and_is_finished(scene, kills):
+    old, new = ([(n, version) for n in NUMBERS] for version in (1, 2))
+    for killed in kills(clearable_load, scene, commits=(4, 2), prepare=asked_to("replay")):
+        before = killed.rows()
+        assert sorted((row.n, row.version) for row in before) in (old, new)
+        clearable_load(killed)
+        rows = killed.rows()
+        assert sorted((row.n, row.version) for row in rows) == new
+        assert before[0].version == 1 or set(rows) == set(before), "replayed twice"
+        assert {row.increment_id for row in rows} == {before[0].increment_id}
+        assert_record_is_true(killed, rows)
+
+
+def test_a_killed_retraction_is_finished(scene, kills):
+    for killed in kills(clearable_load, scene, commits=(4, 2), prepare=asked_to("retract")):
+        assert numbers(killed.rows()) in (NUMBERS, [])
+        clearable_load(killed)
+        assert killed.rows() == []
+        [window] = killed.records("etl_increments")
+        assert (window.status, window.count_output) == ("skipped", 0)
+        assert {run.status for run in killed.runs()} <= {"succeeded", "dead"}
+
+
+def send(scene):
+    with scene.instance() as job, (scene.folder / scene.job).open("a", buffering=1) as outbox:
+        for item in job.items("keys", ["a", "b"]):
+            with item:
+                if item.position is None:
+                    print(item.id, item.key, "head", file=outbox)
+                    item.checkpoint("head")
+                print(item.id, item.key, "tail", file=outbox)
+                item.count(output=2)
+
+
+def test_without_a_target_only_the_work_since_the_last_commit_is_repeated(
+    control_url, tmp_path, kills
+):
+    for point, killed in enumerate(
+        kills(send, Scene(control_url, None, tmp_path), commits=(10, 0)), 1
+    ):
+        send(killed)
+        sent = Counter((tmp_path / killed.job).read_text().splitlines())
+        items = killed.records("etl_increments")
+        parts = [f"{one.id} {one.item_key} {part}" for one in items for part in ("head", "tail")]
+        assert list(sent) == parts
+        assert [(one.item_key, one.status, one.count_output) for one in items] == [
+            ("a", "done", 2),
+            ("b", "done", 2),
+        ]
+        assert sent.total() - len(sent) <= point % 2, "a kill after a commit repeats nothing"
+        assert {run.status for run in killed.runs()} <= {"succeeded", "dead"}
+
+
+# Jobs without a source. Each writes its highest number with its last commit.
+
+
+def sourceless(scene):
+    with scene.instance() as job:
+        for chunk in job.chunks(NUMBERS[:-1], 2):
+            scene.put(job, job, chunk)
+        scene.put(job, job, NUMBERS[-1:])
+
+
+def in_steps(scene):
+    def write(step, n):
+        scene.put(step, step, [n])
+        return n
+
+    with scene.instance(params={"day": 1}) as job:
+        assert job.partitions("part", write, [0], workers=1) == {0: 0}
+        scene.put(job, job, NUMBERS[1:])
+
+
+def all_or_nothing(scene):
+    def keyed(step):
+        for item in step.items("keys", [0]):
+            with item:
+                scene.put(step, item, [item.key])
+
+    with scene.instance(atomic=True) as job:
+        job.step("keyed", keyed)
+        scene.put(job, job, NUMBERS[1:])
+
+
+@pytest.mark.parametrize(
+    ("script", "commits", "new_work"),
+    [
+        (sourceless, (4, 3), NUMBERS),
+        (in_steps, (8, 2), NUMBERS),
+        (all_or_nothing, (8, 1), [1, 2, 3]),
+    ],
+)
+def test_a_killed_run_is_resumed_unless_its_last_commit_is_in_the_target(
+    scene, kills, script, commits, new_work
+):
+    for killed in kills(script, scene, commits=commits):
+        before = killed.rows()
+        had_finished = numbers(before) == NUMBERS
+        if script is all_or_nothing:
+            assert had_finished or not before
+        script(killed)
+        rows = killed.rows()
+        assert numbers(rows) == sorted(NUMBERS + new_work * had_finished), (
+            "after a success, a run is new work"
+        )
+        assert set(before) <= set(rows)
+        instances = assert_record_is_true(killed, rows)
+        *victim, _ = (run.status for run in instances if run.parent_id is None)
+        assert victim == ["succeeded"] if had_finished else victim in ([], ["dead"])
+        if script is not sourceless:  # whose checkpoints outlive a dead run
+            writers = {row.run for row in rows}
+            assert {run.status for run in instances if run.id in writers} == {"succeeded"}
+        else:
+            assert len({row.increment_id for row in rows}) == 1 + had_finished
+        assert_each_run_counts_its_rows(instances, rows)
