@@ -27,6 +27,9 @@ def parse():
     add("--seed", type=int, default=1)
     add("--faults", type=int, default=1000)
     add("--kinds", nargs="+", choices=WEIGHTS, default=list(WEIGHTS), help="deal only these")
+    add(
+        "--jobs", nargs="+", choices=jobs.SCRIPTS, default=list(jobs.SCRIPTS), help="hit only these"
+    )
     add("--no-fencing", action="store_true", help="show that the check can fail")
     add("--keep", type=Path, metavar="FOLDER", help="keep the journal and the evidence there")
     return parser.parse_args()
@@ -51,6 +54,7 @@ def gather(options, folder):
             folder,
             seed=options.seed,
             kinds=options.kinds,
+            names=options.jobs,
             fencing=not options.no_fencing,
         )
         with conductor:

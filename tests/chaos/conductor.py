@@ -71,7 +71,7 @@ class Worker:
 
 
 class Conductor:
-    def __init__(self, url, target, servers, folder, *, seed, kinds, fencing):
+    def __init__(self, url, target, servers, folder, *, seed, kinds, names, fencing):
         self.url, self.target, self.servers = url, target, servers
         self.journal = Journal(folder / "journal.jsonl")
         self.faults = Counter()
@@ -80,6 +80,7 @@ class Conductor:
         self._log = (folder / "stderr.log").open("a")
         self._random = random.Random(seed)
         self._deck = deal(seed, [k for k in kinds if servers or k not in ("restart", "crash")])
+        self._names = names
         self._fencing = fencing
         self._numbers = itertools.count(1)
         self._workers = {}
@@ -163,10 +164,12 @@ class Conductor:
             rival = self._random.random() < 0.1  # a second start of a job that is running
             seats = [
                 name
-                for name, script in jobs.SCRIPTS.items()
-                for _ in range(script.seats + rival - awake.count(name))
+                for name in self._names
+                for _ in range(jobs.SCRIPTS[name].seats + rival - awake.count(name))
             ]
-            self._launch(self._random.choice(seats), "crew", remote=self._random.random() < 0.4)
+            if seats:
+                remote = self._random.random() < 0.4
+                self._launch(self._random.choice(seats), "crew", remote=remote)
 
     def _tend(self, linger=ORPHANS_LINGER):
         time.sleep(self._random.uniform(0.002, 0.02))
