@@ -73,7 +73,7 @@ def test_the_promises_hold_on_sqlite_and_the_check_sees_each_kind_of_breach(tmp_
 
 def test_without_the_fencing_the_check_finds_rows_that_are_loaded_twice(tmp_path):
     code, evidence = chaos(
-        tmp_path, "--no-fencing", "--kinds=force", "--jobs=chunks", "--faults=20"
+        tmp_path, "--no-fencing", "--kinds=overtake", "--jobs=chunks", "--faults=9"
     )
     assert code == 1
     assert any("is there 2 times" in problem for problem in breaches(evidence)[REPEATED])

@@ -22,6 +22,7 @@ EXPECTED_ERRORS = {
     "DatabaseError",
     "WorkFailed",
     "ReplayRefused",  # a consumer met the rows of a retraction that is not yet in the ledger
+    "SourceError",  # a worker that was held up brought an older end than the mark
     "BrokenProcessPool",
     "disconnect",  # of the script's own statement
 }

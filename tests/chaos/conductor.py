@@ -21,7 +21,8 @@ WEIGHTS = {
     "kill": 34,
     "term": 16,
     "pause": 6,
-    "force": 14,
+    "force": 10,
+    "overtake": 5,
     "expire": 14,
     "stall": 1,
     "stop": 2,
@@ -33,7 +34,7 @@ WEIGHTS = {
 CREW = 4
 """Workers that run at a time, not counting frozen ones."""
 MOST_EVENTS_BETWEEN_FAULTS = 14
-LONGEST_FREEZE = {"pause": 0.3, "force": 1.5, "expire": 2.5, "stall": 20}
+LONGEST_FREEZE = {"pause": 0.3, "force": 1.5, "overtake": 2.5, "expire": 2.5, "stall": 20}
 """Seconds. A stall outlasts etlmanage's waits for a lock, and its limit on idle transactions."""
 ORPHANS_LINGER = 1.0
 HANG = 240
@@ -58,7 +59,10 @@ class Worker:
     began: float = field(default_factory=time.monotonic)
     ended: float | None = None
     seen: Counter = field(default_factory=Counter)
+    last: str | None = None
+    """What it noted last."""
     instance: int | None = None
+    forced: bool = False
     doomed: bool = False
     thaw: object = None
     """While it is frozen: says when to wake it."""
@@ -200,6 +204,7 @@ class Conductor:
             if one is None or what in ("fork", "fault", "thaw"):
                 continue
             one.seen[what] += 1
+            one.last = what
             self._until_fault -= 1
             if what == "start":
                 one.instance = event["id"]
@@ -244,7 +249,8 @@ class Conductor:
         """Wake the worker once a successor has come a random way, or is stuck behind it."""
         if one := self._victim(lambda one: not (one.thaw or one.doomed) and suits(one)):
             self._hit(kind, one, signal.SIGSTOP)
-            events, longest = self._random.randint(1, 6), LONGEST_FREEZE[kind]
+            events = 3 if kind == "overtake" else self._random.randint(1, 6)  # launch, start, begin
+            longest = LONGEST_FREEZE[kind]
             successor = self._launch(one.job, "successor", wait=longest)
             one.thaw = lambda: (
                 successor.ended
@@ -259,10 +265,15 @@ class Conductor:
     def _expire(self):
         return self._freeze("expire", lambda one: one.remote and one.instance)
 
-    def _force(self, kind="force"):
-        if one := self._freeze(kind, lambda one: one.instance):
+    def _force(self, kind="force", suits=lambda one: one.instance):
+        if one := self._freeze(kind, lambda one: suits(one) and not one.forced):
+            one.forced = True
             self._ask(None, "stop", one.instance, force=True)
         return one
+
+    def _overtake(self):
+        """The case that the fencing is for: its successor loads what it has begun to load."""
+        return self._force("overtake", lambda one: one.last == "begin")
 
     def _stall(self):
         return self._force("stall")
