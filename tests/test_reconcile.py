@@ -235,6 +235,19 @@ def test_a_consumer_elsewhere_follows_a_restored_target(target, new_database, ba
     assert numbers(mart) == [*range(10), *range(50, 60)]
 
 
+def test_a_consumer_never_takes_what_a_restored_target_has_lost(target, backups):
+    create_table(target, "core")
+    load_windows(target, 10)
+    restore = backups.take(target)
+    load_windows(target, 20)
+    restore()
+    mend("load", target, lambda: consume(target, "core", tables=()))
+    consume(target, "core", tables=())
+    load_windows(target, 20)
+    consume(target, "core", tables=())
+    assert numbers(target, "core") == list(range(20))
+
+
 def test_a_waiting_request_survives_a_restored_target(target, backups):
     load_windows(target, 10)
     restore = backups.take(target)

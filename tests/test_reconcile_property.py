@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 from contextlib import suppress
 
 import pytest
@@ -54,7 +55,8 @@ class History:
 
     def run(self, name):
         body, table = (self.produce, "loaded") if name == "load" else (self.consume, "core")
-        for may_mismatch in (True, False):
+        reconciled = set()
+        while True:
             try:
                 with (
                     suppress(WorkFailed),
@@ -62,9 +64,11 @@ class History:
                 ):
                     body(job)
                 return
-            except LedgerMismatch:
-                assert may_mismatch
-                ControlDb().reconcile(name, self.target)
+            except LedgerMismatch as error:
+                named = re.search(r"etlmanage reconcile (\w+)", str(error))[1]
+                assert named not in reconciled
+                reconciled.add(named)
+                ControlDb().reconcile(named, self.target)
 
     def load(self):
         self.available += 4

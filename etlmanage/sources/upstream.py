@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection
 
 from etlmanage import values
-from etlmanage.errors import SourceError, UsageError
+from etlmanage.errors import LedgerMismatch, SourceError, UsageError
 from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
@@ -18,6 +20,8 @@ from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece, S
 from etlmanage.sources.base import Due, Source
 from etlmanage.sources.columns import ColumnSpec, named_column
 from etlmanage.store import jobs, ledger, sources, upstream
+from etlmanage.store.rows import batches
+from etlmanage.target import receipts
 
 log = logging.getLogger("etlmanage")
 
@@ -94,6 +98,8 @@ class Upstream(Source[Consumption]):
         me = run.instance
         lowest = me.write(lambda db: upstream.move_scan(db, self._scope(db), me.id))
         self.record = replace(self.record, scan_from=lowest)
+        if run.output.target:
+            self._check_receipts(run, run.output.target.name)
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         for offer in self._offers(run):
@@ -160,9 +166,30 @@ class Upstream(Source[Consumption]):
                 "start=0 for all."
             )
 
+    def _check_receipts(self, run: Run, target: str) -> None:
+        """A restored target may lack upstream rows that the producer has yet to miss."""
+        me = run.instance
+        waiting = me.read(lambda db: ledger.claimable(db, me.job.family_id, self.record.id))
+        ids = {offer.id for offer in self._offers(run)}
+        for batch in batches(ids.union(one.piece.upstream_id or 0 for one in waiting)):
+            done = me.read(partial(upstream.finished_in, ids=batch, target=target))
+            found = run.read_target(partial(receipts.read, ids=batch)) if done else {}
+            for one in done:
+                if one.id not in found or found[one.id].generation < one.generation:
+                    raise me.read(partial(_not_in_target, one, target))
+
     def _offers(self, run: Run) -> list[upstream.Offer]:
         finished = {id: record.generation for id, record in _uncommitted(run).items()}
         return run.instance.read(lambda db: upstream.offers(db, self._scope(db), finished))
+
+
+def _not_in_target(record: IncrementRecord, target: str, connection: Connection) -> LedgerMismatch:
+    job = jobs.get(connection, jobs.get(connection, record.job_id).family_id)
+    return LedgerMismatch(
+        f"The ledger has the upstream increment {record.id} as finished and the target does not, "
+        "so the target was restored, emptied or swapped. Nothing was loaded. Run: etlmanage "
+        f"reconcile {job.arguments} --target {shlex.quote(target)}"
+    )
 
 
 def _due(record: IncrementRecord, offer: upstream.Offer) -> Due | None:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, case, func, select
 
-from etlmanage.records import IncrementStatus, SourceRecord
-from etlmanage.store import instances, jobs, sources
+from etlmanage.records import IncrementRecord, IncrementStatus, SourceRecord
+from etlmanage.store import instances, jobs, ledger, sources
 from etlmanage.store.ledger import OPEN, c
-from etlmanage.store.tables import increment, source
+from etlmanage.store.tables import increment, job, source
 
 _mine = increment.alias("mine")
 _DONE = c.status == IncrementStatus.DONE.value
@@ -101,6 +101,12 @@ def last_taken_elsewhere(connection: Connection, scope: Scope) -> int | None:
         scope.narrow(found).where(_mine.c.source_id != consumer.id)
     )
     return newest
+
+
+def finished_in(connection: Connection, ids: list[int], target: str) -> list[IncrementRecord]:
+    """Those of these increments, up to a batch, that the ledger has as done in that target."""
+    there = (c.receipted_at.is_not(None), job.c.target == target)
+    return ledger.where(connection, c.id.in_(ids), _DONE, *there)
 
 
 def consumers_of(connection: Connection, ids: list[int]) -> list[int]:
