@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import SQLAlchemyError
 
 from etlmanage import values
 from etlmanage.errors import AlreadyRunning, DatabaseError, EtlManageError, WorkFailed
@@ -27,6 +27,9 @@ from etlmanage.steps.task import Outcome, Task
 from etlmanage.store import ledger, moves
 
 log = logging.getLogger("etlmanage")
+
+# A stop that lands inside a driver or SQLAlchemy may come out as one of these.
+_IN_PLACE_OF_A_STOP = (DatabaseError, SQLAlchemyError, AssertionError)
 
 
 def begin_job(run: Run, wanted: Start, params: arguments.Params, resume_flag: bool | None) -> Job:
@@ -150,8 +153,8 @@ def end(job: Job, error: BaseException | None) -> None:
     try:
         if error is not None and not is_clean(error):
             _fail(job, error)
-            if run.instance.stop_code and isinstance(error, (DatabaseError, DBAPIError)):
-                run.instance.check()  # a driver's callback swallowed the stop, and failed instead
+            if run.instance.stop_code and isinstance(error, _IN_PLACE_OF_A_STOP):
+                run.instance.check()
         else:
             _succeed(job)
     finally:
