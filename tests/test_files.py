@@ -13,6 +13,9 @@ from tests.support import wait_until
 from tests.support.loads import Boom, ledger, statuses
 from tests.support.rows import create_table, numbers, put
 
+# DuckDB is slow to open, so only the tests that turn on the kind of target add it.
+pytestmark = pytest.mark.servers("sqlite", "postgresql", "mariadb")
+
 LAST_YEAR = time.time() - 365 * 24 * 3600
 opened = []
 
@@ -112,6 +115,7 @@ def test_a_file_that_is_still_written_is_left_for_a_later_run(target, inbox):
     assert numbers(target) == [1, 2, 3]
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_a_half_loaded_file_that_was_mended_starts_over(target, inbox):
     (inbox / "a.csv").write_text("1 2 3 4 bad")
     with pytest.raises(ValueError):

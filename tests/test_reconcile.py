@@ -20,6 +20,9 @@ from tests.support import sql
 from tests.support.loads import Boom, consume, failing_at, ledger, load_windows, read, statuses
 from tests.support.rows import create_table, increment_ids, numbers, put
 
+# DuckDB is slow to open, so only the tests that turn on the kind of target add it.
+pytestmark = pytest.mark.servers("sqlite", "postgresql", "mariadb")
+
 INCIDENTS = ["control lost", "control restored", "target restored"]
 
 
@@ -114,6 +117,7 @@ def test_every_kind_of_source_ends_with_each_row_once(target, tmp_path, foresee,
 
 
 @pytest.mark.parametrize("incident", INCIDENTS)
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_replays_retractions_skips_marks_and_backfills_survive(target, foresee, incident):
     def load(end, **options):
         return load_windows(target, end, start=10, **options)
@@ -235,6 +239,7 @@ def test_a_consumer_elsewhere_follows_a_restored_target(target, new_database, ba
     assert numbers(mart) == [*range(10), *range(50, 60)]
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_a_consumer_never_takes_what_a_restored_target_has_lost(target, backups):
     create_table(target, "core")
     load_windows(target, 10)

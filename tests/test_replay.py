@@ -11,6 +11,9 @@ from tests.support import sql
 from tests.support.loads import Boom, failing_at, ledger, load_windows, statuses
 from tests.support.rows import increment_ids, numbers, put
 
+# DuckDB is slow to open, so only the tests that turn on the kind of target add it.
+pytestmark = pytest.mark.servers("sqlite", "postgresql", "mariadb")
+
 
 def starts(windows):
     return [one.start for one in windows]
@@ -144,6 +147,7 @@ def test_an_operator_skips_only_what_is_unfinished(target, control_url):
     assert (numbers(target), statuses("load")) == (list(range(30)), ["done"] * 3)
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_a_script_skips_before_inside_and_after_the_block(target):
     def load():
         with job_instance("load", target=target, tables=["loaded"]) as job:
@@ -189,6 +193,7 @@ def test_a_script_that_skips_a_replay_keeps_the_old_rows(target):
     assert numbers(target) == list(range(30))
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_a_replay_that_is_killed_halfway_leaves_the_old_rows(target, script):
     load = script.write("""
         import os, sys

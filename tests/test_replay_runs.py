@@ -6,6 +6,9 @@ from etlmanage import ControlDb, job_instance
 from tests.support.loads import Boom, ledger, statuses
 from tests.support.rows import increment_ids, numbers, put
 
+# DuckDB is slow to open, so only the tests that turn on the kind of target add it.
+pytestmark = pytest.mark.servers("sqlite", "postgresql", "mariadb")
+
 
 def nightly(target, day, *, steps=("a", "b"), fail=None, add=0, params=True):
     """Each step, then the job, writes one row. Returns the job and the steps that ran."""
@@ -54,6 +57,7 @@ def test_a_replayed_run_replays_its_steps_and_resumes_after_a_failure(target, pa
     assert (numbers(target), increment_ids(target)) == ([12, 13, 19], ids)
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_one_step_is_replayed_through_its_job(target):
     nightly(target, 1)
     ControlDb().replay("nightly/b", increment=id_of("nightly/b"))

@@ -16,6 +16,9 @@ from tests.support import sql
 from tests.support.loads import Boom, consume, failing_at, ledger, load_windows, read, statuses
 from tests.support.rows import create_table, increment_ids, numbers, put
 
+# DuckDB is slow to open, so only the tests that turn on the kind of target add it.
+pytestmark = pytest.mark.servers("sqlite", "postgresql", "mariadb")
+
 
 def take(of="load", name="use", **narrowed):
     """The records of the upstream increments that one run is handed."""
@@ -271,6 +274,7 @@ def test_a_consumer_that_read_during_a_replay_takes_the_increment_again(target, 
     assert numbers(mart) == list(range(50, 60))
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_a_half_consumed_increment_follows_what_became_of_its_input(target):
     def use(fail):
         with job_instance("use", target=target, tables=["core"]) as job:
