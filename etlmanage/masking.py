@@ -10,6 +10,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -31,6 +32,7 @@ _NOT_ABOUT = (
 )
 _NAME = rf"(?:{_STRONG}|{_WEAK}){_NOT_ABOUT}"
 _PAGING = r"(?:page|next|sync|continuation|cursor|resume|delta|start)[_-]?token"
+_ANY_TOKEN = rf"^(?!.*(?:{_STRONG}|access|auth|api|bearer|refresh|session)).*token$"
 
 # Shapes. In each, the one group that matched is the secret.
 _RANDOM = r"(?=\S{0,64}\d)(?=\S{0,64}[a-z])[^\s'\"]{6}"
@@ -116,14 +118,18 @@ def mask_params(params: dict[str, Any]) -> Any:
     return masked(params, False)
 
 
-def without_credentials(value: Any, name: str = "") -> Any:
-    """Params as they name a piece of work: the same after a password or token has been renewed."""
+def without_credentials(value: Any, name: str = "", *, keep_tokens: bool = False) -> Any:
+    """Params as they name a piece of work: the same after a password or token has been renewed.
+
+    `keep_tokens` leaves in those whose name does not say that they grant access.
+    """
     if _is_credential(name, value):
-        return MASK
+        return value if keep_tokens and re.search(_ANY_TOKEN, _snake_case(name)) else MASK
+    inner = partial(without_credentials, keep_tokens=keep_tokens)
     if isinstance(value, dict):
-        return {key: without_credentials(item, key) for key, item in value.items()}
+        return {key: inner(item, key) for key, item in value.items()}
     if isinstance(value, list):
-        return [without_credentials(item, key or name) for key, item in _after_options(value)]
+        return [inner(item, key or name) for key, item in _after_options(value)]
     return _blank(value, _spans(value, _FIXED)) if isinstance(value, str) else value
 
 

@@ -183,6 +183,7 @@ class InstanceRecord(_Counted):
     message: str | None
     params: dict[str, Any]
     params_hash: str | None
+    tokens_hash: str | None
     external_id: str | None
     host: str | None
     pid: int | None

@@ -201,3 +201,21 @@ def test_a_step_killed_after_its_commit_is_finished(control_url, target_url, scr
     assert rows.numbers(target_url) == [1, 2]
     assert statuses(control_url)["nightly/group/first"] == "succeeded"
     assert outputs(control_url, "nightly") == [2, 0]
+
+
+def test_a_token_that_may_name_the_work_is_neither_resumed_nor_passed_by_a_guess(control_url):
+    def run(token, *, fail=False, **options):
+        with job_instance("load", params={"token": token}, **options) as job:
+            position = job.position
+            job.checkpoint(token)
+            if fail:
+                raise KeyError
+        return position
+
+    with pytest.raises(KeyError):
+        run("0xaaaaaaaa", fail=True)
+    with pytest.raises(UnfinishedRun, match="but for a token"):
+        run("0xbbbbbbbb")
+    with pytest.raises(KeyError):
+        run("0xaaaaaaaa", fail=True)
+    assert run("0xbbbbbbbb", resume=True) == "0xaaaaaaaa"

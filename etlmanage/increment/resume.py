@@ -12,8 +12,16 @@ from etlmanage.records import Action, IncrementRecord, IncrementStatus, Instance
 from etlmanage.store import instances, jobs, ledger, moves, requests
 
 
-def choose_origin(me: Instance, params_hash: str, *, has_params: bool, resume: bool | None) -> int:
-    """The id of the first try at this run's work. Raises UnfinishedRun where that is ambiguous."""
+def choose_origin(
+    me: Instance, params_hash: str, tokens_hash: str | None, *, resume: bool | None
+) -> int:
+    """The id of the first try at this run's work. Raises UnfinishedRun where that is ambiguous.
+
+    `tokens_hash` is None for a run without params.
+    """
+
+    def has_my_tokens(run: InstanceRecord) -> bool:
+        return run.tokens_hash in (None, tokens_hash)
 
     def work(connection: Connection) -> int:
         jobs.find(connection, me.job.name, me.job.work_item, lock=True)
@@ -27,12 +35,18 @@ def choose_origin(me: Instance, params_hash: str, *, has_params: bool, resume: b
         over = [run for run in runs if _is_over(run, left[run.id])]
         empty = [run for run in runs if not left[run.id]]
         left_work = [run for run in runs if run not in over and run not in empty]
-        begun = max(left_work, key=lambda run: (run.resume_approved, run.id), default=None)
+        begun = max(
+            left_work,
+            key=lambda run: (has_my_tokens(run), run.resume_approved, run.id),
+            default=None,
+        )
+        if begun and not (has_my_tokens(begun) or resume or begun.resume_approved):
+            raise _other_token(begun)
         replayed = None if begun else _due_for_replay(connection, me, params_hash)
         earlier = begun or next(iter(empty), None)
         origin = replayed or (earlier.origin_id if earlier else me.id)
         same_work = bool(
-            has_params
+            tokens_hash
             or resume
             or replayed
             or (earlier and (earlier.resume_approved or _is_replay(left[earlier.id])))
@@ -96,6 +110,16 @@ def _due_for_replay(connection: Connection, me: Instance, params_hash: str) -> i
 
 def _is_replay(increments: list[IncrementRecord]) -> bool:
     return any(one.is_open and one.action is Action.REPLAY for one in increments)
+
+
+def _other_token(run: InstanceRecord) -> UnfinishedRun:
+    return UnfinishedRun(
+        f"Instance {run.id} of {run.job} ended {run.status} halfway, with the same params but for "
+        f"a token. If that was only renewed: etlmanage resume {run.id}, and name it access_token. "
+        "If it says which work this is, run the earlier work again or etlmanage abandon "
+        f"{run.id}, and "
+        'give it a name that does not end in "token".'
+    )
 
 
 def _refuse_finished_steps(run: InstanceRecord, increments: list[IncrementRecord]) -> None:

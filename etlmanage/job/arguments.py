@@ -28,6 +28,7 @@ class Params:
     given: Mapping[str, Any]
     shown: str | None
     hash: str
+    tokens_hash: str | None = None
 
 
 def params_of(params: Mapping[str, Any] | None) -> Params:
@@ -45,9 +46,14 @@ def params_of(params: Mapping[str, Any] | None) -> Params:
             "it. Use text, numbers, dates, lists and dicts."
         ) from None
     values.within(text, "params=", values.MAX_PARAMS)
-    identity = json.dumps(masking.without_credentials(plain), sort_keys=True)
+    identity, with_tokens = (
+        values.digest(
+            json.dumps(masking.without_credentials(plain, keep_tokens=keep), sort_keys=True)
+        )
+        for keep in (False, True)
+    )
     shown = json.dumps(masking.mask_params(plain), sort_keys=True)
-    return Params(given=dict(params), shown=shown, hash=values.digest(identity))
+    return Params(given=dict(params), shown=shown, hash=identity, tokens_hash=with_tokens)
 
 
 def _with_field_names(value: Any) -> Any:

@@ -104,6 +104,7 @@ class job_instance:
                 "version": arguments.text_of(version, "version", 255),
                 "external_id": arguments.text_of(external_id, "external_id", 1024),
                 "params": self._params.shown,
+                "tokens_hash": self._params.tokens_hash,
             },
             params_hash=self._params.hash,
             concurrent=concurrent,

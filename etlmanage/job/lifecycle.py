@@ -39,9 +39,7 @@ def begin_job(run: Run, wanted: Start, params: arguments.Params, resume_flag: bo
         if run.output.target:
             recovery.recover(run)
         while has_history:
-            origin = resume.choose_origin(
-                me, params.hash, has_params=bool(params.given), resume=resume_flag
-            )
+            origin = resume.choose_origin(me, params.hash, params.tokens_hash, resume=resume_flag)
             job._work_on(origin, origin, resumed=origin != me.id)
             _clear_abandoned(run)
             # If the target shows that work as finished after all, this run is other work.

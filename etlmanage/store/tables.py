@@ -160,6 +160,7 @@ instance = _table(
     Column("traceback", LongText),
     Column("params", LongText),
     Column("params_hash", Hash),
+    Column("tokens_hash", Hash),  # of the params with their tokens, which params_hash leaves out
     Column("external_id", Text),
     Column("command", Text),
     Column("host", String(255)),

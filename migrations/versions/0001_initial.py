@@ -124,6 +124,7 @@ def _create_tables() -> None:
         sa.Column("traceback", LONG),
         sa.Column("params", LONG),
         sa.Column("params_hash", sa.String(40)),
+        sa.Column("tokens_hash", sa.String(40)),
         sa.Column("external_id", sa.Text),
         sa.Column("command", sa.Text),
         sa.Column("host", sa.String(255)),

@@ -68,6 +68,7 @@ CREATE TABLE etl_instance (
     traceback MEDIUMTEXT,
     params MEDIUMTEXT,
     params_hash VARCHAR(40),
+    tokens_hash VARCHAR(40),
     external_id TEXT,
     command TEXT,
     host VARCHAR(255),

@@ -66,6 +66,7 @@ CREATE TABLE etl_instance (
     traceback TEXT,
     params TEXT,
     params_hash VARCHAR(40),
+    tokens_hash VARCHAR(40),
     external_id TEXT,
     command TEXT,
     host VARCHAR(255),
