@@ -10,7 +10,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -182,8 +182,12 @@ def _secrets_in(name: str, value: Any) -> Iterator[str]:
 
 def _from_environment() -> set[str]:
     # Another thread may remove a variable meanwhile.
-    variables = {name: os.environ.get(name) for name in os.environ}
-    found = (one for one in _secrets_in("", variables) if len(one) >= _SHORTEST_TOKEN)
+    return _secrets_among(tuple((name, os.environ.get(name)) for name in os.environ))
+
+
+@lru_cache(maxsize=1)
+def _secrets_among(variables: tuple[tuple[str, str | None], ...]) -> set[str]:
+    found = (one for one in _secrets_in("", dict(variables)) if len(one) >= _SHORTEST_TOKEN)
     return {form for one in found for form in _spellings(one)}
 
 

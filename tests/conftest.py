@@ -30,6 +30,7 @@ A missing server binary skips its tests, or fails them when CI is set. TEST_MYSQ
 bin folder of another MariaDB or MySQL installation to test on.
 """
 
+import gc
 import os
 import signal
 from contextlib import contextmanager
@@ -64,9 +65,15 @@ _running = []
 
 
 def pytest_configure(config):
+    # No test server has a certificate, and PyMySQL reads the system's store for each connection.
+    os.environ.update(SSL_CERT_FILE=os.devnull, SSL_CERT_DIR=os.devnull)
     config.addinivalue_line("markers", "servers(*names): run only on these databases")
     # A shell starts background commands with SIGINT ignored, and scripts would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks pandas, Dask and all that the tests have imported
 
 
 def pytest_generate_tests(metafunc):

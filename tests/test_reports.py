@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
 
 import pytest
 import sqlalchemy as sa
@@ -266,9 +266,9 @@ def test_trace_explains_an_instances_id(control_url):
     assert pick(listed("trace", run), "instance_id") == [run] * 3
     assert listed("trace", run)[0]["increment_id"] is None
 
-    ranged = {"time_range_start": day(1), "time_range_end": day(1) + timedelta(hours=6)}
+    ranged = {"time_range_start": datetime(2024, 3, 1), "time_range_end": datetime(2024, 3, 1, 6)}
     sql(control_url, sa.insert(talend_instance).values(instance_id=run, **ranged))
-    assert listed("trace", run)[0]["range_end"] == "2024-03-01T06:00:00+00:00"
+    assert listed("trace", run)[0]["range_end"] == "2024-03-01T06:00:00"  # as Talend wrote it
     for unknown in (9999, 10**30):
         assert f"has the id {unknown}" in refused("trace", unknown)
 

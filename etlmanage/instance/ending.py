@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import builtins
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from etlmanage.errors import EtlManageError, Stopped
+from etlmanage.errors import EtlManageError, Stopped, WorkFailed
 from etlmanage.instance.signals import stop_code_behind
 from etlmanage.masking import mask
 from etlmanage.records import InstanceStatus
@@ -45,6 +46,14 @@ def ending_of(error: BaseException, stop_code: int | None) -> Ending:
         message=describe(error),
         traceback=trace,
     )
+
+
+def work_failed(failures: Mapping[str, BaseException]) -> WorkFailed:
+    shown = [f"{name}: {describe(error)}" for name, error in list(failures.items())[:3]]
+    more = f"; and {len(failures) - 3} more" if len(failures) > 3 else ""
+    error = WorkFailed(f"{len(failures)} failed. {'; '.join(shown)}{more}", failures)
+    error.__cause__ = next(iter(failures.values()))
+    return error
 
 
 def describe(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import getpass
 import os
 import re
+import shlex
 import socket
 import sys
 from contextlib import suppress
@@ -28,7 +29,8 @@ def _facts(pid: int, argv: tuple[str, ...]) -> dict[str, Any]:
         "host": storable(socket.gethostname(), 255),
         "pid": pid,
         "os_user": _user(),
-        "command": storable(mask_command(argv), 4000),
+        # A script's own path is no secret, and compiling the patterns takes longer than a start.
+        "command": storable(mask_command(argv) if argv[1:] else shlex.join(argv), 4000),
         "machine": here,
         "process_start": int(_stat(pid)[19]) if here else None,
     }
@@ -74,8 +76,9 @@ def peak_memory() -> int | None:
 
     unit = 1 if sys.platform == "darwin" else 1024
     own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with suppress(OSError):  # on Linux that figure starts at the size of whoever started us
-        if found := re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes()):
+    # On Linux that figure starts at the size of whoever started us.
+    with suppress(OSError), open("/proc/self/status", "rb", buffering=0) as status:
+        if found := re.search(rb"VmHWM:\s*(\d+)", status.read(4096)):
             own = int(found[1])
     return unit * max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from etlmanage.sources.plan import Plan
     from etlmanage.steps.children import Children
     from etlmanage.steps.chunked import Errors
-    from etlmanage.steps.task import Starter
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -35,13 +34,10 @@ Written = TypeVar("Written")
 class Job(Plans):
     """A running instance of a job or of a step."""
 
-    def __init__(
-        self, run: Run, params: Params, values: Mapping[str, Any], start_step: Starter
-    ) -> None:
+    def __init__(self, run: Run, params: Params, values: Mapping[str, Any]) -> None:
         super().__init__(run)
         self._params = params
         self._values = values
-        self._start_step = start_step
         self._children: Children | None = None
         self._lock = threading.RLock()
         self._is_increment = True
@@ -312,6 +308,7 @@ class Job(Plans):
         return self._own()
 
     def _steps(self) -> Children:
+        from etlmanage.job.step import run_step
         from etlmanage.steps.children import Children
         from etlmanage.steps.task import Heritage
 
@@ -332,5 +329,5 @@ class Job(Plans):
                     params_hash=self._params.hash,
                     values=self._values,
                 )
-                self._children = Children(run, heritage, self._start_step, resumed=self._resumed)
+                self._children = Children(run, heritage, run_step, resumed=self._resumed)
             return self._children

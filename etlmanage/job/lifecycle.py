@@ -5,25 +5,21 @@ from __future__ import annotations
 import logging
 import os
 from dataclasses import replace
-from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from etlmanage import values
 from etlmanage.errors import AlreadyRunning, DatabaseError, EtlManageError, WorkFailed
 from etlmanage.increment import recovery, replays, resume
 from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import claim_again
 from etlmanage.increment.run import Run
 from etlmanage.instance import signals
-from etlmanage.instance.ending import SUCCESS, ending_of, is_clean
-from etlmanage.instance.live import Entry, Instance
+from etlmanage.instance.ending import SUCCESS, ending_of, is_clean, work_failed
+from etlmanage.instance.live import Entry
 from etlmanage.instance.start import Start, start
 from etlmanage.job import arguments, context
 from etlmanage.job.job import Job
 from etlmanage.records import Action, IncrementRecord, Progress, add_counts
-from etlmanage.steps.children import is_finished, work_failed
-from etlmanage.steps.task import Outcome, Task
 from etlmanage.store import ledger, moves
 
 log = logging.getLogger("etlmanage")
@@ -33,7 +29,7 @@ _IN_PLACE_OF_A_STOP = (DatabaseError, SQLAlchemyError, AssertionError)
 
 
 def begin_job(run: Run, wanted: Start, params: arguments.Params, resume_flag: bool | None) -> Job:
-    job, has_history = _begin(run, wanted, params)
+    job, has_history = begin(run, wanted, params)
     me = run.instance
     try:
         if run.output.target:
@@ -43,7 +39,7 @@ def begin_job(run: Run, wanted: Start, params: arguments.Params, resume_flag: bo
             job._work_on(origin, origin, resumed=origin != me.id)
             _clear_abandoned(run)
             # If the target shows that work as finished after all, this run is other work.
-            has_history = origin != me.id and not _resume_own(
+            has_history = origin != me.id and not resume_own(
                 job, me.read(lambda db: ledger.get(db, job._origin_id))
             )
         job._stays_open = True
@@ -53,61 +49,13 @@ def begin_job(run: Run, wanted: Start, params: arguments.Params, resume_flag: bo
     return job
 
 
-def run_step(task: Task) -> Outcome:
-    """The `Starter` that steps are handed."""
-    of, within = task.heritage, task.within
-    instance = Instance(of.control, of.parent, within.instance if within else None)
-    run = Run(instance, of.output, of.family, within.atomic if within else None)
-    run.control_guid = of.control_guid
-    wanted = Start(
-        name=task.name,
-        work_item=of.work_item,
-        declared=arguments.declaration(of.output, None),
-        values=of.values,
-        params_hash=of.params_hash,
-        owner_id=of.family_id,
-        scope_id=of.scope_id,
-        concurrent=task.increment is not None,
-    )
-    step, _ = _begin(
-        run, wanted, arguments.Params(given=of.params, shown=None, hash=of.params_hash)
-    )
-    try:
-        step._work_on(instance.id, of.scope_id, resumed=True)
-        result = task.load_increment(run) if task.increment else _step_result(step, task)
-    except BaseException as error:
-        end(step, error)
-        raise
-    end(step, None)
-    return Outcome(result, run.has_source or run.steps_have_source)
-
-
-def _step_result(step: Job, task: Task) -> Any:
-    run = step._run
-
-    def earlier() -> IncrementRecord | None:
-        return run.instance.read(lambda db: ledger.own(db, task.name, task.heritage.scope_id))
-
-    record = earlier()
-    if not is_finished(record) and not _resume_own(step, record):
-        record = earlier()
-    if record and is_finished(record):  # by a worker that died before it could tell
-        step._is_increment = False
-        return values.decode(record.progress.result)
-    result = values.encode(task.function(step), f"The result of step {task.name}")
-    if run.has_source or run.steps_have_source:
-        step._is_increment = False
-    else:
-        step._result = result
-    return values.decode(result)
-
-
-def _begin(run: Run, wanted: Start, params: arguments.Params) -> tuple[Job, bool]:
+def begin(run: Run, wanted: Start, params: arguments.Params) -> tuple[Job, bool]:
+    """Record the start of a job or step. Also returns whether it has open work on record."""
     if run.atomic:
         shared = {**wanted.values, "atomic_target": run.atomic.target.name}
         wanted = replace(wanted, values=shared, beside=[one.id for one in run.atomic.members])
     has_history = start(run.instance, wanted)
-    job = Job(run, params, wanted.values, run_step)
+    job = Job(run, params, wanted.values)
     run.outer = outer._run if (outer := context.enclosing()) else None
     context.enter(job)
     run.instance.begin()
@@ -125,7 +73,7 @@ def _clear_abandoned(run: Run) -> None:
                 pass
 
 
-def _resume_own(job: Job, record: IncrementRecord | None) -> bool:
+def resume_own(job: Job, record: IncrementRecord | None) -> bool:
     """Take up the increment that an earlier try left. False if it turns out to be finished."""
     if record is None:
         return True

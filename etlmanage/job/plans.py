@@ -11,13 +11,13 @@ from etlmanage.errors import UsageError
 from etlmanage.increment.run import Run
 from etlmanage.job.arguments import work_item_of
 from etlmanage.sources.base import Held, Source
-from etlmanage.sources.columns import ColumnSpec
 from etlmanage.sources.plan import Plan
 from etlmanage.windows import Duration, Moment
 
 if TYPE_CHECKING:
     from datetime import tzinfo
 
+    from etlmanage.sources.columns import ColumnSpec
     from etlmanage.sources.cursor import CursorRead
     from etlmanage.sources.files import File
     from etlmanage.sources.items import Item

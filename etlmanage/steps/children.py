@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from etlmanage import values
-from etlmanage.errors import UsageError, WorkFailed
+from etlmanage.errors import UsageError
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
-from etlmanage.instance.ending import describe
+from etlmanage.instance.ending import work_failed
 from etlmanage.records import IncrementRecord, IncrementStatus
 from etlmanage.sources.base import Source
 from etlmanage.sources.plan import Plan
@@ -34,14 +34,6 @@ def is_finished(record: IncrementRecord | None) -> bool:
     if record and record.status is IncrementStatus.SKIPPED:
         return not record.retracted
     return bool(record and record.status is IncrementStatus.DONE and record.progress.result)
-
-
-def work_failed(failures: Mapping[str, BaseException]) -> WorkFailed:
-    shown = [f"{name}: {describe(error)}" for name, error in list(failures.items())[:3]]
-    more = f"; and {len(failures) - 3} more" if len(failures) > 3 else ""
-    error = WorkFailed(f"{len(failures)} failed. {'; '.join(shown)}{more}", failures)
-    error.__cause__ = next(iter(failures.values()))
-    return error
 
 
 def _with_key(function: Callable[..., Any], key: Any, step: Any) -> Any:
