@@ -125,8 +125,12 @@ def _iso_text() -> str:
     minutes = f"substr({zone}, 2, 2) * 60 + substr(replace({zone}, ':', ''), 4, 2)"
     to_utc = f"(({minutes}) * CASE WHEN {zone} GLOB '-*' THEN 1 ELSE -1 END) || ' minutes'"
     minute = f"strftime('%Y-%m-%d %H:%M', {day} || substr({clock} || ':00', 1, 5), {to_utc})"
+    # As SQLAlchemy and SQLite write it, a row compares as it is, which is several times faster.
+    second = "?????????? ??:??:??"
+    usual = f"{{column}} GLOB '{second}.{'[0-9]' * 6}' OR {{column}} GLOB '{second}'"
     return (
         "{column} >= {earliest_start} AND {column} < {latest_end} AND CASE"
+        f" WHEN {usual} THEN {_within('{column}', 'wall')}"
         f" WHEN length({{column}}) <= 10 THEN {_within('{column}', 'day')}"
         f" WHEN {zone} = '' THEN {_within(f'{day} || {clock}', 'wall')}"
         f" ELSE {_within(f'{minute} || substr({clock}, 6)', 'utc')} END"
