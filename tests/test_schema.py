@@ -21,10 +21,11 @@ def described(url):
 
     with engine(url).connect() as connection:
         found = sa.inspect(connection)
+        options = found.get_table_options if url.startswith("mysql") else lambda _: {}
         return {
             name: [
                 without_order(found.get_columns(name)),
-                without_order([found.get_pk_constraint(name), found.get_table_options(name)]),
+                without_order([found.get_pk_constraint(name), options(name)]),
                 without_order(found.get_foreign_keys(name)),
                 without_order(found.get_indexes(name)),
                 without_order(found.get_unique_constraints(name)),

@@ -318,4 +318,4 @@ DELETE FROM etl_control;
 
 INSERT INTO etl_control (id, guid, created_at) VALUES (1, UUID(), UTC_TIMESTAMP(6));
 
-INSERT INTO etl_version (version_num) VALUES ('0001') RETURNING etl_version.version_num;
+INSERT INTO etl_version (version_num) VALUES ('0001');

@@ -316,6 +316,6 @@ DELETE FROM etl_control;
 
 INSERT INTO etl_control (id, guid, created_at) VALUES (1, gen_random_uuid()::text, statement_timestamp());
 
-INSERT INTO etl_version (version_num) VALUES ('0001') RETURNING etl_version.version_num;
+INSERT INTO etl_version (version_num) VALUES ('0001');
 
 COMMIT;

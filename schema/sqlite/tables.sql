@@ -311,4 +311,4 @@ DELETE FROM etl_control;
 
 INSERT INTO etl_control (id, guid, created_at) VALUES (1, lower(hex(randomblob(16))), strftime('%Y-%m-%d %H:%M:%f000', 'now'));
 
-INSERT INTO etl_version (version_num) VALUES ('0001') RETURNING version_num;
+INSERT INTO etl_version (version_num) VALUES ('0001');

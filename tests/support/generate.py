@@ -29,6 +29,8 @@ def schema_files():
     templates = TemplateLookup([str(SCHEMA)])
     for server in SERVERS:
         tables = re.sub(r" +\n", "\n", migrate.tables_sql(server)).expandtabs(4)
+        # The same text from SQLAlchemy 2.0 and 2.1.
+        tables = re.sub(r" RETURNING \S+_num", "", tables).replace("DEFAULT (0)", "DEFAULT 0")
         yield SCHEMA / server / "tables.sql", _headed("migrations/", tables)
         for template in sorted(SCHEMA.glob("*.sql.mako")):
             text = templates.get_template(template.name).render(server=server)
