@@ -6,7 +6,7 @@ PIP = $(BIN)/python -m pip install -qq --disable-pip-version-check
 # Tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint demo chaos soak bench schema
+.PHONY: test lint demo chaos soak bench installs schema
 
 # ARGS goes to the program: make test ARGS="-k replay"
 test: $(VENV)/.dev
@@ -33,6 +33,9 @@ soak: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+installs: $(VENV)/.dev
+	$(BIN)/python -m tests.installs
 
 schema: $(VENV)/.dev
 	$(BIN)/python -m tests.support.generate

@@ -15,6 +15,8 @@ Bound = datetime | int
 Counts = Mapping[str, int]
 STANDARD_COUNTS = ("input", "output", "updated", "rejected", "deleted")
 DEAD_CODE = 999
+UNKNOWN_WORK = "unknown"
+"""A `tokens_hash` that no run has, so that none resumes its instance without a person's word."""
 
 
 class _Word(str, Enum):

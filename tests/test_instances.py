@@ -458,3 +458,14 @@ def test_a_migration_that_is_killed_again_and_again_is_completed(control_url, ne
         return indexes, set(found.get_view_names()), len(sql(url, "SELECT * FROM etl_control"))
 
     assert schema(control_url) == schema(new_database())
+
+
+@pytest.mark.servers("sqlite")
+def test_a_stop_that_a_library_turns_into_its_own_error_still_exits_as_stopped(control_url):
+    with pytest.raises(Stopped) as stop, job_instance("load"):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except Stopped:
+            raise sa.exc.ResourceClosedError("This transaction is closed") from None
+    assert stop.value.code == 143
+    assert sql(control_url, "SELECT status FROM etl_instances") == [("stopped",)]

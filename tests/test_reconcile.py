@@ -188,6 +188,27 @@ def test_runs_with_steps_resume_where_the_target_has_them(target, foresee, incid
     assert ControlDb().check() == []
 
 
+def test_steps_beside_a_source_are_not_repeated_on_a_guess(target, lose_control):
+    def run(fail=False):
+        with job_instance("nightly", params={"day": 1}, target=target) as job:
+            job.step("first", put, [1])
+            for item in job.items("items", [2]):
+                with item:
+                    put(item, [item.key])
+            if fail:
+                raise Boom
+
+    with pytest.raises(Boom):
+        run(fail=True)
+    lose_control()
+    mend("nightly", target, run)
+    with pytest.raises(UnfinishedRun, match="not whether that run succeeded") as caught:
+        run()
+    ControlDb().resume(int(str(caught.value).split()[-1].rstrip(".")))
+    run()
+    assert numbers(target) == [1, 2]
+
+
 def test_a_refused_run_is_not_taken_for_the_lost_run_whose_id_it_drew(target, lose_control):
     with pytest.raises(Boom):
         nightly(target, 0, fail=1, params=False)

@@ -180,10 +180,13 @@ class Rebuilding:
             scopes.setdefault(one.piece.scope_id or 0, []).append(one)
         for scope, parts in scopes.items():
             # A run's own increment commits last, so steps without it are those of a failed run.
-            only_steps = not has_sources and not any(p.id == scope or p.retracted for p in parts)
-            is_news = any(one.id in self._added for one in parts)
-            if (only_steps and is_news) or any(one.is_loading for one in parts):
-                rebuild.reopen_run(self._db, self._job.id, scope, parts[0].piece.params_hash)
+            only_steps = not any(one.id == scope or one.retracted for one in parts)
+            cut_short = only_steps and any(one.id in self._added for one in parts)
+            failed = any(one.is_loading for one in parts) or (cut_short and not has_sources)
+            # A job with a source has no such increment. Its latest run may have ended either way.
+            if failed or (cut_short and scope == max(scopes)):
+                params_hash = parts[0].piece.params_hash
+                rebuild.reopen_run(self._db, self._job.id, scope, params_hash, in_doubt=not failed)
 
     def _diverged(self, what: str) -> LedgerMismatch:
         return LedgerMismatch(

@@ -8,7 +8,7 @@ from etlmanage.errors import UnfinishedRun
 from etlmanage.increment import replays
 from etlmanage.instance import process
 from etlmanage.instance.live import Instance
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, InstanceRecord
+from etlmanage.records import UNKNOWN_WORK, Action, IncrementRecord, IncrementStatus, InstanceRecord
 from etlmanage.store import instances, jobs, ledger, moves, requests
 
 
@@ -41,7 +41,7 @@ def choose_origin(
             default=None,
         )
         if begun and not (has_my_tokens(begun) or resume or begun.resume_approved):
-            raise _other_token(begun)
+            raise _same_work_unknown(begun)
         replayed = None if begun else _due_for_replay(connection, me, params_hash)
         earlier = begun or next(iter(empty), None)
         origin = replayed or (earlier.origin_id if earlier else me.id)
@@ -112,7 +112,13 @@ def _is_replay(increments: list[IncrementRecord]) -> bool:
     return any(one.is_open and one.action is Action.REPLAY for one in increments)
 
 
-def _other_token(run: InstanceRecord) -> UnfinishedRun:
+def _same_work_unknown(run: InstanceRecord) -> UnfinishedRun:
+    if run.tokens_hash == UNKNOWN_WORK:
+        return UnfinishedRun(
+            f"The receipts of {run.job} show finished steps of its run {run.origin_id}, and not "
+            f"whether that run succeeded. If it did: etlmanage abandon {run.id}. If not, to skip "
+            f"those steps: etlmanage resume {run.id}."
+        )
     return UnfinishedRun(
         f"Instance {run.id} of {run.job} ended {run.status} halfway, with the same params but for "
         f"a token. If that was only renewed: etlmanage resume {run.id}, and name it access_token. "

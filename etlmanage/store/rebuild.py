@@ -10,6 +10,7 @@ from sqlalchemy import Connection, insert, select, update
 from etlmanage.db.types import now
 from etlmanage.records import (
     DEAD_CODE,
+    UNKNOWN_WORK,
     Action,
     IncrementRecord,
     InstanceStatus,
@@ -105,9 +106,10 @@ def renumber(connection: Connection, id: int, family_id: int) -> None:
 
 
 def reopen_run(
-    connection: Connection, job_id: int, origin_id: int, params_hash: str | None
+    connection: Connection, job_id: int, origin_id: int, params_hash: str | None, *, in_doubt: bool
 ) -> None:
-    """See that an unresolved run stands for this work."""
+    """See that an unresolved run stands for this work, which if `in_doubt` may have succeeded."""
+    found = "could not tell to have finished" if in_doubt else "found unfinished in the target"
     i = instance.c
     mine = (i.job_id == job_id, i.origin_id == origin_id, i.params_hash == params_hash)
     if connection.scalar(select(i.id).where(*mine, instances.OPEN).limit(1)):
@@ -124,7 +126,8 @@ def reopen_run(
         "params_hash": params_hash,
         "status": InstanceStatus.DEAD.value,
         "return_code": DEAD_CODE,
-        "message": f"Stands for run {origin_id}, which reconcile found unfinished in the target.",
+        "message": f"Stands for run {origin_id}, which reconcile {found}.",
+        "tokens_hash": UNKNOWN_WORK if in_doubt else None,
     }
     connection.execute(run, row)
 
