@@ -51,7 +51,10 @@ def on_terminal(*args):
     return printed.decode()
 
 
-def test_json_and_csv_have_the_views_columns_and_the_same_values_on_every_server(control_url):
+def test_json_and_csv_have_the_views_columns_and_the_same_values_on_every_server(
+    control_url, monkeypatch
+):
+    monkeypatch.setattr("sys.argv", ["load.py"])  # an xdist worker's "-c" would be escaped in CSV
     id = fail("load", 'Grüße, "quoted"\nsecond line', work_item="de")
     succeed("load", {"output": 2**62}, work_item="fr")
 

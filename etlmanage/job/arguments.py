@@ -21,6 +21,7 @@ _YES_NO = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
 }
+_NO_PARAMS = values.digest()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ def params_of(params: Mapping[str, Any] | None) -> Params:
     if params is not None and not isinstance(params, Mapping):
         raise UsageError(f"params= takes a dict, not a {type(params).__name__}. Try vars(args).")
     if not params:
-        return Params(given={}, shown=None, hash=values.digest())
+        return Params(given={}, shown=None, hash=_NO_PARAMS)
     try:
         plain = values.plain(_with_field_names(params))
         text = json.dumps(plain, ensure_ascii=False)
