@@ -386,7 +386,8 @@ def test_in_a_browser_text_stays_text_and_charts_are_drawn(control_url, script, 
     assert base.startswith("http://127.0.0.1:")
     page, requests, complaints = browser.new_page(), [], []
     page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: complaints.append(message.text))
+    # Errors only: whether plotly warns of redrawing a margin depends on this run's tick labels.
+    page.on("console", lambda said: said.type == "error" and complaints.append(said.text))
     page.on("pageerror", complaints.append)
 
     page.set_viewport_size({"width": 360, "height": 2400})
