@@ -93,6 +93,11 @@ def mask(text: str) -> str:
     return _blank(text, [*_spans(text, _SHAPES), *_places(text, secrets)])
 
 
+def shown(text: str) -> str:
+    """A name, key or checkpoint as views show it. Only its own shape tells what is secret."""
+    return _blank(text, _spans(text, _SHAPES))
+
+
 def holds_password(text: str) -> bool:
     """Whether it is a URL or a connection string with one. The same in every process."""
     return any(_spans(text, _FIXED))

@@ -143,6 +143,9 @@ class SourceRecord:
     candidate_waits_for: str | None = None
     held_by: str | None = None
     held_since: datetime | None = None
+    missing_folder: str | None = None
+    nearest_folder: str | None = None
+    asked_by: int | None = None
     scan_from: int = 0
 
 

@@ -13,7 +13,7 @@ from etlmanage.db import Database, DatabaseSpec, Fault, Role, open_database
 from etlmanage.db.database import LOCK_PATIENCE
 from etlmanage.errors import DatabaseError, NotFound
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest revision in migrations/. Named here so that an ordinary start needs no Alembic."""
 
 VERSION_TABLE = "etl_version"

@@ -134,6 +134,7 @@ job = _table(
     Column("id", Serial, primary_key=True),
     Column("key_hash", Hash, nullable=False, unique=True),
     Column("name", String(MAX_NAME), nullable=False),
+    Column("shown_name", Text),  # set where the name holds a secret
     Column("work_item", Text),
     Column("owner_id", BigInteger, ForeignKey("etl_job.id")),  # set for a step: its job
     *_word("clearing", Clearing),
@@ -205,6 +206,7 @@ source = _table(
     Column("id", Serial, primary_key=True),
     _job_id(),
     Column("name", String(MAX_NAME), nullable=False),
+    Column("shown_name", Text),
     *_word("kind", SourceKind),
     Column("tracked_by", Text),  # the column that windows are cut by
     Column("upstream_job", String(MAX_NAME)),
@@ -222,6 +224,9 @@ source = _table(
     Column("candidate_waits_for", LongText),
     Column("held_by", Text),
     Column("held_since", UtcTime),
+    Column("missing_folder", Text),  # the folder of its files, if the last run did not find it
+    Column("nearest_folder", Text),
+    Column("asked_by", BigInteger),  # the last instance to ask for an input that may be missing
     number("scan_from"),  # upstream increments of lower epochs have all been taken
     Column("created_at", UtcTime, nullable=False),
     UniqueConstraint("job_id", "name"),
@@ -243,6 +248,7 @@ increment = _table(
     Column("offset_end", BigInteger),
     Column("upstream_seen", Integer),  # the newest upstream generation that was acted on
     *progress_columns(),
+    Column("shown_position", LongText),  # set where the position holds a secret
     # The latest attempt. No foreign key: purge drops old instances and keeps the ledger.
     Column("instance_id", BigInteger),
     number("attempts", Integer),
@@ -270,6 +276,7 @@ increment = _table(
         "etl_increment_key", "source_id", "key_hash", "key_version", unique=True, on="key_hash"
     ),
     sparse_index("etl_increment_by_path", "source_id", "path_hash"),
+    sparse_index("etl_increment_by_content", "source_id", "content_hash"),
     sparse_index("etl_increment_by_time", "source_id", "time_start"),
     sparse_index("etl_increment_by_offset", "source_id", "offset_start"),
     sparse_index("etl_increment_by_upstream", "upstream_id"),
@@ -293,6 +300,17 @@ attempt = _table(
     Column("ended_at", UtcTime),
     Column("message", Text),
     Index("etl_attempt_by_instance", "instance_id"),
+)
+
+# Files of unknown age, and since when each has been seen unchanged.
+sighting = _table(
+    "etl_sighting",
+    Column(
+        "source_id", BigInteger, ForeignKey("etl_source.id"), primary_key=True, autoincrement=False
+    ),
+    Column("path_hash", Hash, primary_key=True),
+    Column("stamp", Text, nullable=False),
+    Column("first_seen_at", UtcTime, nullable=False),
 )
 
 # Who asked for what, when and why.

@@ -312,3 +312,30 @@ DELETE FROM etl_control;
 INSERT INTO etl_control (id, guid, created_at) VALUES (1, lower(hex(randomblob(16))), strftime('%Y-%m-%d %H:%M:%f000', 'now'));
 
 INSERT INTO etl_version (version_num) VALUES ('0001');
+
+-- Running upgrade 0001 -> 0002
+
+ALTER TABLE etl_job ADD COLUMN shown_name TEXT;
+
+ALTER TABLE etl_source ADD COLUMN shown_name TEXT;
+
+ALTER TABLE etl_source ADD COLUMN missing_folder TEXT;
+
+ALTER TABLE etl_source ADD COLUMN nearest_folder TEXT;
+
+ALTER TABLE etl_source ADD COLUMN asked_by BIGINT;
+
+ALTER TABLE etl_increment ADD COLUMN shown_position TEXT;
+
+CREATE INDEX etl_increment_by_content ON etl_increment (source_id, content_hash) WHERE content_hash IS NOT NULL;
+
+CREATE TABLE etl_sighting (
+    source_id BIGINT NOT NULL,
+    path_hash VARCHAR(40) NOT NULL,
+    stamp TEXT NOT NULL,
+    first_seen_at DATETIME NOT NULL,
+    CONSTRAINT etl_sighting_pk PRIMARY KEY (source_id, path_hash),
+    CONSTRAINT etl_sighting_source_id_fk FOREIGN KEY(source_id) REFERENCES etl_source (id)
+);
+
+UPDATE etl_version SET version_num='0002' WHERE etl_version.version_num = '0001';

@@ -1,0 +1,94 @@
+"""Names without their secrets, inputs that are missing, and files that move or have no age.
+
+MariaDB commits each statement, so every step here may run again after a kill.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+from sqlalchemy.dialects import mysql
+
+from etlmanage.db.types import MYSQL, TABLE_OPTIONS
+from etlmanage.masking import shown
+
+revision = "0002"
+down_revision = "0001"
+
+TIME = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *MYSQL)
+LONG = sa.Text().with_variant(mysql.MEDIUMTEXT(), *MYSQL)
+
+
+def upgrade() -> None:
+    _add_columns("etl_job", shown_name=sa.Text())
+    _add_columns(
+        "etl_source",
+        shown_name=sa.Text(),
+        missing_folder=sa.Text(),
+        nearest_folder=sa.Text(),
+        asked_by=sa.BigInteger(),
+    )
+    _add_columns("etl_increment", shown_position=LONG)
+    if "etl_increment_by_content" not in _names(lambda db: db.get_indexes("etl_increment")):
+        hashed = sa.text("content_hash IS NOT NULL")
+        op.create_index(
+            "etl_increment_by_content",
+            "etl_increment",
+            ["source_id", "content_hash"],
+            postgresql_where=hashed,
+            sqlite_where=hashed,
+        )
+    if "etl_sighting" not in _names(lambda db: [{"name": one} for one in db.get_table_names()]):
+        op.create_table(
+            "etl_sighting",
+            sa.Column("source_id", sa.BigInteger, autoincrement=False),
+            sa.Column("path_hash", sa.String(40)),
+            sa.Column("stamp", sa.Text, nullable=False),
+            sa.Column("first_seen_at", TIME, nullable=False),
+            sa.PrimaryKeyConstraint("source_id", "path_hash", name="etl_sighting_pk"),
+            sa.ForeignKeyConstraint(
+                ["source_id"], ["etl_source.id"], name="etl_sighting_source_id_fk"
+            ),
+            **TABLE_OPTIONS,
+        )
+    if not op.get_context().as_sql:  # a script is for an empty database
+        _hide_secrets()
+
+
+def _names(look: Callable[[sa.Inspector], Any]) -> set[str]:
+    if op.get_context().as_sql:
+        return set()
+    return {one["name"] for one in look(sa.inspect(op.get_bind()))}
+
+
+def _add_columns(table: str, **columns: Any) -> None:
+    there = _names(lambda db: db.get_columns(table))
+    for name, kind in columns.items():
+        if name not in there:
+            op.add_column(table, sa.Column(name, kind))
+
+
+def _hide_secrets() -> None:
+    for name, column in (
+        ("etl_job", "name"),
+        ("etl_source", "name"),
+        ("etl_increment", "position"),
+    ):
+        table = sa.table(name, *map(sa.column, ("id", column, f"shown_{column}")))
+        for id, _, hidden in _with_secrets(table, column):
+            op.execute(table.update().where(table.c.id == id).values({f"shown_{column}": hidden}))
+    table = sa.table("etl_increment", *map(sa.column, ("id", "item_key", "item_json")))
+    for id, key, hidden in _with_secrets(table, "item_key"):
+        exact = sa.func.coalesce(table.c.item_json, json.dumps(key))
+        op.execute(table.update().where(table.c.id == id).values(item_json=exact, item_key=hidden))
+
+
+def _with_secrets(table: sa.TableClause, column: str) -> Iterator[tuple[int, str, str]]:
+    """The id, the text and the text as it may be shown. Most rows are ruled out by the server."""
+    text = table.c[column]
+    suspect = sa.or_(*(text.contains(sign) for sign in ("://", "=", "@", '":', "{}]")))
+    for id, found in op.get_bind().execute(sa.select(table.c.id, text).where(suspect)).all():
+        if (hidden := shown(found)) != found:
+            yield id, found, hidden
