@@ -6,15 +6,17 @@ because it has been seen before. A pattern that may fail bounds its repeats, so 
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
-MASK = "***"
+from etlmanage.values import MASK, blank, snake_case, with_field_names
+
 _SHORTEST = 4  # masking every "1" because some password is "1" would garble all text
 _SHORTEST_TOKEN = 8
 
@@ -32,7 +34,7 @@ _NOT_ABOUT = (
 )
 _NAME = rf"(?:{_STRONG}|{_WEAK}){_NOT_ABOUT}"
 _PAGING = r"(?:page|next|sync|continuation|cursor|resume|delta|start)[_-]?token"
-_ANY_TOKEN = rf"^(?!.*(?:{_STRONG}|access|auth|api|bearer|refresh|session)).*token$"
+_SURROGATE_KEY = r"(?:account|license|subscription)[ _-]?key"  # as columns of a warehouse are named
 
 # Shapes. In each, the one group that matched is the secret.
 _RANDOM = r"(?=\S{0,64}\d)(?=\S{0,64}[a-z])[^\s'\"]{6}"
@@ -75,9 +77,13 @@ _SHAPES = (
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----((?:[^-]|-(?!----))+)",
     r"[?&](?:key|code)=([\w%=-]{20,})|https?://(\w{20,200})@",
     r"hooks\.slack\.com/services/([\w/]+)",
+    # SQLAlchemy's URL as JSON.
+    r'\["[\w+]{1,40}", "[^"]{0,200}", "((?:[^"\\]|\\.){1,500})", '
+    r'(?:"[^"]{0,255}"|null), (?:\d|null)',
     # Tokens whose makers give them a prefix, and JSON web tokens.
     r"(?-i:(?<![\w-])((?:gh[opsu]_|github_pat_|glpat-|xox[abp]-|sk_live_|AIza|eyJ)[\w.-]{16,}))",
 )
+_NAME_BEFORE = re.compile(r"""([a-zA-Z][\w-]*(?: key)?)[\\'"\]]* ?(?:[=: ]|=>) ?[\\'"(]*$""")
 
 _known: set[str] = set()
 
@@ -90,12 +96,29 @@ def remember(secret: object) -> None:
 
 def mask(text: str) -> str:
     secrets = _known | _from_environment()
-    return _blank(text, [*_spans(text, _SHAPES), *_places(text, secrets)])
+    return blank(text, [*_spans(text, _SHAPES), *_places(text, secrets)])
 
 
-def shown(text: str) -> str:
-    """A name, key or checkpoint as views show it. Only its own shape tells what is secret."""
-    return _blank(text, _spans(text, _SHAPES))
+def shown(text: str, of: object = None) -> str:
+    """A name, key or checkpoint as views show it. `of` is the value that it was made from.
+
+    What was seen elsewhere is left alone, because the result is kept for good.
+    """
+    named = with_field_names(of) if isinstance(of, (tuple, list, Mapping)) else None
+    secrets = {form for one in _secrets_in("", named) for form in _spellings(one)}
+    return blank(text, [*_shapes_in(text), *_places(text, secrets)])
+
+
+def shown_if_other(text: str | None, of: object = None) -> str | None:
+    """For a column that views prefer to the text itself."""
+    return None if text is None or (hidden := shown(text, of)) == text else hidden
+
+
+@lru_cache(maxsize=16)  # a key or a checkpoint is written several times
+def _shapes_in(text: str) -> list[tuple[int, int]]:
+    # Compiling the patterns takes longer than a run, and most names and keys have no room for one.
+    is_plain = re.fullmatch(r"[\w/.-]{0,19}|[a-z_/]+|[\d:T+. -]+", text)
+    return [] if is_plain else list(_spans(text, _SHAPES))
 
 
 def holds_password(text: str) -> bool:
@@ -104,7 +127,7 @@ def holds_password(text: str) -> bool:
 
 
 def names_secret(name: str) -> bool:
-    return bool(re.search(_NAME, _snake_case(name)))
+    return bool(re.search(_NAME, snake_case(name)))
 
 
 def mask_params(params: dict[str, Any]) -> Any:
@@ -112,9 +135,11 @@ def mask_params(params: dict[str, Any]) -> Any:
 
     def masked(value: Any, hidden: bool) -> Any:
         if isinstance(value, dict):
-            return {mask(k): masked(v, hidden or names_secret(k)) for k, v in value.items()}
+            return {mask(k): masked(v, hidden or _hides(k, v)) for k, v in value.items()}
         if isinstance(value, list):
-            return [masked(item, hidden or bool(name)) for name, item in _after_options(value)]
+            return [
+                masked(item, hidden or _hides(name, item)) for name, item in _after_options(value)
+            ]
         if hidden and value is not None and not isinstance(value, bool):
             return MASK
         return mask(value) if isinstance(value, str) else value
@@ -123,39 +148,40 @@ def mask_params(params: dict[str, Any]) -> Any:
     return masked(params, False)
 
 
-def without_credentials(value: Any, name: str = "", *, keep_tokens: bool = False) -> Any:
-    """Params as they name a piece of work: the same after a password or token has been renewed.
-
-    `keep_tokens` leaves in those whose name does not say that they grant access.
-    """
-    if _is_credential(name, value):
-        return value if keep_tokens and re.search(_ANY_TOKEN, _snake_case(name)) else MASK
-    inner = partial(without_credentials, keep_tokens=keep_tokens)
-    if isinstance(value, dict):
-        return {key: inner(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [inner(item, key or name) for key, item in _after_options(value)]
-    return _blank(value, _spans(value, _FIXED)) if isinstance(value, str) else value
-
-
 def mask_command(arguments: Sequence[str]) -> str:
     _learn("", list(arguments))
-    shown = []
+    words = []
     for before, argument in _after_options(arguments):
         name, value = _setting(argument)
-        if before:
-            shown.append(MASK)
-        elif value and names_secret(name):
-            shown.append(f"{name}={MASK}")
+        if _hides(before, argument):
+            words.append(MASK)
+        elif value and _hides(name, value):
+            words.append(f"{name}={MASK}")
         else:
-            shown.append(shlex.quote(mask(argument)))  # before quoting can respell a secret
-    return mask(" ".join(shown))
+            words.append(shlex.quote(mask(argument)))  # before quoting can respell a secret
+    return mask(" ".join(words))
+
+
+def _hides(name: str, value: object) -> bool:
+    return names_secret(name) and not _is_diagnostic(snake_case(name), str(value))
+
+
+def _is_diagnostic(name: str, value: str) -> bool:
+    """Whether it is an id or a count, under a name that only resembles a secret's."""
+    if re.search(_SURROGATE_KEY, name) and not re.search(_PASSWORD, name):
+        has_three_kinds = all(re.search(kind, value) for kind in ("[a-z]", "[A-Z]", r"\d"))
+        return value.isdigit() or (len(value) < 16 and not has_three_kinds)
+    if not re.fullmatch(r"-?\d{1,12}", value):
+        return False
+    if re.search(rf"(?:{_STRONG}|token|pass|pw|auth)s?$", name):
+        return len(value) < _SHORTEST and not re.search(_STRONG, name)  # pass=2
+    return bool(re.search(r"(?:id|no|number|index|attempts|retries|version|signature|sig)$", name))
 
 
 def _is_credential(name: str, value: object) -> bool:
-    """Stricter than `names_secret`: a page token or {"pass": 2} is no credential."""
-    name = _snake_case(name)
-    if not names_secret(name) or re.search(_PAGING, name) or isinstance(value, bool):
+    """Stricter than `_hides`, because the value is then masked everywhere."""
+    name = snake_case(name)
+    if not _hides(name, value) or re.search(_PAGING, name) or isinstance(value, bool):
         return False
     if re.search(rf"{_PASSWORD}|(?:{_STRONG})s?$", name):
         return True
@@ -171,7 +197,7 @@ def _learn(name: str, value: Any) -> None:
 def _secrets_in(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _secrets_in(key, item)
+            yield from _secrets_in(str(key), item)
     elif isinstance(value, list):
         for option, item in _after_options(value):
             yield from _secrets_in(option or name, item)
@@ -209,19 +235,19 @@ def _setting(argument: str) -> tuple[str, str]:
     return (found[1], found[2]) if found else ("", "")
 
 
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
-
-
 def _spellings(secret: str) -> set[str]:
     escaped = (escape(secret, safe="", errors="replace") for escape in (quote, quote_plus))
-    return {secret, repr(secret)[1:-1], *escaped}
+    return {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], *escaped}
 
 
 def _spans(text: str, shapes: Iterable[str]) -> Iterator[tuple[int, int]]:
     for shape in shapes:
         for found in re.finditer(shape, text, re.IGNORECASE):
-            yield found.span(found.lastindex or 0)
+            start, end = found.span(found.lastindex or 0)
+            named = _NAME_BEFORE.search(text, max(start - 80, 0), start)
+            name, value = snake_case(named[1]) if named else "", text[start:end]
+            if not (names_secret(name) and _is_diagnostic(name, value)):
+                yield start, end
 
 
 def _places(text: str, secrets: Iterable[str]) -> Iterator[tuple[int, int]]:
@@ -230,14 +256,3 @@ def _places(text: str, secrets: Iterable[str]) -> Iterator[tuple[int, int]]:
         edge = r"[^\W\d_]" if secret.isalpha() else r"\d" if secret.isdigit() else r"(?!)"
         for found in re.finditer(rf"(?<!{edge}){re.escape(secret)}(?!{edge})", text):
             yield found.span()
-
-
-def _blank(text: str, spans: Iterable[tuple[int, int]]) -> str:
-    """All spans are found in the original, or masking one secret could hide the name of another."""
-    parts: list[str] = []
-    done = 0
-    for start, end in sorted(spans):
-        if start > done or not parts:
-            parts += [text[done:start], MASK]
-        done = max(done, end)
-    return "".join(parts) + text[done:]

@@ -9,6 +9,8 @@ from datetime import datetime, timedelta
 from enum import Enum
 from typing import Any
 
+from etlmanage.values import MASK, decode, key_text
+
 Bound = datetime | int
 """One end of a window: an aware time, or an offset."""
 
@@ -97,6 +99,8 @@ class JobRecord:
 
     id: int
     name: str
+    shown_name: str | None
+    """Set where the name holds a secret."""
     work_item: str | None
     owner_id: int | None
     clearing: Clearing
@@ -112,14 +116,19 @@ class JobRecord:
         return self.owner_id or self.id
 
     @property
+    def shown(self) -> str:
+        """The name as views and commands have it."""
+        return self.shown_name or self.name
+
+    @property
     def label(self) -> str:
-        return self.name if self.work_item is None else f"{self.name} [{self.work_item}]"
+        return self.shown if self.work_item is None else f"{self.shown} [{self.work_item}]"
 
     @property
     def arguments(self) -> str:
         """How a command names this job."""
         item = [] if self.work_item is None else ["--work-item", self.work_item]
-        return shlex.join([self.name, *item])
+        return shlex.join([self.shown, *item])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -301,11 +310,15 @@ class IncrementRecord(_Counted):
 
     @property
     def item_key(self) -> str | None:
-        return self.piece.item_key
+        """The key as text, with any secret in it. `piece.item_key` is fit to show."""
+        piece = self.piece
+        if piece.item_json and MASK in (piece.item_key or ""):
+            return key_text(decode(piece.item_json), "A key")
+        return piece.item_key
 
     @property
     def label(self) -> str:
-        what = self.item_key if self.start is None else f"{self.start} to {self.end}"
+        what = self.piece.item_key if self.start is None else f"{self.start} to {self.end}"
         return f"increment {self.id}" + (f" ({what})" if what else "")
 
     @property

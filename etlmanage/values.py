@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
@@ -15,6 +16,7 @@ from uuid import UUID
 
 from etlmanage.errors import UsageError
 
+MASK = "***"
 MAX_NAME = 500
 MAX_WORK_ITEM = 1024
 MAX_KEY = 4096
@@ -159,3 +161,27 @@ def storable(text: str, limit: int | None = None) -> str:
         return text
     half = (limit - 5) // 2
     return f"{text[:half]} ... {text[-half:]}"
+
+
+def blank(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    """All spans are found in the original, or masking one secret could hide the name of another."""
+    parts: list[str] = []
+    done = 0
+    for start, end in sorted(spans):
+        if start > done or not parts:
+            parts += [text[done:start], MASK]
+        done = max(done, end)
+    return "".join(parts) + text[done:]
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
+
+def with_field_names(value: Any) -> Any:
+    """A named tuple, such as SQLAlchemy's URL, as a dict: its fields say which is the password."""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {key: with_field_names(item) for key, item in value.items()}
+    return list(map(with_field_names, value)) if isinstance(value, (list, tuple)) else value

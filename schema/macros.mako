@@ -72,3 +72,6 @@
         ON ${alias}.job_id >= ${job} AND ${alias}.job_id <= ${job} AND ${alias}.epoch >= ${epoch}
 % endif
 </%def>
+
+## The name of a job or source, without any secret in it.
+<%def name="shown(alias)">coalesce(${alias}.shown_name, ${alias}.name)</%def>

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from etlmanage.cli.output import Column, coloured, counted, text
 from etlmanage.control.check import duration_text
+from etlmanage.masking import shown
 from etlmanage.records import IncrementRecord, bound_text
 from etlmanage.store.reports import Row
 
@@ -53,9 +54,11 @@ def piece(row: Row) -> str:
 def row_of(record: IncrementRecord) -> Row:
     """A record under the names of etl_increments, as far as the tables show them."""
     start, end = (None if one is None else bound_text(one) for one in (record.start, record.end))
-    shared = ("job", "work_item", "source", "status", "item_key", "count_output")
     return {
-        **{name: getattr(record, name) for name in shared},
+        **{name: getattr(record, name) for name in ("work_item", "status", "count_output")},
+        "job": shown(record.job),
+        "source": record.source and shown(record.source),
+        "item_key": record.piece.item_key,
         "id": record.id or None,
         "range_start": start,
         "range_end": end,

@@ -13,8 +13,8 @@ from etlmanage.cli.options import command, control
 from etlmanage.cli.output import counted, say
 from etlmanage.cli.runs import launch
 from etlmanage.control.replay import Touched
-from etlmanage.masking import MASK
 from etlmanage.records import Clearing, IncrementRecord, JobRecord, bound_text
+from etlmanage.values import MASK
 
 _SHOWN = 10
 

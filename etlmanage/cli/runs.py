@@ -11,6 +11,7 @@ import click
 from etlmanage.cli import options
 from etlmanage.cli.options import command, control
 from etlmanage.cli.output import counted, say
+from etlmanage.masking import shown
 from etlmanage.records import InstanceStatus
 
 
@@ -74,10 +75,10 @@ def stop(id: int, force: bool, reason: str | None) -> None:
     """Ask a run, on any host, to roll back and end."""
     run = control().stop(id, force=force, reason=reason)
     if run.status is InstanceStatus.RUNNING:
-        say(f"Instance {id} of {run.job} was asked to stop, and is still running.")
+        say(f"Instance {id} of {shown(run.job)} was asked to stop, and is still running.")
         say(f"If its host is lost or it is frozen: etlmanage stop {id} --force")
     else:
-        say(f"Instance {id} of {run.job} has ended: {run.status}.")
+        say(f"Instance {id} of {shown(run.job)} has ended: {run.status}.")
 
 
 @command("resume", example="etlmanage resume 812 -- python nightly.py")
@@ -90,7 +91,7 @@ def resume(id: int, program: tuple[str, ...], reason: str | None) -> None:
     That run skips the steps that this one finished. COMMAND, if given, is run at once.
     """
     run = control().resume(id, reason=reason)
-    say(f"The next run of {run.job} with the same params resumes instance {id}.")
+    say(f"The next run of {shown(run.job)} with the same params resumes instance {id}.")
     launch(program)
 
 

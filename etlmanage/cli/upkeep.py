@@ -67,9 +67,10 @@ def say_if_talend_view_is_missing(done: Upgraded) -> None:
     "--dialect", metavar="NAME", help="sqlite, postgresql or mariadb. Default: the URL's."
 )
 @click.option("--talend", is_flag=True, help="Only the view job_instance_status.")
-def sql(dialect: str | None, talend: bool) -> None:
+@click.option("--receipts", is_flag=True, help="The two tables that a target needs instead.")
+def sql(dialect: str | None, **parts: bool) -> None:
     """Print the tables and views as SQL, for a DBA to apply."""
-    click.echo(control().schema_sql(dialect, talend=talend), nl=False)
+    click.echo(control().schema_sql(dialect, **parts), nl=False)
 
 
 db = options.Group("db", commands=[upgrade, sql], help="Create, migrate or print the schema.")

@@ -16,6 +16,7 @@ from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import DatabaseError, NotFound, UsageError
 from etlmanage.instance import liveness
 from etlmanage.instance.live import lease_seconds
+from etlmanage.masking import shown
 from etlmanage.records import InstanceRecord, JobRecord, SourceRecord
 from etlmanage.store import instances, jobs, schema, sources
 
@@ -71,6 +72,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
 def find_jobs(connection: Connection, name: str, work_item: object = None) -> list[JobRecord]:
     """The job under the named work item, or under each. The empty text names "no work item"."""
     found = [one for one in jobs.named(connection, values.storable(name)) if one.name == name]
+    found = found or jobs.shown_as(connection, values.storable(name))
     if not found:
         hint = nearest(name, jobs.names(connection)) or " etlmanage status lists them."
         raise NotFound(f"There is no job {name!r}.{hint}")
@@ -84,11 +86,24 @@ def find_jobs(connection: Connection, name: str, work_item: object = None) -> li
 
 def find_job(connection: Connection, name: str, work_item: object = None) -> JobRecord:
     found = find_jobs(connection, name, work_item)
+    if len({one.name for one in found}) > 1:
+        raise UsageError(f"Several jobs or steps are shown as {name}. Give the name in full.")
     if len(found) > 1:
         raise UsageError(
             f"{name} has several work items. Name one with --work-item: {_listed(_items(found))}."
         )
     return found[0]
+
+
+def find_with_steps(connection: Connection, name: str, work_item: object) -> list[JobRecord]:
+    """As `find_jobs`, with every step below them."""
+    found = {(one.name, one.work_item) for one in find_jobs(connection, name, work_item)}
+    return [
+        one
+        for full in sorted({full for full, _ in found})
+        for one in jobs.with_steps(connection, full)
+        if (full, one.work_item) in found
+    ]
 
 
 def find_source(connection: Connection, job: JobRecord, name: str | None) -> SourceRecord:
@@ -100,7 +115,7 @@ def find_source(connection: Connection, job: JobRecord, name: str | None) -> Sou
         )
     if name is None and len(found) > 1:
         raise UsageError(f"{job.label} has several sources. Name one with --source: {names}.")
-    if named := [one for one in found if name in (None, one.name)]:
+    if named := [one for one in found if name in (None, one.name, shown(one.name))]:
         return named[0]
     raise NotFound(f"{job.label} has no source {name!r}. It has: {names}.")
 

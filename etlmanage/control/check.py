@@ -9,12 +9,22 @@ from datetime import datetime
 
 from sqlalchemy import Connection
 
+from etlmanage.control.inputs import MissingInput, missing_inputs
 from etlmanage.control.reports import Reports
 from etlmanage.records import InstanceRecord, InstanceStatus
 from etlmanage.store import instances, jobs, reports, views
 from etlmanage.store.reports import Row
 
-KINDS = ("failed", "dead", "stopped", "rolled_back", "increments", "held_back", "overdue")
+KINDS = (
+    "failed",
+    "dead",
+    "stopped",
+    "rolled_back",
+    "increments",
+    "held_back",
+    "no_input",
+    "overdue",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +32,7 @@ class Problem:
     job: str
     work_item: str | None
     kind: str
-    """A run's status, or "increments" (failed ones), "held_back" or "overdue"."""
+    """A run's status, or "increments" (failed ones), "held_back", "no_input" or "overdue"."""
     instance_id: int | None = None
     text: str
     move: str
@@ -42,11 +52,13 @@ class Checks(Reports):
             wrong = (c.failed_increments > 0) | c.held_since.is_not(None)
             for row in reports.rows(connection, views.sources, wrong, order=[c.source_id]):
                 troubled[row["family_id"]].append(row)
+            lacking = missing_inputs(connection)
             found: list[Problem] = []
             for status in statuses:
                 found += _of_runs(connection, status)
                 for source in troubled[status["job_id"]]:
                     found += _of_source(connection, status, source)
+                found += _of_inputs(status, lacking.get(status["job_id"], []))
                 found += _of_schedule(connection, status)
             return found
 
@@ -111,6 +123,15 @@ def _of_source(connection: Connection, status: Row, source: Row) -> Iterator[Pro
             + _first_line(source["held_by"]),
             move="End that transaction in the source, then run the job again.",
         )
+
+
+def _of_inputs(status: Row, lacking: list[MissingInput]) -> Iterator[Problem]:
+    for one in lacking:
+        if one.asked_by >= (status["last_success_id"] or 0):  # else the script has been mended
+            job, work_item = status["job"], status["work_item"]
+            yield Problem(
+                job=job, work_item=work_item, kind="no_input", text=one.text, move=one.move
+            )
 
 
 def _of_schedule(connection: Connection, status: Row) -> Iterator[Problem]:

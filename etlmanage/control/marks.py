@@ -28,7 +28,7 @@ class Marks(Base):
         def work(connection: Connection) -> Bound | None:
             found = find_job(connection, job, work_item)
             record = _with_mark(find_source(connection, found, source))
-            mark: Bound | None = ledger.mark(connection, found.family_id, record)
+            mark: Bound | None = ledger.mark(connection, record)
             return mark
 
         return self._read(work)
@@ -123,7 +123,7 @@ def _parse(job: JobRecord, source: SourceRecord, to: Any) -> Bound:
 def _skip_unfinished(
     connection: Connection, job: JobRecord, source: SourceRecord, new: Any, why: str
 ) -> None:
-    mark = ledger.mark(connection, job.family_id, source)
+    mark = ledger.mark(connection, source)
     if mark is None:
         return
     if new < mark:

@@ -13,6 +13,7 @@ from etlmanage.control import backfill
 from etlmanage.control.selection import Selector
 from etlmanage.errors import CannotClear, NotFound, UsageError
 from etlmanage.increment import replays
+from etlmanage.increment.overtaken import FOLLOWS
 from etlmanage.instance import process
 from etlmanage.records import (
     Action,
@@ -83,7 +84,7 @@ def queue(connection: Connection, selector: Selector, request: Request) -> Touch
     if not request.dry_run:
         _put(connection, selected, request, request.reason)
         _put(connection, around, request, _ENCLOSES)
-        _put(connection, later, request, replays.FOLLOWS)
+        _put(connection, later, request, FOLLOWS)
         if chosen and new:
             new = backfill.add(connection, chosen, request.reason)
     return Touched(
@@ -108,8 +109,8 @@ def cancel(connection: Connection, selector: Selector, request: Request) -> Touc
                 "its output away. Let the next run finish it, or give it up with etlmanage skip."
             )
     along = dependents(connection, waiting)
-    later = [one for one in along if one.reason == replays.FOLLOWS]
-    waiting += [one for one in along if one.reason != replays.FOLLOWS]
+    later = [one for one in along if one.reason == FOLLOWS]
+    waiting += [one for one in along if one.reason != FOLLOWS]
     if not request.dry_run:
         withdraw(connection, [*waiting, *later], request.reason)
     return Touched(selected=waiting, later=later, jobs=_owners(connection, [*waiting, *later]))
@@ -149,7 +150,7 @@ def refuse_running(records: Iterable[IncrementRecord]) -> None:
 
 def _orphans(gone: Records, left: Records) -> Records:
     def first(records: Records) -> tuple[Any, ...]:
-        asked = (one for one in records if one.reason != replays.FOLLOWS)
+        asked = (one for one in records if one.reason != FOLLOWS)
         return min(map(ledger.age, asked), default=(math.inf,))
 
     runs = [one for one in gone if one.source_id is None]
@@ -157,9 +158,7 @@ def _orphans(gone: Records, left: Records) -> Records:
     left = [one for one in left if one not in steps]
     asked = [one for one in left if one.reason != _ENCLOSES]
     since, until = first(gone), first(asked)
-    followers = [
-        one for one in left if one.reason == replays.FOLLOWS and since < ledger.age(one) < until
-    ]
+    followers = [one for one in left if one.reason == FOLLOWS and since < ledger.age(one) < until]
     around = [
         run
         for run in left

@@ -13,8 +13,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, TableClause
 
 from etlmanage import values, windows
-from etlmanage.control.base import Base, find_instance, find_jobs, nearest
+from etlmanage.control.base import Base, find_instance, find_jobs, find_with_steps, nearest
 from etlmanage.errors import NotFound, UsageError
+from etlmanage.masking import shown
 from etlmanage.records import IncrementStatus, InstanceStatus
 from etlmanage.store import ids, instances, jobs, reports, sources, tables, views
 from etlmanage.store.reports import Row
@@ -112,7 +113,9 @@ class Reports(Base):
             wanted = [reports.of_jobs(view, job_ids), *_with_status(view, status, IncrementStatus)]
             if source is not None:
                 known = sources.where(connection, reports.of_jobs(tables.source, job_ids))
-                if not (named := [one.id for one in known if one.name == source]):
+                if not (
+                    named := [one.id for one in known if source in (one.name, shown(one.name))]
+                ):
                     hint = nearest(source, [one.name for one in known])
                     raise NotFound(f"{job} has no source {source!r}.{hint}")
                 wanted.append(view.c.source_id.in_(named))
@@ -222,11 +225,8 @@ _ORDER: dict[str, Callable[[Row], Any]] = {
 
 
 def _job_ids(connection: Connection, job: str, work_item: object, *, steps: bool) -> list[int]:
-    found = find_jobs(connection, job, work_item)
-    if steps:
-        items = {one.work_item for one in found}
-        found = [one for one in jobs.with_steps(connection, job) if one.work_item in items]
-    return [one.id for one in found]
+    find = find_with_steps if steps else find_jobs
+    return [one.id for one in find(connection, job, work_item)]
 
 
 def _refuse_step(connection: Connection, name: str | None) -> None:

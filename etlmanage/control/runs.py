@@ -10,7 +10,7 @@ from etlmanage.control.base import Base, find_instance
 from etlmanage.errors import UsageError
 from etlmanage.increment import resume
 from etlmanage.instance import heartbeat, liveness, process
-from etlmanage.records import InstanceRecord, InstanceStatus
+from etlmanage.records import Action, InstanceRecord, InstanceStatus
 from etlmanage.store import instances, jobs, ledger, requests
 
 _STOP_WAIT = 3 * heartbeat.POLL
@@ -54,7 +54,10 @@ class Runs(Base):
         """Let the next run with the same params resume this one, and skip its finished steps."""
 
         def work(connection: Connection) -> InstanceRecord:
-            run = _unresolved(connection, id)
+            run = find_instance(connection, id)
+            parts = ledger.in_scope(connection, run.job_id, id)
+            if not any(one.is_open and one.action is Action.REPLAY for one in parts):
+                run = _unresolved(connection, id)
             instances.change(connection, [id], resume_approved=True)
             requests.add(connection, run.job_id, "resume", process.actor(), reason, instance_id=id)
             return run

@@ -10,8 +10,9 @@ from typing import Any
 from sqlalchemy import Connection
 
 from etlmanage import values, windows
-from etlmanage.control.base import find_instance, find_job, find_jobs, find_source, nearest
+from etlmanage.control.base import find_instance, find_job, find_source, find_with_steps, nearest
 from etlmanage.errors import NotFound, UsageError
+from etlmanage.masking import shown
 from etlmanage.records import (
     Bound,
     IncrementRecord,
@@ -20,7 +21,7 @@ from etlmanage.records import (
     SourceRecord,
     bound_text,
 )
-from etlmanage.store import instances, jobs, ledger
+from etlmanage.store import instances, ledger
 
 
 @dataclass(frozen=True)
@@ -81,8 +82,7 @@ class Selector:
         """Oldest first. Ids may belong to the job or to its steps."""
         if chosen := self.range(connection):
             return ledger.overlapping(connection, chosen.source.id, chosen.start, chosen.end)
-        items = {job.work_item for job in find_jobs(connection, self.job, self.work_item)}
-        mine = {job.id for job in jobs.with_steps(connection, self.job) if job.work_item in items}
+        mine = {job.id for job in find_with_steps(connection, self.job, self.work_item)}
         if self.instance is None:
             ids = [id for id in self.ids if id <= values.MAX_INTEGER]
             found = {record.id: record for record in ledger.by_ids(connection, ids)}
@@ -103,7 +103,15 @@ class Selector:
                 one.id for one in instances.descendants(connection, run.id) if one.job_id in mine
             ]
             records = ledger.worked_on_by(connection, [run.id, *steps])
-        narrowed = [one for one in records if self.source in (None, one.source)]
+            if run.scope_id is None:  # with the steps that it skipped, as finished by earlier tries
+                ids = [one.id for one in records]
+                parts = ledger.in_scope(connection, run.job_id, run.origin_id)
+                records += [
+                    one for one in parts if one.id not in ids and (one.instance_id or 0) < run.id
+                ]
+        narrowed = [
+            one for one in records if self.source in (None, one.source, shown(one.source or ""))
+        ]
         if records and not narrowed:
             names = sorted({one.source for one in records if one.source})
             raise NotFound(

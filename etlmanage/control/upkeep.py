@@ -16,6 +16,7 @@ from etlmanage.errors import UsageError
 from etlmanage.instance import process
 from etlmanage.records import JobRecord
 from etlmanage.store import ids, instances, jobs, purge, requests, schema
+from etlmanage.target.receipts import tables_sql
 
 SERVERS = ("sqlite", "postgresql", "mariadb")
 BATCH = 500
@@ -53,10 +54,13 @@ class Upkeep(Base):
             has_talend_view=not self._read(migrate.has_foreign_talend_object),
         )
 
-    def schema_sql(self, server: str | None = None, *, talend: bool = False) -> str:
+    def schema_sql(
+        self, server: str | None = None, *, talend: bool = False, receipts: bool = False
+    ) -> str:
         """The script that makes an empty database a control database. Connects to nothing.
 
         `server` defaults to the URL's kind. With `talend`, only the view job_instance_status.
+        With `receipts`, the two tables that a target needs instead.
         """
         from etlmanage.store import migrate
 
@@ -66,6 +70,8 @@ class Upkeep(Base):
             raise UsageError(
                 f"There is no schema for {server!r}. Use one of: {', '.join(SERVERS)}."
             )
+        if receipts:
+            return tables_sql(name)
         return migrate.shipped_sql(name, *([] if talend else ["tables", "views"]), "talend")
 
     def retire(

@@ -84,12 +84,12 @@ def job(
     if not found:
         raise NotFound(f"There is no job with the id {id}. The overview lists them all.")
     [record] = found
-    key = record.name, record.work_item
+    key = record.shown, record.work_item
     status = [] if record.owner_id else reader.status(record.name, work_item=key[1] or "")
     problems = reader.problems(*key)[key] if status else []
 
     def work(connection: Connection, states: States) -> Page:
-        steps = jobs.where(connection, tables.job.c.owner_id == id)
+        steps = jobs.steps_of(connection, id)
         mine = views.sources.c["job_id" if record.owner_id else "family_id"] == id
         inputs = reports.rows(connection, views.sources, mine, order=[views.sources.c.source_id])
         inputs.sort(key=lambda one: not one["failed_increments"])

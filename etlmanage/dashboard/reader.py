@@ -12,6 +12,7 @@ from etlmanage.control.check import Checks, Problem
 from etlmanage.dashboard.states import States
 from etlmanage.db import Database
 from etlmanage.errors import EtlManageError, UsageError
+from etlmanage.masking import shown
 from etlmanage.store import charts, instances, schema
 
 T = TypeVar("T")
@@ -46,14 +47,14 @@ class Reader(Checks):
         for run in states.dead.values():
             if run.scope_id is None and run.id not in known:
                 death = Problem(
-                    job=run.job,
+                    job=shown(run.job),
                     work_item=run.work_item,
                     kind="dead",
                     instance_id=run.id,
                     text=f"Instance {run.id} is dead: process {run.pid} is gone.",
                     move=f"Run it again, or: etlmanage abandon {run.id}",
                 )
-                by_job[run.job, run.work_item].append(death)
+                by_job[death.job, run.work_item].append(death)
         for problem in found:
             if (
                 problem.kind not in ("dead", "increments")

@@ -6,17 +6,20 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary, finalize
 
 from sqlalchemy import URL, Connection, Engine
 from sqlalchemy.exc import DBAPIError, PendingRollbackError, SQLAlchemyError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 
-from etlmanage.db import urls
+from etlmanage.db import pools, urls
+from etlmanage.db.advice import next_move
 from etlmanage.db.server import Fault
 from etlmanage.errors import DatabaseError, Locked, UsageError
 from etlmanage.masking import mask
@@ -45,13 +48,17 @@ class Database:
         self._borrowed = isinstance(spec, Engine)
         if not isinstance(spec, Engine):
             spec = urls.new_engine(spec, role.value, writes=role is not Role.SOURCE)
+        urls.check_driver(spec, role.value)
         self.engine = spec
         self.path = self.server.path(self.url)
         self.facts: dict[str, Any] = {}
         """What upper layers have verified about this database; forgotten when it is replaced."""
         self._inode = self._find_inode()
         self._busy = threading.RLock() if self.path and role is Role.CONTROL else None
+        self._in_use: WeakSet[Connection] = WeakSet()
         _open.add(self)
+        if not self._borrowed:
+            finalize(self, self.engine.dispose).atexit = False
 
     def __str__(self) -> str:
         return f"{self.role.value} {self.name}"
@@ -63,6 +70,14 @@ class Database:
     def full_url(self) -> str:
         """With the password: for other processes, never for a record or a message."""
         return urls.parse(self.url, self.role.value).render_as_string(hide_password=False)
+
+    @cached_property
+    def secrets(self) -> list[str]:
+        return urls.secrets(self.url)
+
+    @cached_property
+    def url_without_secrets(self) -> str:
+        return urls.without_secrets(urls.parse(self.url, self.role.value)).render_as_string()
 
     def is_same(self, other: Database) -> bool:
         if self.path or other.path:
@@ -88,7 +103,8 @@ class Database:
 
     def connect(self, kind: type[Connection] = Connection) -> Connection:
         """A connection that is in a real transaction, even if its engine autocommits."""
-        connection = kind(self.engine)
+        connection = pools.borrow(self.engine, kind) if self._borrowed else kind(self.engine)
+        self._in_use.add(connection)
         try:
             if self._borrowed and not self.server.embedded and self._autocommits(connection):
                 connection.execution_options(isolation_level="READ COMMITTED")
@@ -102,13 +118,24 @@ class Database:
             raise
         return connection
 
-    def release(self, connection: Connection) -> None:
+    def release(
+        self,
+        connection: Connection,
+        *,
+        first: Callable[[], None] = lambda: None,
+        disconnect: bool = False,
+    ) -> None:
         """Roll back what is open and give the connection back. Never raises a database's error."""
+        if connection not in self._in_use:  # it is the parent's, in a forked child
+            return
+        self._in_use.discard(connection)
         try:
             if not connection.invalidated:
-                self.server.abort_load(connection)
+                first()
                 Connection.rollback(connection)
                 self.server.release(connection, borrowed=self._borrowed)
+                if disconnect or "etlmanage.unpooled" in connection.info:
+                    connection.invalidate()
             Connection.close(connection)
         except Exception:
             with suppress(Exception):
@@ -187,10 +214,18 @@ class Database:
             error = error.__context__
         if isinstance(error, PendingRollbackError):
             return Fault.OUTAGE
+        if isinstance(error, PoolTimeout):
+            return Fault.POOL
         if isinstance(error, DBAPIError) and error.orig:
-            fault = self.server.fault(error.orig)
-            return Fault.OUTAGE if error.connection_invalidated else fault
-        return self.server.fault(error) if error and self._from_driver(error) else Fault.OTHER
+            if error.connection_invalidated:
+                return Fault.OUTAGE
+            error = error.orig
+        if error is None or not self.is_from_driver(error):
+            return Fault.OTHER
+        # By name, because not every driver's module has all the classes of the standard.
+        if any(kind.__name__ == "IntegrityError" for kind in type(error).__mro__):
+            return Fault.CONSTRAINT
+        return self.server.fault(error)
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -198,27 +233,23 @@ class Database:
         try:
             yield
         except Exception as error:
-            if not isinstance(error, SQLAlchemyError) and not self._from_driver(error):
+            if not isinstance(error, SQLAlchemyError) and not self.is_from_driver(error):
                 raise
-            reason = self.reason(error)
-            if self.fault(error) is Fault.LOCKED:
+            reason, fault = self.reason(error), self.fault(error)
+            if fault is Fault.LOCKED:
                 raise Locked(
                     f"Another process holds a lock in {self} ({reason}). Wait for it to finish, "
                     "or end it if it is frozen, then run again."
                 ) from None
-            check = (
-                "its folder exists and that this user may write to the file and the folder"
-                if self.path
-                else "the server is up, that the URL is right and that this user has the rights"
-            )
-            raise DatabaseError(f"Cannot use {self}: {reason}. Check that {check}.") from None
+            move = next_move(fault, embedded=self.path is not None)
+            raise DatabaseError(f"Cannot use {self}: {reason}. {move}") from None
 
     @staticmethod
     def reason(error: BaseException) -> str:
         lines = str(getattr(error, "orig", None) or error).strip().splitlines()
         return mask(lines[0] if lines else type(error).__name__).rstrip(".")
 
-    def _from_driver(self, error: BaseException) -> bool:
+    def is_from_driver(self, error: BaseException) -> bool:
         return isinstance(error, self.engine.dialect.loaded_dbapi.Error)
 
     @staticmethod
@@ -250,29 +281,38 @@ def open_database(spec: DatabaseSpec | Database, role: Role) -> Database:
     if isinstance(spec, Database):
         return spec
     if not isinstance(spec, (str, URL, Engine)):
+        kind = type(spec).__name__
+        move = " Pass its URL without the async driver." if kind.startswith("Async") else ""
         raise UsageError(
             f"{role.value.capitalize()} must be given as a URL or a SQLAlchemy Engine, "
-            f"not as a {type(spec).__name__}."
+            f"not as {kind}.{move}"
         )
-    return _cached(spec, role, "" if isinstance(spec, Engine) else os.getcwd())
-
-
-@lru_cache(maxsize=64)
-def _cached(spec: DatabaseSpec, role: Role, folder: str) -> Database:
     if isinstance(spec, Engine):
-        return Database(spec, role)
-    url = urls.parse(spec, role.value)
-    return Database(url, role) if url == spec and not folder else _cached(url, role, "")
+        # Kept on the engine, so that both go, with their connections, when the script drops it.
+        kept: dict[Role, Database] = vars(spec).setdefault("_etlmanage", {})
+        return kept.get(role) or kept.setdefault(role, Database(spec, role))
+    typed = (spec, role, os.getcwd())
+    if (database := _by_url.get(typed)) is None:
+        url = urls.parse(spec, role.value)
+        database = _by_url.get((url, role)) or _by_url.setdefault((url, role), Database(url, role))
+        _by_url[typed] = database
+    if database not in _recent.copy():
+        _recent.append(database)
+    return database
 
 
 def close_all() -> None:
     """Close every pooled connection, and forget what is known about each database."""
     for database in list(_open):
         database.close()
-    _cached.cache_clear()
+    _by_url.clear()
+    _recent.clear()
 
 
 _open: WeakSet[Database] = WeakSet()
+_by_url: WeakValueDictionary[object, Database] = WeakValueDictionary()
+_recent: deque[Database] = deque(maxlen=8)
+"""These keep their connections for a later run. A loop over many tenants must not keep all."""
 _forking: list[threading.RLock] = []
 
 
@@ -293,11 +333,25 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     _forking.clear()
+    pools.forget()
     for database in list(_open):
+        for connection in list(database._in_use):
+            _keep_for_ever(connection)
+            with suppress(SQLAlchemyError):
+                database.server.disown(connection.connection.driver_connection)
+        database._in_use.clear()
         if not database.path:
+            _keep_for_ever(database.engine.pool)
             database.engine.dispose(close=False)
         if database._busy:
             database._busy = threading.RLock()
+
+
+def _keep_for_ever(inherited: object) -> None:
+    """Freeing a connection, also at exit, would roll back and close what the parent is using."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,22 +13,84 @@ from sqlalchemy import URL, ColumnClause, Connection, Insert, Table, TableClause
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.db.server import IDLE_LIMIT, LOCK_WAIT, Fault, Server
+from etlmanage.db.transaction import LoadTransaction
 from etlmanage.errors import Locked
 
-_CODES = {
+_CODES: dict[object, Fault] = {
     1205: Fault.LOCKED,
     **dict.fromkeys((1020, 1213, 1614), Fault.CONFLICT),
     1146: Fault.NO_TABLE,
+    **dict.fromkeys((1044, 1045, 1049, 1698), Fault.NO_LOGIN),
+    **dict.fromkeys((1036, 1142, 1143, 1227, 1290), Fault.NO_RIGHT),
     **dict.fromkeys((0, 1021, 1040, 1053, 1114, 1927, 2002, 2003, 2006, 2013, 4031), Fault.OUTAGE),
 }
-_SCHEMA_LOCK = "CONCAT('etlmanage.', MD5(DATABASE()))"
+_WRONG_XA_STATE = 1399
+# These count the statements in procedures, functions and triggers too.
+_WRITES = """
+    SHOW SESSION STATUS WHERE variable_name IN (
+        'Com_insert', 'Com_insert_select', 'Com_replace', 'Com_replace_select', 'Com_load',
+        'Com_update', 'Com_update_multi', 'Com_delete', 'Com_delete_multi',
+        'Com_create_table', 'Com_create_temporary_table')
+"""
+_CROSSING_KEYS = """
+    SELECT DISTINCT constraint_schema FROM information_schema.referential_constraints
+    WHERE unique_constraint_schema <> constraint_schema
+"""
+
+
+def _code(error: BaseException) -> object:
+    return error.args[0] if error.args else None
+
+
+def _bound(connection: Connection, seconds: float | None, *, idle: bool = False) -> None:
+    if connection.info.get("etlmanage.wait", (None, False)) != (seconds, idle):
+        wait = max(1, int(seconds)) if seconds else "DEFAULT"
+        connection.exec_driver_sql(
+            f"SET innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}"
+            f" /*M! , idle_transaction_timeout = {IDLE_LIMIT if idle else 'DEFAULT'} */"
+        )
+        connection.info["etlmanage.wait"] = (seconds, idle)
+
+
+class _Transaction(LoadTransaction):
+    """Inside an XA transaction the server refuses COMMIT and all that commits by itself."""
+
+    _xid: str | None = None
+
+    def begin(self, lock_wait: float | None) -> None:
+        _bound(self.connection, lock_wait)
+        xid = f"'etlmanage-{uuid4().hex}'"
+        self.connection.exec_driver_sql(f"XA START {xid}")
+        self._xid = xid
+        self.writes_at_begin = self.writes()
+
+    def commit(self) -> None:
+        self.connection.exec_driver_sql(f"XA END {self._xid}")
+        self.connection.exec_driver_sql(f"XA COMMIT {self._xid} ONE PHASE")
+        self._xid = None
+        self.connection.commit()
+
+    def unguard(self) -> None:
+        xid, self._xid = self._xid, None
+        if xid:
+            with suppress(DBAPIError):  # a deadlock has ended it already
+                self.connection.exec_driver_sql(f"XA END {xid}")
+            self.connection.exec_driver_sql(f"XA ROLLBACK {xid}")
+
+    def is_refusal(self, error: BaseException) -> bool:
+        return _code(error) == _WRONG_XA_STATE
+
+    def writes(self) -> object:
+        return sum(int(count) for _, count in self.connection.exec_driver_sql(_WRITES))
 
 
 class MariaDB(Server):
     name = "mariadb"
     driver = "mysql+pymysql"
+    drivers = ("pymysql", "mysqldb", "mysqlconnector")
     extra = "mysql"
     can_control = can_target = True
+    enforces_foreign_keys = "SELECT @@foreign_key_checks"
     ends_transaction = re.compile(
         Server.ends_transaction.pattern.replace("begin", r"begin(?!\s+not\s+atomic)")
         + r"|(alter|rename|truncate|lock|grant|revoke|analyze|optimize|repair|flush|xa)\b"
@@ -41,50 +104,49 @@ class MariaDB(Server):
         return {**options, "isolation_level": "READ COMMITTED"} if writes else options
 
     def fault(self, error: BaseException) -> Fault:
-        return _CODES.get(error.args[0], Fault.OTHER) if error.args else Fault.OTHER
+        if _code(error) == _WRONG_XA_STATE and "ROLLBACK ONLY" in str(error):
+            return Fault.ABORTED
+        return _CODES.get(_code(error), Fault.OTHER)
 
     def begin_control(self, connection: Connection, *, write: bool) -> None:
         if write:
-            self._bound(connection, LOCK_WAIT, idle=True)
+            _bound(connection, LOCK_WAIT, idle=True)
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
 
     def release(self, connection: Connection, *, borrowed: bool) -> None:
         if borrowed:
-            self._bound(connection, None)
+            _bound(connection, None)
 
     @contextmanager
     def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:
         # DDL commits here, so the lock must belong to the session.
-        self._bound(connection, LOCK_WAIT)
-        if not connection.exec_driver_sql(f"SELECT GET_LOCK({_SCHEMA_LOCK}, 60)").scalar():
+        _bound(connection, LOCK_WAIT)
+        # Hashed, because a lock's name has at most 64 characters, and MySQL may lack MD5().
+        database = str(connection.exec_driver_sql("SELECT DATABASE()").scalar()).encode()
+        name = f"'etlmanage.{hashlib.md5(database, usedforsecurity=False).hexdigest()}'"
+        if not connection.exec_driver_sql(f"SELECT GET_LOCK({name}, 60)").scalar():
             raise Locked("Another process has been changing the schema for a minute. Try again.")
         try:
             yield
             connection.commit()
         finally:
-            connection.exec_driver_sql(f"SELECT RELEASE_LOCK({_SCHEMA_LOCK})")
+            connection.exec_driver_sql(f"SELECT RELEASE_LOCK({name})").close()
 
     def insert_if_absent(self, table: Table) -> Insert:
         return insert(table).prefix_with("IGNORE")
 
-    def begin_load(self, connection: Connection, lock_wait: float | None) -> None:
-        # Inside an XA transaction the server refuses COMMIT and all that commits by itself.
-        self._bound(connection, lock_wait)
-        connection.info["etlmanage.xid"] = xid = f"'etlmanage-{uuid4().hex}'"
-        connection.exec_driver_sql(f"XA START {xid}")
+    def load_transaction(self, connection: Connection) -> LoadTransaction:
+        return _Transaction(connection)
 
-    def commit_load(self, connection: Connection) -> None:
-        xid = connection.info["etlmanage.xid"]
-        connection.exec_driver_sql(f"XA END {xid}")
-        connection.exec_driver_sql(f"XA COMMIT {xid} ONE PHASE")
-        del connection.info["etlmanage.xid"]
-        connection.commit()
+    def keeps_snapshot(self, connection: Connection) -> bool:
+        return "COMMITTED" not in connection.get_isolation_level()
 
-    def abort_load(self, connection: Connection) -> None:
-        if xid := connection.info.pop("etlmanage.xid", None):
-            with suppress(DBAPIError):  # a deadlock has ended it already
-                connection.exec_driver_sql(f"XA END {xid}")
-            connection.exec_driver_sql(f"XA ROLLBACK {xid}")
+    def disown(self, driver: Any) -> None:
+        # An unbuffered cursor of PyMySQL reads its remaining rows when it is freed.
+        getattr(driver, "_force_close", lambda: None)()
+
+    def schemas_with_foreign_keys(self, connection: Connection) -> list[str]:
+        return list(connection.exec_driver_sql(_CROSSING_KEYS).scalars())
 
     def prepare(self, connection: Connection) -> None:
         # MySQL alone runs this comment. Its default bars temporary tables from XA transactions.
@@ -113,13 +175,3 @@ class MariaDB(Server):
         limit = {f"{connection.dialect.name}_limit": rows}
         stamp = update(table).where(column.is_(None)).values({column: id})
         connection.execute(stamp.with_dialect_options(**limit))
-
-    @staticmethod
-    def _bound(connection: Connection, seconds: float | None, *, idle: bool = False) -> None:
-        if connection.info.get("etlmanage.wait", (None, False)) != (seconds, idle):
-            wait = max(1, int(seconds)) if seconds else "DEFAULT"
-            connection.exec_driver_sql(
-                f"SET innodb_lock_wait_timeout = {wait}, lock_wait_timeout = {wait}"
-                f" /*M! , idle_transaction_timeout = {IDLE_LIMIT if idle else 'DEFAULT'} */"
-            )
-            connection.info["etlmanage.wait"] = (seconds, idle)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
-from sqlalchemy import URL, Connection, Insert, Table
+from sqlalchemy import URL, Connection, Insert, Table, text
 
-from etlmanage.db.server import IDLE_LIMIT, LOCK_WAIT, OWNED, Fault, Server
+from etlmanage.db.server import IDLE_LIMIT, LOCK_WAIT, Fault, Server
+from etlmanage.db.transaction import OWNED, LoadTransaction, ended
 
 _SCHEMA_LOCK = 0x65746C6D  # "etlm"
 _STATES = {
@@ -16,6 +18,10 @@ _STATES = {
     "40001": Fault.CONFLICT,
     "40P01": Fault.CONFLICT,
     "42P01": Fault.NO_TABLE,
+    "42501": Fault.NO_RIGHT,
+    "25006": Fault.NO_RIGHT,  # the server or the role is read-only
+    "3F000": Fault.NO_RIGHT,  # the search path has no schema that the role may use
+    "25P02": Fault.ABORTED,
     "25P03": Fault.OUTAGE,  # ended for idling in a transaction
 }
 _OUTAGE_CLASSES = ("08", "53", "57P", "58")
@@ -28,17 +34,97 @@ _BOUNDS = (
 )
 
 # A WITH HOLD cursor is evaluated at COMMIT, and this one fails then. So no commit can pass, however
-# it is sent, until `commit_load` has closed the cursor; and closing fails in any other transaction.
+# it is sent, until `commit` has closed the cursor; and closing fails in any other transaction.
 _GUARD = (
     "DECLARE etlmanage_guard CURSOR WITH HOLD FOR "
     f"SELECT ('{OWNED}' || substr(random()::text, 1, 0))::int"
 )
+_WRITE_LOCKS = (
+    "FROM pg_locks WHERE pid = pg_backend_pid() AND locktype = 'relation'"
+    " AND mode = 'RowExclusiveLock'"
+)
+_WRITES = (
+    "SELECT count(*), coalesce(sum(pg_stat_get_xact_tuples_inserted(relation)"
+    " + pg_stat_get_xact_tuples_updated(relation)"
+    f" + pg_stat_get_xact_tuples_deleted(relation)), 0) {_WRITE_LOCKS}"
+)
+# A write to a foreign table draws no transaction id here.
+_IS_DIRTY = (
+    "SELECT txid_current_if_assigned() IS NOT NULL OR EXISTS (SELECT FROM pg_foreign_table"
+    f" WHERE ftrelid IN (SELECT relation {_WRITE_LOCKS}))"
+)
+_WAITING = """
+    SELECT pid, usename FROM pg_stat_activity WHERE :holder = ANY (pg_blocking_pids(pid))
+"""
+_CROSSING_KEYS = """
+    SELECT DISTINCT n.nspname FROM pg_constraint k
+    JOIN pg_class parent ON parent.oid = k.confrelid JOIN pg_namespace n ON n.oid = k.connamespace
+    WHERE parent.relnamespace <> k.connamespace AND has_schema_privilege(n.oid, 'USAGE')
+"""
+
+
+@cache
+def _guarded(cursor: type) -> type:
+    """That class of cursor, for use only inside a transaction that is open already.
+
+    Nothing keeps a script from rolling back, and the driver would then begin one without a guard.
+    """
+
+    def checked(name: str) -> Any:
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self.connection.info.transaction_status:
+                raise ended()
+            return getattr(cursor, name)(self, *args, **kwargs)
+
+        return call
+
+    names = ("execute", "executemany", "stream", "copy", "copy_from", "copy_expert", "callproc")
+    methods = {name: checked(name) for name in names if hasattr(cursor, name)}
+    return type(cursor.__name__, (cursor,), methods)
+
+
+class _Transaction(LoadTransaction):
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._cursor = self.driver.cursor_factory
+        self.writes_at_begin = (0, 0)
+
+    def begin(self, lock_wait: float | None) -> None:
+        bound = f"SET LOCAL lock_timeout = {int(lock_wait * 1000)};" if lock_wait else ""
+        self.connection.exec_driver_sql(bound + _GUARD)
+        plain: Any = self._cursor or type(self.driver.cursor())
+        self.driver.cursor_factory = _guarded(plain)
+
+    def commit(self) -> None:
+        self.connection.exec_driver_sql("CLOSE etlmanage_guard")
+        self.unguard()
+        self.connection.commit()
+
+    def unguard(self) -> None:
+        self.driver.cursor_factory = self._cursor
+
+    def is_open(self) -> bool:
+        return bool(self.driver.info.transaction_status)
+
+    def is_refusal(self, error: BaseException) -> bool:
+        return OWNED in str(error)
+
+    def writes(self) -> object:
+        return tuple(self.connection.exec_driver_sql(_WRITES).one())
+
+    def is_dirty(self) -> bool:
+        return bool(self.connection.exec_driver_sql(_IS_DIRTY).scalar())
+
+    def session_id(self) -> int:
+        return int(self.connection.exec_driver_sql("SELECT pg_backend_pid()").one()[0])
 
 
 class PostgreSQL(Server):
     name = "postgresql"
     driver = "postgresql+psycopg"
+    drivers = ("psycopg", "psycopg2")
     can_control = can_target = True
+    enforces_foreign_keys = "SELECT current_setting('session_replication_role') <> 'replica'"
     row_address = ("tableoid", "ctid")
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
@@ -57,8 +143,9 @@ class PostgreSQL(Server):
             outage = state.startswith(_OUTAGE_CLASSES)
             return _STATES.get(state, Fault.OUTAGE if outage else Fault.OTHER)
         # Errors while connecting carry no SQLSTATE.
-        lost = type(error).__name__ in ("OperationalError", "InterfaceError", "ConnectionTimeout")
-        return Fault.OUTAGE if lost and not any(r in str(error) for r in _REFUSALS) else Fault.OTHER
+        if type(error).__name__ not in ("OperationalError", "InterfaceError", "ConnectionTimeout"):
+            return Fault.OTHER
+        return Fault.NO_LOGIN if any(one in str(error) for one in _REFUSALS) else Fault.OUTAGE
 
     def prepare(self, connection: Connection) -> None:
         driver: Any = connection.connection.driver_connection
@@ -110,14 +197,15 @@ class PostgreSQL(Server):
 
         return insert(table).on_conflict_do_nothing()
 
-    def begin_load(self, connection: Connection, lock_wait: float | None) -> None:
-        bound = f"SET LOCAL lock_timeout = {int(lock_wait * 1000)};" if lock_wait else ""
-        connection.exec_driver_sql(bound + _GUARD)
+    def load_transaction(self, connection: Connection) -> LoadTransaction:
+        return _Transaction(connection)
 
-    def commit_load(self, connection: Connection) -> None:
-        connection.exec_driver_sql("CLOSE etlmanage_guard")
-        connection.commit()
+    def keeps_snapshot(self, connection: Connection) -> bool:
+        return "committed" not in connection.exec_driver_sql("SHOW transaction_isolation").one()[0]
 
-    def has_written(self, connection: Connection) -> bool:
-        found = connection.exec_driver_sql("SELECT txid_current_if_assigned() IS NOT NULL")
-        return bool(found.scalar())
+    def waiting_for(self, connection: Connection, session_id: int) -> list[str]:
+        found = connection.execute(text(_WAITING), {"holder": session_id})
+        return [f"pid {pid} of role {role}" for pid, role in found]
+
+    def schemas_with_foreign_keys(self, connection: Connection) -> list[str]:
+        return list(connection.scalars(text(_CROSSING_KEYS)))

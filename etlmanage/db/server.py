@@ -24,10 +24,13 @@ from sqlalchemy import (
     inspect,
     literal_column,
     select,
+    text,
     tuple_,
     update,
 )
 from sqlalchemy.engine.interfaces import ReflectedForeignKeyConstraint
+
+from etlmanage.db.transaction import LoadTransaction
 
 LOCK_WAIT = 5
 """Seconds that one statement on the control database waits for a lock before it is retried."""
@@ -38,8 +41,6 @@ IDLE_LIMIT = 15
 TURN_WAIT = 600
 """Seconds that a writer waits for its turn at an embedded target."""
 
-OWNED = "etlmanage owns this transaction; call checkpoint() to commit"
-
 
 class Fault(Enum):
     """What a driver's error means for the caller."""
@@ -47,7 +48,12 @@ class Fault(Enum):
     LOCKED = auto()  # waited too long for a lock
     CONFLICT = auto()  # lost a deadlock or a race; trying again will do
     OUTAGE = auto()  # the server is away, or its disk is full
+    NO_LOGIN = auto()  # the server has no such user or database, or wants another password
+    NO_RIGHT = auto()
     NO_TABLE = auto()
+    ABORTED = auto()  # an earlier error has failed the whole transaction
+    CONSTRAINT = auto()
+    POOL = auto()  # the user's engine had no connection to spare
     OTHER = auto()
 
 
@@ -56,6 +62,8 @@ class Server:
 
     name: ClassVar[str] = "other"
     driver: ClassVar[str | None] = None
+    drivers: ClassVar[tuple[str, ...]] = ()
+    """Those that are tested. Empty: any."""
     extra: ClassVar[str | None] = None
     can_control: ClassVar[bool] = False
     can_target: ClassVar[bool] = False
@@ -63,6 +71,7 @@ class Server:
     """A file with one writer at a time."""
 
     has_savepoints: ClassVar[bool] = True
+    enforces_foreign_keys: ClassVar[str] = "SELECT 1"
     row_address: ClassVar[tuple[str, ...]] = ("rowid",)
     """What tells rows apart in a table without a primary key."""
 
@@ -71,6 +80,7 @@ class Server:
         r"|rollback(?!\s+(work\s+|transaction\s+)?to\b))\b",
         re.IGNORECASE,
     )
+    """Refused before it is sent, for a clear error. `LoadTransaction` stops what this misses."""
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         return {"pool_pre_ping": True}
@@ -81,6 +91,9 @@ class Server:
 
     def prepare(self, connection: Connection) -> None:
         """Called once for each new driver connection, outside any transaction."""
+
+    def disown(self, driver: Any) -> None:
+        """In a forked child, keep what is left of the parent's work from using the connection."""
 
     def path(self, url: URL) -> str | None:
         """The file of an embedded database."""
@@ -127,7 +140,8 @@ class Server:
 
     def has_index(self, connection: Connection, index: Index) -> bool:
         assert index.table is not None
-        return inspect(connection).has_index(index.table.name, str(index.name))
+        schema = connection.schema_for_object(index.table)
+        return inspect(connection).has_index(index.table.name, str(index.name), schema)
 
     def kept(self, result: CursorResult[Any]) -> CursorResult[Any]:
         """The result, still whole after the connection's next statement."""
@@ -136,23 +150,16 @@ class Server:
     def rows_changed(self, result: CursorResult[Any]) -> int:
         return result.rowcount
 
-    def begin_load(self, connection: Connection, lock_wait: float | None) -> None:
-        """Start a transaction that only `commit_load` can commit.
-
-        With `lock_wait`, no statement in it waits longer for a lock than that many seconds.
-        """
+    def load_transaction(self, connection: Connection) -> LoadTransaction:
         raise NotImplementedError
 
-    def commit_load(self, connection: Connection) -> None:
-        """Commit, or raise if this is no longer the transaction that `begin_load` started."""
-        raise NotImplementedError
+    def keeps_snapshot(self, connection: Connection) -> bool:
+        """Whether the open transaction goes on reading as of its beginning."""
+        return True
 
-    def abort_load(self, connection: Connection) -> None:
-        """Prepare for a rollback."""
-
-    def has_written(self, connection: Connection) -> bool | None:
-        """Whether the load has changed anything; None if the server does not say."""
-        return None
+    def waiting_for(self, connection: Connection, session_id: int) -> list[str]:
+        """The sessions that wait for a lock which that one holds."""
+        return []
 
     def tables_without_transactions(self, connection: Connection) -> frozenset[str]:
         """Their names in lower case, with and without the schema."""
@@ -181,6 +188,21 @@ class Server:
     def foreign_keys(
         self, connection: Connection, schema: str | None
     ) -> dict[str, list[ReflectedForeignKeyConstraint]]:
-        """By table, for the whole schema."""
+        """By table, for the whole schema. None where this session does not enforce them."""
+        if not connection.exec_driver_sql(self.enforces_foreign_keys).scalar():
+            return {}
         found = inspect(connection).get_multi_foreign_keys(schema)
         return {name: keys for (_, name), keys in found.items()}
+
+    def schemas_with_foreign_keys(self, connection: Connection) -> list[str]:
+        """Those in which a key refers to a table of another schema."""
+        return []
+
+    def namesakes(self, connection: Connection, table: str) -> list[str]:
+        """The schemas with a table of that name that has a number called `increment_id`."""
+        found = text(
+            "SELECT table_schema FROM information_schema.columns"
+            " WHERE table_name = :name AND lower(column_name) = 'increment_id'"
+            " AND (lower(data_type) LIKE '%int%' OR lower(data_type) IN ('numeric', 'decimal'))"
+        )
+        return list(connection.scalars(found, {"name": table}))

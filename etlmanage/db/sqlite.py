@@ -9,8 +9,8 @@ from typing import Any
 
 from sqlalchemy import URL, Connection
 
-from etlmanage.db.server import LOCK_WAIT, OWNED, TURN_WAIT, Fault, Server
-from etlmanage.errors import UsageError
+from etlmanage.db.server import LOCK_WAIT, TURN_WAIT, Fault, Server
+from etlmanage.db.transaction import LoadTransaction, ended, refusal
 
 _FAULTS = {
     "database is locked": Fault.LOCKED,
@@ -19,20 +19,113 @@ _FAULTS = {
     "database or disk is full": Fault.OUTAGE,
     "disk I/O error": Fault.OUTAGE,
     "no such table": Fault.NO_TABLE,
+    "unable to open database file": Fault.NO_LOGIN,
+    "attempt to write a readonly database": Fault.NO_RIGHT,
 }
-
-
-def _deny_transactions(action: int, *_: object) -> int:
-    return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_TRANSACTION else sqlite3.SQLITE_OK
+_WRITES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
 
 
 def _driver(connection: Connection) -> sqlite3.Connection:
     return connection.connection.driver_connection  # type: ignore[return-value]
 
 
+def _wait(connection: Connection, seconds: float) -> None:
+    if connection.info.get("etlmanage.wait") != seconds:
+        _driver(connection).execute(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
+        connection.info["etlmanage.wait"] = seconds
+
+
+def _leave_transaction(connection: Connection) -> sqlite3.Connection:
+    driver = _driver(connection)
+    if driver.in_transaction:  # a user's engine may emit its own, deferred BEGIN
+        driver.execute("ROLLBACK")
+    return driver
+
+
+def _begin(connection: Connection, statement: str) -> None:
+    _leave_transaction(connection).execute(statement)
+
+
+class _Transaction(LoadTransaction):
+    """An authorizer denies its end and, once SQLite has rolled it back by itself, all else."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._mode = self.driver.isolation_level
+        self._prepared_writes = 0
+        self._has_refused = self._traces = False
+
+    def begin(self, lock_wait: float | None) -> None:
+        _wait(self.connection, 1)  # in slices, which the caller repeats: signals wait meanwhile
+        _begin(self.connection, "BEGIN IMMEDIATE")
+        _wait(self.connection, lock_wait or TURN_WAIT)
+        self._changes_at_begin = self._changes()
+        self.writes_at_begin = self.writes()
+        # A cached statement is not authorized again, and the driver's implicit BEGIN before it is.
+        self.driver.isolation_level = "IMMEDIATE"
+        self.driver.set_authorizer(self._authorize)
+
+    def commit(self) -> None:
+        self.unguard()
+        if not self.is_open():
+            raise ended()
+        self.connection.commit()
+
+    def unguard(self) -> None:
+        self.driver.set_authorizer(lambda *_: sqlite3.SQLITE_OK)  # None needs Python 3.11
+        if self._traces:
+            self._traces = False
+            self.driver.set_trace_callback(None)
+        if self._mode is not None:  # setting None would commit
+            self.driver.isolation_level = self._mode
+        else:
+            self.connection.info["etlmanage.autocommit"] = True
+
+    def is_open(self) -> bool:
+        return bool(self.driver.in_transaction)
+
+    def is_refusal(self, error: BaseException) -> bool:
+        return self._has_refused and str(error) in ("not authorized", "interrupted")
+
+    def writes(self) -> object:
+        return self.driver.total_changes, self._prepared_writes
+
+    def is_dirty(self) -> bool:
+        return self._changes() != self._changes_at_begin
+
+    def _changes(self) -> tuple[int, int]:
+        """Of rows, and of the schemas: the file's own, the temporary one and attached ones."""
+        run = self.driver.execute
+        names = [name.replace('"', '""') for _, name, _ in run("PRAGMA database_list")]
+        versions = (run(f'PRAGMA "{name}".schema_version').fetchone()[0] for name in names)
+        return self.driver.total_changes, sum(versions)
+
+    def _authorize(self, action: int, detail: str | None, *_: object) -> int:
+        if action == sqlite3.SQLITE_TRANSACTION or not self.driver.in_transaction:
+            self._has_refused = True
+            if detail == "ROLLBACK":
+                self.spoiled = refusal("The script asked for a rollback")
+            return sqlite3.SQLITE_DENY
+        if action in _WRITES:
+            self._prepared_writes += 1
+        elif action == sqlite3.SQLITE_SAVEPOINT and not self._traces:
+            # Outside a transaction a cached SAVEPOINT begins one, which RELEASE commits. Only a
+            # trace sees that, and it slows every row, so it waits for the first savepoint.
+            self._traces = True
+            self.driver.set_trace_callback(self._interrupt_if_ended)
+        return sqlite3.SQLITE_OK
+
+    def _interrupt_if_ended(self, _: str) -> None:
+        if not self.driver.in_transaction:
+            self._has_refused = True
+            self.driver.interrupt()
+
+
 class SQLite(Server):
     name = "sqlite"
+    drivers = ("pysqlite",)
     can_control = can_target = embedded = True
+    enforces_foreign_keys = "PRAGMA foreign_keys"
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         return {"max_overflow": -1}
@@ -42,73 +135,43 @@ class SQLite(Server):
 
     def begin_control(self, connection: Connection, *, write: bool) -> None:
         if not connection.info.get("etlmanage.control"):
-            self._wait(connection, LOCK_WAIT)
-            self._leave_transaction(connection).execute("PRAGMA foreign_keys = ON")
+            _wait(connection, LOCK_WAIT)
+            _leave_transaction(connection).execute("PRAGMA foreign_keys = ON")
             _driver(connection).execute("PRAGMA synchronous = FULL")  # some builds default to less
             connection.info["etlmanage.control"] = True
-        self._begin(connection, "BEGIN IMMEDIATE" if write else "BEGIN")
+        _begin(connection, "BEGIN IMMEDIATE" if write else "BEGIN")
 
     @contextmanager
     def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:
-        self._wait(connection, LOCK_WAIT)
+        _wait(connection, LOCK_WAIT)
         if control:  # so that a slow report never holds up a job
-            self._leave_transaction(connection).execute("PRAGMA journal_mode = WAL")
-        self._begin(connection, "BEGIN IMMEDIATE")
+            _leave_transaction(connection).execute("PRAGMA journal_mode = WAL")
+        _begin(connection, "BEGIN IMMEDIATE")
         yield
         connection.commit()
 
     def begin_read(self, connection: Connection) -> None:
-        self._wait(connection, 1)
-        self._begin(connection, "BEGIN")
+        _wait(connection, 1)
+        _begin(connection, "BEGIN")
 
-    def begin_load(self, connection: Connection, lock_wait: float | None) -> None:
-        self._wait(connection, 1)  # in slices, which the caller repeats: signals wait meanwhile
-        self._begin(connection, "BEGIN IMMEDIATE")
-        self._wait(connection, lock_wait or TURN_WAIT)
-        driver = _driver(connection)
-        connection.info["etlmanage.load"] = (driver.isolation_level, self._changes(driver))
-        # If SQLite rolls back by itself, the driver's implicit BEGIN then fails the next write.
-        driver.isolation_level = "IMMEDIATE"
-        driver.set_authorizer(_deny_transactions)
+    def load_transaction(self, connection: Connection) -> LoadTransaction:
+        return _Transaction(connection)
 
-    def commit_load(self, connection: Connection) -> None:
-        self.abort_load(connection)
-        if not _driver(connection).in_transaction:
-            raise UsageError(f"SQLite rolled the transaction back after an error ({OWNED}).")
-        connection.commit()
+    def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
+        # SQLAlchemy reads ON DELETE out of the table's DDL, and not from every way to write that.
+        found = super().foreign_keys(connection, schema)
+        ask = 'SELECT "from", "table", on_delete FROM pragma_foreign_key_list(?, ?) WHERE seq = 0'
+        for name, keys in found.items():
+            rows = connection.exec_driver_sql(ask, (name, schema or "main"))
+            actions = {(column, parent): action for column, parent, action in rows}
+            for key in keys:
+                first = (key["constrained_columns"][0], key["referred_table"])
+                key["options"] = {"ondelete": actions[first]}
+        return found
 
-    def abort_load(self, connection: Connection) -> None:
-        if began := connection.info.pop("etlmanage.load", None):
-            driver = _driver(connection)
-            driver.set_authorizer(lambda *_: sqlite3.SQLITE_OK)  # None needs Python 3.11
-            if began[0] is not None:  # setting None would commit
-                driver.isolation_level = began[0]
-            else:
-                connection.info["etlmanage.autocommit"] = True
+    def namesakes(self, connection: Connection, table: str) -> list[str]:
+        return []  # a name means the same table throughout
 
     def release(self, connection: Connection, *, borrowed: bool) -> None:
         if connection.info.pop("etlmanage.autocommit", False):
             _driver(connection).isolation_level = None
-
-    def has_written(self, connection: Connection) -> bool:
-        return bool(self._changes(_driver(connection)) != connection.info["etlmanage.load"][1])
-
-    @staticmethod
-    def _changes(driver: sqlite3.Connection) -> tuple[int, int]:
-        return driver.total_changes, driver.execute("PRAGMA schema_version").fetchone()[0]
-
-    @staticmethod
-    def _wait(connection: Connection, seconds: float) -> None:
-        if connection.info.get("etlmanage.wait") != seconds:
-            _driver(connection).execute(f"PRAGMA busy_timeout = {int(seconds * 1000)}")
-            connection.info["etlmanage.wait"] = seconds
-
-    @staticmethod
-    def _leave_transaction(connection: Connection) -> sqlite3.Connection:
-        driver = _driver(connection)
-        if driver.in_transaction:  # a user's engine may emit its own, deferred BEGIN
-            driver.execute("ROLLBACK")
-        return driver
-
-    def _begin(self, connection: Connection, statement: str) -> None:
-        self._leave_transaction(connection).execute(statement)

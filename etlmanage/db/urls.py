@@ -82,18 +82,35 @@ def is_file(url: URL) -> bool:
 
 def shown(url: URL) -> str:
     """The URL without its secrets or its driver. The secrets are masked from now on."""
-    masking.remember(url.password)
-    secret = [name for name in url.query if masking.names_secret(name)]
-    for name in secret:
-        masking.remember(url.query[name])
-    secret += [name for name, value in url.query.items() if masking.holds_password(str(value))]
+    for secret in secrets(url):
+        masking.remember(secret)
     if server_for(url).embedded:
         return f"{url.get_backend_name()}:///{url.database or ''}"
-    return str(url.difference_update_query(secret).set(drivername=url.get_backend_name()))
+    plain = url.difference_update_query(_secret_options(url))
+    return str(plain.set(drivername=url.get_backend_name()))
+
+
+def secrets(url: URL) -> list[str]:
+    found = (url.password, *(url.query[name] for name in _secret_options(url)))
+    return [str(one) for one in found if one]
+
+
+def without_secrets(url: URL) -> URL:
+    return url.difference_update_query(_secret_options(url))._replace(password=None)
+
+
+def _secret_options(url: URL) -> list[str]:
+    return [
+        name
+        for name, value in url.query.items()
+        if masking.names_secret(name) or masking.holds_password(str(value))
+    ]
 
 
 def new_engine(url: URL, what: str, *, writes: bool) -> Engine:
     server = server_for(url)
+    if server.drivers and url.get_driver_name() not in server.drivers:
+        raise _wrong_driver(url, what)
     try:
         engine = create_engine(url, **server.engine_options(url, writes=writes))
     except (ImportError, NoSuchModuleError) as error:
@@ -122,3 +139,18 @@ def new_engine(url: URL, what: str, *, writes: bool) -> Engine:
     if url.query:
         event.listen(engine, "do_connect", connect)
     return engine
+
+
+def check_driver(engine: Engine, what: str) -> None:
+    """How a transaction is guarded and an error is read depends on the driver."""
+    dialect, server = engine.dialect, server_for(engine.url)
+    if dialect.is_async or (server.drivers and dialect.driver not in server.drivers):
+        raise _wrong_driver(engine.url, what)
+
+
+def _wrong_driver(url: URL, what: str) -> UsageError:
+    drivers = ", ".join(server_for(url).drivers) or "another"
+    return UsageError(
+        f"etlmanage does not work through the driver {url.drivername}, which {what} was given. "
+        f"Use {drivers}, without asyncio, or pass a URL that names no driver."
+    )

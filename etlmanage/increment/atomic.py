@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import threading
+from datetime import datetime
+from functools import partial
 
-from etlmanage.db import Database
-from etlmanage.errors import UsageError, WorkFailed
+from etlmanage.db import Database, Fault
+from etlmanage.errors import DatabaseError, UsageError, WorkFailed
+from etlmanage.increment.clearing import refused_at_commit
 from etlmanage.instance.ending import Ending, describe
 from etlmanage.instance.live import Entry, Instance
-from etlmanage.records import IncrementRecord, InstanceStatus
+from etlmanage.records import IncrementRecord, InstanceStatus, Move
+from etlmanage.store import ids, moves
 from etlmanage.target.load import Load
 
 
@@ -22,9 +26,13 @@ class Atomic:
         """Children that have left their block, and stay `running` until then."""
         self.finished: list[IncrementRecord] = []
         """Increments that are done if it commits, and that consumers inside it may take."""
+        self.replays: list[IncrementRecord] = []
+        """Replays and retractions that are dropped if a constraint refuses the commit."""
         self.checked_owner: str | None = None
         self._failure: tuple[str, BaseException] | None = None
         self._load: Load | None = None
+        self._began_at: datetime | None = None
+        self._refusals: list[Entry] = []
         self._thread = threading.get_ident()
 
     @property
@@ -32,8 +40,18 @@ class Atomic:
         return self._load is not None
 
     def load(self, lock_wait: float | None) -> Load:
-        self._load = self._load or Load(self.target, lock_wait)
+        if self._load is None:
+            if not self.target.path:  # an embedded target has no other writer meanwhile
+                self._began_at = self.root.read(ids.clock)
+            self._load = Load(self.target, lock_wait)
         return self._load
+
+    def sees_until(self) -> datetime | None:
+        """If it reads from a snapshot: a time of the control database's before that was taken."""
+        if self._load is None or self._began_at is None:
+            return None
+        with self._load.own() as connection:
+            return self._began_at if self.target.server.keeps_snapshot(connection) else None
 
     def doom(self, name: str, error: BaseException) -> None:
         self._failure = self._failure or (name, error)
@@ -56,8 +74,16 @@ class Atomic:
         self.check()
         for member in self.members:
             member.check()
-        if self._load:
-            self._load.commit()
+        try:
+            if self._load:
+                self._load.commit()
+        except DatabaseError as error:
+            if not self.replays or self.target.fault(error) is not Fault.CONSTRAINT:
+                raise
+            refused = refused_at_commit([one.id for one in self.replays], error)
+            put_back = partial(moves.put_back, move=Move.FINISH, message=describe(refused))
+            self._refusals = [partial(put_back, record=one) for one in self.replays]
+            raise refused from None
 
     def close(self) -> None:
         if self._load:
@@ -67,7 +93,7 @@ class Atomic:
     def rollback_entries(self) -> list[Entry]:
         message = f"Rolled back with instance {self.root.id}."
         ending = Ending(status=InstanceStatus.ROLLED_BACK, code=1, message=message)
-        return [
+        return self._refusals + [
             # A nested job is resumed by its own next run, a step through its job.
             member.ending_entry(ending, {}, stays_open=member.job.owner_id is None)
             for member in self.members

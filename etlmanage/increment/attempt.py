@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from types import TracebackType
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import Connection
 
-from etlmanage import values
+from etlmanage import callbacks, values
 from etlmanage.db import Fault
 from etlmanage.errors import EtlManageError, ReplayRefused, UsageError
 from etlmanage.increment import clearing, recovery
@@ -24,6 +25,7 @@ from etlmanage.instance.live import Entry
 from etlmanage.instance.signals import shielded
 from etlmanage.records import Action, Clearing, IncrementStatus, Move, Progress
 from etlmanage.store import moves
+from etlmanage.target import tables
 from etlmanage.target.connection import TargetConnection
 from etlmanage.target.tables import TableName
 
@@ -62,6 +64,10 @@ class Increment:
         self._skip_reason: str | None = None
         self._in_chunks = False
         self._chunks_done = False
+        self._after_chunks: tuple[Progress, Any] | None = None
+        """Where a chunks() loop ended without a checkpoint, and the writes up to there."""
+        self._shows_output = claim.record.progress.is_checkpoint
+        self._thread = run.thread
         run.handed[self.id] = self
 
     @property
@@ -121,17 +127,23 @@ class Increment:
                 "run would load again. Remove it: chunks() checkpoints by itself."
             )
         self._checkpoint(Progress(position=values.encode(value, "The checkpoint")))
-        self._chunks_done = False
+        self._chunks_done, self._after_chunks = False, None
 
     def chunks(self, items: Iterable[T], size: int = 1000) -> Iterator[list[T]]:
         """Yield lists of `size` items, committing each when the loop asks for the next.
 
+        Once a chunk passes with nothing written, as in reading ahead, the rest commits at the end.
         A later attempt skips what was committed. If its items differ, the increment is cleared and
         starts over; CannotClear or SourceError is raised where that is not possible.
         """
+        return self._chunks(items, size, watched=True)
+
+    def _chunks(self, items: Iterable[T], size: int, *, watched: bool) -> Iterator[list[T]]:
         from etlmanage.increment.chunks import chunks
 
         self._require_open("chunks()")
+        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+            raise UsageError(f"chunks() takes a list or other iterable, not {items!r}.")
         size = values.positive(size, "size")
         if self._in_chunks or self._chunks_done:
             raise UsageError(
@@ -139,7 +151,7 @@ class Increment:
                 "loop, use a step for each, or call checkpoint() between them and check position."
             )
         self._in_chunks = True
-        return chunks(self, items, size)
+        return chunks(self, items, size, watched=watched)
 
     def skip(self, reason: str) -> None:
         """Give the increment up on purpose: before, inside or after a failed `with` block.
@@ -172,6 +184,7 @@ class Increment:
             )
         self._run.check()
         self._run.free_target("an increment")
+        self._thread = threading.get_ident()
         self._run.enter(self)
         self._open()
         return self
@@ -182,12 +195,15 @@ class Increment:
         if os.getpid() != self._run.pid:  # a forked child is leaving its parent's block
             return
         if error is not None:
-            self._fail(error, on_purpose=is_clean(error))
+            plain = self._commits.explain(error)
+            self._fail(plain, on_purpose=is_clean(error))
             if self._skip_reason and self._state is _State.FAILED and isinstance(error, Exception):
                 self.skip(self._skip_reason)
             target = self._run.output.target
             if target and self._run.lock_wait(self._record) and target.fault(error) is Fault.LOCKED:
                 raise behind_the_dead(self._record, error) from error
+            if plain is not error:
+                raise plain
         elif self._in_chunks and not self._skip_reason:
             log.warning("%s stays unfinished: its chunks() loop was left early.", self)
             self._fail(EtlManageError("Its chunks() loop was left early."), on_purpose=True)
@@ -195,6 +211,14 @@ class Increment:
             with shielded():
                 entry = self._seal()
                 self._commits.record(entry)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, trace)
 
     # For kinds of source to extend.
 
@@ -256,7 +280,7 @@ class Increment:
         if names := self._run.output.tables:
             load = self._commits.load()
             self._deleted = clearing.delete_rows(
-                load, names, self.id, spare=self._spare, required=required
+                load, names, self.id, self._run.control_guid, spare=self._spare, required=required
             )
 
     def _delete_put_off(self) -> None:
@@ -267,7 +291,7 @@ class Increment:
     def _clean_up(self) -> None:
         if cleanup := self._run.output.cleanup:
             self._cleaned_up = True
-            cleanup(self)
+            callbacks.refuse_lazy(cleanup(self), "cleanup=")
 
     def _start_over(self, why: str) -> None:
         if not self._can_clear():
@@ -281,7 +305,37 @@ class Increment:
         if self._skip_reason:
             raise UsageError(f"{self} was skipped, so nothing more of it can be committed.")
         self._verify(final=False)
+        if not self._commits.deferred:
+            self._require_output(final=False)
         self._commits.checkpoint(progress)
+
+    def _require_output(self, *, final: bool) -> None:
+        """Refuse a count of output that the transaction does not bear out."""
+        run, commits = self._run, self._commits
+        if self._shows_output or not run.output.tables or run.output.cleanup:
+            return
+        counted = commits.pending.peek().get("output", 0)
+        # A job's own counts may be of what its parts wrote.
+        has_parts = self is run.own and (run.has_source or run.instance.has_steps)
+        if has_parts or run.has_nested_job or (final and counted <= 0):
+            return
+        self._shows_output = commits.has_written() or (counted > 0 and self._has_rows())
+        if counted > 0 and not self._shows_output:
+            raise UsageError(
+                f"{self._record.job} counted {counted:,} output rows in {self}, and wrote nothing "
+                "through its connection. Write through that, not through a connection of your own, "
+                "and commit an ORM Session before the block ends. For output that goes elsewhere, "
+                "count it under another name, or pass cleanup= to job_instance."
+            )
+
+    def _has_rows(self) -> bool:
+        """Asked only after a savepoint has undone the last write, because it may take a scan."""
+        load = self._commits.load()
+        if load.connection.changed_rows is not False:
+            return False
+        with load.own() as db:
+            found = tables.resolve(db, self._run.output.tables, spare=self._spare, required=False)
+            return any(tables.has_rows(db, one, self.id) for one in found)
 
     def _seal(self, result: str | None = None) -> Entry:
         """Finish in the target. Returns what the ledger must then be told."""
@@ -293,25 +347,40 @@ class Increment:
             else:
                 self._delete_put_off()
                 self._verify(final=True)
-                if self.is_replay and self._deleted and self._deleted.tables:
+                if self._commits.used_target:
+                    self._commits.load().check()
+                if self.is_replay and self._deleted and self._deleted.rows:
                     counted = self._commits.pending.peek().get("output", 0)
                     clearing.guard_replay(
                         self._commits.load(), self._record, self._deleted, counted
                     )
+                else:
+                    self._require_output(final=True)
                 entry = self._commits.finish(IncrementStatus.DONE, result=result)
         except BaseException as error:
+            target = self._run.output.target
+            if target and self._can_be_put_back and target.fault(error) is Fault.CONSTRAINT:
+                refused = clearing.refused_at_commit([self.id], error)
+                self._fail(refused)
+                raise refused from None
             self._fail(error)
             raise
+        if self._run.atomic and self._can_be_put_back and not self._skip_reason:
+            self._run.atomic.replays.append(self._record)
         self._end(_State.ENDED)
         return entry
 
     def _seal_skipped(self, reason: str) -> Entry:
         self._commits.roll_back()
-        if self.is_replay and not self._cleaned_up:
+        if self._can_be_put_back:
             return self._put_back(f"Skipped: {reason}")
         return self._commits.finish(
             IncrementStatus.SKIPPED, reason=reason, retracted=self.is_replay
         )
+
+    @property
+    def _can_be_put_back(self) -> bool:
+        return self.is_replay and not self._cleaned_up
 
     def _put_back(self, message: str) -> Entry:
         def put_back(connection: Connection) -> None:
@@ -326,7 +395,7 @@ class Increment:
             self._end(_State.FAILED)
             if self._run.atomic or not on_purpose:
                 self._run.failed(str(self), error)
-            refused = isinstance(error, ReplayRefused) and self.is_replay and not self._cleaned_up
+            refused = isinstance(error, ReplayRefused) and self._can_be_put_back
             message = describe(error)
             self._commits.fail(message, self._put_back(message) if refused else None)
             if refused:
@@ -352,8 +421,13 @@ class Increment:
         self._run.instance.write(lambda db: moves.release(db, self._record))
 
     def _release_if_idle(self) -> bool:
+        if self._after_chunks:
+            (progress, writes), self._after_chunks = self._after_chunks, None
+            # With nothing written since, the loop was filtering and did not read ahead.
+            if self._commits.has_written() and not self._commits.wrote_since(writes):
+                self._checkpoint(progress)
         return self._commits.close_if_idle()
 
     def _require_open(self, what: str) -> None:
-        if self._state is not _State.OPEN:
-            raise UsageError(f"{what} of {self} works only inside its `with` block.")
+        if self._state is not _State.OPEN or os.getpid() != self._run.pid:
+            raise UsageError(f"{what} of {self} works only inside its `with` block and process.")

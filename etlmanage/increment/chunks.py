@@ -5,11 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 import pickle
+import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
+from dis import opname
 from itertools import chain, islice
 from tempfile import TemporaryFile
+from types import FrameType
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from etlmanage.errors import SourceError
@@ -91,29 +95,59 @@ class _Spool:
             yield from pickle.load(self._file)
 
 
-def chunks(increment: Increment, items: Iterable[T], size: int) -> Iterator[list[T]]:
-    commits = increment._commits
+def chunks(
+    increment: Increment, items: Iterable[T], size: int, *, watched: bool = True
+) -> Iterator[list[T]]:
+    """Unless `watched`, the caller is known to load each chunk before it asks for the next.
+
+    A script may read ahead instead, as `executor.map` does. So from the first chunk that passes
+    with no sign of having been loaded, none is a checkpoint, and the rest commits at the end.
+    """
+    commits, has_target = increment._commits, increment._run.output.target is not None
+    watched = watched and not commits.deferred
+
+    def is_its_thread() -> bool:
+        return threading.get_ident() == increment._thread
+
     with ExitStack() as files:
         digest = _Digest()
-        prelude = commits.progress.chunk_prelude or (not commits.deferred and commits.has_written)
+        prelude = commits.progress.chunk_prelude or (not commits.deferred and commits.is_dirty)
         rest = iter(items)
         if commits.progress.chunk_items:
             rest, digest = _resume(increment, items, rest, prelude, files)
-        done = digest.items
+        done, keeps_pace = digest.items, True
         for chunk in batches(rest, size):
             done += len(chunk)
             if not commits.deferred:
                 digest.add(chunk)  # before the script can change the items
-            yield chunk
-            increment._checkpoint(
-                Progress(
-                    position=commits.progress.position,
-                    chunk_items=done,
-                    chunk_digest=str(digest),
-                    chunk_prelude=prelude,
-                )
+            progress = Progress(
+                position=commits.progress.position,
+                chunk_items=done,
+                chunk_digest=str(digest),
+                chunk_prelude=prelude,
             )
+            writes = commits.writes() if watched and keeps_pace and is_its_thread() else None
+            yield chunk
+            if watched and (writes is None or not is_its_thread()):
+                keeps_pace = False
+            elif writes:
+                asker = sys._getframe(1)
+                keeps_pace = commits.wrote_since(writes) if has_target else _is_loop(asker)
+            if keeps_pace:
+                increment._checkpoint(progress)
+            else:
+                increment._run.instance.check()
+    if not keeps_pace and is_its_thread():
+        increment._after_chunks = progress, commits.writes()
     increment._in_chunks, increment._chunks_done = False, True
+
+
+def _is_loop(asker: FrameType) -> bool:
+    """Whether a `for` statement of the script's asks: without a target there is no other sign."""
+    code = asker.f_code
+    last = code.co_code[: asker.f_lasti + 1 : 2].rstrip(b"\0")[-1]  # 0 pads an instruction
+    package = asker.f_globals.get("__name__", "").partition(".")[0]
+    return opname[last] == "FOR_ITER" and package not in sys.stdlib_module_names
 
 
 def _resume(
@@ -121,7 +155,7 @@ def _resume(
 ) -> tuple[Iterator[T], _Digest]:
     commits, digest = increment._commits, _Digest()
     before = commits.progress
-    if commits.has_written:  # what stands ahead of the loop was committed with the first chunk
+    if commits.is_dirty:  # what stands ahead of the loop was committed with the first chunk
         commits.roll_back()
     rereadable = isinstance(items, (list, tuple, range))
     spool = None if rereadable else _Spool(files.enter_context(TemporaryFile()))  # noqa: SIM115

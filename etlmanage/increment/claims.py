@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import IntegrityError
 
 from etlmanage.errors import EtlManageError, Locked, Superseded, UsageError
+from etlmanage.increment import overtaken
 from etlmanage.increment.run import Run
 from etlmanage.instance.ending import describe
 from etlmanage.records import (
@@ -23,7 +24,7 @@ from etlmanage.records import (
     SourceRecord,
     add_counts,
 )
-from etlmanage.store import instances, ledger, moves
+from etlmanage.store import instances, jobs, ledger, moves
 from etlmanage.target import receipts
 
 
@@ -152,8 +153,10 @@ def settle(connection: Connection, id: int, receipt: Receipt) -> IncrementRecord
         gained = add_counts(receipt.progress.counts, {name: -n for name, n in known.items()})
         instances.credit(connection, receipt.instance_id, gained)
         if finished:
-            is_own = record.source_id is None and receipt.outcome is IncrementStatus.DONE
-            _note_success(connection, receipt.instance_id, is_own=is_own)
+            is_done = receipt.outcome is IncrementStatus.DONE
+            _note_success(connection, receipt.instance_id, is_own=is_done and not record.source_id)
+            if is_done and jobs.get(connection, record.job_id).upserts:
+                overtaken.redo_later(connection, record, receipt.instance_id)
     return settled
 
 

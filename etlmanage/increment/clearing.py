@@ -3,73 +3,124 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import Connection, TableClause
+from sqlalchemy import Connection, Select
 from sqlalchemy.exc import IntegrityError
 
 from etlmanage.db import Database
 from etlmanage.errors import CannotClear, ReplayRefused
 from etlmanage.records import Action, IncrementRecord
 from etlmanage.target import tables
+from etlmanage.target.foreign_keys import ForeignKeys
 from etlmanage.target.load import Load
 from etlmanage.target.tables import TableName
+
+_SHRINK = "If fewer rows are right, replay it with --allow-shrink."
 
 
 @dataclass(frozen=True)
 class Deleted:
-    tables: list[TableClause]
-    rows: int
+    rows: dict[TableName, int]
+    dependents: list[tuple[TableName, Select[Any], int]]
+    """Rows of no increment that a foreign key took along: where, how to count them, how many."""
 
 
 def delete_rows(
-    load: Load, names: tuple[TableName, ...], id: int, *, spare: TableName | None, required: bool
+    load: Load,
+    names: tuple[TableName, ...],
+    id: int,
+    control_guid: str,
+    *,
+    spare: TableName | None,
+    required: bool,
 ) -> Deleted:
-    """Without `required`, a table that is not there yet has no rows to delete."""
+    """With `required`, an earlier attempt has committed. Else a table need not be there yet."""
     with load.own() as connection:
         found = tables.resolve(connection, names, spare=spare, required=required)
-        rows = tables.count_rows(connection, found, id)  # a cascade would hide from rowcount
-        if rows:
-            _delete_alone(connection, found, id)
-        return Deleted(found, rows)
+        # Counted first, because a cascade would hide from rowcount.
+        rows = {one: tables.count_rows(connection, one, id) for one in found}
+        for one in found:
+            if required and not rows[one] and one.schema is None:
+                _refuse_namesake(connection, one, id, control_guid)
+        dependents = _delete_alone(connection, found, id) if any(rows.values()) else []
+    if any(rows.values()):
+        load.watch_locks(f"increment {id}")
+    return Deleted(rows, dependents)
 
 
-def _delete_alone(connection: Connection, found: list[TableClause], id: int) -> None:
+def _refuse_namesake(connection: Connection, name: TableName, id: int, control_guid: str) -> None:
+    if other := tables.namesake_with_rows(connection, name, id, control_guid):
+        raise ReplayRefused(
+            f"Increment {id} was not cleared: it has rows in {other}, and none in the table that "
+            f"{name} means before the script changes its search path or schema. Name the schema: "
+            f'tables=["{other}"].'
+        )
+
+
+def _delete_alone(
+    connection: Connection, found: list[TableName], id: int
+) -> list[tuple[TableName, Select[Any], int]]:
     """Raises ReplayRefused if a foreign key forbids it, or takes other increments' rows along."""
-    tied = [
-        (child, other, tables.count_rows(connection, [child], other))
-        for child, other in tables.at_risk(connection, found, id)
-    ]
-    undone = f"Increment {id} was not cleared"
+    keys, taken = ForeignKeys(connection, found), []
+    for one in keys.dependents(id):
+        if one.other_increment is not None:
+            harm = "delete" if one.key.on_delete == "CASCADE" else "change"
+            raise ReplayRefused(
+                f"Increment {id} was not cleared: ON DELETE {one.key.on_delete} would also {harm} "
+                f"rows of increment {one.other_increment} in {one.key.child}. Retract that "
+                "increment first and replay it afterwards, or drop the foreign key."
+            )
+        taken.append((one.key.child, one.unmarked, connection.scalar(one.unmarked) or 0))
     try:
-        tables.delete_rows(connection, found, id)
+        for name in keys.children_first():
+            tables.delete_rows(connection, name, id)
     except IntegrityError as error:
         raise ReplayRefused(
-            f"{undone}: other rows refer to its rows ({Database.reason(error)}). List their table "
-            "in tables=, retract them first, or drop the foreign key."
+            f"Increment {id} was not cleared: other rows refer to its rows "
+            f"({Database.reason(error)}). List their table in tables=, retract them first, or drop "
+            "the foreign key."
         ) from None
-    for child, other, rows in tied:
-        if tables.count_rows(connection, [child], other) < rows:
-            raise ReplayRefused(
-                f"{undone}: ON DELETE CASCADE would also delete rows of increment {other} from "
-                f"{child.name}. Retract that increment first and replay it afterwards, or drop the "
-                "foreign key."
-            )
+    return taken
 
 
 def guard_replay(load: Load, record: IncrementRecord, deleted: Deleted, counted: int) -> None:
     with load.own() as connection:
-        rows = tables.count_rows(connection, deleted.tables, record.id)
+        rows = {one: tables.count_rows(connection, one, record.id) for one in deleted.rows}
+        lost = [
+            (name, before - (connection.scalar(count) or 0))
+            for name, count, before in deleted.dependents
+        ]
     undone = f"The replay of increment {record.id} of {record.job} was rolled back"
-    if counted > 0 and not rows:
+    if counted > 0 and not any(rows.values()):
         raise ReplayRefused(
             f"{undone}: it counted {counted:,} output rows, and no row in tables= carries its id, "
             "so they could never be cleared. Write the id into each row's increment_id."
         )
-    if rows < deleted.rows and not record.allow_shrink:
-        raise ReplayRefused(
-            f"{undone}: it would have replaced {deleted.rows:,} rows with {rows:,}. The source may "
-            "have expired or moved on. If fewer rows are right, replay it with --allow-shrink."
-        )
+    if record.allow_shrink:
+        return
+    for name, before in deleted.rows.items():
+        if rows[name] < before:
+            raise ReplayRefused(
+                f"{undone}: it would have replaced {before:,} rows with {rows[name]:,} in {name}. "
+                f"The source may have expired or moved on. {_SHRINK}"
+            )
+    for name, number in lost:
+        if number > 0:
+            raise ReplayRefused(
+                f"{undone}: a foreign key would have deleted or changed {number:,} rows in {name}, "
+                f"which the script did not write again. {_SHRINK}"
+            )
+
+
+def refused_at_commit(ids: list[int], error: BaseException) -> ReplayRefused:
+    """For a deferred constraint, which is checked only then."""
+    reason = Database.reason(error.__context__ or error)
+    return ReplayRefused(
+        f"The replay or retraction of increment {', '.join(map(str, ids))} was rolled back: it "
+        f"breaks a constraint ({reason}). If other rows refer to its rows, list their table in "
+        "tables=, retract them first, or drop the foreign key."
+    )
 
 
 def cannot_clear(record: IncrementRecord, job_arguments: str, why: str) -> CannotClear:

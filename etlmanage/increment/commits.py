@@ -10,6 +10,7 @@ from dataclasses import replace
 from sqlalchemy import Connection
 
 from etlmanage.errors import DatabaseError, EtlManageError, UsageError
+from etlmanage.increment import overtaken
 from etlmanage.increment.claims import Claim, taken_over
 from etlmanage.increment.run import Run
 from etlmanage.increment.tally import Tally
@@ -36,6 +37,7 @@ class Commits:
         self._record = claim.record
         self._has_receipt = claim.has_receipt
         self._load: Load | None = None
+        self._writes_before: object = None  # in an atomic job, those of its earlier parts
         self._unrecorded: Counts = {}  # committed by this attempt, and not yet in the ledger
 
     def load(self) -> Load:
@@ -44,11 +46,36 @@ class Commits:
             assert run.output.target
             self._load = run.atomic.load(wait) if run.atomic else Load(run.output.target, wait)
             self.used_target = True
+            if run.atomic and run.output.tables:
+                self._writes_before = self._load.writes()
         return self._load
 
     @property
+    def is_dirty(self) -> bool:
+        """Whether a rollback may lose work."""
+        return self._load is not None and self._load.is_dirty
+
     def has_written(self) -> bool:
-        return self._load is not None and self._load.has_written
+        """Whether this attempt has written since its last commit, or tried to."""
+        return self._load is not None and self._load.has_written(self._writes_before)
+
+    def writes(self) -> tuple[Load | None, object]:
+        """For `wrote_since`."""
+        return self._load, self._load and self._load.writes()
+
+    def wrote_since(self, writes: tuple[Load | None, object]) -> bool:
+        load, before = writes
+        if self._load is None or self._load is not load:
+            return self.has_written()
+        return self._load.writes() != before
+
+    def explain(self, error: BaseException) -> BaseException:
+        """The error or, if the server has refused a commit or rollback, one that says so."""
+        plain = self._load.explain(error) if self._load else None
+        if plain is None:
+            return error
+        plain.__cause__ = error
+        return plain
 
     def total(self, name: str) -> int:
         """A count over all attempts, committed or not."""
@@ -78,7 +105,7 @@ class Commits:
 
     def commit_clearing(self) -> None:
         """Commit what was done on entry, so that it is not taken for the script's own writes."""
-        if not self.deferred and self.has_written:
+        if not self.deferred and self.is_dirty:
             self.checkpoint(self.progress)
 
     def forget_progress(self) -> None:
@@ -124,6 +151,8 @@ class Commits:
         def entry(connection: Connection) -> None:
             if not moves.finish(connection, record, receipt, reason):
                 raise run.instance.lost()
+            if run.output.upserts and outcome is IncrementStatus.DONE:
+                overtaken.redo_later(connection, record, run.instance.id)
 
         return entry
 
@@ -168,11 +197,13 @@ class Commits:
         """A block whose writes and counts are undone if it raises."""
         target, counts = self._run.output.target, self.pending.peek()
         nests = target is not None and target.server.has_savepoints
-        earlier_work = not nests and (self.deferred or self.has_written)
+        earlier_work = not nests and (self.deferred or self.is_dirty)
         try:
             with self.load().connection.begin_nested() if nests else nullcontext():
                 yield
         except Exception as error:
+            if self._load and nests:
+                self._load.connection.require_transaction()  # an error may have ended all of it
             if target and not nests:
                 if earlier_work:
                     raise DatabaseError(
@@ -184,15 +215,18 @@ class Commits:
             raise
 
     def close_if_idle(self) -> bool:
-        if self.has_written:
-            return False
-        self.close()
+        if self._load:
+            self._load.check()
+            if not self._load.may_discard():
+                return False
+        # The script may have kept the driver's connection, and what it wrote there would be lost.
+        self.close(disconnect=True)
         return True
 
-    def close(self) -> None:
+    def close(self, *, disconnect: bool = False) -> None:
         load, self._load = self._load, None
         if load and not self._run.atomic:
-            load.close()
+            load.close(disconnect=disconnect)
 
     def _receipt(self, progress: Progress) -> Receipt:
         record = self._record

@@ -14,8 +14,6 @@ from etlmanage.store import ledger, moves, requests
 
 log = logging.getLogger("etlmanage")
 
-FOLLOWS = "Follows the replay of an earlier increment, because the job upserts."
-
 
 def after(connection: Connection, records: Sequence[IncrementRecord]) -> list[IncrementRecord]:
     """The other increments of the same sources, from the oldest of `records` on."""

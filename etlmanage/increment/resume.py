@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from sqlalchemy import Connection
 
 from etlmanage.errors import UnfinishedRun
+from etlmanage.identity import Identity
 from etlmanage.increment import replays
+from etlmanage.increment.attempt import Increment
+from etlmanage.increment.claims import claim_again
+from etlmanage.increment.run import Run
 from etlmanage.instance import process
 from etlmanage.instance.live import Instance
 from etlmanage.records import UNKNOWN_WORK, Action, IncrementRecord, IncrementStatus, InstanceRecord
 from etlmanage.store import instances, jobs, ledger, moves, requests
 
+_DIFFERS = "had the same params but for a token, a key or the like"
 
-def choose_origin(
-    me: Instance, params_hash: str, tokens_hash: str | None, *, resume: bool | None
-) -> int:
-    """The id of the first try at this run's work. Raises UnfinishedRun where that is ambiguous.
 
-    `tokens_hash` is None for a run without params.
-    """
+def choose_origin(me: Instance, identity: Identity, *, resume: bool | None) -> int:
+    """The id of the first try at this run's work. Raises UnfinishedRun where that is ambiguous."""
 
-    def has_my_tokens(run: InstanceRecord) -> bool:
-        return run.tokens_hash in (None, tokens_hash)
+    def is_mine(run: InstanceRecord) -> bool:
+        return identity.is_surely(run.tokens_hash)
 
     def work(connection: Connection) -> int:
         jobs.find(connection, me.job.name, me.job.work_item, lock=True)
         me.hold(connection)
-        runs = instances.unresolved(connection, me.job.id, params_hash)
+        runs = instances.unresolved(connection, me.job.id, identity.works)
         if resume is False:
             for run in runs:
                 abandon(connection, run, process.actor(), f"resume=False in instance {me.id}")
@@ -37,16 +40,16 @@ def choose_origin(
         left_work = [run for run in runs if run not in over and run not in empty]
         begun = max(
             left_work,
-            key=lambda run: (has_my_tokens(run), run.resume_approved, run.id),
+            key=lambda run: (is_mine(run), run.resume_approved, run.id),
             default=None,
         )
-        if begun and not (has_my_tokens(begun) or resume or begun.resume_approved):
+        if begun and not (is_mine(begun) or resume or begun.resume_approved):
             raise _same_work_unknown(begun)
-        replayed = None if begun else _due_for_replay(connection, me, params_hash)
+        replayed = None if begun else _due_for_replay(connection, me, identity, resume)
         earlier = begun or next(iter(empty), None)
         origin = replayed or (earlier.origin_id if earlier else me.id)
         same_work = bool(
-            tokens_hash
+            identity.exact
             or resume
             or replayed
             or (earlier and (earlier.resume_approved or _is_replay(left[earlier.id])))
@@ -90,22 +93,54 @@ def abandon(
     return [record.id for record in half_done]
 
 
+def clear_abandoned(run: Run, records: Iterable[IncrementRecord]) -> None:
+    """Carry out the retractions among these increments without a source."""
+    for record in records:
+        if record.action is Action.RETRACT and (
+            claim := claim_again(run, None, record, record.piece)
+        ):
+            with Increment(run, claim):
+                pass
+
+
 def _is_over(run: InstanceRecord, increments: list[IncrementRecord]) -> bool:
     """An operator has skipped the run's own increment, or a replay of it was dropped."""
     return any(one.id == run.origin_id and not one.is_open for one in increments)
 
 
-def _due_for_replay(connection: Connection, me: Instance, params_hash: str) -> int | None:
+def _due_for_replay(
+    connection: Connection, me: Instance, identity: Identity, resume: bool | None
+) -> int | None:
+    unsure = None
     for record in ledger.claimable(connection, me.job.id, None):
         scope_id = record.piece.scope_id
-        if scope_id and record.action is Action.REPLAY and record.piece.params_hash == params_hash:
+        if (
+            scope_id
+            and record.action is Action.REPLAY
+            and record.piece.params_hash in identity.works
+        ):
             own = ledger.get(connection, scope_id)
             finished = (IncrementStatus.DONE, IncrementStatus.SKIPPED)
             if not (own and own.job_id == me.job.id and own.status in finished):
-                return scope_id
+                first = instances.get(connection, scope_id)
+                if first is None or resume or _is_approved(connection, first, identity):
+                    return scope_id
+                unsure = unsure or first
+                continue
             # The job's replay has succeeded, and was killed before it could drop what was left.
             replays.drop_unreached(connection, me.job.id, scope_id, f"instance {me.id}")
+    if unsure:
+        raise UnfinishedRun(
+            f"Instance {unsure.id} of {unsure.job} waits for a replay, and {_DIFFERS}. If that was "
+            f"only renewed: etlmanage resume {unsure.id}. If it says which work this is, run that "
+            "work first, or cancel its replay."
+        )
     return None
+
+
+def _is_approved(connection: Connection, run: InstanceRecord, identity: Identity) -> bool:
+    asked = requests.has(connection, run.job_id, "resume", [run.id])
+    return asked or identity.is_surely(run.tokens_hash)
 
 
 def _is_replay(increments: list[IncrementRecord]) -> bool:
@@ -120,11 +155,10 @@ def _same_work_unknown(run: InstanceRecord) -> UnfinishedRun:
             f"those steps: etlmanage resume {run.id}."
         )
     return UnfinishedRun(
-        f"Instance {run.id} of {run.job} ended {run.status} halfway, with the same params but for "
-        f"a token. If that was only renewed: etlmanage resume {run.id}, and name it access_token. "
-        "If it says which work this is, run the earlier work again or etlmanage abandon "
-        f"{run.id}, and "
-        'give it a name that does not end in "token".'
+        f"Instance {run.id} of {run.job} ended {run.status} halfway, and {_DIFFERS}. If that was "
+        f"only renewed: etlmanage resume {run.id}, and name it password, api_key or access_token. "
+        f"If it says which work this is, run the earlier work again or etlmanage abandon {run.id}, "
+        "and give it a name that is not a secret's."
     )
 
 

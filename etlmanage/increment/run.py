@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,7 @@ from etlmanage.db import Database
 from etlmanage.errors import UsageError
 from etlmanage.increment.atomic import Atomic
 from etlmanage.increment.tally import Tally
+from etlmanage.instance.ending import drop_frames
 from etlmanage.instance.live import Instance
 from etlmanage.records import Clearing, IncrementRecord, SourceRecord
 from etlmanage.target import access
@@ -25,6 +27,12 @@ if TYPE_CHECKING:
     from etlmanage.increment.attempt import Increment
 
 T = TypeVar("T")
+
+_WHOLE_FAILURES = 3
+"""This many keep their tracebacks, and with those the data that their frames held."""
+
+_inside: ContextVar[tuple[Increment, ...]] = ContextVar("etlmanage_increments", default=())
+"""The increments that this thread or asyncio task has entered."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +62,12 @@ class Run:
         self.family = family
         self.atomic = atomic
         self.pid = os.getpid()
+        self.thread = threading.get_ident()
         self.control_guid = ""
         self.concurrent = False
         self.has_source = False
         self.steps_have_source = False
+        self.has_nested_job = False
         self.outer: Run | None = None
         self.own: Increment | None = None
         """The increment that a job without a source is, once it has been asked for."""
@@ -73,19 +83,29 @@ class Run:
 
     def check(self) -> None:
         """Raise if no further work may begin or commit."""
+        if os.getpid() != self.pid:
+            raise UsageError(
+                "A forked process cannot go on with its parent's job. End it with sys.exit(), or "
+                "use job.map() or job.partitions() with an executor."
+            )
         self.instance.check()
         if self.atomic:
             self.atomic.check()
 
     def failed(self, name: str, error: BaseException) -> None:
+        last = next(reversed(self.failures.values()), error)
+        if len(self.failures) > _WHOLE_FAILURES and last is not error:
+            drop_frames(last)  # not the new one, which is still on its way up
         self.failures[name] = error
         if self.atomic:
             self.atomic.doom(name, error)
 
     def enter(self, increment: Increment) -> None:
         self._entered.append((threading.get_ident(), increment))
+        _inside.set((*_inside.get(), increment))
 
     def leave(self, increment: Increment) -> None:
+        _inside.set(tuple(one for one in _inside.get() if one is not increment))
         for entry in [entry for entry in self._entered if entry[1] is increment]:
             self._entered.remove(entry)
 
@@ -95,9 +115,11 @@ class Run:
 
     def innermost(self) -> Increment | None:
         """The increment that the caller is in. A helper thread is in the only one that is open."""
-        entered = self._entered[:]
-        mine = [one for thread, one in entered if thread == threading.get_ident()]
-        return mine[-1] if mine else entered[0][1] if len(entered) == 1 else None
+        entered = {one: thread for thread, one in self._entered[:]}
+        if mine := [one for one in _inside.get() if one in entered]:
+            return mine[-1]
+        is_helper = len(entered) == 1 and threading.get_ident() not in entered.values()
+        return next(iter(entered)) if is_helper else None
 
     def free_target(self, what: str) -> None:
         """Let go of `job.connection` before `what` opens a transaction of its own."""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from numbers import Integral
 
 from etlmanage.errors import UsageError
+from etlmanage.masking import shown
 from etlmanage.records import Counts, add_counts
 from etlmanage.values import MAX_INTEGER, checked_name
 
@@ -24,7 +25,7 @@ class Tally:
                 if not isinstance(value, (int, Integral)):
                     raise UsageError(f"The count {name} must be a whole number, not {value!r}.")
                 if name not in self._counts:
-                    checked_name(name, "The name of a count", 128)
+                    name = shown(checked_name(name, "The name of a count", 128))[:128]
                 sums[name] = self._counts.get(name, 0) + int(value)
                 if abs(sums[name]) > MAX_INTEGER:
                     raise UsageError(f"The count {name} would pass 64 bits. Use a larger unit.")

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sqlalchemy.exc import StatementError
+
 from etlmanage.errors import EtlManageError, Stopped, WorkFailed
 from etlmanage.instance.signals import stop_code_behind
 from etlmanage.masking import mask
@@ -77,6 +79,21 @@ def trace_of(error: BaseException) -> str:
     except Exception:  # its attributes raise, or hold what the traceback module does not expect
         lines = [*traceback.format_tb(error.__traceback__), describe(error)]
     return safe_text("".join(lines), MAX_TRACEBACK)
+
+
+def drop_frames(error: BaseException) -> None:
+    """Let go of the data that a kept error holds on to. Its traceback stays as a note."""
+    if error.__traceback__ is None:
+        return
+    vars(error).setdefault("__notes__", []).append(f"It came from:\n{trace_of(error)}")
+    waiting: list[BaseException | None] = [error]
+    while waiting:
+        if (one := waiting.pop()) is not None and one.__traceback__ is not None:
+            one.__traceback__ = None
+            if isinstance(one, StatementError):
+                one.params = None
+            waiting += [one.__cause__, one.__context__]
+            waiting += one.exceptions if isinstance(one, _GROUP) else []
 
 
 def safe_text(text: str, limit: int = MAX_MESSAGE) -> str:

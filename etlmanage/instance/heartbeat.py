@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary, ref
 
 from etlmanage.db import Database
 from etlmanage.store import instances
@@ -22,7 +23,7 @@ POLL = 1.0
 log = logging.getLogger("etlmanage")
 
 _lock = threading.Lock()
-_live: dict[Database, dict[str, Instance]] = {}
+_live: WeakKeyDictionary[Database, dict[str, Instance]] = WeakKeyDictionary()
 _hurry = threading.Event()
 
 
@@ -30,8 +31,8 @@ def watch(instance: Instance) -> None:
     with _lock:
         if instance.control not in _live:
             _live[instance.control] = {}
-            name = "etlmanage-heartbeat"
-            threading.Thread(target=_tend, args=[instance.control], name=name, daemon=True).start()
+            name, control = "etlmanage-heartbeat", ref(instance.control)
+            threading.Thread(target=_tend, args=[control], name=name, daemon=True).start()
         _live[instance.control][instance.guid] = instance
     if instance.lease < 4 * POLL:
         _hurry.set()
@@ -47,19 +48,27 @@ def find(guid: str) -> Instance | None:
         return next((live[guid] for live in _live.values() if guid in live), None)
 
 
-def _tend(control: Database) -> None:
-    pause = POLL
-    while True:
+def _tend(control: ref[Database]) -> None:
+    """It outlasts the last run by a pause, and must not keep the connections open meanwhile."""
+    pause: float | None = POLL
+    while pause:
         if _hurry.wait(pause):
             _hurry.clear()
-        with _lock:
-            watched = list(_live[control].values())
-            if not watched:
-                del _live[control]
-                return
-        pause = min(POLL, *(instance.lease / 4 for instance in watched))
-        with _surviving():
-            _beat(control, [instance for instance in watched if instance.started])
+        pause = _tend_all(control())
+
+
+def _tend_all(control: Database | None) -> float | None:
+    """Returns the next pause; None once no instance is left."""
+    if control is None:
+        return None
+    with _lock:
+        watched = list(_live[control].values())
+        if not watched:
+            del _live[control]
+            return None
+    with _surviving():
+        _beat(control, [instance for instance in watched if instance.started])
+    return min(POLL, *(instance.lease / 4 for instance in watched))
 
 
 def _beat(control: Database, watched: list[Instance]) -> None:

@@ -29,6 +29,8 @@ class Start:
     values: Mapping[str, Any]
     """Columns of the instance."""
     params_hash: str
+    shown_name: str | None = None
+    """For a step whose name holds a secret that its text alone may not show."""
     owner_id: int | None = None
     scope_id: int | None = None
     concurrent: bool = False
@@ -66,7 +68,9 @@ def _try(instance: Instance, wanted: Start) -> _Try:
         job = jobs.find(connection, wanted.name, wanted.work_item, lock=True)
         if job is None:
             # In a transaction of its own: consumers wait for a job's starts by locking this row.
-            jobs.create(connection, wanted.name, wanted.work_item, wanted.owner_id)
+            jobs.create(
+                connection, wanted.name, wanted.work_item, wanted.owner_id, wanted.shown_name
+            )
             return None
         _check_kind(job, wanted)
         has_history = instances.has_open_work(connection, job.id)

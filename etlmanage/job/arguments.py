@@ -10,9 +10,10 @@ from typing import Any
 
 from sqlalchemy import TableClause
 
-from etlmanage import masking, values
+from etlmanage import callbacks, masking, values
 from etlmanage.db import DatabaseSpec, Role, open_database
 from etlmanage.errors import UsageError
+from etlmanage.identity import Identity, identity_of
 from etlmanage.increment.run import Output
 from etlmanage.instance.ending import safe_text
 from etlmanage.target.tables import table_names
@@ -21,24 +22,22 @@ _YES_NO = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
 }
-_NO_PARAMS = values.digest()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Params:
     given: Mapping[str, Any]
     shown: str | None
-    hash: str
-    tokens_hash: str | None = None
+    identity: Identity
 
 
 def params_of(params: Mapping[str, Any] | None) -> Params:
     if params is not None and not isinstance(params, Mapping):
         raise UsageError(f"params= takes a dict, not a {type(params).__name__}. Try vars(args).")
     if not params:
-        return Params(given={}, shown=None, hash=_NO_PARAMS)
+        return Params(given={}, shown=None, identity=Identity(work=values.digest()))
     try:
-        plain = values.plain(_with_field_names(params))
+        plain = values.plain(values.with_field_names(params))
         text = json.dumps(plain, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         found = {RecursionError: "a reference to itself", ValueError: "a huge number"}
@@ -47,23 +46,8 @@ def params_of(params: Mapping[str, Any] | None) -> Params:
             "it. Use text, numbers, dates, lists and dicts."
         ) from None
     values.within(text, "params=", values.MAX_PARAMS)
-    identity, with_tokens = (
-        values.digest(
-            json.dumps(masking.without_credentials(plain, keep_tokens=keep), sort_keys=True)
-        )
-        for keep in (False, True)
-    )
     shown = json.dumps(masking.mask_params(plain), sort_keys=True)
-    return Params(given=dict(params), shown=shown, hash=identity, tokens_hash=with_tokens)
-
-
-def _with_field_names(value: Any) -> Any:
-    """A named tuple, such as SQLAlchemy's URL, as a dict: its fields say which is the password."""
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, Mapping):
-        return {key: _with_field_names(item) for key, item in value.items()}
-    return list(map(_with_field_names, value)) if isinstance(value, (list, tuple)) else value
+    return Params(given=dict(params), shown=shown, identity=identity_of(plain))
 
 
 def work_item_of(work_item: object) -> str | None:
@@ -98,8 +82,8 @@ def output_of(
     names = table_names(tables)
     if names and target is None:
         raise UsageError("tables= names tables of the target. Pass target= too, or use cleanup=.")
-    if cleanup is not None and not callable(cleanup):
-        raise UsageError(f"cleanup= takes a function of the increment, not {cleanup!r}.")
+    if cleanup is not None:
+        callbacks.require_plain(cleanup, "cleanup=")
     return Output(
         target=None if target is None else open_database(target, Role.TARGET),
         tables=names,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from etlmanage.errors import DatabaseError
-from etlmanage.job import program
+from etlmanage.job import context, program
 from etlmanage.job.entry import job_instance
 from etlmanage.job.job import Job
 from etlmanage.masking import mask_command
@@ -35,7 +35,7 @@ def run(name: str, command: Sequence[str], **options: Any) -> int:
     try:
         with _program_instance(name, command, **options) as job:
             try:
-                code = program.run(command, job.environ)
+                code = program.run(command, context.environ(job._run))
             except program.CannotStart as error:
                 facts["message"] = storable(str(error))
                 raise SystemExit(error.code) from error

@@ -7,13 +7,15 @@ import os
 import re
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
+from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
-from etlmanage.db import Database, Role, open_database
-from etlmanage.errors import UsageError
+from etlmanage.db import Database, Fault, Role, open_database
+from etlmanage.errors import DatabaseError, UsageError
 from etlmanage.increment.run import Run
 from etlmanage.instance import heartbeat, signals
 from etlmanage.instance.live import Link
-from etlmanage.masking import mask
+from etlmanage.masking import mask, names_secret
 from etlmanage.records import InstanceRecord
 from etlmanage.store import instances, schema
 
@@ -31,6 +33,8 @@ _exported: list[Job] = []
 """The main thread's open instances. Under asyncio they need not nest."""
 _inherited: dict[str, str | None] = {}
 """The variables as they were before the first of those."""
+_withheld: WeakValueDictionary[str, Database] = WeakValueDictionary()
+"""By their URL without its password, for a forked child: it has this memory anyway."""
 
 
 def enter(job: Job) -> None:
@@ -71,17 +75,45 @@ def log_filter(record: logging.LogRecord) -> bool:
     return True
 
 
-def environ(run: Run) -> dict[str, str]:
-    me = run.instance
+def environ(run: Run, *, with_password: bool = False) -> dict[str, str]:
+    """Any program can read these, so by default they reveal no password."""
+    me, url = run.instance, run.instance.control.full_url
+    if not with_password and not all(map(_is_in_environment, me.control.secrets)):
+        url = me.control.url_without_secrets
+        _withheld[url] = me.control
     atomic = {PARENT_ATOMIC: run.atomic.target.name} if run.atomic else {}
-    return {PARENT: f"{me.id}:{me.guid}", PARENT_URL: me.control.full_url, **atomic}
+    return {PARENT: f"{me.id}:{me.guid}", PARENT_URL: url, **atomic}
+
+
+def _is_in_environment(secret: str) -> bool:
+    """As a variable that is named for it, or in a URL."""
+
+    def holds_it(name: str) -> bool:
+        value = os.environ.get(name) or ""
+        if value == secret:
+            return names_secret(name)
+        return "://" in value and any(
+            one in unquote(value) for one in (f":{secret}@", f"={secret}")
+        )
+
+    return any(map(holds_it, ["ETLMANAGE_URL", *os.environ]))
 
 
 def inherited_control() -> Database | None:
     if here := heartbeat.find(_variable(PARENT).partition(":")[2]):
         return here.control  # it may be an engine that its URL alone would not rebuild
-    url = _variable(PARENT_URL)
-    return open_database(url, Role.CONTROL) if url else None
+    if not (url := _variable(PARENT_URL)):
+        return None
+    control = _withheld.get(url) or open_database(url, Role.CONTROL)
+    try:
+        return schema.ready(control)
+    except DatabaseError as error:
+        if control.secrets or control.path or control.fault(error) is not Fault.NO_LOGIN:
+            raise
+        raise DatabaseError(
+            f"{error} The parent job does not hand its password to every subprocess: start this "
+            "one with env=os.environ | job.environ, pass url=, or give the parent ETLMANAGE_URL."
+        ) from None
 
 
 def inherited_parent(control: Database) -> InstanceRecord | None:

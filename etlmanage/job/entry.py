@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 from sqlalchemy import TableClause
 
-from etlmanage import values
+from etlmanage import callbacks, values
 from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import UsageError
 from etlmanage.increment.atomic import Atomic
@@ -104,9 +104,9 @@ class job_instance:
                 "version": arguments.text_of(version, "version", 255),
                 "external_id": arguments.text_of(external_id, "external_id", 1024),
                 "params": self._params.shown,
-                "tokens_hash": self._params.tokens_hash,
+                "tokens_hash": self._params.identity.exact,
             },
-            params_hash=self._params.hash,
+            params_hash=self._params.identity.work,
             concurrent=concurrent,
             wait=longest(wait, "wait") if wait else timedelta(0),
         )
@@ -126,13 +126,26 @@ class job_instance:
         self._open.remove(job)
         lifecycle.end(job, error)
 
+    async def __aenter__(self) -> Job:
+        return self.__enter__()
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, trace)
+
     def __call__(self, function: Function) -> Function:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError("A generator returns before its work is done. Use `with` inside it.")
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with self:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
+                # Another decorator may hide what kind of function it is.
+                was_lazy = inspect.isgeneratorfunction(inspect.unwrap(function))
+                if inspect.iscoroutine(result) or was_lazy:
+                    callbacks.refuse_lazy(result, "The decorated function")
+                return result
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
             with self:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from etlmanage import callbacks
 from etlmanage.errors import UsageError
 from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import Claim, claim_new
@@ -85,15 +86,16 @@ class Job(Plans):
     def environ(self) -> dict[str, str]:
         """The variables that make a subprocess's instance a child of this one.
 
-        On the main thread they are in `os.environ` already. Elsewhere, add them to `env=`.
+        They hold the control database's password. On the main thread `os.environ` has them
+        already, with that password only if it was in the environment before.
         """
-        return context.environ(self._run)
+        return context.environ(self._run, with_password=True)
 
     def previous(self, status: str | None = "succeeded") -> InstanceRecord | None:
         """The latest earlier run of this job and work item with that status (None: any)."""
         me = self._run.instance
         try:
-            wanted = None if status is None else InstanceStatus(status.lower())
+            wanted = None if status is None else InstanceStatus(str(status).lower())
         except ValueError:
             raise UsageError(
                 f"No status is called {status!r}. Use one of: {', '.join(InstanceStatus)}."
@@ -169,8 +171,8 @@ class Job(Plans):
         Its result must be JSON. A resumed run skips a finished step without a source and returns
         that result. Its exception is re-raised unchanged.
         """
-        body = (lambda step: function(step, *args, **kwargs)) if callable(function) else function
-        result: T = self._steps().step(name, body)
+        callbacks.require_plain(function, "A step")
+        result: T = self._steps().step(name, lambda step: function(step, *args, **kwargs))
         return result
 
     def parallel(
@@ -197,7 +199,8 @@ class Job(Plans):
     ) -> dict[K, T]:
         """Run `function(step, key)` as the step `job/name/key` for each key, side by side.
 
-        The keys are stored: a resumed run takes that list, and runs only the unfinished ones.
+        A resumed run skips the finished keys. It also finishes those that are half done and no
+        longer given, and drops those that are no longer given and have committed nothing.
         """
         return self._steps().partitions(name, function, keys, executor, workers)
 
@@ -281,7 +284,7 @@ class Job(Plans):
 
     @property
     def _piece(self) -> Piece:
-        return Piece(scope_id=self._scope_id, params_hash=self._params.hash)
+        return Piece(scope_id=self._scope_id, params_hash=self._params.identity.work)
 
     def _own(self) -> Increment:
         with self._lock:
@@ -326,7 +329,7 @@ class Job(Plans):
                     family_id=me.job.family_id,
                     scope_id=self._scope_id,
                     params=self.params,
-                    params_hash=self._params.hash,
+                    params_hash=self._params.identity.work,
                     values=self._values,
                 )
                 self._children = Children(run, heritage, run_step, resumed=self._resumed)

@@ -10,7 +10,6 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from etlmanage.errors import AlreadyRunning, DatabaseError, EtlManageError, WorkFailed
 from etlmanage.increment import recovery, replays, resume
-from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import claim_again
 from etlmanage.increment.run import Run
 from etlmanage.instance import signals
@@ -19,7 +18,7 @@ from etlmanage.instance.live import Entry
 from etlmanage.instance.start import Start, start
 from etlmanage.job import arguments, context
 from etlmanage.job.job import Job
-from etlmanage.records import Action, IncrementRecord, Progress, add_counts
+from etlmanage.records import IncrementRecord, Progress, add_counts
 from etlmanage.store import ledger, moves
 
 log = logging.getLogger("etlmanage")
@@ -35,9 +34,9 @@ def begin_job(run: Run, wanted: Start, params: arguments.Params, resume_flag: bo
         if run.output.target:
             recovery.recover(run)
         while has_history:
-            origin = resume.choose_origin(me, params.hash, params.tokens_hash, resume=resume_flag)
+            origin = resume.choose_origin(me, params.identity, resume=resume_flag)
             job._work_on(origin, origin, resumed=origin != me.id)
-            _clear_abandoned(run)
+            resume.clear_abandoned(run, me.read(lambda db: ledger.claimable(db, me.job.id, None)))
             # If the target shows that work as finished after all, this run is other work.
             has_history = origin != me.id and not resume_own(
                 job, me.read(lambda db: ledger.get(db, job._origin_id))
@@ -57,20 +56,12 @@ def begin(run: Run, wanted: Start, params: arguments.Params) -> tuple[Job, bool]
     has_history = start(run.instance, wanted)
     job = Job(run, params, wanted.values)
     run.outer = outer._run if (outer := context.enclosing()) else None
+    if run.outer and wanted.scope_id is None:
+        run.outer.has_nested_job = True
     context.enter(job)
     run.instance.begin()
     log.info("Started %s as instance %s.", run.instance.job.label, job.id)
     return job, has_history
-
-
-def _clear_abandoned(run: Run) -> None:
-    me = run.instance
-    for record in me.read(lambda db: ledger.claimable(db, me.job.id, None)):
-        if record.action is Action.RETRACT and (
-            claim := claim_again(run, None, record, record.piece)
-        ):
-            with Increment(run, claim):
-                pass
 
 
 def resume_own(job: Job, record: IncrementRecord | None) -> bool:
@@ -98,9 +89,12 @@ def end(job: Job, error: BaseException | None) -> None:
         return
     try:
         if error is not None and not is_clean(error):
-            _fail(job, error)
+            plain = run.own._commits.explain(error) if run.own else error
+            _fail(job, plain)
             if run.instance.stop_code and isinstance(error, _IN_PLACE_OF_A_STOP):
                 run.instance.check()
+            if plain is not error:
+                raise plain
         else:
             _succeed(job)
     finally:

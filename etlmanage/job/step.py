@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from etlmanage import values
+from etlmanage.identity import Identity
 from etlmanage.increment.run import Run
 from etlmanage.instance.live import Instance
 from etlmanage.instance.start import Start
@@ -25,6 +26,7 @@ def run_step(task: Task) -> Outcome:
     run.control_guid = of.control_guid
     wanted = Start(
         name=task.name,
+        shown_name=task.shown_name,
         work_item=of.work_item,
         declared=arguments.declaration(of.output, None),
         values=of.values,
@@ -33,7 +35,8 @@ def run_step(task: Task) -> Outcome:
         scope_id=of.scope_id,
         concurrent=task.increment is not None,
     )
-    step, _ = begin(run, wanted, arguments.Params(given=of.params, shown=None, hash=of.params_hash))
+    params = arguments.Params(given=of.params, shown=None, identity=Identity(work=of.params_hash))
+    step, _ = begin(run, wanted, params)
     try:
         step._work_on(instance.id, of.scope_id, resumed=True)
         result = task.load_increment(run) if task.increment else _step_result(step, task)

@@ -59,10 +59,18 @@ class Source(Generic[Held]):
 
     def open(self, run: Run) -> None:
         """Put the source on record, or check it against the record. Hands nothing out."""
-        job = run.instance.job
-        self.record = run.instance.write(
-            lambda db: sources.create(db, job.id, self.name, self.kind, tracked_by=self.tracked_by)
-        )
+        me = run.instance
+
+        def work(connection: Connection) -> SourceRecord:
+            record = sources.create(
+                connection, me.job.id, self.name, self.kind, tracked_by=self.tracked_by
+            )
+            # `check` reports a missing input only while the script still asks for it.
+            if record.kind is SourceKind.UPSTREAM or record.missing_folder:
+                sources.change(connection, record.id, asked_by=me.id)
+            return record
+
+        self.record = me.write(work)
         if self.record.kind is not self.kind:
             raise self.changed(run, f"by {self.record.kind}", f"by {self.kind}")
         if self.record.tracked_by != self.tracked_by:
@@ -76,7 +84,7 @@ class Source(Generic[Held]):
 
         def work(connection: Connection) -> SourceRecord:
             run.instance.hold(connection)
-            sources.change(connection, self.record.id, **values)
+            sources.change(connection, self.record.id, **values, asked_by=run.instance.id)
             return sources.get(connection, self.record.id)
 
         self.record = run.instance.write(work)

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import tee
 from typing import Any
 
-from etlmanage import values
+from etlmanage import masking, values
 from etlmanage.errors import UsageError
 from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import Claim
@@ -28,7 +28,8 @@ class Item(Increment):
 
 def keyed(text: str, key: Any) -> dict[str, Any]:
     """The fields of a piece that is known by `text`, and gives `key` back with its type."""
-    shown = values.storable(text)
+    # Storing it masks what the text shows to be a secret. A tuple's fields may show more.
+    shown = values.storable(masking.shown(text, key) if isinstance(key, tuple) else text)
     exact = None if key == shown else values.encode(key, "A key", 4 * values.MAX_KEY)
     return {"item_key": shown, "item_json": exact, "key_hash": values.digest(text)}
 

@@ -146,9 +146,7 @@ class OffsetWindows(Windows[OffsetWindow]):
             return
         job, first_run = run.instance.job, self.record.start is None
         mark = (
-            self._start
-            if first_run
-            else run.instance.read(lambda db: ledger.mark(db, job.family_id, self.record))
+            self._start if first_run else run.instance.read(lambda db: ledger.mark(db, self.record))
         )
         if self._earliest > mark:
             source = shlex.quote(self.name)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Generic
 
@@ -11,9 +12,10 @@ from sqlalchemy import Connection
 from etlmanage.errors import UsageError
 from etlmanage.increment import replays
 from etlmanage.increment.claims import Claim, claim_again, claim_new
+from etlmanage.increment.overtaken import FOLLOWS
 from etlmanage.increment.run import Run
 from etlmanage.instance import liveness
-from etlmanage.records import Action, IncrementRecord, Piece
+from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece
 from etlmanage.sources.base import Due, Held, Pending, Source
 from etlmanage.store import instances, ledger
 
@@ -51,6 +53,10 @@ class Plan(Generic[Held]):
                     f"The next increment was asked for, but {increment} was never entered. Put its "
                     "work in a `with` block, or call skip(). To look ahead, use plan.pending."
                 )
+
+    async def __aiter__(self) -> AsyncIterator[Held]:
+        for increment in self:
+            yield increment
 
     def progress(self, description: str | None = None) -> Iterator[Held]:
         """Iterate with a progress bar on standard error."""
@@ -105,7 +111,9 @@ class Plan(Generic[Held]):
         run, source = self._run, self._source
         if dues := source.due(run):
             tried -= run.instance.write(partial(self._queue, dues))
-        for record in self._open():
+        waiting = deque(self._open())
+        while waiting:
+            record = waiting.popleft()
             if record.id in tried or (only and record.action is not only):
                 continue
             tried.add(record.id)
@@ -118,6 +126,8 @@ class Plan(Generic[Held]):
                     pass
             elif claim:
                 yield claim
+                if run.output.upserts and record.status is IncrementStatus.FAILED:
+                    waiting = deque(self._open())  # those that had overtaken it come again
 
     def _claim_new(self) -> Iterator[Claim]:
         run, source = self._run, self._source
@@ -150,7 +160,7 @@ class Plan(Generic[Held]):
             )
         replayed = [due.record for due in dues if due.action is Action.REPLAY]
         later = replays.later_than(connection, replayed) if self._run.output.upserts else []
-        queue(later, Action.REPLAY, reason=replays.FOLLOWS)
+        queue(later, Action.REPLAY, reason=FOLLOWS)
         return {record.id for record in (*later, *(due.record for due in dues))}
 
     def _bury_dead_workers(self) -> None:

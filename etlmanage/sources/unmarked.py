@@ -41,7 +41,6 @@ class StampedRows(Increment):
                     server_of(connection).stamp(
                         connection, source.table, source.column, self.id, source.size
                     )
-                    self._commits.load().connection.maybe_written = True
 
 
 class UnmarkedRows(Source[StampedRows]):

@@ -6,6 +6,7 @@ import logging
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -51,6 +52,11 @@ class Consumption(Increment):
 def _uncommitted(run: Run) -> dict[int, IncrementRecord]:
     """In an atomic job, a consumer sees what was finished in the transaction that it shares."""
     return {record.id: record for record in run.atomic.finished} if run.atomic else {}
+
+
+def _seen_until(run: Run) -> datetime | None:
+    """An atomic job may read from a snapshot, which lacks the rows of what has finished since."""
+    return run.atomic.sees_until() if run.atomic else None
 
 
 class Upstream(Source[Consumption]):
@@ -102,15 +108,17 @@ class Upstream(Source[Consumption]):
             self._check_receipts(run, run.output.target.name)
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
-        for offer in self._offers(run):
-            if offer.taken_as is None:
-                key = str(offer.id)
-                yield Piece(
-                    item_key=key,
-                    key_hash=values.digest(key),
-                    upstream_id=offer.id,
-                    upstream_generation=offer.generation,
-                )
+        new = [offer for offer in self._offers(run) if offer.taken_as is None]
+        if new:
+            self._refuse_cycle(run, [offer.id for offer in new])
+        for offer in new:
+            key = str(offer.id)
+            yield Piece(
+                item_key=key,
+                key_hash=values.digest(key),
+                upstream_id=offer.id,
+                upstream_generation=offer.generation,
+            )
 
     def due(self, run: Run) -> list[Due]:
         behind = {offer.taken_as: offer for offer in self._offers(run) if offer.taken_as}
@@ -125,12 +133,9 @@ class Upstream(Source[Consumption]):
 
     def current(self, run: Run, record: IncrementRecord) -> Piece | None:
         id = record.piece.upstream_id or 0
-        theirs = _uncommitted(run).get(id)
-        if theirs is None:
-            theirs = run.instance.read(lambda db: ledger.get(db, id))
-            if theirs is None or theirs.status is not IncrementStatus.DONE:
-                return None
-        return replace(record.piece, upstream_generation=theirs.generation)
+        finished = partial(upstream.finished, id=id, before=_seen_until(run))
+        theirs = _uncommitted(run).get(id) or run.instance.read(finished)
+        return replace(record.piece, upstream_generation=theirs.generation) if theirs else None
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         return {"key": piece.upstream_id}
@@ -166,13 +171,25 @@ class Upstream(Source[Consumption]):
                 "start=0 for all."
             )
 
+    def _refuse_cycle(self, run: Run, ids: list[int]) -> None:
+        me = run.instance
+        if id := me.read(lambda db: upstream.stemming_from(db, ids, self.record.id)):
+            raise SourceError(
+                f"Increment {id} of {self._job} was made from what {me.job.label} had taken from "
+                "that job, so the two consume each other, and it would go round for ever. Remove "
+                "one upstream() call, or narrow it with source=. Then run: etlmanage retract "
+                f"{shlex.quote(self._job)} --increment {id}"
+            )
+
     def _check_receipts(self, run: Run, target: str) -> None:
         """A restored target may lack upstream rows that the producer has yet to miss."""
         me = run.instance
         waiting = me.read(lambda db: ledger.claimable(db, me.job.family_id, self.record.id))
         ids = {offer.id for offer in self._offers(run)}
         for batch in batches(ids.union(one.piece.upstream_id or 0 for one in waiting)):
-            done = me.read(partial(upstream.finished_in, ids=batch, target=target))
+            done = me.read(
+                partial(upstream.finished_in, ids=batch, target=target, before=_seen_until(run))
+            )
             found = run.read_target(partial(receipts.read, ids=batch)) if done else {}
             for one in done:
                 if one.id not in found or found[one.id].generation < one.generation:
@@ -180,7 +197,8 @@ class Upstream(Source[Consumption]):
 
     def _offers(self, run: Run) -> list[upstream.Offer]:
         finished = {id: record.generation for id, record in _uncommitted(run).items()}
-        return run.instance.read(lambda db: upstream.offers(db, self._scope(db), finished))
+        before = _seen_until(run)
+        return run.instance.read(lambda db: upstream.offers(db, self._scope(db), finished, before))
 
 
 def _not_in_target(record: IncrementRecord, target: str, connection: Connection) -> LedgerMismatch:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from etlmanage import values
+from etlmanage import callbacks, masking, values
 from etlmanage.errors import UsageError
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
@@ -19,7 +19,7 @@ from etlmanage.sources.base import Source
 from etlmanage.sources.plan import Plan
 from etlmanage.steps import partitions
 from etlmanage.steps.executors import check_executor, run_all
-from etlmanage.steps.task import Heritage, Outcome, Starter, Task, require_callable
+from etlmanage.steps.task import Heritage, Outcome, Starter, Task
 from etlmanage.store import ledger
 
 DEFAULT_THREADS = 4
@@ -54,6 +54,8 @@ class Children:
         self._used: set[str] = set()
         self._above: set[str] = set()
         self._calls = 0
+        self._keys: dict[str, Any] = {}
+        """Those of partitions that are tuples, whose fields may say which is a password."""
 
     def step(self, name: str, function: Body) -> Any:
         full = self._full(name)
@@ -92,7 +94,8 @@ class Children:
         full = self._full(name)
         limit = _limit(workers, values.MAX_INTEGER if executor else DEFAULT_THREADS)
         with self._working_on([full], [function], executor):
-            named = partitions.agreed(self._run.instance, self._heritage.scope_id, full, keys)
+            named = partitions.agreed(self._run, self._heritage.scope_id, full, keys)
+            self._keys.update({step: key for step, key in named.items() if isinstance(key, tuple)})
             steps = {step: partial(_with_key, function, key) for step, key in named.items()}
             results = self._run_steps(steps, executor, limit)
         return dict(zip(map(partitions.hashable, named.values()), results, strict=True))
@@ -135,7 +138,7 @@ class Children:
         """Check a call and take its names, which are free for another try if it fails."""
         self._run.check()
         for function in functions:
-            require_callable(function, "A step")
+            callbacks.require_plain(function, "A step")
         check_executor(self._run, self._heritage, executor, [*functions, source])
         self._refuse_inside_increment()
         self._run.free_target("a step")
@@ -213,7 +216,10 @@ class Children:
         self, name: str, function: Body, increment: tuple[Source[Any], Claim] | None = None
     ) -> Task:
         self._run.instance.has_steps = True
-        return Task(self._start, self._heritage, name, function, self._run, increment)
+        job = self._run.instance.job
+        shown = masking.shown(job.shown + name.removeprefix(job.name), self._keys.get(name))
+        hidden = None if shown == name else shown
+        return Task(self._start, self._heritage, name, function, self._run, increment, hidden)
 
     def _note(self, task: Task, outcome: Outcome) -> None:
         self._run.failures.pop(task.label, None)

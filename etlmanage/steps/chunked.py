@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
-from etlmanage import values
+from etlmanage import callbacks, values
 from etlmanage.errors import EtlManageError, UsageError, WorkFailed
 from etlmanage.increment.attempt import Increment
 from etlmanage.instance.ending import describe, safe_text
-from etlmanage.steps.task import refuse_lazy, require_callable
 from etlmanage.store import steps as stored
 
 T = TypeVar("T")
@@ -43,7 +42,7 @@ class Chunked:
 
     def __post_init__(self) -> None:
         for name in ("read", "write") if self.process is None else ("read", "process", "write"):
-            require_callable(getattr(self, name), f"{name}=")
+            callbacks.require_plain(getattr(self, name), f"{name}=", may_yield=name != "write")
         values.positive(self.size, "size")
         for name in ("skip_limit", "retry_limit"):
             if getattr(self, name) != 0:
@@ -57,7 +56,8 @@ class Chunked:
 
     def run(self, step: Any, own: Increment) -> dict[str, int]:
         """Returns the counts over all attempts."""
-        chunks = own.chunks(self.read(step), self.size)
+        own._shows_output = True  # the count is made here, wherever the writer sends the items
+        chunks = own._chunks(self.read(step), self.size, watched=False)
         for number, items in enumerate(chunks):
             # An earlier attempt may have kept skipped items of a chunk that it did not commit.
             _Chunk(self, step, own).load(items, tidy=number == 0 and own.attempt > 1)
@@ -115,7 +115,7 @@ class _Chunk:
                 for batch in filter(None, [places[:good], *([one] for one in places[good:])]):
                     under_way[:] = batch
                     result = self._rules.write(self._step, [kept[place] for place in batch])
-                    refuse_lazy(result, "write=")
+                    callbacks.refuse_lazy(result, "write=")
 
         while kept:
             try:

@@ -1,26 +1,35 @@
-"""The keys of a partitioned step: their names, and the list that a resumed run takes."""
+"""The keys of a partitioned step: their names, and which of them a resumed run works on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from sqlalchemy import Connection
 
 from etlmanage import values
+from etlmanage.db.types import now
 from etlmanage.errors import UnfinishedRun, UsageError
-from etlmanage.instance.live import Instance
-from etlmanage.records import InstanceRecord
-from etlmanage.store import instances
+from etlmanage.increment import resume
+from etlmanage.increment.run import Run
+from etlmanage.records import Action, IncrementRecord, IncrementStatus, JobRecord
+from etlmanage.store import instances, jobs, ledger, moves, requests, sources
 from etlmanage.store import steps as stored
+from etlmanage.store.rows import batches
+
+log = logging.getLogger("etlmanage")
+
+_DROPPED = "Its key is no longer given."
 
 
-def names(name: str, keys: Iterable[Any]) -> dict[str, str]:
-    """Each key as JSON, under the full name of its step. `name` is the full name of them all."""
+def names(name: str, keys: Iterable[Any]) -> dict[str, Any]:
+    """Each key under the full name of its step. `name` is the full name of them all."""
     what = f"A key of {name}"
     if not isinstance(keys, Iterable):
         raise UsageError(f"The keys of {name} must be a list or other iterable, not {keys!r}.")
-    found: dict[str, str] = {}
+    found: dict[str, Any] = {}
     for key in keys:
         text = values.key_text(key, what)
         shown = text if text.isprintable() and text == text.strip() else ascii(text)
@@ -30,27 +39,35 @@ def names(name: str, keys: Iterable[Any]) -> dict[str, str]:
                 f"The key {shown} comes twice in {name}, and a resumed run could not tell the two "
                 "apart. Give each partition a key of its own."
             )
-        found[step] = values.encode(key, what, 4 * values.MAX_KEY)
+        found[step] = key
     return found
 
 
-def agreed(me: Instance, scope_id: int, name: str, keys: Iterable[Any]) -> dict[str, Any]:
-    """The keys to work on, by step: those that an earlier try stored, else `keys`."""
-    given = names(name, keys)
+def agreed(run: Run, scope_id: int, name: str, keys: Iterable[Any]) -> dict[str, Any]:
+    """The keys to work on, by step: `keys`, and those of an earlier try that it has begun."""
+    me, given = run.instance, names(name, keys)
 
-    def work(connection: Connection) -> dict[str, str]:
+    def work(connection: Connection) -> tuple[dict[str, Any], list[int]]:
         me.hold(connection)
         before = names(name, map(values.decode, stored.partitions(connection, scope_id, name)))
-        # Where nothing says that the two tries are the same work, one list must cover the other.
-        doubt = given.keys() - before.keys() and _resumed_unasked(connection, me, scope_id)
-        if before and not doubt:
-            return before
-        if doubt and before.keys() - given.keys():
-            raise _other_keys(doubt, name)
-        stored.keep_partitions(connection, scope_id, name, list(given.values()))
-        return given
+        kept, to_clear = {}, []
+        if gone := [step for step in before if step not in given]:
+            earlier = _Earlier(connection, run, scope_id, name, before)
+            kept = {step: before[step] for step in gone if earlier.has_begun(step)}
+            if given.keys() - before.keys():
+                earlier.refuse_other_work(gone)
+            to_clear = [id for step in gone if step not in kept for id in earlier.drop(step)]
+        found = given | kept
+        if list(found) != list(before):
+            what, limit = f"A key of {name}", 4 * values.MAX_KEY
+            encoded = [values.encode(key, what, limit) for key in found.values()]
+            stored.keep_partitions(connection, scope_id, name, encoded)
+        return found, to_clear
 
-    return {step: values.decode(key) for step, key in me.write(work).items()}
+    found, to_clear = me.write(work)
+    if to_clear:
+        resume.clear_abandoned(run, me.read(lambda db: list(ledger.by_ids(db, to_clear))))
+    return found
 
 
 def hashable(key: Any) -> Any:
@@ -62,19 +79,73 @@ def hashable(key: Any) -> Any:
     return key
 
 
-def _resumed_unasked(connection: Connection, me: Instance, scope_id: int) -> InstanceRecord | None:
-    """The job's live instance, if it resumes with no params, `resume=True` or approval."""
-    origin = instances.get(connection, scope_id)
-    if origin is None or origin.resumed_by is None or origin.resume_approved:
-        return None
-    live = instances.running(connection, me.job.family_id)
-    return next((run for run in live if run.origin_id == scope_id), None)
+class _Earlier:
+    """What earlier tries at the run have left of each partition, its own steps included."""
+
+    def __init__(
+        self, connection: Connection, run: Run, scope_id: int, name: str, steps: Collection[str]
+    ) -> None:
+        self._db, self._run, self._scope_id, self._name = connection, run, scope_id, name
+        self._family_id = family_id = run.instance.job.family_id
+        self._jobs: dict[str, list[JobRecord]] = defaultdict(list)
+        self._increments: dict[str, list[IncrementRecord]] = defaultdict(list)
+        for job in jobs.steps_of(connection, family_id):
+            self._jobs[_partition_of(job.name, steps)].append(job)
+        of_sources = (ledger.c.family_id == family_id, ledger.OPEN, ~ledger.NO_SOURCE)
+        own = ledger.in_scope(connection, family_id, scope_id)
+        for one in (*own, *ledger.where(connection, *of_sources)):
+            self._increments[_partition_of(one.job, steps)].append(one)
+
+    def has_begun(self, step: str) -> bool:
+        """Whether it is finished, or has output that only a further try completes or clears."""
+        return any(map(self._has_output, self._increments[step]))
+
+    def refuse_other_work(self, gone: list[str]) -> None:
+        """New keys in place of old ones may be another day's, or the same rows cut otherwise.
+
+        Partitions with a source are safe, because each has a ledger of its own.
+        """
+        db, scope_id = self._db, self._scope_id
+        origin = instances.get(db, scope_id)
+        unasked = bool(origin and origin.resumed_by and not origin.resume_approved)
+        own = (one for step in gone for one in self._increments[step] if one.source_id is None)
+        if not any(map(self._has_output, own)) and not (unasked and not self._has_sources()):
+            return
+        tries = instances.tries(db, self._family_id, scope_id)
+        if not requests.has(db, self._family_id, "resume", tries):
+            raise UnfinishedRun(
+                f"Instance {scope_id} left {self._name} unfinished, and this run has other keys "
+                f"for it, without {gone[0]}. They may be another day's, or cover the same rows "
+                "again. Run it with the earlier keys. If the new ones are further work: etlmanage "
+                f"resume {max(tries)}. To start afresh: etlmanage abandon {max(tries)}."
+            )
+
+    def drop(self, step: str) -> list[int]:
+        """Returns its own increments, to be cleared. Its sources wait for the key to come back."""
+        me = self._run.instance
+        log.warning("%s is dropped: its key is no longer given, and nothing is half done.", step)
+        for job in self._jobs[step]:
+            jobs.change(self._db, job.id, retired_at=now())
+            requests.add(self._db, job.id, "retire", f"instance {me.id}", _DROPPED)
+        own = [one for one in self._increments[step] if one.source_id is None and one.is_open]
+        return [one.id for one in own if moves.queue(self._db, one, Action.RETRACT, _DROPPED)]
+
+    def _has_output(self, one: IncrementRecord) -> bool:
+        if one.status is IncrementStatus.DONE:
+            return one.progress.result is not None  # else it is a step with a source
+        if not one.is_open or one.is_abandoned:
+            return False
+        # Only a retry calls cleanup= for what a failed attempt has left outside the target.
+        outside = bool(self._run.output.cleanup and one.source_id and one.attempts)
+        return outside or one.progress.is_checkpoint or one.action is not Action.LOAD
+
+    def _has_sources(self) -> bool:
+        ids = (job.id for step, found in self._jobs.items() if step for job in found)
+        return any(sources.where(self._db, sources.c.job_id.in_(some)) for some in batches(ids))
 
 
-def _other_keys(run: InstanceRecord, name: str) -> UnfinishedRun:
-    return UnfinishedRun(
-        f"Instance {run.origin_id} of {run.job} left {name} unfinished, and this run has other "
-        "keys for it. Without params, nothing says which are right. To finish the earlier keys: "
-        f"etlmanage resume {run.id}. To start afresh: etlmanage abandon {run.id}. Or pass params=, "
-        "or resume=True or False, to job_instance."
-    )
+def _partition_of(name: str, steps: Collection[str]) -> str:
+    """The nearest of `steps` at or above that name, or "". A key may itself hold a slash."""
+    while name and name not in steps:
+        name = name.rpartition("/")[0]
+    return name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import pickle
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +11,7 @@ from uuid import uuid4
 
 from sqlalchemy import Connection
 
+from etlmanage.callbacks import refuse_lazy
 from etlmanage.db import Database
 from etlmanage.errors import EtlManageError, Stopped, UsageError
 from etlmanage.increment.claims import Claim, accept, claim_again
@@ -62,9 +62,11 @@ class Task:
         body: Callable[[Any], Any],
         within: Run,
         increment: tuple[Source[Any], Claim] | None = None,
+        shown_name: str | None = None,
     ) -> None:
         self.heritage = heritage
         self.name = name
+        self.shown_name = shown_name
         self.within: Run | None = within
         """The parent, unless the task has left its process."""
         self.increment = increment
@@ -81,7 +83,7 @@ class Task:
         return self._token  # or Dask would answer a second try with the outcome of the first
 
     def __repr__(self) -> str:
-        return f"<step {self.name}>"
+        return f"<step {self.shown_name or self.name}>"
 
     @property
     def label(self) -> str:
@@ -102,7 +104,9 @@ class Task:
     def function(self, step: Any) -> Any:
         """The body of a step."""
         try:
-            return self._body(step)
+            result = self._body(step)
+            refuse_lazy(result, f"Step {self.name}")
+            return result
         except SystemExit as error:
             if not is_clean(error):
                 raise
@@ -138,26 +142,6 @@ def run_task(task: Task) -> Outcome:
             return Outcome(error=error)
         signals.exit_if_terminated()
         return Outcome(error=_portable(error))
-
-
-def require_callable(function: object, what: str) -> None:
-    if not callable(function):
-        raise UsageError(
-            f"{what} must be a function, not a {type(function).__name__}. Pass it without "
-            "calling it."
-        )
-
-
-def refuse_lazy(result: object, what: str) -> None:
-    """A generator or coroutine has done none of its work yet, and would be recorded as done."""
-    if inspect.iscoroutine(result) or inspect.isgenerator(result):
-        result.close()
-    elif not inspect.isasyncgen(result):
-        return
-    raise UsageError(
-        f"{what} returned a {type(result).__name__}, so its work has not been done. Use a plain "
-        "function, without async or yield."
-    )
 
 
 def require_portable(

@@ -12,6 +12,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, select
 
 from etlmanage.records import STANDARD_COUNTS, Bound, SourceKind, SourceRecord
+from etlmanage.store.jobs import SHOWN_NAME
 from etlmanage.store.rows import Values
 from etlmanage.store.tables import (
     attempt,
@@ -79,7 +80,7 @@ def purged_days(connection: Connection, job_id: int, limit: int) -> list[Values]
 
 def children(connection: Connection, parents: Collection[int], limit: int) -> list[Values]:
     """In no order: sorting would read them all."""
-    query = select(*_RUN, r.parent_id, job.c.name.label("job")).join_from(instance, job)
+    query = select(*_RUN, r.parent_id, SHOWN_NAME.label("job")).join_from(instance, job)
     return _rows(connection, query.where(r.parent_id.in_(parents)).limit(limit))
 
 
@@ -138,7 +139,7 @@ def increments(connection: Connection, ids: Collection[int]) -> list[Values]:
 
 def consumers(connection: Connection, ids: Collection[int], limit: int) -> list[Values]:
     """The increments that were made from these."""
-    query = _INCREMENT.add_columns(job.c.name.label("job"), job.c.work_item)
+    query = _INCREMENT.add_columns(SHOWN_NAME.label("job"), job.c.work_item)
     query = query.join_from(increment, job).where(i.upstream_id.in_(ids))
     return _rows(connection, query.limit(limit))
 

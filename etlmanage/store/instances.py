@@ -100,9 +100,15 @@ def has_open_work(connection: Connection, job_id: int) -> bool:
     return bool(connection.scalar(_ANY_OPEN, {"job": job_id}))
 
 
-def unresolved(connection: Connection, job_id: int, params_hash: str) -> list[InstanceRecord]:
+def unresolved(connection: Connection, job_id: int, works: Collection[str]) -> list[InstanceRecord]:
     """Unsuccessful runs of one piece of work that were neither resumed nor abandoned."""
-    return where(connection, c.job_id == job_id, OPEN, ~RUNNING, c.params_hash == params_hash)
+    return where(connection, c.job_id == job_id, OPEN, ~RUNNING, c.params_hash.in_(works))
+
+
+def tries(connection: Connection, job_id: int, origin_id: int) -> list[int]:
+    """The ids of all runs at one piece of work."""
+    found = select(c.id).where(c.job_id == job_id, c.id >= origin_id, c.origin_id == origin_id)
+    return list(connection.scalars(found))
 
 
 def running(connection: Connection, job_id: int | None = None) -> list[InstanceRecord]:

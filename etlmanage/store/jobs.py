@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, or_, select, update
+from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, func, or_, select, update
 
 from etlmanage.db import server_of
 from etlmanage.db.types import now
+from etlmanage.masking import shown_if_other
 from etlmanage.records import Clearing, JobRecord
 from etlmanage.store.tables import job
 from etlmanage.values import digest
+
+SHOWN_NAME = func.coalesce(job.c.shown_name, job.c.name)
 
 _SELECT = select(*(job.c[name] for name in JobRecord.__dataclass_fields__))
 _BY_KEY = _SELECT.where(job.c.key_hash == bindparam("key"))
@@ -45,8 +48,17 @@ def named(connection: Connection, name: str) -> list[JobRecord]:
     return where(connection, job.c.name == name)
 
 
+def steps_of(connection: Connection, id: int) -> list[JobRecord]:
+    return where(connection, job.c.owner_id == id)
+
+
+def shown_as(connection: Connection, name: str) -> list[JobRecord]:
+    """Those whose name holds a secret, and is shown so."""
+    return where(connection, job.c.shown_name == name)
+
+
 def names(connection: Connection) -> list[str]:
-    return list(connection.scalars(select(job.c.name).distinct()))
+    return list(connection.scalars(select(SHOWN_NAME).distinct()))
 
 
 def with_steps(connection: Connection, name: str) -> list[JobRecord]:
@@ -57,7 +69,11 @@ def with_steps(connection: Connection, name: str) -> list[JobRecord]:
 
 
 def create(
-    connection: Connection, name: str, work_item: str | None, owner_id: int | None = None
+    connection: Connection,
+    name: str,
+    work_item: str | None,
+    owner_id: int | None = None,
+    shown_name: str | None = None,
 ) -> JobRecord:
     """The job's row, made unless it is there."""
     if found := find(connection, name, work_item):
@@ -67,6 +83,7 @@ def create(
         {
             "key_hash": digest(name, work_item),
             "name": name,
+            "shown_name": shown_name or shown_if_other(name),
             "work_item": work_item,
             "owner_id": owner_id,
             "clearing": Clearing.NONE.value,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, Select, select
+from sqlalchemy import ColumnElement, Connection, RowMapping, Select, func, select
 
 from etlmanage.records import (
     Action,
@@ -14,9 +14,11 @@ from etlmanage.records import (
     IncrementRecord,
     IncrementStatus,
     Move,
+    SourceKind,
     SourceRecord,
 )
-from etlmanage.store.rows import batches, read_bound, read_piece, read_progress, typed_bound
+from etlmanage.store import views
+from etlmanage.store.rows import batches, read_piece, read_progress, typed_bound
 from etlmanage.store.tables import attempt, increment, job, source
 
 c = increment.c
@@ -158,15 +160,16 @@ def newest_version(
     return next(iter(_fetch(connection, query.order_by(c.key_version.desc()).limit(1))), None)
 
 
-def mark(connection: Connection, family_id: int, of: SourceRecord) -> Any:
-    """The point before which every window of the source is done or skipped."""
-    first = select(c.range_start).where(
-        c.family_id == family_id,
-        OPEN,
-        c.source_id == of.id,
-        c.action == Action.LOAD.value,
-        c.status != IncrementStatus.SKIPPED.value,
-    )
-    # Not min() in SQL, which would walk the source's whole history by its index of starts.
-    starts: list[Any] = [read_bound(start) for start in connection.scalars(first)]
-    return min(starts, default=of.frontier)
+def mark(connection: Connection, of: SourceRecord) -> Any:
+    """The point before which every window of the source is done or skipped, as reports show it."""
+    s = views.sources.c
+    column = s.time_mark if of.kind is SourceKind.TIME else s.offset_mark
+    return connection.scalar(select(column).where(s.source_id == of.id))
+
+
+def first_failure(connection: Connection, record: IncrementRecord) -> int | None:
+    """The epoch of its first attempt since it was last finished, unless that is the latest."""
+    a = attempt.c
+    since = (a.increment_id == record.id, a.epoch > record.queued_epoch)
+    epoch: int | None = connection.scalar(select(func.min(a.epoch)).where(*since))
+    return epoch

@@ -20,7 +20,7 @@ from etlmanage.records import (
     Receipt,
 )
 from etlmanage.store.ids import next_id
-from etlmanage.store.rows import Values, piece_values, progress_values, typed_bound
+from etlmanage.store.rows import Values, ledger_progress, piece_values, typed_bound
 from etlmanage.store.tables import attempt, increment
 
 c = increment.c
@@ -112,7 +112,7 @@ def add_done(
     connection: Connection, job: JobRecord, id: int, piece: Piece, by: int, progress: Progress
 ) -> None:
     """The increment that a run without source or target is, written in one go as it ends."""
-    values = {name: value for name, value in progress_values(progress).items() if value}
+    values = {name: value for name, value in ledger_progress(progress).items() if value}
     values.update(status=DONE, instance_id=by, epoch=by, attempts=1, generation=1)
     add(connection, job, None, piece, values, "ended_at", id=id)
 
@@ -168,7 +168,7 @@ def hand_over(connection: Connection, record: IncrementRecord, to: int) -> bool:
 
 
 def checkpoint(connection: Connection, record: IncrementRecord, progress: Progress) -> bool:
-    values = {**_content(record.piece), **progress_values(progress)}
+    values = {**_content(record.piece), **ledger_progress(progress)}
     return _move(connection, Move.FINISH, record, values)
 
 
@@ -177,7 +177,7 @@ def finished_values(receipt: Receipt) -> Values:
     return {
         # A retraction reads nothing, so it must not set back what the consumer has seen.
         **(_content(receipt.piece) if changing and not receipt.retracted else {}),
-        **progress_values(receipt.progress),
+        **ledger_progress(receipt.progress),
         "generation": receipt.generation,
         "shrink_generation": receipt.shrink_generation,
         "retracted": receipt.retracted,
@@ -200,7 +200,7 @@ def fail(
     values = {
         "status": FAILED,
         "message": message,
-        **(progress_values(progress) if progress else {}),
+        **(ledger_progress(progress) if progress else {}),
     }
     return _move(connection, Move.FAIL, record, values, "ended_at")
 
@@ -271,7 +271,7 @@ def settle(connection: Connection, record: IncrementRecord, receipt: Receipt) ->
     """Take over what the receipt knows. `record` must have been read under lock."""
     if not receipt.is_ahead_of(record):
         if record.is_loading:
-            _move(connection, Move.SETTLE, record, progress_values(receipt.progress))
+            _move(connection, Move.SETTLE, record, ledger_progress(receipt.progress))
         return record
     values = finished_values(receipt)
     settled = replace(record, generation=receipt.generation, prior_status=receipt.outcome)

@@ -22,7 +22,7 @@ from etlmanage.records import (
 )
 from etlmanage.store import instances, ledger, moves
 from etlmanage.store.ids import next_id
-from etlmanage.store.rows import progress_values
+from etlmanage.store.rows import ledger_progress
 from etlmanage.store.tables import increment, instance, job, request, source
 
 c = increment.c
@@ -86,7 +86,7 @@ def reopen(connection: Connection, id: int, progress: Progress) -> None:
         action=Action.LOAD.value,
         prior_status=None,
         reason=RESTORED,
-        **progress_values(progress),
+        **ledger_progress(progress),
     )
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from sqlalchemy import Connection, insert
+from sqlalchemy import Connection, insert, select
 
 from etlmanage.db.types import now
 from etlmanage.masking import mask
@@ -29,3 +29,10 @@ def add(
     if rows:
         values = insert(request).values(requested_at=now(), requested_by=by[:512], **shared)
         connection.execute(values, rows)
+
+
+def has(connection: Connection, job_id: int, action: str, instance_ids: Collection[int]) -> bool:
+    """Whether someone has asked for that about one of these instances."""
+    c = request.c
+    asked = select(c.instance_id).where(c.job_id == job_id, c.action == action)
+    return any(id in instance_ids for id in connection.scalars(asked).all())

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import RowMapping
 
+from etlmanage.masking import shown_if_other
 from etlmanage.records import STANDARD_COUNTS, Bound, Counts, Piece, Progress, bound_text
 
 T = TypeVar("T")
@@ -53,6 +54,8 @@ def piece_values(piece: Piece) -> Values:
     values = {name: value for name in _PIECE if (value := getattr(piece, name)) is not None}
     if piece.start is not None and piece.end is not None:
         values.update(range_start=bound_text(piece.start), range_end=bound_text(piece.end))
+    if hidden := shown_if_other(piece.item_key):
+        values.update(item_key=hidden, item_json=piece.item_json or json.dumps(piece.item_key))
     if piece.file_path is not None:
         values["file_stamp"] = piece.file_stamp
     return values
@@ -82,3 +85,8 @@ def progress_values(progress: Progress) -> Values:
         **count_values(progress.counts),
         "counters": json.dumps(named) if named else None,
     }
+
+
+def ledger_progress(progress: Progress) -> Values:
+    """With what the views show of the position."""
+    return {**progress_values(progress), "shown_position": shown_if_other(progress.position)}

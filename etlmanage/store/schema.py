@@ -87,7 +87,16 @@ def upgrade(database: Database) -> None:
                 _refuse_newer(database, migrate.current(connection))
                 migrate.upgrade(connection)
 
-    database.retry(locked, outage=2, lock=LOCK_PATIENCE)
+    try:
+        database.retry(locked, outage=2, lock=LOCK_PATIENCE)
+    except DatabaseError as error:
+        if database.path or database.fault(error) is not Fault.NO_RIGHT:
+            raise
+        raise DatabaseError(
+            f"Cannot bring the schema of {database} to revision {REVISION}: "
+            f"{database.reason(error.__context__ or error)}. Have its owner run: "
+            "etlmanage db upgrade"
+        ) from None
 
 
 def _refuse_newer(database: Database, found: str | None) -> None:

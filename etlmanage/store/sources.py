@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, select,
 
 from etlmanage.db import server_of
 from etlmanage.db.types import now
+from etlmanage.masking import shown_if_other
 from etlmanage.records import Bound, SourceKind, SourceRecord
 from etlmanage.store.rows import typed_bound
 from etlmanage.store.tables import source
@@ -54,7 +55,8 @@ def create(
     mine = (c.job_id == job_id, c.name == name)
     if not (found := where(connection, *mine)):
         new = server_of(connection).insert_if_absent(source).values(created_at=now())
-        connection.execute(new, {"job_id": job_id, "name": name, "kind": kind.value, **settings})
+        names = {"name": name, "shown_name": shown_if_other(name)}
+        connection.execute(new, {"job_id": job_id, "kind": kind.value, **names, **settings})
         found = where(connection, *mine)
     return found[0]
 

@@ -161,7 +161,7 @@ instance = _table(
     Column("traceback", LongText),
     Column("params", LongText),
     Column("params_hash", Hash),
-    Column("tokens_hash", Hash),  # of the params with their tokens, which params_hash leaves out
+    Column("tokens_hash", Hash),  # `Identity.exact`; params_hash is `Identity.work`
     Column("external_id", Text),
     Column("command", Text),
     Column("host", String(255)),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, case, func, select
@@ -10,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, Select, case, func, select
 from etlmanage.records import IncrementRecord, IncrementStatus, SourceRecord
 from etlmanage.store import instances, jobs, ledger, sources
 from etlmanage.store.ledger import OPEN, c
+from etlmanage.store.rows import batches
 from etlmanage.store.tables import increment, job, source
 
 _mine = increment.alias("mine")
@@ -52,12 +54,15 @@ class Scope(NamedTuple):
         return new | ((done | _GONE) & (generation > _mine.c.upstream_seen))
 
 
-def offers(connection: Connection, scope: Scope, uncommitted: Mapping[int, int]) -> list[Offer]:
+def offers(
+    connection: Connection, scope: Scope, uncommitted: Mapping[int, int], before: datetime | None
+) -> list[Offer]:
     """Finished increments that the consumer has not taken in their present generation.
 
     `uncommitted` has, by id, the generations that the consumer's own transaction has finished.
+    With `before`, what has finished since then is left for a later run.
     """
-    done: ColumnElement[bool] = _DONE
+    done = _done_before(before)
     generation: ColumnElement[int] = c.generation
     if uncommitted:
         done = done | c.id.in_(uncommitted)
@@ -66,6 +71,30 @@ def offers(connection: Connection, scope: Scope, uncommitted: Mapping[int, int])
         c.id, generation, c.shrink_generation, _GONE, _mine.c.id, _mine.c.upstream_seen
     ).where(scope.untaken(done, generation))
     return sorted(map(Offer._make, connection.execute(found)))
+
+
+def _done_before(moment: datetime | None) -> ColumnElement[bool]:
+    return _DONE if moment is None else _DONE & (c.ended_at < moment)
+
+
+def finished(connection: Connection, id: int, before: datetime | None) -> IncrementRecord | None:
+    return next(iter(ledger.where(connection, c.id == id, _done_before(before))), None)
+
+
+def stemming_from(connection: Connection, ids: Collection[int], source_id: int) -> int | None:
+    """One of these increments that was made, at any depth, from an increment of that source."""
+    heirs = {id: id for id in ids}
+    while heirs:
+        above = {}
+        for batch in batches(heirs):
+            made = select(c.id, c.source_id, c.upstream_id).where(c.id.in_(batch))
+            for id, of_source, upstream_id in connection.execute(made):
+                if of_source == source_id:
+                    return heirs[id]
+                if upstream_id is not None:
+                    above[upstream_id] = heirs[id]
+        heirs = above
+    return None
 
 
 def move_scan(connection: Connection, scope: Scope, ceiling: int) -> int:
@@ -103,10 +132,12 @@ def last_taken_elsewhere(connection: Connection, scope: Scope) -> int | None:
     return newest
 
 
-def finished_in(connection: Connection, ids: list[int], target: str) -> list[IncrementRecord]:
+def finished_in(
+    connection: Connection, ids: list[int], target: str, before: datetime | None
+) -> list[IncrementRecord]:
     """Those of these increments, up to a batch, that the ledger has as done in that target."""
     there = (c.receipted_at.is_not(None), job.c.target == target)
-    return ledger.where(connection, c.id.in_(ids), _DONE, *there)
+    return ledger.where(connection, c.id.in_(ids), _done_before(before), *there)
 
 
 def consumers_of(connection: Connection, ids: list[int]) -> list[int]:

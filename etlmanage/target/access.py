@@ -52,15 +52,28 @@ def owner(target: Database, control_guid: str, wait: float | None = None) -> str
                 receipts.create_tables(connection, control_guid)
 
     target.refresh()
+
+    def find() -> tuple[str, int] | None:
+        try:
+            return read(target, receipts.read_owner, wait)
+        except DatabaseError as error:
+            if target.fault(error) is not Fault.NO_TABLE:
+                raise
+            return None
+
     try:
-        found = read(target, receipts.read_owner, wait)
+        if (found := find()) is None:
+            target.retry(create, outage=2, lock=wait or TURN_WAIT)
+            found = find()
     except DatabaseError as error:
-        if target.fault(error) is not Fault.NO_TABLE:
+        if target.path or target.fault(error) is not Fault.NO_RIGHT:
             raise
-        found = None
-    if found is None:
-        target.retry(create, outage=2, lock=wait or TURN_WAIT)
-        found = read(target, receipts.read_owner, wait)
+        raise DatabaseError(
+            f"Cannot make or use the receipts, etl_receipt and etl_receipt_owner, in {target}: "
+            f"{target.reason(error.__context__ or error)}. Let this user create tables there, or "
+            "have a DBA create those two and grant SELECT, INSERT and UPDATE on them: etlmanage db "
+            f"sql --receipts --dialect {target.server.name}"
+        ) from None
     assert found
     if found[1] > receipts.FORMAT:
         raise DatabaseError(

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Any, NoReturn
 
-from sqlalchemy import Connection, Engine, Result, TextClause
+from sqlalchemy import (
+    Connection,
+    CursorResult,
+    Engine,
+    PoolProxiedConnection,
+    Result,
+    RollbackToSavepointClause,
+    TextClause,
+)
 from sqlalchemy.sql.ddl import ExecutableDDLElement
 
 from etlmanage.db import server_of
-from etlmanage.db.server import OWNED
+from etlmanage.db.transaction import ended, refusal
 from etlmanage.errors import UsageError
+from etlmanage.target.sessions import Sessions
 
 _COMMENTS = re.compile(r"(\s+|--[^\n]*|/\*.*?\*/|\()*", re.DOTALL)
-_READS = re.compile(r"(select|show|pragma|describe|explain|set|values)\b", re.IGNORECASE)
 _WRITTEN_TABLE = re.compile(
     r"(?:(?:insert|replace|update|delete)(?:\s+(?:low_priority|high_priority|delayed|quick|ignore"
     r"|into|from)\b)*|load\s+data\b.*?\binto\s+table)\s*((?:`[^`]+`|[\w$.])+)",
@@ -25,23 +34,24 @@ class TargetConnection(Connection):
     """A SQLAlchemy connection in a transaction that etlmanage commits together with the receipt.
 
     The checks here give early, clear errors. What makes a stray commit impossible is each server's
-    own guard (`Server.begin_load`).
+    own guard (`LoadTransaction`).
     """
 
     __module__ = Connection.__module__  # Polars knows a connection by its class's module
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
+    def __init__(self, engine: Engine, connection: PoolProxiedConnection | None = None) -> None:
+        super().__init__(engine, connection)
         self.guarded = False
-        self.maybe_written = False
-        self.spoiled: str | None = None
-        """Why this transaction must not be committed."""
+        self.load_transaction = server_of(self).load_transaction(self)
+        self.sessions = Sessions()
         self.unsafe_tables: frozenset[str] = frozenset()
+        self.changed_rows: bool | None = None
+        """True once the server has reported changed rows; False if a savepoint undid the last."""
+        self._pid = os.getpid()
 
     @property
     def dbapi(self) -> Any:
         """The driver's own connection, in the same transaction: for COPY and the like."""
-        self.maybe_written = True
         return self.connection.driver_connection
 
     def begin(self) -> Any:
@@ -57,25 +67,44 @@ class TargetConnection(Connection):
         """Does nothing, so that `with increment.connection as connection:` is harmless."""
 
     def execute(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.guarded and not getattr(statement, "is_select", False):
+        if self.guarded:
+            self.require_transaction()
             if isinstance(statement, TextClause):
                 self._screen(statement.text)
             elif isinstance(statement, ExecutableDDLElement):
                 self._screen(str(statement.compile(dialect=self.dialect)))
+            elif isinstance(statement, RollbackToSavepointClause):
+                self.changed_rows = False
             elif getattr(statement, "is_dml", False):
-                self.maybe_written = True
                 self._screen_table(getattr(statement.table, "fullname", ""))
-        return server_of(self).kept(super().execute(statement, *args, **kwargs))
+        return self._noted(super().execute(statement, *args, **kwargs))
 
     def exec_driver_sql(self, statement: str, *args: Any, **kwargs: Any) -> Any:
         if self.guarded:
+            self.require_transaction()
             self._screen(statement)
-        return server_of(self).kept(super().exec_driver_sql(statement, *args, **kwargs))
+        return self._noted(super().exec_driver_sql(statement, *args, **kwargs))
 
     def scalar(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
         """SQLAlchemy's own does not go through `execute`."""
         result = self.execute(statement, *args, **kwargs)
         return result.scalar() if isinstance(result, Result) else result
+
+    def require_transaction(self) -> None:
+        """Raise unless the load's transaction is still open, and this process's to use."""
+        if os.getpid() != self._pid:
+            raise UsageError(
+                "This connection belongs to the parent of this forked process. For work in other "
+                "processes, use job.map() or job.partitions() with an executor."
+            )
+        if not self.invalidated and not self.load_transaction.is_open():
+            raise ended()
+
+    def _noted(self, result: Any) -> Any:
+        is_write = self.guarded and isinstance(result, CursorResult) and not result.returns_rows
+        if is_write and result.rowcount > 0:
+            self.changed_rows = True
+        return server_of(self).kept(result)
 
     def _screen(self, sql: str) -> None:
         begins = _COMMENTS.match(sql)
@@ -83,24 +112,18 @@ class TargetConnection(Connection):
         if found := server_of(self).ends_transaction.match(sql, at):
             word = found[0].split()[0].upper()
             self._refuse(word, spoil=word in ("ROLLBACK", "ABORT"))
-        if not _READS.match(sql, at):
-            self.maybe_written = True
-            if self.unsafe_tables and (written := _WRITTEN_TABLE.match(sql, at)):
-                self._screen_table(written[1].replace("`", ""))
+        if self.unsafe_tables and (written := _WRITTEN_TABLE.match(sql, at)):
+            self._screen_table(written[1].replace("`", ""))
 
     def _screen_table(self, name: str) -> None:
         if name.lower() in self.unsafe_tables:
             raise no_transactions(name)
 
     def _refuse(self, what: str, *, spoil: bool = False) -> NoReturn:
-        message = (
-            f"{what} would end the target's transaction, and {OWNED}. "
-            "To undo work, raise an exception or use begin_nested(). "
-            "Run what commits by itself before the job, on a connection of your own."
-        )
+        error = refusal(f"{what} would end the target's transaction")
         if spoil:  # the script believes that its work is undone
-            self.spoiled = message
-        raise UsageError(message)
+            self.load_transaction.spoiled = error
+        raise error
 
 
 def no_transactions(table: str) -> UsageError:

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 
 from etlmanage.db import Database
 from etlmanage.db.server import TURN_WAIT
-from etlmanage.errors import Locked, UsageError
+from etlmanage.db.transaction import ended, refusal
+from etlmanage.errors import DatabaseError, Locked, UsageError
 from etlmanage.target.connection import TargetConnection
+from etlmanage.target.sessions import Sessions
 
 TAKEOVER_WAIT = 10.0
 """Seconds that an attempt waits for locks which a frozen predecessor may hold."""
+
+LOCK_WATCH = 5.0
+"""Seconds between looks for sessions that wait for rows which a load has cleared."""
+
+log = logging.getLogger("etlmanage")
 
 
 class _Turn:
@@ -38,18 +47,56 @@ class Load:
         self.lock_wait = lock_wait
         self._turn = _turns.setdefault(target.path, _Turn()) if target.path else None
         self._turn_wait = (lock_wait or TURN_WAIT) if target.path else 0
+        self._closed = threading.Event()
+        self._is_watched = False
         self._take_turn()
         try:
             self.connection = target.retry(self._connect, outage=2, lock=self._turn_wait)
         except BaseException:
             self._end_turn()
             raise
+        self._transaction = self.connection.load_transaction
 
     @property
-    def has_written(self) -> bool:
-        with self.own() as connection:
-            known = self.target.server.has_written(connection)
-        return self.connection.maybe_written if known is None else known
+    def is_dirty(self) -> bool:
+        """Whether a rollback may lose work."""
+        with self._asking():
+            return self._transaction.is_dirty()
+
+    def may_discard(self) -> bool:
+        """As `is_dirty`, and exact. Afterwards the load may be fit only to be closed."""
+        with self._asking():
+            return self._transaction.may_discard()
+
+    def writes(self) -> object:
+        """A value that changes when a statement writes, or tries to."""
+        with self._asking():
+            return self._transaction.writes()
+
+    def has_written(self, since: object = None) -> bool:
+        """Whether a write ran and was not undone: since that value of `writes`, or at all."""
+        reported = self.connection.changed_rows
+        if reported is False or (reported and since is None):
+            return bool(reported)
+        return self.writes() != (self._transaction.writes_at_begin if since is None else since)
+
+    def explain(self, error: BaseException) -> UsageError | None:
+        """The error in plain words, if it is how the server refused a commit or a rollback."""
+        if isinstance(error, DBAPIError) and error.orig and not error.statement:
+            error = error.orig
+        if not self.target.is_from_driver(error) or not self._transaction.is_refusal(error):
+            return None
+        if self.connection.invalidated or not self._transaction.is_open():
+            return ended()
+        return refusal("The server refused a call that would end the target's transaction")
+
+    def watch_locks(self, holder: str) -> None:
+        """Log who waits for this load's locks: a script that waits for itself would hang unseen."""
+        with self.own():
+            session = None if self._is_watched else self._transaction.session_id()
+        self._is_watched = True
+        if session:
+            threading.Thread(target=self._watch, args=[session, holder], daemon=True).start()
 
     @contextmanager
     def own(self) -> Iterator[Connection]:
@@ -62,54 +109,79 @@ class Load:
             self.connection.guarded = True
 
     def check(self) -> None:
-        if self.connection.spoiled:
-            raise UsageError(self.connection.spoiled)
+        """Raise unless what the script has done can be committed whole."""
+        if self._transaction.spoiled:
+            raise self._transaction.spoiled
+        self.connection.require_transaction()
         if not self.connection.in_transaction():
-            raise UsageError(
-                "The target's transaction was ended behind etlmanage's back, as an ORM session's "
-                "rollback does, so nothing was committed. Let the exception leave the block."
-            )
+            raise ended()
+        self.connection.sessions.require_flushed()
 
     def commit(self) -> None:
         self.check()
-        with self.own() as connection:
-            self.target.server.commit_load(connection)
+        with self.own():
+            self._transaction.commit()
 
     def rollback(self) -> None:
         with self.own() as connection:
-            self.target.server.abort_load(connection)
+            self._transaction.unguard()
             connection.rollback()
+        self.connection.sessions = Sessions()
 
     def begin(self) -> None:
         """Go on after `commit` or `rollback`, on the connection that the script holds."""
         with self.own() as connection:
             connection.begin()
-            start = partial(self.target.server.begin_load, connection, self.lock_wait)
+            start = partial(self._transaction.begin, self.lock_wait)
             self.target.retry(start, outage=0, lock=self._turn_wait)
-        self.connection.maybe_written = False
+        self.connection.changed_rows = None
 
-    def close(self) -> None:
-        """Roll back whatever is not committed."""
-        self.connection.guarded = False
+    def close(self, *, disconnect: bool = False) -> None:
+        """Roll back whatever is not committed. With `disconnect`, no pool gets the connection."""
+        self._closed.set()
         try:
-            self.target.release(self.connection)
+            self._release(self.connection, disconnect=disconnect)
         finally:
             self._end_turn()
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        self.connection.require_transaction()
+        with self.own():
+            yield
+
+    def _watch(self, session: int, holder: str) -> None:
+        told: set[str] = set()
+        while not self._closed.wait(LOCK_WATCH):
+            with suppress(DatabaseError), self.target.connection() as connection:
+                for waiter in set(self.target.server.waiting_for(connection, session)) - told:
+                    told.add(waiter)
+                    log.warning(
+                        "In %s, %s waits for a lock of %s (pid %s), which has deleted its old "
+                        "rows. If that is a connection of this script's own, it will wait for "
+                        "ever: stop the run, and write through the increment's connection.",
+                        *(self.target, waiter, holder, session),
+                    )
 
     def _connect(self) -> TargetConnection:
         connection = self.target.connect(TargetConnection)
         assert isinstance(connection, TargetConnection)
         server, facts = self.target.server, self.target.facts
         try:
-            server.begin_load(connection, self.lock_wait)
+            connection.load_transaction.begin(self.lock_wait)
             if "unsafe_tables" not in facts:
                 facts["unsafe_tables"] = server.tables_without_transactions(connection)
         except BaseException:
-            self.target.release(connection)
+            self._release(connection)
             raise
         connection.unsafe_tables = facts.get("unsafe_tables", frozenset())
         connection.guarded = True
         return connection
+
+    def _release(self, connection: TargetConnection, *, disconnect: bool = False) -> None:
+        connection.guarded = False
+        unguard = connection.load_transaction.unguard
+        self.target.release(connection, first=unguard, disconnect=disconnect)
 
     def _take_turn(self) -> None:
         if self._turn is None:

@@ -21,10 +21,13 @@ from sqlalchemy import (
     bindparam,
     func,
     insert,
+    inspect,
+    make_url,
     select,
     update,
 )
 from sqlalchemy.exc import IntegrityError
+from sqlalchemy.schema import CreateIndex, CreateTable
 
 from etlmanage.db import server_of
 from etlmanage.db.types import UtcTime, for_ddl, now
@@ -226,17 +229,28 @@ def read_owner(connection: Connection) -> tuple[str, int] | None:
 
 
 def create_tables(connection: Connection, control_guid: str) -> None:
-    """The owner's row comes last: where it is, the rest is complete."""
-    from sqlalchemy.schema import CreateIndex, CreateTable
+    """The owner's row comes last: where it is, the rest is complete.
 
+    What a DBA has made is not made again, because even IF NOT EXISTS needs the right to create.
+    """
     server = server_of(connection)
     for table in for_ddl(metadata).sorted_tables:
-        connection.execute(CreateTable(table, if_not_exists=True))
+        if not inspect(connection).has_table(table.name, connection.schema_for_object(table)):
+            connection.execute(CreateTable(table, if_not_exists=True))
     for index in receipt.indexes:
         if not server.has_index(connection, index):
             connection.execute(CreateIndex(index))
     row = {"id": 1, "control_guid": control_guid, "format": FORMAT}
     connection.execute(server.insert_if_absent(owner), row)
+
+
+def tables_sql(server: str) -> str:
+    """For a DBA, where jobs may not create tables."""
+    dialect = make_url(f"{server}://").get_dialect()()
+    tables = [CreateTable(table) for table in for_ddl(metadata).sorted_tables]
+    statements: list[Any] = [*tables, *map(CreateIndex, receipt.indexes)]
+    text = "".join(f"{str(one.compile(dialect=dialect)).strip()};\n\n" for one in statements)
+    return f"{text}-- Jobs need SELECT, INSERT and UPDATE on both tables.\n"
 
 
 def adopt(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, TableClause, column, delete, func, inspect, select, table
-from sqlalchemy.engine.interfaces import ReflectedForeignKeyConstraint
+from sqlalchemy import Connection, Select, TableClause, column, delete, func, inspect, select, table
+from sqlalchemy.exc import DBAPIError
 
 from etlmanage.db import server_of
 from etlmanage.errors import CannotClear, UsageError
+from etlmanage.target import receipts
 from etlmanage.values import checked_name
 
 
@@ -21,32 +22,40 @@ class TableName(NamedTuple):
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}" if self.schema else self.name
 
+    def table(self, *columns: str) -> TableClause:
+        return table(self.name, *map(column, {"increment_id", *columns}), schema=self.schema)
+
+    def identity(self, connection: Connection) -> tuple[str, str]:
+        """The same for each way of naming the table."""
+        schema = self.schema or connection.dialect.default_schema_name or ""
+        return schema.lower().rpartition(".")[2], self.name.lower()
+
 
 def table_names(tables: Iterable[str | TableClause] | str | TableClause) -> tuple[TableName, ...]:
+    is_one = isinstance(tables, str) or not isinstance(tables, Iterable)
+    given: Any = [tables] if is_one else tables
     names = []
-    for one in [tables] if isinstance(tables, (str, TableClause)) else tables:
+    for one in given:
         if isinstance(one, TableClause):
             names.append(TableName(one.schema and str(one.schema), str(one.name)))
         elif isinstance(one, str):
             schema, _, name = checked_name(one, "A name in tables=").rpartition(".")
             names.append(TableName(schema or None, name))
         else:
-            raise UsageError(f"tables= takes names or SQLAlchemy tables, not {one!r}.")
+            raise UsageError(
+                f'tables= takes names or SQLAlchemy tables, not {one!r}. Write tables=["orders"]; '
+                "for an ORM class, pass its __table__."
+            )
     return tuple(dict.fromkeys(names))
 
 
 def resolve(
     connection: Connection, names: Sequence[TableName], *, spare: TableName | None, required: bool
-) -> list[TableClause]:
-    """The tables that exist, without `spare`, each before the tables that it refers to."""
-
-    def full(name: TableName) -> tuple[str, str]:
-        schema = name.schema or connection.dialect.default_schema_name or ""
-        return schema.lower().rpartition(".")[2], name.name.lower()
-
+) -> list[TableName]:
+    """The tables that exist, without `spare`, as the target spells them."""
     found = []
     for name in names:
-        if spare and full(name) == full(spare):
+        if spare and name.identity(connection) == spare.identity(connection):
             continue
         # As in SQL without quotes, "Events" also means events.
         lower = TableName(name.schema and name.schema.lower(), name.name.lower())
@@ -54,70 +63,52 @@ def resolve(
             (n for n in (name, lower) if inspect(connection).has_table(n.name, n.schema)), None
         )
         if there:
-            found.append(_table(there))
+            found.append(there)
         elif required:
             raise CannotClear(
-                f"tables= names {name}, which is not in the target. Correct the name."
+                f"tables= names {name}, which is not in the target. If it was dropped, create it "
+                "again or take it out of tables=. Otherwise correct the name, or add its schema."
             )
-    return _children_first(connection, found) if len(found) > 1 else found
+    return found
 
 
-def _children_first(connection: Connection, tables: list[TableClause]) -> list[TableClause]:
-    parents: dict[str, set[str]] = {one.name: set() for one in tables}
-    for child, key in _foreign_keys(connection, tables):
-        if child.name in parents and key["referred_table"] != child.name:
-            parents[child.name].add(key["referred_table"])
-    try:
-        order = list(TopologicalSorter(parents).static_order())
-    except CycleError:
-        return tables
-    return sorted(tables, key=lambda one: -order.index(one.name))
+def count_rows(connection: Connection, name: TableName, increment_id: int) -> int:
+    count = select(func.count()).where(name.table().c.increment_id == increment_id)
+    return connection.execute(count).scalar_one()
 
 
-def _foreign_keys(
-    connection: Connection, tables: Sequence[TableClause]
-) -> Iterator[tuple[TableName, ReflectedForeignKeyConstraint]]:
-    """Every foreign key in the schemas of these tables, with the table that has it."""
-    for schema in {one.schema for one in tables}:
-        for name, keys in server_of(connection).foreign_keys(connection, schema).items():
-            yield from ((TableName(schema, name), key) for key in keys)
+def has_rows(connection: Connection, name: TableName, increment_id: int) -> bool:
+    return connection.scalar(_one_row(name, increment_id)) is not None
 
 
-def at_risk(
-    connection: Connection, tables: Sequence[TableClause], increment_id: int
-) -> Iterator[tuple[TableClause, int]]:
-    """The tables and ids of other increments' rows that ON DELETE CASCADE ties to this one's."""
-    for name, key in _foreign_keys(connection, tables):
-        cascades = (key.get("options", {}).get("ondelete") or "").upper() == "CASCADE"
-        parent = next((one for one in tables if one.name == key["referred_table"]), None)
-        if not cascades or parent is None or not _has_increment_id(connection, name):
-            continue
-        child = _table(name, *key["constrained_columns"])
-        theirs = child.alias()
-        ours = _table(TableName(parent.schema, parent.name), *key["referred_columns"]).alias()
-        pairs = zip(key["constrained_columns"], key["referred_columns"], strict=True)
-        tied = select(theirs.c.increment_id).where(
-            *(theirs.c[a] == ours.c[b] for a, b in pairs),
-            ours.c.increment_id == increment_id,
-            theirs.c.increment_id != increment_id,
-        )
-        yield from ((child, id) for id in connection.scalars(tied.distinct()).all())
+def delete_rows(connection: Connection, name: TableName, increment_id: int) -> None:
+    rows = name.table()
+    connection.execute(delete(rows).where(rows.c.increment_id == increment_id))
 
 
-def _has_increment_id(connection: Connection, name: TableName) -> bool:
-    columns = inspect(connection).get_columns(name.name, name.schema)
-    return any(one["name"].lower() == "increment_id" for one in columns)
+def namesake_with_rows(
+    connection: Connection, name: TableName, increment_id: int, control_guid: str
+) -> TableName | None:
+    """A table of the same name in another schema, to which a search path may have led the rows."""
+    for schema in server_of(connection).namesakes(connection, name.name):
+        other = TableName(schema, name.name)
+        if _ask(connection, _one_row(other, increment_id)) is not None:
+            if not inspect(connection).has_table(receipts.owner.name, schema):
+                return other
+            owner = table(receipts.owner.name, column("control_guid"), schema=schema)
+            if _ask(connection, select(owner)) == control_guid:  # else its ids mean other work
+                return other
+    return None
 
 
-def _table(name: TableName, *columns: str) -> TableClause:
-    return table(name.name, *map(column, {"increment_id", *columns}), schema=name.schema)
+def _one_row(name: TableName, increment_id: int) -> Select[Any]:
+    id = name.table().c.increment_id
+    return select(id).where(id == increment_id).limit(1)
 
 
-def count_rows(connection: Connection, tables: Sequence[TableClause], increment_id: int) -> int:
-    counts = (select(func.count()).where(one.c.increment_id == increment_id) for one in tables)
-    return sum(connection.execute(count).scalar_one() for count in counts)
-
-
-def delete_rows(connection: Connection, tables: Sequence[TableClause], increment_id: int) -> None:
-    for one in tables:
-        connection.execute(delete(one).where(one.c.increment_id == increment_id))
+def _ask(connection: Connection, query: Select[Any]) -> Any:
+    """None if this user may not read the table."""
+    nests = server_of(connection).has_savepoints
+    with suppress(DBAPIError), connection.begin_nested() if nests else nullcontext():
+        return connection.scalar(query)
+    return None

@@ -7,12 +7,12 @@ SELECT
     r.id AS job_instance_id,
     CASE WHEN t.instance_id IS NOT NULL THEN t.process_instance_id
         WHEN r.root_id = r.id THEN 0 ELSE r.root_id END AS process_instance_id,
-    CASE WHEN t.instance_id IS NULL THEN j.name ELSE t.process_instance_name END
+    CASE WHEN t.instance_id IS NULL THEN coalesce(j.shown_name, j.name) ELSE t.process_instance_name END
         AS process_instance_name,
-    j.name AS job_name,
+    coalesce(j.shown_name, j.name) AS job_name,
     t.job_project,
     CASE WHEN t.instance_id IS NULL THEN r.version ELSE t.job_info END AS job_info,
-    CASE WHEN t.instance_id IS NULL THEN j.name ELSE t.job_display_name END AS job_display_name,
+    CASE WHEN t.instance_id IS NULL THEN coalesce(j.shown_name, j.name) ELSE t.job_display_name END AS job_display_name,
     r.guid AS job_guid,
     r.external_id AS job_ext_id,
     CASE WHEN t.instance_id IS NULL THEN r.root_guid ELSE t.root_job_guid END AS root_job_guid,

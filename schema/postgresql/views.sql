@@ -5,7 +5,7 @@
 -- Every run of a job or step. One whose lease has run out is dead, also before anyone records it.
 CREATE VIEW etl_instances AS
 SELECT
-    r.id, j.name AS job, j.work_item, r.version,
+    r.id, coalesce(j.shown_name, j.name) AS job, j.work_item, r.version,
     CASE WHEN r.status = 'running' AND r.lease_expires_at < statement_timestamp()
         THEN 'dead' ELSE r.status END AS status,
     CASE WHEN r.status = 'running' AND r.lease_expires_at < statement_timestamp()
@@ -30,7 +30,7 @@ LEFT JOIN etl_job j ON j.id = r.job_id;
 -- The ledger. An increment that a dead run holds has failed.
 CREATE VIEW etl_increments AS
 SELECT
-    i.id, j.name AS job, j.work_item, s.name AS source,
+    i.id, coalesce(j.shown_name, j.name) AS job, j.work_item, coalesce(s.shown_name, s.name) AS source,
     CASE WHEN r.status = 'running' AND r.lease_expires_at < statement_timestamp()
         THEN 'failed' ELSE i.status END AS status,
     i.range_start, i.range_end, i.item_key, i.instance_id, i.attempts,
@@ -39,7 +39,8 @@ SELECT
     CASE WHEN r.status = 'running' AND r.lease_expires_at < statement_timestamp()
         THEN 'Its instance died.' ELSE i.message END AS message,
     i.reason, i.time_start, i.time_end, i.offset_start, i.offset_end, i.file_path, i.file_size,
-    i.content_hash, i.upstream_id, i.generation, i.retracted AS is_retracted, i.position,
+    i.content_hash, i.upstream_id, i.generation, i.retracted AS is_retracted,
+    coalesce(i.shown_position, i.position) AS position,
     i.created_at, i.started_at, i.ended_at,
     date_part('epoch', i.ended_at - i.started_at) AS duration_seconds,
     i.job_id, i.source_id
@@ -51,7 +52,7 @@ LEFT JOIN etl_instance r ON r.id = i.instance_id AND i.status = 'running';
 -- Every try at an increment. One that has ended without a message finished it.
 CREATE VIEW etl_attempts AS
 SELECT
-    a.increment_id, j.name AS job, j.work_item, a.attempt, a.instance_id,
+    a.increment_id, coalesce(j.shown_name, j.name) AS job, j.work_item, a.attempt, a.instance_id,
     a.started_at, a.ended_at, a.message
 FROM etl_attempt a
 JOIN etl_increment i ON i.id = a.increment_id
@@ -64,34 +65,36 @@ WHERE attempts > 0;
 -- Who asked for a replay, a stop or any other change, when and why.
 CREATE VIEW etl_requests AS
 SELECT
-    q.id, j.name AS job, j.work_item, q.action, q.increment_id, q.instance_id, q.reason,
+    q.id, coalesce(j.shown_name, j.name) AS job, j.work_item, q.action, q.increment_id, q.instance_id, q.reason,
     q.requested_by, q.requested_at, q.job_id
 FROM etl_request q
 JOIN etl_job j ON j.id = q.job_id;
 
 -- The items that job.chunked() left out.
 CREATE VIEW etl_skipped_items AS
-SELECT k.instance_id, j.name AS job, j.work_item, k.increment_id, k.place, k.item, k.error
+SELECT k.instance_id, coalesce(j.shown_name, j.name) AS job, j.work_item, k.increment_id, k.place, k.item, k.error
 FROM etl_skipped_item k
 JOIN etl_instance r ON r.id = k.instance_id
 JOIN etl_job j ON j.id = r.job_id;
 
--- Unfinished and queued increments, counted for each job and source. Steps count for their job.
+-- Unfinished and queued increments, counted for each job and source. Steps count for their job,
+-- except the retired: partitions whose key is no longer given.
 CREATE VIEW etl_open_work AS
 SELECT
-    j.name AS job, j.work_item, o.open_increments, o.failed_increments,
+    coalesce(j.shown_name, j.name) AS job, j.work_item, o.open_increments, o.failed_increments,
     o.time_start, o.offset_start, o.family_id AS job_id, o.source_id
 FROM (
     SELECT
         i.family_id, i.source_id,
-        count(*) AS open_increments,
-        count(CASE WHEN i.status = 'failed'
-            OR r.status = 'running' AND r.lease_expires_at < statement_timestamp()
+        count(CASE WHEN step.retired_at IS NULL THEN 1 END) AS open_increments,
+        count(CASE WHEN step.retired_at IS NULL AND (i.status = 'failed'
+            OR r.status = 'running' AND r.lease_expires_at < statement_timestamp())
             THEN 1 END) AS failed_increments,
         min(CASE WHEN i.action = 'load' THEN i.time_start END) AS time_start,
         min(CASE WHEN i.action = 'load' THEN i.offset_start END) AS offset_start
     FROM etl_increment i
     LEFT JOIN etl_instance r ON r.id = i.instance_id AND i.status = 'running'
+    LEFT JOIN etl_job step ON step.id = i.job_id AND step.owner_id IS NOT NULL
     WHERE i.open_since IS NOT NULL AND i.status NOT IN ('done', 'skipped')
     GROUP BY i.family_id, i.source_id
 ) o
@@ -100,7 +103,7 @@ JOIN etl_job j ON j.id = o.family_id;
 -- Every source, with its mark: the point before which all its windows are done or skipped.
 CREATE VIEW etl_sources AS
 SELECT
-    j.name AS job, j.work_item, s.name AS source, s.kind, s.tracked_by,
+    coalesce(j.shown_name, j.name) AS job, j.work_item, coalesce(s.shown_name, s.name) AS source, s.kind, s.tracked_by,
     coalesce(o.time_start, s.time_frontier) AS time_mark,
     coalesce(o.offset_start, s.offset_frontier) AS offset_mark,
     -- Up to now, or to the end that the job last gave.
@@ -147,7 +150,7 @@ LEFT JOIN (
 -- One row for each job and work item. Its cost does not grow with the history.
 CREATE VIEW etl_job_status AS
 SELECT
-    j.name AS job, j.work_item,
+    coalesce(j.shown_name, j.name) AS job, j.work_item,
     CASE WHEN r.status = 'running' AND r.lease_expires_at < statement_timestamp()
         THEN 'dead' ELSE r.status END AS status,
     r.id AS last_instance_id, r.started_at AS last_started_at, r.ended_at AS last_ended_at,
@@ -188,7 +191,8 @@ LEFT JOIN (
     SELECT family_id, min(time_mark) AS time_mark, max(behind_seconds) AS behind_seconds,
         sum(behind_offsets) AS behind_offsets,
         sum(waiting_increments) AS waiting_increments, min(held_since) AS held_since
-    FROM etl_sources
+    FROM etl_sources s
+    JOIN etl_job step ON step.id = s.job_id AND (step.owner_id IS NULL OR step.retired_at IS NULL)
     GROUP BY family_id
 ) s ON s.family_id = j.id
 WHERE j.owner_id IS NULL;
@@ -196,11 +200,11 @@ WHERE j.owner_id IS NULL;
 -- What the id in a row means, and the increment that it was made from: follow upstream_id.
 CREATE VIEW etl_lineage AS
 SELECT
-    i.id AS increment_id, j.name AS job, j.work_item, s.name AS source, s.kind AS source_kind,
+    i.id AS increment_id, coalesce(j.shown_name, j.name) AS job, j.work_item, coalesce(s.shown_name, s.name) AS source, s.kind AS source_kind,
     CASE WHEN r.status = 'running' AND r.lease_expires_at < statement_timestamp()
         THEN 'failed' ELSE i.status END AS status,
     i.range_start, i.range_end, i.item_key, i.file_path, i.instance_id, v.version, i.ended_at,
-    i.generation, i.count_output, i.upstream_id, uj.name AS upstream_job,
+    i.generation, i.count_output, i.upstream_id, coalesce(uj.shown_name, uj.name) AS upstream_job,
     coalesce(u.generation > i.upstream_generation, FALSE) AS is_stale
 FROM etl_increment i
 JOIN etl_job j ON j.id = i.job_id
@@ -214,7 +218,7 @@ LEFT JOIN etl_job uj ON uj.id = u.job_id;
 -- are those of successful runs. A job's counts hold its steps', so steps are left out.
 CREATE VIEW etl_daily_trend AS
 SELECT
-    j.name AS job, j.work_item, d.day,
+    coalesce(j.shown_name, j.name) AS job, j.work_item, d.day,
     sum(d.runs) AS runs,
     sum(d.failures) AS failures,
     sum(d.total_seconds) AS total_seconds,
@@ -248,7 +252,7 @@ FROM (
     FROM etl_purged_day
 ) d
 JOIN etl_job j ON j.id = d.job_id
-GROUP BY d.job_id, j.name, j.work_item, d.day;
+GROUP BY d.job_id, j.shown_name, j.name, j.work_item, d.day;
 
 -- Runs of jobs that did not succeed. An open one was neither resumed nor abandoned.
 CREATE VIEW etl_failures AS
@@ -291,7 +295,8 @@ WHERE g.source_id IS NOT NULL
     AND (g.range_start IS NULL OR g.range_start <> g.range_end)
 UNION ALL
 SELECT
-    j.name, j.work_item, s.name, 'missing', NULL, w.range_end, w.next_start, NULL, NULL,
+    coalesce(j.shown_name, j.name), j.work_item, coalesce(s.shown_name, s.name),
+    'missing', NULL, w.range_end, w.next_start, NULL, NULL,
     w.time_end, w.next_time, w.offset_end, w.next_offset, s.job_id
 FROM (
     SELECT

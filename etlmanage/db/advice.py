@@ -1,0 +1,31 @@
+"""The next move after each kind of fault in a database."""
+
+from __future__ import annotations
+
+from etlmanage.db.server import Fault
+
+_FILE = "Check that its folder exists and that this user may write to the file and the folder."
+_FOR_A_FILE = {
+    Fault.OUTAGE: "Check that its disk works and has room, then run again.",
+    Fault.NO_LOGIN: _FILE,
+    Fault.NO_RIGHT: _FILE,
+}
+_MOVES = {
+    Fault.OUTAGE: "Check that the server is up and has room, and that the URL is right.",
+    Fault.NO_LOGIN: "Check that the URL has the right user, password and database.",
+    Fault.NO_RIGHT: "Check that this user has the rights, and that the server may be written to.",
+    Fault.NO_TABLE: "If that table was dropped, restore it or create it again. If the script "
+    "changes the search path or the database, it must change that back.",
+    Fault.CONFLICT: "Another transaction was in the way. Run again.",
+    Fault.ABORTED: "An earlier statement failed, and the script went on. Let that error leave the "
+    "block or, to go on after it, run the statement inside connection.begin_nested().",
+    Fault.CONSTRAINT: "The rows break a constraint, so none was committed. Mend the rows or the "
+    "constraint, then run again.",
+    Fault.POOL: "Other code holds all of the Engine's connections. Close those, raise its "
+    "pool_size, or pass the URL in place of the Engine.",
+    Fault.OTHER: "Mend what that message names, then run again.",
+}
+
+
+def next_move(fault: Fault, *, embedded: bool) -> str:
+    return (_FOR_A_FILE if embedded else {}).get(fault) or _MOVES[fault]

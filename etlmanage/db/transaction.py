@@ -1,0 +1,74 @@
+"""The transaction of a load, which each server guards and reports on in its own way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sqlalchemy import Connection
+
+from etlmanage.errors import UsageError
+
+OWNED = "etlmanage owns this transaction, so do not commit it or roll it back"
+
+
+def refusal(facts: str) -> UsageError:
+    return UsageError(
+        f"{facts}, and {OWNED}. To commit, call checkpoint(). To undo work, raise an exception or "
+        "use begin_nested(). Run what commits by itself before the job, on another connection."
+    )
+
+
+def ended() -> UsageError:
+    return refusal(
+        "The target's transaction was ended by a commit, a rollback or an error that the script "
+        "caught. Its work is lost"
+    )
+
+
+class LoadTransaction:
+    """One transaction after another on a connection. Only `commit` can commit them.
+
+    What it says of their state comes from the server or its driver, never from the text of SQL.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.driver: Any = connection.connection.driver_connection
+        self.spoiled: UsageError | None = None
+        """Why it must not be committed, such as a rollback that the script believes in."""
+        self.writes_at_begin: object = None
+
+    def begin(self, lock_wait: float | None) -> None:
+        """With `lock_wait`, no statement waits longer for a lock than that many seconds."""
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        """Commit, or raise if this is no longer the transaction that `begin` started."""
+        raise NotImplementedError
+
+    def unguard(self) -> None:
+        """Let the connection be rolled back, and used as before."""
+
+    def is_open(self) -> bool:
+        """False once it is known to have ended. Costs no round trip."""
+        return True
+
+    def is_refusal(self, error: BaseException) -> bool:
+        """Whether the driver's error came from the guard."""
+        return False
+
+    def writes(self) -> object:
+        """A value that changes when a statement writes, or tries to."""
+        raise NotImplementedError
+
+    def is_dirty(self) -> bool:
+        """Whether a rollback may lose work. True when that is not known."""
+        return self.writes() != self.writes_at_begin
+
+    def may_discard(self) -> bool:
+        """Whether a rollback would lose nothing. Ask it last: the transaction may not survive."""
+        return not self.is_dirty()
+
+    def session_id(self) -> int | None:
+        """For `Server.waiting_for`, on a server where a wait for a lock has no end."""
+        return None
