@@ -154,8 +154,9 @@ def test_down_at_the_end_fails_loudly_and_the_next_start_recovers(
         cases = itertools.product([postgres, mariadb], [None, KeyError("its own")])
         for outcome in [pool.submit(case, *one) for one in cases]:
             outcome.result()
-    loud = [record for record in caplog.records if record.levelno == logging.ERROR]
-    assert ["could not be recorded" in record.getMessage() for record in loud] == [True, True]
+    # SQLAlchemy's pool logs an error too if the outage hits a connection on its way back.
+    loud = [text for *by, text in caplog.record_tuples if by == ["etlmanage", logging.ERROR]]
+    assert ["could not be recorded" in text for text in loud] == [True, True], loud
 
     assert process.wait() != 0
     with job_instance("load", url=full):
