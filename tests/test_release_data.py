@@ -13,17 +13,20 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, LedgerMismatch
 from tests.support import engine, release_scene, sql
+from tests.support.loads import load_windows, statuses
 from tests.support.release_scene import (
     ATOMIC,
     CURSORS,
     PARAMS,
     PARTITIONS,
     PLAIN,
+    SECOND_STEP,
     SOURCES,
     UNITS,
     Jobs,
     last_run,
 )
+from tests.support.rows import numbers
 
 pytest_plugins = ["tests.support.release"]
 pytestmark = pytest.mark.timeout(600)
@@ -56,9 +59,9 @@ def expected(stage):
     for name in ("times:mixed", "offsets:mixed"):
         units[name] = [*units[name], "backfilled"]
     for item in PARAMS:
-        second = "killed" if item == "killed" else "checkpointed"
-        units[f"steps:{item}"] = ["done", second, "untouched"]
-    units |= {"cursor": CURSORS, "plain": PLAIN, "partitions": PARTITIONS}
+        units[f"steps:{item}"] = ["done", SECOND_STEP[item], "untouched"]
+    units["plain"] = [*PLAIN, "killed", "unrecorded", "untouched"]
+    units |= {"cursor": CURSORS, "partitions": PARTITIONS}
     units |= {"chunked": ["chunked"], "marked": ["untouched"]}
     rows = {(job, unit): FATES[unit][stage] for job in units for unit in units[job]}
 
@@ -128,6 +131,8 @@ def test_the_record_opens_whole_and_its_work_is_finished_once(
     jobs, control_url, target_url, tmp_path
 ):
     before, ids = read_views(control_url), increment_ids(target_url)
+    status_of = {row["id"]: row["status"] for row in before["etl_increments"]}
+    assert {status_of[id] for _, unit, id in ids if unit == "unrecorded"} == {"running"}
     control = ControlDb()
     control.upgrade()
     after = read_views(control_url)
@@ -189,3 +194,20 @@ def test_the_receipts_rebuild_a_lost_control_database(jobs, target_url, new_data
     assert loaded(target_url) == expected(REBUILT)
     assert ids <= increment_ids(target_url)
     assert control.check() == []
+
+
+def test_the_next_run_needs_no_upgrade_command(release, target):
+    source = """
+        import sys
+        import etlmanage
+        from tests.support.loads import failing_at, load_windows
+
+        print(etlmanage.__file__)
+        load_windows(sys.argv[1], rows=failing_at(20))
+    """
+    old = release.run(source, target, check=False)
+    assert Path(old.lines[0]).is_relative_to(release.home)
+    assert numbers(target) == list(range(20)), old
+    assert [window.attempt for window in load_windows(target, 40)] == [2, 1]
+    assert numbers(target) == list(range(40))
+    assert statuses("load") == ["done"] * 4

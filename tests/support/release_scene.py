@@ -44,8 +44,8 @@ KEYS = {
 WINDOWS = ["times", "times_db", "offsets", "offsets_db"]
 SOURCES = [*WINDOWS, "files", *KEYS, "upstream", "unmarked"]
 CURSORS = ["done", "retracted", "checkpointed", "killed", "unrecorded"]
-PLAIN = ["done", "replayed", "retracted", "failed", "checkpointed", "chunked", "killed"]
-PARTITIONS = ["done", "failed", "checkpointed", "chunked"]
+PLAIN = ["done", "replayed", "retracted", "failed", "checkpointed", "chunked"]
+PARTITIONS = ["done", "failed", "checkpointed", "chunked", "killed", "untouched"]
 ATOMIC = ["failed", "killed", "unrecorded"]
 PARAMS = {
     "plain": lambda letter: {"day": FIRST_DAY, "regions": ["eu", "us"], "full": True},
@@ -53,6 +53,10 @@ PARAMS = {
     "keys": lambda letter: {"account_key": 90210417, "api_key": "k-51Hq7x9Zp"},
     "approved": lambda letter: None,
     "killed": lambda letter: {"day": "2024-03-01"},
+    "unrecorded": lambda letter: {"day": "2024-03-01"},
+}
+SECOND_STEP = {
+    item: item if item in ("killed", "unrecorded") else "checkpointed" for item in PARAMS
 }
 
 loaded = sa.table("loaded", *map(sa.column, ["job", "unit", "n", "letter", "increment_id"]))
@@ -225,7 +229,8 @@ class Jobs:
 
     def plain(self, unit):
         """A job without a source."""
-        with self.job("plain", params={"unit": unit}) as job:
+        item = "in_doubt" if unit in UNITS["in_doubt"] else "mixed"
+        with self.job("plain", item, params={"unit": unit}) as job:
             self.load(job, "plain", unit)
 
     def steps(self, item):
@@ -235,7 +240,7 @@ class Jobs:
 
         with self.job("steps", item, params=PARAMS[item](self.letter)) as job:
             assert job.step("first", step, "done") == RESULT
-            job.step("second", step, "killed" if item == "killed" else "checkpointed")
+            job.step("second", step, SECOND_STEP[item])
             job.step("third", step, "untouched")
 
     def partitions(self, units=PARTITIONS):
@@ -279,8 +284,8 @@ class Jobs:
         self.follower()
 
     def resume_the_rest(self, partitions=PARTITIONS):
-        """Each unsuccessful run without a source. After a success these would be new work."""
-        for unit in ("failed", "checkpointed", "chunked", "killed"):
+        """What is left of the jobs without a source. After a success it would be new work."""
+        for unit in ("failed", "checkpointed", "chunked", "killed", "untouched"):
             self.plain(unit)
         for item in PARAMS:
             self.steps(item)
@@ -366,14 +371,15 @@ def write_scene(jobs):
         run(jobs.cursor, unit)
     control.retract("cursor", instance=last_run("cursor", "retracted"))
     runs = {}
-    for unit in PLAIN[:-1]:
+    for unit in PLAIN:
         run(jobs.plain, unit)
-        runs[unit] = last_run("plain")
+        runs[unit] = last_run("plain", "mixed")
     run_until_killed(jobs.plain, "killed")
     for item in PARAMS:
-        (run_until_killed if item == "killed" else run)(jobs.steps, item)
+        if SECOND_STEP[item] == "checkpointed":
+            run(jobs.steps, item)
     control.resume(last_run("steps", "approved"), reason="the same night")
-    run(jobs.partitions)
+    run_until_killed(jobs.partitions)
     run(jobs.chunked)
     run(jobs.atomic, "failed")
     run(jobs.retired)
@@ -387,6 +393,8 @@ def write_scene(jobs):
     for unit in ("killed", "unrecorded"):
         run_until_killed(jobs.cursor, unit)
         run_until_killed(jobs.atomic, unit)
+        run_until_killed(jobs.steps, unit)
+    run_until_killed(jobs.plain, "unrecorded")
     run_until_killed(jobs.untargeted)
 
 
