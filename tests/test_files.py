@@ -1,5 +1,8 @@
 import hashlib
 import os
+import re
+import shutil
+import sys
 import time
 from pathlib import Path
 from uuid import uuid4
@@ -8,10 +11,11 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from etlmanage import ControlDb, SourceError, UsageError, WorkFailed, job_instance
-from tests.support import wait_until
+from etlmanage import ControlDb, ReplayRefused, SourceError, UsageError, WorkFailed, job_instance
+from tests.support import sql, wait_until
+from tests.support.file_loads import load, names
 from tests.support.loads import Boom, ledger, statuses
-from tests.support.rows import create_table, numbers, put
+from tests.support.rows import create_table, numbers
 
 # DuckDB is slow to open, so only the tests that turn on the kind of target add it.
 pytestmark = pytest.mark.servers("sqlite", "postgresql", "mariadb")
@@ -51,29 +55,6 @@ fsspec.register_implementation("tagged", Tagged, clobber=True)
 def inbox(tmp_path):
     (tmp_path / "in").mkdir()
     return tmp_path / "in"
-
-
-def load(target, pattern, *, during=None, settle=0, on_change="fail", **options):
-    """Load the numbers in each file, two to a chunk. Returns the files' names."""
-    names = []
-    with job_instance("load", target=target, **{"tables": ["loaded"], **options}) as job:
-        for file in job.files("inbox", pattern, settle=settle, on_change=on_change):
-            with file, file.open("r") as text:
-                names.append(os.path.basename(file.path))
-                for chunk in file.chunks(text.read().split(), 2):
-                    put(file, [int(word) for word in chunk])
-                    if during:
-                        during(file)
-    return names
-
-
-def names(pattern, settle=0):
-    found = []
-    with job_instance("look") as job:
-        for file in job.files("inbox", pattern, settle=settle):
-            with file:
-                found.append(os.path.basename(file.path))
-    return found
 
 
 def test_files_are_known_by_path_and_content_never_by_time(target, inbox):
@@ -257,7 +238,7 @@ def test_files_behind_a_url(control_url, new_database, scheme):
 
 
 @pytest.mark.servers("sqlite")
-def test_bad_arguments_name_the_cause(control_url, inbox, caplog):
+def test_bad_arguments_name_the_cause(control_url, inbox):
     for pattern, cause in (
         ("", "Give a path"),
         (None, "Give a path"),
@@ -269,5 +250,213 @@ def test_bad_arguments_name_the_cause(control_url, inbox, caplog):
         assert "hunter22" not in str(caught.value)
     with pytest.raises(UsageError, match="fail, new, replace"), job_instance("look") as job:
         job.files("inbox", "*.csv", on_change="ignore")
-    assert names(inbox / "unmounted" / "*.csv") == []
-    assert "unmounted is missing" in caplog.text
+
+
+def test_a_missing_folder_is_on_record_until_it_is_there(control_url, inbox):
+    def recorded():
+        return tuple(sql(control_url, "SELECT missing_folder, nearest_folder FROM etl_source")[0])
+
+    (inbox / "orders" / "new").mkdir(parents=True)
+    assert names(inbox / "order" / "new" / "*.csv") == []
+    assert recorded() == (str(inbox / "order" / "new"), str(inbox / "orders" / "new"))
+    assert names(inbox / "unmounted" / "a.csv") == []
+    assert recorded() == (str(inbox / "unmounted"), None)
+    assert names(inbox / "*" / "later" / "*.csv") == []
+    assert recorded() == (None, None)
+
+
+@pytest.mark.servers("sqlite")
+@pytest.mark.parametrize("pattern", ["in/sub/*.csv", "in/**/*.csv", "in/*/a.csv"])
+def test_a_closed_folder_stops_the_run(control_url, inbox, script, pattern):
+    job = """
+        import sys
+        from etlmanage import job_instance
+        with job_instance("look") as job:
+            print(len(job.files("inbox", sys.argv[1], settle=0)))
+    """
+    # Root reads everything, unless it gives up these rights.
+    rights = "-dac_override,-dac_read_search"
+    plain_user = ["setpriv", "--bounding-set", rights, "--inh-caps", rights] * (os.getuid() == 0)
+    command = (*plain_user, sys.executable, script.write(job), pattern)
+    (inbox / "sub").mkdir()
+    (inbox / "sub" / "a.csv").write_text("1")
+    (inbox / "lost+found").mkdir(mode=0)
+    (inbox / "sub").chmod(0)
+    closed = script.command(*command)
+    assert closed.wait() == 1
+    assert re.search(r"SourceError: .*in/sub.*Permission denied", closed.output)
+    (inbox / "sub").chmod(0o700)
+    readable = script.command(*command)
+    assert (readable.wait(), readable.lines) == (0, ["1"])
+    (inbox / "lost+found").rmdir()
+
+
+@pytest.mark.servers("sqlite")
+def test_the_working_directory_and_home_are_no_patterns(control_url, tmp_path, monkeypatch):
+    for folder in ("work [1]?", "home [2]"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"{folder[:4]}.csv").write_text("1")
+    monkeypatch.chdir(tmp_path / "work [1]?")
+    monkeypatch.setenv("HOME", str(tmp_path / "home [2]"))
+    assert names("*.csv") + names("~/*.csv") == ["work.csv", "home.csv"]
+
+
+@pytest.mark.servers("sqlite")
+def test_brackets_that_can_be_read_both_ways_stop_the_run(control_url, inbox):
+    for folder in ("export [2025]", "export 2"):
+        (inbox / folder).mkdir()
+        (inbox / folder / f"{len(folder)}.csv").write_text("1")
+    with pytest.raises(SourceError, match=r"export \[2025\].*export 2.*\[\[\]"):
+        names(inbox / "export [2025]" / "*.csv")
+    assert names(inbox / "export [[]2025]" / "*.csv") == ["13.csv"]
+    assert names(inbox / "export [0-9]" / "*.csv") == ["8.csv"]
+
+
+@pytest.mark.servers("sqlite")
+def test_a_plan_can_be_counted_while_it_is_worked_on(control_url, inbox):
+    for name in "abc":
+        (inbox / name).write_text("1")
+    left = []
+    with job_instance("look") as job:
+        plan = job.files("inbox", inbox / "*", settle=0)
+        for file in plan:
+            with file:
+                left.append(len(plan))
+    assert left == [2, 1, 0]
+
+
+@pytest.mark.servers("sqlite")
+def test_hard_links_are_one_file(target, inbox):
+    (inbox / "b.csv").write_text("1")
+    os.link(inbox / "b.csv", inbox / "c.csv")
+    assert load(target, inbox / "*.csv") == ["b.csv"]
+    os.link(inbox / "b.csv", inbox / "a.csv")
+    assert load(target, inbox / "*.csv") == []
+    (inbox / "b.csv").unlink()
+    assert load(target, inbox / "*.csv") == []
+    (inbox / "c.csv").write_text("1 2")
+    with pytest.raises(SourceError, match="other content"):
+        load(target, inbox / "*.csv")
+    assert numbers(target) == [1]
+
+
+@pytest.mark.servers("sqlite")
+@pytest.mark.parametrize("move", [os.rename, shutil.copytree], ids=["rename", "other disk"])
+def test_a_folder_that_moves_keeps_its_files_loaded(target, inbox, tmp_path, move):
+    (inbox / "a.csv").write_text("1")
+    load(target, inbox / "*.csv")
+    move(inbox, tmp_path / "elsewhere")
+    shutil.rmtree(inbox, ignore_errors=True)
+    assert load(target, tmp_path / "elsewhere" / "*.csv") == []
+    assert numbers(target) == [1]
+
+
+def test_rotated_files_are_each_loaded_once(target, inbox):
+    for day in range(4):
+        for old, new in (("log.2", "log.3"), ("log.1", "log.2"), ("log", "log.1")):
+            if (inbox / old).exists():
+                (inbox / old).rename(inbox / new)
+        (inbox / "log").write_text(str(day))
+        with job_instance("load", target=target, tables=["loaded"]) as job:
+            assert len(job.files("inbox", inbox / "log*", settle=0, on_change="new")) == 1
+        assert load(target, inbox / "log*", on_change="new") == ["log"]
+    (inbox / "log.3").write_text("4")
+    assert load(target, inbox / "log*", on_change="new") == ["log.3"]
+    assert load(target, inbox / "log*", on_change="new") == []
+    assert numbers(target) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.servers("sqlite")
+def test_a_delivery_under_the_name_of_a_file_that_moved(target, inbox):
+    pattern = inbox / "**" / "*.csv"
+    (inbox / "done").mkdir()
+    (inbox / "a.csv").write_text("1")
+    load(target, pattern)
+    (inbox / "a.csv").rename(inbox / "done" / "a.csv")
+    (inbox / "a.csv").write_text("1")
+    assert load(target, pattern) + load(target, pattern) == []
+    (inbox / "a.csv").write_text("2")
+    with pytest.raises(SourceError, match=r"done/a\.csv.*out of the pattern"):
+        load(target, pattern, on_change="replace")
+    (inbox / "done" / "a.csv").unlink()
+    load(target, pattern, on_change="replace")
+    assert numbers(target) == [2]
+
+
+@pytest.mark.servers("sqlite")
+def test_the_name_of_an_archived_file_may_be_taken_before_its_block_ends(target, inbox, tmp_path):
+    def archive(file):
+        file.path.rename(tmp_path / "archived")
+        file.path.write_text("2")
+
+    (inbox / "a.csv").write_text("1")
+    load(target, inbox / "*.csv", on_change="new", during=archive)
+    load(target, inbox / "*.csv", on_change="new")
+    assert numbers(target) == [1, 2]
+
+
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
+@pytest.mark.parametrize("left, error", [("", WorkFailed), ("\n", ReplayRefused)])
+def test_a_file_that_is_replaced_by_nothing_keeps_its_rows(target, inbox, left, error):
+    (inbox / "a.csv").write_text("1 2")
+    load(target, inbox / "*.csv", on_change="replace")
+    (inbox / "a.csv").write_text(left)
+    for _ in range(2):
+        with pytest.raises(error, match=r"etlmanage replay load --increment \d+ --allow-shrink"):
+            load(target, inbox / "*.csv", on_change="replace")
+        assert (numbers(target), statuses("load")) == ([1, 2], ["done"])
+    ControlDb().replay("load", increment=ledger("load")[0]["id"], allow_shrink=True)
+    load(target, inbox / "*.csv", on_change="replace")
+    assert load(target, inbox / "*.csv", on_change="replace") == []
+    assert numbers(target) == []
+
+
+def test_an_empty_upload_is_refused_before_cleanup_and_blocks_no_other_file(target, inbox):
+    cleaned = []
+    options = {"on_change": "replace", "tables": (), "cleanup": cleaned.append}
+    (inbox / "a.csv").write_text("1")
+    load(target, inbox / "*.csv", **options)
+    (inbox / "a.csv").write_text("")
+    (inbox / "b.csv").write_text("2")
+    with pytest.raises(WorkFailed, match="empty"):
+        load(target, inbox / "*.csv", **options)
+    assert (numbers(target), cleaned) == ([1, 2], [])
+
+
+@pytest.mark.servers("sqlite")
+def test_an_empty_upload_does_not_make_the_next_one_new(target, inbox):
+    for content in ("1", "", "1"):
+        (inbox / "a.csv").write_text(content)
+        load(target, inbox / "*.csv", on_change="new")
+    assert numbers(target) == [1]
+
+
+@pytest.mark.parametrize("on_change", ["fail", "new", "replace"])
+def test_a_placeholder_is_loaded_once_it_is_filled(target, inbox, on_change):
+    options = {"on_change": on_change, "tables": ()}
+    (inbox / "a.csv").touch()
+    load(target, inbox / "*.csv", **options)
+    (inbox / "a.csv").write_text("1")
+    (inbox / "b.csv").write_text("2")
+    assert load(target, inbox / "*.csv", **options) == ["a.csv", "b.csv"]
+    assert load(target, inbox / "*.csv", **options) == []
+    assert numbers(target) == [1, 2]
+
+
+@pytest.mark.servers("sqlite")
+def test_a_file_is_as_young_as_its_last_write_whatever_ctime_says(control_url, inbox, monkeypatch):
+    def as_on_windows(real):
+        def stat(path, **options):
+            found = real(path, **options)
+            if not str(path).endswith(".csv"):
+                return found
+            times = {name: getattr(found, name) for name in ("st_mtime", "st_mtime_ns")}
+            created = {"st_ctime": LAST_YEAR, "st_ctime_ns": int(LAST_YEAR * 1e9)}
+            return os.stat_result(tuple(found), times | created)
+
+        return stat
+
+    (inbox / "a.csv").write_text("1")
+    monkeypatch.setattr(os, "stat", as_on_windows(os.stat))
+    monkeypatch.setattr(os, "lstat", as_on_windows(os.lstat))
+    assert names(inbox / "*.csv", settle="1h") == []

@@ -1,169 +1,256 @@
-"""Listing and reading files, on the local disk or behind any fsspec URL."""
+"""What a store of files must offer, and the local disk."""
 
 from __future__ import annotations
 
-import glob
 import hashlib
-import logging
 import os
 import re
 import stat
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import datetime
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from difflib import get_close_matches
+from errno import ELOOP, ENOENT, ENOTDIR
+from fnmatch import fnmatch, fnmatchcase
+from pathlib import Path, PurePath
 from typing import IO, Any
 
-from etlmanage.errors import UsageError
-from etlmanage.masking import mask
-
-log = logging.getLogger("etlmanage")
+from etlmanage.errors import EtlManageError, SourceError, UsageError
+from etlmanage.instance.ending import describe
+from etlmanage.sources.file_facts import Listed, Stamp
+from etlmanage.sources.file_patterns import Entries, MissingFolder, fixed_folder, matches
 
 _BLURRED = 0.05
 """Seconds within which a second write may leave a file's times as they were."""
-_BLURRED_SECONDS = 2.0
+BLURRED_SECONDS = 2.0
 """The same on a file system that keeps whole seconds."""
-_SKEW = 24 * 3600
-"""A time further ahead than this was set by hand, and says nothing of when a file was written."""
+_IS_WINDOWS = os.name == "nt"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Listed:
-    name: str
-    """The path as the pattern spells it."""
-    location: str
-    """The path from anywhere."""
-    size: int
-    stamp: str | None
-    """Changes whenever the content may have; None where nothing is known to."""
-    age: float | None
+class OpenFile:
+    """Keeps track of a file wherever it is moved. This one is for stores that cannot."""
+
+    def look(self) -> Listed | None:
+        return None
+
+    def is_kept(self) -> bool:
+        """Whether it is known to still have a name."""
+        return False
+
+    def content_hash(self) -> str:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
 
 
-class Local:
+class FileSystem:
+    """The files of one pattern. A path is in the store's own spelling; a location is for anyone."""
+
+    wildcard = re.compile(r"[*?[]")
+    pattern: str
+
+    def list(self) -> list[Listed]:
+        """All matching files, by name. Raises MissingFolder, or SourceError for any failure."""
+        found = {file.name: file for file in matches(self, self.pattern)}
+        return [found[name] for name in sorted(found)]
+
+    def look(self, location: str) -> Listed | None:
+        """The file as it is now; None if it is gone."""
+        with self.reading(location):
+            found = self.stat(self.path_of(location))
+        return None if found is None or found.is_folder else found
+
+    def top_folder(self) -> PurePath:
+        """The path of the folder where the pattern's wildcards begin."""
+        return PurePath(self.path_of(self.locate(fixed_folder(self, self.pattern))))
+
+    def listing(self, folder: str) -> AbstractContextManager[None]:
+        return self._explained(folder, "listed", MissingFolder)
+
+    def reading(self, location: str) -> AbstractContextManager[None]:
+        """Lets FileNotFoundError through."""
+        return self._explained(self.path_of(location), "read", FileNotFoundError)
+
+    @contextmanager
+    def _explained(self, path: str, verb: str, expected: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except (EtlManageError, expected):
+            raise
+        except Exception as error:  # each protocol's library has errors of its own
+            if isinstance(error, PermissionError):
+                move = "Let this user read it, or move it out of the pattern's way."
+            else:
+                move = "Check that it can be reached with these credentials, and run again."
+            facts = f"{self.locate(path)} cannot be {verb}: {describe(error).rstrip('.')}"
+            raise SourceError(f"{facts}. {move}") from error
+
+    # For kinds of store to fill in.
+
+    def entries(self, folder: str, stem: str, *, deep: bool) -> Entries:
+        """Raises FileNotFoundError for a missing folder, and any other error for a failure.
+
+        Two hints: only names that begin with `stem` matter, and the subfolders follow if `deep`.
+        """
+        raise NotImplementedError
+
+    def stat(self, path: str) -> Listed | None:
+        """Follows links. None only if there is surely no file or folder."""
+        raise NotImplementedError
+
+    def has_folder(self, folder: str) -> bool:
+        found = self.stat(folder)
+        return bool(found and found.is_folder)
+
+    def fits(self, name: str, part: str) -> bool:
+        return fnmatchcase(name, part)
+
+    def locate(self, path: str) -> str:
+        raise NotImplementedError
+
+    def path_of(self, location: str) -> str:
+        raise NotImplementedError
+
+    def for_script(self, location: str) -> Path | str:
+        return self.locate(self.path_of(location))
+
+    def open(self, location: str, mode: str, **options: Any) -> IO[Any]:
+        raise NotImplementedError
+
+    def content_hash(self, location: str) -> str:
+        with self.open(location, "rb") as file:
+            return hash_of(file)
+
+    def follow(self, location: str) -> OpenFile:
+        return OpenFile()
+
+    def rest(self) -> None:
+        """The plan has handed out its last file, so no connection need be kept."""
+
+
+def hash_of(file: IO[bytes]) -> str:
+    found = hashlib.sha256()
+    while block := file.read(1 << 20):
+        found.update(block)
+    return found.hexdigest()
+
+
+class Local(FileSystem):
     def __init__(self, pattern: str) -> None:
-        self._pattern = os.path.expanduser(pattern)
-        self._folder = os.getcwd()
-        if os.path.isdir(self._pattern):
+        self.pattern = os.path.expanduser(pattern).replace(os.sep, "/")
+        self._start = os.getcwd()
+        self._real_folders: dict[str, str] = {}
+        if os.path.isdir(self.pattern):
             example = os.path.join(pattern, "*.csv")
             raise UsageError(f"{pattern} is a folder. Say which of its files to load: {example}")
 
-    def list(self) -> Iterator[Listed]:
-        folders: dict[str, str] = {}
-        seen: set[str] = set()  # a linked folder offers its files under two names
-        for name in sorted(glob.glob(self._pattern, root_dir=self._folder, recursive=True)):
-            folder, base = os.path.split(os.path.join(self._folder, name))
-            if folder not in folders:
-                folders[folder] = os.path.realpath(folder)
-            location = os.path.join(folders[folder], base)
-            if location not in seen and (found := self.look(os.path.normpath(name), location)):
-                seen.add(location)
-                yield found
-        if not seen:
-            self._explain_nothing()
+    def list(self) -> list[Listed]:
+        self._real_folders.clear()
+        return super().list()
 
-    def _explain_nothing(self) -> None:
-        """To glob, a folder that is missing or closed looks like an empty one."""
-        fixed = os.path.dirname(re.split(r"[*?[]", self._pattern)[0])
-        folder = os.path.join(self._folder, fixed)
-        if not os.access(folder, os.R_OK | os.X_OK):
-            log.warning("No file matches %s: %s is missing or closed.", self._pattern, folder)
+    def entries(self, folder: str, stem: str, *, deep: bool) -> Entries:
+        # Each ext4 volume has a lost+found, which only root may read.
+        names = os.listdir(os.path.join(self._start, folder))
+        return [(name, None) for name in names if name != "lost+found"]
 
-    def look(self, name: str, location: str) -> Listed | None:
+    def stat(self, path: str) -> Listed | None:
+        location = self.locate(path)
         try:
-            found = os.stat(location)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        if not stat.S_ISREG(found.st_mode):
-            return None
-        now = time.time()
-        blurred = _BLURRED if found.st_ctime_ns % 10**9 else _BLURRED_SECONDS
-        stamp = f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
-        return Listed(
-            name=name,
-            location=location,
-            size=found.st_size,
-            stamp=stamp if now - found.st_ctime > blurred else None,
-            age=now - min(found.st_mtime, found.st_ctime),  # mtime may be set to the future
-        )
+            found = os.lstat(location)
+            if is_link := stat.S_ISLNK(found.st_mode):
+                found = os.stat(location)
+        except OSError as error:
+            if error.errno in (ENOENT, ENOTDIR, ELOOP):
+                return None
+            raise
+        listed = _listed(os.path.normpath(path), location, found)
+        if listed and is_link:
+            return replace(listed, is_link=True, aliases=(os.path.realpath(location),))
+        return listed
+
+    def fits(self, name: str, part: str) -> bool:
+        return fnmatch(name, part) and (part.startswith(".") or not name.startswith("."))
+
+    def locate(self, path: str) -> str:
+        folder, base = os.path.split(os.path.join(self._start, path))
+        if folder not in self._real_folders:
+            self._real_folders[folder] = os.path.realpath(folder)
+        return os.path.join(self._real_folders[folder], base)
+
+    def path_of(self, location: str) -> str:
+        return location
+
+    def for_script(self, location: str) -> Path:
+        return Path(location)
 
     def open(self, location: str, mode: str, **options: Any) -> IO[Any]:
         return open(location, mode, **options)
 
-    def path(self, location: str) -> Path | str:
-        return Path(location)
+    def follow(self, location: str) -> OpenFile:
+        # Windows would not let the script move a file that is open.
+        return OpenFile() if _IS_WINDOWS else _OpenLocalFile(location)
+
+    def nearest_folder(self, folder: str) -> Path | None:
+        """A folder that exists, and of which the missing one may be a misspelling."""
+        nearest, is_other = Path(), False
+        for part in Path(self._start, folder).parts:
+            if not os.path.isdir(nearest / part):
+                names = {}
+                with suppress(OSError):
+                    names = {one.name.lower(): one for one in nearest.iterdir() if one.is_dir()}
+                if not (close := get_close_matches(part.lower(), names, n=1)):
+                    break
+                part, is_other = names[close[0]].name, True
+            nearest /= part
+        return nearest if is_other else None
 
 
-class Remote:
-    def __init__(self, pattern: str) -> None:
+class _OpenLocalFile(OpenFile):
+    def __init__(self, location: str) -> None:
+        self._location = location
+        self._file = open(location, "rb", buffering=0)  # noqa: SIM115
+
+    def look(self) -> Listed | None:
         try:
-            from fsspec.core import url_to_fs
-
-            self._system, self._pattern = url_to_fs(pattern)
-        except (ImportError, ValueError) as error:
-            raise UsageError(
-                f"{mask(pattern)} cannot be listed: {mask(str(error))}. Install etlmanage with its "
-                "extra (pip install '.[fsspec]') and the package for that kind of URL."
-            ) from None
-        if "://" in self._pattern and mask(self._pattern) != self._pattern:  # HTTP keeps it all
-            raise UsageError(
-                f"{mask(pattern)} holds a secret, and a file's URL is stored and shown as it is. "
-                "Pass the secret through fsspec's configuration instead."
-            )
-
-    def list(self) -> Iterator[Listed]:
-        self._system.invalidate_cache()
-        for path, info in sorted(self._system.glob(self._pattern, detail=True).items()):
-            if info["type"] == "file":
-                yield self._listed(self._system.unstrip_protocol(path), info)
-
-    def look(self, name: str, location: str) -> Listed | None:
-        self._system.invalidate_cache()
-        try:
-            return self._listed(location, self._system.info(location))
-        except FileNotFoundError:
+            return _listed(self._location, self._location, os.fstat(self._file.fileno()))
+        except OSError:  # on a network disk, another machine has deleted it
             return None
 
-    def open(self, location: str, mode: str, **options: Any) -> IO[Any]:
-        opened: IO[Any] = self._system.open(location, mode, **options)
-        return opened
+    def is_kept(self) -> bool:
+        return os.fstat(self._file.fileno()).st_nlink > 0
 
-    def path(self, location: str) -> Path | str:
-        return location
+    def content_hash(self) -> str:
+        self._file.seek(0)
+        return hash_of(self._file)
 
-    @staticmethod
-    def _listed(location: str, info: dict[str, Any]) -> Listed:
-        said = {name.lower().replace("_", ""): value for name, value in info.items()}
-        tag = next(
-            (said[name] for name in ("etag", "md5hash", "generation") if said.get(name)), None
-        )
-        changed = next(
-            (said[name] for name in ("lastmodified", "mtime", "created") if said.get(name)), None
-        )
-        if isinstance(changed, datetime):
-            changed = changed.timestamp()
-        age = time.time() - changed if isinstance(changed, (int, float)) else None
-        return Listed(
-            name=location,
-            location=location,
-            size=info["size"] or 0,
-            stamp=tag and f"{info['size']} {tag}",
-            age=None if age is None or age < -_SKEW else age,
-        )
+    def close(self) -> None:
+        self._file.close()
 
 
-FileSystem = Local | Remote
-
-
-def file_system(pattern: str) -> FileSystem:
-    """A file is the same file with or without `file://`."""
-    path = re.sub("^(file|local)://", "", pattern)
-    return Remote(path) if "://" in path else Local(path)
-
-
-def content_hash(system: FileSystem, location: str) -> str:
-    found = hashlib.sha256()
-    with system.open(location, "rb") as file:
-        while block := file.read(1 << 20):
-            found.update(block)
-    return found.hexdigest()
+def _listed(name: str, location: str, found: os.stat_result) -> Listed | None:
+    is_folder = stat.S_ISDIR(found.st_mode)
+    if not is_folder and not stat.S_ISREG(found.st_mode):
+        return None
+    now = time.time()
+    age: float | None = now - found.st_mtime
+    if found.st_mtime > now:  # set by hand; ctime cannot be, but on Windows it is the creation time
+        age = None if _IS_WINDOWS else now - found.st_ctime
+    blurred = _BLURRED if found.st_ctime_ns % 10**9 else BLURRED_SECONDS
+    is_sharp = now - found.st_ctime > blurred and (age is None or age > blurred)
+    version = f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+    inode = str(found.st_ino) if found.st_ino else None
+    return Listed(
+        name=name,
+        location=location,
+        is_folder=is_folder,
+        size=found.st_size,
+        # Without the device, whose number may change with each mount.
+        stamp=Stamp(
+            version=version if is_sharp else None, inode=inode, time=str(found.st_mtime_ns)
+        ),
+        age=age,
+        # With size and time, because some network disks give one inode to several files.
+        identity=(found.st_dev, inode, found.st_size, found.st_mtime_ns) if inode else None,
+    )

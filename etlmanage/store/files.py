@@ -1,20 +1,68 @@
-"""The little that must be read about a file to see that it has not changed."""
+"""What the ledger knows of files, and when files of unknown age were first seen."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, delete, select
 
+from etlmanage.db import server_of
+from etlmanage.db.types import now
 from etlmanage.store.ledger import c
+from etlmanage.store.rows import batches
+from etlmanage.store.tables import sighting
 
 
-def last_seen(
-    connection: Connection, source_id: int, key_hashes: Collection[str]
-) -> dict[str, tuple[str, str | None]]:
-    """By key, the path and stamp of its latest increment. Up to a batch of keys."""
-    found = select(c.key_version, c.key_hash, c.file_path, c.file_stamp).where(
-        c.source_id == source_id, c.key_hash.in_(key_hashes)
-    )
-    rows = sorted(connection.execute(found), key=lambda row: row.key_version)
-    return {key: (path, stamp) for _, key, path, stamp in rows}
+class KnownFile(NamedTuple):
+    """The little of an increment that must be read to recognise its file."""
+
+    id: int
+    path: str
+    size: int
+    stamp: str | None
+
+
+_KNOWN = select(c.id, c.file_path, c.file_size, c.file_stamp)
+
+
+def by_path(
+    connection: Connection, source_id: int, path_hashes: Collection[str]
+) -> dict[str, KnownFile]:
+    """The latest increment at each stored path. Up to a batch of them."""
+    found = _KNOWN.where(c.source_id == source_id, c.path_hash.in_(path_hashes))
+    return {one.path: one for one in sorted(map(KnownFile._make, connection.execute(found)))}
+
+
+def by_content(connection: Connection, source_id: int, content_hash: str) -> list[KnownFile]:
+    found = _KNOWN.where(c.source_id == source_id, c.content_hash == content_hash)
+    return sorted(map(KnownFile._make, connection.execute(found)))
+
+
+def known_sizes(connection: Connection, source_id: int) -> set[int]:
+    """Reads the source's whole history."""
+    return set(connection.scalars(select(c.file_size).where(c.source_id == source_id).distinct()))
+
+
+def sightings(connection: Connection, source_id: int) -> dict[str, tuple[str, float]]:
+    """By `path_hash`, the stamp and how many seconds ago it was first seen."""
+    s = sighting.c
+    found = select(s.path_hash, s.stamp, s.first_seen_at, now()).where(s.source_id == source_id)
+    return {
+        path_hash: (stamp, (present - first).total_seconds())
+        for path_hash, stamp, first, present in connection.execute(found)
+    }
+
+
+def note_sightings(connection: Connection, source_id: int, stamps: Mapping[str, str]) -> None:
+    forget_sightings(connection, source_id, stamps)
+    new = server_of(connection).insert_if_absent(sighting).values(first_seen_at=now())
+    for batch in batches(sorted(stamps)):
+        rows = [{"source_id": source_id, "path_hash": key, "stamp": stamps[key]} for key in batch]
+        connection.execute(new, rows)
+
+
+def forget_sightings(connection: Connection, source_id: int, path_hashes: Collection[str]) -> None:
+    s = sighting.c
+    for batch in batches(sorted(path_hashes)):
+        connection.execute(delete(sighting).where(s.source_id == source_id, s.path_hash.in_(batch)))

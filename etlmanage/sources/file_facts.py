@@ -1,0 +1,86 @@
+"""What is known of a file without reading it, and how the ledger keeps that."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from etlmanage import values
+from etlmanage.records import Piece
+from etlmanage.sources.items import keyed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stamp:
+    """What tells that a file is unchanged, or has only moved. A store fills what it knows."""
+
+    version: str | None = None
+    """Changes whenever the content may have."""
+    inode: str | None = None
+    time: str | None = None
+    """Of the last write, where a move keeps it."""
+    is_unique: bool = False
+    """No other file had this size and time, so they can stand in for an inode."""
+
+    def __str__(self) -> str:
+        return json.dumps({name: value for name, value in vars(self).items() if value})
+
+    @classmethod
+    def parse(cls, text: str | None) -> Stamp:
+        if text and text.startswith("{"):
+            return cls(**json.loads(text))
+        # Release 0.1 kept the version alone, which on a local disk is the size, mtime and ctime.
+        local = re.fullmatch(r"\d+ (-?\d+) -?\d+", text or "")
+        if not local:
+            return cls(version=text)
+        return cls(version=text, time=local[1], is_unique=int(local[1]) % 10**9 != 0)
+
+    def has_version_of(self, other: Stamp) -> bool:
+        return self.version is not None and self.version == other.version
+
+    def has_inode_of(self, other: Stamp) -> bool:
+        return self.inode is not None and self.inode == other.inode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listed:
+    """A file or a folder, as it was a moment ago."""
+
+    name: str
+    """The path as the pattern spells it. A URL is without its server, which may be renamed."""
+    location: str
+    """The path from anywhere."""
+    is_folder: bool = False
+    size: int = 0
+    stamp: Stamp = Stamp()
+    age: float | None = None
+    """Seconds since the last write; None if the store does not say."""
+    identity: object = None
+    """Within one listing, equal for all names of one file. None if the store does not say."""
+    is_link: bool = False
+    """It is a link, or lies behind one."""
+    aliases: tuple[str, ...] = ()
+    """Other locations of the same file."""
+
+    def piece(self, key_version: int = 0, content_hash: str | None = None) -> Piece:
+        name = values.within(self.name, "A file's path", values.MAX_KEY)
+        return Piece(
+            **keyed(name, name),
+            key_version=key_version,
+            file_path=stored(self.location),
+            path_hash=values.digest(self.location),
+            file_size=self.size,
+            file_stamp=str(self.stamp),
+            content_hash=content_hash,
+        )
+
+
+def stored(location: str) -> str:
+    """Bytes of a name that are not UTF-8, and the percent sign itself, as %XX."""
+    return re.sub("[%\udc80-\udcff]", lambda found: f"%{ord(found[0]) & 0xFF:02X}", location)
+
+
+def restored(text: str | None) -> str:
+    return unquote(text or "", errors="surrogateescape")
