@@ -299,6 +299,19 @@ def test_a_read_only_server_or_a_foreign_engine_needs_a_lag(shop):
         shop.load("id", name="file", column="file.id")
 
 
+@pytest.mark.servers("mariadb")
+def test_a_server_whose_innodb_only_reads_is_a_replica(shop):
+    """As an Aurora reader is, on which read_only is off."""
+    shop.create("time", OLD)
+    shop.server.settings["innodb_read_only"] = 1
+    try:
+        shop.server.restart()
+        assert refused_without_a_lag(shop, "a replica") == [1]
+    finally:
+        del shop.server.settings["innodb_read_only"]
+        shop.server.restart()
+
+
 @pytest.mark.servers("postgresql")
 @pytest.mark.parametrize(
     "id", ["int GENERATED ALWAYS AS IDENTITY (CACHE 20)", "int DEFAULT nextval('cached')"]

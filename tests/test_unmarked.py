@@ -80,6 +80,18 @@ def test_workers_side_by_side_stamp_each_row_once(target, inbox):
     assert numbers(target) == list(range(40))
 
 
+def test_the_marker_is_found_in_a_join_and_under_a_name_with_a_dot(target):
+    inbox = INBOX.to_metadata(sa.MetaData(), name="in.box")
+    sql(target, sa.schema.CreateTable(inbox))
+    sql(target, inbox.insert().values(n=1))
+    sql(target, "INSERT INTO loaded VALUES (1, 0)")
+    loaded = sa.table("loaded", sa.column("n"))
+    joined = sa.select(inbox.c.n).join(loaded, loaded.c.n == inbox.c.n)
+    with job_instance("drain", target=target) as job:
+        with next(iter(job.unmarked_rows("in", column='"in.box".increment_id', size=2))) as rows:
+            assert rows.connection.scalars(joined.where(rows.where())).all() == [1]
+
+
 @pytest.mark.servers("sqlite")
 def test_bad_arguments_name_the_cause(target):
     with job_instance("drain") as job, pytest.raises(UsageError, match="Pass target="):

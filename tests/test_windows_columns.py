@@ -9,12 +9,13 @@ from sqlalchemy import orm
 
 from etlmanage import SourceError, UsageError, job_instance
 from tests.support import engine, sql
-from tests.support.shop import IDS
+from tests.support.shop import EVENTS, IDS
 
 pytest_plugins = ["tests.support.shop_fixtures"]
 
 ROWS = {1: "2024-01-01 23:00:00", 2: "2024-01-02 00:00:00"}
 TWO_DAYS = {"size": "1d", "end": "2024-01-03"}
+SAME_EVENT = sa.text("e.id = o.event")
 
 
 class Base(orm.DeclarativeBase):
@@ -54,6 +55,51 @@ def test_a_mistyped_name_is_an_error_and_can_be_corrected(shop):
     with pytest.raises(sa.exc.DBAPIError, match="Created"):
         shop.load(where="Created")
     assert shop.load() == [1, 2]
+
+
+def test_a_name_means_its_own_table_in_a_join(shop):
+    shop.create("naive", ROWS)
+    sql(shop.url, "CREATE TABLE owner (id INTEGER, event INTEGER)")
+    sql(shop.url, "INSERT INTO owner VALUES (2, 1), (1, 2)")
+    owner = sa.table("owner", sa.column("id"), sa.column("event"))
+    reflected = sa.Table("events", sa.MetaData(), autoload_with=engine(shop.url))
+    tables = [EVENTS, reflected, reflected.alias(), EVENTS.alias("e"), EVENTS.select().subquery()]
+    queries = [sa.select(t.c.id).join_from(t, owner, t.c.id == owner.c.event) for t in tables]
+    queries += [sa.select(table.c.id) for table in tables]
+    queries += [
+        sa.select(Event.id).join(owner, Event.id == owner.c.event),
+        sa.select(sa.text("events.id")).select_from(sa.text("events JOIN owner ON event = 1")),
+        sa.select(sa.text("event")).select_from(sa.text("owner o, events e")).where(SAME_EVENT),
+        sa.select(sa.text("id")).select_from(sa.text("events e")),
+        sa.select(sa.text("id")).select_from(sa.text("(SELECT e.id FROM owner, events e) AS x")),
+    ]
+    if shop.kind != "mariadb":  # where SQLAlchemy would add FROM DUAL
+        queries.append(sa.select(sa.text("e.id FROM owner JOIN events AS e ON e.id = owner.event")))
+    with job_instance("load") as job, next(iter(shop.plan(job, "id", size=2))) as window:
+        for query in queries:
+            assert set(window.source.scalars(query.where(window.where()))) == {1}, str(query)
+        assert window.source.scalars(queries[0].where(window.where("owner.id"))).all() == [2]
+        assert window.source.scalars(queries[3].where(window.where("e.id"))).all() == [1]
+
+
+def test_a_quoted_name_may_hold_a_dot(shop):
+    table = sa.Table("shop.events", sa.MetaData(), sa.Column('line."no"', sa.Integer))
+    table.create(engine(shop.url))
+    sql(shop.url, table.insert().values([(7,)]))
+    for column in ('"shop.events"."line.""no"""', '`shop.events` . `line."no"`'):
+        with job_instance(column) as job, next(iter(shop.plan(job, "id", column=column))) as w:
+            assert w.source.execute(table.select().where(w.where())).all() == [(7,)]
+            assert w.source.execute(table.select().where(w.where('`line."no"`'))).all() == [(7,)]
+
+
+def test_an_expression_over_two_tables_is_refused_and_a_view_works(shop):
+    shop.create("naive", ROWS)
+    other = EVENTS.alias("other")
+    with pytest.raises(UsageError, match=r"several tables.*view"):
+        shop.load(column=sa.func.coalesce(EVENTS.c.at, other.c.at))
+    both = "SELECT a.id, coalesce(a.at, b.at) AS at FROM events a JOIN events b ON a.id = b.id"
+    sql(shop.url, f"CREATE VIEW joined AS {both}")
+    assert shop.load(column=sa.table("joined", sa.column("at")).c.at, bare=True) == [1, 2]
 
 
 @pytest.mark.parametrize("consulted", [True, False])
@@ -116,6 +162,11 @@ IN_A_POOL = """
     def read(window):
         return window.source.scalars(sa.select(events.c.id).where(window.where())).all()
 
+    def read_joined(window):
+        other = sa.select(sa.literal_column("0").label("id")).subquery()
+        joined = sa.select(events.c.id).join(other, other.c.id < events.c.id)
+        return window.source.scalars(joined.where(window.where())).all()
+
     if __name__ == "__main__":
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         days = dict(start="2024-01-01", end="2024-01-03", size="1d", timezone="UTC", db=sys.argv[1])
@@ -125,13 +176,18 @@ IN_A_POOL = """
                 print(job.map(read, plan, executor=pool))
             ids = job.offset_windows("ids", start=1, size=1, db=sys.argv[1], column=Event.id)
             print(job.map(read, ids, executor=pool))
+            ids = job.offset_windows("named", start=1, size=1, db=sys.argv[1], column="events.id")
+            print(job.map(read_joined, ids, executor=pool))
+            days.update(start="1970-01-01 00:00:01", end="1970-01-01 00:00:03", size="1s")
+            plan = job.time_windows("Unix", column=Event.id, unit="s", **days)
+            print(job.map(read, plan, executor=pool))
 """
 
 
 def test_windows_work_in_a_process_pool_whatever_the_hosts_zone(shop, script):
     shop.create("naive", ROWS)
     run = script.run(IN_A_POOL, shop.db, env={"TZ": "Pacific/Kiritimati"})
-    assert run.lines == ["[[1], [2]]"] * 4
+    assert run.lines == ["[[1], [2]]"] * 6
 
 
 MANY = 50_000
@@ -179,6 +235,12 @@ def test_consulting_and_selecting_cost_index_probes_and_no_scan(shop):
     assert len(shop.load(db=source, end="2024-01-02")) == 24
     assert len(shop.load("id", name="ids", db=source, start=MANY - 19, size=10)) == 20
     assert 44 <= sum(work) < MANY / 10
+
+    work.clear()
+    assert shop.load(db=source, end="2024-01-02") == []
+    last = {"start": "1970-01-01 13:53", "end": "1970-01-02"}  # 49,980 s
+    assert len(shop.load(name="Unix", db=source, column="events.id", unit="s", **last)) == 21
+    assert sum(work) < MANY / 10
 
     work.clear()
     with source.connect() as connection:  # the meter does see a scan

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from datetime import date, datetime, timedelta, timezone
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnClause, ColumnElement, Date, DateTime, Dialect, literal
+from sqlalchemy import BigInteger, ColumnElement, Date, DateTime, Dialect, and_, literal
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -23,34 +23,6 @@ class TimeBound(NamedTuple):
     """Naive, in the zone that a column without one is written in."""
     value: date
     """What the column compares with: aware, naive or a date."""
-
-
-class Name(ColumnClause[Any]):
-    """A column's name alone, which adds no table to the query."""
-
-    inherit_cache = True
-
-
-class Qualified(FunctionElement[Any]):
-    """`table.column` from two names, which adds no table to the query either."""
-
-    inherit_cache = True
-
-
-@compiles(Name, "sqlite")
-def _spell_name(element: Name, compiler: SQLCompiler, **options: Any) -> str:
-    # In double quotes, SQLite would take a mistyped name for a string and find no rows.
-    return "`{}`".format(element.name.replace("`", "``"))
-
-
-@compiles(Name, "duckdb")
-def _quote_name(element: Name, compiler: SQLCompiler, **options: Any) -> str:
-    return compiler.preparer.quote_identifier(element.name)  # it has more keywords than its dialect
-
-
-@compiles(Qualified)
-def _spell_qualified(element: Qualified, compiler: SQLCompiler, **options: Any) -> str:
-    return ".".join(compiler.process(name, **options) for name in element.clauses)
 
 
 class _Untyped(UserDefinedType[str]):
@@ -74,6 +46,24 @@ def time_between(
     """`start <= column < end`, in a way that an index on the column serves."""
     bounds = (_bind(form(bound)) for form in _FORMS.values() for bound in (start, end))
     return _Between(column, *bounds)
+
+
+def number_between(column: ColumnElement[Any], start: int, end: int) -> ColumnElement[bool]:
+    return and_(column >= literal(start, BigInteger), column < literal(end, BigInteger))
+
+
+def days_around(start: datetime, end: datetime) -> tuple[str, str]:
+    """The range of ISO text that holds these instants, whatever their offsets."""
+    first, last = (one.astimezone(timezone.utc) for one in (start, end))
+    return _earliest_day(first), _day_after_latest(last)
+
+
+def _earliest_day(utc: datetime) -> str:
+    return (utc - _WIDEST_OFFSET).date().isoformat()
+
+
+def _day_after_latest(utc: datetime) -> str:
+    return (utc + _WIDEST_OFFSET + timedelta(1)).date().isoformat()
 
 
 def _bind(value: date | str) -> ColumnElement[Any]:
@@ -107,8 +97,8 @@ _FORMS: dict[str, Callable[[TimeBound], date | str]] = {
     "day": lambda bound: bound.wall.date().isoformat(),
     "wall": lambda bound: _shortest(bound.wall),
     "utc": lambda bound: _shortest(_utc(bound)),
-    "earliest": lambda bound: (_utc(bound) - _WIDEST_OFFSET).date().isoformat(),
-    "latest": lambda bound: (_utc(bound) + _WIDEST_OFFSET + timedelta(1)).date().isoformat(),
+    "earliest": lambda bound: _earliest_day(_utc(bound)),
+    "latest": lambda bound: _day_after_latest(_utc(bound)),
 }
 
 

@@ -48,11 +48,13 @@ class Plans:
         timezone: str | tzinfo | None = None,
         db: DatabaseSpec | None = None,
         column: ColumnSpec | None = None,
+        unit: str | None = None,
     ) -> Plan[TimeWindow]:
         """Intervals `start <= x < end` from the mark to a clock minus `lag`, or to `end`.
 
         With `db` and `column` no window ends past a point where a row may still be committed.
         Raises SourceError where the source cannot show that, unless `lag` is given.
+        A column of Unix time needs its `unit`: "s", "ms", "us" or "ns".
         """
         from etlmanage.sources.time_windows import TimeWindows
 
@@ -68,6 +70,7 @@ class Plans:
                 timezone=timezone,
                 db=db,
                 column=column,
+                unit=unit,
             )
         )
 

@@ -20,8 +20,8 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql.selectable import NamedFromClause
 from sqlalchemy.sql.visitors import iterate, replacement_traverse
 
-from etlmanage.db.conditions import Name, Qualified
 from etlmanage.errors import SourceError, UsageError
+from etlmanage.sources.names import Name, Qualified, split
 
 ColumnSpec = str | SQLColumnExpression[Any]
 
@@ -29,9 +29,8 @@ ColumnSpec = str | SQLColumnExpression[Any]
 def expression(spec: ColumnSpec) -> ColumnElement[Any]:
     """From a SQLAlchemy expression, an ORM attribute, or `[[schema.]table.]column`."""
     if isinstance(spec, str):
-        *owner, name = parts = [part.strip().strip('"`') for part in spec.split(".")]
-        if len(parts) <= 3 and all(parts):
-            return _column_of(name, *reversed(owner)) if owner else column(name)
+        if parts := split(spec):
+            return _column_of(*reversed(parts)) if parts[1:] else column(parts[0])
     elif isinstance(found := getattr(spec, "expression", None), ColumnElement):
         return found
     raise UsageError(
@@ -43,7 +42,7 @@ def expression(spec: ColumnSpec) -> ColumnElement[Any]:
 def named_column(spec: ColumnSpec) -> ColumnElement[Any]:
     """For a condition in the script's own query, to which a name must not add a second table."""
     found = expression(spec)
-    return Name(found.name) if isinstance(spec, str) else found
+    return Name(found.name, tuple(split(spec)[:-1])) if isinstance(spec, str) else found
 
 
 def table_of(found: ColumnElement[Any]) -> TableClause | None:

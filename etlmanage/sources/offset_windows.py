@@ -8,19 +8,23 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, and_, func, literal, select
+from sqlalchemy import BigInteger, ColumnElement, Connection, func, literal, select
 
 from etlmanage import windows
 from etlmanage.db import DatabaseSpec
+from etlmanage.db.conditions import number_between
 from etlmanage.db.probes import Shape
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
-from etlmanage.records import Piece, SourceKind
+from etlmanage.instance.live import Entry
+from etlmanage.records import IncrementRecord, Piece, SourceKind
 from etlmanage.sources import horizon
+from etlmanage.sources.base import Due
 from etlmanage.sources.columns import ColumnSpec
+from etlmanage.sources.reused_ids import ReusedIds
 from etlmanage.sources.windows import Window, Windows
-from etlmanage.store import ids, ledger
+from etlmanage.store import ids, ledger, moves
 from etlmanage.values import positive
 from etlmanage.windows import Duration
 
@@ -40,8 +44,19 @@ class OffsetWindow(Window):
 
     def where(self, column: ColumnSpec | None = None) -> ColumnElement[bool]:
         """The condition `start <= column < end`."""
-        found = self._column(column)
-        return and_(found >= literal(self.start, BigInteger), found < literal(self.end, BigInteger))
+        return number_between(self._column(column), self.start, self.end)
+
+    def _seal(self, result: str | None = None) -> Entry:
+        finish, record = super()._seal(result), self._record
+        if self._skip_reason or not record.piece.content_hash:
+            return finish
+
+        def with_fingerprint(connection: Connection) -> object:
+            # The ledger would keep the one that the first attempt took.
+            moves.checkpoint(connection, record, record.progress)
+            return finish(connection)
+
+        return with_fingerprint
 
 
 class OffsetWindows(Windows[OffsetWindow]):
@@ -66,16 +81,25 @@ class OffsetWindows(Windows[OffsetWindow]):
         self._size = None if size is None else positive(size, "size")
         self._lag = None if lag is None else windows.longest(lag, "lag")
         self._safe_end: int | None = None
+        self._reused: ReusedIds | None = None
+        self._must_look_back = True
         if db is None and end is None:
             raise UsageError(f"Nothing shows where {name!r} ends. Pass end=, or db= and column=.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_reused": None}
+
     def open(self, run: Run) -> None:
-        if self.database and (shape := self.inspect().shape) not in (Shape.INTEGER, Shape.EMPTY):
+        facts = self.inspect(numbers=True) if self.database else None
+        if facts and facts.shape not in (Shape.INTEGER, Shape.EMPTY):
             raise SourceError(
-                f"{self.tracked_by} is {shape.value}. Offset windows need whole numbers. For "
-                "times, use time_windows()."
+                f"{self.column_name} is {facts.shape.value}. Offset windows need whole numbers. "
+                "For times, use time_windows()."
             )
         super().open(run)
+        if facts and facts.reuses_ids:
+            assert self.database and self.column is not None
+            self._reused = ReusedIds(run, self.database, self.column, self.record)
         self._check_earliest(run)
         if self.database:
             found = self._consult(run)
@@ -91,7 +115,35 @@ class OffsetWindows(Windows[OffsetWindow]):
         if self._safe_end is not None:
             skips = self._first_from if self.database else None
             cuts = windows.cut_offsets(self.frontier(run), self._safe_end, self._size, skips)
-            yield from (Piece(start=start, end=end) for start, end in cuts)
+            for start, end in cuts:
+                yield Piece(start=start, end=end)
+                if self._reused and self._must_look_back:
+                    return
+
+    def begin_look(self) -> None:
+        self._must_look_back = True
+
+    def complete(self, piece: Piece) -> Piece | None:
+        if self._reused is None:
+            return piece
+        # In this order, because from now on only the new window's last row is watched.
+        piece = self._reused.with_fingerprint(piece)
+        self._must_look_back = self._reused.has_doubt_before(piece)
+        return None if self._must_look_back else piece
+
+    def due(self, run: Run) -> list[Due]:
+        if self._reused is None or not self._must_look_back:
+            return []
+        self._must_look_back = False
+        return self._reused.due(self.frontier(run))
+
+    def current(self, run: Run, record: IncrementRecord) -> Piece | None:
+        if self._reused is None:
+            return record.piece
+        self._reused.check_replay(record)
+        if record.is_loading and record.progress.is_checkpoint:  # it goes on with what it has read
+            return record.piece
+        return self._reused.with_fingerprint(record.piece)
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         return {"start": piece.start, "end": piece.end}

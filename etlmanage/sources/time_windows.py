@@ -12,14 +12,15 @@ from sqlalchemy import ColumnElement, Date, DateTime
 
 from etlmanage import windows
 from etlmanage.db import DatabaseSpec
-from etlmanage.db.conditions import TimeBound, time_between
-from etlmanage.db.probes import ColumnFacts, Shape
+from etlmanage.db.conditions import TimeBound, number_between, time_between
+from etlmanage.db.probes import ColumnFacts, Probe, Shape
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
 from etlmanage.records import Piece, SourceKind
 from etlmanage.sources import horizon
 from etlmanage.sources.columns import ColumnSpec
+from etlmanage.sources.unix_time import check_unit
 from etlmanage.sources.windows import Window, Windows
 from etlmanage.store import ids
 from etlmanage.windows import Duration, Moment
@@ -27,6 +28,7 @@ from etlmanage.windows import Duration, Moment
 DEFAULT_LAG = timedelta(seconds=5)
 _DAY = timedelta(days=1)
 _ZONELESS = (Shape.NAIVE, Shape.DATE)
+_NUMBERS = (Shape.INTEGER, Shape.FRACTIONAL)
 
 
 class TimeWindow(Window):
@@ -45,12 +47,12 @@ class TimeWindow(Window):
     def where(self, column: ColumnSpec | None = None) -> ColumnElement[bool]:
         """The condition `start <= column < end`, reaching back by the source's `lookback`."""
         source, found = self._windows, self._column(column)
-        start: Any = self._record.start
-        end: Any = self._record.end
-        shape = source.shape if column is None else _declared_shape(found) or source.shape
-        return time_between(
-            found, source.bound(start - source.lookback, shape), source.bound(end, shape)
-        )
+        start, end = self._record.start - source.lookback, self._record.end
+        declared = None if column is None else _declared_shape(found)
+        if source.unit and not declared:
+            return number_between(found, source.unit.number(start), source.unit.number(end))
+        shape = declared or source.shape
+        return time_between(found, source.bound(start, shape), source.bound(end, shape))
 
 
 def _declared_shape(column: ColumnElement[Any]) -> Shape | None:
@@ -75,8 +77,12 @@ class TimeWindows(Windows[TimeWindow]):
         timezone: str | tzinfo | None,
         db: DatabaseSpec | None,
         column: ColumnSpec | None,
+        unit: str | None,
     ) -> None:
         super().__init__(name, db, column)
+        self.unit = None if unit is None else windows.parse_unit(unit)
+        if self.unit and self.tracked_by:
+            self.tracked_by += f" in Unix {self.unit}"
         self.zone = windows.parse_zone(timezone)
         self.shape = Shape.AWARE
         self.lookback = timedelta(0) if lookback is None else windows.longest(lookback, "lookback")
@@ -103,7 +109,9 @@ class TimeWindows(Windows[TimeWindow]):
                 "lookback= reads rows again, so the job must overwrite them. Write with an upsert "
                 "and pass upserts=True to job_instance."
             )
-        facts = self.inspect() if self.database else self._declared_facts()
+        facts = self.inspect(numbers=bool(self.unit)) if self.database else self._declared_facts()
+        if self.unit and facts.shape is not Shape.EMPTY:
+            facts = self._as_times(facts, self.unit)
         self._take_shape(facts)
         super().open(run)
         zone, handed_out = windows.zone_name(self.zone), self.record.frontier != self.record.start
@@ -117,17 +125,9 @@ class TimeWindows(Windows[TimeWindow]):
         self.begin_at(run, self._start, timezone=zone, size=size, end=self._end)
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
-        if self._safe_end is None:
-            return
-        cuts = windows.cut_time(
-            self.frontier(run),
-            self._safe_end,
-            self._size,
-            self.zone,
-            whole=self._whole,
-            wall_clock=self.shape is Shape.NAIVE,
-        )
-        yield from (Piece(start=start, end=end) for start, end in cuts)
+        if self._safe_end is not None:
+            cuts = self._cuts(self.frontier(run), self._safe_end)
+            yield from (Piece(start=start, end=end) for start, end in cuts)
 
     def bound(self, instant: datetime, shape: Shape) -> TimeBound:
         wall, local = windows.wall_time(instant, self.zone), instant.astimezone(self.zone)
@@ -145,9 +145,28 @@ class TimeWindows(Windows[TimeWindow]):
     def increment(self, run: Run, claim: Claim) -> TimeWindow:
         return TimeWindow(run, claim, self)
 
+    def _cuts(self, start: datetime, end: datetime) -> Iterator[tuple[datetime, datetime]]:
+        is_naive = self.shape is Shape.NAIVE
+        return windows.cut_time(
+            start, end, self._size, self.zone, whole=self._whole, wall_clock=is_naive
+        )
+
     def _declared_facts(self) -> ColumnFacts:
         shape = None if self.column is None else _declared_shape(self.column)
-        return ColumnFacts(shape or Shape.AWARE, timedelta.resolution)
+        undeclared = Shape.INTEGER if self.unit else Shape.AWARE
+        return ColumnFacts(shape or undeclared, timedelta.resolution)
+
+    def _as_times(self, facts: ColumnFacts, unit: windows.Unit) -> ColumnFacts:
+        """The facts of the instants that a column of Unix time stands for."""
+        if facts.shape not in _NUMBERS:
+            raise SourceError(
+                f"{self.column_name} is {facts.shape.value}, and a unit is for Unix time in a "
+                "column of numbers. Leave out unit=."
+            )
+        if self.database and self.column is not None:
+            with horizon.consult(self.database) as probe:
+                check_unit(probe, self.column, str(self.column_name), unit, self._start)
+        return ColumnFacts(Shape.AWARE, unit.resolution)
 
     def _horizon(self, run: Run, facts: ColumnFacts) -> horizon.Horizon:
         def finished(moment: datetime) -> datetime:
@@ -167,16 +186,29 @@ class TimeWindows(Windows[TimeWindow]):
             now = (probe.clock() or run.instance.read(ids.clock)).astimezone(fixed_zone.utc)
             end = finished(now - lag)
             found = horizon.find(probe, self.column, self.record, end, now, lag, lag_given=given)
-        return found if found.end in (None, end) else replace(found, end=finished(found.end))
+            if found.end not in (None, end):
+                found = replace(found, end=finished(found.end))
+            if found.end and not self.unit:
+                self._check_rows(probe, self.column, found.end)
+        return found
+
+    def _check_rows(self, probe: Probe, column: ColumnElement[Any], end: datetime) -> None:
+        """Only the rows that this run is about to pass, all of which are committed by now."""
+        start: Any = self.record.frontier or self._start
+        if self.record.frontier == self.record.start:  # the start may yet move back
+            start = min(start, self._start)
+        if any(self._cuts(start, end)) and (stray := probe.stray_between(column, start, end)):
+            raise self.cannot_hold(stray)
 
     def _take_shape(self, facts: ColumnFacts) -> None:
-        column = self.tracked_by
+        column = self.column_name
         if facts.shape is Shape.EMPTY:
             return
-        if facts.shape not in (Shape.AWARE, *_ZONELESS):
+        if facts.shape in _NUMBERS:
+            ids = " For ids, use offset_windows()." if facts.shape is Shape.INTEGER else ""
             raise SourceError(
-                f"{column} is {facts.shape.value}. Time windows need a timestamp or a date (on "
-                "SQLite, ISO text in every row). For ids, use offset_windows()."
+                f'{column} is {facts.shape.value}. If it is Unix time, pass unit="s", "ms", "us" '
+                f'or "ns".{ids}'
             )
         self.shape = facts.shape
         for moment, offset in facts.shown_at.items():

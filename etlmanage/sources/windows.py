@@ -9,8 +9,7 @@ from sqlalchemy import ColumnElement, Connection, select
 from sqlalchemy.exc import CompileError
 
 from etlmanage.db import Database, DatabaseSpec, Role, open_database
-from etlmanage.db.conditions import Name
-from etlmanage.db.probes import ColumnFacts, Probe
+from etlmanage.db.probes import ColumnFacts, Probe, Shape
 from etlmanage.db.probes.base import table_columns
 from etlmanage.db.types import now
 from etlmanage.errors import SourceError, UsageError
@@ -22,6 +21,7 @@ from etlmanage.records import Bound, Piece
 from etlmanage.sources.base import Source
 from etlmanage.sources.columns import ColumnSpec, as_in_catalog, detached, expression, named_column
 from etlmanage.sources.horizon import Horizon, consult
+from etlmanage.sources.names import Name
 from etlmanage.store import ledger, sources
 
 log = logging.getLogger("etlmanage")
@@ -54,7 +54,8 @@ class Window(Increment):
                 "where() needs a column. Pass one to it, or pass column= to the source."
             )
         if isinstance(found, Name) and isinstance(own, Name):
-            return own if found.name.lower() == own.name.lower() else found
+            is_own = found.name.lower() == own.name.lower()  # which is spelled as in the catalog
+            return Name(own.name, found.owner or own.owner) if is_own else found
         return found
 
     def _release(self) -> None:
@@ -82,25 +83,52 @@ class Windows(Source[HeldWindow]):
             )
         if self.column is not None:
             self.tracked_by = _spelled(self.column)
+            if self.database and len(select(self.column).get_final_froms()) > 1:
+                raise UsageError(
+                    f"{self.tracked_by} reads several tables, and nothing says how they are "
+                    "joined. Create a view that joins them and has this expression as a column, "
+                    "and track that."
+                )
+        self.column_name = self.tracked_by
 
     def __getstate__(self) -> dict[str, Any]:
         own = None if self.own_column is None else detached(self.own_column)
         return {**vars(self), "column": None, "own_column": own}
 
-    def inspect(self) -> ColumnFacts:
+    def inspect(self, *, numbers: bool) -> ColumnFacts:
         """Call it before `open`, so that a column that is refused does not go on record."""
         assert self.database and self.column is not None
         with consult(self.database) as probe:
             if isinstance(self.own_column, Name):
                 self.column = as_in_catalog(probe.connection, self.column)
-                self.own_column = Name(self.column.name)
-            if _has_nulls(probe, self.column):
+                self.own_column = Name(self.column.name, self.own_column.owner)
+            facts = probe.facts(self.column, numbers=numbers)
+            if facts.stray:  # before NULL, for which MariaDB may take a zero date
+                raise self.cannot_hold(facts.stray)
+            if facts.shape is Shape.OTHER:
                 raise SourceError(
-                    f"{self.tracked_by} is NULL in at least one row, which no window would ever "
-                    "hold. Fill it in, or track an expression such as coalesce(updated_at, "
-                    "created_at), under a new source name if this one has loaded rows."
+                    f"{self.column_name} is {facts.shape.value} (on SQLite, a time is ISO text in "
+                    "every row), so it does not show which rows are new. Track a column with the "
+                    "time of writing or a rising id, and add one if there is none. Or pass all "
+                    "keys to job.items(name, keys), which hands out each key once."
                 )
-            return probe.facts(self.column)
+            if _has_nulls(probe, self.column):
+                raise self.cannot_hold("NULL")
+            return facts
+
+    def cannot_hold(self, value: str) -> SourceError:
+        value = value if len(value) < 80 else f"{value[:70]}..."
+        known, rule = "updated_at", ""
+        if value != "NULL":
+            known = f"sa.func.nullif(updated_at, sa.literal_column({value!r}))"
+            rule = " (a number must be finite and a date exist; on SQLite, ISO text in every row)"
+        return SourceError(
+            f"{self.column_name} is {value} in at least one row, which no window would ever "
+            f"hold{rule}. Give those rows the value that a new row would get, or their true one "
+            "and then replay its window if that lies below the mark. Or track an expression such "
+            f"as sa.func.coalesce({known}, created_at), under a new source name if this one has "
+            "run before."
+        )
 
     def frontier(self, run: Run) -> Any:
         return run.instance.read(lambda db: sources.get(db, self.record.id)).frontier

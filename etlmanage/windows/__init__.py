@@ -10,11 +10,13 @@ from etlmanage.windows.calendar import (
 )
 from etlmanage.windows.durations import Duration, Span, longest, parse_size
 from etlmanage.windows.moments import Moment, parse_moment, parse_offset, parse_zone, zone_name
+from etlmanage.windows.units import Unit, parse_unit
 
 __all__ = [
     "Duration",
     "Moment",
     "Span",
+    "Unit",
     "cut_offsets",
     "cut_time",
     "floor_time",
@@ -22,6 +24,7 @@ __all__ = [
     "parse_moment",
     "parse_offset",
     "parse_size",
+    "parse_unit",
     "parse_zone",
     "uncovered",
     "unrepeated",

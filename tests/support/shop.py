@@ -6,6 +6,7 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
 from tests.support.databases import engine, sql
+from tests.support.waiting import wait_until
 
 UTC = timezone.utc
 EVENTS = sa.table("events", sa.column("id"), sa.column("at"))
@@ -67,13 +68,17 @@ class Shop:
         defaults = {"start": "2024-01-01", "db": self.db, "column": "events.at"}
         return job.time_windows(name, **defaults | {"lag": 0, "timezone": "UTC"} | options)
 
-    def windows(self, by="time", *, where=None, **options):
-        """Run the job once. Returns the ids in each window, and leaves its bounds in `bounds`."""
+    def windows(self, by="time", *, where=None, bare=False, **options):
+        """Run the job once. Returns the ids in each window, and leaves its bounds in `bounds`.
+
+        With `bare` the query names no table, for a `column` that brings its own.
+        """
         found, self.bounds = [], []
+        ids = sa.select(sa.column("id")).order_by("id") if bare else IDS
         with job_instance("load", upserts="lookback" in options) as job:
             for window in self.plan(job, by, **options):
                 with window:
-                    query = IDS.where(window.where(where))
+                    query = ids.where(window.where(where))
                     has_db = options.get("db", True)
                     rows = window.source.execute(query) if has_db else sql(self.url, query)
                     found.append([id for (id,) in rows])
@@ -82,6 +87,10 @@ class Shop:
 
     def load(self, by="time", **options):
         return [id for window in self.windows(by, **options) for id in window]
+
+    def load_until_found(self, **options):
+        """For a row of the second that is under way, which only a later run loads."""
+        return wait_until(lambda: self.load(**options), interval=0.2)
 
 
 def utc(*parts):

@@ -8,8 +8,20 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any
 
-from sqlalchemy import ColumnClause, ColumnElement, Connection, Select, TableClause, func, select
+from sqlalchemy import (
+    ColumnClause,
+    ColumnElement,
+    Connection,
+    Select,
+    String,
+    TableClause,
+    cast,
+    func,
+    select,
+)
 from sqlalchemy.sql.visitors import iterate
+
+_NOT_FINITE = ("infinity", "inf", "nan")
 
 
 class CannotTell(Exception):
@@ -21,6 +33,7 @@ class Shape(Enum):
     NAIVE = "a time without a zone"
     DATE = "a date"
     INTEGER = "a whole number"
+    FRACTIONAL = "a number with a fraction"
     EMPTY = "empty, and of no declared type"
     OTHER = "neither a time nor a whole number"
 
@@ -31,6 +44,10 @@ class ColumnFacts:
     resolution: timedelta = timedelta(seconds=1)
     shown_at: dict[datetime, timedelta] = field(default_factory=dict)
     """If the server keeps instants and shows them without a zone: its offset in each season."""
+    stray: str | None = None
+    """A value other than NULL that no window can hold, as SQL spells it."""
+    reuses_ids: bool = False
+    """Whether the server gives the id of a deleted row to a new one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,16 +78,27 @@ class Probe:
     def clock(self) -> datetime | None:
         return None
 
-    def facts(self, column: ColumnElement[Any]) -> ColumnFacts:
+    def facts(self, column: ColumnElement[Any], *, numbers: bool) -> ColumnFacts:
+        """`numbers` says what the script expects, for a server on which a column has no type."""
         sample = self.value(select(func.max(column)))
+        if isinstance(sample, int):
+            return ColumnFacts(Shape.INTEGER)
         if isinstance(sample, datetime):
-            return ColumnFacts(Shape.AWARE if sample.tzinfo else Shape.NAIVE)
-        if isinstance(sample, date):
-            return ColumnFacts(Shape.DATE)
-        whole = isinstance(sample, (int, Decimal)) and sample % 1 == 0
-        return ColumnFacts(
-            Shape.EMPTY if sample is None else Shape.INTEGER if whole else Shape.OTHER
-        )
+            shape = Shape.AWARE if sample.tzinfo else Shape.NAIVE
+        elif isinstance(sample, date):
+            shape = Shape.DATE
+        elif isinstance(sample, (Decimal, float)):
+            whole = isinstance(sample, Decimal) and sample == sample.to_integral_value()
+            shape = Shape.INTEGER if whole else Shape.FRACTIONAL
+        else:
+            return ColumnFacts(Shape.EMPTY if sample is None else Shape.OTHER)
+        return ColumnFacts(shape, stray=self.not_finite(column))
+
+    def stray_between(
+        self, column: ColumnElement[Any], start: datetime, end: datetime
+    ) -> str | None:
+        """As `ColumnFacts.stray`, of a kind that only a look at each row of a range finds."""
+        return None
 
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
         """Raise CannotTell if rows can arrive in a way that `open_work` does not show."""
@@ -95,10 +123,22 @@ class Probe:
         finally:
             self.connection.rollback()
 
-    def description(self, column: ColumnElement[Any]) -> Any:
-        """The driver's description of the column as a query returns it."""
+    def extremes(self, column: ColumnElement[Any]) -> list[Any]:
+        """The lowest and the highest value as text, since Python's types cannot hold them all."""
+        ends = (cast(end(column), String(60)) for end in (func.min, func.max))
+        try:
+            return list(self.connection.execute(select(*ends)).one())
+        finally:
+            self.connection.rollback()
+
+    def not_finite(self, column: ColumnElement[Any]) -> str | None:
+        ends = filter(None, self.extremes(column))
+        return next((f"'{one}'" for one in ends if one.lstrip("-").lower() in _NOT_FINITE), None)
+
+    def type_code(self, column: ColumnElement[Any]) -> Any:
+        """The server's number for the type. Drivers differ in all else that they describe."""
         result = self.connection.execute(select(column).limit(0))
-        found = result.cursor.description[0]
+        found = result.cursor.description[0][1]
         result.close()
         self.connection.rollback()
         return found

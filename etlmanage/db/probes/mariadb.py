@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import random
-from datetime import datetime, timedelta
+from calendar import monthrange
+from datetime import date, datetime, timedelta
 from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, String, cast, func, literal_column, or_, select, text
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.db.probes.base import (
@@ -26,10 +27,12 @@ _SHAPES = {
     **dict.fromkeys((1, 2, 3, 8, 9), Shape.INTEGER),
     **dict.fromkeys((_TIMESTAMP, 12), Shape.NAIVE),
     **dict.fromkeys((10, 14), Shape.DATE),
+    5: Shape.FRACTIONAL,  # DOUBLE. A FLOAT would round Unix time by a minute.
 }
 _DECIMAL = 246
 _ACCESS_DENIED = 1227
 _FRESH_TRIES = 20
+_YEARS_AT_ONCE = 20
 _LOCAL_ENGINES = ("InnoDB", "Aria", "MyISAM", "MEMORY", None)  # a view has none
 
 # NOW() is the start of a statement, which may wait for a table lock before InnoDB knows of it.
@@ -59,12 +62,17 @@ class ServerProbe(Probe):
         found: datetime = self.value(select(now()))
         return found
 
-    def facts(self, column: ColumnElement[Any]) -> ColumnFacts:
-        _, code, _, _, _, digits, _ = self.description(column)
-        if code == _DECIMAL and not digits:
-            return ColumnFacts(Shape.INTEGER)
+    def facts(self, column: ColumnElement[Any], *, numbers: bool) -> ColumnFacts:
+        code = self.type_code(column)
+        if code == _DECIMAL:
+            return ColumnFacts(Shape.FRACTIONAL if self._digits(column, "0") else Shape.INTEGER)
+        shape = _SHAPES.get(code, Shape.OTHER)
+        if shape not in (Shape.NAIVE, Shape.DATE):
+            return ColumnFacts(shape)
+        digits = self._digits(column, "TIMESTAMP '2000-01-01 00:00:00'")
         shown_at = self._offsets() if code == _TIMESTAMP else {}
-        return ColumnFacts(_SHAPES.get(code, Shape.OTHER), fraction(digits or 0), shown_at)
+        stray = self._impossible_date(column, only_zero=code == _TIMESTAMP)
+        return ColumnFacts(shape, fraction(digits), shown_at, stray and f"'{stray}'")
 
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
         try:
@@ -75,8 +83,8 @@ class ServerProbe(Probe):
             raise CannotTell(
                 "this user lacks the privilege to see them (GRANT PROCESS ON *.*)"
             ) from None
-        [(read_only,)] = self.rows("SELECT @@read_only")
-        if read_only not in (0, "OFF") or self.rows(_APPLIERS):
+        [flags] = self.rows("SELECT @@read_only, @@innodb_read_only")  # Aurora sets only the second
+        if any(flag not in (0, "OFF") for flag in flags) or self.rows(_APPLIERS):
             raise CannotTell(
                 "it is a replica or a cluster node, whose rows are also written elsewhere"
             )
@@ -119,6 +127,30 @@ class ServerProbe(Probe):
             "something reads information_schema.innodb_trx so often that it stays stale"
         )
 
+    def _digits(self, column: ColumnElement[Any], sample: str) -> int:
+        """How many follow the point: COALESCE gives a sample without any the column's type."""
+        typed = func.coalesce(select(column).limit(0).scalar_subquery(), literal_column(sample))
+        return len(self.value(select(cast(typed, String))).partition(".")[2])
+
+    def _impossible_date(self, column: ColumnElement[Any], *, only_zero: bool) -> str | None:
+        """Zero sorts first. A zero day or month, or 30 February, sorts between two months."""
+        low, high = self.extremes(column)
+        while low and _exists(low) and _exists(high):
+            if only_zero:
+                return None
+            years = range(int(low[:4]), min(int(low[:4]) + _YEARS_AT_ONCE, int(high[:4]) + 1))
+            # The first condition is for a table without an index, the second for one with it.
+            day = func.dayofmonth(column)
+            odd = or_(day == 0, func.month(column) == 0, day > func.day(func.last_day(column)))
+            between = or_(*(_after_month(column, y, m) for y in years for m in range(1, 13)))
+            if found := self.value(select(cast(column, String)).where(odd, between).limit(1)):
+                return str(found)
+            if years.stop > int(high[:4]):
+                return None
+            later = select(cast(func.min(column), String))
+            low = self.value(later.where(column >= text(f"'{years.stop:04}-01-01'")))
+        return next((one for one in (low, high) if one and not _exists(one)), None)
+
     def _offsets(self) -> dict[datetime, timedelta]:
         today = self.clock()
         seasons = (today - timedelta(days=91 * n) for n in range(3))
@@ -126,6 +158,20 @@ class ServerProbe(Probe):
             moment: timedelta(seconds=int(self.rows(_OFFSET.format(int(moment.timestamp())))[0][0]))
             for moment in seasons
         }
+
+
+def _exists(value: str) -> bool:
+    try:
+        date.fromisoformat(value[:10])
+    except ValueError:
+        return False
+    return True
+
+
+def _after_month(column: ColumnElement[Any], year: int, month: int) -> ColumnElement[bool]:
+    last = date(year, month, monthrange(year, month)[1])
+    after = column > text(f"'{last} 23:59:59.999999'")
+    return after if last == date.max else after & (column < text(f"'{last + timedelta(1)}'"))
 
 
 def _transaction(row: Any) -> OpenWork:

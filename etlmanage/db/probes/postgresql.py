@@ -5,7 +5,8 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import Cast, ColumnClause, ColumnElement, func, select
+from sqlalchemy.sql.visitors import iterate
 
 from etlmanage.db.probes.base import (
     CannotTell,
@@ -20,6 +21,18 @@ from etlmanage.db.probes.base import (
 _SHAPES = {1184: Shape.AWARE, 1114: Shape.NAIVE, 1082: Shape.DATE}
 _WHOLE = (20, 21, 23)
 _NUMERIC = 1700
+_DOUBLE = 701
+_SCALE_BITS, _NEGATIVE_SCALE = 0x7FF, 0x400
+
+# A time's digits, or a numeric's precision and scale. A domain keeps them for its columns.
+_MODIFIER = """
+    WITH RECURSIVE declared (type, modifier) AS (
+      SELECT atttypid, atttypmod FROM pg_attribute
+      WHERE attrelid = to_regclass(%(table)s) AND attname = %(column)s
+      UNION SELECT typbasetype, typtypmod FROM declared JOIN pg_type t ON t.oid = type
+      WHERE typtype = 'd')
+    SELECT modifier FROM declared WHERE modifier >= 0 AND type::int = ANY(%(types)s::int[])
+"""
 
 # Anyone may read pg_locks, and every transaction holds a lock on its own virtual id. Of
 # pg_stat_activity all roles see the database and the user; xact_start only for their own sessions.
@@ -69,20 +82,26 @@ class ServerProbe(Probe):
         found: datetime = self.value(select(func.clock_timestamp()))
         return found
 
-    def facts(self, column: ColumnElement[Any]) -> ColumnFacts:
-        found = self.description(column)
-        if found.type_code in _WHOLE or (found.type_code == _NUMERIC and not found.scale):
+    def facts(self, column: ColumnElement[Any], *, numbers: bool) -> ColumnFacts:
+        code = self.type_code(column)
+        if code in _WHOLE:
             return ColumnFacts(Shape.INTEGER)
-        digits = found.precision if found.precision is not None else 6
-        return ColumnFacts(_SHAPES.get(found.type_code, Shape.OTHER), fraction(digits))
+        if code in (_NUMERIC, _DOUBLE):
+            whole = code == _NUMERIC and not self._has_scale(column)
+            shape = Shape.INTEGER if whole else Shape.FRACTIONAL
+            return ColumnFacts(shape, stray=self.not_finite(column))
+        if code not in _SHAPES:
+            return ColumnFacts(Shape.OTHER)
+        # The coarsest of its parts. A cast may round, and the catalog does not know of it.
+        rounds = any(isinstance(one, Cast) for one in iterate(column))
+        digits = 0 if rounds else min(self._modifiers(column, list(_SHAPES)), default=6)
+        return ColumnFacts(_SHAPES[code], fraction(digits), stray=self.not_finite(column))
 
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
         if self.value(select(func.pg_is_in_recovery())):
             raise CannotTell("it is a replica, which does not show the primary's open transactions")
         for one in table_columns(column):
-            assert one.table is not None
-            table = self.connection.dialect.identifier_preparer.format_table(one.table)
-            names = {"table": table, "column": one.name}
+            names = self._names(one)
             if copies := self.rows(_FED_FROM_ELSEWHERE, names):
                 raise CannotTell(
                     f"{copies[0][0]} is a replica or a copy, whose rows are written elsewhere"
@@ -103,3 +122,16 @@ class ServerProbe(Probe):
             OpenWork(token=f"prepared {id}", description=f"prepared transaction {name!r}", stage=1)
             for id, name in self.rows(_PREPARED)
         ]
+
+    def _has_scale(self, column: ColumnElement[Any]) -> bool:
+        declared = self._modifiers(column, [_NUMERIC]) if isinstance(column, ColumnClause) else []
+        return any(0 < (one - 4) & _SCALE_BITS < _NEGATIVE_SCALE for one in declared)
+
+    def _modifiers(self, column: ColumnElement[Any], types: list[int]) -> list[int]:
+        asked = ({**self._names(one), "types": types} for one in table_columns(column))
+        return [modifier for names in asked for (modifier,) in self.rows(_MODIFIER, names)]
+
+    def _names(self, column: ColumnClause[Any]) -> dict[str, str]:
+        assert column.table is not None
+        table = self.connection.dialect.identifier_preparer.format_table(column.table)
+        return {"table": table.replace("%%", "%"), "column": column.name}

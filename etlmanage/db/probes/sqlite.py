@@ -2,47 +2,44 @@
 
 from __future__ import annotations
 
-import re
+import math
 import sqlite3
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
+from uuid import uuid4
 
 from sqlalchemy import (
+    ColumnClause,
     ColumnElement,
     Connection,
     Date,
     DateTime,
     Integer,
+    Select,
+    Text,
+    cast,
     func,
     inspect,
     select,
+    text,
     type_coerce,
 )
 from sqlalchemy.types import NullType
 
-from etlmanage.db.probes.base import (
-    CannotTell,
-    ColumnFacts,
-    OpenWork,
-    Probe,
-    Shape,
-    fraction,
-    table_columns,
-)
+from etlmanage.db.conditions import days_around
+from etlmanage.db.probes import iso_text, rowids
+from etlmanage.db.probes.base import CannotTell, ColumnFacts, OpenWork, Probe, Shape, table_columns
 from etlmanage.db.types import now
 
-_ISO = re.compile(
-    r"\d{4}-\d\d-\d\d(?P<hour>[ T]\d\d(?P<minute>:\d\d(?P<second>:\d\d(?P<fraction>[.,]\d+)?)?)?"
-    r" ?(?P<zone>Z|UTC|[+-]\d\d(:?\d\d)?)?)?",
-    re.IGNORECASE,
-)
 _DECLARED = ((DateTime, Shape.NAIVE), (Date, Shape.DATE), (Integer, Shape.INTEGER))
 
 
-def _resolution(spelling: re.Match[str]) -> timedelta:
-    if not spelling["second"]:
-        return timedelta(minutes=1 if spelling["minute"] else 60)
-    return fraction(min(len(spelling["fraction"] or ".") - 1, 3))  # its clock counts milliseconds
+def _spelled(value: object) -> str | None:
+    if isinstance(value, str):
+        return "'{}'".format(value.replace("'", "''"))
+    if isinstance(value, bytes):
+        return f"x'{value.hex()}'"
+    return None if value is None else str(value).replace("inf", "9e999")
 
 
 class ServerProbe(Probe):
@@ -55,21 +52,37 @@ class ServerProbe(Probe):
         found: datetime = self.value(select(now()))
         return found
 
-    def facts(self, column: ColumnElement[Any]) -> ColumnFacts:
-        # Numbers sort before text, so the two extremes show a column of mixed types.
-        low, high = (self._extreme(end, column) for end in (func.min, func.max))
+    def facts(self, column: ColumnElement[Any], *, numbers: bool) -> ColumnFacts:
+        # Numbers sort before text, and text before blobs, so the extremes show mixed types.
+        low, high = ends = [self._extreme(end, column) for end in (func.min, func.max)]
         if high is None:
-            return ColumnFacts(self._declared(column))
-        if isinstance(low, int) and isinstance(high, int):
-            return ColumnFacts(Shape.INTEGER)
-        first, last = (_ISO.fullmatch(str(value)) for value in (low, high))
-        if not first or not last or self._has_strays(column, first[0], last[0]):
-            return ColumnFacts(Shape.OTHER)
+            shape = self._declared(column) if isinstance(column, ColumnClause) else Shape.EMPTY
+            # Many programs keep numbers in a column that is declared as a time.
+            return ColumnFacts(Shape.EMPTY if numbers else shape)
+        if isinstance(high, (int, float)) or (numbers and isinstance(low, (int, float))):
+            odd = (one for one in ends if not isinstance(one, (int, float)) or math.isinf(one))
+            shape = Shape.FRACTIONAL if float in map(type, ends) else Shape.INTEGER
+            stray = _spelled(next(odd, None))
+            return ColumnFacts(shape, stray=stray, reuses_ids=rowids.are_reused(self, column))
+        raw = type_coerce(column, NullType())
+        first, last = map(iso_text.spelling, ends)
+        if not first or not last:
+            dated = self.value(
+                select(func.length(raw)).where(raw.op("GLOB")(iso_text.ANY_DATE)).limit(1)
+            )
+            return ColumnFacts(Shape.OTHER, stray=dated and _spelled(high if first else low))
+        stray = _spelled(self._no_date(raw, int(first["year"]), int(last["year"])))
         timed = [one for one in (first, last) if one["hour"]]
         if not timed:
-            return ColumnFacts(Shape.DATE)
+            return ColumnFacts(Shape.DATE, stray=stray)
         shape = Shape.AWARE if timed[-1]["zone"] else Shape.NAIVE
-        return ColumnFacts(shape, max(map(_resolution, timed)))
+        return ColumnFacts(shape, max(map(iso_text.resolution, timed)), stray=stray)
+
+    def stray_between(
+        self, column: ColumnElement[Any], start: datetime, end: datetime
+    ) -> str | None:
+        raw, (first, last) = type_coerce(column, NullType()), days_around(start, end)
+        return _spelled(self._malformed(raw, raw >= first, raw < last))
 
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
         self._highest = self._extreme(func.max, column)
@@ -101,14 +114,39 @@ class ServerProbe(Probe):
             driver.execute(f"PRAGMA busy_timeout = {wait}")
         return False
 
-    def _has_strays(self, column: ColumnElement[Any], low: str, high: str) -> bool:
-        """Text such as 2023/05/01 sorts after its year's ISO dates: one probe for each year."""
-        raw = type_coerce(column, NullType())
-        while low[:4] < high[:4]:
-            low = str(self.value(select(func.min(raw)).where(raw >= f"{low[:4]}-13")) or high)
-            if not _ISO.fullmatch(low):
-                return True
-        return False
+    def _no_date(self, raw: ColumnElement[Any], year: int, last_year: int) -> object:
+        """A value that does not begin with a date. An index is asked for what lies between days."""
+        if self._scans(select(raw).where(raw >= "1", raw < "2")):
+            return self._malformed(raw)
+        while True:
+            listed = text(f"VALUES {', '.join(map(str, iso_text.gaps(year)))}")
+            gap = listed.columns(ColumnClause("column1"), ColumnClause("column2")).subquery()
+            found = select(raw).where(raw >= gap.c.column1, raw < gap.c.column2).correlate(gap)
+            query = select(func.min(found.limit(1).scalar_subquery())).select_from(gap)
+            if (stray := self.value(query)) is not None or year >= last_year:
+                return stray
+            later = self.value(select(func.min(raw)).where(raw >= f"{year + 1:04}-01-01"))
+            if not (spelled := iso_text.spelling(later)):
+                return later
+            year = int(spelled["year"])
+
+    def _malformed(self, raw: ColumnElement[Any], *conditions: ColumnElement[bool]) -> object:
+        unusual = select(cast(raw, Text)).where(*conditions, iso_text.is_unusual(raw))
+        try:
+            with self.connection.scalars(unusual) as values:
+                odd = (one for one in values if one is not None and not iso_text.spelling(one))
+                return next(odd, None)
+        finally:
+            self.connection.rollback()
+
+    def _scans(self, query: Select[Any]) -> bool:
+        """Whether no index serves a query for a range."""
+        compiled = query.compile(self.connection, compile_kwargs={"render_postcompile": True})
+        unbound = (None,) * len(compiled.positiontup or ())
+        # Each text is new, or the driver would keep a plan from before the index was dropped.
+        explain = f"EXPLAIN QUERY PLAN {compiled} -- {uuid4()}"
+        plan = " ".join(step[-1] for step in self.rows(explain, unbound))
+        return "SCAN " in plan or not (">?" in plan and "<?" in plan)
 
     def _extreme(self, end: Any, column: ColumnElement[Any]) -> object:
         return self.value(select(end(type_coerce(column, NullType()))))
