@@ -115,7 +115,7 @@ CIRCLE["self"] = CIRCLE
         ({"wait": -1}, "wait"),
         ({"expect_every": "often"}, "expect_every"),
         ({"tables": ["events"]}, "Pass target="),
-        ({"cleanup": "events"}, "takes a function"),
+        ({"cleanup": "events"}, "must be a function"),
         ({"atomic": True}, "Pass target="),
         ({"resume": "false"}, "True or False"),
         ({"concurrent": "no"}, "True or False"),

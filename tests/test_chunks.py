@@ -1,7 +1,11 @@
 """`chunks` skips what was committed, and only if it can prove that those are the same items."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain, pairwise
+from queue import SimpleQueue
+from threading import Thread
 
 import pandas as pd
 import pytest
@@ -135,3 +139,81 @@ def test_items_are_compared_by_content(control_url, make):
     assert first_chunk_then_fail([1, 2, 3]) == 2
     with pytest.raises(CannotClear):
         first_chunk_then_fail([1, 7, 3])
+
+
+def by_executor(chunks):
+    with ThreadPoolExecutor(2) as pool:
+        yield from pool.map(list, chunks)
+
+
+def one_ahead(chunks):
+    return (chunk for chunk, _ in pairwise(chain(chunks, [None])))
+
+
+def by_thread(chunks):
+    ready = SimpleQueue()
+    thread = Thread(target=lambda: [*map(ready.put, chunks), ready.put(None)])
+    thread.start()
+    try:
+        yield from iter(ready.get, None)
+    finally:
+        thread.join()
+
+
+def after_the_first(chunks):
+    yield next(chunks)
+    yield from list(chunks)
+
+
+@pytest.mark.parametrize("header", [[], [-1]])
+def test_reading_ahead_loses_no_chunk(target, header):
+    def run(name, ahead, fail_at=None):
+        with job_instance(name, target=target) as job:
+            for item in job.items("keys", ["only"]):
+                with item:
+                    put(item, header)
+                    for chunk in ahead(item.chunks(range(10), 2)):
+                        if fail_at in chunk:
+                            raise Boom
+                        put(item, chunk)
+
+    for ahead in (by_executor, list, one_ahead, by_thread, after_the_first):
+        with pytest.raises(Boom):
+            run(ahead.__name__, ahead, fail_at=4)
+        run(ahead.__name__, ahead)
+        assert numbers(target) == [*header, *range(10)], ahead
+        sql(target, "DELETE FROM loaded")
+
+
+@pytest.mark.parametrize("ahead", [by_executor, list, by_thread, iter])
+def test_reading_ahead_without_a_target_loses_no_chunk(control_url, ahead):
+    sent = []
+    for fail_at in (4, None):
+        with suppress(Boom), job_instance("send") as job:
+            for chunk in ahead(job.chunks(range(10), 2)):
+                if fail_at in chunk:
+                    raise Boom
+                sent += chunk
+    assert set(sent) == set(range(10))
+    assert ahead is not iter or len(sent) == 10, "a plain loop resumes at its chunk"
+
+
+def test_a_loop_that_filters_whole_chunks_loads_each_row_once_and_may_be_followed_by_a_step(target):
+    for fail_at in (8, None):
+        with suppress(Boom), job_instance("load", target=target, params={"day": 1}) as job:
+            for chunk in job.chunks(range(10), 2):
+                if fail_at in chunk:
+                    raise Boom
+                put(job, [n for n in chunk if n not in (2, 3)])
+            job.step("after", lambda step: put(step, [99]))
+    assert numbers(target) == [0, 1, *range(4, 10), 99]
+
+
+def test_chunks_that_are_written_through_the_driver_are_checkpoints(target):
+    with pytest.raises(Boom), job_instance("load", target=target) as job:
+        cursor = job.dbapi.cursor()
+        for chunk in job.chunks(range(10), 1):
+            cursor.execute(f"INSERT INTO loaded VALUES ({chunk[0]}, 0)")
+            if chunk == [3]:
+                raise Boom
+    assert numbers(target) == [0, 1, 2]

@@ -203,7 +203,7 @@ def test_a_killed_worker_loses_and_repeats_nothing(nightly, control_url, target_
     assert statuses(control_url)["nightly/p/1"] == "dead"
 
     with nightly() as job, fork_pool() as pool:
-        assert job.partitions("p", copy, [], executor=pool) == {n: n for n in range(4)}
+        assert job.partitions("p", copy, range(4), executor=pool) == {n: n for n in range(4)}
     assert rows.numbers(target_url) == halves(range(4))
     assert sum(outputs(control_url, "nightly")) == 8
 

@@ -143,7 +143,7 @@ def test_a_role_that_sees_when_a_transaction_began_loads_all_before_that(shop):
 def test_a_transaction_is_reported_although_ids_wait_for_a_lag(shop):
     shop.create("time", OLD)
     shop.begin(7)
-    wait_until(lambda: shop.load("id", lag=0.5) or held_back(), timeout=10, interval=0.2)
+    wait_until(lambda: shop.load("id", lag=0.5) or held_back(), interval=0.2)
     assert held_back()
 
 

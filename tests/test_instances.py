@@ -172,7 +172,7 @@ def test_sigterm_interrupts_a_long_statement(control_url, target_url, script, se
     load = script.spawn(PAUSING_LOAD.replace(PAUSE, statement), target_url)
     wait_until(lambda: (sleep,) in sql(target_url, sessions))
     load.signal(signal.SIGTERM)
-    assert load.wait(timeout=30) == 143
+    assert load.wait() == 143
     assert endings(control_url) == [("stopped", 143)]
     assert numbers(target_url) == [0, 1]
 

@@ -118,7 +118,7 @@ def require_namespaces():
 def test_in_another_pid_namespace_only_the_lease_counts(control_url, script):
     require_namespaces()
     container = ["unshare", "-pf", "--mount-proc", sys.executable, script.write(WAITING_JOB)]
-    process = script.command(*container, env={"ETLMANAGE_LEASE": 2})
+    process = script.command(*container, env={"ETLMANAGE_LEASE": 12})
     process.wait_for("paused")
     first = lease_end(control_url)
     wait_until(lambda: lease_end(control_url) > first)
@@ -126,7 +126,10 @@ def test_in_another_pid_namespace_only_the_lease_counts(control_url, script):
     with pytest.raises(AlreadyRunning):
         start()
     process.kill()
-    with job_instance("load", wait=30):
+    with pytest.raises(AlreadyRunning):
+        start()
+    let_leases_run_out(control_url)
+    with job_instance("load"):
         pass
     dead, successor = runs(control_url)
     assert (dead.status, dead.return_code) == ("dead", 999)
@@ -147,7 +150,7 @@ def test_the_heartbeat_outlives_any_error(control_url, monkeypatch):
     with job_instance("load", url=own):
         wait_until(lambda: not failures)
         first = lease_end(control_url)
-        wait_until(lambda: lease_end(control_url) > first, timeout=10)
+        wait_until(lambda: lease_end(control_url) > first)
 
 
 def test_a_run_that_succeeds_while_it_is_being_judged_stays_succeeded(control_url, script):

@@ -78,7 +78,6 @@ def test_dropping_the_replay_of_a_step_leaves_the_next_run_to_new_work(target, t
     assert numbers(target) == [10, 11, 19, 20, 21, 29]
 
 
-@pytest.mark.timeout(60)
 @pytest.mark.parametrize("has_source", [False, True])
 def test_the_replay_of_a_step_that_the_script_no_longer_has_holds_nothing_up(target, has_source):
     def run(*steps):

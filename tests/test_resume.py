@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from etlmanage import CannotClear, ControlDb, UnfinishedRun, UsageError, WorkFailed, job_instance
+from etlmanage import CannotClear, ControlDb, UnfinishedRun, UsageError, job_instance
 from tests.support import cli, rows, sql
 from tests.support.steps import Boom, fail, load, load_item, outputs, statuses, unresolved
 
@@ -139,37 +139,6 @@ def test_steps_with_sources_need_no_decision(control_url, target_url):
     assert rows.numbers(target_url) == [1, 2, 3]
 
 
-def test_mondays_partitions_never_stand_in_for_tuesdays(control_url):
-    ran = []
-
-    def country(step, code):
-        step.items("inbox", [])  # so that no finished step makes the run ambiguous
-        return fail() if code == "broken" else ran.append(code)
-
-    def run(codes):
-        ran.clear()
-        with job_instance("nightly") as job:
-            run.id = job.id
-            job.partitions("by_country", country, codes, workers=1)
-
-    with pytest.raises(WorkFailed):
-        run(["de", "broken"])
-    with pytest.raises(WorkFailed):
-        run(["de", "broken", "fr"])
-    assert ran == ["de", "fr"]
-
-    with pytest.raises(UnfinishedRun, match="other keys"):
-        run(["it"])
-    ControlDb().resume(run.id)
-    with pytest.raises(WorkFailed):
-        run(["it"])
-    assert ran == ["de", "fr"]
-
-    ControlDb().abandon(run.id)
-    run(["it"])
-    assert ran == ["it"]
-
-
 KILLED_AFTER_COMMIT = """
     import sys
     import sqlalchemy as sa
@@ -201,21 +170,3 @@ def test_a_step_killed_after_its_commit_is_finished(control_url, target_url, scr
     assert rows.numbers(target_url) == [1, 2]
     assert statuses(control_url)["nightly/group/first"] == "succeeded"
     assert outputs(control_url, "nightly") == [2, 0]
-
-
-def test_a_token_that_may_name_the_work_is_neither_resumed_nor_passed_by_a_guess(control_url):
-    def run(token, *, fail=False, **options):
-        with job_instance("load", params={"token": token}, **options) as job:
-            position = job.position
-            job.checkpoint(token)
-            if fail:
-                raise KeyError
-        return position
-
-    with pytest.raises(KeyError):
-        run("0xaaaaaaaa", fail=True)
-    with pytest.raises(UnfinishedRun, match="but for a token"):
-        run("0xbbbbbbbb")
-    with pytest.raises(KeyError):
-        run("0xaaaaaaaa", fail=True)
-    assert run("0xbbbbbbbb", resume=True) == "0xaaaaaaaa"

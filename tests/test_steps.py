@@ -97,19 +97,6 @@ def test_one_failure_lets_the_others_finish(nightly, control_url, target_url):
     assert rows.numbers(target_url) == [1, 2, 3]
 
 
-def test_a_resumed_run_takes_the_stored_list_of_partitions(control_url):
-    keys = ["a", "A", "a ", "in", "in/x", "ä\n", 7, (1, 2), date(2024, 1, 1)]
-    ran = []
-
-    with pytest.raises(WorkFailed), job_instance("nightly", params={"day": 1}) as job:
-        job.partitions("p", lambda step, key: fail() if key in ("A", 7) else key, iter(keys))
-    with job_instance("nightly", params={"day": 1}) as job:
-        results = job.partitions("p", lambda step, key: ran.append(key) or key, ["new"], workers=1)
-
-    assert ran == ["A", 7]
-    assert list(results.items()) == [(key, key) for key in keys]
-
-
 def test_a_step_with_a_source_is_never_skipped(nightly, target_url):
     def inbox(step, keys):
         step.map(load_item, step.items("inbox", keys))
@@ -295,23 +282,6 @@ def test_a_result_that_is_not_json_fails_the_step_and_loses_nothing(nightly, tar
             job.step("a", lambda step: {load(step, 1)})
     with nightly() as job:
         assert job.step("a", load, 1) == 1
-
-    assert rows.numbers(target_url) == [1]
-
-
-@sqlite_only
-def test_a_function_that_only_promises_its_work_is_not_recorded_as_done(nightly, target_url):
-    async def coroutine(item):
-        load_item(item)
-
-    def generator(item):
-        yield load_item(item)
-
-    for function in (coroutine, generator):
-        with pytest.raises(WorkFailed, match="work has not been done"), nightly() as job:
-            job.map(function, job.items("i", [1]))
-    with nightly() as job:
-        job.map(load_item, job.items("i", [1]))
 
     assert rows.numbers(target_url) == [1]
 

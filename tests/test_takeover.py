@@ -135,6 +135,7 @@ def test_a_process_frozen_inside_a_control_transaction_holds_no_one_up_for_ever(
     control_url, target_url, script, server, monkeypatch
 ):
     create_table(target_url)
+    ControlDb().upgrade()  # or a slow migration would meet the shorter limit
     # The real limits, 15 and 40 seconds, would only make the test slow.
     shorter = "\n    import etlmanage.db.server\n    etlmanage.db.server.IDLE_LIMIT = 1"
     source = shorter + freezing_at("INSERT INTO etl_increment", 2, "after_cursor_execute")

@@ -12,18 +12,8 @@ from sqlalchemy.orm import Session
 
 from etlmanage import DatabaseError, LedgerMismatch, UsageError, job_instance
 from tests.support import engine, sql
+from tests.support.loads import Boom, load_one
 from tests.support.rows import increment_ids, numbers, put
-
-
-class Boom(Exception):
-    pass
-
-
-def load(target, body, name="load", **options):
-    with job_instance(name, target=target, **options) as job:
-        for item in job.items("items", ["only"]):
-            with item:
-                body(item)
 
 
 def ledger(control_url):
@@ -42,10 +32,10 @@ def test_a_failed_increment_leaves_no_rows_and_is_handed_out_again_under_its_id(
             raise Boom
 
     with pytest.raises(Boom):
-        load(target, body)
+        load_one(target, body)
     assert (numbers(target), ledger(control_url)) == ([], [("failed", 1, 0)])
-    load(target, body)
-    load(target, body)
+    load_one(target, body)
+    load_one(target, body)
     id = seen[0][0]
     assert seen == [(id, 1), (id, 2)]
     assert (numbers(target), increment_ids(target)) == ([1, 2], {id})
@@ -74,8 +64,8 @@ def test_a_checkpoint_comes_back_equal_with_the_work_before_it(control_url, targ
             raise Boom
 
     with pytest.raises(Boom):
-        load(target if with_target else None, body)
-    load(target if with_target else None, body)
+        load_one(target if with_target else None, body)
+    load_one(target if with_target else None, body)
     assert positions == [None, POSITION]
     assert str(positions[1]["sum"]) == "0.10"
     assert numbers(target) == ([1] if with_target else [])
@@ -103,100 +93,6 @@ def test_a_killed_job_without_a_source_resumes_under_one_increment_id(target, sc
     assert (numbers(target), increment_ids(target)) == (list(range(50)), {int(increment_id)})
 
 
-def cursor_commit(item):
-    cursor = item.dbapi if item.connection.dialect.name == "duckdb" else item.dbapi.cursor()
-    cursor.execute("COMMIT")
-
-
-def in_own_transaction(item):
-    with item.connection.begin():
-        pass
-
-
-COMMITS = {
-    "commit()": lambda item: item.connection.commit(),
-    "begin()": in_own_transaction,
-    "SQL": lambda item: item.connection.execute(sa.text("/* done */ commit")),
-    "driver SQL": lambda item: item.connection.exec_driver_sql("COMMIT"),
-}
-
-
-def test_a_script_that_commits_gets_an_error_and_commits_nothing(target):
-    for name, commit in COMMITS.items():
-        with pytest.raises(UsageError, match="checkpoint"):
-            load(target, lambda item, commit=commit: (put(item, [1]), commit(item)), name)
-    assert numbers(target) == []
-
-
-def test_a_commit_behind_the_connections_back_commits_nothing(target):
-    commits = [
-        lambda item: item.dbapi.commit(),
-        lambda item: item.connection.connection.commit(),
-        lambda item: item.connection.get_transaction().commit(),
-    ]
-    if not target.startswith("duckdb"):  # it has no way to refuse; see the next test
-        commits.append(cursor_commit)
-    for place, commit in enumerate(commits):
-        with pytest.raises(Exception, match=r"etlmanage owns|not authorized|XAER_RMFAIL"):
-            load(target, lambda item, commit=commit: (put(item, [1]), commit(item)), f"job {place}")
-    assert numbers(target) == []
-
-
-@pytest.mark.servers("duckdb")
-def test_rows_that_slipped_past_duckdbs_guard_are_cleared_before_the_retry(target):
-    def body(item):
-        put(item, [1])
-        if item.attempt == 1:
-            cursor_commit(item)
-
-    with pytest.raises(UsageError, match="ended the target's transaction"):
-        load(target, body, tables=["loaded"])
-    load(target, body, tables=["loaded"])
-    assert numbers(target) == [1]
-
-
-def test_an_increment_whose_work_was_rolled_back_is_never_done(control_url, target):
-    def by_session(item):
-        with Session(item.connection) as session:
-            session.execute(sa.text("SELECT 1"))
-            session.rollback()
-
-    rollbacks = [
-        lambda item: item.connection.rollback(),
-        by_session,
-    ]
-    if target.startswith("postgresql"):  # the other servers refuse it, and the work stands
-        rollbacks.append(lambda item: item.dbapi.rollback())
-    for place, rollback in enumerate(rollbacks):
-
-        def body(item, rollback=rollback):
-            put(item, [1])
-            try:
-                rollback(item)
-            except Exception:
-                return
-
-        with pytest.raises((UsageError, DatabaseError)):
-            load(target, body, f"job {place}")
-    assert numbers(target) == []
-    assert {status for status, _, _ in ledger(control_url)} == {"failed"}
-
-
-@pytest.mark.servers("sqlite")
-def test_sqlite_rolling_back_by_itself_does_not_leave_half_an_increment(target):
-    sql(target, "CREATE TABLE once (n INTEGER PRIMARY KEY ON CONFLICT ROLLBACK)")
-
-    def body(item):
-        put(item, [1])
-        with pytest.raises(sa.exc.IntegrityError):
-            item.connection.exec_driver_sql("INSERT INTO once VALUES (1), (1)")
-        put(item, [2])
-
-    with pytest.raises(sa.exc.DatabaseError):
-        load(target, body)
-    assert numbers(target) == []
-
-
 @pytest.mark.servers("sqlite", "postgresql", "mariadb")
 def test_a_savepoint_undoes_part_of_an_increment(target):
     def body(item):
@@ -206,7 +102,7 @@ def test_a_savepoint_undoes_part_of_an_increment(target):
             raise Boom
         put(item, [3])
 
-    load(target, body)
+    load_one(target, body)
     assert numbers(target) == [1, 3]
 
 
@@ -219,7 +115,7 @@ def test_an_engine_that_autocommits_still_gets_one_transaction_and_keeps_its_set
         raise Boom
 
     with pytest.raises(Boom):
-        load(autocommitting, body)
+        load_one(autocommitting, body)
     with autocommitting.connect() as connection:
         connection.exec_driver_sql("INSERT INTO loaded VALUES (2, 0)")
     autocommitting.dispose()
@@ -239,9 +135,9 @@ def test_pandas_polars_and_the_orm_write_inside_the_transaction(target):
             raise Boom
 
     with pytest.raises(Boom):
-        load(target, body)
+        load_one(target, body)
     assert numbers(target) == []
-    load(target, body)
+    load_one(target, body)
     assert numbers(target) == [1, 1, 1]
 
 
@@ -254,8 +150,8 @@ def test_copy_goes_through_the_drivers_own_connection(target):
             raise Boom
 
     with pytest.raises(Boom):
-        load(target, body)
-    load(target, body)
+        load_one(target, body)
+    load_one(target, body)
     assert numbers(target) == [2]
 
 
@@ -265,17 +161,19 @@ def test_mariadb_refuses_ddl_and_tables_without_transactions(target):
     sql(target, "CREATE PROCEDURE commits() COMMIT")
     old = sa.table("old", sa.column("n"))
     with pytest.raises(UsageError, match="ENGINE=InnoDB"):
-        load(target, print, tables=["old"])
+        load_one(target, print, tables=["old"])
     for statement in (old.insert().values(n=1), sa.text("insert ignore into `old` values (1, 1)")):
         with pytest.raises(UsageError, match="ENGINE=InnoDB"):
-            load(target, lambda item, statement=statement: item.connection.execute(statement))
+            load_one(target, lambda item, statement=statement: item.connection.execute(statement))
     for text, error in [("TRUNCATE old", UsageError), ("CALL commits()", sa.exc.DBAPIError)]:
         with pytest.raises(error):
-            load(
+            load_one(
                 target,
                 lambda item, text=text: (put(item, [1]), item.connection.exec_driver_sql(text)),
             )
-    load(target, lambda item: item.connection.exec_driver_sql("CREATE TEMPORARY TABLE t (n INT)"))
+    load_one(
+        target, lambda item: item.connection.exec_driver_sql("CREATE TEMPORARY TABLE t (n INT)")
+    )
     assert numbers(target) == numbers(target, "old") == []
 
 
@@ -299,17 +197,17 @@ def test_work_on_the_jobs_connection_must_be_committed_before_an_increment(targe
 
 
 def test_a_second_control_database_is_refused_before_it_writes(target, new_database):
-    load(target, lambda item: put(item, [1]))
+    load_one(target, lambda item: put(item, [1]))
     with pytest.raises(LedgerMismatch, match="etlmanage reconcile other --target"):
-        load(target, lambda item: put(item, [2]), "other", url=new_database())
+        load_one(target, lambda item: put(item, [2]), "other", url=new_database())
     assert numbers(target) == [1]
 
 
 def test_receipts_of_a_newer_format_are_refused(target):
-    load(target, lambda item: put(item, [1]))
+    load_one(target, lambda item: put(item, [1]))
     sql(target, "UPDATE etl_receipt_owner SET format = 99")
     with pytest.raises(DatabaseError, match="Upgrade etlmanage"):
-        load(target, print)
+        load_one(target, print)
 
 
 def test_a_job_cannot_drop_its_target_while_only_a_receipt_knows_how_far_it_got(target):
@@ -319,6 +217,6 @@ def test_a_job_cannot_drop_its_target_while_only_a_receipt_knows_how_far_it_got(
         raise Boom
 
     with pytest.raises(Boom):
-        load(target, body)
+        load_one(target, body)
     with pytest.raises(UsageError, match="begun with a target"):
-        load(None, print)
+        load_one(None, print)

@@ -159,13 +159,14 @@ def instance(reader: Reader, id: int) -> Page:
         below = states.runs(_levels(connection, charts.children, id))
         worked_on = states.increments(charts.worked_on(connection, id, ROWS))
         inputs = [one for one in worked_on if one["source_id"]]
+        parents = reports.by_ids(connection, views.instances, [record.parent_id or 0])
         return {
             "now": now,
             "run": run,
             "params": {
                 name: json.dumps(value, ensure_ascii=False) for name, value in record.params.items()
             },
-            "parent": instances.get(connection, record.parent_id) if record.parent_id else None,
+            "parent": parents[0] if parents else None,
             "resumes": record.origin_id if record.origin_id != id else None,
             "own": [one for one in worked_on if not one["source_id"]],
             "timeline": timeline(run, below, inputs, now),

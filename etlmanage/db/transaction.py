@@ -18,11 +18,9 @@ def refusal(facts: str) -> UsageError:
     )
 
 
-def ended() -> UsageError:
-    return refusal(
-        "The target's transaction was ended by a commit, a rollback or an error that the script "
-        "caught. Its work is lost"
-    )
+def ended(error: BaseException | None = None) -> UsageError:
+    cause = f"the error '{error}'" if error else "a commit, a rollback or an error"
+    return refusal(f"The target's transaction was ended by {cause}. Its work is lost")
 
 
 class LoadTransaction:

@@ -81,13 +81,14 @@ class File(Increment):
 
     def _verify(self, *, final: bool) -> None:
         self._require_unchanged(final=final)
-        if final and self._deleted and self._deleted.rows and self._record.reason == _REPLACED:
+        before = self._deleted.rows if final and self._deleted else {}
+        if self.is_replay and any(before.values()) and self._record.reason == _REPLACED:
             with self._commits.load().own() as connection:
-                rows = tables.count_rows(connection, self._deleted.tables, self.id)
-            if self.is_replay and not rows:
+                is_empty = not any(tables.has_rows(connection, one, self.id) for one in before)
+            if is_empty:
                 raise ReplayRefused(
                     f"The replay of {self} was rolled back: its file was replaced by one that "
-                    f"gives no rows, where it had {self._deleted.rows:,}. "
+                    f"gives no rows, where it had {sum(before.values()):,}. "
                     + _way_to_empty(self._record, self._run)
                 )
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Connection, func, literal, select
+from sqlalchemy import BigInteger, ColumnElement, func, literal, select
 
 from etlmanage import windows
 from etlmanage.db import DatabaseSpec
@@ -17,14 +17,13 @@ from etlmanage.db.probes import Shape
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
-from etlmanage.instance.live import Entry
 from etlmanage.records import IncrementRecord, Piece, SourceKind
 from etlmanage.sources import horizon
 from etlmanage.sources.base import Due
 from etlmanage.sources.columns import ColumnSpec
 from etlmanage.sources.reused_ids import ReusedIds
 from etlmanage.sources.windows import Window, Windows
-from etlmanage.store import ids, ledger, moves
+from etlmanage.store import ids, ledger
 from etlmanage.values import positive
 from etlmanage.windows import Duration
 
@@ -45,18 +44,6 @@ class OffsetWindow(Window):
     def where(self, column: ColumnSpec | None = None) -> ColumnElement[bool]:
         """The condition `start <= column < end`."""
         return number_between(self._column(column), self.start, self.end)
-
-    def _seal(self, result: str | None = None) -> Entry:
-        finish, record = super()._seal(result), self._record
-        if self._skip_reason or not record.piece.content_hash:
-            return finish
-
-        def with_fingerprint(connection: Connection) -> object:
-            # The ledger would keep the one that the first attempt took.
-            moves.checkpoint(connection, record, record.progress)
-            return finish(connection)
-
-        return with_fingerprint
 
 
 class OffsetWindows(Windows[OffsetWindow]):

@@ -173,10 +173,11 @@ def checkpoint(connection: Connection, record: IncrementRecord, progress: Progre
 
 
 def finished_values(receipt: Receipt) -> Values:
-    changing = receipt.piece.file_path is not None or receipt.piece.upstream_id is not None
+    piece = receipt.piece
+    changing = (piece.file_path, piece.upstream_id, piece.content_hash) != (None, None, None)
     return {
         # A retraction reads nothing, so it must not set back what the consumer has seen.
-        **(_content(receipt.piece) if changing and not receipt.retracted else {}),
+        **(_content(piece) if changing and not receipt.retracted else {}),
         **ledger_progress(receipt.progress),
         "generation": receipt.generation,
         "shrink_generation": receipt.shrink_generation,

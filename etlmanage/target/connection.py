@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from sqlalchemy import (
@@ -15,6 +16,7 @@ from sqlalchemy import (
     RollbackToSavepointClause,
     TextClause,
 )
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql.ddl import ExecutableDDLElement
 
 from etlmanage.db import server_of
@@ -47,6 +49,7 @@ class TargetConnection(Connection):
         self.unsafe_tables: frozenset[str] = frozenset()
         self.changed_rows: bool | None = None
         """True once the server has reported changed rows; False if a savepoint undid the last."""
+        self._ended_by: BaseException | None = None
         self._pid = os.getpid()
 
     @property
@@ -77,13 +80,13 @@ class TargetConnection(Connection):
                 self.changed_rows = False
             elif getattr(statement, "is_dml", False):
                 self._screen_table(getattr(statement.table, "fullname", ""))
-        return self._noted(super().execute(statement, *args, **kwargs))
+        return self._send(super().execute, statement, *args, **kwargs)
 
     def exec_driver_sql(self, statement: str, *args: Any, **kwargs: Any) -> Any:
         if self.guarded:
             self.require_transaction()
             self._screen(statement)
-        return self._noted(super().exec_driver_sql(statement, *args, **kwargs))
+        return self._send(super().exec_driver_sql, statement, *args, **kwargs)
 
     def scalar(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
         """SQLAlchemy's own does not go through `execute`."""
@@ -98,9 +101,15 @@ class TargetConnection(Connection):
                 "processes, use job.map() or job.partitions() with an executor."
             )
         if not self.invalidated and not self.load_transaction.is_open():
-            raise ended()
+            raise ended(self._ended_by)
 
-    def _noted(self, result: Any) -> Any:
+    def _send(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = method(*args, **kwargs)
+        except DBAPIError as error:
+            if not self.invalidated and not self.load_transaction.is_open():
+                self._ended_by = error.orig
+            raise
         is_write = self.guarded and isinstance(result, CursorResult) and not result.returns_rows
         if is_write and result.rowcount > 0:
             self.changed_rows = True

@@ -55,3 +55,11 @@ def consume(target, name, of="load", table="loaded", **options):
                 handed.append(increment)
                 put(increment, read(increment, table), name)
     return handed
+
+
+def load_one(target, body, name="load", **options):
+    """Run `body(item)` as the one increment of a job."""
+    with job_instance(name, target=target, **options) as job:
+        for item in job.items("items", ["only"]):
+            with item:
+                body(item)
