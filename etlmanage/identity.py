@@ -16,8 +16,8 @@ from typing import Any
 from etlmanage.values import MASK, blank, digest, snake_case
 
 _CREDENTIAL = (
-    r"(?:pass(?:_?word|wd|_?phrase)|pwd|db_pass|db_pw|client_secret|authorization"
-    r"|(?:api|private|secret|secret_access|aws_access|auth|encryption|signing)_?key(?:_id)?"
+    r"(?:pass(?:_?word|wd|_?phrase)|pwd|db_pass|db_pw|client_secret|aws_access_key_id"
+    r"|(?:api|private|secret|secret_access|auth|encryption|signing)_?key"
     r"|(?:access|auth|api|bearer|refresh|session)_?token)$"
 )
 _PLAIN_PASSWORD = r"://[^\s:/@]*:([^\s@/]+)@", r"(?<![a-z])(?:password|pwd) ?= ?([^\s&;,]+)"
@@ -85,7 +85,13 @@ def identity_of(params: dict[str, Any]) -> Identity:
 
 
 def _is_credential(name: str, value: Any) -> bool:
-    return _may_be_credential(name, value) and bool(re.search(_CREDENTIAL, _words(name)))
+    if not _may_be_credential(name, value):
+        return False
+    text, words = str(value), _words(name)
+    if words.endswith("authorization"):
+        return bool(re.match(r"(?i)(bearer|basic|token) ", text))
+    is_pin = re.search(_PASSWORD, words) and len(text) >= 4
+    return bool(re.search(_CREDENTIAL, words) and (is_pin or not text.isdigit()))
 
 
 def _may_be_credential(name: str, value: Any) -> bool:
@@ -93,7 +99,7 @@ def _may_be_credential(name: str, value: Any) -> bool:
         return False  # beside its password, a login has a user and a host
     text, words = str(value), _words(name)
     if re.search(_CREDENTIAL, words):
-        return not (words == "pwd" and text.startswith("/"))
+        return not (words == "pwd" and re.match(r"[/~]|\w:\\", text))  # the working directory
     is_id = re.search(_SURROGATE_KEY, words) and len(text) < 16
     return not (is_id or (text.isdigit() and words.endswith(("key", "id"))))
 

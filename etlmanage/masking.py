@@ -50,9 +50,9 @@ _SCHEME = r"(?:(?:bearer|basic|token|apikey) )?"
 # A password may itself hold "@" or "/", so it runs to the last "@" before white space.
 _URL_PASSWORD = r"""://[^\s:/]{0,200}:(?!\d+(?:[/?\s]|['"][,\]}]|$))(\S{1,1000})@"""
 _SETTING = rf"(?:{_PASSWORD}) ?= ?{_VALUE}"
+_PREFIXES = r"gh[opsu]_|github_pat_|glpat-|xox[abp]-|sk_live_|AIza|eyJ"
 _FIXED = (_URL_PASSWORD, _SETTING)
-_SHAPES = (
-    _URL_PASSWORD,
+_BY_NAME = (
     # token=x, "token": "x"
     rf"{_NAME}{_KEY_END}(?:[ ]{{0,20}}=>?(?!=) ?{_VALUE}| ?: ?(?:{_QUOTED}))",
     # password: x, but not "InvalidPassword: ...", "(using password: YES)", "Unexpected token: ..."
@@ -60,6 +60,9 @@ _SHAPES = (
     rf"(?!(?:yes|no)\)){_SCHEME}{_VALUE}",
     # In prose, only what looks like no word: "the token is a1b2c3".
     rf"{_NAME}{_KEY_END}(?::| is| was)? ?(?<=[: ])(?={_RANDOM}|[\w-]{{16}}){_BARE}",
+)
+_BY_FORM = (
+    _URL_PASSWORD,
     # --password x, and the options of well-known programs.
     rf"(?<![\w-])-(?!-no-)[\w-]{{0,40}}?{_NAME}[\w-]{{0,40}}{_NEXT}(?!.?--){_VALUE}",
     r"\b(?:mysql|mariadb)[^\n]{0,500}?[ '\"]-(?-i:p)('[^'\n]{1,500}'|[^\s']+)",
@@ -81,8 +84,25 @@ _SHAPES = (
     r'\["[\w+]{1,40}", "[^"]{0,200}", "((?:[^"\\]|\\.){1,500})", '
     r'(?:"[^"]{0,255}"|null), (?:\d|null)',
     # Tokens whose makers give them a prefix, and JSON web tokens.
-    r"(?-i:(?<![\w-])((?:gh[opsu]_|github_pat_|glpat-|xox[abp]-|sk_live_|AIza|eyJ)[\w.-]{16,}))",
+    rf"(?-i:(?<![\w-])((?:{_PREFIXES})[\w.-]{{16,}}))",
 )
+_SHAPES = (*_BY_NAME, *_BY_FORM)
+
+# A name, key or checkpoint is no prose, and what is masked in it stays so for good.
+_IN_KEYS = (
+    *_BY_FORM,
+    _SETTING,
+    r"\b(?:postgres|mysql|mariadb|mssql|oracle|s?ftp)[\w+]{0,20}://"
+    r"[^\s:/]{0,200}:([^\n\"]{1,200}?)@",
+    r"(?<![\w/:.-])\w{1,100}:([^\s:@/]{1,200})@[\w.-]{1,255}[:/]",
+    r"(?<![\w/])\w{1,100}/([^\s@/]{1,200})@//",
+)
+# A name and its value, which in a path ends at the next folder.
+_PAIR = (
+    rf"""(?=(/)?(?<![\w-])([\w-]{{1,100}})(?:\\?["']?(?: ?= ?|: )|", |":)"""
+    rf"(?:{_QUOTED}|(?(1)([^/]{{1,500}})|([^\s&;,\"]{{1,500}}))))"
+)
+_LONGEST_SHOWN = 10_000
 _NAME_BEFORE = re.compile(r"""([a-zA-Z][\w-]*(?: key)?)[\\'"\]]* ?(?:[=: ]|=>) ?[\\'"(]*$""")
 
 _known: set[str] = set()
@@ -104,9 +124,11 @@ def shown(text: str, of: object = None) -> str:
 
     What was seen elsewhere is left alone, because the result is kept for good.
     """
+    if len(text) > _LONGEST_SHOWN:  # cut after it is masked, with room for a secret at the cut
+        return f"{shown(text[:_LONGEST_SHOWN])[: _LONGEST_SHOWN // 2]} ..."
     named = with_field_names(of) if isinstance(of, (tuple, list, Mapping)) else None
     secrets = {form for one in _secrets_in("", named) for form in _spellings(one)}
-    return blank(text, [*_shapes_in(text), *_places(text, secrets)])
+    return blank(text, [*_spans_in_key(text), *_places(text, secrets)])
 
 
 def shown_if_other(text: str | None, of: object = None) -> str | None:
@@ -115,10 +137,13 @@ def shown_if_other(text: str | None, of: object = None) -> str | None:
 
 
 @lru_cache(maxsize=16)  # a key or a checkpoint is written several times
-def _shapes_in(text: str) -> list[tuple[int, int]]:
-    # Compiling the patterns takes longer than a run, and most names and keys have no room for one.
-    is_plain = re.fullmatch(r"[\w/.-]{0,19}|[a-z_/]+|[\d:T+. -]+", text)
-    return [] if is_plain else list(_spans(text, _SHAPES))
+def _spans_in_key(text: str) -> list[tuple[int, int]]:
+    # Compiling the patterns takes longer than a run, and most names, paths and times need none.
+    if re.fullmatch(r"[\w/.-]*|[\d:T+. -]+", text) and not re.search(_PREFIXES, text):
+        return []
+    pairs = (one for one in re.finditer(_PAIR, text) if not text.endswith("/", 0, one.start()))
+    named = [one for one in pairs if _is_credential(one[2], one[one.lastindex or 0])]
+    return [*_spans(text, _IN_KEYS), *(one.span(one.lastindex or 0) for one in named)]
 
 
 def holds_password(text: str) -> bool:

@@ -12,8 +12,9 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import CannotClear, SourceError, UsageError, WorkFailed, job_instance
+from etlmanage.db import close_all
 from tests.support import sql
-from tests.support.rows import numbers, put
+from tests.support.rows import create_table, numbers, put
 
 
 class Boom(Exception):
@@ -160,6 +161,14 @@ def by_thread(chunks):
         thread.join()
 
 
+def handed_on(chunks):
+    yield from (chunk for chunk in chunks)
+
+
+def handed_on_to_an_executor(chunks):
+    return by_executor(handed_on(chunks))
+
+
 def after_the_first(chunks):
     yield next(chunks)
     yield from list(chunks)
@@ -185,7 +194,9 @@ def test_reading_ahead_loses_no_chunk(target, header):
         sql(target, "DELETE FROM loaded")
 
 
-@pytest.mark.parametrize("ahead", [by_executor, list, by_thread, iter])
+@pytest.mark.parametrize(
+    "ahead", [by_executor, list, by_thread, handed_on_to_an_executor, iter, handed_on]
+)
 def test_reading_ahead_without_a_target_loses_no_chunk(control_url, ahead):
     sent = []
     for fail_at in (4, None):
@@ -195,7 +206,7 @@ def test_reading_ahead_without_a_target_loses_no_chunk(control_url, ahead):
                     raise Boom
                 sent += chunk
     assert set(sent) == set(range(10))
-    assert ahead is not iter or len(sent) == 10, "a plain loop resumes at its chunk"
+    assert ahead not in (iter, handed_on) or len(sent) == 10, "a plain loop resumes at its chunk"
 
 
 def test_a_loop_that_filters_whole_chunks_loads_each_row_once_and_may_be_followed_by_a_step(target):
@@ -217,3 +228,53 @@ def test_chunks_that_are_written_through_the_driver_are_checkpoints(target):
             if chunk == [3]:
                 raise Boom
     assert numbers(target) == [0, 1, 2]
+
+
+def test_chunks_that_were_read_ahead_for_a_step_are_not_committed_before_it(target):
+    with pytest.raises(UsageError, match="uncommitted work"):
+        with job_instance("load", target=target) as job:
+            put(job, [-1])
+            chunks = list(job.chunks(range(10), 2))
+            job.step("write", lambda step: put(step, chain(*chunks)))
+    assert numbers(target) == []
+
+
+LOOKUPS = {
+    "sqlite": "SELECT * FROM json_each('[1]')",
+    "postgresql": "SELECT nextval('keys')",
+    "mysql": "SELECT 'delete'",
+    "duckdb": "SELECT 'delete'",
+}
+
+
+@pytest.mark.parametrize("how", ["lookup", "temporary table"])
+def test_a_chunk_that_reaches_no_lasting_table_is_no_checkpoint(target, how):
+    kind = sa.make_url(target).get_backend_name()
+    if kind == "postgresql":
+        sql(target, "CREATE SEQUENCE keys")
+    for fail_at in (6, None):
+        close_all()  # as a new process would, without the temporary table
+        with suppress(Boom), job_instance("load", target=target) as job:
+            kept, run = [], job.connection.exec_driver_sql
+            for chunk in job.chunks(range(10), 2):
+                if fail_at in chunk:
+                    raise Boom
+                kept += chunk
+                if how == "lookup":
+                    run(LOOKUPS[kind]).all()
+                else:
+                    run("CREATE TEMPORARY TABLE IF NOT EXISTS stage (n INT)")
+                    run(f"INSERT INTO stage VALUES ({chunk[0]})")
+            put(job, kept)
+    assert numbers(target) == list(range(10))
+
+
+@pytest.mark.servers("mariadb", "sqlite", "duckdb")
+def test_rows_that_are_streamed_from_the_target_itself_all_arrive(target):
+    create_table(target, "source")
+    sql(target, "INSERT INTO source VALUES " + ", ".join(f"({n}, 0)" for n in range(9)))
+    with job_instance("load", target=target) as job:
+        query = sa.text("SELECT n FROM source ORDER BY n").execution_options(yield_per=2)
+        for chunk in job.chunks(job.connection.scalars(query), 2):
+            put(job, chunk)
+    assert numbers(target) == list(range(9))

@@ -204,3 +204,20 @@ def test_a_replay_of_a_resumed_run_includes_the_steps_that_it_skipped(target):
     ControlDb().replay("load", instance=run(10))
     run(20)
     assert numbers(target) == [21, 22]
+
+
+@pytest.mark.servers("postgresql", "duckdb")
+def test_a_copy_in_another_schema_stops_a_replay_only_if_that_adds_to_it(target):
+    def body(item, schemas=("", "backup.")):
+        for schema in schemas:
+            put(item, [1], f"{schema}loaded")
+
+    sql(target, "CREATE SCHEMA backup")
+    create_table(target, "backup.loaded")
+    load_one(target, body, tables=["loaded"])
+    replay_first()
+    with pytest.raises(ReplayRefused, match=r"backup\.loaded"):
+        load_one(target, body, tables=["loaded"])
+    replay_first()
+    load_one(target, lambda item: body(item, [""]), tables=["loaded"])
+    assert numbers(target) == numbers(target, "backup.loaded") == [1]

@@ -6,10 +6,10 @@ from collections import namedtuple
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import UsageError, job_instance, masking
+from etlmanage import ControlDb, UsageError, job_instance, masking
 from etlmanage.db import Role, open_database
 from etlmanage.job.arguments import params_of
-from etlmanage.masking import mask, mask_command
+from etlmanage.masking import mask, mask_command, shown
 from tests.support.runs import everything_stored, runs
 
 
@@ -149,8 +149,7 @@ def test_a_secret_from_the_environment_is_masked_in_any_words(monkeypatch):
 
 def test_a_command_line_is_masked_and_stays_readable():
     given = ["load.py", "--password", "it's", "--api-key=a b", "--no-password", "dwh", "TOKEN=x"]
-    shown = "load.py --password *** --api-key=*** --no-password dwh TOKEN=***"
-    assert mask_command(given) == shown
+    assert mask_command(given) == "load.py --password *** --api-key=*** --no-password dwh TOKEN=***"
     assert mask_command(["load.py", "--db", "mysql://a:it's@h/d"]).endswith(" 'mysql://a:***@h/d'")
 
 
@@ -167,10 +166,10 @@ def test_params_are_masked_at_any_depth_and_in_any_container():
         "dbPass": 73519,
         "max_tokens": 4096,
     }
-    shown = params_of(given).shown
-    assert "hunter" not in shown
-    assert "73519" not in shown
-    assert all(kept in shown for kept in ("db.test", "monday", "4096", "it is ***"))
+    text = params_of(given).shown
+    assert "hunter" not in text
+    assert "73519" not in text
+    assert all(kept in text for kept in ("db.test", "monday", "4096", "it is ***"))
 
 
 def test_plain_values_under_doubtful_names_do_not_garble_other_text():
@@ -185,6 +184,7 @@ def test_long_text_is_masked_in_linear_time():
     starts = ["-", "://a:", "mysql-", "pwd={", "pwd='", "token ", "pwd", "<", ":", "pwd=;", "eyJ"]
     for start in starts:
         assert "hunter" not in mask(start * (60_000 // len(start)) + "\npassword=hunter")
+        assert "hunter" not in shown(start * (4000 // len(start)) + "\npassword=hunter")
 
 
 def test_no_secret_reaches_the_database_or_the_log(control_url, target_url, script):
@@ -235,3 +235,41 @@ def test_a_work_item_with_a_password_is_refused():
         with pytest.raises(UsageError, match="work_item holds a password") as raised:
             job_instance("load", work_item=item)
         assert "hunter2" not in str(raised.value)
+
+
+KEYS = """
+postgresql://etl:a b §@db.test/dwh
+postgresql://etl:123/§@db.test/dwh
+scott/§@//db.test:1521/orcl
+etl:§@db.test/dwh
+[["host", "a"], ["password", "§"]]
+["--password", "§"]
+{"next": 5, "api_key": "§"}
+password: §
+/exports/api_key=§/part-0.csv
+https://api.test/v1?page=2&access_token=§
+Bearer §
+mysql -p§
+""".strip().splitlines()
+ORDINARY_KEYS = """
+cookies:daily
+auth:daily_v2
+/in/Prior Authorization 2024-01-05.csv
+/lake/account_key=1001/token=USDC/dt=2024-01-05/part-0.parquet
+{"page_token": "abcdefgh12", "account_key": 7}
+ann@mail.test
+""".strip().splitlines()
+
+
+def test_a_key_is_shown_without_its_secret_and_is_otherwise_left_alone():
+    assert [key for key in KEYS if "hunter" in shown(key.replace("§", "hunter2X"))] == []
+    assert [shown(key) for key in ORDINARY_KEYS] == ORDINARY_KEYS
+    assert "hunter" not in shown("x" * 4990 + " password=hunter2X " * 1000)
+
+
+def test_jobs_that_differ_only_in_a_password_are_told_apart(control_url):
+    for password in ("one", "two", "one"):
+        with job_instance(f"copy mysql://etl:{password}@db.test/shop"):
+            pass
+    names = [row["job"] for row in ControlDb().status()]
+    assert names == [f"copy mysql://etl:***@db.test/shop{number}" for number in ("", " (2)")]

@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+import pandas as pd
+import psycopg
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -63,8 +65,8 @@ def test_a_script_that_commits_is_told_not_to_and_commits_nothing(target):
 
 def test_a_script_that_rolls_back_is_never_done_and_commits_nothing_afterwards(target):
     for name, rollback in ROLLBACKS.items():
-        if target.startswith("mysql") and name in ("dbapi", "cursor"):
-            continue  # the server refuses it unseen, and all of the work stands
+        if (target[:5], name) in (("mysql", "dbapi"), ("mysql", "cursor"), ("postg", "dbapi")):
+            continue  # it is refused unseen, and all of the work stands
 
         def body(item, rollback=rollback):
             put(item, [1])
@@ -216,3 +218,27 @@ def test_a_write_to_a_foreign_table_is_not_taken_for_idle(target, server):
         with job_instance("load", target=target) as job:
             job.connection.execute(sa.text("INSERT INTO far VALUES (1)"))
             job.step("notify", lambda step: None)
+
+
+@pytest.mark.servers("duckdb")
+def test_duckdb_still_finds_the_scripts_frames(target):
+    with job_instance("load", target=target) as job:
+        result = pd.DataFrame({"n": [1], "increment_id": [0]})
+        job.dbapi.execute("INSERT INTO loaded SELECT * FROM result")
+        job.dbapi.sql("INSERT INTO loaded SELECT * FROM result")
+        job.dbapi.append("loaded", result)
+    assert numbers(target) == [1, 1, 1]
+
+
+@pytest.mark.servers("postgresql")
+def test_a_cursor_of_another_class_commits_nothing_either(target):
+    def body(item):
+        for n in range(3):
+            with suppress(psycopg.Error):
+                psycopg.ClientCursor(item.dbapi).execute(insert(n))
+                item.dbapi.commit()
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        load_one(target, body)
+    assert numbers(target) == []

@@ -67,11 +67,12 @@ def test_objects_that_a_session_has_not_flushed_stop_the_increment(target):
 @with_savepoints
 def test_a_session_whose_savepoint_is_never_committed_stops_the_increment(target):
     def write(item, objects):
+        item.connection.execute(sa.text("INSERT INTO loaded VALUES (-1, 0)"))
         with Session(item.connection, join_transaction_mode="create_savepoint") as session:
             session.add_all(objects)
             session.flush()
 
-    with pytest.raises(UsageError, match="counted 3 output rows"):
+    with pytest.raises(UsageError, match="not flushed or committed 3"):
         load(target, write)
 
 
@@ -135,3 +136,27 @@ def test_a_last_row_that_a_savepoint_undoes_is_no_reason_to_stop(target):
 
     load_one(target, body, tables=["loaded"])
     assert numbers(target) == [1]
+
+
+@pytest.mark.servers("postgresql", "sqlite")
+def test_a_step_of_an_atomic_job_may_find_all_its_rows_there(target):
+    def insert(step):
+        once = "INSERT INTO loaded SELECT 1, 0 WHERE NOT EXISTS (SELECT 1 FROM loaded)"
+        step.connection.execute(sa.text(once))
+        step.count(output=1)
+
+    with job_instance("load", target=target, tables=["loaded"], atomic=True) as job:
+        job.partitions("twice", lambda step, key: insert(step), [1, 2])
+    assert numbers(target) == [1]
+
+
+@pytest.mark.servers("postgresql")
+def test_a_failed_flush_raises_its_own_error(target):
+    sql(target, "ALTER TABLE loaded ADD CHECK (n < 2)")
+
+    def write(item, objects):
+        with Session(item.connection) as session, session.begin():
+            session.add_all(objects)
+
+    with pytest.raises(sa.exc.IntegrityError):
+        load(target, write)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -15,31 +16,33 @@ from etlmanage.db.server import Fault, Server
 from etlmanage.db.transaction import LoadTransaction, ended, refusal
 
 _ENDINGS = ("commit", "rollback", "begin", "close")
-_RUNNERS = ("execute", "executemany", "sql", "query", "from_query")
-# These only spare a long INSERT from being parsed twice. A SELECT may hold a write too.
-_MAY_END = re.compile(r"\b(begin|start|commit|end|rollback|abort)\b", re.IGNORECASE)
-_MAY_WRITE = re.compile(r"\b(insert|update|delete|merge)\b", re.IGNORECASE)
+_RUNNERS = ("execute", "executemany", "sql", "query", "from_query", "append")
+_WRITES = ("INSERT", "UPDATE", "DELETE", "MERGE_INTO", "COPY")
+_READS = ("SELECT", "SET", "PRAGMA")
+_HIDDEN_WRITE = re.compile(r"\b(insert|update|delete|merge)\b", re.IGNORECASE)  # in a SELECT
+_TEMPORARY = re.compile(r"\btemp(orary)?\b", re.IGNORECASE)
 
 
 class _Transaction(LoadTransaction):
     """DuckDB cannot refuse a COMMIT, so its parser is asked about each text before that runs.
 
-    It numbers its queries, and each that is not known to have only read counts as a write.
+    It numbers its queries, and each that is not known to have only read may have written.
     """
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        self._reads = 0
+        self._reads = self._writes = 0
+        self._has_temporary_table = False
 
     def begin(self, lock_wait: float | None) -> None:
         self._id = self._ask("txid_current()")
         driver = self.driver
         vars(driver).update(
             {name: partial(self._refuse, name) for name in _ENDINGS},
-            **{name: self._screened(getattr(driver, name)) for name in _RUNNERS},
+            **{name: partial(self._run, getattr(driver, name)) for name in _RUNNERS},
             cursor=partial(self._cursor, driver.cursor),
         )
-        self.writes_at_begin = self.writes()
+        self.writes_at_begin, self._unknown_at_begin = self._writes, self._unknown()
 
     def commit(self) -> None:
         self.unguard()
@@ -52,7 +55,10 @@ class _Transaction(LoadTransaction):
             vars(self.driver).pop(name, None)
 
     def writes(self) -> object:
-        return self._ask("current_query_id()") - self._reads
+        return self._writes
+
+    def is_dirty(self) -> bool:
+        return self._unknown() != self._unknown_at_begin
 
     def may_discard(self) -> bool:
         if not self.is_dirty():
@@ -66,6 +72,9 @@ class _Transaction(LoadTransaction):
             return False
         return True
 
+    def _unknown(self) -> int:
+        return self._ask("current_query_id()") - self._reads
+
     def _ask(self, what: str) -> int:
         return int(self.connection.exec_driver_sql(f"SELECT {what}").one()[0])
 
@@ -73,32 +82,34 @@ class _Transaction(LoadTransaction):
         cursor = make()
         vars(cursor).update(
             {name: partial(self._refuse, name) for name in _ENDINGS if name != "close"},
-            **{name: self._screened(getattr(cursor, name)) for name in _RUNNERS},
+            **{name: partial(self._run, getattr(cursor, name)) for name in _RUNNERS},
         )
         return cursor
 
-    def _screened(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        runs_once = run.__name__ == "execute"  # the others run it lazily, or many times
+    def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = args[0] if args else kwargs.get("query", "")
+        kinds = ["INSERT"] if method.__name__ == "append" else self._kinds(given)
+        # DuckDB looks for a table among its caller's variables, so the call is made with those.
+        caller, call = sys._getframe(1), partial(method, *args, **kwargs)
+        result = eval("_etlmanage()", caller.f_globals, {**caller.f_locals, "_etlmanage": call})
+        if method.__name__ == "execute":  # the others run a SELECT later, or many times
+            self._reads += sum(kind in _READS for kind in kinds)
+        self._writes += not self._has_temporary_table and any(kind in _WRITES for kind in kinds)
+        return result
 
-        def call(query: Any, *args: Any, **kwargs: Any) -> Any:
-            kinds = self._kinds(query if isinstance(query, str) else query.query)
-            result = run(query, *args, **kwargs)
-            if runs_once:
-                self._reads += sum(kind in ("SELECT", "SET", "PRAGMA") for kind in kinds)
-            return result
-
-        return call
-
-    def _kinds(self, sql: str) -> list[str]:
-        """Those of its statements, unless it may write. Refuses to end the transaction."""
-        may_write = _MAY_WRITE.search(sql)
-        if sql.lower().startswith("register") or (may_write and not _MAY_END.search(sql)):
-            return []  # "register" is a word of the SQLAlchemy dialect's own
-        statements = self.driver.extract_statements(sql)
-        for one in statements:
-            if one.type.name == "TRANSACTION":
+    def _kinds(self, query: Any) -> list[str]:
+        """Of its statements. Refuses one that would end the transaction."""
+        if isinstance(query, str) and query.lower().startswith("register"):
+            return []  # a word of the SQLAlchemy dialect's own
+        kinds = []
+        for one in self.driver.extract_statements(query) if isinstance(query, str) else [query]:
+            kind = one.type.name
+            if kind == "TRANSACTION":
                 self._refuse("rollback" if re.search("(?i)rollback|abort", one.query) else "commit")
-        return [] if may_write else [one.type.name for one in statements]
+            self._has_temporary_table |= kind == "CREATE" and bool(_TEMPORARY.search(one.query))
+            if kind not in _READS or not _HIDDEN_WRITE.search(one.query):
+                kinds.append(kind)
+        return kinds
 
     def _refuse(self, what: str, *_: object) -> NoReturn:
         error = refusal(f"A {what} would end the target's transaction")

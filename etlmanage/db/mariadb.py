@@ -6,10 +6,21 @@ import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import URL, ColumnClause, Connection, Insert, Table, TableClause, insert, update
+from sqlalchemy import (
+    URL,
+    ColumnClause,
+    Connection,
+    CursorResult,
+    Insert,
+    Table,
+    TableClause,
+    insert,
+    update,
+)
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.db.server import IDLE_LIMIT, LOCK_WAIT, Fault, Server
@@ -30,7 +41,7 @@ _WRITES = """
     SHOW SESSION STATUS WHERE variable_name IN (
         'Com_insert', 'Com_insert_select', 'Com_replace', 'Com_replace_select', 'Com_load',
         'Com_update', 'Com_update_multi', 'Com_delete', 'Com_delete_multi',
-        'Com_create_table', 'Com_create_temporary_table')
+        'Com_create_table', 'Com_create_temporary_table', 'Com_drop_temporary_table')
 """
 _CROSSING_KEYS = """
     SELECT DISTINCT constraint_schema FROM information_schema.referential_constraints
@@ -56,13 +67,15 @@ class _Transaction(LoadTransaction):
     """Inside an XA transaction the server refuses COMMIT and all that commits by itself."""
 
     _xid: str | None = None
+    _writes = 0
 
     def begin(self, lock_wait: float | None) -> None:
         _bound(self.connection, lock_wait)
         xid = f"'etlmanage-{uuid4().hex}'"
         self.connection.exec_driver_sql(f"XA START {xid}")
         self._xid = xid
-        self.writes_at_begin = self.writes()
+        self._counts_at_begin = self._counts()
+        self.writes_at_begin = self._lasting(self._counts_at_begin)
 
     def commit(self) -> None:
         self.connection.exec_driver_sql(f"XA END {self._xid}")
@@ -81,7 +94,36 @@ class _Transaction(LoadTransaction):
         return _code(error) == _WRONG_XA_STATE
 
     def writes(self) -> object:
-        return sum(int(count) for _, count in self.connection.exec_driver_sql(_WRITES))
+        return self._lasting(self._counts())
+
+    def is_dirty(self) -> bool:
+        return self._counts() != self._counts_at_begin
+
+    def _counts(self) -> dict[str, int]:
+        return {name: int(count) for name, count in self.connection.exec_driver_sql(_WRITES)}
+
+    def _lasting(self, counts: dict[str, int]) -> int:
+        """It stands still while the session has a temporary table, which any write may be to."""
+        made, dropped = (
+            counts.get(f"Com_{what}_temporary_table", 0) for what in ("create", "drop")
+        )
+        if made <= dropped:
+            self._writes = sum(counts.values()) - made - dropped
+        return self._writes
+
+
+class _Fetched:
+    """Stands in for a streaming cursor, with the rows that it had left."""
+
+    def __init__(self, cursor: Any) -> None:
+        self._rows = iter(cursor.fetchall())
+        self.close = cursor.close
+
+    def fetchmany(self, size: int | None) -> list[Any]:
+        return list(islice(self._rows, size))
+
+    def fetchall(self) -> list[Any]:
+        return self.fetchmany(None)
 
 
 class MariaDB(Server):
@@ -140,6 +182,11 @@ class MariaDB(Server):
 
     def keeps_snapshot(self, connection: Connection) -> bool:
         return "COMMITTED" not in connection.get_isolation_level()
+
+    def finish_stream(self, result: CursorResult[Any]) -> None:
+        if result.cursor is not None:  # the driver would throw the remaining rows away
+            rest: Any = _Fetched(result.cursor)
+            result.cursor = rest
 
     def disown(self, driver: Any) -> None:
         # An unbuffered cursor of PyMySQL reads its remaining rows when it is freed.

@@ -47,6 +47,7 @@ _WRITES = (
     "SELECT count(*), coalesce(sum(pg_stat_get_xact_tuples_inserted(relation)"
     " + pg_stat_get_xact_tuples_updated(relation)"
     f" + pg_stat_get_xact_tuples_deleted(relation)), 0) {_WRITE_LOCKS}"
+    " AND (SELECT relkind = 'r' AND relpersistence <> 't' FROM pg_class WHERE oid = relation)"
 )
 # A write to a foreign table draws no transaction id here.
 _IS_DIRTY = (
@@ -67,7 +68,7 @@ _CROSSING_KEYS = """
 def _guarded(cursor: type) -> type:
     """That class of cursor, for use only inside a transaction that is open already.
 
-    Nothing keeps a script from rolling back, and the driver would then begin one without a guard.
+    Nothing stops the text ROLLBACK, and the driver would then begin one without a guard.
     """
 
     def checked(name: str) -> Any:
@@ -84,30 +85,48 @@ def _guarded(cursor: type) -> type:
 
 
 class _Transaction(LoadTransaction):
+    """To the driver it is a two-phase transaction, whose `commit()` and `rollback()` it refuses."""
+
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        self._cursor = self.driver.cursor_factory
+        self._cursors: tuple[Any, Any] = None, None  # the script's class, and the guarded one
+        self._is_two_phase = False
         self.writes_at_begin = (0, 0)
 
     def begin(self, lock_wait: float | None) -> None:
+        if not self.is_open():  # else a listener of the user's engine has begun it
+            self.driver.tpc_begin("etlmanage")
+            self._is_two_phase = True
         bound = f"SET LOCAL lock_timeout = {int(lock_wait * 1000)};" if lock_wait else ""
         self.connection.exec_driver_sql(bound + _GUARD)
-        plain: Any = self._cursor or type(self.driver.cursor())
-        self.driver.cursor_factory = _guarded(plain)
+        given: Any = self.driver.cursor_factory
+        plain: Any = given or type(self.driver.cursor())
+        self._cursors = given, _guarded(plain)
+        self.driver.cursor_factory = self._cursors[1]
 
     def commit(self) -> None:
         self.connection.exec_driver_sql("CLOSE etlmanage_guard")
+        if self._is_two_phase:
+            self._is_two_phase = False
+            self.driver.tpc_commit()  # in one phase, since nothing was prepared
         self.unguard()
         self.connection.commit()
 
     def unguard(self) -> None:
-        self.driver.cursor_factory = self._cursor
+        if self.driver.cursor_factory is self._cursors[1]:
+            self.driver.cursor_factory = self._cursors[0]
+        self.allow_rollback()
+
+    def allow_rollback(self) -> None:
+        if self._is_two_phase:
+            self._is_two_phase = False
+            self.driver.tpc_rollback()
 
     def is_open(self) -> bool:
         return bool(self.driver.info.transaction_status)
 
     def is_refusal(self, error: BaseException) -> bool:
-        return OWNED in str(error)
+        return OWNED in str(error) or "during a two-phase transaction" in str(error)
 
     def writes(self) -> object:
         return tuple(self.connection.exec_driver_sql(_WRITES).one())

@@ -147,6 +147,9 @@ class Server:
         """The result, still whole after the connection's next statement."""
         return result
 
+    def finish_stream(self, result: CursorResult[Any]) -> None:
+        """Keep a streamed result whole, now that another statement is about to be sent."""
+
     def rows_changed(self, result: CursorResult[Any]) -> int:
         return result.rowcount
 

@@ -60,7 +60,7 @@ class _Transaction(LoadTransaction):
         _begin(self.connection, "BEGIN IMMEDIATE")
         _wait(self.connection, lock_wait or TURN_WAIT)
         self._changes_at_begin = self._changes()
-        self.writes_at_begin = self.writes()
+        self.writes_at_begin = self._prepared_writes
         # A cached statement is not authorized again, and the driver's implicit BEGIN before it is.
         self.driver.isolation_level = "IMMEDIATE"
         self.driver.set_authorizer(self._authorize)
@@ -88,7 +88,8 @@ class _Transaction(LoadTransaction):
         return self._has_refused and str(error) in ("not authorized", "interrupted")
 
     def writes(self) -> object:
-        return self.driver.total_changes, self._prepared_writes
+        self.driver.set_authorizer(self._authorize)  # so that each statement is prepared anew
+        return self._prepared_writes
 
     def is_dirty(self) -> bool:
         return self._changes() != self._changes_at_begin
@@ -100,14 +101,16 @@ class _Transaction(LoadTransaction):
         versions = (run(f'PRAGMA "{name}".schema_version').fetchone()[0] for name in names)
         return self.driver.total_changes, sum(versions)
 
-    def _authorize(self, action: int, detail: str | None, *_: object) -> int:
+    def _authorize(
+        self, action: int, detail: str | None, _: object, schema: object, __: object
+    ) -> int:
         if action == sqlite3.SQLITE_TRANSACTION or not self.driver.in_transaction:
             self._has_refused = True
             if detail == "ROLLBACK":
                 self.spoiled = refusal("The script asked for a rollback")
             return sqlite3.SQLITE_DENY
         if action in _WRITES:
-            self._prepared_writes += 1
+            self._prepared_writes += schema != "temp" and not str(detail).startswith("sqlite_")
         elif action == sqlite3.SQLITE_SAVEPOINT and not self._traces:
             # Outside a transaction a cached SAVEPOINT begins one, which RELEASE commits. Only a
             # trace sees that, and it slows every row, so it waits for the first savepoint.

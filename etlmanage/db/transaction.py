@@ -47,6 +47,9 @@ class LoadTransaction:
     def unguard(self) -> None:
         """Let the connection be rolled back, and used as before."""
 
+    def allow_rollback(self) -> None:
+        """Before SQLAlchemy rolls back after an error, which a refusal would hide."""
+
     def is_open(self) -> bool:
         """False once it is known to have ended. Costs no round trip."""
         return True
@@ -56,12 +59,15 @@ class LoadTransaction:
         return False
 
     def writes(self) -> object:
-        """A value that changes when a statement writes, or tries to."""
+        """A value that changes only when a statement writes to a lasting table, or tries to.
+
+        A write that it misses costs a checkpoint. A read that it took for one could lose rows.
+        """
         raise NotImplementedError
 
     def is_dirty(self) -> bool:
         """Whether a rollback may lose work. True when that is not known."""
-        return self.writes() != self.writes_at_begin
+        raise NotImplementedError
 
     def may_discard(self) -> bool:
         """Whether a rollback would lose nothing. Ask it last: the transaction may not survive."""

@@ -319,7 +319,7 @@ class Increment:
         has_parts = self is run.own and (run.has_source or run.instance.has_steps)
         if has_parts or run.has_nested_job or (final and counted <= 0):
             return
-        self._shows_output = commits.has_written() or (counted > 0 and self._has_rows())
+        self._shows_output = commits.may_have_written() or (counted > 0 and self._has_rows())
         if counted > 0 and not self._shows_output:
             raise UsageError(
                 f"{self._record.job} counted {counted:,} output rows in {self}, and wrote nothing "
@@ -424,7 +424,7 @@ class Increment:
         if self._after_chunks:
             (progress, writes), self._after_chunks = self._after_chunks, None
             # With nothing written since, the loop was filtering and did not read ahead.
-            if self._commits.has_written() and not self._commits.wrote_since(writes):
+            if not self._commits.wrote_since(writes):
                 self._checkpoint(progress)
         return self._commits.close_if_idle()
 

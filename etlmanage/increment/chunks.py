@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import pickle
 import sys
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
 from dis import opname
+from inspect import CO_GENERATOR
 from itertools import chain, islice
 from tempfile import TemporaryFile
 from types import FrameType
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from etlmanage.increment.attempt import Increment
 
 T = TypeVar("T")
+log = logging.getLogger("etlmanage")
 
 _CHANGED = "the items passed to chunks() are not those of the earlier attempt"
 
@@ -115,7 +118,7 @@ def chunks(
         rest = iter(items)
         if commits.progress.chunk_items:
             rest, digest = _resume(increment, items, rest, prelude, files)
-        done, keeps_pace = digest.items, True
+        done, keeps_pace, has_loaded, loaded_any = digest.items, True, False, False
         for chunk in batches(rest, size):
             done += len(chunk)
             if not commits.deferred:
@@ -126,18 +129,20 @@ def chunks(
                 chunk_digest=str(digest),
                 chunk_prelude=prelude,
             )
-            writes = commits.writes() if watched and keeps_pace and is_its_thread() else None
+            writes = commits.writes() if watched and is_its_thread() else None
             yield chunk
-            if watched and (writes is None or not is_its_thread()):
-                keeps_pace = False
-            elif writes:
+            if writes and is_its_thread():
                 asker = sys._getframe(1)
-                keeps_pace = commits.wrote_since(writes) if has_target else _is_loop(asker)
+                has_loaded = commits.wrote_since(writes) if has_target else _is_loop(asker)
+                loaded_any = loaded_any or has_loaded
+            if watched and keeps_pace and not (has_loaded and is_its_thread()):
+                log.info("%s makes no more checkpoints: a chunk passed unloaded.", increment)
+                keeps_pace = False
             if keeps_pace:
                 increment._checkpoint(progress)
             else:
                 increment._run.instance.check()
-    if not keeps_pace and is_its_thread():
+    if not keeps_pace and is_its_thread() and has_target and loaded_any:
         increment._after_chunks = progress, commits.writes()
     increment._in_chunks, increment._chunks_done = False, True
 
@@ -145,9 +150,12 @@ def chunks(
 def _is_loop(asker: FrameType) -> bool:
     """Whether a `for` statement of the script's asks: without a target there is no other sign."""
     code = asker.f_code
-    last = code.co_code[: asker.f_lasti + 1 : 2].rstrip(b"\0")[-1]  # 0 pads an instruction
+    last = opname[code.co_code[: asker.f_lasti + 1 : 2].rstrip(b"\0")[-1]]  # 0 pads an instruction
+    if code.co_flags & CO_GENERATOR:  # it hands the chunks on, as a progress bar does
+        passes_on = last in ("FOR_ITER", "SEND", "YIELD_FROM")
+        return passes_on and asker.f_back is not None and _is_loop(asker.f_back)
     package = asker.f_globals.get("__name__", "").partition(".")[0]
-    return opname[last] == "FOR_ITER" and package not in sys.stdlib_module_names
+    return last == "FOR_ITER" and package not in sys.stdlib_module_names
 
 
 def _resume(

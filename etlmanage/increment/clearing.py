@@ -24,6 +24,8 @@ class Deleted:
     rows: dict[TableName, int]
     dependents: list[tuple[TableName, Select[Any], int]]
     """Rows of no increment that a foreign key took along: where, how to count them, how many."""
+    copies: dict[TableName, int]
+    """Its rows in tables of the same name: a backup, unless the replay adds to them."""
 
 
 def delete_rows(
@@ -40,22 +42,27 @@ def delete_rows(
         found = tables.resolve(connection, names, spare=spare, required=required)
         # Counted first, because a cascade would hide from rowcount.
         rows = {one: tables.count_rows(connection, one, id) for one in found}
-        for one in found:
-            if required and not rows[one] and one.schema is None:
-                _refuse_namesake(connection, one, id, control_guid)
+        copies: dict[TableName, int] = {}
+        for one in (one for one in found if required and one.schema is None):
+            guid = None if rows[one] else control_guid
+            for other in tables.namesakes_with_rows(connection, one, id, guid):
+                if not rows[one]:
+                    raise _in_namesake(id, other)
+                copies[other] = tables.count_rows(connection, other, id)
         dependents = _delete_alone(connection, found, id) if any(rows.values()) else []
+        # The table itself is among them if the receipts lie in another schema.
+        copies = {one: n for one, n in copies.items() if tables.has_rows(connection, one, id)}
     if any(rows.values()):
         load.watch_locks(f"increment {id}")
-    return Deleted(rows, dependents)
+    return Deleted(rows, dependents, copies)
 
 
-def _refuse_namesake(connection: Connection, name: TableName, id: int, control_guid: str) -> None:
-    if other := tables.namesake_with_rows(connection, name, id, control_guid):
-        raise ReplayRefused(
-            f"Increment {id} was not cleared: it has rows in {other}, and none in the table that "
-            f"{name} means before the script changes its search path or schema. Name the schema: "
-            f'tables=["{other}"].'
-        )
+def _in_namesake(id: int, other: TableName) -> ReplayRefused:
+    return ReplayRefused(
+        f"Increment {id} was not cleared: it has rows in {other}, which is not the table that "
+        f"{other.name} means before the script changes its search path or schema. Name the "
+        f'schema: tables=["{other}"].'
+    )
 
 
 def _delete_alone(
@@ -87,6 +94,9 @@ def _delete_alone(
 def guard_replay(load: Load, record: IncrementRecord, deleted: Deleted, counted: int) -> None:
     with load.own() as connection:
         rows = {one: tables.count_rows(connection, one, record.id) for one in deleted.rows}
+        for other, before in deleted.copies.items():
+            if tables.count_rows(connection, other, record.id) > before:
+                raise _in_namesake(record.id, other)
         lost = [
             (name, before - (connection.scalar(count) or 0))
             for name, count, before in deleted.dependents

@@ -48,6 +48,7 @@ class Commits:
             self.used_target = True
             if run.atomic and run.output.tables:
                 self._writes_before = self._load.writes()
+                self._load.connection.changed_rows = None
         return self._load
 
     @property
@@ -55,9 +56,12 @@ class Commits:
         """Whether a rollback may lose work."""
         return self._load is not None and self._load.is_dirty
 
-    def has_written(self) -> bool:
-        """Whether this attempt has written since its last commit, or tried to."""
-        return self._load is not None and self._load.has_written(self._writes_before)
+    def may_have_written(self) -> bool:
+        """Whether this attempt may have written since its last commit, or has tried to."""
+        if (load := self._load) is None or (reported := load.connection.changed_rows) is False:
+            return False
+        is_alone = self._writes_before is None
+        return reported or load.wrote_since(self._writes_before) or (is_alone and load.is_dirty)
 
     def writes(self) -> tuple[Load | None, object]:
         """For `wrote_since`."""
@@ -65,9 +69,7 @@ class Commits:
 
     def wrote_since(self, writes: tuple[Load | None, object]) -> bool:
         load, before = writes
-        if self._load is None or self._load is not load:
-            return self.has_written()
-        return self._load.writes() != before
+        return bool(self._load and self._load.wrote_since(before if load is self._load else None))
 
     def explain(self, error: BaseException) -> BaseException:
         """The error or, if the server has refused a commit or rollback, one that says so."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import count
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, func, or_, select, update
@@ -78,12 +79,14 @@ def create(
     """The job's row, made unless it is there."""
     if found := find(connection, name, work_item):
         return found
+    if shown := shown_name or shown_if_other(name):
+        shown = _free_name(connection, shown, name)
     connection.execute(
         server_of(connection).insert_if_absent(job).values(created_at=now()),
         {
             "key_hash": digest(name, work_item),
             "name": name,
-            "shown_name": shown_name or shown_if_other(name),
+            "shown_name": shown,
             "work_item": work_item,
             "owner_id": owner_id,
             "clearing": Clearing.NONE.value,
@@ -92,6 +95,14 @@ def create(
     made = find(connection, name, work_item)
     assert made
     return made
+
+
+def _free_name(connection: Connection, shown: str, name: str) -> str:
+    """Names that differ only in their secret are numbered, or reports would merge them."""
+    numbered = (shown if number == 1 else f"{shown} ({number})" for number in count(1))
+    return next(
+        one for one in numbered if {job.name for job in shown_as(connection, one)} <= {name}
+    )
 
 
 def change(connection: Connection, id: int, **values: Any) -> None:

@@ -12,8 +12,10 @@ from sqlalchemy import (
     CursorResult,
     Engine,
     PoolProxiedConnection,
+    ReleaseSavepointClause,
     Result,
     RollbackToSavepointClause,
+    SavepointClause,
     TextClause,
 )
 from sqlalchemy.exc import DBAPIError
@@ -24,6 +26,7 @@ from etlmanage.db.transaction import ended, refusal
 from etlmanage.errors import UsageError
 from etlmanage.target.sessions import Sessions
 
+_SAVEPOINTS = (SavepointClause, RollbackToSavepointClause, ReleaseSavepointClause)
 _COMMENTS = re.compile(r"(\s+|--[^\n]*|/\*.*?\*/|\()*", re.DOTALL)
 _WRITTEN_TABLE = re.compile(
     r"(?:(?:insert|replace|update|delete)(?:\s+(?:low_priority|high_priority|delayed|quick|ignore"
@@ -45,11 +48,12 @@ class TargetConnection(Connection):
         super().__init__(engine, connection)
         self.guarded = False
         self.load_transaction = server_of(self).load_transaction(self)
-        self.sessions = Sessions()
+        self.sessions = Sessions(lambda: self.changed_rows is False)
         self.unsafe_tables: frozenset[str] = frozenset()
         self.changed_rows: bool | None = None
-        """True once the server has reported changed rows; False if a savepoint undid the last."""
+        """True once a statement has reported a row count; False if a savepoint undid the last."""
         self._ended_by: BaseException | None = None
+        self._stream: CursorResult[Any] | None = None
         self._pid = os.getpid()
 
     @property
@@ -76,8 +80,12 @@ class TargetConnection(Connection):
                 self._screen(statement.text)
             elif isinstance(statement, ExecutableDDLElement):
                 self._screen(str(statement.compile(dialect=self.dialect)))
-            elif isinstance(statement, RollbackToSavepointClause):
-                self.changed_rows = False
+            elif isinstance(statement, _SAVEPOINTS):  # MariaDB gives these a row count too
+                undoes = isinstance(statement, RollbackToSavepointClause)
+                changed = False if undoes else self.changed_rows
+                result = self._send(super().execute, statement, *args, **kwargs)
+                self.changed_rows = changed
+                return result
             elif getattr(statement, "is_dml", False):
                 self._screen_table(getattr(statement.table, "fullname", ""))
         return self._send(super().execute, statement, *args, **kwargs)
@@ -103,16 +111,26 @@ class TargetConnection(Connection):
         if not self.invalidated and not self.load_transaction.is_open():
             raise ended(self._ended_by)
 
+    def _rollback_impl(self) -> None:
+        if self.guarded:  # an ORM session's, after a failed flush
+            self.load_transaction.allow_rollback()
+        super()._rollback_impl()
+
     def _send(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            server_of(self).finish_stream(stream)
         try:
             result = method(*args, **kwargs)
         except DBAPIError as error:
             if not self.invalidated and not self.load_transaction.is_open():
                 self._ended_by = error.orig
             raise
-        is_write = self.guarded and isinstance(result, CursorResult) and not result.returns_rows
-        if is_write and result.rowcount > 0:
-            self.changed_rows = True
+        if self.guarded and isinstance(result, CursorResult):
+            if not result.returns_rows:
+                self.changed_rows = result.rowcount >= 0 or self.changed_rows
+            elif result.context.execution_options.get("stream_results"):
+                self._stream = result
         return server_of(self).kept(result)
 
     def _screen(self, sql: str) -> None:

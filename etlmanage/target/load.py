@@ -17,7 +17,6 @@ from etlmanage.db.server import TURN_WAIT
 from etlmanage.db.transaction import ended, refusal
 from etlmanage.errors import DatabaseError, Locked, UsageError
 from etlmanage.target.connection import TargetConnection
-from etlmanage.target.sessions import Sessions
 
 TAKEOVER_WAIT = 10.0
 """Seconds that an attempt waits for locks which a frozen predecessor may hold."""
@@ -69,16 +68,13 @@ class Load:
             return self._transaction.may_discard()
 
     def writes(self) -> object:
-        """A value that changes when a statement writes, or tries to."""
+        """A value that changes only when a statement writes to a lasting table, or tries to."""
         with self._asking():
             return self._transaction.writes()
 
-    def has_written(self, since: object = None) -> bool:
-        """Whether a write ran and was not undone: since that value of `writes`, or at all."""
-        reported = self.connection.changed_rows
-        if reported is False or (reported and since is None):
-            return bool(reported)
-        return self.writes() != (self._transaction.writes_at_begin if since is None else since)
+    def wrote_since(self, writes: object) -> bool:
+        """Since that value of `writes` or, for None, in this transaction."""
+        return self.writes() != (self._transaction.writes_at_begin if writes is None else writes)
 
     def explain(self, error: BaseException) -> UsageError | None:
         """The error in plain words, if it is how the server refused a commit or a rollback."""
@@ -126,7 +122,7 @@ class Load:
         with self.own() as connection:
             self._transaction.unguard()
             connection.rollback()
-        self.connection.sessions = Sessions()
+        self.connection.sessions.forget()
 
     def begin(self) -> None:
         """Go on after `commit` or `rollback`, on the connection that the script holds."""

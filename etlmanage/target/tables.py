@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -86,19 +86,21 @@ def delete_rows(connection: Connection, name: TableName, increment_id: int) -> N
     connection.execute(delete(rows).where(rows.c.increment_id == increment_id))
 
 
-def namesake_with_rows(
-    connection: Connection, name: TableName, increment_id: int, control_guid: str
-) -> TableName | None:
-    """A table of the same name in another schema, to which a search path may have led the rows."""
+def namesakes_with_rows(
+    connection: Connection, name: TableName, increment_id: int, control_guid: str | None
+) -> Iterator[TableName]:
+    """Tables of the same name in other schemas, to which a search path may have led the rows.
+
+    A schema with receipts of its own counts only if they are of `control_guid`.
+    """
     for schema in server_of(connection).namesakes(connection, name.name):
+        if inspect(connection).has_table(receipts.owner.name, schema):
+            owner = table(receipts.owner.name, column("control_guid"), schema=schema)
+            if control_guid is None or _ask(connection, select(owner)) != control_guid:
+                continue
         other = TableName(schema, name.name)
         if _ask(connection, _one_row(other, increment_id)) is not None:
-            if not inspect(connection).has_table(receipts.owner.name, schema):
-                return other
-            owner = table(receipts.owner.name, column("control_guid"), schema=schema)
-            if _ask(connection, select(owner)) == control_guid:  # else its ids mean other work
-                return other
-    return None
+            yield other
 
 
 def _one_row(name: TableName, increment_id: int) -> Select[Any]:

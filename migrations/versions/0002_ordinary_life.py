@@ -4,6 +4,7 @@ MariaDB commits each statement, so every step here may run again after a kill.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -86,9 +87,17 @@ def _hide_secrets() -> None:
 
 
 def _with_secrets(table: sa.TableClause, column: str) -> Iterator[tuple[int, str, str]]:
-    """The id, the text and the text as it may be shown. Most rows are ruled out by the server."""
-    text = table.c[column]
-    suspect = sa.or_(*(text.contains(sign) for sign in ("://", "=", "@", '":', "{}]")))
-    for id, found in op.get_bind().execute(sa.select(table.c.id, text).where(suspect)).all():
-        if (hidden := shown(found)) != found:
+    """The id, the text, and the text as it may be shown. Names of jobs stay distinct."""
+    text, seen = table.c[column], defaultdict[str, list[str]](list)
+    query = sa.select(table.c.id, text).where(text.is_not(None)).order_by(table.c.id).limit(10_000)
+    last = 0
+    while rows := op.get_bind().execute(query.where(table.c.id > last)).all():
+        last = rows[-1][0]
+        for id, found in rows:
+            if (hidden := shown(found)) == found:
+                continue
+            if table.name == "etl_job":
+                seen[hidden] += [] if found in seen[hidden] else [found]
+                number = seen[hidden].index(found) + 1
+                hidden += f" ({number})" * (number > 1)
             yield id, found, hidden
