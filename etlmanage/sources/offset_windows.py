@@ -19,7 +19,6 @@ from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
 from etlmanage.records import IncrementRecord, Piece, SourceKind
 from etlmanage.sources import horizon
-from etlmanage.sources.base import Due
 from etlmanage.sources.columns import ColumnSpec
 from etlmanage.sources.reused_ids import ReusedIds
 from etlmanage.sources.windows import Window, Windows
@@ -69,7 +68,6 @@ class OffsetWindows(Windows[OffsetWindow]):
         self._lag = None if lag is None else windows.longest(lag, "lag")
         self._safe_end: int | None = None
         self._reused: ReusedIds | None = None
-        self._must_look_back = True
         if db is None and end is None:
             raise UsageError(f"Nothing shows where {name!r} ends. Pass end=, or db= and column=.")
 
@@ -97,6 +95,8 @@ class OffsetWindows(Windows[OffsetWindow]):
         self.note(run, found)
         self._safe_end = found.end
         self.begin_at(run, self._start, size=self._size and str(self._size), end=self._end)
+        if self._reused:
+            self._reused.check(self.frontier(run))
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         if self._safe_end is not None:
@@ -104,25 +104,14 @@ class OffsetWindows(Windows[OffsetWindow]):
             cuts = windows.cut_offsets(self.frontier(run), self._safe_end, self._size, skips)
             for start, end in cuts:
                 yield Piece(start=start, end=end)
-                if self._reused and self._must_look_back:
-                    return
-
-    def begin_look(self) -> None:
-        self._must_look_back = True
 
     def complete(self, piece: Piece) -> Piece | None:
-        if self._reused is None:
-            return piece
-        # In this order, because from now on only the new window's last row is watched.
-        piece = self._reused.with_fingerprint(piece)
-        self._must_look_back = self._reused.has_doubt_before(piece)
-        return None if self._must_look_back else piece
-
-    def due(self, run: Run) -> list[Due]:
-        if self._reused is None or not self._must_look_back:
-            return []
-        self._must_look_back = False
-        return self._reused.due(self.frontier(run))
+        if self._reused:
+            # In this order, because from now on only the new window's last row is watched.
+            piece = self._reused.with_fingerprint(piece)
+            assert isinstance(piece.start, int)
+            self._reused.check(piece.start)
+        return piece
 
     def current(self, run: Run, record: IncrementRecord) -> Piece | None:
         if self._reused is None:
@@ -130,7 +119,9 @@ class OffsetWindows(Windows[OffsetWindow]):
         self._reused.check_replay(record)
         if record.is_loading and record.progress.is_checkpoint:  # it goes on with what it has read
             return record.piece
-        return self._reused.with_fingerprint(record.piece)
+        piece = self._reused.with_fingerprint(record.piece)
+        self._reused.check(self.frontier(run))
+        return piece
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         return {"start": piece.start, "end": piece.end}

@@ -31,9 +31,8 @@ class Rows:
         self._table, self._id = f"{self._schema}.{self._name}", quote(column.name)
         declared = self._ask(f"PRAGMA {self._schema}.table_info({self._name})")
         self._own = next((one for one in declared if one.name.lower() == column.name.lower()), None)
-        self._values = [
-            f"CAST({quote(one.name)} AS BLOB)" for one in declared if one is not self._own
-        ]
+        self.names: list[str] = [one.name for one in declared if one is not self._own]
+        self._values = [f"CAST({quote(name)} AS BLOB)" for name in self.names]
 
     def reuse_ids(self) -> bool:
         table = self._numbered_table()
@@ -47,9 +46,6 @@ class Rows:
 
     def last(self, start: int, end: int) -> tuple[int, Row] | None:
         return self._outermost(start, end, "DESC")
-
-    def count(self, start: int, end: int) -> int:
-        return int(self._ask(f"SELECT count(*) {self._between}", (start, end))[0][0])
 
     def variety(self) -> tuple[int, list[int]]:
         """Of the newest rows: their number, and how many values each column has."""
@@ -86,11 +82,8 @@ class Rows:
         pages = {step.p1: step.p2 for step in steps if step.opcode == "OpenRead"}
         return next((pages.get(step.p1) for step in steps if step.opcode == "SeekRowid"), None)
 
-    @property
-    def _between(self) -> str:
-        return f"FROM {self._table} WHERE {self._id} >= ? AND {self._id} < ?"
-
     def _outermost(self, start: int, end: int, order: str) -> tuple[int, Row] | None:
         columns = ", ".join([self._id, *self._values])
-        query = f"SELECT {columns} {self._between} ORDER BY {self._id} {order} LIMIT 1"
+        between = f"FROM {self._table} WHERE {self._id} >= ? AND {self._id} < ?"
+        query = f"SELECT {columns} {between} ORDER BY {self._id} {order} LIMIT 1"
         return next(((row[0], tuple(row[1:])) for row in self._ask(query, (start, end))), None)
