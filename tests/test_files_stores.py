@@ -254,7 +254,7 @@ def test_the_path_is_a_url_that_opens_and_the_password_is_nowhere(control_url, s
         assert PASSWORD not in str(sql(control_url, f"SELECT * FROM {table}"))
 
 
-@on("disk", "sftp")
+@on(*ALL)
 @pytest.mark.parametrize("written", ["1 2 3", "1"])
 def test_a_file_that_changed_and_was_archived_is_not_done(target, store, written):
     def archive(file):
@@ -262,12 +262,41 @@ def test_a_file_that_changed_and_was_archived_is_not_done(target, store, written
         store.move("in/a.csv", "archive/a.csv")
 
     store.write("in/a.csv", "1 2")
-    with pytest.raises(SourceError, match=r"changed while it was read.*Put it back"):
+    with pytest.raises(SourceError, match=r"while it was read.*Put it back"):
         load(target, f"{store.url}/in/*.csv", during=archive)
     assert (numbers(target), statuses("load")) == ([], ["failed"])
     store.move("archive/a.csv", "in/a.csv")
     load(target, f"{store.url}/in/*.csv")
     assert numbers(target) == [int(word) for word in written.split()]
+
+
+@on("sftp")
+def test_a_file_that_is_archived_after_its_connection_was_lost_is_not_done(target, store):
+    def archive(file):
+        store.hang_up()
+        store.write("in/a.csv", "1 2 3")
+        store.move("in/a.csv", "archive/a.csv")
+
+    store.write("in/a.csv", "1 2")
+    with pytest.raises(SourceError, match="after its block"):
+        load(target, f"{store.url}/in/*.csv", during=archive)
+    assert numbers(target) == []
+
+
+@on("disk", "sftp", "ftp", "s3")
+def test_a_file_that_is_gone_can_be_skipped_or_retracted(target, store):
+    pattern = f"{store.url}/in/*.csv"
+    store.write("in/a.csv", "1")
+    load(target, pattern)
+    store.remove("in/a.csv")
+    ControlDb().retract("load", increment=ledger("load")[0]["id"])
+    store.write("in/bad.csv", "?")
+    with job_instance("load", target=target, tables=["loaded"]) as job:
+        for file in job.files("inbox", pattern, settle=0):
+            with file:
+                store.move("in/bad.csv", "rejected/bad.csv")
+                file.skip("no numbers")
+    assert (numbers(target), statuses("load")) == ([], ["skipped"] * 2)
 
 
 @on("ftp", "s3")
@@ -284,14 +313,11 @@ def test_a_file_that_changed_before_it_was_opened_and_archived_is_not_done(contr
 
 @on("disk", "sftp", "ftp", "s3")
 def test_a_file_that_has_only_moved_is_not_loaded_again(target, store):
-    def archive(file):
-        name = os.path.basename(file.path)
-        store.move(f"in/{name}", f"in/done/{name}")
-
     pattern = f"{store.url}/in/**/*.csv"
     write_old(store, "in/a.csv", "1")
     write_old(store, "in/b.csv", "1")
-    assert load(target, pattern, during=archive) == ["a.csv", "b.csv"]
+    for name in load(target, pattern):
+        store.move(f"in/{name}", f"in/done/{name}")
     with job_instance("load", target=target, tables=["loaded"]) as job:
         assert len(job.files("inbox", pattern, settle=0)) == 0
     assert load(target, pattern) == []
@@ -302,6 +328,14 @@ def test_a_file_that_has_only_moved_is_not_loaded_again(target, store):
     ControlDb().replay("load", increment=sorted(row["id"] for row in ledger("load"))[1])
     assert load(target, pattern) == ["b.csv"]
     assert (numbers(target), statuses("load")) == ([1, 1, 1], ["done"] * 3)
+
+
+@on("disk", "sftp")
+def test_an_unchanged_file_may_be_archived_inside_its_block(target, store):
+    store.write("in/a.csv", "1")
+    pattern = f"{store.url}/in/**/*.csv"
+    load(target, pattern, during=lambda _: store.move("in/a.csv", "in/done/a.csv"))
+    assert (load(target, pattern), numbers(target)) == ([], [1])
 
 
 @on(*FOLDERS)
@@ -323,6 +357,31 @@ def test_a_file_that_moved_down_and_changed_is_a_changed_file(target, store, wri
         load(target, f"{store.url}/in/**")
     load(target, f"{store.url}/in/**", on_change="replace")
     assert numbers(target) == [int(word) for word in written.split()]
+
+
+@on("sftp", "old ftp", "s3")
+def test_without_an_inode_a_file_that_grew_and_moved_down_is_known_by_its_start(target, store):
+    pattern = f"{store.url}/in/**"
+    store.write("in/a.csv", "1 2")
+    load(target, pattern)
+    store.write("in/copy/a.csv", "1 2 4")
+    assert load(target, pattern) == ["a.csv"]
+    store.write("in/a.csv", "1 2 3")
+    store.move("in/a.csv", "in/done/a.csv")
+    store.write("in/another/a.csv", "5 6 7")
+    with pytest.raises(SourceError, match=r"done/a\.csv has other content"):
+        load(target, pattern)
+    load(target, pattern, on_change="replace")
+    assert (load(target, pattern), numbers(target)) == ([], [1, 1, 2, 2, 3, 4, 5, 6, 7])
+
+
+@on("sftp", "old ftp")
+def test_a_moved_file_is_known_though_its_successor_has_its_size_and_time(target, store):
+    for day in "123":
+        write_old(store, "in/a.csv", day)
+        load(target, f"{store.url}/in/**", on_change="new")
+        store.move("in/a.csv", "in/done/a.csv")
+    assert numbers(target) == [1, 2, 3]
 
 
 @on("disk", "sftp")

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import combinations
 from pathlib import PurePath
 from typing import Generic, TypeVar
 
+from etlmanage.records import Piece
 from etlmanage.sources.file_facts import Listed, Stamp, restored
-from etlmanage.sources.filesystems import BLURRED_SECONDS, FileSystem
+from etlmanage.sources.filesystems import BLURRED_SECONDS, FileSystem, hash_if_there, hash_of
 from etlmanage.store.files import KnownFile
 
 T = TypeVar("T")
@@ -69,12 +72,12 @@ class Moves:
             return True
         if (before.inode, before.time) in self._inodes:  # it is listed under yet another name
             return False
-        return self._reads_as_move(place, before, file) and not self._is_there(known, before)
+        return self._reads_as_move(place, before, file) and not self._is_there(known, before, file)
 
     def former_places(self, file: Listed) -> list[str]:
         """Where it may have been before it was moved down, such as in/a.csv for in/done/a.csv."""
         path = PurePath(self._system.path_of(file.location))
-        if not file.stamp.inode or path.parent == self._top or not path.is_relative_to(self._top):
+        if path.parent == self._top or not path.is_relative_to(self._top):
             return []
         *folders, name = path.relative_to(self._top).parts
         return [
@@ -83,6 +86,16 @@ class Moves:
             )
             for start, end in combinations(range(len(folders) + 1), 2)
         ]
+
+    def has_grown_from(self, before: Piece, file: Listed) -> bool:
+        """Whether the file at one of its former places is gone, and it begins as that did."""
+        size = before.file_size or 0
+        if not 0 < size < file.size or self._system.look(restored(before.file_path)):
+            return False
+        with suppress(FileNotFoundError), self._system.reading(file.location):
+            with self._system.open(file.location, "rb") as stream:
+                return hash_of(stream, size) == before.content_hash
+        return False
 
     def _reads_as_move(self, place: str, before: Stamp, file: Listed) -> bool:
         """Without an inode that matches: on SFTP or S3, or after a move to another disk."""
@@ -99,7 +112,7 @@ class Moves:
         with self._system.listing(old.parent.as_posix()):  # the pattern may have moved with it
             return not self._system.has_folder(f"{old.parent.as_posix()}/")
 
-    def _is_there(self, known: KnownFile, before: Stamp) -> bool:
+    def _is_there(self, known: KnownFile, before: Stamp, like: Listed) -> bool:
         found = self._system.look(restored(known.path))
         if found is None or found.size != known.size:
             return False
@@ -107,5 +120,7 @@ class Moves:
         if before.inode and now.inode:
             return before.inode == now.inode
         if before.time and now.time:
-            return before.time == now.time
+            # Within a second, another file of that size may have taken its name.
+            content = partial(hash_if_there, self._system)
+            return before.time == now.time and content(found.location) == content(like.location)
         return before.version == now.version or not before.version

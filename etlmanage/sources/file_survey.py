@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +15,7 @@ from etlmanage.records import IncrementRecord, IncrementStatus, Piece
 from etlmanage.sources.file_facts import Listed, Stamp, restored, stored
 from etlmanage.sources.file_moves import Lookalikes, Moves, with_uniqueness
 from etlmanage.sources.file_settling import Settling
-from etlmanage.sources.filesystems import FileSystem
+from etlmanage.sources.filesystems import FileSystem, hash_if_there
 from etlmanage.store import files, ledger
 from etlmanage.store.files import KnownFile
 from etlmanage.store.rows import batches
@@ -99,6 +99,8 @@ class Survey:
         records: dict[str, list[IncrementRecord]] = {}
         for batch in batches(file for group in names.values() for file in group):
             records.update(self._read(partial(self._look_up, batch)))
+            for file, record in self._former([one for one in batch if not records[one.name]]):
+                records[file.name].append(record)
         chosen = with_uniqueness([_best_name(group, records) for group in names.values()])
         return [(file, records[file.name]) for file in sorted(chosen, key=lambda one: one.name)]
 
@@ -115,18 +117,24 @@ class Survey:
             for file, hash in zip(batch, hashes, strict=True):
                 if record := latest.get(hash):
                     found[file.name][record.id] = record
+        return {name: list(records.values()) for name, records in found.items()}
+
+    def _former(self, unknown: list[Listed]) -> Iterator[tuple[Listed, IncrementRecord]]:
+        """The increments of files that have moved down, and may have changed too."""
         # Elsewhere an equal inode says little, because that of a deleted file is soon used again.
-        unknown = (file for file in batch if not found[file.name])
         places = [(file, place) for file in unknown for place in self._moves.former_places(file)]
         for some in batches(places):
             hashes = [values.digest(place) for _, place in some]
-            records = ledger.by_hash(connection, self._source_id, "path_hash", hashes)
-            latest = {record.piece.path_hash: record for record in records}
+            latest = {record.piece.path_hash: record for record in self._at(hashes)}
             for (file, _), hash in zip(some, hashes, strict=True):
-                record = latest.get(hash)
-                if record and file.stamp.has_inode_of(Stamp.parse(record.piece.file_stamp)):
-                    found[file.name][record.id] = record
-        return {name: list(records.values()) for name, records in found.items()}
+                if (record := latest.get(hash)) and (
+                    file.stamp.has_inode_of(Stamp.parse(record.piece.file_stamp))
+                    or self._moves.has_grown_from(record.piece, file)
+                ):
+                    yield file, record
+
+    def _at(self, path_hashes: list[str]) -> list[IncrementRecord]:
+        return self._read(lambda db: ledger.by_hash(db, self._source_id, "path_hash", path_hashes))
 
     def _sort(self, matches: list[Match]) -> None:
         equal: list[tuple[Listed, IncrementRecord]] = []
@@ -193,14 +201,6 @@ class Survey:
         self.homes[id] = file.location
         self.loaded.add(file.location)
         self.touched[id] = file.piece(content_hash=content_hash)
-
-
-def hash_if_there(system: FileSystem, location: str) -> str | None:
-    try:
-        with system.reading(location):
-            return system.content_hash(location)
-    except FileNotFoundError:
-        return None
 
 
 def _is_at(record: IncrementRecord, file: Listed) -> bool:

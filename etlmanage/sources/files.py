@@ -25,9 +25,9 @@ from etlmanage.records import Action, IncrementRecord, IncrementStatus, Move, Pi
 from etlmanage.sources.base import Due, Source
 from etlmanage.sources.file_facts import Listed, Stamp, restored
 from etlmanage.sources.file_patterns import MissingFolder
-from etlmanage.sources.file_survey import Survey, hash_if_there
+from etlmanage.sources.file_survey import Survey
 from etlmanage.sources.file_urls import file_system
-from etlmanage.sources.filesystems import FileSystem, Local, OpenFile
+from etlmanage.sources.filesystems import FileSystem, Local, OpenFile, hash_if_there
 from etlmanage.sources.items import key_of
 from etlmanage.store import files, ledger, moves
 from etlmanage.store.rows import batches
@@ -99,10 +99,12 @@ class File(Increment):
         # If the script has opened this very file, another may take its name once it is archived.
         if found is None or (self._was_opened and not found.stamp.has_inode_of(self._stamp)):
             with self._system.reading(self._location):
-                if found is None or self._followed.is_kept():
-                    if moved := self._followed.look():
-                        self._compare(moved, self._followed.content_hash, final, is_moved=True)
+                moved = (found is None or self._followed.is_kept()) and self._followed.look()
+                if moved:
+                    self._compare(moved, self._followed.content_hash, final, is_moved=True)
                     return
+        if found is None:
+            raise self._gone()
         self._compare(found, partial(hash_if_there, self._system, self._location), final)
 
     def _compare(
@@ -119,13 +121,22 @@ class File(Increment):
         looks_alike = (found.size, stamp.time) == (piece.file_size, self._stamp.time)
         if not final and stamp.version is None and looks_alike:
             return  # else a file without an ETag would be fetched again for each checkpoint
-        if content_hash() not in (piece.content_hash, None):
+        if (content := content_hash()) is None:
+            raise self._gone()
+        if content != piece.content_hash:
             move = "Put it back for a later run" if is_moved else "It is left for a later run"
             raise SourceError(
                 f"{self.path} changed while it was read{', and was moved' * is_moved}. {move}. "
                 "Have its writer rename it into place when it is complete, or raise settle=."
             )
         self._stamp = stamp
+
+    def _gone(self) -> SourceError:
+        return SourceError(
+            f"{self.path} was moved or removed while it was read, and cannot be followed there, so "
+            "nothing shows whether a writer had added to it. Put it back for a later run, and "
+            "have the script archive a file after its block, not inside it."
+        )
 
     def _release(self) -> None:
         followed, self._followed = self._followed, None

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -130,11 +131,20 @@ class FileSystem:
         """The plan has handed out its last file, so no connection need be kept."""
 
 
-def hash_of(file: IO[bytes]) -> str:
+def hash_of(file: IO[bytes], most: int = sys.maxsize) -> str:
     found = hashlib.sha256()
-    while block := file.read(1 << 20):
+    while most and (block := file.read(min(most, 1 << 20))):
         found.update(block)
+        most -= len(block)
     return found.hexdigest()
+
+
+def hash_if_there(system: FileSystem, location: str) -> str | None:
+    try:
+        with system.reading(location):
+            return system.content_hash(location)
+    except FileNotFoundError:
+        return None
 
 
 class Local(FileSystem):
