@@ -458,8 +458,33 @@ def test_chained_urls(target, store, tmp_path):
     assert numbers(target) == [1, 2]
 
 
-@on("disk", "sftp", "ftp", "s3")
-def test_what_the_first_release_loaded_stays_loaded(target, store, release):
+@on("s3")
+def test_a_cache_does_not_hide_new_content(target, store, tmp_path, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "filecache", {"cache_storage": str(tmp_path / "cache")})
+    for content in "12":
+        store.write("in/latest.csv", content)
+        load(target, f"filecache::{store.url}/in/*.csv", on_change="new")
+    assert numbers(target) == [1, 2]
+
+
+@on("ftp")
+def test_a_cache_does_not_hide_a_listing_that_fails(control_url, store):
+    store.closed = {"in"}
+    with pytest.raises(SourceError, match="cannot be listed"):
+        names(f"simplecache::{store.url}/in/*.csv")
+
+
+@pytest.mark.parametrize(
+    ("store", "cache"),
+    [
+        *((kind, "") for kind in ("disk", "sftp", "ftp", "s3")),
+        ("sftp", "filecache::"),
+        ("s3", "simplecache::"),
+        ("ftp", "simplecache::"),
+    ],
+    indirect=["store"],
+)
+def test_what_the_first_release_loaded_stays_loaded(target, store, cache, release):
     job = """
         import json, sys
         import etlmanage, fsspec, sqlalchemy as sa
@@ -471,7 +496,7 @@ def test_what_the_first_release_loaded_stays_loaded(target, store, release):
                     file.connection.execute(sa.text("INSERT INTO loaded VALUES (:n, :id)"), row)
                     assert row["n"] < 3
     """
-    pattern = f"{store.url}/in/**/*.csv"
+    pattern = f"{cache}{store.url}/in/**/*.csv"
     for n, name in enumerate(["a 100%", "b", "c"], 1):
         store.write(f"in/{name}.csv", str(n))
     settings = json.dumps(fsspec.config.conf)

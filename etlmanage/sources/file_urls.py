@@ -43,6 +43,10 @@ def file_system(pattern: str) -> FileSystem:
     path = re.sub("^(file|local)://", "", pattern)
     if "://" not in path:
         return Local(path)
+    # A cache would serve old content and hide a failed listing. HTTP may need one to seek.
+    path = re.sub(
+        r"(^|(?<=::))(simple|file|block)cache::(?!https?:|file:|local:)(?=\w+://)", "", path
+    )
     protocols = protocols_of(path)
     try:
         from fsspec import get_filesystem_class
