@@ -36,7 +36,7 @@ def refusal(name="load", **options):
         ("postgresql://etl:a@hunter2/b@db.test/dwh", "%40"),
         ("postgresql://etl:a@hunter2?b@db.test/dwh", "%40"),
         ("mysql://etl:hunter2@db.test:99999/dwh", "port"),
-        ("postgresql+pg8000://etl:hunter2@db.test/dwh", "package that provides 'pg8000'"),
+        ("postgresql+pg8000://etl:hunter2@db.test/dwh", "not work through the driver"),
         ("postgresql+nosuch://etl:hunter2@db.test/dwh", "no driver"),
         ("oracle://etl:hunter2@db.test/dwh", "Use SQLite, PostgreSQL or MariaDB"),
         ("duckdb:///control.duckdb", "cannot be the control database"),

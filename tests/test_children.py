@@ -56,10 +56,10 @@ def test_nested_instances_are_children_and_fail_on_their_own(control_url):
 
 def test_threads_and_subprocesses_find_their_parent_and_its_database(new_database):
     url = new_database()
-    with job_instance("top", url=engine(url)), job_instance("middle"):
+    with job_instance("top", url=engine(url)), job_instance("middle") as job:
         with ThreadPoolExecutor() as pool:
             pool.submit(run, "thread").result()
-        subprocess.run([sys.executable, "-c", CHILD], check=True)
+        subprocess.run([sys.executable, "-c", CHILD], check=True, env=os.environ | job.environ)
     assert parents(url)["thread"] == parents(url)["child"] == ("middle", "top")
 
 

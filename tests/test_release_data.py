@@ -143,7 +143,7 @@ def test_the_record_opens_whole_and_its_work_is_finished_once(
 
     jobs("n").run_sources()
     jobs("n").plain("replayed")
-    jobs("n").resume_the_rest(partitions=["done"])  # the stored list of keys counts
+    jobs("n").resume_the_rest()
     jobs("n").untargeted()
     assert loaded(target_url) == expected(FINISHED)
     assert {one for one in ids if one[1] != "retracted"} <= increment_ids(target_url)

@@ -243,12 +243,12 @@ class Jobs:
             job.step("second", step, SECOND_STEP[item])
             job.step("third", step, "untouched")
 
-    def partitions(self, units=PARTITIONS):
+    def partitions(self):
         def part(step, key):
             self.load(step, "partitions", key[0])
             return key
 
-        keys = [(unit, FIRST_DAY) for unit in units]
+        keys = [(unit, FIRST_DAY) for unit in PARTITIONS]
         with self.job("partitions", params={"day": FIRST_DAY}) as job:
             results = job.partitions("part", part, keys, workers=1)
             assert results == {(unit, FIRST_DAY): (unit, FIRST_DAY) for unit in PARTITIONS}
@@ -283,13 +283,13 @@ class Jobs:
         self.marked()
         self.follower()
 
-    def resume_the_rest(self, partitions=PARTITIONS):
+    def resume_the_rest(self):
         """What is left of the jobs without a source. After a success it would be new work."""
         for unit in ("failed", "checkpointed", "chunked", "killed", "untouched"):
             self.plain(unit)
         for item in PARAMS:
             self.steps(item)
-        self.partitions(partitions)
+        self.partitions()
         self.chunked()
 
 
