@@ -45,7 +45,7 @@ class Sandbox(ControlDb):
         return self._read(ids.clock)
 
     def advance(self, duration: windows.Duration) -> None:
-        self._shift += windows.longest(duration, "duration")
+        self._shift += windows.parse_duration(duration, "duration")
 
     def set_time(self, moment: windows.Moment) -> None:
         """Move the clock to `moment` (UTC unless it has a zone), from where it runs on."""

@@ -42,7 +42,7 @@ def histories(draw):
     """A zone, a size, and moments in order around one of the zone's clock changes."""
     zone, change = draw(st.sampled_from(CLOCK_CHANGES))
     size = draw(st.sampled_from([None, *SIZES]))
-    reach = 6 * max(windows.longest(size or "1h", "size"), timedelta(minutes=20))
+    reach = 6 * max(windows.parse_duration(size or "1h", "size"), timedelta(minutes=20))
     near = st.integers(-8, 8).map(lambda n: n * HOUR / 4)
     shifts = st.lists(st.timedeltas(-reach, reach) | near, min_size=2, max_size=8)
     return ZoneInfo(zone), size, [change + shift for shift in sorted(draw(shifts))]
@@ -134,7 +134,7 @@ def test_months_begin_on_the_first_and_weeks_on_monday(size, start, cuts):
     ],
 )
 def test_durations_as_people_type_them(seconds, spellings):
-    assert {windows.longest(one, "lag").total_seconds() for one in spellings} == {seconds}
+    assert {windows.parse_duration(one, "lag").total_seconds() for one in spellings} == {seconds}
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_an_ambiguous_or_bad_time_is_refused_with_the_reason(typed, why):
 def test_any_text_is_parsed_or_refused_with_a_usage_error(text):
     for parse, kind in [
         (lambda: windows.parse_moment(text, BERLIN, "start"), datetime),
-        (lambda: windows.longest(text, "lag"), timedelta),
+        (lambda: windows.parse_duration(text, "lag"), timedelta),
         (lambda: windows.parse_offset(text, "start"), int),
     ]:
         try:

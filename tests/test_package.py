@@ -7,7 +7,7 @@ import zipfile
 
 from tests.support import ROOT, api_reference
 
-HEAVY = {"alembic", "click", "rich", "tenacity", "psycopg", "dateutil", "pytest"}
+HEAVY = {"alembic", "click", "rich", "psycopg", "dateutil", "pytest"}
 EXTRAS = {"dask", "distributed", "duckdb", "flask", "fsspec", "prometheus_client", "pymysql"}
 
 

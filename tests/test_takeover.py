@@ -137,13 +137,13 @@ def test_a_process_frozen_inside_a_control_transaction_holds_no_one_up_for_ever(
     create_table(target_url)
     ControlDb().upgrade()  # or a slow migration would meet the shorter limit
     # The real limits, 15 and 40 seconds, would only make the test slow.
-    shorter = "\n    import etlmanage.db.server\n    etlmanage.db.server.IDLE_LIMIT = 1"
+    shorter = "\n    import etlmanage.servers.base\n    etlmanage.servers.base.IDLE_LIMIT = 1"
     source = shorter + freezing_at("INSERT INTO etl_increment", 2, "after_cursor_execute")
     frozen = script.spawn(source, target_url)
     wait_until_frozen(frozen)
     if server.name == "sqlite":  # there is no server that could end its transaction
         monkeypatch.setattr("etlmanage.db.database.LOCK_PATIENCE", 1)
-        monkeypatch.setattr("etlmanage.db.sqlite.LOCK_WAIT", 0.2)
+        monkeypatch.setattr("etlmanage.servers.sqlite.LOCK_WAIT", 0.2)
         with pytest.raises(Locked, match="end it if it is frozen"):
             load(target_url)
         frozen.kill()

@@ -273,5 +273,5 @@ def _moment(connection: Connection, when: When, what: str) -> datetime:
     if isinstance(when, timedelta) or (
         isinstance(when, str) and re.fullmatch(r"\s*([\d.]+\s*[A-Za-z]+\s*)+", when[:100])
     ):
-        return ids.clock(connection) - windows.longest(when, what)
+        return ids.clock(connection) - windows.parse_duration(when, what)
     return windows.parse_moment(when, timezone.utc, what)

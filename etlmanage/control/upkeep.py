@@ -15,10 +15,10 @@ from etlmanage.db.types import now
 from etlmanage.errors import UsageError
 from etlmanage.instance import process
 from etlmanage.records import JobRecord
+from etlmanage.servers import server_named
 from etlmanage.store import ids, instances, jobs, purge, requests, schema
 from etlmanage.target.receipts import tables_sql
 
-SERVERS = ("sqlite", "postgresql", "mariadb")
 BATCH = 500
 
 
@@ -64,15 +64,14 @@ class Upkeep(Base):
         """
         from etlmanage.store import migrate
 
-        name = self._locate().server.name if server is None else server.strip().lower()
-        name = {"postgres": "postgresql", "mysql": "mariadb"}.get(name, name)
-        if name not in SERVERS:
+        kind = self._locate().server if server is None else server_named(server.strip().lower())
+        if not hasattr(kind, "control"):
             raise UsageError(
-                f"There is no schema for {server!r}. Use one of: {', '.join(SERVERS)}."
+                f"There is no schema for {server!r}. Use one of: sqlite, postgresql, mariadb."
             )
         if receipts:
-            return tables_sql(name)
-        return migrate.shipped_sql(name, *([] if talend else ["tables", "views"]), "talend")
+            return tables_sql(kind.name)
+        return migrate.shipped_sql(kind.name, *([] if talend else ["tables", "views"]), "talend")
 
     def retire(
         self, job: str, *, work_item: object = None, undo: bool = False, reason: str | None = None
@@ -105,7 +104,7 @@ class Upkeep(Base):
         if isinstance(older_than, str) and older_than.strip().isdecimal() and int(older_than):
             number = older_than.strip()
             raise UsageError(f"--older-than {number} has no unit. For days, write {number}d.")
-        cutoff = self._read(ids.clock) - windows.longest(older_than, "--older-than")
+        cutoff = self._read(ids.clock) - windows.parse_duration(older_than, "--older-than")
         dropped = 0
         for batch in self._unneeded(cutoff):
             dropped += len(batch) if dry_run else self._write(partial(purge.drop, ids=batch))

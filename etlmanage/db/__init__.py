@@ -1,7 +1,6 @@
-"""Engines, clocks, and all that differs between databases."""
+"""A database as etlmanage uses it: its URL, its connections, and transactions that retry."""
 
 from etlmanage.db.database import Database, DatabaseSpec, Role, close_all, open_database
-from etlmanage.db.server import Fault
-from etlmanage.db.urls import server_of
+from etlmanage.servers.base import Fault
 
-__all__ = ["Database", "DatabaseSpec", "Fault", "Role", "close_all", "open_database", "server_of"]
+__all__ = ["Database", "DatabaseSpec", "Fault", "Role", "close_all", "open_database"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from etlmanage.db.server import Fault
+from etlmanage.servers.base import Fault
 
 _FILE = "Check that its folder exists and that this user may write to the file and the folder."
 _FOR_A_FILE = {

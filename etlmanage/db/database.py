@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import random
 import threading
 import time
 from collections import deque
@@ -20,9 +21,10 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from etlmanage.db import pools, urls
 from etlmanage.db.advice import next_move
-from etlmanage.db.server import Fault
 from etlmanage.errors import DatabaseError, Locked, UsageError
 from etlmanage.masking import mask
+from etlmanage.retrying import retrying
+from etlmanage.servers.base import Fault
 
 T = TypeVar("T")
 DatabaseSpec = str | URL | Engine
@@ -106,7 +108,8 @@ class Database:
         connection = pools.borrow(self.engine, kind) if self._borrowed else kind(self.engine)
         self._in_use.add(connection)
         try:
-            if self._borrowed and not self.server.embedded and self._autocommits(connection):
+            driver = connection.connection.driver_connection
+            if self._borrowed and not self.server.embedded and self.server.autocommits(driver):
                 connection.execution_options(isolation_level="READ COMMITTED")
             if "etlmanage" not in connection.info:
                 self.server.prepare(connection)
@@ -158,20 +161,20 @@ class Database:
         *,
         write: bool = True,
         patience: float = 2.0,
-        landed: Callable[[Connection, T], bool] | None = None,
+        was_committed: Callable[[Connection, T], bool] | None = None,
     ) -> T:
         """Run `work` in one transaction, again after a conflict or an outage of `patience` seconds.
 
         When the connection breaks during the commit, nobody knows whether it took effect. Work that
-        must not run twice passes `landed`, which looks.
+        must not run twice passes `was_committed`, which looks.
         """
         unsure: list[T] = []
 
         def once() -> T:
             connection = self.connect()
             try:
-                self.server.begin_control(connection, write=write)
-                if unsure and landed and landed(connection, unsure[-1]):
+                self.server.begin(connection, write=write)
+                if unsure and was_committed and was_committed(connection, unsure[-1]):
                     return unsure[-1]
                 result = work(connection)
                 unsure.append(result)
@@ -191,23 +194,19 @@ class Database:
         """Call `attempt` until it passes. Raises DatabaseError or Locked when time is up."""
         limits = {Fault.OUTAGE: outage, Fault.LOCKED: lock, Fault.CONFLICT: max(lock, outage)}
         began = time.monotonic()
+
+        def pause_after(error: Exception, failures: int) -> float | None:
+            limit = limits.get(self.fault(error), 0)
+            # A first try may have spent its time on a lock before the connection broke.
+            if time.monotonic() - began >= (
+                max(lock, outage) if limit and failures == 1 else limit
+            ):
+                return None
+            log.debug("%s: %s; trying again", self, self.reason(error))
+            return random.uniform(0, 0.01 * 2 ** min(failures, 7))
+
         with self.explained():
-            try:
-                return attempt()
-            except Exception as error:
-                if not limits.get(self.fault(error)) or time.monotonic() - began >= max(
-                    lock, outage
-                ):
-                    raise
-                log.debug("%s: %s; trying again", self, self.reason(error))
-            import tenacity  # most runs never need it
-
-            def give_up(state: tenacity.RetryCallState) -> bool:
-                error = state.outcome.exception() if state.outcome else None
-                return time.monotonic() - began >= limits.get(self.fault(error), 0)
-
-            wait = tenacity.wait_random_exponential(0.02, max=1)
-            return tenacity.Retrying(stop=give_up, wait=wait, reraise=True)(attempt)
+            return retrying(attempt, pause_after)
 
     def fault(self, error: BaseException | None) -> Fault:
         while isinstance(error, DatabaseError):
@@ -252,18 +251,31 @@ class Database:
     def is_from_driver(self, error: BaseException) -> bool:
         return isinstance(error, self.engine.dialect.loaded_dbapi.Error)
 
-    @staticmethod
-    def _autocommits(connection: Connection) -> bool:
-        driver: Any = connection.connection.driver_connection
-        getter = getattr(driver, "get_autocommit", None)
-        return bool(getter() if getter else driver is not None and getattr(driver, "autocommit", 0))
+    def close_for_fork(self) -> None:
+        """A child must inherit no open SQLite file: it would trust locks that it does not hold."""
+        if self._busy:
+            self._busy.acquire()
+            _forking.append(self._busy)
+        if self.path and urls.is_file(self.url):
+            self.engine.dispose()
+
+    def disown(self) -> None:
+        """In a forked child, leave the parent's connections alone."""
+        for connection in list(self._in_use):
+            _keep_for_ever(connection)
+            with suppress(SQLAlchemyError):
+                self.server.disown(connection.connection.driver_connection)
+        self._in_use.clear()
+        if not self.path:
+            _keep_for_ever(self.engine.pool)
+            self.engine.dispose(close=False)
+        self._busy = self._busy and threading.RLock()
 
     def _check_role(self, spec: URL | Engine) -> None:
         if self.role is Role.SOURCE and isinstance(spec, Engine):
             return
         control = self.role is Role.CONTROL
-        able = self.server.can_control if control else self.server.can_target
-        if not able and self.role is not Role.SOURCE:
+        if self.role is not Role.SOURCE and not hasattr(self.server, self.role.name.lower()):
             kinds = "SQLite, PostgreSQL or MariaDB/MySQL"
             move = (
                 "" if control else ", or DuckDB. For any other, leave target= out and pass cleanup="
@@ -316,35 +328,21 @@ _recent: deque[Database] = deque(maxlen=8)
 _forking: list[threading.RLock] = []
 
 
-def _before_fork() -> None:
-    # A child must inherit no open SQLite file: it would trust locks that it does not hold.
+def before_fork() -> None:
     for database in list(_open):
-        if database._busy:
-            database._busy.acquire()
-            _forking.append(database._busy)
-        if database.path and urls.is_file(database.url):
-            database.engine.dispose()
+        database.close_for_fork()
 
 
-def _after_fork() -> None:
+def after_fork() -> None:
     while _forking:
         _forking.pop().release()
 
 
-def _in_child() -> None:
+def in_child() -> None:
     _forking.clear()
     pools.forget()
     for database in list(_open):
-        for connection in list(database._in_use):
-            _keep_for_ever(connection)
-            with suppress(SQLAlchemyError):
-                database.server.disown(connection.connection.driver_connection)
-        database._in_use.clear()
-        if not database.path:
-            _keep_for_ever(database.engine.pool)
-            database.engine.dispose(close=False)
-        if database._busy:
-            database._busy = threading.RLock()
+        database.disown()
 
 
 def _keep_for_ever(inherited: object) -> None:
@@ -355,4 +353,4 @@ def _keep_for_ever(inherited: object) -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+    os.register_at_fork(before=before_fork, after_in_parent=after_fork, after_in_child=in_child)

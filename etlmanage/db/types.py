@@ -20,6 +20,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
+from etlmanage.servers import server_named
+
 MYSQL = ("mysql", "mariadb")
 
 # MariaDB compares text without regard to case unless told otherwise.
@@ -89,26 +91,13 @@ def for_ddl(metadata: MetaData) -> MetaData:
     return metadata
 
 
-def _spell_now(dialects: tuple[str, ...], plain: str, later: str) -> None:
-    @compiles(now, *dialects)
-    def spell(element: now, compiler: SQLCompiler, **options: Any) -> str:
-        seconds = compiler.process(element.clauses, **options)
-        return later.format(seconds) if seconds else plain
+@compiles(now)
+def _spell_now(element: now, compiler: SQLCompiler, **options: Any) -> str:
+    plain, later = server_named(compiler.dialect.name).now
+    seconds = compiler.process(element.clauses, **options)
+    return later.format(seconds) if seconds else plain
 
 
-_spell_now(
-    ("postgresql",),
-    "statement_timestamp()",
-    "(statement_timestamp() + {} * interval '1 second')",
-)
-_spell_now(("duckdb",), "now()", "(now() + to_seconds({}))")
-_spell_now(MYSQL, "UTC_TIMESTAMP(6)", "(UTC_TIMESTAMP(6) + INTERVAL {} SECOND)")
-# Padded to the six digits that SQLAlchemy writes, because SQLite compares times as text.
-_spell_now(
-    ("sqlite",),
-    "strftime('%Y-%m-%d %H:%M:%f000', 'now')",
-    "strftime('%Y-%m-%d %H:%M:%f000', 'now', {} || ' seconds')",
-)
 for _dialect in MYSQL:
     compiles(LongText, _dialect)(lambda *_, **__: "MEDIUMTEXT")
     compiles(WallTime, _dialect)(lambda *_, **__: "DATETIME(6)")

@@ -4,43 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from functools import cache
-from importlib import import_module
 from typing import Any
 
-from sqlalchemy import URL, Connection, Dialect, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Dialect, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
 from etlmanage import masking
-from etlmanage.db.server import Server
 from etlmanage.errors import DatabaseError, UsageError
+from etlmanage.servers import server_named
+from etlmanage.servers.base import Server
 
-_SERVERS = {
-    "sqlite": "SQLite",
-    "postgresql": "PostgreSQL",
-    "postgres": "PostgreSQL",
-    "mysql": "MariaDB",
-    "mariadb": "MariaDB",
-    "duckdb": "DuckDB",
-}
 _FORMS = "sqlite:///path/to/file.db, postgresql://user@host/db or mysql://user@host/db"
 
 
 def server_for(url: URL) -> Server:
-    return _server(url.get_backend_name())
-
-
-def server_of(connection: Connection) -> Server:
-    return _server(connection.dialect.name)
-
-
-@cache
-def _server(backend: str) -> Server:
-    kind = _SERVERS.get(backend)
-    if kind is None:
-        return Server()
-    server: Server = getattr(import_module(f"etlmanage.db.{kind.lower()}"), kind)()
-    return server
+    return server_named(url.get_backend_name())
 
 
 def parse(spec: str | URL, what: str) -> URL:

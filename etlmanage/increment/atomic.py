@@ -51,7 +51,7 @@ class Atomic:
         if self._load is None or self._began_at is None:
             return None
         with self._load.own() as connection:
-            return self._began_at if self.target.server.keeps_snapshot(connection) else None
+            return self._began_at if self.target.server.target.keeps_snapshot(connection) else None
 
     def doom(self, name: str, error: BaseException) -> None:
         self._failure = self._failure or (name, error)

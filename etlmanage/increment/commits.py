@@ -198,7 +198,7 @@ class Commits:
     def undoable(self) -> Iterator[None]:
         """A block whose writes and counts are undone if it raises."""
         target, counts = self._run.output.target, self.pending.peek()
-        nests = target is not None and target.server.has_savepoints
+        nests = target is not None and target.server.target.has_savepoints
         earlier_work = not nests and (self.deferred or self.is_dirty)
         try:
             with self.load().connection.begin_nested() if nests else nullcontext():

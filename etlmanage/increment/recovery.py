@@ -46,7 +46,7 @@ def recover(run: Run) -> None:
         run.atomic.checked_owner = run.control_guid
 
     def look(connection: Connection) -> tuple[dict[int, Receipt], receipts.Found | None, int]:
-        unsafe = target.facts["unsafe_tables"] = target.server.tables_without_transactions(
+        unsafe = target.facts["unsafe_tables"] = target.server.target.tables_without_transactions(
             connection
         )
         for name in map(str, run.output.tables):

@@ -107,16 +107,18 @@ class Instance:
         return self.control.transact(work, write=False, patience=self._patience)
 
     def write(
-        self, work: Callable[[Connection], T], landed: Callable[[Connection, T], bool] | None = None
+        self,
+        work: Callable[[Connection], T],
+        was_committed: Callable[[Connection, T], bool] | None = None,
     ) -> T:
-        """`landed` tells whether a commit whose answer was lost has taken effect."""
+        """`was_committed` tells whether a commit whose answer was lost has taken effect."""
 
-        def has_landed(connection: Connection, result: T) -> bool:
+        def look(connection: Connection, result: T) -> bool:
             self.renew(connection)  # waits for that commit, should the server still be at it
-            return bool(landed and landed(connection, result))
+            return bool(was_committed and was_committed(connection, result))
 
         return self.control.transact(
-            work, patience=self._patience, landed=has_landed if landed else None
+            work, patience=self._patience, was_committed=look if was_committed else None
         )
 
     def renew(self, connection: Connection, counts: Counts | None = None) -> bool:
@@ -151,7 +153,7 @@ class Instance:
     def end(self, entries: Sequence[Entry], others: Sequence[Instance] = ()) -> None:
         """The final write. `entries` hold this instance's ending, and those of `others`."""
 
-        def landed(connection: Connection, _: None) -> bool:
+        def was_committed(connection: Connection, _: None) -> bool:
             found = instances.get(connection, self.id)
             return bool(found and found.status not in ("running", "dead"))
 
@@ -169,7 +171,7 @@ class Instance:
             forget()
 
         try:
-            self.write(work, landed)
+            self.write(work, was_committed)
         except DatabaseError as error:
             if self.control.fault(error) is Fault.OTHER and not self._ascii_only:
                 self._ascii_only = True  # the database's encoding may lack some character

@@ -79,19 +79,19 @@ def _try(instance: Instance, wanted: Start) -> _Try:
         _record(connection, instance, job, wanted)
         return _Try(None, has_history)
 
-    def landed(connection: Connection, outcome: _Try | None) -> bool:
+    def was_committed(connection: Connection, outcome: _Try | None) -> bool:
         jobs.find(connection, wanted.name, wanted.work_item, lock=True)  # it may be on its way
         found = outcome and not outcome.blocker and instances.get(connection, instance.id)
         return bool(found and found.guid == instance.guid)
 
     control = schema.ready(instance.control)
     try:
-        outcome = control.transact(work, landed=landed)
+        outcome = control.transact(work, was_committed=was_committed)
     except DatabaseError as error:
         if control.fault(error) is not Fault.NO_TABLE:
             raise
         control.facts.clear()  # it was emptied since this process first used it
-        outcome = schema.ready(control).transact(work, landed=landed)
+        outcome = schema.ready(control).transact(work, was_committed=was_committed)
     return outcome or _try(instance, wanted)
 
 

@@ -26,7 +26,7 @@ from etlmanage.job import arguments, context, lifecycle
 from etlmanage.job.job import Job
 from etlmanage.records import InstanceStatus
 from etlmanage.store import schema
-from etlmanage.windows import Duration, longest
+from etlmanage.windows import Duration, parse_duration
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -93,7 +93,7 @@ class job_instance:
         self._resume = resume
         self._params = arguments.params_of(params)
         self._output = arguments.output_of(target, tables, cleanup, upserts)
-        expected = None if expect_every is None else longest(expect_every, "expect_every")
+        expected = None if expect_every is None else parse_duration(expect_every, "expect_every")
         self._start = Start(
             name=name,
             work_item=arguments.work_item_of(work_item),
@@ -108,7 +108,7 @@ class job_instance:
             },
             params_hash=self._params.identity.work,
             concurrent=concurrent,
-            wait=longest(wait, "wait") if wait else timedelta(0),
+            wait=parse_duration(wait, "wait") if wait else timedelta(0),
         )
         self._open: list[Job] = []
 

@@ -32,7 +32,7 @@ from etlmanage.sources.items import key_of
 from etlmanage.store import files, ledger, moves
 from etlmanage.store.rows import batches
 from etlmanage.target import tables
-from etlmanage.windows import Duration, longest
+from etlmanage.windows import Duration, parse_duration
 
 log = logging.getLogger("etlmanage")
 
@@ -182,7 +182,7 @@ class Files(Source[File]):
         self._on_change = str(on_change).lower()
         if self._on_change not in _ON_CHANGE:
             raise UsageError(f"on_change is {on_change!r}. Use one of: {', '.join(_ON_CHANGE)}.")
-        self._settle = longest(settle, "settle").total_seconds()
+        self._settle = parse_duration(settle, "settle").total_seconds()
         self._system = file_system(os.fspath(pattern))
         self._work: _Work | None = None
         self._run: Run | None = None

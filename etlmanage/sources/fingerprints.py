@@ -10,7 +10,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from etlmanage.db.probes.rowids import Row, Rows
+from etlmanage.servers.sqlite.rowids import Row, Rows
 
 _MOST_COLUMNS = 64  # so that it fits in content_hash
 _VARIED = 0.9

@@ -19,9 +19,9 @@ from typing import Any
 from sqlalchemy import ColumnElement
 
 from etlmanage.db import Database
-from etlmanage.db.probes import CannotTell, OpenWork, Probe, probe_for
 from etlmanage.errors import SourceError
 from etlmanage.records import Bound, SourceRecord, bound_text
+from etlmanage.servers.probe import CannotTell, OpenWork, Probe
 from etlmanage.store.rows import read_bound
 
 WAIT = 3.0
@@ -85,7 +85,7 @@ class Horizon:
 def consult(database: Database) -> Iterator[Probe]:
     with database.connection() as connection:
         connection.rollback()
-        yield probe_for(connection)
+        yield database.server.probe(connection)
 
 
 def find(

@@ -22,6 +22,8 @@ from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.sql.selectable import NamedFromClause
 from sqlalchemy.sql.visitors import InternalTraversal
 
+from etlmanage.servers import server_named
+
 _QUOTED = r'"(?:[^"]|"")+"|`(?:[^`]|``)+`'
 _PART = rf'\s*({_QUOTED}|[^.\s"`][^.]*?)\s*'
 _WORD = rf"(?:{_QUOTED}|[\w$]+)"
@@ -74,23 +76,15 @@ def _spell_qualified(element: Qualified, compiler: SQLCompiler, **options: Any) 
 
 @compiles(Name)
 def _spell_name(element: Name, compiler: SQLCompiler, **options: Any) -> str:
-    return _in_its_table(element, compiler) or compiler.visit_column(element, **options)
+    quoted = server_named(compiler.dialect.name).quoted(element.name)
+    return (
+        _in_its_table(element, compiler, quoted)
+        or quoted
+        or compiler.visit_column(element, **options)
+    )
 
 
-@compiles(Name, "sqlite")
-def _spell_in_backticks(element: Name, compiler: SQLCompiler, **options: Any) -> str:
-    # In double quotes, SQLite would take a mistyped name for a string and find no rows.
-    return _in_its_table(element, compiler) or "`{}`".format(element.name.replace("`", "``"))
-
-
-@compiles(Name, "duckdb")
-def _spell_quoted(element: Name, compiler: SQLCompiler, **options: Any) -> str:
-    # It has more keywords than its dialect knows.
-    quoted = quoted_name(element.name, quote=True)
-    return _in_its_table(element, compiler, quoted) or compiler.preparer.quote(quoted)
-
-
-def _in_its_table(element: Name, compiler: SQLCompiler, name: str | None = None) -> str | None:
+def _in_its_table(element: Name, compiler: SQLCompiler, quoted: str | None) -> str | None:
     """`table.column`, with the table as the statement calls it. None if the name is to be bare."""
     if not element.owner or not compiler.stack:
         return None
@@ -107,7 +101,7 @@ def _in_its_table(element: Name, compiler: SQLCompiler, name: str | None = None)
         return None
     if isinstance(found[0], Table) and not _columns_called(found[0], element.name.lower()):
         return None  # a namesake in the target, beside a table that has the column
-    column: ColumnClause[Any] = ColumnClause(name or element.name)
+    column: ColumnClause[Any] = ColumnClause(quoted_name(element.name, bool(quoted) or None))
     column.table = found[0]
     return compiler.process(column)
 

@@ -12,12 +12,12 @@ from sqlalchemy import BigInteger, ColumnElement, func, literal, select
 
 from etlmanage import windows
 from etlmanage.db import DatabaseSpec
-from etlmanage.db.conditions import number_between
-from etlmanage.db.probes import Shape
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
 from etlmanage.records import IncrementRecord, Piece, SourceKind
+from etlmanage.servers.conditions import number_between
+from etlmanage.servers.probe import Shape
 from etlmanage.sources import horizon
 from etlmanage.sources.columns import ColumnSpec
 from etlmanage.sources.reused_ids import ReusedIds
@@ -65,7 +65,7 @@ class OffsetWindows(Windows[OffsetWindow]):
         self._end = None if end is None else windows.parse_offset(end, "end")
         self._earliest = None if earliest is None else windows.parse_offset(earliest, "earliest")
         self._size = None if size is None else positive(size, "size")
-        self._lag = None if lag is None else windows.longest(lag, "lag")
+        self._lag = None if lag is None else windows.parse_duration(lag, "lag")
         self._safe_end: int | None = None
         self._reused: ReusedIds | None = None
         if db is None and end is None:

@@ -17,11 +17,11 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection
 
 from etlmanage.db import Database
-from etlmanage.db.probes.rowids import Rows
 from etlmanage.errors import SourceError
 from etlmanage.increment import replays
 from etlmanage.increment.run import Run
 from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece, SourceRecord
+from etlmanage.servers.sqlite.rowids import Rows
 from etlmanage.sources.fingerprints import Fingerprint
 from etlmanage.sources.horizon import consult
 from etlmanage.store import id_windows, ledger

@@ -12,12 +12,12 @@ from sqlalchemy import ColumnElement, Date, DateTime
 
 from etlmanage import windows
 from etlmanage.db import DatabaseSpec
-from etlmanage.db.conditions import TimeBound, number_between, time_between
-from etlmanage.db.probes import ColumnFacts, Probe, Shape
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
 from etlmanage.records import Piece, SourceKind
+from etlmanage.servers.conditions import TimeBound, number_between, time_between
+from etlmanage.servers.probe import ColumnFacts, Probe, Shape
 from etlmanage.sources import horizon
 from etlmanage.sources.columns import ColumnSpec
 from etlmanage.sources.unix_time import check_unit
@@ -85,12 +85,14 @@ class TimeWindows(Windows[TimeWindow]):
             self.tracked_by += f" in Unix {self.unit}"
         self.zone = windows.parse_zone(timezone)
         self.shape = Shape.AWARE
-        self.lookback = timedelta(0) if lookback is None else windows.longest(lookback, "lookback")
+        self.lookback = (
+            timedelta(0) if lookback is None else windows.parse_duration(lookback, "lookback")
+        )
         self._zone_given = timezone is not None
         self._start = windows.parse_moment(start, self.zone, "start")
         self._end = None if end is None else windows.parse_moment(end, self.zone, "end")
         self._size = None if size is None else windows.parse_size(size)
-        self._lag = None if lag is None else windows.longest(lag, "lag")
+        self._lag = None if lag is None else windows.parse_duration(lag, "lag")
         self._whole = whole
         self._safe_end: datetime | None = None
         if db is None and lag is None and end is None:

@@ -11,8 +11,8 @@ from typing import Any
 from sqlalchemy import BigInteger, ColumnElement, func, literal, select, type_coerce
 from sqlalchemy.types import NullType
 
-from etlmanage.db.probes import Probe
 from etlmanage.errors import SourceError
+from etlmanage.servers.probe import Probe
 from etlmanage.windows import Unit
 
 _EARLIEST = datetime(1980, 1, 1, tzinfo=timezone.utc)

@@ -8,12 +8,12 @@ from itertools import repeat
 from sqlalchemy import ColumnClause, ColumnElement, Connection, func, select
 
 from etlmanage import values
-from etlmanage.db import server_of
 from etlmanage.errors import UsageError
 from etlmanage.increment.attempt import Increment
 from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
 from etlmanage.records import Piece, SourceKind
+from etlmanage.servers import server_of
 from etlmanage.sources.base import Source
 from etlmanage.sources.columns import ColumnSpec, expression, named_column, table_of
 from etlmanage.target.tables import TableName
@@ -38,7 +38,7 @@ class StampedRows(Increment):
             with self._commits.load().own() as connection:
                 stamped = select(source.column).where(source.column == self.id).limit(1)
                 if self.attempt == 1 or connection.scalar(stamped) is None:
-                    server_of(connection).stamp(
+                    server_of(connection).target.stamp(
                         connection, source.table, source.column, self.id, source.size
                     )
 

@@ -9,8 +9,6 @@ from sqlalchemy import ColumnElement, Connection, select
 from sqlalchemy.exc import CompileError
 
 from etlmanage.db import Database, DatabaseSpec, Role, open_database
-from etlmanage.db.probes import ColumnFacts, Probe, Shape
-from etlmanage.db.probes.base import table_columns
 from etlmanage.db.types import now
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.increment.attempt import Increment
@@ -18,6 +16,7 @@ from etlmanage.increment.claims import Claim
 from etlmanage.increment.run import Run
 from etlmanage.instance.ending import safe_text
 from etlmanage.records import Bound, Piece
+from etlmanage.servers.probe import ColumnFacts, Probe, Shape, table_columns
 from etlmanage.sources.base import Source
 from etlmanage.sources.columns import ColumnSpec, as_in_catalog, detached, expression, named_column
 from etlmanage.sources.horizon import Horizon, consult

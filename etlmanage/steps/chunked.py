@@ -15,6 +15,7 @@ from etlmanage import callbacks, values
 from etlmanage.errors import EtlManageError, UsageError, WorkFailed
 from etlmanage.increment.attempt import Increment
 from etlmanage.instance.ending import describe, safe_text
+from etlmanage.retrying import retrying
 from etlmanage.store import steps as stored
 
 T = TypeVar("T")
@@ -151,28 +152,13 @@ class _Chunk:
         stored.keep_skipped(connection, self._own.id, me.id, self._first, self._skipped)
 
     def _retrying(self, call: Callable[[Any], T], argument: Any) -> T:
-        try:
-            return call(argument)  # plainly, because tenacity costs more than most items do
-        except self._rules.retry as error:
-            failures = [error]
-        import tenacity
-
-        def replay_then_call() -> T:
-            if failures:  # the first try counts, and is followed by a pause like the others
-                raise failures.pop()
-            return call(argument)
-
-        def before_pause(state: tenacity.RetryCallState) -> None:
+        def pause_after(error: Exception, failures: int) -> float | None:
+            if not isinstance(error, self._rules.retry) or failures > self._rules.retry_limit:
+                return None
             self._own._run.check()
-            error = state.outcome.exception() if state.outcome else None
-            assert error is not None
-            name, pause = self._own._run.instance.job.name, state.upcoming_sleep
+            pause: float = min(FIRST_PAUSE * 2 ** min(failures - 1, 20), LONGEST_PAUSE)
+            name = self._own._run.instance.job.name
             log.warning("%s tries again in %g s after %s", name, pause, describe(error))
+            return pause
 
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(self._rules.retry),
-            stop=tenacity.stop_after_attempt(self._rules.retry_limit + 1),
-            wait=tenacity.wait_exponential(multiplier=FIRST_PAUSE, max=LONGEST_PAUSE),
-            before_sleep=before_pause,
-            reraise=True,
-        )(replay_then_call)
+        return retrying(lambda: call(argument), pause_after)

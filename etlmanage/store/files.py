@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, select
 
-from etlmanage.db import server_of
 from etlmanage.db.types import now
+from etlmanage.servers import server_of
 from etlmanage.store.ledger import c
 from etlmanage.store.rows import batches
 from etlmanage.store.tables import sighting

@@ -6,8 +6,8 @@ from datetime import datetime
 
 from sqlalchemy import Connection, select
 
-from etlmanage.db import server_of
 from etlmanage.db.types import now
+from etlmanage.servers import server_of
 from etlmanage.store.tables import control, counter
 
 _CLOCK = select(now())
@@ -16,16 +16,16 @@ _GUID = select(control.c.guid)
 
 def next_id(connection: Connection) -> int:
     """An id for an instance or an increment, or an epoch: higher than all before it."""
-    return server_of(connection).next_id(connection, counter)
+    return server_of(connection).control.next_id(connection, counter)
 
 
 def last_id(connection: Connection) -> int:
-    return server_of(connection).last_id(connection, counter)
+    return server_of(connection).control.last_id(connection, counter)
 
 
 def raise_counter(connection: Connection, to: int) -> None:
     """Make every later id greater than `to`."""
-    server_of(connection).raise_counter(connection, counter, to)
+    server_of(connection).control.raise_counter(connection, counter, to)
 
 
 def clock(connection: Connection) -> datetime:

@@ -7,10 +7,10 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, func, or_, select, update
 
-from etlmanage.db import server_of
 from etlmanage.db.types import now
 from etlmanage.masking import shown_if_other
 from etlmanage.records import Clearing, JobRecord
+from etlmanage.servers import server_of
 from etlmanage.store.tables import job
 from etlmanage.values import digest
 

@@ -13,7 +13,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, inspect
 
-from etlmanage.db import server_of
+from etlmanage.servers import server_of
 from etlmanage.store.schema import REVISION, VERSION_TABLE
 
 TALEND_VIEW = "job_instance_status"

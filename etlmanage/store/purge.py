@@ -9,8 +9,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Double, case, delete, exists, func, select, type_coerce, update
 
-from etlmanage.db import server_of
 from etlmanage.records import STANDARD_COUNTS, InstanceStatus
+from etlmanage.servers import server_of
 from etlmanage.store import views
 from etlmanage.store.instances import OPEN, RUNNING, c
 from etlmanage.store.rows import batches

@@ -8,8 +8,8 @@ from typing import TypeVar
 from sqlalchemy import Connection
 
 from etlmanage.db import Database, Fault
-from etlmanage.db.server import TURN_WAIT
 from etlmanage.errors import DatabaseError
+from etlmanage.servers.base import TURN_WAIT
 from etlmanage.target import receipts
 from etlmanage.target.load import TAKEOVER_WAIT, Load
 

@@ -21,18 +21,13 @@ from sqlalchemy import (
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql.ddl import ExecutableDDLElement
 
-from etlmanage.db import server_of
-from etlmanage.db.transaction import ended, refusal
 from etlmanage.errors import UsageError
+from etlmanage.servers import server_of
+from etlmanage.servers.transaction import ended, refusal
 from etlmanage.target.sessions import Sessions
 
 _SAVEPOINTS = (SavepointClause, RollbackToSavepointClause, ReleaseSavepointClause)
 _COMMENTS = re.compile(r"(\s+|--[^\n]*|/\*.*?\*/|\()*", re.DOTALL)
-_WRITTEN_TABLE = re.compile(
-    r"(?:(?:insert|replace|update|delete)(?:\s+(?:low_priority|high_priority|delayed|quick|ignore"
-    r"|into|from)\b)*|load\s+data\b.*?\binto\s+table)\s*((?:`[^`]+`|[\w$.])+)",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 class TargetConnection(Connection):
@@ -47,7 +42,8 @@ class TargetConnection(Connection):
     def __init__(self, engine: Engine, connection: PoolProxiedConnection | None = None) -> None:
         super().__init__(engine, connection)
         self.guarded = False
-        self.load_transaction = server_of(self).load_transaction(self)
+        self._server = server_of(self).target
+        self.load_transaction = self._server.transaction(self)
         self.sessions = Sessions(lambda: self.changed_rows is False)
         self.unsafe_tables: frozenset[str] = frozenset()
         self.changed_rows: bool | None = None
@@ -119,7 +115,7 @@ class TargetConnection(Connection):
     def _send(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         stream, self._stream = self._stream, None
         if stream is not None:
-            server_of(self).finish_stream(stream)
+            self._server.finish_stream(stream)
         try:
             result = method(*args, **kwargs)
         except DBAPIError as error:
@@ -131,16 +127,16 @@ class TargetConnection(Connection):
                 self.changed_rows = result.rowcount >= 0 or self.changed_rows
             elif result.context.execution_options.get("stream_results"):
                 self._stream = result
-        return server_of(self).kept(result)
+        return self._server.kept(result)
 
     def _screen(self, sql: str) -> None:
         begins = _COMMENTS.match(sql)
         at = begins.end() if begins else 0
-        if found := server_of(self).ends_transaction.match(sql, at):
+        if found := self._server.ends_transaction.match(sql, at):
             word = found[0].split()[0].upper()
             self._refuse(word, spoil=word in ("ROLLBACK", "ABORT"))
-        if self.unsafe_tables and (written := _WRITTEN_TABLE.match(sql, at)):
-            self._screen_table(written[1].replace("`", ""))
+        if self.unsafe_tables and (written := self._server.written_table(sql, at)):
+            self._screen_table(written)
 
     def _screen_table(self, name: str) -> None:
         if name.lower() in self.unsafe_tables:

@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, FromClause, Select, exists, func, inspect, select
 
-from etlmanage.db import server_of
+from etlmanage.servers import server_of
 from etlmanage.target.tables import TableName
 
 Condition = Callable[[FromClause], ColumnElement[bool]]
@@ -46,7 +46,9 @@ class ForeignKeys:
         self._db = connection
         self._tables = {one.identity(connection): one for one in tables}
         server, default = server_of(connection), connection.dialect.default_schema_name
-        schemas = {one.schema for one in tables}.union(server.schemas_with_foreign_keys(connection))
+        schemas = {one.schema for one in tables}.union(
+            server.target.schemas_with_foreign_keys(connection)
+        )
         self._keys = [
             ForeignKey(
                 child=TableName(schema, name),
@@ -55,7 +57,7 @@ class ForeignKeys:
                 on_delete=(key.get("options", {}).get("ondelete") or "").upper(),
             )
             for schema in {None if one == default else one for one in schemas}
-            for name, keys in server.foreign_keys(connection, schema).items()
+            for name, keys in server.target.foreign_keys(connection, schema).items()
             for key in keys
         ]
 

@@ -13,9 +13,9 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.db import Database
-from etlmanage.db.server import TURN_WAIT
-from etlmanage.db.transaction import ended, refusal
 from etlmanage.errors import DatabaseError, Locked, UsageError
+from etlmanage.servers.base import TURN_WAIT
+from etlmanage.servers.transaction import ended, refusal
 from etlmanage.target.connection import TargetConnection
 
 TAKEOVER_WAIT = 10.0
@@ -150,7 +150,9 @@ class Load:
         told: set[str] = set()
         while not self._closed.wait(LOCK_WATCH):
             with suppress(DatabaseError), self.target.connection() as connection:
-                for waiter in set(self.target.server.waiting_for(connection, session)) - told:
+                for waiter in (
+                    set(self.target.server.target.waiting_for(connection, session)) - told
+                ):
                     told.add(waiter)
                     log.warning(
                         "In %s, %s waits for a lock of %s (pid %s), which has deleted its old "
@@ -166,7 +168,7 @@ class Load:
         try:
             connection.load_transaction.begin(self.lock_wait)
             if "unsafe_tables" not in facts:
-                facts["unsafe_tables"] = server.tables_without_transactions(connection)
+                facts["unsafe_tables"] = server.target.tables_without_transactions(connection)
         except BaseException:
             self._release(connection)
             raise

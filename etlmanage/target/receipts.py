@@ -29,9 +29,9 @@ from sqlalchemy import (
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.schema import CreateIndex, CreateTable
 
-from etlmanage.db import server_of
 from etlmanage.db.types import UtcTime, for_ddl, now
 from etlmanage.records import IncrementStatus, Receipt, SourceKind, SourceRecord, bound_text
+from etlmanage.servers import server_of
 from etlmanage.store.rows import (
     Values,
     batches,
@@ -173,7 +173,7 @@ def write(connection: Connection, new: Receipt, label: Label, *, exists: bool) -
     if exists:
         guard = {"me": new.increment_id, "my_epoch": new.epoch}
         result = connection.execute(_WRITE, {**piece_values(new.piece), **_values(new), **guard})
-        return server_of(connection).rows_changed(result) == 1
+        return server_of(connection).target.rows_changed(result) == 1
     try:
         connection.execute(_INSERT, _new_row(new, label))
     except IntegrityError:
@@ -238,7 +238,7 @@ def create_tables(connection: Connection, control_guid: str) -> None:
         if not inspect(connection).has_table(table.name, connection.schema_for_object(table)):
             connection.execute(CreateTable(table, if_not_exists=True))
     for index in receipt.indexes:
-        if not server.has_index(connection, index):
+        if not server.target.has_index(connection, index):
             connection.execute(CreateIndex(index))
     row = {"id": 1, "control_guid": control_guid, "format": FORMAT}
     connection.execute(server.insert_if_absent(owner), row)

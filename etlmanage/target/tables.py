@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Select, TableClause, column, delete, func, inspect, select, table
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.db import server_of
 from etlmanage.errors import CannotClear, UsageError
+from etlmanage.servers import server_of
 from etlmanage.target import receipts
 from etlmanage.values import checked_name
 
@@ -93,7 +93,7 @@ def namesakes_with_rows(
 
     A schema with receipts of its own counts only if they are of `control_guid`.
     """
-    for schema in server_of(connection).namesakes(connection, name.name):
+    for schema in server_of(connection).target.namesakes(connection, name.name):
         if inspect(connection).has_table(receipts.owner.name, schema):
             owner = table(receipts.owner.name, column("control_guid"), schema=schema)
             if control_guid is None or _ask(connection, select(owner)) != control_guid:
@@ -110,7 +110,7 @@ def _one_row(name: TableName, increment_id: int) -> Select[Any]:
 
 def _ask(connection: Connection, query: Select[Any]) -> Any:
     """None if this user may not read the table."""
-    nests = server_of(connection).has_savepoints
+    nests = server_of(connection).target.has_savepoints
     with suppress(DBAPIError), connection.begin_nested() if nests else nullcontext():
         return connection.scalar(query)
     return None

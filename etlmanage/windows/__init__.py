@@ -8,7 +8,7 @@ from etlmanage.windows.calendar import (
     unrepeated,
     wall_time,
 )
-from etlmanage.windows.durations import Duration, Span, longest, parse_size
+from etlmanage.windows.durations import Duration, Span, parse_duration, parse_size
 from etlmanage.windows.moments import Moment, parse_moment, parse_offset, parse_zone, zone_name
 from etlmanage.windows.units import Unit, parse_unit
 
@@ -20,7 +20,7 @@ __all__ = [
     "cut_offsets",
     "cut_time",
     "floor_time",
-    "longest",
+    "parse_duration",
     "parse_moment",
     "parse_offset",
     "parse_size",

@@ -44,7 +44,7 @@ class Span:
         return f"{self.length.total_seconds():f}".rstrip("0").rstrip(".") + "s"
 
 
-def longest(value: Duration, what: str) -> timedelta:
+def parse_duration(value: Duration, what: str) -> timedelta:
     """As a timedelta, with a month at its longest."""
     span = _parse(value, what)
     return span.length + timedelta(days=31 * span.months)

@@ -111,8 +111,6 @@ class Conductor:
             self.journal.author = {"worker": next(self._numbers), "job": name}
             worker.run_job(self.journal, name, self.ends[name], url=self.url, target=self.target)
         self.journal.author = {}
-        import tenacity  # noqa: F401 - each fork would import it at its first retry
-
         wait_until(lambda: threading.active_count() == 1)
         gc.freeze()
 

@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from sqlalchemy import ColumnClause, ColumnElement
 
-from etlmanage.db.probes.base import Probe, table_columns
+from etlmanage.servers.probe import Probe, table_columns
 
 Row = tuple[bytes | None, ...]
 _ROWID = ("rowid", "oid", "_rowid_")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import random
 from calendar import monthrange
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, timedelta, timezone
 from typing import Any
 from uuid import uuid4
 
 from sqlalchemy import ColumnElement, String, cast, func, literal_column, or_, select, text
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.db.probes.base import (
+from etlmanage.servers.probe import (
     CannotTell,
     ColumnFacts,
     OpenWork,
@@ -20,7 +20,6 @@ from etlmanage.db.probes.base import (
     fraction,
     table_columns,
 )
-from etlmanage.db.types import now
 
 _TIMESTAMP = 7
 _SHAPES = {
@@ -59,8 +58,8 @@ _OFFSET = "SELECT TIMESTAMPDIFF(SECOND, '1970-01-01', FROM_UNIXTIME({0})) - {0}"
 
 class ServerProbe(Probe):
     def clock(self) -> datetime:
-        found: datetime = self.value(select(now()))
-        return found
+        found: datetime = self.value(select(literal_column("UTC_TIMESTAMP(6)")))
+        return found.replace(tzinfo=timezone.utc)
 
     def facts(self, column: ColumnElement[Any], *, numbers: bool) -> ColumnFacts:
         code = self.type_code(column)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import URL, Connection
+from sqlalchemy import URL, Connection, Insert, Table, insert
 
-from etlmanage.db.server import LOCK_WAIT, TURN_WAIT, Fault, Server
-from etlmanage.db.transaction import LoadTransaction, ended, refusal
+from etlmanage.servers.base import LOCK_WAIT, TURN_WAIT, Control, Fault, Loading, Server
+from etlmanage.servers.transaction import LoadTransaction, ended, refusal
+
+if TYPE_CHECKING:
+    from etlmanage.servers.probe import Probe
 
 _FAULTS = {
     "database is locked": Fault.LOCKED,
@@ -124,11 +127,40 @@ class _Transaction(LoadTransaction):
             self.driver.interrupt()
 
 
+class _Loading(Loading):
+    has_row_locks = False
+    enforces_foreign_keys = "PRAGMA foreign_keys"
+    row_address = ("rowid",)
+
+    def transaction(self, connection: Connection) -> LoadTransaction:
+        return _Transaction(connection)
+
+    def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
+        # SQLAlchemy reads ON DELETE out of the table's DDL, and not from every way to write that.
+        found = super().foreign_keys(connection, schema)
+        ask = 'SELECT "from", "table", on_delete FROM pragma_foreign_key_list(?, ?) WHERE seq = 0'
+        for name, keys in found.items():
+            rows = connection.exec_driver_sql(ask, (name, schema or "main"))
+            actions = {(column, parent): action for column, parent, action in rows}
+            for key in keys:
+                first = (key["constrained_columns"][0], key["referred_table"])
+                key["options"] = {"ondelete": actions[first]}
+        return found
+
+    def namesakes(self, connection: Connection, table: str) -> list[str]:
+        return []  # a name means the same table throughout
+
+
 class SQLite(Server):
     name = "sqlite"
     drivers = ("pysqlite",)
-    can_control = can_target = embedded = True
-    enforces_foreign_keys = "PRAGMA foreign_keys"
+    embedded = True
+    # Padded to the six digits that SQLAlchemy writes, because SQLite compares times as text.
+    now = (
+        "strftime('%Y-%m-%d %H:%M:%f000', 'now')",
+        "strftime('%Y-%m-%d %H:%M:%f000', 'now', {} || ' seconds')",
+    )
+    control, target = Control(), _Loading()
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         return {"max_overflow": -1}
@@ -136,7 +168,7 @@ class SQLite(Server):
     def fault(self, error: BaseException) -> Fault:
         return next((f for text, f in _FAULTS.items() if str(error).startswith(text)), Fault.OTHER)
 
-    def begin_control(self, connection: Connection, *, write: bool) -> None:
+    def begin(self, connection: Connection, *, write: bool) -> None:
         if not connection.info.get("etlmanage.control"):
             _wait(connection, LOCK_WAIT)
             _leave_transaction(connection).execute("PRAGMA foreign_keys = ON")
@@ -157,24 +189,26 @@ class SQLite(Server):
         _wait(connection, 1)
         _begin(connection, "BEGIN")
 
-    def load_transaction(self, connection: Connection) -> LoadTransaction:
-        return _Transaction(connection)
-
-    def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
-        # SQLAlchemy reads ON DELETE out of the table's DDL, and not from every way to write that.
-        found = super().foreign_keys(connection, schema)
-        ask = 'SELECT "from", "table", on_delete FROM pragma_foreign_key_list(?, ?) WHERE seq = 0'
-        for name, keys in found.items():
-            rows = connection.exec_driver_sql(ask, (name, schema or "main"))
-            actions = {(column, parent): action for column, parent, action in rows}
-            for key in keys:
-                first = (key["constrained_columns"][0], key["referred_table"])
-                key["options"] = {"ondelete": actions[first]}
-        return found
-
-    def namesakes(self, connection: Connection, table: str) -> list[str]:
-        return []  # a name means the same table throughout
-
     def release(self, connection: Connection, *, borrowed: bool) -> None:
         if connection.info.pop("etlmanage.autocommit", False):
             _driver(connection).isolation_level = None
+
+    def probe(self, connection: Connection) -> Probe:
+        from etlmanage.servers.sqlite.source import ServerProbe
+
+        return ServerProbe(connection)
+
+    def insert_if_absent(self, table: Table) -> Insert:
+        return insert(table).prefix_with("OR IGNORE")
+
+    def time_between(self) -> str:
+        from etlmanage.servers.sqlite import iso_text
+
+        return iso_text.between()
+
+    def quoted(self, name: str) -> str:
+        # In double quotes, SQLite would take a mistyped name for a string and find no rows.
+        return "`{}`".format(name.replace("`", "``"))
+
+
+server = SQLite()

@@ -1,13 +1,13 @@
-"""What etlmanage needs from a kind of database. Each server's module fills this in."""
+"""What etlmanage needs from a kind of database. Each server's module fills in its parts."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, suppress
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import (
@@ -29,8 +29,12 @@ from sqlalchemy import (
     update,
 )
 from sqlalchemy.engine.interfaces import ReflectedForeignKeyConstraint
+from sqlalchemy.exc import IntegrityError
 
-from etlmanage.db.transaction import LoadTransaction
+from etlmanage.servers.transaction import LoadTransaction
+
+if TYPE_CHECKING:
+    from etlmanage.servers.probe import Probe
 
 LOCK_WAIT = 5
 """Seconds that one statement on the control database waits for a lock before it is retried."""
@@ -57,65 +61,8 @@ class Fault(Enum):
     OTHER = auto()
 
 
-class Server:
-    """The defaults suit a server that etlmanage only reads as a source."""
-
-    name: ClassVar[str] = "other"
-    driver: ClassVar[str | None] = None
-    drivers: ClassVar[tuple[str, ...]] = ()
-    """Those that are tested. Empty: any."""
-    extra: ClassVar[str | None] = None
-    can_control: ClassVar[bool] = False
-    can_target: ClassVar[bool] = False
-    embedded: ClassVar[bool] = False
-    """A file with one writer at a time."""
-
-    has_savepoints: ClassVar[bool] = True
-    enforces_foreign_keys: ClassVar[str] = "SELECT 1"
-    row_address: ClassVar[tuple[str, ...]] = ("rowid",)
-    """What tells rows apart in a table without a primary key."""
-
-    ends_transaction: ClassVar[re.Pattern[str]] = re.compile(
-        r"(commit|end|abort|begin|start\s+transaction|prepare\s+transaction"
-        r"|rollback(?!\s+(work\s+|transaction\s+)?to\b))\b",
-        re.IGNORECASE,
-    )
-    """Refused before it is sent, for a clear error. `LoadTransaction` stops what this misses."""
-
-    def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
-        return {"pool_pre_ping": True}
-
-    def fault(self, error: BaseException) -> Fault:
-        """Classify the driver's own exception."""
-        return Fault.OTHER
-
-    def prepare(self, connection: Connection) -> None:
-        """Called once for each new driver connection, outside any transaction."""
-
-    def disown(self, driver: Any) -> None:
-        """In a forked child, keep what is left of the parent's work from using the connection."""
-
-    def path(self, url: URL) -> str | None:
-        """The file of an embedded database."""
-        name = url.database or ""
-        if "uri" in url.query and name.startswith("file:"):
-            name = unquote(urlsplit(name).path)
-        return os.path.realpath(name) if self.embedded else None
-
-    # The control database.
-
-    def begin_control(self, connection: Connection, *, write: bool) -> None:
-        """Start a transaction in which lock waits are bounded."""
-
-    def release(self, connection: Connection, *, borrowed: bool) -> None:
-        """Undo settings before a connection goes back to its pool, if `borrowed` the user's."""
-
-    @contextmanager
-    def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:
-        """One transaction for DDL, which no other process runs at the same time."""
-        self.begin_control(connection, write=True)
-        yield
-        connection.commit()
+class Control:
+    """The part of a server that can be the control database. Its counter is a table of ids."""
 
     def next_id(self, connection: Connection, counter: Table) -> int:
         return int(
@@ -127,16 +74,32 @@ class Server:
 
     def raise_counter(self, connection: Connection, counter: Table, to: int) -> None:
         if self.last_id(connection, counter) < to:
-            connection.execute(self.insert_if_absent(counter), {"id": to})
+            with suppress(IntegrityError):  # another process has raised it meanwhile
+                connection.execute(insert(counter), {"id": to})
 
-    def insert_if_absent(self, table: Table) -> Insert:
-        return insert(table).prefix_with("OR IGNORE")
+    def storable(self, connection: Connection, text: str) -> str:
+        """With escapes for what the database's encoding may lack."""
+        return text
 
-    # The target.
 
-    def begin_read(self, connection: Connection) -> None:
-        """Bound the lock waits of a transaction that only reads."""
-        self.begin_control(connection, write=True)
+class Loading(ABC):
+    """The part of a server that can be a target."""
+
+    has_savepoints: ClassVar[bool] = True
+    has_row_locks: ClassVar[bool] = True
+    enforces_foreign_keys: ClassVar[str] = "SELECT true"
+    row_address: ClassVar[tuple[str, ...]] = ()
+    """What tells rows apart in a table without a primary key."""
+
+    ends_transaction: ClassVar[re.Pattern[str]] = re.compile(
+        r"(commit|end|abort|begin|start\s+transaction|prepare\s+transaction"
+        r"|rollback(?!\s+(work\s+|transaction\s+)?to\b))\b",
+        re.IGNORECASE,
+    )
+    """Refused before it is sent, for a clear error. `LoadTransaction` stops what this misses."""
+
+    @abstractmethod
+    def transaction(self, connection: Connection) -> LoadTransaction: ...
 
     def has_index(self, connection: Connection, index: Index) -> bool:
         assert index.table is not None
@@ -153,9 +116,6 @@ class Server:
     def rows_changed(self, result: CursorResult[Any]) -> int:
         return result.rowcount
 
-    def load_transaction(self, connection: Connection) -> LoadTransaction:
-        raise NotImplementedError
-
     def keeps_snapshot(self, connection: Connection) -> bool:
         """Whether the open transaction goes on reading as of its beginning."""
         return True
@@ -167,6 +127,10 @@ class Server:
     def tables_without_transactions(self, connection: Connection) -> frozenset[str]:
         """Their names in lower case, with and without the schema."""
         return frozenset()
+
+    def written_table(self, sql: str, at: int) -> str | None:
+        """Needed only where a table may be without transactions."""
+        return None
 
     def stamp(
         self,
@@ -181,7 +145,7 @@ class Server:
         free = select(*key).select_from(table).where(column.is_(None)).limit(rows)
         if table.primary_key:
             free = free.order_by(*key)
-        if not self.embedded:
+        if self.has_row_locks:
             free = free.with_for_update(skip_locked=True)
         # A CTE, because PostgreSQL may run a plain subquery again for each row and pass the limit.
         chosen = free.correlate(None).cte("chosen")
@@ -209,3 +173,82 @@ class Server:
             " AND (lower(data_type) LIKE '%int%' OR lower(data_type) IN ('numeric', 'decimal'))"
         )
         return list(connection.scalars(found, {"name": table}))
+
+
+class Server:
+    """A kind of database. As it stands here it can be a source, which shows no open transactions.
+
+    One with a `control` or `target` part also fills in `now`, `schema_lock` and `insert_if_absent`.
+    """
+
+    name: ClassVar[str] = "other"
+    driver: ClassVar[str | None] = None
+    drivers: ClassVar[tuple[str, ...]] = ()
+    """Those that are tested. Empty: any."""
+    extra: ClassVar[str | None] = None
+    embedded: ClassVar[bool] = False
+    """A file with one writer at a time."""
+    now: ClassVar[tuple[str, str]] = "CURRENT_TIMESTAMP", "(CURRENT_TIMESTAMP + {})"
+    """SQL for its clock in UTC, and for the time `{}` seconds later."""
+
+    control: Control
+    target: Loading
+    """A server lacks the part for a role that it cannot have."""
+
+    def probe(self, connection: Connection) -> Probe:
+        """The part for a source."""
+        from etlmanage.servers.probe import Probe
+
+        return Probe(connection)
+
+    def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
+        return {"pool_pre_ping": True}
+
+    def fault(self, error: BaseException) -> Fault:
+        """Classify the driver's own exception."""
+        return Fault.OTHER
+
+    def prepare(self, connection: Connection) -> None:
+        """Called once for each new driver connection, outside any transaction."""
+
+    def disown(self, driver: Any) -> None:
+        """In a forked child, keep what is left of the parent's work from using the connection."""
+
+    def path(self, url: URL) -> str | None:
+        """The file of an embedded database."""
+        name = url.database or ""
+        if "uri" in url.query and name.startswith("file:"):
+            name = unquote(urlsplit(name).path)
+        return os.path.realpath(name) if self.embedded else None
+
+    def release(self, connection: Connection, *, borrowed: bool) -> None:
+        """Undo settings before a connection goes back to its pool, if `borrowed` the user's."""
+
+    def autocommits(self, driver: Any) -> bool:
+        return bool(getattr(driver, "autocommit", False))
+
+    def begin(self, connection: Connection, *, write: bool) -> None:
+        """Start one of etlmanage's own short transactions, in which lock waits are bounded."""
+
+    def begin_read(self, connection: Connection) -> None:
+        """As `begin`, for reading a target, where even a reader may meet a lock."""
+        self.begin(connection, write=True)
+
+    def schema_lock(self, connection: Connection, *, control: bool) -> AbstractContextManager[None]:
+        """One transaction for DDL, which no other process runs at the same time."""
+        raise NotImplementedError
+
+    def insert_if_absent(self, table: Table) -> Insert:
+        raise NotImplementedError
+
+    def time_between(self) -> str:
+        """SQL for `start <= {column} < end`, from the forms of a bound in conditions.py."""
+        return within("{column}", "value")
+
+    def quoted(self, name: str) -> str | None:
+        """A column's name as SQL, where SQLAlchemy's own spelling would not be safe."""
+        return None
+
+
+def within(value: str, form: str) -> str:
+    return f"{value} >= {{{form}_start}} AND {value} < {{{form}_end}}"

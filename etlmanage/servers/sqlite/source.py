@@ -26,10 +26,9 @@ from sqlalchemy import (
 )
 from sqlalchemy.types import NullType
 
-from etlmanage.db.conditions import days_around
-from etlmanage.db.probes import iso_text, rowids
-from etlmanage.db.probes.base import CannotTell, ColumnFacts, OpenWork, Probe, Shape, table_columns
-from etlmanage.db.types import now
+from etlmanage.servers.conditions import days_around
+from etlmanage.servers.probe import CannotTell, ColumnFacts, OpenWork, Probe, Shape, table_columns
+from etlmanage.servers.sqlite import iso_text, rowids
 
 _DECLARED = ((DateTime, Shape.NAIVE), (Date, Shape.DATE), (Integer, Shape.INTEGER))
 
@@ -49,8 +48,8 @@ class ServerProbe(Probe):
         self._versions: set[int] = set()
 
     def clock(self) -> datetime:
-        found: datetime = self.value(select(now()))
-        return found
+        [(text,)] = self.rows("SELECT strftime('%Y-%m-%d %H:%M:%f+00:00', 'now')")
+        return datetime.fromisoformat(text)
 
     def facts(self, column: ColumnElement[Any], *, numbers: bool) -> ColumnFacts:
         # Numbers sort before text, and text before blobs, so the extremes show mixed types.

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Table, text
 
-from etlmanage.db.server import IDLE_LIMIT, LOCK_WAIT, Fault, Server
-from etlmanage.db.transaction import OWNED, LoadTransaction, ended
+from etlmanage.servers.base import IDLE_LIMIT, LOCK_WAIT, Control, Fault, Loading, Server, within
+from etlmanage.servers.transaction import OWNED, LoadTransaction, ended
+
+if TYPE_CHECKING:
+    from etlmanage.servers.probe import Probe
 
 _SCHEMA_LOCK = 0x65746C6D  # "etlm"
 _STATES = {
@@ -138,13 +141,53 @@ class _Transaction(LoadTransaction):
         return int(self.connection.exec_driver_sql("SELECT pg_backend_pid()").one()[0])
 
 
+class _Control(Control):
+    def next_id(self, connection: Connection, counter: Table) -> int:
+        return int(connection.exec_driver_sql(f"SELECT nextval('{counter.name}_id_seq')").one()[0])
+
+    def last_id(self, connection: Connection, counter: Table) -> int:
+        found = f"SELECT last_value - (NOT is_called)::int FROM {counter.name}_id_seq"
+        return int(connection.exec_driver_sql(found).one()[0])
+
+    def raise_counter(self, connection: Connection, counter: Table, to: int) -> None:
+        # setval could step back over ids that other jobs draw meanwhile; ALTER blocks them.
+        sequence = f"{counter.name}_id_seq"
+        if self.last_id(connection, counter) < to:
+            connection.exec_driver_sql(f"ALTER SEQUENCE {sequence} CACHE 1")
+            connection.exec_driver_sql(
+                f"SELECT setval('{sequence}', greatest({int(to)}, last_value)) FROM {sequence}"
+            )
+
+    def storable(self, connection: Connection, text: str) -> str:
+        driver: Any = connection.connection.driver_connection
+        sides = {driver.info.parameter_status(f"{side}_encoding") for side in ("server", "client")}
+        return text if sides == {"UTF8"} else text.encode("ascii", "backslashreplace").decode()
+
+
+class _Loading(Loading):
+    enforces_foreign_keys = "SELECT current_setting('session_replication_role') <> 'replica'"
+    row_address = ("tableoid", "ctid")
+
+    def transaction(self, connection: Connection) -> LoadTransaction:
+        return _Transaction(connection)
+
+    def keeps_snapshot(self, connection: Connection) -> bool:
+        return "committed" not in connection.exec_driver_sql("SHOW transaction_isolation").one()[0]
+
+    def waiting_for(self, connection: Connection, session_id: int) -> list[str]:
+        found = connection.execute(text(_WAITING), {"holder": session_id})
+        return [f"pid {pid} of role {role}" for pid, role in found]
+
+    def schemas_with_foreign_keys(self, connection: Connection) -> list[str]:
+        return list(connection.scalars(text(_CROSSING_KEYS)))
+
+
 class PostgreSQL(Server):
     name = "postgresql"
     driver = "postgresql+psycopg"
     drivers = ("psycopg", "psycopg2")
-    can_control = can_target = True
-    enforces_foreign_keys = "SELECT current_setting('session_replication_role') <> 'replica'"
-    row_address = ("tableoid", "ctid")
+    now = "statement_timestamp()", "(statement_timestamp() + {} * interval '1 second')"
+    control, target = _Control(), _Loading()
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         # Without these a host that has vanished blocks a call for a quarter of an hour or more.
@@ -174,7 +217,7 @@ class PostgreSQL(Server):
                 driver.prepare_threshold = None
             driver.rollback()
 
-    def begin_control(self, connection: Connection, *, write: bool) -> None:
+    def begin(self, connection: Connection, *, write: bool) -> None:
         driver: Any = connection.connection.driver_connection
         if write and hasattr(driver, "pgconn") and not driver.pgconn.transaction_status:
             driver.autocommit = True  # or psycopg spends a round trip on a BEGIN of its own
@@ -190,41 +233,23 @@ class PostgreSQL(Server):
 
     @contextmanager
     def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:
-        self.begin_control(connection, write=True)
+        self.begin(connection, write=True)
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
         yield
         connection.commit()
-
-    def next_id(self, connection: Connection, counter: Table) -> int:
-        return int(connection.exec_driver_sql(f"SELECT nextval('{counter.name}_id_seq')").one()[0])
-
-    def last_id(self, connection: Connection, counter: Table) -> int:
-        found = f"SELECT last_value - (NOT is_called)::int FROM {counter.name}_id_seq"
-        return int(connection.exec_driver_sql(found).one()[0])
-
-    def raise_counter(self, connection: Connection, counter: Table, to: int) -> None:
-        # setval could step back over ids that other jobs draw meanwhile; ALTER blocks them.
-        sequence = f"{counter.name}_id_seq"
-        if self.last_id(connection, counter) < to:
-            connection.exec_driver_sql(f"ALTER SEQUENCE {sequence} CACHE 1")
-            connection.exec_driver_sql(
-                f"SELECT setval('{sequence}', greatest({int(to)}, last_value)) FROM {sequence}"
-            )
 
     def insert_if_absent(self, table: Table) -> Insert:
         from sqlalchemy.dialects.postgresql import insert
 
         return insert(table).on_conflict_do_nothing()
 
-    def load_transaction(self, connection: Connection) -> LoadTransaction:
-        return _Transaction(connection)
+    def probe(self, connection: Connection) -> Probe:
+        from etlmanage.servers.postgresql.source import ServerProbe
 
-    def keeps_snapshot(self, connection: Connection) -> bool:
-        return "committed" not in connection.exec_driver_sql("SHOW transaction_isolation").one()[0]
+        return ServerProbe(connection)
 
-    def waiting_for(self, connection: Connection, session_id: int) -> list[str]:
-        found = connection.execute(text(_WAITING), {"holder": session_id})
-        return [f"pid {pid} of role {role}" for pid, role in found]
+    def time_between(self) -> str:
+        return within("{column}", "any")
 
-    def schemas_with_foreign_keys(self, connection: Connection) -> list[str]:
-        return list(connection.scalars(text(_CROSSING_KEYS)))
+
+server = PostgreSQL()

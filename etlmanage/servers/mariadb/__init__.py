@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from sqlalchemy import (
@@ -23,9 +23,12 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.db.server import IDLE_LIMIT, LOCK_WAIT, Fault, Server
-from etlmanage.db.transaction import LoadTransaction
 from etlmanage.errors import Locked
+from etlmanage.servers.base import IDLE_LIMIT, LOCK_WAIT, Control, Fault, Loading, Server, within
+from etlmanage.servers.transaction import LoadTransaction
+
+if TYPE_CHECKING:
+    from etlmanage.servers.probe import Probe
 
 _CODES: dict[object, Fault] = {
     1205: Fault.LOCKED,
@@ -43,6 +46,11 @@ _WRITES = """
         'Com_update', 'Com_update_multi', 'Com_delete', 'Com_delete_multi',
         'Com_create_table', 'Com_create_temporary_table', 'Com_drop_temporary_table')
 """
+_WRITTEN_TABLE = re.compile(
+    r"(?:(?:insert|replace|update|delete)(?:\s+(?:low_priority|high_priority|delayed|quick|ignore"
+    r"|into|from)\b)*|load\s+data\b.*?\binto\s+table)\s*((?:`[^`]+`|[\w$.])+)",
+    re.IGNORECASE | re.DOTALL,
+)
 _CROSSING_KEYS = """
     SELECT DISTINCT constraint_schema FROM information_schema.referential_constraints
     WHERE unique_constraint_schema <> constraint_schema
@@ -126,19 +134,64 @@ class _Fetched:
         return self.fetchmany(None)
 
 
+class _Loading(Loading):
+    enforces_foreign_keys = "SELECT @@foreign_key_checks"
+    ends_transaction = re.compile(
+        Loading.ends_transaction.pattern.replace("begin", r"begin(?!\s+not\s+atomic)")
+        + r"|(alter|rename|truncate|lock|grant|revoke|analyze|optimize|repair|flush|xa)\b"
+        + r"|(create(\s+or\s+replace)?|drop)\b(?!(\s+or\s+replace)?\s+temporary\b)",
+        re.IGNORECASE,
+    )
+
+    def transaction(self, connection: Connection) -> LoadTransaction:
+        return _Transaction(connection)
+
+    def keeps_snapshot(self, connection: Connection) -> bool:
+        return "COMMITTED" not in connection.get_isolation_level()
+
+    def finish_stream(self, result: CursorResult[Any]) -> None:
+        if result.cursor is not None:  # the driver would throw the remaining rows away
+            rest: Any = _Fetched(result.cursor)
+            result.cursor = rest
+
+    def schemas_with_foreign_keys(self, connection: Connection) -> list[str]:
+        return list(connection.exec_driver_sql(_CROSSING_KEYS).scalars())
+
+    def tables_without_transactions(self, connection: Connection) -> frozenset[str]:
+        found = connection.exec_driver_sql(
+            "SELECT t.table_schema, t.table_name, t.table_schema = DATABASE()"
+            " FROM information_schema.tables t"
+            " JOIN information_schema.engines e ON e.engine = t.engine"
+            " WHERE e.transactions <> 'YES' AND t.table_schema NOT IN"
+            " ('mysql', 'information_schema', 'performance_schema', 'sys')"
+        ).all()
+        names = {f"{schema}.{name}" for schema, name, _ in found}
+        return frozenset(map(str.lower, names | {name for _, name, here in found if here}))
+
+    def stamp(
+        self,
+        connection: Connection,
+        table: TableClause,
+        column: ColumnClause[Any],
+        id: int,
+        rows: int,
+    ) -> None:
+        limit = {f"{connection.dialect.name}_limit": rows}
+        stamp = update(table).where(column.is_(None)).values({column: id})
+        connection.execute(stamp.with_dialect_options(**limit))
+
+    def written_table(self, sql: str, at: int) -> str | None:
+        found = _WRITTEN_TABLE.match(sql, at)
+        return found[1].replace("`", "") if found else None
+
+
 class MariaDB(Server):
     name = "mariadb"
     driver = "mysql+pymysql"
     drivers = ("pymysql", "mysqldb", "mysqlconnector")
     extra = "mysql"
-    can_control = can_target = True
-    enforces_foreign_keys = "SELECT @@foreign_key_checks"
-    ends_transaction = re.compile(
-        Server.ends_transaction.pattern.replace("begin", r"begin(?!\s+not\s+atomic)")
-        + r"|(alter|rename|truncate|lock|grant|revoke|analyze|optimize|repair|flush|xa)\b"
-        + r"|(create(\s+or\s+replace)?|drop)\b(?!(\s+or\s+replace)?\s+temporary\b)",
-        re.IGNORECASE,
-    )
+    now = "UTC_TIMESTAMP(6)", "(UTC_TIMESTAMP(6) + INTERVAL {} SECOND)"
+    control, target = Control(), _Loading()
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         options = {"max_overflow": -1, "pool_pre_ping": not writes}
@@ -150,7 +203,7 @@ class MariaDB(Server):
             return Fault.ABORTED
         return _CODES.get(_code(error), Fault.OTHER)
 
-    def begin_control(self, connection: Connection, *, write: bool) -> None:
+    def begin(self, connection: Connection, *, write: bool) -> None:
         if write:
             _bound(connection, LOCK_WAIT, idle=True)
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
@@ -177,48 +230,26 @@ class MariaDB(Server):
     def insert_if_absent(self, table: Table) -> Insert:
         return insert(table).prefix_with("IGNORE")
 
-    def load_transaction(self, connection: Connection) -> LoadTransaction:
-        return _Transaction(connection)
-
-    def keeps_snapshot(self, connection: Connection) -> bool:
-        return "COMMITTED" not in connection.get_isolation_level()
-
-    def finish_stream(self, result: CursorResult[Any]) -> None:
-        if result.cursor is not None:  # the driver would throw the remaining rows away
-            rest: Any = _Fetched(result.cursor)
-            result.cursor = rest
-
     def disown(self, driver: Any) -> None:
         # An unbuffered cursor of PyMySQL reads its remaining rows when it is freed.
         getattr(driver, "_force_close", lambda: None)()
-
-    def schemas_with_foreign_keys(self, connection: Connection) -> list[str]:
-        return list(connection.exec_driver_sql(_CROSSING_KEYS).scalars())
 
     def prepare(self, connection: Connection) -> None:
         # MySQL alone runs this comment. Its default bars temporary tables from XA transactions.
         with connection.connection.cursor() as cursor:  # type: ignore[attr-defined]
             cursor.execute("SET @etlmanage = NULL /*!80029 , xa_detach_on_prepare = OFF */")
 
-    def tables_without_transactions(self, connection: Connection) -> frozenset[str]:
-        found = connection.exec_driver_sql(
-            "SELECT t.table_schema, t.table_name, t.table_schema = DATABASE()"
-            " FROM information_schema.tables t"
-            " JOIN information_schema.engines e ON e.engine = t.engine"
-            " WHERE e.transactions <> 'YES' AND t.table_schema NOT IN"
-            " ('mysql', 'information_schema', 'performance_schema', 'sys')"
-        ).all()
-        names = {f"{schema}.{name}" for schema, name, _ in found}
-        return frozenset(map(str.lower, names | {name for _, name, here in found if here}))
+    def probe(self, connection: Connection) -> Probe:
+        from etlmanage.servers.mariadb.source import ServerProbe
 
-    def stamp(
-        self,
-        connection: Connection,
-        table: TableClause,
-        column: ColumnClause[Any],
-        id: int,
-        rows: int,
-    ) -> None:
-        limit = {f"{connection.dialect.name}_limit": rows}
-        stamp = update(table).where(column.is_(None)).values({column: id})
-        connection.execute(stamp.with_dialect_options(**limit))
+        return ServerProbe(connection)
+
+    def autocommits(self, driver: Any) -> bool:
+        getter = getattr(driver, "get_autocommit", None)  # mysql-connector has the attribute
+        return bool(getter()) if getter else super().autocommits(driver)
+
+    def time_between(self) -> str:
+        return within("{column}", "zoneless")
+
+
+server = MariaDB()

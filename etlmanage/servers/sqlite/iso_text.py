@@ -10,7 +10,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, and_, func, or_
 
-from etlmanage.db.probes.base import fraction
+from etlmanage.servers.base import within
+from etlmanage.servers.probe import fraction
 
 _ISO = re.compile(
     r"(?P<year>(?!0000)\d{4})-(?P<month>0[1-9]|1[0-2])-(?P<day>\d\d)"
@@ -65,3 +66,24 @@ def gaps(year: int) -> Iterator[tuple[str, str]]:
 
 def _days(year: int, month: int) -> int:
     return monthrange(year, month)[1]
+
+
+def between() -> str:
+    """Each row is read by its own spelling. SQLite's functions know only some, and round."""
+    zone = "ltrim(substr({column}, 12), '0123456789:., ')"
+    clock = f"substr({{column}}, 12, length({{column}}) - 11 - length({zone}))"
+    clock = f"replace(rtrim({clock}), ',', '.')"
+    day = "substr({column}, 1, 10) || ' '"
+    minutes = f"substr({zone}, 2, 2) * 60 + substr(replace({zone}, ':', ''), 4, 2)"
+    to_utc = f"(({minutes}) * CASE WHEN {zone} GLOB '-*' THEN 1 ELSE -1 END) || ' minutes'"
+    minute = f"strftime('%Y-%m-%d %H:%M', {day} || substr({clock} || ':00', 1, 5), {to_utc})"
+    # As SQLAlchemy and SQLite write it, a row compares as it is, which is several times faster.
+    second = "?????????? ??:??:??"
+    usual = f"{{column}} GLOB '{second}.{'[0-9]' * 6}' OR {{column}} GLOB '{second}'"
+    return (
+        "{column} >= {earliest_start} AND {column} < {latest_end} AND CASE"
+        f" WHEN {usual} THEN {within('{column}', 'wall')}"
+        f" WHEN length({{column}}) <= 10 THEN {within('{column}', 'day')}"
+        f" WHEN {zone} = '' THEN {within(f'{day} || {clock}', 'wall')}"
+        f" ELSE {within(f'{minute} || substr({clock}, 6)', 'utc')} END"
+    )

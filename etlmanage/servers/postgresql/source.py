@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Cast, ColumnClause, ColumnElement, func, select
 from sqlalchemy.sql.visitors import iterate
 
-from etlmanage.db.probes.base import (
+from etlmanage.servers.probe import (
     CannotTell,
     ColumnFacts,
     OpenWork,

@@ -12,7 +12,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import UserDefinedType
 
-from etlmanage.db.types import MYSQL
+from etlmanage.servers import server_named
 
 _WIDEST_OFFSET = timedelta(hours=16)
 
@@ -102,45 +102,15 @@ _FORMS: dict[str, Callable[[TimeBound], date | str]] = {
 }
 
 
-def _within(value: str, form: str) -> str:
-    return f"{value} >= {{{form}_start}} AND {value} < {{{form}_end}}"
+_PARTS = ["column", *(f"{form}_{side}" for form in _FORMS for side in ("start", "end"))]
 
 
-def _iso_text() -> str:
-    """Each row is read by its own spelling. SQLite's functions know only some, and round."""
-    zone = "ltrim(substr({column}, 12), '0123456789:., ')"
-    clock = f"substr({{column}}, 12, length({{column}}) - 11 - length({zone}))"
-    clock = f"replace(rtrim({clock}), ',', '.')"
-    day = "substr({column}, 1, 10) || ' '"
-    minutes = f"substr({zone}, 2, 2) * 60 + substr(replace({zone}, ':', ''), 4, 2)"
-    to_utc = f"(({minutes}) * CASE WHEN {zone} GLOB '-*' THEN 1 ELSE -1 END) || ' minutes'"
-    minute = f"strftime('%Y-%m-%d %H:%M', {day} || substr({clock} || ':00', 1, 5), {to_utc})"
-    # As SQLAlchemy and SQLite write it, a row compares as it is, which is several times faster.
-    second = "?????????? ??:??:??"
-    usual = f"{{column}} GLOB '{second}.{'[0-9]' * 6}' OR {{column}} GLOB '{second}'"
-    return (
-        "{column} >= {earliest_start} AND {column} < {latest_end} AND CASE"
-        f" WHEN {usual} THEN {_within('{column}', 'wall')}"
-        f" WHEN length({{column}}) <= 10 THEN {_within('{column}', 'day')}"
-        f" WHEN {zone} = '' THEN {_within(f'{day} || {clock}', 'wall')}"
-        f" ELSE {_within(f'{minute} || substr({clock}, 6)', 'utc')} END"
-    )
-
-
-def _spell_between(template: str, *dialects: str) -> None:
-    names = ["column", *(f"{form}_{side}" for form in _FORMS for side in ("start", "end"))]
-
-    @compiles(_Between, *dialects)
-    def spell(element: _Between, compiler: SQLCompiler, **options: Any) -> str:
-        parts = {
-            name: compiler.process(clause, **options)
-            for name, clause in zip(names, element.clauses, strict=True)
-            if f"{{{name}}}" in template
-        }
-        return f"({template.format(**parts)})"
-
-
-_spell_between(_within("({column})", "value"))
-_spell_between(_within("({column})", "any"), "postgresql")
-_spell_between(_within("({column})", "zoneless"), *MYSQL)
-_spell_between(_iso_text().replace("{column}", "({column})"), "sqlite")
+@compiles(_Between)
+def _spell_between(element: _Between, compiler: SQLCompiler, **options: Any) -> str:
+    template = server_named(compiler.dialect.name).time_between().replace("{column}", "({column})")
+    parts = {
+        name: compiler.process(clause, **options)
+        for name, clause in zip(_PARTS, element.clauses, strict=True)
+        if f"{{{name}}}" in template
+    }
+    return f"({template.format(**parts)})"

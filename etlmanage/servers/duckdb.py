@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
-from sqlalchemy import URL, Connection, CursorResult, Index, NullPool
+from sqlalchemy import URL, Connection, CursorResult, Index, Insert, NullPool, Table, insert
 from sqlalchemy.engine.cursor import FullyBufferedCursorFetchStrategy
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.db.server import Fault, Server
-from etlmanage.db.transaction import LoadTransaction, ended, refusal
+from etlmanage.servers.base import Fault, Loading, Server
+from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
 _ENDINGS = ("commit", "rollback", "begin", "close")
 _RUNNERS = ("execute", "executemany", "sql", "query", "from_query", "append")
@@ -118,11 +119,35 @@ class _Transaction(LoadTransaction):
         raise error
 
 
+class _Loading(Loading):
+    has_savepoints = has_row_locks = False
+    row_address = ("rowid",)
+
+    def has_index(self, connection: Connection, index: Index) -> bool:
+        return True  # it has none: DuckDB scans fast, and its indexes trip over repeated updates
+
+    def kept(self, result: CursorResult[Any]) -> CursorResult[Any]:
+        # A connection has one result at a time: the next statement would end this one in silence.
+        if getattr(result, "cursor", None) is not None and result.returns_rows:
+            result.cursor_strategy = FullyBufferedCursorFetchStrategy(result.cursor)
+        return result
+
+    def rows_changed(self, result: CursorResult[Any]) -> int:
+        return int(result.one()[0])
+
+    def transaction(self, connection: Connection) -> LoadTransaction:
+        return _Transaction(connection)
+
+    def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
+        return {}  # it cannot delete a parent and its child in one transaction in any order
+
+
 class DuckDB(Server):
     name = "duckdb"
     extra = "duckdb"
-    can_target = embedded = True
-    has_savepoints = False
+    embedded = True
+    now = "now()", "(now() + to_seconds({}))"
+    target = _Loading()
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         return {"poolclass": NullPool}  # an open connection locks every other process out
@@ -140,20 +165,16 @@ class DuckDB(Server):
         missing = text.startswith("Catalog Error: Table") and "does not exist" in text
         return Fault.NO_TABLE if missing else Fault.OTHER
 
-    def has_index(self, connection: Connection, index: Index) -> bool:
-        return True  # it has none: DuckDB scans fast, and its indexes trip over repeated updates
+    @contextmanager
+    def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:
+        yield  # the connection itself locks the file
+        connection.commit()
 
-    def kept(self, result: CursorResult[Any]) -> CursorResult[Any]:
-        # A connection has one result at a time: the next statement would end this one in silence.
-        if getattr(result, "cursor", None) is not None and result.returns_rows:
-            result.cursor_strategy = FullyBufferedCursorFetchStrategy(result.cursor)
-        return result
+    def insert_if_absent(self, table: Table) -> Insert:
+        return insert(table).prefix_with("OR IGNORE")
 
-    def rows_changed(self, result: CursorResult[Any]) -> int:
-        return int(result.one()[0])
+    def quoted(self, name: str) -> str:
+        return '"{}"'.format(name.replace('"', '""'))  # it has more keywords than its dialect knows
 
-    def load_transaction(self, connection: Connection) -> LoadTransaction:
-        return _Transaction(connection)
 
-    def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
-        return {}  # it cannot delete a parent and its child in one transaction in any order
+server = DuckDB()
