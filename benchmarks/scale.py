@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from benchmarks.harness import medians, new_database, ratio, table, timed
 from etlmanage import ControlDb, job_instance
-from etlmanage.store import ids, tables
-from etlmanage.target.receipts import receipt
+from etlmanage.ledger import ids, tables
+from etlmanage.targets.sql.receipts import receipt
 from tests.support import engine, sql
 
 GOALS = {

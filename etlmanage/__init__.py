@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from etlmanage.api.entry import job_instance
+from etlmanage.api.increment import Increment
+from etlmanage.api.job import Job, current_job
+from etlmanage.api.plan import Pending, Plan
 from etlmanage.errors import (
     AlreadyRunning,
     CannotClear,
@@ -20,13 +24,9 @@ from etlmanage.errors import (
     UsageError,
     WorkFailed,
 )
-from etlmanage.increment.attempt import Increment
-from etlmanage.job.context import current_job, log_filter
-from etlmanage.job.entry import job_instance
-from etlmanage.job.job import Job
+from etlmanage.ledger.events import Event, subscribe
 from etlmanage.records import IncrementRecord, InstanceRecord
-from etlmanage.sources.base import Pending
-from etlmanage.sources.plan import Plan
+from etlmanage.runtime.context import log_filter
 
 if TYPE_CHECKING:
     from etlmanage.control import ControlDb
@@ -37,6 +37,7 @@ __all__ = [
     "ControlDb",
     "DatabaseError",
     "EtlManageError",
+    "Event",
     "Increment",
     "IncrementRecord",
     "InstanceRecord",
@@ -56,6 +57,7 @@ __all__ = [
     "current_job",
     "job_instance",
     "log_filter",
+    "subscribe",
 ]
 
 

@@ -21,11 +21,13 @@ UNKNOWN_WORK = "unknown"
 """A `tokens_hash` that no run has, so that none resumes its instance without a person's word."""
 
 
-class _Word(str, Enum):
+class Word(str, Enum):
+    """Stored as its text, and equal to it."""
+
     __str__ = str.__str__
 
 
-class InstanceStatus(_Word):
+class InstanceStatus(Word):
     RUNNING = "running"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
@@ -34,7 +36,7 @@ class InstanceStatus(_Word):
     ROLLED_BACK = "rolled_back"
 
 
-class IncrementStatus(_Word):
+class IncrementStatus(Word):
     RUNNING = "running"
     DONE = "done"
     FAILED = "failed"
@@ -42,7 +44,7 @@ class IncrementStatus(_Word):
     SKIPPED = "skipped"
 
 
-class Action(_Word):
+class Action(Word):
     """What the next attempt at an increment does, or the last one did."""
 
     LOAD = "load"
@@ -50,7 +52,16 @@ class Action(_Word):
     RETRACT = "retract"
 
 
-class SourceKind(_Word):
+class Cause(Word):
+    """Why an increment was queued without anyone having asked for it."""
+
+    FOLLOWS = "follows"  # an earlier one is replayed, and the job upserts
+    ENCLOSES = "encloses"  # one of its steps is replayed
+    RESTORED = "restored"
+    REPLACED = "replaced"  # its file was
+
+
+class SourceKind(Word):
     TIME = "time"
     OFFSET = "offset"
     FILES = "files"
@@ -60,7 +71,7 @@ class SourceKind(_Word):
     CURSOR = "cursor"
 
 
-class Clearing(_Word):
+class Clearing(Word):
     """How a job takes an increment's output back."""
 
     NONE = "none"
@@ -73,17 +84,14 @@ class Move(Enum):
     """Every change of an increment's status, with the statuses that it may start from."""
 
     CLAIM = ("claim", "queued", "failed")
+    HAND_OVER = ("hand over", "running")  # from a job to its worker
+    CHECKPOINT = ("checkpoint", "running")
     FINISH = ("finish", "running")  # to done or skipped
     FAIL = ("fail", "running")
     RELEASE = ("release", "running")  # handed out and never entered: to queued
-    SETTLE = (
-        "settle",
-        "running",
-        "done",
-        "failed",
-        "queued",
-        "skipped",
-    )  # by what the receipt says
+    SETTLE = ("settle", "running", "done", "failed", "queued", "skipped")  # as the receipt says
+    CONFIRM = ("confirm", "done", "skipped")  # the target has heard of an operator's skip
+    REOPEN = ("reopen", "done", "skipped", "queued", "failed")  # the target has lost it
     QUEUE = ("queue", "done", "skipped", "queued", "failed")
     CANCEL = ("cancel", "queued", "failed")  # a replay: back to what it was
     SKIP = ("skip", "queued", "failed")
@@ -122,7 +130,7 @@ class JobRecord:
 
     @property
     def label(self) -> str:
-        return self.shown if self.work_item is None else f"{self.shown} [{self.work_item}]"
+        return job_label(self.shown, self.work_item)
 
     @property
     def arguments(self) -> str:
@@ -158,28 +166,34 @@ class SourceRecord:
     scan_from: int = 0
 
 
+def _count(name: str) -> Any:
+    return property(lambda record: record.counts.get(name, 0))
+
+
 class _Counted:
-    counts: Counts
+    count_input: int = _count("input")
+    count_output: int = _count("output")
+    count_updated: int = _count("updated")
+    count_rejected: int = _count("rejected")
+    count_deleted: int = _count("deleted")
 
-    @property
-    def count_input(self) -> int:
-        return self.counts.get("input", 0)
 
-    @property
-    def count_output(self) -> int:
-        return self.counts.get("output", 0)
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    """What a child records about its parent."""
 
-    @property
-    def count_updated(self) -> int:
-        return self.counts.get("updated", 0)
+    id: int
+    guid: str
+    root_id: int
+    root_guid: str
 
-    @property
-    def count_rejected(self) -> int:
-        return self.counts.get("rejected", 0)
 
-    @property
-    def count_deleted(self) -> int:
-        return self.counts.get("deleted", 0)
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    status: InstanceStatus
+    code: int
+    message: str | None = None
+    traceback: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,6 +256,11 @@ class Piece:
     scope_id: int | None = None
     params_hash: str | None = None
 
+    @property
+    def key(self) -> Any:
+        """As the script gave it."""
+        return self.item_key if self.item_json is None else decode(self.item_json)
+
     def same_content(self, other: Piece) -> bool:
         """Whether work done on `other` still holds for this piece."""
         return (self.content_hash, self.upstream_generation) == (
@@ -291,12 +310,13 @@ class IncrementRecord(_Counted):
     retracted: bool = False
     in_doubt: bool = False
     contested: bool = False
+    cause: Cause | None = None
     reason: str | None = None
     message: str | None = None
     progress: Progress = Progress()
 
     @property
-    def counts(self) -> Counts:  # type: ignore[override]
+    def counts(self) -> Counts:
         return self.progress.counts
 
     @property
@@ -312,9 +332,7 @@ class IncrementRecord(_Counted):
     def item_key(self) -> str | None:
         """The key as text, with any secret in it. `piece.item_key` is fit to show."""
         piece = self.piece
-        if piece.item_json and MASK in (piece.item_key or ""):
-            return key_text(decode(piece.item_json), "A key")
-        return piece.item_key
+        return key_text(piece.key, "A key") if MASK in (piece.item_key or "") else piece.item_key
 
     @property
     def label(self) -> str:
@@ -332,9 +350,41 @@ class IncrementRecord(_Counted):
         return self.action is Action.LOAD and (self.is_open or self.status in Move.FINISH.starts)
 
     @property
+    def is_closed(self) -> bool:
+        return self.status in Move.CONFIRM.starts
+
+    @property
+    def is_finished_step(self) -> bool:
+        """Whether a resumed run skips it. A step with a source stores no result, and runs again."""
+        return self.status is IncrementStatus.DONE and self.progress.result is not None
+
+    @property
     def is_abandoned(self) -> bool:
         """Whether it waits to be cleared of a first load that never finished."""
         return self.action is Action.RETRACT and self.status != "skipped" and not self.queued_epoch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """A replay or retraction that is asked for."""
+
+    action: Action = Action.REPLAY
+    reason: str | None
+    cause: Cause | None = None
+    allow_shrink: bool = False
+    keep_rows: bool = False
+    upstream_seen: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Label:
+    """Whose a receipt is: all that is needed to rebuild the ledger from it."""
+
+    control_guid: str
+    family: str
+    job: str
+    work_item: str | None
+    source: SourceRecord | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -348,6 +398,7 @@ class Receipt:
     increment_id: int
     epoch: int
     piece: Piece
+    label: Label
     instance_id: int | None = None
     generation: int = 0
     finished_epoch: int = 0
@@ -356,12 +407,9 @@ class Receipt:
     shrink_generation: int = 0
     progress: Progress = Progress()
 
-    def is_ahead_of(self, record: IncrementRecord) -> bool:
-        """Whether an attempt has finished of which the ledger has not heard."""
-        return self.generation > record.generation or (record.is_loading and bool(self.outcome))
 
-    def has_news_for(self, record: IncrementRecord) -> bool:
-        return self.is_ahead_of(record) or (record.is_loading and self.progress != record.progress)
+def job_label(name: str, work_item: str | None) -> str:
+    return name if work_item is None else f"{name} [{work_item}]"
 
 
 def add_counts(*parts: Counts) -> dict[str, int]:
@@ -370,6 +418,11 @@ def add_counts(*parts: Counts) -> dict[str, int]:
         for name, value in part.items():
             total[name] = total.get(name, 0) + value
     return total
+
+
+def subtract_counts(whole: Counts, part: Counts) -> dict[str, int]:
+    left = add_counts(whole, {name: -value for name, value in part.items()})
+    return {name: value for name, value in left.items() if value}
 
 
 def bound_text(bound: Bound) -> str:

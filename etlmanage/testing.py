@@ -6,7 +6,6 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,13 +14,13 @@ import pytest
 from sqlalchemy import Connection, event
 
 from etlmanage import windows
+from etlmanage.api.entry import job_instance
 from etlmanage.control import ControlDb
 from etlmanage.control.base import find_job
 from etlmanage.db import Role, open_database
 from etlmanage.errors import NotFound
-from etlmanage.job.entry import job_instance
+from etlmanage.ledger import ids, instances
 from etlmanage.records import InstanceRecord
-from etlmanage.store import ids, instances
 from etlmanage.values import MAX_INTEGER
 
 T = TypeVar("T")
@@ -59,8 +58,7 @@ class Sandbox(ControlDb):
             found = instances.previous(connection, job_id, MAX_INTEGER, None)
             if found is None:
                 raise NotFound(f"{job} has not run.")
-            named = instances.counters(connection, found.id)
-            return replace(found, counts={**named, **found.counts})
+            return found
 
         self._see_deaths()
         return self._read(work)

@@ -185,3 +185,9 @@ def with_field_names(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: with_field_names(item) for key, item in value.items()}
     return list(map(with_field_names, value)) if isinstance(value, (list, tuple)) else value
+
+
+def reason(text: object) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise UsageError("A skip needs a reason, for whoever reads the ledger later.")
+    return text

@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
 from etlmanage import ControlDb, UnfinishedRun, job_instance
-from etlmanage.store.tables import job as job_table
-from etlmanage.store.tables import source
+from etlmanage.ledger.tables import job as job_table
+from etlmanage.ledger.tables import source
 from tests.support import cli, sql
 from tests.support.history import (
     Boom,

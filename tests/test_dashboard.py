@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, EtlManageError, WorkFailed, job_instance
 from etlmanage.dashboard import create_app, ledgers, pages
-from etlmanage.store import charts, tables
+from etlmanage.ledger import charts, tables
 from tests.support import MissingProgram, cli, engine, sql, wait_until
 from tests.support.browser import address, chromium
 

@@ -16,7 +16,7 @@ import fsspec
 import pytest
 
 from etlmanage import ControlDb, SourceError, UsageError, job_instance
-from etlmanage.store.tables import sighting
+from etlmanage.ledger.tables import sighting
 from tests.support import sql, wait_until
 from tests.support.file_loads import load, names
 from tests.support.file_servers import HOST, PASSWORD, USER, Disk, Ftp, Moto, Sftp
@@ -117,7 +117,7 @@ def test_a_listing_of_several_pages(control_url, store):
     with job_instance("look") as job:
         for pattern, count in (("in/*", 3), ("in/**", 5)):
             plan = job.files("inbox", f"{store.url}/{pattern}", settle=0)
-            events = plan._source._system._system.s3.meta.events
+            events = plan.__inner__().source._system._system.s3.meta.events
             events.register("provide-client-params.s3.ListObjectsV2", two_to_a_page)
             assert len(plan) == count
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
 from etlmanage.control import upkeep
-from etlmanage.store.tables import talend_instance
+from etlmanage.ledger.tables import talend_instance
 from tests.support import sql
 from tests.support.history import (
     Boom,

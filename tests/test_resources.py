@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, WorkFailed, job_instance
-from etlmanage.target import load
+from etlmanage.targets.sql import load
 from tests.support import engine, sql, wait_until
 from tests.support.loads import ledger, load_one
 from tests.support.rows import create_table, numbers, put

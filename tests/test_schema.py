@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from etlmanage import job_instance
 from etlmanage.db.types import for_ddl
-from etlmanage.store import migrate, tables, views
+from etlmanage.ledger import migrate, tables, views
 from tests.support import ROOT, engine, generate, sql
 from tests.support.history import ok, refused, succeed
 

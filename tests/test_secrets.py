@@ -7,8 +7,8 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, UsageError, job_instance, masking
+from etlmanage.api.arguments import params_of
 from etlmanage.db import Role, open_database
-from etlmanage.job.arguments import params_of
 from etlmanage.masking import mask, mask_command, shown
 from tests.support.runs import everything_stored, runs
 
@@ -166,7 +166,7 @@ def test_params_are_masked_at_any_depth_and_in_any_container():
         "dbPass": 73519,
         "max_tokens": 4096,
     }
-    text = params_of(given).shown
+    text = params_of(given)[0]
     assert "hunter" not in text
     assert "73519" not in text
     assert all(kept in text for kept in ("db.test", "monday", "4096", "it is ***"))
@@ -174,7 +174,7 @@ def test_params_are_masked_at_any_depth_and_in_any_container():
 
 def test_plain_values_under_doubtful_names_do_not_garble_other_text():
     params_of({"auth": "basic", "pass": 2024, "credentials": {"user": "warehouse"}})
-    assert params_of({"account_key": 1001}).shown == '{"account_key": 1001}'
+    assert params_of({"account_key": 1001})[0] == '{"account_key": 1001}'
     assert mask(text := "basic load of the warehouse for 2024 and account 1001") == text
     assert mask_command(["load", "--account-key", "1001"]) == "load --account-key 1001"
 

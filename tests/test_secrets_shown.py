@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
 from etlmanage.dashboard import create_app
-from etlmanage.store import views
+from etlmanage.ledger import views
 from tests.support import cli, engine, sql
 from tests.support.servers import PASSWORD
 

@@ -55,7 +55,7 @@ def test_after_kill_9_the_next_start_resumes(control_url, target_url, script):
 
 def test_killed_between_target_and_ledger_the_increment_is_done(control_url, target_url, script):
     create_table(target_url)
-    source = freezing_at("UPDATE etl_increment", 2, "before_cursor_execute")
+    source = freezing_at("UPDATE etl_increment SET status", 2, "before_cursor_execute")
     process = script.spawn(source, target_url)
     wait_until_frozen(process)
     process.kill()
@@ -160,7 +160,7 @@ def test_a_process_frozen_inside_a_control_transaction_holds_no_one_up_for_ever(
 
 WORKERS = """
     import multiprocessing, os, signal, sys
-    import etlmanage.store.migrate, psycopg, pymysql  # once, and not in each process
+    import etlmanage.ledger.migrate, psycopg, pymysql  # once, and not in each process
     from etlmanage import job_instance
     from tests.support.rows import put
 

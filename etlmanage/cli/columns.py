@@ -10,14 +10,13 @@ from rich.text import Text
 
 from etlmanage.cli.output import Column, coloured, counted, text
 from etlmanage.control.check import duration_text
+from etlmanage.ledger.reports import Row
 from etlmanage.masking import shown
-from etlmanage.records import IncrementRecord, bound_text
-from etlmanage.store.reports import Row
+from etlmanage.records import IncrementRecord, bound_text, job_label
 
 
 def label(row: Row) -> str:
-    item = row["work_item"]
-    return str(row["job"]) if item is None else f"{row['job']} [{item}]"
+    return job_label(row["job"], row["work_item"])
 
 
 def took(seconds: float | None) -> str | None:

@@ -11,8 +11,8 @@ from etlmanage.cli import columns, output
 from etlmanage.cli.columns import label, took
 from etlmanage.cli.output import Column, coloured, counted, printable, say, text
 from etlmanage.control.reports import Shown
+from etlmanage.ledger.reports import Row
 from etlmanage.records import STANDARD_COUNTS
-from etlmanage.store.reports import Row
 
 _SOME = 10
 

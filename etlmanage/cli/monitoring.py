@@ -13,7 +13,7 @@ from etlmanage.cli.columns import label
 from etlmanage.cli.options import command, control
 from etlmanage.control.check import KINDS, Problem
 from etlmanage.errors import EtlManageError, UsageError
-from etlmanage.store.reports import Row
+from etlmanage.ledger.reports import Row
 
 # By metric: its column of etl_job_status, and its help.
 _GAUGES = {

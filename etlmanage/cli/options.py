@@ -120,7 +120,7 @@ def together(*decorators: Decorator[Any]) -> Decorator[Any]:
 def _check_program(ctx: click.Context, _: click.Parameter, words: tuple[str, ...]) -> Any:
     """Before anything is changed, so that a mistyped name leaves nothing half done."""
     if words and not ctx.resilient_parsing:
-        from etlmanage.job import program
+        from etlmanage.runtime import program
 
         program.require(words)
     return words

@@ -59,7 +59,7 @@ def run(name: str, program: tuple[str, ...], **settings: Any) -> None:
     SIGTERM, Ctrl-C and etlmanage stop are passed on to it and all that it started, and give 143 or
     130 once those have ended. If etlmanage is killed, so are they.
     """
-    from etlmanage.job.program import CannotStart
+    from etlmanage.runtime.program import CannotStart
 
     try:
         sys.exit(control().run(name, program, **settings))

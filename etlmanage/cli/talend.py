@@ -11,6 +11,7 @@ from etlmanage.cli import options
 from etlmanage.cli.output import counted, say
 from etlmanage.cli.upkeep import say_if_talend_view_is_missing
 from etlmanage.control.talend import HEADROOM, Handover
+from etlmanage.records import job_label
 
 
 def _codes(ctx: click.Context, _: click.Parameter, given: tuple[str, ...]) -> list[int]:
@@ -63,7 +64,7 @@ def command(talend_url: str, timezone: str, **settings: Any) -> None:
 
 
 def _show(found: Handover) -> None:
-    name = found.job if found.work_item is None else f"{found.job} [{found.work_item}]"
+    name = job_label(found.job, found.work_item)
     say("")
     say(f"{name} last ended at {found.range_end} (instance {found.instance_id})", style="bold")
     if found.start_if_exclusive is None:

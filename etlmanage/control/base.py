@@ -7,20 +7,18 @@ import shlex
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Concatenate
 
 from sqlalchemy import Connection
 
 from etlmanage import values
 from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import DatabaseError, NotFound, UsageError
-from etlmanage.instance import liveness
-from etlmanage.instance.live import lease_seconds
+from etlmanage.ledger import instances, jobs, liveness, schema, sources
+from etlmanage.ledger.ledger import Ledger, P, T
+from etlmanage.ledger.run_ledger import lease_seconds
 from etlmanage.masking import shown
 from etlmanage.records import InstanceRecord, JobRecord, SourceRecord
-from etlmanage.store import instances, jobs, schema, sources
-
-T = TypeVar("T")
 
 
 class Base:
@@ -35,11 +33,18 @@ class Base:
     def _database(self, *, create: bool = False) -> Database:
         return schema.ready(self._locate(create=create), create=create)
 
-    def _read(self, work: Callable[[Connection], T]) -> T:
-        return self._database().transact(work, write=False)
+    def _read(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return Ledger(self._database()).read(query, *args, **kwargs)
 
-    def _write(self, work: Callable[[Connection], T], *, create: bool = False) -> T:
-        return self._database(create=create).transact(work)
+    def _write(self, work: Callable[[Connection], T]) -> T:
+        return Ledger(self._database()).commit("command", work)
+
+    def _act(self, work: Callable[[Connection], T]) -> T:
+        """A change that depends on who is alive, and so sees the deaths first."""
+        self._see_deaths()
+        return self._write(work)
 
     def _look(self, work: Callable[[Connection], T]) -> T:
         """A status query, which sees the deaths first."""
@@ -54,7 +59,7 @@ class Base:
         late = [run for run in runs if run.lease_expired and liveness.is_alive(run)]
 
         def correct(connection: Connection) -> None:
-            liveness.bury(connection, runs)
+            liveness.declare_deaths(connection, runs)
             for run in late:  # paused, not dead
                 instances.renew(connection, run.id, run.guid, lease_seconds())
 

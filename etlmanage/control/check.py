@@ -11,20 +11,12 @@ from sqlalchemy import Connection
 
 from etlmanage.control.inputs import MissingInput, missing_inputs
 from etlmanage.control.reports import Reports
+from etlmanage.ledger import instances, jobs, reports, views
+from etlmanage.ledger.reports import Row
 from etlmanage.records import InstanceRecord, InstanceStatus
-from etlmanage.store import instances, jobs, reports, views
-from etlmanage.store.reports import Row
 
-KINDS = (
-    "failed",
-    "dead",
-    "stopped",
-    "rolled_back",
-    "increments",
-    "held_back",
-    "no_input",
-    "overdue",
-)
+_OF_RUNS = ("failed", "dead", "stopped", "rolled_back")
+KINDS = (*_OF_RUNS, "increments", "held_back", "no_input", "overdue")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +57,11 @@ class Checks(Reports):
         return self._read(work)
 
 
+def _problem(of: Row, kind: str, text: str, move: str, id: int | None = None) -> Problem:
+    job, item = of["job"], of["work_item"]
+    return Problem(job=job, work_item=item, kind=kind, instance_id=id, text=text, move=move)
+
+
 def _of_runs(connection: Connection, status: Row) -> Iterator[Problem]:
     runs: list[InstanceRecord] = []
     if status["unresolved_runs"]:
@@ -78,7 +75,7 @@ def _of_runs(connection: Connection, status: Row) -> Iterator[Problem]:
             ids.add(last)
     for id in sorted(ids):
         for run in reports.by_ids(connection, views.instances, [id]):
-            if run["status"] not in (InstanceStatus.RUNNING, InstanceStatus.SUCCEEDED):
+            if run["status"] in _OF_RUNS:
                 yield _unsuccessful(run)
 
 
@@ -87,71 +84,42 @@ def _unsuccessful(run: Row) -> Problem:
     ended = {"dead": "was found dead", "failed": "failed"}.get(status, f"was {status}")
     again = "run it again with the same params" if run["params"] else "run it again"
     give_up = f", or: etlmanage abandon {id}" if run["is_open"] else "."
-    return Problem(
-        job=run["job"],
-        work_item=run["work_item"],
-        kind=status,
-        instance_id=id,
-        text=f"Instance {id} {ended.replace('_', ' ')} at {_at(run['ended_at'])}: "
-        + _first_line(run["message"] or f"return code {run['return_code']}"),
-        move=f"See etlmanage show {id}, then {again}{give_up}",
-    )
+    why = _first_line(run["message"] or f"return code {run['return_code']}")
+    text = f"Instance {id} {ended.replace('_', ' ')} at {_at(run['ended_at'])}: {why}"
+    return _problem(run, status, text, f"See etlmanage show {id}, then {again}{give_up}", id)
 
 
 def _of_source(connection: Connection, status: Row, source: Row) -> Iterator[Problem]:
-    job, work_item, name = status["job"], status["work_item"], repr(source["source"])
-    if source["job"] != job:
-        name += f" of {source['job']}"
+    name = repr(source["source"]) + f" of {source['job']}" * (source["job"] != status["job"])
     if source["failed_increments"] and (first := reports.first_failed(connection, source)):
         more = source["failed_increments"] - 1
         what = f"Increment {first['id']}" + (f" and {more:,} more" if more else "")
-        yield Problem(
-            job=job,
-            work_item=work_item,
-            kind="increments",
-            instance_id=first["instance_id"],
-            text=f"{what} of source {name} failed: {_first_line(first['message'] or '')}",
-            move="The next run tries again. To give up: etlmanage skip "
-            f"{_arguments(connection, status)} --increment {first['id']} --reason WHY",
-        )
-    if source["held_since"]:
-        yield Problem(
-            job=job,
-            work_item=work_item,
-            kind="held_back",
-            text=f"Source {name} is held back since {_at(source['held_since'])} by "
-            + _first_line(source["held_by"]),
-            move="End that transaction in the source, then run the job again.",
-        )
+        text = f"{what} of source {name} failed: {_first_line(first['message'] or '')}"
+        skip = f"etlmanage skip {_arguments(connection, status)} --increment {first['id']}"
+        move = f"The next run tries again. To give up: {skip} --reason WHY"
+        yield _problem(status, "increments", text, move, first["instance_id"])
+    if since := source["held_since"]:
+        text = f"Source {name} is held back since {_at(since)} by {_first_line(source['held_by'])}"
+        move = "End that transaction in the source, then run the job again."
+        yield _problem(status, "held_back", text, move)
 
 
 def _of_inputs(status: Row, lacking: list[MissingInput]) -> Iterator[Problem]:
     for one in lacking:
         if one.asked_by >= (status["last_success_id"] or 0):  # else the script has been mended
-            job, work_item = status["job"], status["work_item"]
-            yield Problem(
-                job=job, work_item=work_item, kind="no_input", text=one.text, move=one.move
-            )
+            yield _problem(status, "no_input", one.text, one.move)
 
 
 def _of_schedule(connection: Connection, status: Row) -> Iterator[Problem]:
     if status["is_overdue"]:
-        job, work_item, last = status["job"], status["work_item"], status["last_success_at"]
-        every = duration_text(status["expect_seconds"])
+        last, run = status["last_success_at"], status["last_instance_id"]
+        text = f"Expected to succeed every {duration_text(status['expect_seconds'])}, and "
+        text += f"last did at {_at(last)}." if last else "never has."
         move = "Check its scheduler. If it is gone for good: etlmanage retire "
         move += _arguments(connection, status)
         if status["status"] == InstanceStatus.RUNNING:
-            move = (
-                f"It is running. See whether it hangs: etlmanage show {status['last_instance_id']}"
-            )
-        yield Problem(
-            job=job,
-            work_item=work_item,
-            kind="overdue",
-            text=f"Expected to succeed every {every}, and "
-            + (f"last did at {_at(last)}." if last else "never has."),
-            move=move,
-        )
+            move = f"It is running. See whether it hangs: etlmanage show {run}"
+        yield _problem(status, "overdue", text, move)
 
 
 def _arguments(connection: Connection, status: Row) -> str:

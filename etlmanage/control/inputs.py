@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from sqlalchemy import Connection
 
 from etlmanage.control.base import nearest
+from etlmanage.ledger import jobs, sources
+from etlmanage.ledger.rows import batches
 from etlmanage.masking import shown
 from etlmanage.records import JobRecord, SourceRecord
-from etlmanage.store import jobs, sources
-from etlmanage.store.rows import batches
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MissingInput:
     asked_by: int
     """The last instance that asked for it."""
@@ -36,10 +36,8 @@ def missing_inputs(connection: Connection) -> dict[int, list[MissingInput]]:
     for one in asked:
         words = _folder(one) or _upstream(connection, one, by_name, known)
         if words and one.asked_by:
-            text, move = map(shown, words)
-            found[known[one.job_id].family_id].append(
-                MissingInput(asked_by=one.asked_by, text=text, move=move)
-            )
+            missing = MissingInput(one.asked_by, *map(shown, words))
+            found[known[one.job_id].family_id].append(missing)
     return found
 
 

@@ -8,15 +8,13 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage import values, windows
+from etlmanage import process, values, windows
 from etlmanage.control.base import Base, find_job, find_source
 from etlmanage.control.selection import bound_of
+from etlmanage.error_text import safe_text
 from etlmanage.errors import UsageError
-from etlmanage.increment import replays
-from etlmanage.instance import process
-from etlmanage.instance.ending import safe_text
+from etlmanage.ledger import ids, increments, instances, jobs, moves, requests, sources
 from etlmanage.records import Bound, JobRecord, Piece, SourceKind, SourceRecord, bound_text
-from etlmanage.store import ids, instances, jobs, ledger, moves, requests, sources
 
 
 class Marks(Base):
@@ -28,7 +26,7 @@ class Marks(Base):
         def work(connection: Connection) -> Bound | None:
             found = find_job(connection, job, work_item)
             record = _with_mark(find_source(connection, found, source))
-            mark: Bound | None = ledger.mark(connection, record)
+            mark: Bound | None = increments.mark(connection, record)
             return mark
 
         return self._read(work)
@@ -73,8 +71,7 @@ class Marks(Base):
 
         if source is not None:
             self._database(create=True)
-        self._see_deaths()
-        return self._write(work)
+        return self._act(work)
 
 
 def _find_or_create(
@@ -123,7 +120,7 @@ def _parse(job: JobRecord, source: SourceRecord, to: Any) -> Bound:
 def _skip_unfinished(
     connection: Connection, job: JobRecord, source: SourceRecord, new: Any, why: str
 ) -> None:
-    mark = ledger.mark(connection, source)
+    mark = increments.mark(connection, source)
     if mark is None:
         return
     if new < mark:
@@ -131,7 +128,9 @@ def _skip_unfinished(
             f"The mark is at {bound_text(mark)} and only moves forward. To load an earlier range "
             "again, use etlmanage replay."
         )
-    passed = [one for one in ledger.overlapping(connection, source.id, mark, new) if one.is_loading]
+    passed = [
+        one for one in increments.overlapping(connection, source.id, mark, new) if one.is_loading
+    ]
     for one in passed:
         if one.end > new or not moves.skip(connection, one, why):
             raise UsageError(
@@ -139,4 +138,4 @@ def _skip_unfinished(
                 "be passed halfway or while it runs. Let a run finish it, or set the mark to its "
                 "end."
             )
-    replays.note(connection, passed, "mark", process.actor(), why)
+    requests.about(connection, passed, "mark", process.actor(), why)

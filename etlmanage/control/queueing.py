@@ -4,33 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sqlalchemy import Connection
 
+from etlmanage import process
 from etlmanage.control import backfill
 from etlmanage.control.selection import Selector
 from etlmanage.errors import CannotClear, NotFound, UsageError
-from etlmanage.increment import replays
-from etlmanage.increment.overtaken import FOLLOWS
-from etlmanage.instance import process
+from etlmanage.ledger import increments, instances, jobs, replays, sources, upstream
+from etlmanage.ledger.rows import batches
 from etlmanage.records import (
     Action,
+    Cause,
     Clearing,
     IncrementRecord,
     IncrementStatus,
     InstanceStatus,
     JobRecord,
-    Move,
+    Order,
     SourceKind,
 )
-from etlmanage.store import instances, jobs, ledger, moves, sources, upstream
-from etlmanage.store.rows import batches
 
 Records = list[IncrementRecord]
-
-_ENCLOSES = "One of its steps is replayed."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,18 +46,10 @@ class Touched:
     """By `job_id`: how each job clears (`clearing`, `tables`)."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    action: Action
-    dry_run: bool
-    allow_shrink: bool
-    keep_rows: bool
-    only: bool
-    reason: str | None
-
-
-def queue(connection: Connection, selector: Selector, request: Request) -> Touched:
-    replaying = request.action is Action.REPLAY
+def queue(
+    connection: Connection, selector: Selector, order: Order, *, only: bool, dry_run: bool
+) -> Touched:
+    replaying = order.action is Action.REPLAY
     selected = _finished(connection, selector, replaying=replaying)
     around = _runs_around(connection, selected) if replaying else []
     chosen = selector.range(connection)
@@ -70,23 +59,27 @@ def queue(connection: Connection, selector: Selector, request: Request) -> Touch
             f"No finished increment is selected. etlmanage increments {selector.job} shows the "
             "ledger."
         )
-    if not request.keep_rows:
+    if not order.keep_rows:
         for job in _owners(connection, selected).values():
-            _require_clearing(job, request.action)
+            _require_clearing(job, order.action)
     later = []
-    if not request.only:
+    if not only:
         upserted = _upserted(connection, [*selected, *around, *new])
         _refuse_half_loaded(connection, upserted)
         later = replays.later_than(connection, upserted)
     mine = [*selected, *around, *later]
     refuse_running(mine)
     consumers = _consumers(connection, mine, replaying=replaying)
-    if not request.dry_run:
-        _put(connection, selected, request, request.reason)
-        _put(connection, around, request, _ENCLOSES)
-        _put(connection, later, request, FOLLOWS)
+    if not dry_run:
+        _put(connection, selected, order)
+        _put(
+            connection,
+            around,
+            replace(order, cause=Cause.ENCLOSES, reason="One of its steps is replayed."),
+        )
+        _put(connection, later, replace(order, cause=Cause.FOLLOWS, reason=replays.FOLLOWS.reason))
         if chosen and new:
-            new = backfill.add(connection, chosen, request.reason)
+            new = backfill.add(connection, chosen, order.reason)
     return Touched(
         selected=[*selected, *around],
         backfill=new,
@@ -96,30 +89,29 @@ def queue(connection: Connection, selector: Selector, request: Request) -> Touch
     )
 
 
-def cancel(connection: Connection, selector: Selector, request: Request) -> Touched:
+def cancel(connection: Connection, selector: Selector, order: Order, *, dry_run: bool) -> Touched:
     found = selector.select(connection)
     refuse_running(one for one in found if not one.is_loading)
-    waiting = [one for one in found if one.is_open and one.action is request.action]
+    waiting = [one for one in found if one.is_open and one.action is order.action]
     if not waiting:
-        raise NotFound(f"No {request.action} is waiting for the selected increments.")
+        raise NotFound(f"No {order.action} is waiting for the selected increments.")
     for one in waiting:
-        if ledger.may_be_cleaned_up(connection, one):
+        if increments.may_be_cleaned_up(connection, one):
             raise UsageError(
                 f"The {one.action} of increment {one.id} was begun, and cleanup= may have taken "
                 "its output away. Let the next run finish it, or give it up with etlmanage skip."
             )
     along = dependents(connection, waiting)
-    later = [one for one in along if one.reason == FOLLOWS]
-    waiting += [one for one in along if one.reason != FOLLOWS]
-    if not request.dry_run:
-        withdraw(connection, [*waiting, *later], request.reason)
+    later = [one for one in along if one.cause is Cause.FOLLOWS]
+    waiting += [one for one in along if one.cause is not Cause.FOLLOWS]
+    if not dry_run:
+        withdraw(connection, [*waiting, *later], order.reason)
     return Touched(selected=waiting, later=later, jobs=_owners(connection, [*waiting, *later]))
 
 
 def withdraw(connection: Connection, records: Records, reason: str | None) -> None:
-    if not all(moves.put_back(connection, Move.CANCEL, one) for one in records):
+    if not replays.cancel(connection, records, process.actor(), reason):
         raise _just_claimed()
-    replays.note(connection, records, "cancel", process.actor(), reason)
 
 
 def dependents(connection: Connection, dropped: Records) -> Records:
@@ -133,10 +125,10 @@ def dependents(connection: Connection, dropped: Records) -> Records:
             if (families[one.job_id], one.source_id) == (family_id, source_id)
         ]
         ids = {one.id for one in gone}
-        waiting = ledger.claimable(connection, family_id, source_id)
+        waiting = increments.claimable(connection, family_id, source_id)
         left = [one for one in waiting if one.id not in ids and one.action is Action.REPLAY]
         found += _orphans(gone, left)
-    return [one for one in found if not ledger.may_be_cleaned_up(connection, one)]
+    return [one for one in found if not increments.may_be_cleaned_up(connection, one)]
 
 
 def refuse_running(records: Iterable[IncrementRecord]) -> None:
@@ -150,19 +142,21 @@ def refuse_running(records: Iterable[IncrementRecord]) -> None:
 
 def _orphans(gone: Records, left: Records) -> Records:
     def first(records: Records) -> tuple[Any, ...]:
-        asked = (one for one in records if one.reason != FOLLOWS)
-        return min(map(ledger.age, asked), default=(math.inf,))
+        asked = (one for one in records if one.cause is not Cause.FOLLOWS)
+        return min(map(increments.age, asked), default=(math.inf,))
 
     runs = [one for one in gone if one.source_id is None]
     steps = [one for one in left if any(_encloses(run, one) for run in runs)]
     left = [one for one in left if one not in steps]
-    asked = [one for one in left if one.reason != _ENCLOSES]
+    asked = [one for one in left if one.cause is not Cause.ENCLOSES]
     since, until = first(gone), first(asked)
-    followers = [one for one in left if one.reason == FOLLOWS and since < ledger.age(one) < until]
+    followers = [
+        one for one in left if one.cause is Cause.FOLLOWS and since < increments.age(one) < until
+    ]
     around = [
         run
         for run in left
-        if run.reason == _ENCLOSES and not any(_encloses(run, one) for one in asked)
+        if run.cause is Cause.ENCLOSES and not any(_encloses(run, one) for one in asked)
     ]
     return [*steps, *followers, *around]
 
@@ -200,7 +194,7 @@ def _runs_around(connection: Connection, records: Records) -> Records:
         run
         for family_id, scope_id in scopes
         if scope_id is not None
-        for run in ledger.in_scope(connection, family_id, scope_id)
+        for run in increments.in_scope(connection, family_id, scope_id)
         if run.id not in ids and not run.is_loading and any(_encloses(run, one) for one in records)
     ]
 
@@ -245,7 +239,7 @@ def _consumers(connection: Connection, records: Records, *, replaying: bool) -> 
     while records:
         ids = batches(one.id for one in records)
         takers = {id for batch in ids for id in upstream.consumers_of(connection, batch)}
-        records = list(ledger.by_ids(connection, sorted(takers - seen)))
+        records = list(increments.by_ids(connection, sorted(takers - seen)))
         if replaying:
             later = replays.later_than(connection, _upserted(connection, records))
             records += [one for one in later if one.id not in seen]
@@ -254,17 +248,8 @@ def _consumers(connection: Connection, records: Records, *, replaying: bool) -> 
     return found
 
 
-def _put(connection: Connection, records: Records, request: Request, reason: str | None) -> None:
-    queued = replays.queue(
-        connection,
-        records,
-        request.action,
-        process.actor(),
-        reason,
-        allow_shrink=request.allow_shrink,
-        keep_rows=request.keep_rows,
-    )
-    if len(queued) < len(records):
+def _put(connection: Connection, records: Records, order: Order) -> None:
+    if len(replays.queue(connection, records, order, process.actor())) < len(records):
         raise _just_claimed()
 
 

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 from sqlalchemy import Connection
 
-from etlmanage import values
+from etlmanage import process, values
 from etlmanage.control.base import Base, find_jobs
-from etlmanage.control.rebuilding import Rebuilding
-from etlmanage.db import Database, DatabaseSpec, Role, open_database
-from etlmanage.errors import AlreadyRunning, NotFound, UsageError
-from etlmanage.instance import process
-from etlmanage.records import JobRecord
-from etlmanage.store import ids, instances, jobs, rebuild, requests
-from etlmanage.target import access, receipts
-from etlmanage.target.load import TAKEOVER_WAIT
-from etlmanage.target.receipts import Found
+from etlmanage.db import DatabaseSpec
+from etlmanage.errors import AlreadyRunning, UsageError
+from etlmanage.ledger import ids, instances, jobs, rebuild, requests
+from etlmanage.ledger.rebuilding import Rebuilding
+from etlmanage.records import JobRecord, Receipt
+from etlmanage.targets import open_target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,41 +40,30 @@ class Reconciling(Base):
         mismatched until they are reconciled too. Safe to repeat. Raises AlreadyRunning if the job
         is running, and LedgerMismatch if the two sides hold different work under one id or key.
         """
-        database = open_database(target, Role.TARGET)
-        if database.path and not os.path.exists(database.path):
-            raise NotFound(
-                f"{database.path} does not exist. Check the URL. If the target is lost, run the "
-                "job once: it makes an empty one."
-            )
-        guid = self._database(create=True).transact(ids.control_guid, write=False)
+        place = open_target(target)
+        if not place.promises.receipts:
+            raise UsageError("reconcile reads a target's receipts. Give it the target's URL.")
+        place.require_there()
+        self._database(create=True)
         self._see_deaths()
-        access.owner(database, guid)
-        found, highest = access.read(
-            database, lambda db: (_by_work_item(db, job, work_item), receipts.highest_id(db))
-        )
-        self._write(lambda db: ids.raise_counter(db, highest))
-        done = self._write(lambda db: _reconcile(db, job, work_item, database, found))
-        access.write(database, lambda db: receipts.adopt(db, guid, job, found), TAKEOVER_WAIT)
+        place.owner(guid := self._read(ids.control_guid))
+        wanted = None if work_item in (None, "") else values.key_text(work_item, "work_item")
+        found: dict[str | None, list[Receipt]] = {}
+        for receipt in place.receipts_of(job):
+            if work_item is None or receipt.label.work_item == wanted:
+                found.setdefault(receipt.label.work_item, []).append(receipt)
+        self._write(partial(ids.raise_counter, to=place.highest_id()))
+        done = self._write(lambda db: _reconcile(db, job, work_item, str(place.name), found))
+        place.adopt(guid, job, found)
         return done
-
-
-def _by_work_item(
-    connection: Connection, job: str, work_item: object
-) -> dict[str | None, list[Found]]:
-    wanted = None if work_item in (None, "") else values.key_text(work_item, "work_item")
-    found: dict[str | None, list[Found]] = {}
-    for receipt, label in receipts.of_family(connection, job):
-        if label.family == job and (work_item is None or label.work_item == wanted):
-            found.setdefault(label.work_item, []).append((receipt, label))
-    return found
 
 
 def _reconcile(
     connection: Connection,
     name: str,
     work_item: object,
-    target: Database,
-    found: dict[str | None, list[Found]],
+    target: str,
+    found: dict[str | None, list[Receipt]],
 ) -> Reconciled:
     for item in found:
         jobs.create(connection, name, item)
@@ -88,10 +74,10 @@ def _reconcile(
     changes: Counter[str] = Counter()
     for job in known:
         # A work item may have a target of its own, whose receipts are not here.
-        if len(known) == 1 or job.work_item in found or job.target == target.name:
+        if len(known) == 1 or job.work_item in found or job.target == target:
             _keep_from_starting(connection, job)
-            Rebuilding(connection, job, target.name, changes).follow(found.get(job.work_item, []))
-            requests.add(connection, job.id, "reconcile", process.actor(), f"With {target.name}")
+            Rebuilding(connection, job, target, changes).follow(found.get(job.work_item, []))
+            requests.add(connection, job.id, "reconcile", process.actor(), f"With {target}")
     rebuild.rescan_upstreams(connection)
     return Reconciled(**changes)
 

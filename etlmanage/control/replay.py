@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 
 from sqlalchemy import Connection
 
+from etlmanage import process, values
 from etlmanage.control import queueing
 from etlmanage.control.base import Base
-from etlmanage.control.queueing import Request, Touched
+from etlmanage.control.queueing import Touched
 from etlmanage.control.selection import Selector
-from etlmanage.errors import NotFound, UsageError
-from etlmanage.increment import recovery, replays
-from etlmanage.instance import process
-from etlmanage.instance.ending import safe_text
-from etlmanage.records import Action, IncrementRecord
+from etlmanage.error_text import safe_text
+from etlmanage.errors import NotFound
+from etlmanage.ledger import replays, requests
+from etlmanage.records import Action, IncrementRecord, Order
 
 __all__ = ["Replays", "Touched"]
 
@@ -42,24 +44,9 @@ class Replays(Base):
         A range before the first window is a backfill. The mark never moves. Raises CannotClear if
         the job declares no way to clear, unless `keep_rows`.
         """
-        selector = Selector(
-            job=job,
-            source=source,
-            work_item=work_item,
-            instance=instance,
-            increment=increment,
-            start=start,
-            end=end,
-        )
-        request = Request(
-            action=Action.REPLAY,
-            dry_run=dry_run,
-            allow_shrink=allow_shrink,
-            keep_rows=keep_rows,
-            only=only,
-            reason=reason and safe_text(reason),
-        )
-        return self._carry_out(selector, request, cancel)
+        selector = Selector(job, source, work_item, instance, increment, start, end)
+        order = Order(reason=reason, allow_shrink=allow_shrink, keep_rows=keep_rows)
+        return self._carry_out(selector, order, only=only, cancel=cancel, dry_run=dry_run)
 
     def retract(
         self,
@@ -77,24 +64,9 @@ class Replays(Base):
         reason: str | None = None,
     ) -> Touched:
         """Like `replay`, but the next run only clears the increments, which end as `skipped`."""
-        selector = Selector(
-            job=job,
-            source=source,
-            work_item=work_item,
-            instance=instance,
-            increment=increment,
-            start=start,
-            end=end,
-        )
-        request = Request(
-            action=Action.RETRACT,
-            dry_run=dry_run,
-            allow_shrink=True,
-            keep_rows=keep_rows,
-            only=True,
-            reason=reason and safe_text(reason),
-        )
-        return self._carry_out(selector, request, cancel)
+        selector = Selector(job, source, work_item, instance, increment, start, end)
+        order = Order(action=Action.RETRACT, reason=reason, allow_shrink=True, keep_rows=keep_rows)
+        return self._carry_out(selector, order, only=True, cancel=cancel, dry_run=dry_run)
 
     def skip(
         self,
@@ -109,41 +81,30 @@ class Replays(Base):
         end: object = None,
     ) -> list[IncrementRecord]:
         """Give up unfinished increments. What their checkpoints committed stays in the target."""
-        selector = Selector(
-            job=job,
-            source=source,
-            work_item=work_item,
-            instance=instance,
-            increment=increment,
-            start=start,
-            end=end,
-        )
-        if not isinstance(reason, str) or not reason.strip():
-            raise UsageError("A skip needs a reason, for whoever reads the ledger later.")
+        selector = Selector(job, source, work_item, instance, increment, start, end)
+        why = safe_text(values.reason(reason))
 
         def work(connection: Connection) -> list[IncrementRecord]:
             found = selector.select(connection)
             queueing.refuse_running(found)
-            skipped = [
-                one
-                for one in found
-                if one.is_open and recovery.skip(connection, one, safe_text(reason))
-            ]
+            skipped = [one for one in found if one.is_open and replays.skip(connection, one, why)]
             if not skipped:
                 raise NotFound(
                     "No selected increment is unfinished. To take finished ones back, use "
                     "etlmanage retract."
                 )
-            replays.note(connection, skipped, "skip", process.actor(), reason)
+            requests.about(connection, skipped, "skip", process.actor(), reason)
             dropped = [one for one in skipped if one.action is Action.REPLAY]
             queueing.withdraw(connection, queueing.dependents(connection, dropped), reason)
             return skipped
 
-        self._see_deaths()
-        return self._write(work)
+        return self._act(work)
 
-    def _carry_out(self, selector: Selector, request: Request, cancel: bool) -> Touched:
+    def _carry_out(
+        self, selector: Selector, order: Order, *, only: bool, cancel: bool, dry_run: bool
+    ) -> Touched:
+        order = replace(order, reason=order.reason and safe_text(order.reason))
+        step = queueing.cancel if cancel else partial(queueing.queue, only=only)
         self._see_deaths()
-        step = queueing.cancel if cancel else queueing.queue
-        transact = self._read if request.dry_run else self._write
-        return transact(lambda db: step(db, selector, request))
+        work = partial(step, selector=selector, order=order, dry_run=dry_run)
+        return self._read(work) if dry_run else self._write(work)

@@ -15,11 +15,11 @@ from sqlalchemy import ColumnElement, Connection, TableClause
 from etlmanage import values, windows
 from etlmanage.control.base import Base, find_instance, find_jobs, find_with_steps, nearest
 from etlmanage.errors import NotFound, UsageError
+from etlmanage.ledger import ids, instances, jobs, reports, sources, tables, views
+from etlmanage.ledger.reports import Row
+from etlmanage.ledger.rows import batches
 from etlmanage.masking import shown
 from etlmanage.records import IncrementStatus, InstanceStatus
-from etlmanage.store import ids, instances, jobs, reports, sources, tables, views
-from etlmanage.store.reports import Row
-from etlmanage.store.rows import batches
 
 When = windows.Moment | timedelta
 """A time (UTC unless it has a zone), or how long ago: a timedelta, or text such as "2d"."""
@@ -207,7 +207,7 @@ class Reports(Base):
     def _fetch(self, view: TableClause, ids: list[int]) -> Iterator[Row]:
         """A batch at a time, so that neither memory nor a transaction grows with the history."""
         for batch in batches(ids):
-            yield from self._read(partial(reports.by_ids, view=view, ids=batch))
+            yield from self._read(reports.by_ids, view=view, ids=batch)
 
 
 def _place_of_gap(row: Row) -> tuple[Any, ...]:

@@ -6,12 +6,12 @@ import time
 
 from sqlalchemy import Connection
 
+from etlmanage import process
 from etlmanage.control.base import Base, find_instance
 from etlmanage.errors import UsageError
-from etlmanage.increment import resume
-from etlmanage.instance import heartbeat, liveness, process
+from etlmanage.ledger import increments, instances, jobs, liveness, requests, resume
 from etlmanage.records import Action, InstanceRecord, InstanceStatus
-from etlmanage.store import instances, jobs, ledger, requests
+from etlmanage.runtime import heartbeat
 
 _STOP_WAIT = 3 * heartbeat.POLL
 
@@ -41,11 +41,10 @@ class Runs(Base):
             action = "force" if force else "stop"
             requests.add(connection, run.job_id, action, process.actor(), reason, instance_id=id)
 
-        self._see_deaths()
-        self._write(work)
+        self._act(work)
         deadline = time.monotonic() + _STOP_WAIT
         while True:
-            run = self._read(lambda db: find_instance(db, id))
+            run = self._read(find_instance, id)
             if run.status is not InstanceStatus.RUNNING or time.monotonic() > deadline:
                 return run
             time.sleep(0.05)
@@ -55,15 +54,14 @@ class Runs(Base):
 
         def work(connection: Connection) -> InstanceRecord:
             run = find_instance(connection, id)
-            parts = ledger.in_scope(connection, run.job_id, id)
+            parts = increments.in_scope(connection, run.job_id, id)
             if not any(one.is_open and one.action is Action.REPLAY for one in parts):
                 run = _unresolved(connection, id)
             instances.change(connection, [id], resume_approved=True)
             requests.add(connection, run.job_id, "resume", process.actor(), reason, instance_id=id)
             return run
 
-        self._see_deaths()
-        return self._write(work)
+        return self._act(work)
 
     def abandon(self, id: int, *, keep_rows: bool = False, reason: str | None = None) -> list[int]:
         """Give an unsuccessful run up, so that the next one starts afresh.
@@ -75,14 +73,14 @@ class Runs(Base):
         def work(connection: Connection) -> list[int]:
             run = find_instance(connection, id)
             uncleared = any(
-                one.is_abandoned for one in ledger.in_scope(connection, run.job_id, run.origin_id)
+                one.is_abandoned
+                for one in increments.in_scope(connection, run.job_id, run.origin_id)
             )
             if not uncleared:
                 run = _unresolved(connection, id)
             return resume.abandon(connection, run, process.actor(), reason, keep_rows=keep_rows)
 
-        self._see_deaths()
-        return self._write(work)
+        return self._act(work)
 
 
 def _unresolved(connection: Connection, id: int) -> InstanceRecord:

@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 from etlmanage import values, windows
 from etlmanage.control.base import find_instance, find_job, find_source, find_with_steps, nearest
 from etlmanage.errors import NotFound, UsageError
+from etlmanage.ledger import increments, instances
 from etlmanage.masking import shown
 from etlmanage.records import (
     Bound,
@@ -21,7 +22,6 @@ from etlmanage.records import (
     SourceRecord,
     bound_text,
 )
-from etlmanage.store import instances, ledger
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Range:
     end: Any
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Selector:
     job: str
     source: str | None
@@ -81,11 +81,11 @@ class Selector:
     def select(self, connection: Connection) -> list[IncrementRecord]:
         """Oldest first. Ids may belong to the job or to its steps."""
         if chosen := self.range(connection):
-            return ledger.overlapping(connection, chosen.source.id, chosen.start, chosen.end)
+            return increments.overlapping(connection, chosen.source.id, chosen.start, chosen.end)
         mine = {job.id for job in find_with_steps(connection, self.job, self.work_item)}
         if self.instance is None:
             ids = [id for id in self.ids if id <= values.MAX_INTEGER]
-            found = {record.id: record for record in ledger.by_ids(connection, ids)}
+            found = {record.id: record for record in increments.by_ids(connection, ids)}
             for id in self.ids:
                 if id not in found or found[id].job_id not in mine:
                     whose = (
@@ -102,10 +102,10 @@ class Selector:
             steps = [
                 one.id for one in instances.descendants(connection, run.id) if one.job_id in mine
             ]
-            records = ledger.worked_on_by(connection, [run.id, *steps])
+            records = increments.worked_on_by(connection, [run.id, *steps])
             if run.scope_id is None:  # with the steps that it skipped, as finished by earlier tries
                 ids = [one.id for one in records]
-                parts = ledger.in_scope(connection, run.job_id, run.origin_id)
+                parts = increments.in_scope(connection, run.job_id, run.origin_id)
                 records += [
                     one for one in parts if one.id not in ids and (one.instance_id or 0) < run.id
                 ]
@@ -118,7 +118,7 @@ class Selector:
                 f"None of these increments is of a source {self.source!r}."
                 + (nearest(str(self.source), names) or " Leave out --source.")
             )
-        return sorted(narrowed, key=ledger.age)
+        return sorted(narrowed, key=increments.age)
 
 
 def bound_of(source: SourceRecord, value: Any, what: str) -> Bound:

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
 from functools import partial
-from typing import Any
 
 from sqlalchemy import Connection
 
@@ -14,11 +13,11 @@ from etlmanage import windows
 from etlmanage.control.base import Base
 from etlmanage.control.talend_tables import Counters, Row, TalendTables
 from etlmanage.db import DatabaseSpec, Role, open_database
+from etlmanage.error_text import safe_text
 from etlmanage.errors import UsageError
-from etlmanage.instance.ending import safe_text
+from etlmanage.ledger import ids, talend
+from etlmanage.ledger.talend import RangeEnd, Run
 from etlmanage.records import DEAD_CODE, STANDARD_COUNTS, InstanceStatus
-from etlmanage.store import ids, talend
-from etlmanage.store.talend import RangeEnd, Run
 from etlmanage.values import MAX_INTEGER, MAX_TRACEBACK
 
 HEADROOM = 1_000_000
@@ -45,7 +44,7 @@ class Imported:
     """No new instance or increment gets a lower id."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Handover:
     """Where a Talend job stopped, and the `start=` that follows under each reading of that end."""
 
@@ -87,7 +86,7 @@ class Talend(Base):
                     f"Talend's id {highest} leaves no room for more ids in 64 bits. Nothing was "
                     "imported."
                 )
-            self._read(partial(_refuse_taken, rows))
+            self._read(_refuse_taken, rows)
 
         def prepare(connection: Connection) -> int:
             # Once jobs here draw ids above Talend's, the room below them is all that there is.
@@ -112,13 +111,13 @@ class Talend(Base):
     def talend_handovers(self, timezone: str | tzinfo) -> Iterator[Handover]:
         """For each imported job and work item, the last successful run's range end."""
         zone, after = windows.parse_zone(timezone), 0
-        while ends := self._read(partial(talend.last_range_ends, after_job=after)):
+        while ends := self._read(talend.last_range_ends, after_job=after):
             for end in ends:
                 yield from _handovers(end, zone)
             after = ends[-1].job_id
 
 
-def _refuse_taken(rows: list[Row], connection: Connection) -> None:
+def _refuse_taken(connection: Connection, rows: list[Row]) -> None:
     guids = {row["job_instance_id"]: row["job_guid"] for row in rows}
     if taken := talend.first_taken(connection, guids):
         id, holder = taken
@@ -129,7 +128,7 @@ def _refuse_taken(rows: list[Row], connection: Connection) -> None:
 
 
 def _store(rows: list[Row], runs: list[Run], connection: Connection) -> tuple[int, int]:
-    _refuse_taken(rows, connection)  # a job may have started before the counter was raised
+    _refuse_taken(connection, rows)  # a job may have started before the counter was raised
     return talend.store(connection, runs)
 
 
@@ -195,27 +194,18 @@ def _offsets(zone: tzinfo) -> Iterator[tuple[datetime, int]]:
 
 
 def _handovers(end: RangeEnd, zone: tzinfo) -> Iterator[Handover]:
-    readings: list[tuple[str, Any, Any]] = []
+    handover = partial(Handover, end.job, end.work_item, end.instance_id)
     if end.time:
-        starts: list[str | None] = [None, None]
         first, second = (end.time.replace(tzinfo=zone, fold=fold) for fold in (0, 1))
-        if (
-            first.utcoffset() == second.utcoffset()
-        ):  # else the clocks changed, and it names no instant
-            starts = [first.isoformat(), (first + timedelta.resolution).isoformat()]
-        readings.append((str(end.time), starts[0], starts[1]))
+        if first.utcoffset() == second.utcoffset():
+            yield handover(
+                str(end.time), first.isoformat(), (first + timedelta.resolution).isoformat()
+            )
+        else:  # the clocks changed, and it names no instant
+            yield handover(str(end.time), None, None)
     if end.value is not None:
         try:
             number = windows.parse_offset(end.value, "The end")
-            readings.append((end.value, number, number + 1))
+            yield handover(end.value, number, number + 1)
         except UsageError:
-            readings.append((end.value, None, None))
-    for text, exclusive, inclusive in readings:
-        yield Handover(
-            job=end.job,
-            work_item=end.work_item,
-            instance_id=end.instance_id,
-            range_end=text,
-            start_if_exclusive=exclusive,
-            start_if_inclusive=inclusive,
-        )
+            yield handover(end.value, None, None)

@@ -9,15 +9,14 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from etlmanage import values, windows
+from etlmanage import process, values, windows
 from etlmanage.control.base import Base, find_job
 from etlmanage.db.types import now
 from etlmanage.errors import UsageError
-from etlmanage.instance import process
+from etlmanage.ledger import ids, instances, jobs, purge, requests, schema
 from etlmanage.records import JobRecord
 from etlmanage.servers import server_named
-from etlmanage.store import ids, instances, jobs, purge, requests, schema
-from etlmanage.target.receipts import tables_sql
+from etlmanage.targets.sql.receipts import tables_sql
 
 BATCH = 500
 
@@ -42,7 +41,7 @@ class Purged:
 class Upkeep(Base):
     def upgrade(self) -> Upgraded:
         """Create or migrate the control database, as a job's first use would, and its views."""
-        from etlmanage.store import migrate
+        from etlmanage.ledger import migrate
 
         database = self._locate(create=True)
         before = schema.revision(database)
@@ -62,7 +61,7 @@ class Upkeep(Base):
         `server` defaults to the URL's kind. With `talend`, only the view job_instance_status.
         With `receipts`, the two tables that a target needs instead.
         """
-        from etlmanage.store import migrate
+        from etlmanage.ledger import migrate
 
         kind = self._locate().server if server is None else server_named(server.strip().lower())
         if not hasattr(kind, "control"):
@@ -92,8 +91,7 @@ class Upkeep(Base):
             requests.add(connection, found.id, action, process.actor(), reason)
             return jobs.get(connection, found.id)
 
-        self._see_deaths()
-        return self._write(work)
+        return self._act(work)
 
     def purge(self, older_than: windows.Duration, *, dry_run: bool = False) -> Purged:
         """Drop instances that ended longer ago than this, in short transactions, while jobs run.
@@ -108,7 +106,7 @@ class Upkeep(Base):
         dropped = 0
         for batch in self._unneeded(cutoff):
             dropped += len(batch) if dry_run else self._write(partial(purge.drop, ids=batch))
-        while not dry_run and (used := self._read(partial(purge.used_ids, limit=BATCH))):
+        while not dry_run and (used := self._read(purge.used_ids, limit=BATCH)):
             self._write(partial(purge.forget_ids, ids=used))
         return Purged(cutoff=cutoff, dropped=dropped)
 
@@ -116,9 +114,9 @@ class Upkeep(Base):
         needed = self._read(purge.needed)
         gone: set[int] = set()  # children whose parent is yet to come
         below = values.MAX_INTEGER
-        while runs := self._read(partial(purge.old, cutoff=cutoff, below=below, limit=BATCH)):
+        while runs := self._read(purge.old, cutoff=cutoff, below=below, limit=BATCH):
             below = runs[-1].id
-            children = self._read(partial(purge.children, ids=[run.id for run in runs]))
+            children = self._read(purge.children, ids=[run.id for run in runs])
             batch = []
             for run in runs:
                 if not needed.has(run) and children[run.id] <= gone:

@@ -14,7 +14,7 @@ from dateutil.relativedelta import relativedelta
 
 from etlmanage.dashboard.states import WORST_FIRST
 from etlmanage.dashboard.wording import piece
-from etlmanage.store.rows import Values
+from etlmanage.ledger.rows import Values
 
 SHADES = 4
 

@@ -11,9 +11,9 @@ from sqlalchemy import Connection
 from etlmanage.dashboard import calendar
 from etlmanage.dashboard.calendar import Cell, Scale
 from etlmanage.dashboard.states import WORST_FIRST, States
+from etlmanage.ledger import charts
+from etlmanage.ledger.rows import Values
 from etlmanage.records import SourceKind, SourceRecord
-from etlmanage.store import charts
-from etlmanage.store.rows import Values
 from etlmanage.windows import parse_zone
 
 MAX_WINDOWS = 2100

@@ -17,9 +17,9 @@ from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.states import States
 from etlmanage.dashboard.timeline import timeline
 from etlmanage.errors import NotFound
+from etlmanage.ledger import charts, ids, instances, jobs, reports, sources, tables, views
+from etlmanage.ledger.rows import Values
 from etlmanage.records import STANDARD_COUNTS
-from etlmanage.store import charts, ids, instances, jobs, reports, sources, tables, views
-from etlmanage.store.rows import Values
 
 Page = dict[str, Any]
 

@@ -12,8 +12,8 @@ from etlmanage.control.check import Checks, Problem
 from etlmanage.dashboard.states import States
 from etlmanage.db import Database
 from etlmanage.errors import EtlManageError, UsageError
+from etlmanage.ledger import charts, instances, schema
 from etlmanage.masking import shown
-from etlmanage.store import charts, instances, schema
 
 T = TypeVar("T")
 JobKey = tuple[str, str | None]
@@ -69,5 +69,5 @@ class Reader(Checks):
     def _see_deaths(self) -> None:
         """Left to `States`, which sees them without writing."""
 
-    def _write(self, work: Callable[[Connection], T], *, create: bool = False) -> NoReturn:
+    def _write(self, work: Callable[[Connection], T]) -> NoReturn:
         raise UsageError("The dashboard only reads. Make this change with the etlmanage command.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from etlmanage.dashboard.wording import piece
-from etlmanage.store.rows import Values
+from etlmanage.ledger.rows import Values
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -91,7 +91,7 @@ class _Transaction(LoadTransaction):
         given = args[0] if args else kwargs.get("query", "")
         kinds = ["INSERT"] if method.__name__ == "append" else self._kinds(given)
         # DuckDB looks for a table among its caller's variables, so the call is made with those.
-        caller, call = sys._getframe(1), partial(method, *args, **kwargs)
+        caller, call = sys._getframe(1), partial(method, *args, **kwargs)  # noqa: SLF001
         result = eval("_etlmanage()", caller.f_globals, {**caller.f_locals, "_etlmanage": call})
         if method.__name__ == "execute":  # the others run a SELECT later, or many times
             self._reads += sum(kind in _READS for kind in kinds)

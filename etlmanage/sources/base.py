@@ -3,48 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import date
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Protocol
 
 from sqlalchemy import Connection
 
 from etlmanage.errors import SourceError
-from etlmanage.increment.attempt import Increment
-from etlmanage.increment.claims import Claim
-from etlmanage.increment.run import Run
-from etlmanage.records import Action, IncrementRecord, Piece, SourceKind, SourceRecord
-from etlmanage.store import sources
+from etlmanage.ledger import sources
+from etlmanage.ledger.replays import Due
+from etlmanage.ledger.run_ledger import RunLedger
+from etlmanage.records import IncrementRecord, Piece, Progress, SourceKind, SourceRecord
+from etlmanage.targets.base import Output, RowCounts, TableName, Write
 from etlmanage.values import checked_name
 
-Held = TypeVar("Held", bound=Increment)
+
+class Run(Protocol):
+    """What a source may ask of the run that uses it."""
+
+    ledger: RunLedger
+    output: Output
+    concurrent: bool
+
+    def failed(self, name: str, error: BaseException) -> None: ...
+    def lock_wait(self) -> float | None: ...
 
 
-@dataclass(frozen=True, kw_only=True)
-class Pending:
-    """An increment that is left to load. A new one has no `id` yet."""
+class Reading:
+    """One attempt's hold on its input. Each kind adds what the script's increment shows."""
 
-    id: int | None = None
-    is_replay: bool = False
-    start: date | int | None = None
-    end: date | int | None = None
-    key: Any = None
-    path: Any = None
+    input_table: TableName | None = None
+    """Set if the input lies in the target, where clearing must leave it alone."""
+
+    def prepare(self, write: Write) -> None:
+        """Called on entry. What it writes commits at once."""
+
+    def verify(self, *, final: bool) -> None:
+        """Called before each commit. Raises if the input has changed meanwhile."""
+
+    def verify_replay(self, before: RowCounts, after: RowCounts) -> None:
+        """Raises ReplayRefused if the input does not explain the change in the target."""
+
+    def first_position(self, progress: Progress) -> Any:
+        """The position until the script has made a checkpoint."""
+        return progress.chunk_items or None
+
+    def close(self) -> None:
+        """Called once or more when the attempt is over."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Due:
-    """A finished increment whose input has changed since."""
-
-    record: IncrementRecord
-    reason: str
-    action: Action = Action.REPLAY
-    allow_shrink: bool = False
-    upstream_seen: int | None = None
-
-
-class Source(Generic[Held]):
-    """The constructor checks arguments and touches no database."""
+class Source:
+    """Says what is pending. The constructor checks arguments and touches no database."""
 
     kind: ClassVar[SourceKind]
     is_sequence: ClassVar[bool] = False
@@ -55,13 +62,13 @@ class Source(Generic[Held]):
     def __init__(self, name: str) -> None:
         self.name = checked_name(name, "A source's name")
         self.tracked_by: str | None = None
-        """What the ledger is only right for: a column, an upstream job. It may never change."""
+        """The source's identity, such as a column. If it changes, the ledger no longer applies."""
 
     def open(self, run: Run) -> None:
         """Put the source on record, or check it against the record. Hands nothing out."""
-        me = run.instance
+        me = run.ledger
 
-        def work(connection: Connection) -> SourceRecord:
+        def open_source(connection: Connection) -> SourceRecord:
             record = sources.create(
                 connection, me.job.id, self.name, self.kind, tracked_by=self.tracked_by
             )
@@ -70,7 +77,7 @@ class Source(Generic[Held]):
                 sources.change(connection, record.id, asked_by=me.id)
             return record
 
-        self.record = me.write(work)
+        self.record = me.write(open_source)
         if self.record.kind is not self.kind:
             raise self.changed(run, f"by {self.record.kind}", f"by {self.kind}")
         if self.record.tracked_by != self.tracked_by:
@@ -82,16 +89,15 @@ class Source(Generic[Held]):
     def change(self, run: Run, **values: Any) -> None:
         """Update the source's row, and `record` with it."""
 
-        def work(connection: Connection) -> SourceRecord:
-            run.instance.hold(connection)
-            sources.change(connection, self.record.id, **values, asked_by=run.instance.id)
+        def change_source(connection: Connection) -> SourceRecord:
+            sources.change(connection, self.record.id, **values, asked_by=run.ledger.id)
             return sources.get(connection, self.record.id)
 
-        self.record = run.instance.write(work)
+        self.record = run.ledger.write_if_alive(change_source)
 
     def changed(self, run: Run, before: str, now: str) -> SourceError:
         return SourceError(
-            f"Source {self.name!r} of {run.instance.job.label} was tracked {before} and is now "
+            f"Source {self.name!r} of {run.ledger.job.label} was tracked {before} and is now "
             f"asked for {now}, so its ledger says nothing about what is loaded. Undo the change, "
             "or start afresh under a new source name, from a point past what the target already "
             "holds."
@@ -101,7 +107,7 @@ class Source(Generic[Held]):
         """What has never been handed out, in order. Writes nothing."""
         raise NotImplementedError
 
-    def complete(self, piece: Piece) -> Piece | None:
+    def complete(self, run: Run, piece: Piece) -> Piece | None:
         """A new piece as it is claimed; None if it must wait for a later run."""
         return piece
 
@@ -131,9 +137,9 @@ class Source(Generic[Held]):
         """The fields of `Pending` that this kind of source fills."""
         return {}
 
-    def increment(self, run: Run, claim: Claim) -> Held:
-        raise NotImplementedError
+    def reading(self, run: Run, record: IncrementRecord) -> Reading:
+        return Reading()
 
-    def for_worker(self) -> Source[Held]:
-        """A copy on which `increment` works, and that can be pickled for another process."""
+    def for_worker(self) -> Source:
+        """A copy on which `reading` works, and that can be pickled for another process."""
         return self

@@ -11,10 +11,10 @@ from itertools import combinations
 from pathlib import PurePath
 from typing import Generic, TypeVar
 
+from etlmanage.ledger.files import KnownFile
 from etlmanage.records import Piece
 from etlmanage.sources.file_facts import Listed, Stamp, restored
 from etlmanage.sources.filesystems import BLURRED_SECONDS, FileSystem, hash_if_there, hash_of
-from etlmanage.store.files import KnownFile
 
 T = TypeVar("T")
 

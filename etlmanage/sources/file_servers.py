@@ -133,13 +133,13 @@ class FileServer(FileSystem):
         kind = get_filesystem_class(self.protocol)
         # With the configuration, so that a worker process need not have it.
         options = apply_config(kind, {name: value for name, value in given.items() if value})
-        self._connection = Connection(partial(self._connect, kind, options))
+        self._connection = Connection(partial(self.connect, kind, options))
         self._server = shown.removesuffix(parts["path"] or "")
         self._end_of_plan: Callable[[], None] | None = None
         self.pattern = "/" + (parts["path"] or "").lstrip("/")
 
     @staticmethod
-    def _connect(kind: Any, options: dict[str, Any]) -> Any:
+    def connect(kind: Any, options: dict[str, Any]) -> Any:
         return kind(**{**options, "skip_instance_cache": True})
 
     def __getstate__(self) -> dict[str, Any]:

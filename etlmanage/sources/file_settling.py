@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Collection
-from functools import partial
 
 from sqlalchemy import Connection
 
 from etlmanage import values
-from etlmanage.increment.run import Run
+from etlmanage.ledger import files
+from etlmanage.sources.base import Run
 from etlmanage.sources.file_facts import Listed
 from etlmanage.sources.filesystems import FileSystem
-from etlmanage.store import files
 
 
 class Settling:
     """Goes by a file's age, or if that is unknown, by how long it has been seen unchanged."""
 
     def __init__(self, run: Run, source_id: int, seconds: float) -> None:
-        self._me = run.instance
+        self._me = run.ledger
         self._source_id = source_id
         self._seconds = seconds
-        self._sightings = self._me.read(partial(files.sightings, source_id=source_id))
+        self._sightings = self._me.read(files.sightings, source_id=source_id)
         self._unsaved: dict[str, str] = {}
 
     def is_young(self, file: Listed) -> bool:
@@ -42,7 +41,7 @@ class Settling:
         """Also for a script that only looks at its plan, or it would find it empty for ever."""
         stamps, self._unsaved = self._unsaved, {}
         if stamps:
-            self._me.write(lambda db: files.note_sightings(db, self._source_id, stamps))
+            self._me.write(files.note_sightings, self._source_id, stamps)
 
     def forget(self, connection: Connection, path_hash: str) -> None:
         if path_hash in self._sightings:
@@ -57,4 +56,4 @@ class Settling:
             or (location not in listed and system.look(location) is None)
         ]
         if served:
-            self._me.write(lambda db: files.forget_sightings(db, self._source_id, served))
+            self._me.write(files.forget_sightings, self._source_id, served)

@@ -24,8 +24,8 @@ class Sftp(FileServer):
     protocol = "sftp"
 
     @staticmethod
-    def _connect(kind: Any, options: dict[str, Any]) -> Any:
-        system = FileServer._connect(kind, options)
+    def connect(kind: Any, options: dict[str, Any]) -> Any:
+        system = FileServer.connect(kind, options)
         system.ftp.get_channel().settimeout(_SILENCE)
         system.client.get_transport().set_keepalive(30)
         return system

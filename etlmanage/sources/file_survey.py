@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from sqlalchemy import Connection
 
 from etlmanage import values
-from etlmanage.increment.run import Run
+from etlmanage.ledger import files, increments
+from etlmanage.ledger.files import KnownFile
+from etlmanage.ledger.rows import batches
 from etlmanage.records import IncrementRecord, IncrementStatus, Piece
+from etlmanage.sources.base import Run
 from etlmanage.sources.file_facts import Listed, Stamp, restored, stored
 from etlmanage.sources.file_moves import Lookalikes, Moves, with_uniqueness
 from etlmanage.sources.file_settling import Settling
 from etlmanage.sources.filesystems import FileSystem, hash_if_there
-from etlmanage.store import files, ledger
-from etlmanage.store.files import KnownFile
-from etlmanage.store.rows import batches
 
 Match = tuple[Listed, list[IncrementRecord]]
 """A file with the latest increments under its name and at its location, or a former one."""
@@ -39,7 +38,7 @@ class Survey:
         """By increment, the location where its content is."""
         self.loaded: set[str] = set()
         """The locations whose content has an increment."""
-        self._read = run.instance.read
+        self._read = run.ledger.read
         self._source_id = source_id
         self._system = system
         self._moves = Moves(system, listing)
@@ -64,7 +63,7 @@ class Survey:
             return file.location in self.loaded
         if content_hash not in self._equals:
             equals: Lookalikes[KnownFile] = Lookalikes()
-            for one in self._read(lambda db: files.by_content(db, self._source_id, content_hash)):
+            for one in self._read(files.by_content, self._source_id, content_hash):
                 equals.add(one, one.size, Stamp.parse(one.stamp), [restored(one.path)])
             self._equals[content_hash] = equals
         locations = (file.location, *file.aliases)
@@ -87,9 +86,7 @@ class Survey:
             names[file.identity or file.location].append(file)
         for batch in batches(listing):
             hashes = [values.digest(file.location) for file in batch]
-            known = self._read(
-                partial(files.by_path, source_id=self._source_id, path_hashes=hashes)
-            )
+            known = self._read(files.by_path, self._source_id, hashes)
             for file in batch:
                 last = known.get(stored(file.location))
                 if last and file.stamp.version and last.stamp == str(file.stamp):
@@ -98,21 +95,21 @@ class Survey:
                     names.pop(file.identity or file.location, None)
         records: dict[str, list[IncrementRecord]] = {}
         for batch in batches(file for group in names.values() for file in group):
-            records.update(self._read(partial(self._look_up, batch)))
+            records.update(self._read(self._look_up, batch))
             for file, record in self._former([one for one in batch if not records[one.name]]):
                 records[file.name].append(record)
         chosen = with_uniqueness([_best_name(group, records) for group in names.values()])
         return [(file, records[file.name]) for file in sorted(chosen, key=lambda one: one.name)]
 
     def _look_up(
-        self, batch: list[Listed], connection: Connection
+        self, connection: Connection, batch: list[Listed]
     ) -> dict[str, list[IncrementRecord]]:
         """Either spelling of a path will do, so that neither another working directory nor another
         way to the same folder makes a file new."""
         found: dict[str, dict[int, IncrementRecord]] = {file.name: {} for file in batch}
         for column, spelling in (("key_hash", "name"), ("path_hash", "location")):
             hashes = [values.digest(getattr(file, spelling)) for file in batch]
-            records = ledger.by_hash(connection, self._source_id, column, hashes)
+            records = increments.by_hash(connection, self._source_id, column, hashes)
             latest = {getattr(record.piece, column): record for record in records}
             for file, hash in zip(batch, hashes, strict=True):
                 if record := latest.get(hash):
@@ -125,16 +122,14 @@ class Survey:
         places = [(file, place) for file in unknown for place in self._moves.former_places(file)]
         for some in batches(places):
             hashes = [values.digest(place) for _, place in some]
-            latest = {record.piece.path_hash: record for record in self._at(hashes)}
+            found = self._read(increments.by_hash, self._source_id, "path_hash", hashes)
+            latest = {record.piece.path_hash: record for record in found}
             for (file, _), hash in zip(some, hashes, strict=True):
                 if (record := latest.get(hash)) and (
                     file.stamp.has_inode_of(Stamp.parse(record.piece.file_stamp))
                     or self._moves.has_grown_from(record.piece, file)
                 ):
                     yield file, record
-
-    def _at(self, path_hashes: list[str]) -> list[IncrementRecord]:
-        return self._read(lambda db: ledger.by_hash(db, self._source_id, "path_hash", path_hashes))
 
     def _sort(self, matches: list[Match]) -> None:
         equal: list[tuple[Listed, IncrementRecord]] = []

@@ -16,8 +16,8 @@ from typing import IO, Any
 
 from dateutil.parser import isoparse
 
+from etlmanage.error_text import describe
 from etlmanage.errors import SourceError, UsageError
-from etlmanage.instance.ending import describe
 from etlmanage.masking import mask, remember
 from etlmanage.sources.file_facts import Listed, Stamp
 from etlmanage.sources.file_patterns import Entries

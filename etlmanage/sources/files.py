@@ -6,149 +6,41 @@ import copy
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from sqlalchemy import Connection
 
 from etlmanage import values
 from etlmanage.errors import ReplayRefused, SourceError, UsageError
-from etlmanage.increment import replays
-from etlmanage.increment.attempt import Increment
-from etlmanage.increment.claims import Claim
-from etlmanage.increment.run import Run
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, Move, Piece, SourceKind
-from etlmanage.sources.base import Due, Source
-from etlmanage.sources.file_facts import Listed, Stamp, restored
+from etlmanage.ledger import files, increments, replays
+from etlmanage.ledger.replays import Due
+from etlmanage.ledger.rows import batches
+from etlmanage.records import (
+    Action,
+    Cause,
+    IncrementRecord,
+    IncrementStatus,
+    Order,
+    Piece,
+    SourceKind,
+)
+from etlmanage.sources.base import Reading, Run, Source
+from etlmanage.sources.file_facts import Listed, restored
 from etlmanage.sources.file_patterns import MissingFolder
+from etlmanage.sources.file_reading import FileReading, way_to_empty
 from etlmanage.sources.file_survey import Survey
 from etlmanage.sources.file_urls import file_system
-from etlmanage.sources.filesystems import FileSystem, Local, OpenFile, hash_if_there
-from etlmanage.sources.items import key_of
-from etlmanage.store import files, ledger, moves
-from etlmanage.store.rows import batches
-from etlmanage.target import tables
+from etlmanage.sources.filesystems import Local, hash_if_there
 from etlmanage.windows import Duration, parse_duration
 
 log = logging.getLogger("etlmanage")
 
 _ON_CHANGE = ("fail", "new", "replace")
-_REPLACED = "The file was replaced."
+_REPLACED = Order(cause=Cause.REPLACED, reason="The file was replaced.", allow_shrink=True)
 _NO_CONTENT = hashlib.sha256().hexdigest()
 """The hash of an empty file. Its size would not do: not every store gives one."""
-
-
-class File(Increment):
-    """The increment of one file. It cannot finish if the file changes while it is read."""
-
-    def __init__(self, run: Run, claim: Claim, system: FileSystem) -> None:
-        piece = claim.record.piece
-        self._system = system
-        self._location = restored(piece.file_path)
-        self._stamp = Stamp.parse(piece.file_stamp)
-        self._followed: OpenFile | None = OpenFile()
-        """Shows the file after the script has archived it. None once the attempt is over."""
-        self._was_opened = False
-        if claim.record.action is not Action.RETRACT:
-            with suppress(FileNotFoundError), system.reading(self._location):
-                self._followed = system.follow(self._location)
-        super().__init__(run, claim)
-
-    @property
-    def path(self) -> Path | str:
-        """An absolute Path, or for fsspec a URL."""
-        return self._system.for_script(self._location)
-
-    def open(self, mode: str = "rb", **options: Any) -> IO[Any]:
-        """Open the file for reading. Text is UTF-8 by default, with or without a BOM."""
-        if set(mode) - set("rbt"):
-            raise UsageError(f"A source file is opened for reading, not with mode {mode!r}.")
-        if "b" not in mode:
-            options.setdefault("encoding", "utf-8-sig")
-        opened = self._system.open(self._location, mode, **options)
-        try:
-            self._was_opened = False
-            self._require_unchanged(final=False)
-        except BaseException:
-            opened.close()
-            raise
-        self._was_opened = True
-        return opened
-
-    def _verify(self, *, final: bool) -> None:
-        self._require_unchanged(final=final)
-        before = self._deleted.rows if final and self._deleted else {}
-        if self.is_replay and any(before.values()) and self._record.reason == _REPLACED:
-            with self._commits.load().own() as connection:
-                is_empty = not any(tables.has_rows(connection, one, self.id) for one in before)
-            if is_empty:
-                raise ReplayRefused(
-                    f"The replay of {self} was rolled back: its file was replaced by one that "
-                    f"gives no rows, where it had {sum(before.values()):,}. "
-                    + _way_to_empty(self._record, self._run)
-                )
-
-    def _require_unchanged(self, *, final: bool) -> None:
-        if self._followed is None:
-            return
-        found = self._system.look(self._location)
-        # If the script has opened this very file, another may take its name once it is archived.
-        if found is None or (self._was_opened and not found.stamp.has_inode_of(self._stamp)):
-            with self._system.reading(self._location):
-                moved = (found is None or self._followed.is_kept()) and self._followed.look()
-                if moved:
-                    self._compare(moved, self._followed.content_hash, final, is_moved=True)
-                    return
-        if found is None:
-            raise self._gone()
-        self._compare(found, partial(hash_if_there, self._system, self._location), final)
-
-    def _compare(
-        self,
-        found: Listed,
-        content_hash: Callable[[], str | None],
-        final: bool,
-        *,
-        is_moved: bool = False,
-    ) -> None:
-        piece, stamp = self._record.piece, found.stamp
-        if stamp.has_version_of(self._stamp):
-            return
-        looks_alike = (found.size, stamp.time) == (piece.file_size, self._stamp.time)
-        if not final and stamp.version is None and looks_alike:
-            return  # else a file without an ETag would be fetched again for each checkpoint
-        if (content := content_hash()) is None:
-            raise self._gone()
-        if content != piece.content_hash:
-            move = "Put it back for a later run" if is_moved else "It is left for a later run"
-            raise SourceError(
-                f"{self.path} changed while it was read{', and was moved' * is_moved}. {move}. "
-                "Have its writer rename it into place when it is complete, or raise settle=."
-            )
-        self._stamp = stamp
-
-    def _gone(self) -> SourceError:
-        return SourceError(
-            f"{self.path} was moved or removed while it was read, and cannot be followed there, so "
-            "nothing shows whether a writer had added to it. Put it back for a later run, and "
-            "have the script archive a file after its block, not inside it."
-        )
-
-    def _release(self) -> None:
-        followed, self._followed = self._followed, None
-        if followed:
-            followed.close()
-
-
-def _way_to_empty(record: IncrementRecord, run: Run) -> str:
-    return (
-        "Deliver the file again. If it is right that nothing is left, run: etlmanage replay "
-        f"{run.instance.job.arguments} --increment {record.id} --allow-shrink"
-    )
 
 
 def _left_nothing(record: IncrementRecord) -> bool:
@@ -168,7 +60,7 @@ class _Work:
     is_pass: bool = False
 
 
-class Files(Source[File]):
+class Files(Source):
     kind = SourceKind.FILES
 
     def __init__(
@@ -185,11 +77,6 @@ class Files(Source[File]):
         self._settle = parse_duration(settle, "settle").total_seconds()
         self._system = file_system(os.fspath(pattern))
         self._work: _Work | None = None
-        self._run: Run | None = None
-
-    def open(self, run: Run) -> None:
-        super().open(run)
-        self._run = run
 
     def begin_look(self) -> None:
         self._work = None
@@ -203,7 +90,7 @@ class Files(Source[File]):
         survey, sizes = work.survey, set()
         if work.new and not work.is_pass:
             # A pass finds moved files as it reads each. To count, read only those that may be one.
-            sizes = run.instance.read(partial(files.known_sizes, source_id=self.record.id))
+            sizes = run.ledger.read(files.known_sizes, source_id=self.record.id)
         try:
             for file, version in work.new.values():
                 content = survey.content_hash(file) if file.size in sizes else None
@@ -212,9 +99,8 @@ class Files(Source[File]):
         finally:
             self._system.rest()
 
-    def complete(self, piece: Piece) -> Piece | None:
-        assert self._run
-        run, work = self._run, self._surveyed(self._run)
+    def complete(self, run: Run, piece: Piece) -> Piece | None:
+        work = self._surveyed(run)
         if restored(piece.file_path) not in work.new:  # a `len` has listed the files again
             return None
         listed, version = work.new[restored(piece.file_path)]
@@ -238,7 +124,7 @@ class Files(Source[File]):
         work = self._surveyed(run)
         replaced, work.replaced = work.replaced, []  # each is queued once
         return [
-            Due(record=one, reason=_REPLACED, allow_shrink=True)
+            Due(one, _REPLACED)
             for one in replaced
             if not (one.is_open and one.action is Action.REPLAY)
             or not (one.allow_shrink or one.keep_rows)
@@ -253,26 +139,28 @@ class Files(Source[File]):
         self._save(run)
         if content is None:
             return None
-        piece = replace(file, name=key_of(record.piece)).piece(record.piece.key_version, content)
+        piece = replace(file, name=record.piece.key).piece(record.piece.key_version, content)
         if piece.same_content(record.piece):
             return piece
         if not self._may_differ(run, record):
             self._refuse(run, record, "the file has other content now")
         elif content == _NO_CONTENT and not _may_become_empty(record):
-            self._refuse(run, record, "the file is empty now", _way_to_empty(record, run))
+            self._refuse(
+                run, record, "the file is empty now", way_to_empty(record, run.ledger.job.arguments)
+            )
         else:
             return piece
         return None
 
     def describe(self, piece: Piece) -> dict[str, Any]:
-        return {"key": key_of(piece), "path": self._system.for_script(restored(piece.file_path))}
+        return {"key": piece.key, "path": self._system.for_script(restored(piece.file_path))}
 
-    def increment(self, run: Run, claim: Claim) -> File:
-        return File(run, claim, self._system)
+    def reading(self, run: Run, record: IncrementRecord) -> Reading:
+        return FileReading(record, self._system, run.ledger.job.arguments)
 
     def for_worker(self) -> Files:
         light = copy.copy(self)
-        light._work = light._run = None
+        light.begin_look()
         return light
 
     def _settled_content(self, run: Run, file: Listed, known: str | None = None) -> str | None:
@@ -287,12 +175,8 @@ class Files(Source[File]):
         survey = self._surveyed(run).survey
         touched, survey.touched = survey.touched, {}
 
-        def restamp(ids: list[int], connection: Connection) -> None:
-            for id in ids:
-                moves.restamp(connection, id, touched[id])
-
-        for batch in batches(touched):
-            run.instance.write(partial(restamp, batch))
+        for batch in batches(touched.items()):
+            run.ledger.write(files.restamp, dict(batch))
         survey.settling.save()
 
     def _may_differ(self, run: Run, record: IncrementRecord) -> bool:
@@ -300,33 +184,27 @@ class Files(Source[File]):
             return any(
                 later.id > record.id
                 for column in ("key_hash", "path_hash")
-                for later in ledger.by_hash(
+                for later in increments.by_hash(
                     connection, self.record.id, column, [getattr(record.piece, column)]
                 )
             )
 
-        if run.instance.read(has_successor):  # the present content is that later increment's
+        if run.ledger.read(has_successor):  # the present content is that later increment's
             return False
         return record.is_loading or self._on_change == "replace"
 
     def _refuse(self, run: Run, record: IncrementRecord, why: str, move: str | None = None) -> None:
         """A replay is dropped and fails the run at its end. A first load stops it here."""
-        me = run.instance
+        me = run.ledger
         facts = f"Increment {record.id} cannot load {record.item_key}: {why}"
-        if record.is_loading or me.read(lambda db: ledger.may_be_cleaned_up(db, record)):
+        if record.is_loading or me.read(increments.may_be_cleaned_up, record):
             raise SourceError(
                 f"{facts}. Put it back, or run: etlmanage skip {me.job.arguments} --increment "
                 f"{record.id} --reason ..."
             )
         move = move or "Put the file back as it was, and queue the replay again."
         error = ReplayRefused(f"{facts}, so its replay was dropped and its rows stay. {move}")
-
-        def drop(connection: Connection) -> None:
-            me.hold(connection)
-            if moves.put_back(connection, Move.CANCEL, record):
-                replays.note(connection, [record], "cancel", f"instance {me.id}", str(error))
-
-        me.write(drop)
+        me.write_if_alive(replays.cancel, [record], f"instance {me.id}", str(error))
         run.failed(record.label, error)
 
     def _surveyed(self, run: Run) -> _Work:
@@ -387,5 +265,5 @@ class Files(Source[File]):
 
 def _may_become_empty(record: IncrementRecord) -> bool:
     """A failed upload leaves an empty file, so only a person may have it take rows away."""
-    asked = record.keep_rows or (record.allow_shrink and record.reason != _REPLACED)
+    asked = record.keep_rows or (record.allow_shrink and record.cause is not Cause.REPLACED)
     return record.is_loading or asked

@@ -17,8 +17,8 @@ from fnmatch import fnmatch, fnmatchcase
 from pathlib import Path, PurePath
 from typing import IO, Any
 
+from etlmanage.error_text import describe
 from etlmanage.errors import EtlManageError, SourceError, UsageError
-from etlmanage.instance.ending import describe
 from etlmanage.sources.file_facts import Listed, Stamp
 from etlmanage.sources.file_patterns import Entries, MissingFolder, fixed_folder, matches
 

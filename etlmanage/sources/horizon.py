@@ -20,9 +20,9 @@ from sqlalchemy import ColumnElement
 
 from etlmanage.db import Database
 from etlmanage.errors import SourceError
+from etlmanage.ledger.rows import read_bound
 from etlmanage.records import Bound, SourceRecord, bound_text
 from etlmanage.servers.probe import CannotTell, OpenWork, Probe
-from etlmanage.store.rows import read_bound
 
 WAIT = 3.0
 """Seconds for which a run waits for open transactions."""

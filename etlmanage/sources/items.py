@@ -3,27 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sized
-from functools import partial
 from itertools import tee
 from typing import Any
 
 from etlmanage import masking, values
 from etlmanage.errors import UsageError
-from etlmanage.increment.attempt import Increment
-from etlmanage.increment.claims import Claim
-from etlmanage.increment.run import Run
+from etlmanage.ledger import increments
+from etlmanage.ledger.rows import batches
 from etlmanage.records import Piece, SourceKind
-from etlmanage.sources.base import Source
-from etlmanage.store import ledger
-from etlmanage.store.rows import batches
-
-
-class Item(Increment):
-    """The increment of one key."""
-
-    @property
-    def key(self) -> Any:
-        return key_of(self._record.piece)
+from etlmanage.sources.base import Run, Source
 
 
 def keyed(text: str, key: Any) -> dict[str, Any]:
@@ -34,11 +22,7 @@ def keyed(text: str, key: Any) -> dict[str, Any]:
     return {"item_key": shown, "item_json": exact, "key_hash": values.digest(text)}
 
 
-def key_of(piece: Piece) -> Any:
-    return piece.item_key if piece.item_json is None else values.decode(piece.item_json)
-
-
-class Items(Source[Item]):
+class Items(Source):
     kind = SourceKind.ITEMS
 
     def __init__(self, name: str, keys: Iterable[Any]) -> None:
@@ -61,19 +45,14 @@ class Items(Source[Item]):
         seen: set[str | None] = set()
         for batch in batches(pieces, self._batch):
             hashes = [str(piece.key_hash) for piece in batch]
-            seen |= run.instance.read(
-                partial(ledger.known_keys, source_id=self.record.id, hashes=hashes)
-            )
+            seen |= run.ledger.read(increments.known_keys, source_id=self.record.id, hashes=hashes)
             for piece in batch:
                 if piece.key_hash not in seen:
                     seen.add(piece.key_hash)
                     yield piece
 
     def describe(self, piece: Piece) -> dict[str, Any]:
-        return {"key": key_of(piece)}
-
-    def increment(self, run: Run, claim: Claim) -> Item:
-        return Item(run, claim)
+        return {"key": piece.key}
 
     def for_worker(self) -> Items:
         return Items(self.name, ())

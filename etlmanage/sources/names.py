@@ -1,5 +1,6 @@
 """A column that a script names in text, as part of a query that the script writes itself."""
 
+# ruff: noqa: SLF001 (SQLAlchemy has no public way to these parts of a statement)
 from __future__ import annotations
 
 import re

@@ -8,57 +8,36 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, func, literal, select
+from sqlalchemy import BigInteger, func, literal, select
 
 from etlmanage import windows
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import SourceError, UsageError
-from etlmanage.increment.claims import Claim
-from etlmanage.increment.run import Run
+from etlmanage.ledger import ids, increments
 from etlmanage.records import IncrementRecord, Piece, SourceKind
-from etlmanage.servers.conditions import number_between
 from etlmanage.servers.probe import Shape
 from etlmanage.sources import horizon
+from etlmanage.sources.base import Run
 from etlmanage.sources.columns import ColumnSpec
 from etlmanage.sources.reused_ids import ReusedIds
-from etlmanage.sources.windows import Window, Windows
-from etlmanage.store import ids, ledger
+from etlmanage.sources.windows import Windows
 from etlmanage.values import positive
 from etlmanage.windows import Duration
 
 
-class OffsetWindow(Window):
-    """An interval of whole numbers."""
-
-    @property
-    def start(self) -> int:
-        assert isinstance(self._record.start, int)
-        return self._record.start
-
-    @property
-    def end(self) -> int:
-        assert isinstance(self._record.end, int)
-        return self._record.end
-
-    def where(self, column: ColumnSpec | None = None) -> ColumnElement[bool]:
-        """The condition `start <= column < end`."""
-        return number_between(self._column(column), self.start, self.end)
-
-
-class OffsetWindows(Windows[OffsetWindow]):
+class OffsetWindows(Windows):
     kind = SourceKind.OFFSET
 
     def __init__(
         self,
         name: str,
-        *,
+        db: DatabaseSpec | None,
+        column: ColumnSpec | None,
         start: int,
         end: int | None,
         size: int | None,
         earliest: int | None,
         lag: Duration | None,
-        db: DatabaseSpec | None,
-        column: ColumnSpec | None,
     ) -> None:
         super().__init__(name, db, column)
         self._start = windows.parse_offset(start, "start")
@@ -105,7 +84,7 @@ class OffsetWindows(Windows[OffsetWindow]):
             for start, end in cuts:
                 yield Piece(start=start, end=end)
 
-    def complete(self, piece: Piece) -> Piece | None:
+    def complete(self, run: Run, piece: Piece) -> Piece | None:
         if self._reused:
             # In this order, because from now on only the new window's last row is watched.
             piece = self._reused.with_fingerprint(piece)
@@ -123,12 +102,6 @@ class OffsetWindows(Windows[OffsetWindow]):
         self._reused.check(self.frontier(run))
         return piece
 
-    def describe(self, piece: Piece) -> dict[str, Any]:
-        return {"start": piece.start, "end": piece.end}
-
-    def increment(self, run: Run, claim: Claim) -> OffsetWindow:
-        return OffsetWindow(run, claim, self)
-
     def _consult(self, run: Run) -> horizon.Horizon:
         assert self.database and self.column is not None
         with horizon.consult(self.database) as probe:
@@ -139,7 +112,7 @@ class OffsetWindows(Windows[OffsetWindow]):
             end = windows.parse_offset(math.floor(highest) + 1, "The highest id")
             self._check_end(run, end)
             end = end if self._end is None else min(end, self._end)
-            now, lag = run.instance.read(ids.clock), self._lag or timedelta(0)
+            now, lag = run.ledger.read(ids.clock), self._lag or timedelta(0)
             return horizon.find(
                 probe, self.column, self.record, end, now, lag, lag_given=self._lag is not None
             )
@@ -147,7 +120,7 @@ class OffsetWindows(Windows[OffsetWindow]):
     def _ripen(self, run: Run, end: int) -> horizon.Horizon:
         if not self._lag:
             return horizon.Horizon(end=end)
-        return horizon.wait(self.record, end, run.instance.read(ids.clock), self._lag)
+        return horizon.wait(self.record, end, run.ledger.read(ids.clock), self._lag)
 
     def _first_from(self, start: int) -> int | None:
         assert self.database and self.column is not None
@@ -163,7 +136,7 @@ class OffsetWindows(Windows[OffsetWindow]):
             return
         # A fellow worker may have been given a later end since this one read its own.
         is_stale = run.concurrent and not self.database
-        if not is_stale and run.instance.read(lambda db: ledger.has_any(db, self.record)):
+        if not is_stale and run.ledger.read(increments.has_any, self.record):
             found = "is empty" if end is None else f"ends at {end}"
             raise SourceError(
                 f"Source {self.name!r} {found}, below the mark {frontier}: it was restored or "
@@ -174,10 +147,8 @@ class OffsetWindows(Windows[OffsetWindow]):
     def _check_earliest(self, run: Run) -> None:
         if self._earliest is None:
             return
-        job, first_run = run.instance.job, self.record.start is None
-        mark = (
-            self._start if first_run else run.instance.read(lambda db: ledger.mark(db, self.record))
-        )
+        job, first_run = run.ledger.job, self.record.start is None
+        mark = self._start if first_run else run.ledger.read(increments.mark, self.record)
         if self._earliest > mark:
             source = shlex.quote(self.name)
             command = f"etlmanage mark {job.arguments} --source {source} --set {self._earliest}"

@@ -11,20 +11,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection
 
 from etlmanage.db import Database
 from etlmanage.errors import SourceError
-from etlmanage.increment import replays
-from etlmanage.increment.run import Run
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece, SourceRecord
+from etlmanage.ledger import increments, replays, requests
+from etlmanage.records import IncrementRecord, Order, Piece, SourceRecord
 from etlmanage.servers.sqlite.rowids import Rows
+from etlmanage.sources.base import Run
 from etlmanage.sources.fingerprints import Fingerprint
 from etlmanage.sources.horizon import consult
-from etlmanage.store import id_windows, ledger
 
 _REASON = "Its last row has changed, and SQLite may have given that id to a new row."
 
@@ -35,7 +33,7 @@ class ReusedIds:
     def __init__(
         self, run: Run, database: Database, column: ColumnElement[Any], source: SourceRecord
     ) -> None:
-        self._me, self._database, self._column = run.instance, database, column
+        self._me, self._database, self._column = run.ledger, database, column
         self._source = source
 
     def with_fingerprint(self, piece: Piece) -> Piece:
@@ -49,27 +47,26 @@ class ReusedIds:
         """Raise SourceError if a finished window before `end` may hold rows that it never read."""
         with consult(self._database) as probe:
             doubtful = list(self._doubtful(Rows(probe, self._column), end))
-        finished = (IncrementStatus.DONE, IncrementStatus.SKIPPED)
-        if found := [one for one in doubtful if one.status in finished]:
+        if found := [one for one in doubtful if one.is_closed]:
             # As the rows are now, so that a skip accepts these and no later ones.
             seen = [replace(one, piece=self.with_fingerprint(one.piece)) for one in found]
-            self._me.write(partial(self._hold_back, seen))
+            self._me.write_if_alive(self._hold_back, seen)
             raise self._stop(found[0])
 
     def check_replay(self, record: IncrementRecord) -> None:
-        if self._me.read(partial(_is_held_back, record)):
+        if self._me.read(_is_held_back, record):
             raise self._stop(record)
 
     def _doubtful(self, table: Rows, end: int) -> Iterator[IncrementRecord]:
         """Newest first."""
-        while record := self._me.read(partial(id_windows.before, source=self._source, end=end)):
+        while record := self._me.read(increments.window_before, self._source.id, end):
             then = Fingerprint.parse(record.piece.content_hash)
             if then is None:
                 return
             last = table.last(record.end - then.gap, record.end)
             if last is None:  # had any id up to here been used again, this one would have been too
                 return
-            was_refused = then.stop_request and not self._me.read(partial(_was_accepted, record))
+            was_refused = then.stop_request and not self._me.read(_was_accepted, record)
             if then.matches(last) and not was_refused:
                 return
             yield record
@@ -77,19 +74,18 @@ class ReusedIds:
                 return
             end = record.start
 
-    def _hold_back(self, records: list[IncrementRecord], connection: Connection) -> None:
-        self._me.hold(connection)
+    def _hold_back(self, connection: Connection, records: list[IncrementRecord]) -> None:
         by = f"instance {self._me.id}"
-        for one in replays.queue(connection, records, Action.REPLAY, by, _REASON):
+        for one in replays.queue(connection, records, Order(reason=_REASON), by):
             seen = Fingerprint.parse(one.piece.content_hash)
             assert seen
-            marked = replace(seen, stop_request=id_windows.last_request(connection, one).id)
-            id_windows.set_fingerprint(connection, one.id, str(marked))
+            marked = replace(seen, stop_request=requests.last_about(connection, one)[0])
+            increments.set_fingerprint(connection, one.id, str(marked))
 
     def _stop(self, record: IncrementRecord) -> SourceError:
         def held_back(connection: Connection) -> list[int]:
-            waiting = ledger.claimable(connection, self._me.job.family_id, self._source.id)
-            return [one.id for one in waiting if _is_held_back(one, connection)]
+            waiting = increments.claimable(connection, self._me.job.family_id, self._source.id)
+            return [one.id for one in waiting if _is_held_back(connection, one)]
 
         ids = self._me.read(held_back) or [record.id]
         these = " ".join([self._me.job.arguments, *(f"--increment {id}" for id in ids)])
@@ -105,13 +101,13 @@ class ReusedIds:
         )
 
 
-def _is_held_back(record: IncrementRecord, connection: Connection) -> bool:
+def _is_held_back(connection: Connection, record: IncrementRecord) -> bool:
     """Whether a run has stopped at it, and nobody has asked for anything about it since."""
     then = Fingerprint.parse(record.piece.content_hash)
     if not then or not then.stop_request:
         return False
-    return id_windows.last_request(connection, record).id == then.stop_request
+    return requests.last_about(connection, record)[0] == then.stop_request
 
 
-def _was_accepted(record: IncrementRecord, connection: Connection) -> bool:
-    return id_windows.last_request(connection, record).action in ("skip", "cancel")
+def _was_accepted(connection: Connection, record: IncrementRecord) -> bool:
+    return requests.last_about(connection, record)[1] in ("skip", "cancel")

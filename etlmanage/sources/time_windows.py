@@ -13,16 +13,15 @@ from sqlalchemy import ColumnElement, Date, DateTime
 from etlmanage import windows
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import SourceError, UsageError
-from etlmanage.increment.claims import Claim
-from etlmanage.increment.run import Run
+from etlmanage.ledger import ids
 from etlmanage.records import Piece, SourceKind
 from etlmanage.servers.conditions import TimeBound, number_between, time_between
 from etlmanage.servers.probe import ColumnFacts, Probe, Shape
 from etlmanage.sources import horizon
+from etlmanage.sources.base import Run
 from etlmanage.sources.columns import ColumnSpec
 from etlmanage.sources.unix_time import check_unit
-from etlmanage.sources.windows import Window, Windows
-from etlmanage.store import ids
+from etlmanage.sources.windows import Windows
 from etlmanage.windows import Duration, Moment
 
 DEFAULT_LAG = timedelta(seconds=5)
@@ -31,43 +30,20 @@ _ZONELESS = (Shape.NAIVE, Shape.DATE)
 _NUMBERS = (Shape.INTEGER, Shape.FRACTIONAL)
 
 
-class TimeWindow(Window):
-    """A time interval. Its bounds are aware, unless the column has no zone or is a date."""
-
-    _windows: TimeWindows
-
-    @property
-    def start(self) -> Any:
-        return self._windows.describe(self._record.piece)["start"]
-
-    @property
-    def end(self) -> Any:
-        return self._windows.describe(self._record.piece)["end"]
-
-    def where(self, column: ColumnSpec | None = None) -> ColumnElement[bool]:
-        """The condition `start <= column < end`, reaching back by the source's `lookback`."""
-        source, found = self._windows, self._column(column)
-        start, end = self._record.start - source.lookback, self._record.end
-        declared = None if column is None else _declared_shape(found)
-        if source.unit and not declared:
-            return number_between(found, source.unit.number(start), source.unit.number(end))
-        shape = declared or source.shape
-        return time_between(found, source.bound(start, shape), source.bound(end, shape))
-
-
 def _declared_shape(column: ColumnElement[Any]) -> Shape | None:
     if isinstance(column.type, DateTime):
         return Shape.AWARE if column.type.timezone else Shape.NAIVE
     return Shape.DATE if isinstance(column.type, Date) else None
 
 
-class TimeWindows(Windows[TimeWindow]):
+class TimeWindows(Windows):
     kind = SourceKind.TIME
 
     def __init__(
         self,
         name: str,
-        *,
+        db: DatabaseSpec | None,
+        column: ColumnSpec | None,
         start: Moment,
         end: Moment | None,
         size: Duration | None,
@@ -75,8 +51,6 @@ class TimeWindows(Windows[TimeWindow]):
         lag: Duration | None,
         lookback: Duration | None,
         timezone: str | tzinfo | None,
-        db: DatabaseSpec | None,
-        column: ColumnSpec | None,
         unit: str | None,
     ) -> None:
         super().__init__(name, db, column)
@@ -144,8 +118,15 @@ class TimeWindows(Windows[TimeWindow]):
         bounds: dict[str, Any] = {"start": piece.start, "end": piece.end}
         return {name: self.bound(instant, self.shape).value for name, instant in bounds.items()}
 
-    def increment(self, run: Run, claim: Claim) -> TimeWindow:
-        return TimeWindow(run, claim, self)
+    def between(
+        self, column: ColumnElement[Any], piece: Any, *, is_own: bool
+    ) -> ColumnElement[bool]:
+        start, end = piece.start - self.lookback, piece.end
+        declared = None if is_own else _declared_shape(column)
+        if self.unit and not declared:
+            return number_between(column, self.unit.number(start), self.unit.number(end))
+        shape = declared or self.shape
+        return time_between(column, self.bound(start, shape), self.bound(end, shape))
 
     def _cuts(self, start: datetime, end: datetime) -> Iterator[tuple[datetime, datetime]]:
         is_naive = self.shape is Shape.NAIVE
@@ -181,11 +162,11 @@ class TimeWindows(Windows[TimeWindow]):
             )
 
         if self.database is None or self.column is None:
-            now = run.instance.read(ids.clock)
+            now = run.ledger.read(ids.clock)
             return horizon.Horizon(end=finished(now - (self._lag or timedelta(0))))
         lag, given = (DEFAULT_LAG, False) if self._lag is None else (self._lag, True)
         with horizon.consult(self.database) as probe:
-            now = (probe.clock() or run.instance.read(ids.clock)).astimezone(fixed_zone.utc)
+            now = (probe.clock() or run.ledger.read(ids.clock)).astimezone(fixed_zone.utc)
             end = finished(now - lag)
             found = horizon.find(probe, self.column, self.record, end, now, lag, lag_given=given)
             if found.end not in (None, end):

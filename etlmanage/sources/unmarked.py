@@ -9,41 +9,35 @@ from sqlalchemy import ColumnClause, ColumnElement, Connection, func, select
 
 from etlmanage import values
 from etlmanage.errors import UsageError
-from etlmanage.increment.attempt import Increment
-from etlmanage.increment.claims import Claim
-from etlmanage.increment.run import Run
-from etlmanage.records import Piece, SourceKind
+from etlmanage.records import Action, IncrementRecord, Piece, SourceKind
 from etlmanage.servers import server_of
-from etlmanage.sources.base import Source
+from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.columns import ColumnSpec, expression, named_column, table_of
-from etlmanage.target.tables import TableName
+from etlmanage.targets.base import TableName, Write
+from etlmanage.targets.sql import SqlTarget
+from etlmanage.targets.sql.write import SqlWrite
 
 
-class StampedRows(Increment):
-    """The rows whose marker column holds this increment's id."""
+class _Stamped(Reading):
+    def __init__(self, source: UnmarkedRows, record: IncrementRecord) -> None:
+        self._source, self._record = source, record
+        self.input_table = TableName(source.table.schema, source.table.name)
 
-    def __init__(self, run: Run, claim: Claim, source: UnmarkedRows) -> None:
-        super().__init__(run, claim)
-        self._source = source
-        self._spare = TableName(source.table.schema, source.table.name)
+    def where(self, column: ColumnSpec | None) -> ColumnElement[bool]:
+        return named_column(self._source.given if column is None else column) == self._record.id
 
-    def where(self, column: ColumnSpec | None = None) -> ColumnElement[bool]:
-        """The condition for this increment's input rows."""
-        return named_column(self._source.given if column is None else column) == self.id
-
-    def _prepare(self) -> None:
+    def prepare(self, write: Write) -> None:
         # The stamps commit on entry, so that a retry, or a skip, concerns the same rows.
-        source = self._source
-        if not self.is_replay:
-            with self._commits.load().own() as connection:
-                stamped = select(source.column).where(source.column == self.id).limit(1)
-                if self.attempt == 1 or connection.scalar(stamped) is None:
-                    server_of(connection).target.stamp(
-                        connection, source.table, source.column, self.id, source.size
-                    )
+        assert isinstance(write, SqlWrite)
+        of, id = self._source, self._record.id
+        if self._record.action is Action.LOAD:
+            with write.own() as connection:
+                stamped = select(of.column).where(of.column == id).limit(1)
+                if self._record.attempts == 1 or connection.scalar(stamped) is None:
+                    server_of(connection).target.stamp(connection, of.table, of.column, id, of.size)
 
 
-class UnmarkedRows(Source[StampedRows]):
+class UnmarkedRows(Source):
     kind = SourceKind.UNMARKED
 
     def __init__(self, name: str, column: ColumnSpec, size: int) -> None:
@@ -57,7 +51,7 @@ class UnmarkedRows(Source[StampedRows]):
         self.tracked_by = f"{table.fullname}.{found.name}".lower()
 
     def open(self, run: Run) -> None:
-        if run.output.target is None:
+        if not isinstance(run.output.target, SqlTarget):
             raise UsageError(
                 "unmarked_rows() stamps rows in the target. Pass target= to job_instance."
             )
@@ -69,7 +63,8 @@ class UnmarkedRows(Source[StampedRows]):
             return connection.execute(free).scalar_one()
 
         # Counted once, so that a table which is fed all the time does not keep the run going.
-        return repeat(Piece(), -(-run.read_target(count) // self.size))
+        assert isinstance(run.output.target, SqlTarget)
+        return repeat(Piece(), -(-run.output.target.read(count, run.lock_wait()) // self.size))
 
-    def increment(self, run: Run, claim: Claim) -> StampedRows:
-        return StampedRows(run, claim, self)
+    def reading(self, run: Run, record: IncrementRecord) -> Reading:
+        return _Stamped(self, record)

@@ -3,49 +3,42 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, select
 from sqlalchemy.exc import CompileError
 
 from etlmanage.db import Database, DatabaseSpec, Role, open_database
 from etlmanage.db.types import now
+from etlmanage.error_text import safe_text
 from etlmanage.errors import SourceError, UsageError
-from etlmanage.increment.attempt import Increment
-from etlmanage.increment.claims import Claim
-from etlmanage.increment.run import Run
-from etlmanage.instance.ending import safe_text
-from etlmanage.records import Bound, Piece
+from etlmanage.ledger import increments, sources
+from etlmanage.records import Bound, IncrementRecord, Piece
+from etlmanage.servers.conditions import number_between
 from etlmanage.servers.probe import ColumnFacts, Probe, Shape, table_columns
-from etlmanage.sources.base import Source
+from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.columns import ColumnSpec, as_in_catalog, detached, expression, named_column
 from etlmanage.sources.horizon import Horizon, consult
 from etlmanage.sources.names import Name
-from etlmanage.store import ledger, sources
 
 log = logging.getLogger("etlmanage")
 
 
-class Window(Increment):
-    """An increment that is an interval: `start <= x < end`."""
+class Interval(Reading):
+    def __init__(self, windows: Windows, piece: Piece) -> None:
+        self._windows, self._piece = windows, piece
+        self.start, self.end = windows.describe(piece).values()
+        self._connection: Connection | None = None
 
-    def __init__(self, run: Run, claim: Claim, windows: Windows[Any]) -> None:
-        super().__init__(run, claim)
-        self._windows = windows
-        self._reading: Connection | None = None
-
-    @property
-    def source(self) -> Connection:
-        """A connection to `db`, whose snapshot begins after the window was found safe."""
-        self._require_open("source")
+    def connection(self) -> Connection:
         database = self._windows.database
         if database is None:
             raise UsageError("window.source is a connection to the source. Pass db= and column=.")
-        if self._reading is None:
-            self._reading = database.retry(database.connect, outage=2, lock=0)
-        return self._reading
+        if self._connection is None:
+            self._connection = database.retry(database.connect, outage=2, lock=0)
+        return self._connection
 
-    def _column(self, given: ColumnSpec | None) -> ColumnElement[Any]:
+    def where(self, given: ColumnSpec | None) -> ColumnElement[bool]:
         own = self._windows.own_column
         found = own if given is None else named_column(given)
         if found is None:
@@ -54,19 +47,16 @@ class Window(Increment):
             )
         if isinstance(found, Name) and isinstance(own, Name):
             is_own = found.name.lower() == own.name.lower()  # which is spelled as in the catalog
-            return Name(own.name, found.owner or own.owner) if is_own else found
-        return found
+            found = Name(own.name, found.owner or own.owner) if is_own else found
+        return self._windows.between(found, self._piece, is_own=given is None)
 
-    def _release(self) -> None:
-        if self._reading and self._windows.database:
-            reading, self._reading = self._reading, None
-            self._windows.database.release(reading)
-
-
-HeldWindow = TypeVar("HeldWindow", bound=Window)
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection and self._windows.database:
+            self._windows.database.release(connection)
 
 
-class Windows(Source[HeldWindow]):
+class Windows(Source):
     is_sequence = True
 
     def __init__(self, name: str, db: DatabaseSpec | None, column: ColumnSpec | None) -> None:
@@ -129,8 +119,19 @@ class Windows(Source[HeldWindow]):
             "run before."
         )
 
+    def between(
+        self, column: ColumnElement[Any], piece: Any, *, is_own: bool
+    ) -> ColumnElement[bool]:
+        return number_between(column, piece.start, piece.end)
+
+    def describe(self, piece: Piece) -> dict[str, Any]:
+        return {"start": piece.start, "end": piece.end}
+
+    def reading(self, run: Run, record: IncrementRecord) -> Reading:
+        return Interval(self, record.piece)
+
     def frontier(self, run: Run) -> Any:
-        return run.instance.read(lambda db: sources.get(db, self.record.id)).frontier
+        return run.ledger.read(sources.get, self.record.id).frontier
 
     def reserve(self, connection: Connection, piece: Piece) -> bool:
         assert piece.start is not None and piece.end is not None
@@ -145,10 +146,9 @@ class Windows(Source[HeldWindow]):
                 record.start == record.frontier and start < record.start
             )
 
-        def work(connection: Connection) -> None:
-            run.instance.hold(connection)
+        def begin_source(connection: Connection) -> None:
             self.record = sources.get(connection, self.record.id, lock=True)
-            moves = moves_start() and not ledger.has_any(connection, self.record)
+            moves = moves_start() and not increments.has_any(connection, self.record)
             bounds: dict[str, Bound] = {"start": start, "frontier": start} if moves else {}
             sources.change(connection, self.record.id, **bounds, **settings)
             self.record = sources.get(connection, self.record.id)
@@ -156,7 +156,7 @@ class Windows(Source[HeldWindow]):
         if moves_start() or any(
             getattr(self.record, name) != value for name, value in settings.items()
         ):
-            run.instance.write(work)
+            run.ledger.write_if_alive(begin_source)
 
     def note(self, run: Run, horizon: Horizon) -> None:
         values = horizon.values()
@@ -166,7 +166,7 @@ class Windows(Source[HeldWindow]):
                 "Source %r of %s is held back by open transactions: %s. A later run loads the "
                 "rest.",
                 self.name,
-                run.instance.job.label,
+                run.ledger.job.label,
                 values["held_by"],
             )
         if any(getattr(self.record, name) != value for name, value in values.items()):

@@ -1,4 +1,4 @@
-"""Names without their secrets, inputs that are missing, and files that move or have no age.
+"""Names without their secrets, missing inputs, causes of replays, files that move or have no age.
 
 MariaDB commits each statement, so every step here may run again after a kill.
 """
@@ -21,6 +21,13 @@ down_revision = "0001"
 TIME = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *MYSQL)
 LONG = sa.Text().with_variant(mysql.MEDIUMTEXT(), *MYSQL)
 
+CAUSES = {
+    "follows": "Follows the replay of an earlier increment, because the job upserts.",
+    "encloses": "One of its steps is replayed.",
+    "restored": "The target was restored to before this.",
+    "replaced": "The file was replaced.",
+}
+
 
 def upgrade() -> None:
     _add_columns("etl_job", shown_name=sa.Text())
@@ -31,7 +38,7 @@ def upgrade() -> None:
         nearest_folder=sa.Text(),
         asked_by=sa.BigInteger(),
     )
-    _add_columns("etl_increment", shown_position=LONG)
+    _add_columns("etl_increment", shown_position=LONG, cause=sa.String(12))
     if "etl_increment_by_content" not in _names(lambda db: db.get_indexes("etl_increment")):
         hashed = sa.text("content_hash IS NOT NULL")
         op.create_index(
@@ -56,6 +63,7 @@ def upgrade() -> None:
         )
     if not op.get_context().as_sql:  # a script is for an empty database
         _hide_secrets()
+        _name_causes()
 
 
 def _names(look: Callable[[sa.Inspector], Any]) -> set[str]:
@@ -69,6 +77,12 @@ def _add_columns(table: str, **columns: Any) -> None:
     for name, kind in columns.items():
         if name not in there:
             op.add_column(table, sa.Column(name, kind))
+
+
+def _name_causes() -> None:
+    table = sa.table("etl_increment", sa.column("reason"), sa.column("cause"))
+    for cause, reason in CAUSES.items():
+        op.execute(table.update().where(table.c.reason == reason).values(cause=cause))
 
 
 def _hide_secrets() -> None:

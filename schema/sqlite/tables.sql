@@ -327,6 +327,8 @@ ALTER TABLE etl_source ADD COLUMN asked_by BIGINT;
 
 ALTER TABLE etl_increment ADD COLUMN shown_position TEXT;
 
+ALTER TABLE etl_increment ADD COLUMN cause VARCHAR(12);
+
 CREATE INDEX etl_increment_by_content ON etl_increment (source_id, content_hash) WHERE content_hash IS NOT NULL;
 
 CREATE TABLE etl_sighting (

@@ -9,10 +9,9 @@ from unittest.mock import patch
 
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, EtlManageError, job_instance
-from etlmanage.instance import process
-from etlmanage.instance.live import Instance
-from etlmanage.target import receipts
+from etlmanage import ControlDb, EtlManageError, job_instance, process
+from etlmanage.runtime.run import Run
+from etlmanage.targets.sql import receipts
 from tests.chaos import jobs
 
 LEASE = 1.0
@@ -98,16 +97,16 @@ def look_remote():
 
 def take_out_fencing():
     """Let a process that was declared dead commit to the target all the same."""
-    write, check = receipts.write, Instance.check
+    write, check = receipts.write, Run.check_alive
 
-    def write_whatever_the_epoch(connection, new, label, *, exists):
+    def write_whatever_the_epoch(connection, new, *, exists):
         row = receipts.c.increment_id == new.increment_id
         connection.execute(sa.delete(receipts.receipt).where(row))
-        return write(connection, new, label, exists=False)
+        return write(connection, new, exists=False)
 
     def check_without_the_news(instance):
-        instance.superseded = False
+        instance.ledger.is_superseded = False
         check(instance)
 
     patch.object(receipts, "write", write_whatever_the_epoch).start()
-    patch.object(Instance, "check", check_without_the_news).start()
+    patch.object(Run, "check_alive", check_without_the_news).start()

@@ -5,17 +5,7 @@ import re
 
 import etlmanage
 from etlmanage import errors, testing
-from etlmanage.sources import cursor, files, items, offset_windows, time_windows, unmarked, upstream
-
-KINDS = [
-    time_windows.TimeWindow,
-    offset_windows.OffsetWindow,
-    files.File,
-    items.Item,
-    upstream.Consumption,
-    unmarked.StampedRows,
-    cursor.CursorRead,
-]
+from etlmanage.api.increment import KINDS
 
 
 def signature(function):
@@ -60,9 +50,11 @@ def render():
         section(etlmanage.Job),
         section(etlmanage.Plan),
         section(etlmanage.Increment),
-        *(section(kind, "###", etlmanage.Increment) for kind in KINDS),
+        *(section(kind, "###", etlmanage.Increment) for name, kind in KINDS.items() if name),
         function(etlmanage.current_job),
         function(etlmanage.log_filter),
+        function(etlmanage.subscribe),
+        f"## Event\n\n{prose(etlmanage.Event)}",
         section(etlmanage.ControlDb),
         section(testing.Sandbox, without=etlmanage.ControlDb),
         "## Errors\n\n| Name | Meaning |\n|---|---|\n"

@@ -6,7 +6,7 @@ import click
 from mako.lookup import TemplateLookup
 
 from etlmanage.cli import SECTIONS, main
-from etlmanage.store import migrate
+from etlmanage.ledger import migrate
 from tests.support import api_reference
 from tests.support.processes import ROOT
 

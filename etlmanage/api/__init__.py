@@ -1,0 +1,1 @@
+"""What scripts hold: `job_instance`, and thin handles on the runtime."""

@@ -1,0 +1,90 @@
+"""Checking the arguments of `job_instance`, before anything is recorded."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sqlalchemy import TableClause
+
+from etlmanage import masking, values
+from etlmanage.error_text import safe_text
+from etlmanage.errors import UsageError
+from etlmanage.identity import Identity, identity_of
+from etlmanage.targets.base import TableName, Target
+
+_YES_NO = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("", "0", "false", "no", "off"), False),
+}
+
+
+def params_of(params: Mapping[str, Any] | None) -> tuple[str | None, Identity]:
+    """As they may be stored and shown, and the work that they name."""
+    if params is not None and not isinstance(params, Mapping):
+        raise UsageError(f"params= takes a dict, not a {type(params).__name__}. Try vars(args).")
+    if not params:
+        return None, Identity(work=values.digest())
+    try:
+        plain = values.plain(values.with_field_names(params))
+        text = json.dumps(plain, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        found = {RecursionError: "a reference to itself", ValueError: "a huge number"}
+        raise UsageError(
+            f"params= holds {found.get(type(error), error)}, so two runs could not be compared by "
+            "it. Use text, numbers, dates, lists and dicts."
+        ) from None
+    values.within(text, "params=", values.MAX_PARAMS)
+    return json.dumps(masking.mask_params(plain), sort_keys=True), identity_of(plain)
+
+
+def work_item_of(work_item: object) -> str | None:
+    if work_item is None:
+        return None
+    text = values.key_text(work_item, "work_item")
+    if masking.holds_password(text) or getattr(work_item, "password", None):
+        raise UsageError(
+            "work_item holds a password. It is stored and shown as it is, so name the item "
+            "without that."
+        )
+    return values.checked_name(text, "work_item", values.MAX_WORK_ITEM)
+
+
+def text_of(value: object, what: str, limit: int) -> str | None:
+    return None if value is None else safe_text(values.within(str(value), what, limit), limit)
+
+
+def check_flags(**flags: object) -> None:
+    """Text from a setting or a command line would count as true, even "false"."""
+    for name, value in flags.items():
+        if value not in (True, False, None):
+            raise UsageError(f"{name}= takes True or False, not {value!r}. Convert it first.")
+
+
+def table_names(tables: Iterable[str | TableClause] | str | TableClause) -> tuple[TableName, ...]:
+    is_one = isinstance(tables, str) or not isinstance(tables, Iterable)
+    given: Any = [tables] if is_one else tables
+    names = []
+    for one in given:
+        if isinstance(one, TableClause):
+            names.append(TableName(one.schema and str(one.schema), str(one.name)))
+        elif isinstance(one, str):
+            schema, _, name = values.checked_name(one, "A name in tables=").rpartition(".")
+            names.append(TableName(schema or None, name))
+        else:
+            raise UsageError(
+                f'tables= takes names or SQLAlchemy tables, not {one!r}. Write tables=["orders"]; '
+                "for an ORM class, pass its __table__."
+            )
+    return tuple(dict.fromkeys(names))
+
+
+def wants_atomic(atomic: bool | None, target: Target) -> bool:
+    if atomic is not None:
+        return atomic
+    text = os.environ.get("ETLMANAGE_ATOMIC", "")
+    if (said := _YES_NO.get(text.strip().lower())) is None:
+        raise UsageError(f"ETLMANAGE_ATOMIC is {text!r}. Set it to 1 or 0.")
+    return said and target.promises.receipts

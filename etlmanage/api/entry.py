@@ -1,0 +1,164 @@
+"""`job_instance`: the way into a run."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+from sqlalchemy import TableClause
+
+from etlmanage import callbacks, process, values
+from etlmanage.api import arguments
+from etlmanage.api.handle import Callback
+from etlmanage.api.increment import increment_for
+from etlmanage.api.job import Job, job_for
+from etlmanage.db import DatabaseSpec
+from etlmanage.errors import UsageError
+from etlmanage.ledger.starts import Start
+from etlmanage.runtime import context, forks, launch
+from etlmanage.runtime.run import Spec
+from etlmanage.targets import open_target
+from etlmanage.targets.base import Output
+from etlmanage.windows import Duration, parse_duration
+
+forks.watch()
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class job_instance:
+    """Record a block, or each call of a decorated function, as one run of the job `name`.
+
+    If the start cannot be recorded, the block does not run. Its exception is re-raised unchanged.
+
+    Args:
+        version: Defaults to the script's git commit.
+        work_item: A tenant, a country: each has its own state.
+        params: Which piece of work this is. A run resumes the latest unsuccessful one with the
+            same params. Secrets in them are masked.
+        external_id: A scheduler's id for the run.
+        url: The control database. Defaults to the enclosing instance's, ETLMANAGE_URL, or the
+            nearest etlmanage.db at or above the script.
+        target: The database that the job writes to, through `connection`.
+        tables: Target tables with an `increment_id` column, from which a replay deletes.
+        cleanup: Takes an increment's output back where `tables` cannot.
+        upserts: The job overwrites its own rows, so nothing needs clearing.
+        atomic: All of the job commits at once, or none. Defaults to ETLMANAGE_ATOMIC.
+        concurrent: Run beside other instances of the job, sharing its increments.
+        wait: How long to queue behind a live instance.
+        resume: Whether to resume an unsuccessful run, where params do not say.
+        expect_every: `etlmanage check` reports the job when it has not succeeded for this long.
+
+    Raises:
+        AlreadyRunning: The job has a live instance.
+        LedgerMismatch: The ledger and the target's receipts disagree.
+        UnfinishedRun: An earlier run without params left finished steps.
+        WorkFailed: At the end, if the block caught the failure of an increment or a step.
+        Superseded: This instance was declared dead.
+    """
+
+    _folder = staticmethod(process.script_folder)
+    """Where the search for etlmanage.db and for the git commit begins."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        version: str | None = None,
+        work_item: object = None,
+        params: Mapping[str, Any] | None = None,
+        external_id: object = None,
+        url: DatabaseSpec | None = None,
+        target: DatabaseSpec | None = None,
+        tables: Iterable[str | TableClause] = (),
+        cleanup: Callable[[Any], object] | None = None,
+        upserts: bool = False,
+        atomic: bool | None = None,
+        concurrent: bool = False,
+        wait: Duration = 0,
+        resume: bool | None = None,
+        expect_every: Duration | None = None,
+    ) -> None:
+        if callable(name):
+            raise UsageError('The decorator needs the name of the job: @job_instance("name").')
+        name = values.checked_name(name, "The job's name")
+        arguments.check_flags(upserts=upserts, atomic=atomic, concurrent=concurrent, resume=resume)
+        self._url, self._atomic, self._resume = url, atomic, resume
+        shown_params, self._identity = arguments.params_of(params)
+        self._params = dict(params or {})
+        self._output = output = Output(
+            target=open_target(target),
+            tables=arguments.table_names(tables),
+            cleanup=None if cleanup is None else Callback(cleanup, "cleanup=", increment_for),
+            upserts=bool(upserts),
+        )
+        output.target.check_tables(output.tables)
+        expected = None if expect_every is None else parse_duration(expect_every, "expect_every")
+        seconds = math.ceil(expected.total_seconds()) if expected else None
+        self._start = Start(
+            name=name,
+            work_item=arguments.work_item_of(work_item),
+            declared={**output.declared, "expect_seconds": seconds},
+            values={
+                "version": arguments.text_of(version, "version", 255),
+                "external_id": arguments.text_of(external_id, "external_id", 1024),
+                "params": shown_params,
+                "tokens_hash": self._identity.exact,
+                "params_hash": self._identity.work,
+            },
+            concurrent=concurrent,
+            wait=parse_duration(wait, "wait") if wait else timedelta(0),
+        )
+        self._open: list[Job] = []
+
+    def __enter__(self) -> Job:
+        given = self._start.values
+        version = given["version"] or process.git_commit(self._folder())
+        spec = Spec(
+            control=launch.find_control(self._url, self._folder),
+            start=replace(self._start, values={**given, "version": version}),
+            output=self._output,
+            family=self._start.name,
+            params=self._params,
+            identity=self._identity,
+        )
+        atomic = arguments.wants_atomic(self._atomic, self._output.target)
+        self._open.append(job := job_for(launch.launch(spec, atomic=atomic, resume=self._resume)))
+        return job
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        # One object may be entered by several threads, and its block left in another context.
+        here = (one for one in self._open if one.__inner__() is context.current.get())
+        self._open.remove(job := next(here, self._open[-1]))
+        context.leave(job.__inner__(), error)
+
+    async def __aenter__(self) -> Job:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.__exit__(kind, error, trace)
+
+    def __call__(self, function: Function) -> Function:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError("A generator returns before its work is done. Use `with` inside it.")
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                result = function(*args, **kwargs)
+                # Another decorator may hide what kind of function it is.
+                was_lazy = inspect.isgeneratorfunction(inspect.unwrap(function))
+                if inspect.iscoroutine(result) or was_lazy:
+                    callbacks.refuse_lazy(result, "The decorated function")
+                return result
+
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
+
+        wrapper = call_async if inspect.iscoroutinefunction(function) else call
+        return cast(Function, functools.wraps(function)(wrapper))

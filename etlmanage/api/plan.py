@@ -1,0 +1,62 @@
+"""The plan that a script iterates over."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from datetime import date
+from typing import Any, Generic, TypeVar
+
+from etlmanage.api.handle import Handle
+from etlmanage.api.increment import Increment, increment_for
+from etlmanage.runtime.handout import Handout
+
+Held = TypeVar("Held", bound=Increment)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pending:
+    """An increment that is left to load. A new one has no `id` yet."""
+
+    id: int | None = None
+    is_replay: bool = False
+    start: date | int | None = None
+    end: date | int | None = None
+    key: Any = None
+    path: Any = None
+
+
+class Plan(Handle[Handout], Generic[Held]):
+    """The increments that a source has left. `len` and `pending` change nothing; iterating does."""
+
+    @property
+    def pending(self) -> list[Pending]:
+        describe, left = self._inner.source.describe, self._inner.left()
+        return [Pending(id=id, is_replay=again, **describe(piece)) for id, again, piece in left]
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self._inner.left())
+
+    def __bool__(self) -> bool:
+        return any(True for _ in self._inner.left())
+
+    def __iter__(self) -> Iterator[Held]:
+        """Raises UsageError if the next increment is asked for before the last was entered."""
+        yield from map(increment_for, self._inner.attempts())
+
+    async def __aiter__(self) -> AsyncIterator[Held]:
+        for increment in self:
+            yield increment
+
+    def progress(self, description: str | None = None) -> Iterator[Held]:
+        """Iterate with a progress bar on standard error."""
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import MofNCompleteColumn, Progress
+
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+            task = bar.add_task(escape(description or self._inner.source.name), total=len(self))
+            for increment in self:
+                yield increment
+                bar.advance(task)

@@ -1,0 +1,135 @@
+"""The ways in which a job asks what is left to load."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+from etlmanage.api.arguments import work_item_of
+from etlmanage.api.handle import Handle
+from etlmanage.api.increment import (
+    Consumption,
+    CursorRead,
+    File,
+    Item,
+    OffsetWindow,
+    StampedRows,
+    TimeWindow,
+)
+from etlmanage.api.plan import Plan
+from etlmanage.db import DatabaseSpec
+from etlmanage.runtime.handout import Handout
+from etlmanage.runtime.run import Run
+from etlmanage.windows import Duration, Moment
+
+if TYPE_CHECKING:
+    from datetime import tzinfo
+
+    from etlmanage.sources.columns import ColumnSpec
+
+
+class Plans(Handle[Run]):
+    """Each kind of source is imported when it is asked for, so that a script starts quickly."""
+
+    def time_windows(
+        self,
+        name: str,
+        *,
+        start: Moment,
+        end: Moment | None = None,
+        size: Duration | None = None,
+        whole: bool = False,
+        lag: Duration | None = None,
+        lookback: Duration | None = None,
+        timezone: str | tzinfo | None = None,
+        db: DatabaseSpec | None = None,
+        column: ColumnSpec | None = None,
+        unit: str | None = None,
+    ) -> Plan[TimeWindow]:
+        """Intervals `start <= x < end` from the mark to a clock minus `lag`, or to `end`.
+
+        With `db` and `column` no window ends past a point where a row may still be committed.
+        Raises SourceError where the source cannot show that, unless `lag` is given.
+        A column of Unix time needs its `unit`: "s", "ms", "us" or "ns".
+        """
+        from etlmanage.sources.time_windows import TimeWindows
+
+        source = TimeWindows(
+            name, db, column, start, end, size, whole, lag, lookback, timezone, unit
+        )
+        return Plan(Handout(self._inner, source))
+
+    def offset_windows(
+        self,
+        name: str,
+        *,
+        start: int,
+        end: int | None = None,
+        size: int | None = None,
+        earliest: int | None = None,
+        lag: Duration | None = None,
+        db: DatabaseSpec | None = None,
+        column: ColumnSpec | None = None,
+    ) -> Plan[OffsetWindow]:
+        """Intervals `start <= x < end` of ids or Kafka offsets.
+
+        Raises SourceError if the source's end lies below the mark, or `earliest` above it.
+        """
+        from etlmanage.sources.offset_windows import OffsetWindows
+
+        source = OffsetWindows(name, db, column, start, end, size, earliest, lag)
+        return Plan(Handout(self._inner, source))
+
+    def files(
+        self,
+        name: str,
+        pattern: str | os.PathLike[str],
+        *,
+        settle: Duration = "5s",
+        on_change: Literal["fail", "new", "replace"] = "fail",
+    ) -> Plan[File]:
+        """The files that match a glob pattern or an fsspec URL, known by path and content.
+
+        Raises SourceError if a loaded file has other content now, unless `on_change` says what
+        that means.
+        """
+        from etlmanage.sources.files import Files
+
+        return Plan(Handout(self._inner, Files(name, pattern, settle=settle, on_change=on_change)))
+
+    def items(self, name: str, keys: Iterable[Any]) -> Plan[Item]:
+        """One increment for each key that was never handed out before."""
+        from etlmanage.sources.items import Items
+
+        return Plan(Handout(self._inner, Items(name, keys)))
+
+    def upstream(
+        self,
+        job_name: str,
+        *,
+        source: str | None = None,
+        work_item: object = None,
+        start: int | None = None,
+    ) -> Plan[Consumption]:
+        """One increment for each finished increment of that job and its steps, from the id `start`.
+
+        When one of those is replayed or retracted, so is the increment that took it.
+        """
+        from etlmanage.sources.upstream import Upstream
+
+        return Plan(
+            Handout(self._inner, Upstream(job_name, source, work_item_of(work_item), start))
+        )
+
+    def unmarked_rows(self, name: str, *, column: ColumnSpec, size: int) -> Plan[StampedRows]:
+        """Up to `size` target rows at a time whose `column` is NULL, stamped with the id."""
+        from etlmanage.sources.unmarked import UnmarkedRows
+
+        return Plan(Handout(self._inner, UnmarkedRows(name, column, size)))
+
+    def cursor(self, name: str, *, start: Any = None) -> Plan[CursorRead]:
+        """One increment in each run, whose `position` begins as the last one's final checkpoint."""
+        from etlmanage.sources.cursor import Cursor
+
+        return Plan(Handout(self._inner, Cursor(name, start)))

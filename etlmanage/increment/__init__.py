@@ -1,1 +1,0 @@
-"""One attempt at an increment: its claim, transaction, checkpoints and clearing."""

@@ -1,1 +1,0 @@
-"""`job_instance`, and the object that a script holds."""

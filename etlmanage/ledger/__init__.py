@@ -1,0 +1,1 @@
+"""Every statement on the control database, every change of status, and the events."""

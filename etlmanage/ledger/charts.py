@@ -1,0 +1,171 @@
+"""What the dashboard draws. Each statement reads a bounded stretch of one index.
+
+Statuses are as recorded: the caller knows better than a lease which runs have died.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Select, select
+
+from etlmanage.ledger.jobs import SHOWN_NAME
+from etlmanage.ledger.rows import Values
+from etlmanage.ledger.tables import (
+    attempt,
+    increment,
+    instance,
+    job,
+    purged_day,
+    request,
+    skipped_item,
+)
+from etlmanage.records import STANDARD_COUNTS, Bound, SourceKind, SourceRecord
+
+r, i = instance.c, increment.c
+
+SEARCH_DEPTH = 5000
+"""How many of a job's increments one page looks through for those of one source."""
+
+_COUNTS = [f"count_{name}" for name in STANDARD_COUNTS]
+_RUN = [r.id, r.status, r.started_at, r.ended_at, r.message, *(r[name] for name in _COUNTS)]
+_INCREMENT = select(
+    *(i.id, i.job_id, i.source_id, i.epoch, i.status, i.action, i.generation, i.retracted),
+    *(i.attempts, i.time_start, i.time_end, i.offset_start, i.offset_end, i.item_key, i.file_path),
+    *(i.upstream_id, i.instance_id, i.started_at, i.ended_at, i.message, i.reason, i.count_output),
+)
+
+
+def _rows(connection: Connection, query: Select[Any]) -> list[Values]:
+    return [dict(row) for row in connection.execute(query).mappings()]
+
+
+def _of_job(query: Select[Any], job_id: int, *, newest_first: bool) -> Select[Any]:
+    """A job's runs in the order of its own index.
+
+    Given `job_id = x ORDER BY id`, a planner may walk the primary key instead, past every run of
+    every other job. It cannot drop `job_id` from the order when the condition is a list.
+    """
+    order = [column.desc() if newest_first else column for column in (r.job_id, r.id)]
+    return query.where(r.job_id.in_([job_id, job_id])).order_by(*order)
+
+
+def runs(
+    connection: Connection, job_id: int, limit: int, before: int | None = None
+) -> list[Values]:
+    """A job's latest runs, newest first."""
+    query = select(*_RUN).where(*([] if before is None else [r.id < before]))
+    return _rows(connection, _of_job(query, job_id, newest_first=True).limit(limit))
+
+
+def spread_runs(connection: Connection, job_id: int, limit: int) -> list[Values]:
+    """Up to `limit` runs from all over a job's history, the first and last included."""
+    latest = runs(connection, job_id, limit + 1)
+    if len(latest) <= limit:
+        return latest
+    earliest = _of_job(select(r.id), job_id, newest_first=False).limit(1)
+    first, last = connection.execute(earliest).scalar_one(), latest[0]["id"]
+    stops = (first + (last - first) * step // (limit - 1) for step in range(limit))
+    probes = select(*(earliest.where(r.id >= stop).scalar_subquery() for stop in stops))
+    found = set(connection.execute(probes).one())
+    return _rows(connection, select(*_RUN).where(r.id.in_(found)).order_by(r.id.desc()))
+
+
+def purged_days(connection: Connection, job_id: int, limit: int) -> list[Values]:
+    days = select(purged_day).where(purged_day.c.job_id == job_id)
+    return _rows(connection, days.order_by(purged_day.c.day.desc()).limit(limit))
+
+
+def children(connection: Connection, parents: Collection[int], limit: int) -> list[Values]:
+    """In no order: sorting would read them all."""
+    query = select(*_RUN, r.parent_id, SHOWN_NAME.label("job")).join_from(instance, job)
+    return _rows(connection, query.where(r.parent_id.in_(parents)).limit(limit))
+
+
+def skipped_items(connection: Connection, by: Collection[int], limit: int) -> list[Values]:
+    found = select(skipped_item).where(skipped_item.c.instance_id.in_(by)).limit(limit)
+    return sorted(_rows(connection, found), key=lambda row: (row["increment_id"], row["place"]))
+
+
+def windows(
+    connection: Connection,
+    source: SourceRecord,
+    limit: int,
+    *,
+    before: Bound | None = None,
+    since: Bound | None = None,
+) -> list[Values]:
+    """The last windows that start in `since <= x < before`, last first."""
+    start = i.time_start if source.kind is SourceKind.TIME else i.offset_start
+    query = _INCREMENT.where(i.source_id == source.id, start.is_not(None))
+    if before is not None:
+        query = query.where(start < before)
+    if since is not None:
+        query = query.where(start >= since)
+    return _rows(connection, query.order_by(start.desc()).limit(limit))
+
+
+def next_window(connection: Connection, source_id: int, since: datetime) -> list[Values]:
+    query = _INCREMENT.where(i.source_id == source_id, i.time_start >= since)
+    return _rows(connection, query.order_by(i.time_start).limit(1))
+
+
+def latest_increments(
+    connection: Connection, source: SourceRecord, limit: int, before: int | None = None
+) -> tuple[list[Values], int | None]:
+    """The increments last worked on, last first, and the epoch before which there may be more."""
+    stretch: list[ColumnElement[bool]] = [i.job_id == source.job_id]
+    if before is not None:
+        stretch.append(i.epoch < before)
+    deepest = select(i.epoch).where(*stretch).order_by(i.epoch.desc()).offset(SEARCH_DEPTH)
+    floor = connection.scalar(deepest.limit(1))
+    query = _INCREMENT.where(*stretch, i.epoch >= (floor or 0), i.source_id == source.id)
+    found = _rows(connection, query.order_by(i.epoch.desc()).limit(limit + 1))
+    return found[:limit], found[limit - 1]["epoch"] if len(found) > limit else floor
+
+
+def open_increments(connection: Connection, family_id: int, limit: int) -> list[Values]:
+    """Unfinished and queued increments of a job and its steps, longest open first."""
+    unfinished = (i.open_since.is_not(None), i.status.not_in(["done", "skipped"]))
+    query = _INCREMENT.where(i.family_id == family_id, *unfinished).order_by(i.open_since)
+    return _rows(connection, query.limit(limit))
+
+
+def increments(connection: Connection, ids: Collection[int]) -> list[Values]:
+    return _rows(connection, _INCREMENT.where(i.id.in_(ids)))
+
+
+def consumers(connection: Connection, ids: Collection[int], limit: int) -> list[Values]:
+    """The increments that were made from these."""
+    query = _INCREMENT.add_columns(SHOWN_NAME.label("job"), job.c.work_item)
+    query = query.join_from(increment, job).where(i.upstream_id.in_(ids))
+    return _rows(connection, query.limit(limit))
+
+
+def worked_on(connection: Connection, instance_id: int, limit: int) -> list[Values]:
+    """The increments that a run tried, each as that attempt left it. In no order."""
+    a = attempt.c
+    tries = select(a.increment_id, a.started_at, a.ended_at, a.message)
+    past = _rows(connection, tries.where(a.instance_id == instance_id).limit(limit))
+    today = {one["id"]: one for one in increments(connection, [t["increment_id"] for t in past])}
+    unknown = {"action": "load", "generation": 1, "retracted": False, "count_output": None}
+    found = [
+        {**today[t["increment_id"]], **t, **unknown, "status": "failed" if t["message"] else "done"}
+        for t in past
+    ]
+    latest = _INCREMENT.where(i.instance_id == instance_id)
+    return found + _rows(connection, latest.limit(limit - len(found)))
+
+
+def attempts(connection: Connection, increment_id: int, limit: int) -> list[Values]:
+    """Those before the latest, newest first."""
+    query = select(attempt).where(attempt.c.increment_id == increment_id)
+    return _rows(connection, query.order_by(attempt.c.epoch.desc()).limit(limit))
+
+
+def requests(connection: Connection, job_id: int, increment_id: int, limit: int) -> list[Values]:
+    q = request.c
+    query = select(request).where(q.job_id == job_id, q.increment_id == increment_id)
+    return _rows(connection, query.order_by(q.requested_at.desc()).limit(limit))

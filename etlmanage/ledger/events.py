@@ -1,0 +1,86 @@
+"""What listeners hear once a change of status is committed."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from etlmanage.callbacks import require_plain
+from etlmanage.masking import shown
+from etlmanage.records import Word
+
+OUTBOX = "etlmanage.events"
+
+log = logging.getLogger("etlmanage")
+
+
+class EventKind(Word):
+    # In the order in which the events of one commit are heard.
+    INCREMENT_STARTED = "increment_started"
+    INCREMENT_ENDED = "increment_ended"
+    RUN_ENDED = "run_ended"
+    RUN_STARTED = "run_started"
+
+
+@dataclass(frozen=True)
+class Event:
+    """A run or an increment has started or ended. Frozen.
+
+    It has `kind` (`run_started`, `run_ended`, `increment_started` or `increment_ended`), `job`,
+    `work_item`, `instance_id`, `increment_id`, `status` and `message`.
+    """
+
+    kind: EventKind
+    job: str
+    work_item: str | None
+    instance_id: int | None
+    increment_id: int | None
+    status: str
+    message: str | None
+
+
+_listeners: dict[object, Callable[[Event], object]] = {}
+
+
+def subscribe(listener: Callable[[Event], object]) -> Callable[[], None]:
+    """Call `listener(event)` after each commit of this process that starts or ends something.
+
+    It is called in the thread that committed. Its error is logged, and never fails the run.
+    Returns a function that unsubscribes.
+    """
+    require_plain(listener, "A listener")
+    _listeners[key := object()] = listener
+
+    def unsubscribe() -> None:
+        _listeners.pop(key, None)
+
+    return unsubscribe
+
+
+def note(
+    connection: Connection,
+    job: str,
+    work_item: str | None,
+    status: str,
+    message: str | None,
+    instance_id: int | None,
+    increment_id: int | None = None,
+) -> None:
+    """Keep an event until the transaction has committed. One that is rolled back has none."""
+    if _listeners:
+        kind = "increment" if increment_id else "run"
+        kind += "_started" if status == "running" else "_ended"
+        facts = (shown(job), work_item, instance_id, increment_id, str(status), message)
+        connection.info.get(OUTBOX, []).append(Event(EventKind(kind), *facts))
+
+
+def publish(events: Iterable[Event]) -> None:
+    for event in sorted(events, key=lambda one: list(EventKind).index(one.kind)):
+        for listener in list(_listeners.values()):
+            try:
+                listener(event)
+            except Exception:
+                log.exception("A listener failed on %s of %s.", event.kind, event.job)

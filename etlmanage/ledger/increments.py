@@ -1,0 +1,193 @@
+"""Reading the ledger of increments."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, RowMapping, Select, func, select, update
+
+from etlmanage.ledger import views
+from etlmanage.ledger.rows import batches, read_piece, read_progress, typed_bound
+from etlmanage.ledger.tables import attempt, increment, job, source
+from etlmanage.records import (
+    Action,
+    Bound,
+    Cause,
+    Clearing,
+    IncrementRecord,
+    IncrementStatus,
+    Move,
+    SourceKind,
+    SourceRecord,
+)
+
+c = increment.c
+OPEN = c.open_since.is_not(None)
+CLAIMABLE = OPEN & c.status.in_(Move.CLAIM.starts)
+NO_SOURCE = c.source_id.is_(None)
+
+_WORDS = {
+    "status": IncrementStatus,
+    "action": Action,
+    "cause": Cause,
+    "prior_status": IncrementStatus,
+}
+_PLAIN = [name for name in IncrementRecord.__dataclass_fields__ if name in c]
+_SELECT = (
+    select(increment, job.c.name.label("job"), job.c.work_item, source.c.name.label("source"))
+    .join_from(increment, job)
+    .outerjoin(source, source.c.id == c.source_id)
+)
+
+
+def _record(row: RowMapping) -> IncrementRecord:
+    values: dict[str, Any] = {name: row[name] for name in (*_PLAIN, "job", "work_item", "source")}
+    values.update({name: kind(row[name]) for name, kind in _WORDS.items() if row[name]})
+    return IncrementRecord(**values, piece=read_piece(row), progress=read_progress(row))
+
+
+def _fetch(connection: Connection, query: Select[Any]) -> list[IncrementRecord]:
+    return [_record(row) for row in connection.execute(query).mappings()]
+
+
+def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[IncrementRecord]:
+    """Oldest first: windows by their start, all others by id."""
+    return sorted(_fetch(connection, _SELECT.where(*conditions)), key=age)
+
+
+def age(record: IncrementRecord) -> tuple[Any, ...]:
+    return (record.source_id or 0, 0 if record.start is None else record.start, record.id)
+
+
+def get(connection: Connection, id: int, *, lock: bool = False) -> IncrementRecord | None:
+    if lock:
+        connection.execute(select(c.id).where(c.id == id).with_for_update())
+    return next(iter(where(connection, c.id == id)), None)
+
+
+def by_ids(connection: Connection, ids: Iterable[int]) -> Iterator[IncrementRecord]:
+    for batch in batches(ids):
+        yield from where(connection, c.id.in_(batch))
+
+
+def claimable(
+    connection: Connection, family_id: int, source_id: int | None
+) -> list[IncrementRecord]:
+    """The unfinished and queued increments of a source, or those without one, that nobody holds."""
+    found = _fetch(connection, _SELECT.where(c.family_id == family_id, CLAIMABLE))
+    return sorted((one for one in found if one.source_id == source_id), key=age)
+
+
+def after(connection: Connection, record: IncrementRecord) -> list[IncrementRecord]:
+    """The increments of the same source that come later."""
+    later = [c[name] > start for name, start in typed_bound("start", record.start).items()]
+    mine = (c.job_id == record.job_id, c.source_id == record.source_id)
+    return where(connection, *mine, *(later or [c.id > record.id]))
+
+
+def overlapping(
+    connection: Connection, source_id: int, start: Bound, end: Bound
+) -> list[IncrementRecord]:
+    """The windows that share a point with `start <= x < end`."""
+    [starts], [ends] = typed_bound("start", start), typed_bound("end", end)
+    return where(
+        connection, c.source_id == source_id, c[starts] < end, c[ends] > start, c[starts] < c[ends]
+    )
+
+
+def has_any(connection: Connection, of: SourceRecord) -> bool:
+    found = select(c.id).where(c.job_id == of.job_id, c.source_id == of.id)
+    return connection.scalar(found.limit(1)) is not None
+
+
+def worked_on_by(connection: Connection, instance_ids: Iterable[int]) -> list[IncrementRecord]:
+    """The increments whose latest attempt these instances made, or that they once finished."""
+    ids: set[int] = set()
+    for batch in batches(instance_ids):
+        finished = (attempt.c.instance_id.in_(batch), attempt.c.message.is_(None))
+        ids.update(connection.scalars(select(attempt.c.increment_id).where(*finished)))
+        ids.update(connection.scalars(select(c.id).where(c.instance_id.in_(batch))))
+    return list(by_ids(connection, ids))
+
+
+def in_doubt(connection: Connection, family_id: int) -> list[IncrementRecord]:
+    """Increments that nobody holds, and of which the target may know more than the ledger."""
+    idle = c.status != IncrementStatus.RUNNING.value
+    return where(connection, c.family_id == family_id, OPEN, c.in_doubt, idle)
+
+
+def last_receipted(connection: Connection, family_id: int) -> list[IncrementRecord]:
+    """A few increments, one of which made the job's latest finishing commit in the target.
+
+    The one recorded last need not be it: another, in flight beside it, may have committed later.
+    But that one was recorded after this one began.
+    """
+    mine = (c.family_id == family_id, c.receipted_at.is_not(None))
+    newest = select(c.started_at, c.receipted_at).where(*mine).order_by(c.receipted_at.desc())
+    last = connection.execute(newest.limit(1)).first()
+    since = min(filter(None, last)) if last else None
+    return where(connection, *mine, c.receipted_at >= since) if since else []
+
+
+def in_scope(connection: Connection, family_id: int, scope_id: int) -> list[IncrementRecord]:
+    """The increments that a run and its steps are themselves, over all tries."""
+    return where(connection, c.scope_id == scope_id, c.family_id + 0 == family_id)
+
+
+def own(connection: Connection, name: str, scope_id: int) -> IncrementRecord | None:
+    """The newest increment that the job or step `name` itself is, within a run."""
+    found = where(connection, c.scope_id == scope_id, job.c.name == name)
+    return found[-1] if found else None
+
+
+def may_be_cleaned_up(connection: Connection, record: IncrementRecord) -> bool:
+    """Whether an attempt at the waiting replay may have called cleanup=, which nothing undoes."""
+    clearing = connection.scalar(select(job.c.clearing).where(job.c.id == record.job_id))
+    return clearing == Clearing.CLEANUP and record.status is IncrementStatus.FAILED
+
+
+def by_hash(
+    connection: Connection, source_id: int, column: str, hashes: Collection[str]
+) -> list[IncrementRecord]:
+    """By `key_hash` or `path_hash`, up to a batch of them."""
+    return where(connection, c.source_id == source_id, c[column].in_(hashes))
+
+
+def known_keys(connection: Connection, source_id: int, hashes: Collection[str]) -> set[str]:
+    found = select(c.key_hash).where(c.source_id == source_id, c.key_hash.in_(hashes))
+    return set(connection.scalars(found))
+
+
+def newest_version(
+    connection: Connection, source_id: int, key_hash: str, *conditions: ColumnElement[bool]
+) -> IncrementRecord | None:
+    query = _SELECT.where(c.source_id == source_id, c.key_hash == key_hash, *conditions)
+    return next(iter(_fetch(connection, query.order_by(c.key_version.desc()).limit(1))), None)
+
+
+def mark(connection: Connection, of: SourceRecord) -> Any:
+    """The point before which every window of the source is done or skipped, as reports show it."""
+    s = views.sources.c
+    column = s.time_mark if of.kind is SourceKind.TIME else s.offset_mark
+    return connection.scalar(select(column).where(s.source_id == of.id))
+
+
+def first_failure(connection: Connection, record: IncrementRecord) -> int | None:
+    """The epoch of its first attempt since it was last finished, unless that is the latest."""
+    a = attempt.c
+    since = (a.increment_id == record.id, a.epoch > record.queued_epoch)
+    epoch: int | None = connection.scalar(select(func.min(a.epoch)).where(*since))
+    return epoch
+
+
+def window_before(connection: Connection, source_id: int, end: int) -> IncrementRecord | None:
+    """The last offset window that begins before `end`."""
+    mine = (c.source_id == source_id, c.offset_start < end, c.offset_start < c.offset_end)
+    start = select(c.offset_start).where(*mine).order_by(c.offset_start.desc()).limit(1)
+    newest = c.offset_start == start.correlate(None).scalar_subquery()
+    return next(iter(where(connection, *mine, newest)), None)
+
+
+def set_fingerprint(connection: Connection, id: int, fingerprint: str) -> None:
+    connection.execute(update(increment).where(c.id == id).values(content_hash=fingerprint))

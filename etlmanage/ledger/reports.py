@@ -1,0 +1,99 @@
+"""Reading the report views. A row is a dict of the view's columns."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from itertools import chain
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, TableClause, bindparam, select
+
+from etlmanage.ledger import views
+from etlmanage.ledger.rows import batches
+from etlmanage.ledger.tables import increment, talend_instance
+
+Row = dict[str, Any]
+
+
+def rows(
+    connection: Connection,
+    view: TableClause,
+    *conditions: ColumnElement[bool],
+    order: Collection[ColumnElement[Any]] = (),
+) -> list[Row]:
+    query = select(view).where(*conditions).order_by(*order)
+    return [dict(row) for row in connection.execute(query).mappings()]
+
+
+def newest_ids(
+    connection: Connection, view: TableClause, *conditions: ColumnElement[bool], limit: int | None
+) -> list[int]:
+    query = select(view.c.id).where(*conditions).order_by(view.c.id.desc()).limit(limit)
+    return list(connection.scalars(query))
+
+
+def having(
+    connection: Connection, view: TableClause, column: str, ids: Iterable[int], *order: str
+) -> list[Row]:
+    """The rows whose `column` is one of `ids`."""
+    found = (rows(connection, view, view.c[column].in_(batch)) for batch in batches(ids))
+    return sorted(chain.from_iterable(found), key=lambda row: [row[name] for name in order])
+
+
+def of_jobs(view: TableClause, ids: list[int]) -> ColumnElement[bool]:
+    """Written out, because a job may have more steps than a statement may have parameters."""
+    return view.c.job_id.in_(bindparam(None, ids, expanding=True, literal_execute=True))
+
+
+def by_ids(connection: Connection, view: TableClause, ids: Collection[int]) -> list[Row]:
+    """In the order of `ids`."""
+    found = {row["id"]: row for row in having(connection, view, "id", ids)}
+    return [found[id] for id in ids if id in found]
+
+
+def by_job(found: list[Row]) -> list[Row]:
+    """Sorted here, because each server collates names in its own way."""
+    return sorted(found, key=lambda row: (row["job"], row["work_item"] or ""))
+
+
+def first_failed(connection: Connection, source: Row) -> Row | None:
+    """The oldest failed increment of a row of etl_sources, found among the open ones."""
+    c = increment.c
+    mine = (c.family_id == source["family_id"], c.source_id + 0 == source["source_id"])
+    begun = select(c.id).where(*mine, c.open_since.is_not(None), c.status != "queued")
+    for batch in batches(sorted(connection.scalars(begun))):
+        for row in by_ids(connection, views.increments, batch):
+            if row["status"] == "failed":
+                return row
+    return None
+
+
+def lineage(connection: Connection, ids: list[int]) -> list[Row]:
+    """Each increment, followed by the one that it was made from, and so on."""
+    known: dict[int, Row] = {}
+    wave = set(ids)
+    while wave:
+        found = having(connection, views.lineage, "increment_id", wave)
+        known.update((row["increment_id"], row) for row in found)
+        wave = {row["upstream_id"] for row in found} - {None, *known}
+    chains = []
+    for id in ids:
+        while id in known:  # an upstream increment is older, so this ends
+            chains.append(known[id])
+            id = known[id]["upstream_id"]
+    return chains
+
+
+def as_lineage(connection: Connection, instance_id: int) -> list[Row]:
+    """The instance, if there is one, with the columns of etl_lineage. Talend's have a range."""
+    t = talend_instance.c
+    ranges = select(t.time_range_start, t.time_range_end, t.value_range_start, t.value_range_end)
+    bounds = connection.execute(ranges.where(t.instance_id == instance_id)).first() or [None] * 4
+    start, end = (
+        time.isoformat() if time else value for time, value in (bounds[0::2], bounds[1::2])
+    )
+    given = {"instance_id": instance_id, "range_start": start, "range_end": end, "is_stale": False}
+    return [
+        {name: given.get(name, run.get(name)) for name in views.names(views.lineage)}
+        for run in by_ids(connection, views.instances, [instance_id])
+    ]

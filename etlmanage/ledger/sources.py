@@ -1,0 +1,96 @@
+"""Sources, and for windows how far they have been handed out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, select, update
+
+from etlmanage import windows
+from etlmanage.db.types import now
+from etlmanage.ledger.rows import typed_bound
+from etlmanage.ledger.tables import source
+from etlmanage.masking import shown_if_other
+from etlmanage.records import Bound, Piece, SourceKind, SourceRecord
+from etlmanage.servers import server_of
+
+c = source.c
+_ADVANCE = {
+    column.name: update(source)
+    .where(c.id == bindparam("me"), column == bindparam("old"))
+    .values({column: bindparam("new")})
+    for column in (c.time_frontier, c.offset_frontier)
+}
+
+
+def _record(row: RowMapping) -> SourceRecord:
+    values: dict[str, Any] = {
+        name: row[name] for name in SourceRecord.__dataclass_fields__ if name in c
+    }
+    values["kind"] = kind = SourceKind(row["kind"])
+    unit = "time" if kind is SourceKind.TIME else "offset"
+    values.update({name: row[f"{unit}_{name}"] for name in ("start", "frontier", "end")})
+    return SourceRecord(**values)
+
+
+def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[SourceRecord]:
+    found = connection.execute(select(source).where(*conditions).order_by(c.id))
+    return [_record(row) for row in found.mappings()]
+
+
+def get(connection: Connection, id: int, *, lock: bool = False) -> SourceRecord:
+    if lock:
+        connection.execute(select(c.id).where(c.id == id).with_for_update(key_share=True))
+    return where(connection, c.id == id)[0]
+
+
+def of_job(connection: Connection, job_id: int) -> list[SourceRecord]:
+    return where(connection, c.job_id == job_id)
+
+
+def create(
+    connection: Connection, job_id: int, name: str, kind: SourceKind, **settings: Any
+) -> SourceRecord:
+    """The source's row, made with `settings` unless it is there."""
+    mine = (c.job_id == job_id, c.name == name)
+    if not (found := where(connection, *mine)):
+        new = server_of(connection).insert_if_absent(source).values(created_at=now())
+        names = {"name": name, "shown_name": shown_if_other(name)}
+        connection.execute(new, {"job_id": job_id, "kind": kind.value, **names, **settings})
+        found = where(connection, *mine)
+    return found[0]
+
+
+def change(
+    connection: Connection,
+    id: int,
+    *,
+    start: Bound | None = None,
+    frontier: Bound | None = None,
+    **values: Any,
+) -> None:
+    if "end" in values:
+        values.update(
+            {"time_end": None, "offset_end": None} | typed_bound("end", values.pop("end"))
+        )
+    values.update(typed_bound("start", start), **typed_bound("frontier", frontier))
+    connection.execute(update(source).where(c.id == id).values(values))
+
+
+def advance(connection: Connection, id: int, old: Bound, new: Bound) -> bool:
+    """Move the frontier. False if another instance has moved it since it was read."""
+    move = _ADVANCE["time_frontier" if isinstance(old, datetime) else "offset_frontier"]
+    return connection.execute(move, {"me": id, "old": old, "new": new}).rowcount == 1
+
+
+def cut(of: SourceRecord, start: Any, end: Any) -> Iterator[Piece]:
+    """New windows over a stretch, of the size that the source last had."""
+    cuts: Iterator[tuple[Any, Any]]
+    if of.kind is SourceKind.OFFSET:
+        cuts = windows.cut_offsets(start, end, int(of.size) if of.size else None)
+    else:
+        size = windows.parse_size(of.size) if of.size else None
+        cuts = windows.cut_time(start, end, size, windows.parse_zone(of.timezone))
+    return (Piece(start=start, end=end) for start, end in cuts)

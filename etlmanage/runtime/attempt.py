@@ -1,0 +1,352 @@
+"""One attempt at an increment, from its claim to its last commit."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any, Protocol
+
+from etlmanage import values
+from etlmanage.error_text import describe, safe_text
+from etlmanage.errors import EtlManageError, ReplayRefused, Superseded, UsageError
+from etlmanage.ledger import entries
+from etlmanage.ledger.entries import Entry
+from etlmanage.ledger.run_ledger import RunLedger
+from etlmanage.records import Action, IncrementStatus, Progress, Receipt, add_counts
+from etlmanage.runtime.claims import Claim, Claims
+from etlmanage.runtime.exits import is_clean
+from etlmanage.runtime.rows import Rows
+from etlmanage.runtime.signals import shielded
+from etlmanage.runtime.units import Unit
+from etlmanage.sources.base import Reading
+from etlmanage.tally import Tally
+from etlmanage.targets.base import Assignment, Output
+
+log = logging.getLogger("etlmanage")
+
+
+class Phase(Enum):
+    HANDED = auto()  # claimed, and not yet entered
+    OPEN = auto()
+    IN_CHUNKS = auto()
+    AFTER_CHUNKS = auto()  # a chunks() loop has ended, and no checkpoint has followed
+    FAILED = auto()  # it may yet be skipped
+    ENDED = auto()
+
+
+_INSIDE = (Phase.OPEN, Phase.IN_CHUNKS, Phase.AFTER_CHUNKS)
+
+
+class Owner(Protocol):
+    """What an attempt needs of its run."""
+
+    ledger: RunLedger
+    output: Output
+    unit: Unit
+    claims: Claims
+    pid: int
+
+    def check(self) -> None: ...
+    def free_target(self, what: str) -> None: ...
+    def track(self, attempt: Attempt) -> None: ...
+    def failed(self, name: str, error: BaseException) -> None: ...
+    def may_count_for_others(self, attempt: Attempt) -> bool: ...
+
+
+class Attempt:
+    """Its rows and its receipt commit together, in `write`. The ledger is told afterwards."""
+
+    def __init__(
+        self, run: Owner, claim: Claim, reading: Reading, pending: Tally | None = None
+    ) -> None:
+        self.run, self.reading, self.record = run, reading, claim.record
+        self.kind = claim.source.kind if claim.source else None
+        self.pending = pending or Tally()
+        """Counts since the last commit."""
+        self.progress = claim.record.progress
+        """As of the last checkpoint."""
+        self.thread = threading.get_ident()
+        self.write = run.output.target.write(
+            Assignment(
+                record=claim.record,
+                ledger=run.ledger,
+                tables=run.output.tables,
+                input_table=reading.input_table,
+                has_receipt=claim.has_receipt,
+                lock_wait=run.claims.lock_wait(claim.record),
+            )
+        )
+        cleanup = run.output.cleanup
+        self.rows = Rows(claim, run.output, self.write, lambda: cleanup and cleanup(self))
+        self.is_deferred = self.is_replay or not run.output.target.promises.checkpoints
+        """Whether checkpoints wait for the end: all or nothing."""
+        self._claim = claim
+        self._skip_reason: str | None = None
+        self._unsaved: tuple[Progress, object] | None = None
+        self.phase = Phase.HANDED
+        run.track(self)
+
+    def __str__(self) -> str:
+        return self.record.label
+
+    @property
+    def is_replay(self) -> bool:
+        return self.record.action is not Action.LOAD
+
+    @property
+    def is_inside(self) -> bool:
+        return self.phase in _INSIDE
+
+    @property
+    def position(self) -> Any:
+        if self.progress.position is None:
+            return self.reading.first_position(self.progress)
+        return values.decode(self.progress.position)
+
+    def require_inside(self, what: str) -> None:
+        if not self.is_inside or os.getpid() != self.run.pid:
+            raise UsageError(f"{what} of {self} works only inside its `with` block and process.")
+
+    def connection(self) -> Any:
+        self.require_inside("connection")
+        self.rows.clear_put_off()
+        return self.write.connection()
+
+    def total(self, name: str) -> int:
+        """A count over all attempts, committed or not."""
+        return self.progress.counts.get(name, 0) + self.pending.peek().get(name, 0)
+
+    # The block.
+
+    def __enter__(self) -> Attempt:
+        if self.phase is not Phase.HANDED:
+            raise UsageError(
+                f"{self} can be entered once. To try again, iterate over its plan anew."
+            )
+        self.run.check()
+        self.run.free_target("an increment")
+        self.open(threading.get_ident())
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if os.getpid() != self.run.pid:  # a forked child is leaving its parent's block
+            return
+        if error is not None:
+            plain = self.write.explain(error)
+            self.fail(plain, on_purpose=is_clean(error))
+            if self._skip_reason and self.phase is Phase.FAILED and isinstance(error, Exception):
+                self.skip(self._skip_reason)
+            if plain is not error:
+                raise plain
+        elif self.phase is Phase.IN_CHUNKS and not self._skip_reason:
+            log.warning("%s stays unfinished: its chunks() loop was left early.", self)
+            self.fail(EtlManageError("Its chunks() loop was left early."), on_purpose=True)
+        else:
+            with shielded():
+                self.run.unit.record(self.run.ledger, self.finish())
+
+    def open(self, thread: int) -> None:
+        self.thread = thread
+        self._become(Phase.OPEN)
+        try:
+            if self._claim.outdated:
+                self.start_over("its content changed after a checkpoint")
+            else:
+                self.rows.clear_for_attempt()
+            self.reading.prepare(self.write)
+            # So that what was done here is not taken for the script's own writes.
+            if not self.is_deferred and self.write.was_used and self.write.is_dirty():
+                self._commit_checkpoint(self.progress)
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def finish(self, result: str | None = None) -> Entry:
+        """Commit in the target. Returns what the ledger must then be told."""
+        try:
+            if reason := self._skip_reason:
+                self.roll_back()
+                entry = (
+                    entries.drop(self.record, f"Skipped: {reason}")
+                    if self.rows.can_be_put_back
+                    else self._commit_finish(IncrementStatus.SKIPPED, reason=reason)
+                )
+            elif self.record.action is Action.RETRACT:
+                entry = self._commit_finish(IncrementStatus.SKIPPED)
+            else:
+                self._check_output()
+                entry = self._commit_finish(IncrementStatus.DONE, result=result)
+        except BaseException as error:
+            self.fail(error)
+            raise
+        self._end(Phase.ENDED)
+        return replace(entry, can_be_put_back=self.rows.can_be_put_back)
+
+    def fail(self, error: BaseException, *, on_purpose: bool = False) -> None:
+        """Never raises a database's error: the one that ended the attempt matters more."""
+        if self.phase in (Phase.FAILED, Phase.ENDED):
+            return
+        is_refused = isinstance(error, ReplayRefused) and self.rows.can_be_put_back
+        with shielded():
+            self._end(Phase.ENDED if is_refused else Phase.FAILED)
+            if self.run.unit.target or not on_purpose:
+                self.run.failed(str(self), error)
+            message, progress = describe(error), None if self.is_deferred else self.progress
+            try:
+                self.run.ledger.record(
+                    entries.drop(self.record, message)
+                    if is_refused
+                    else entries.fail(self.record, message, progress)
+                )
+            except EtlManageError as problem:
+                log.warning("The failure of %s is not on record: %s", self, problem)
+
+    def skip(self, reason: str) -> None:
+        if self.phase is Phase.ENDED:
+            raise UsageError(f"{self} has ended, so it cannot be skipped. Use etlmanage retract.")
+        self._skip_reason = safe_text(reason)
+        if self.phase is Phase.FAILED:
+            self.run.claims.skip(self.record.id, self._skip_reason)
+            self._end(Phase.ENDED)
+        elif self.phase is Phase.HANDED:
+            self.run.free_target("skipping an increment")
+            self.__exit__(None, None, None)
+
+    def give_back(self) -> None:
+        """It was handed out, and the script never entered it."""
+        self._end(Phase.ENDED)
+        self.run.ledger.give_back(self.record)
+
+    # Checkpoints.
+
+    def checkpoint(self, value: Any) -> None:
+        self.require_inside("checkpoint()")
+        if self.phase is Phase.IN_CHUNKS:
+            raise UsageError(
+                "checkpoint() inside a chunks() loop would commit part of a chunk, which a resumed "
+                "run would load again. Remove it: chunks() checkpoints by itself."
+            )
+        self.save(Progress(position=values.encode(value, "The checkpoint")))
+        self.phase, self._unsaved = Phase.OPEN, None
+
+    def begin_chunks(self) -> None:
+        self.require_inside("chunks()")
+        if self.phase is not Phase.OPEN:
+            raise UsageError(
+                "A resumed run could not tell two chunks() loops apart. Chain the items into one "
+                "loop, use a step for each, or call checkpoint() between them and check position."
+            )
+        self.phase = Phase.IN_CHUNKS
+
+    def end_chunks(self, unsaved: Progress | None) -> None:
+        """`unsaved` is where a loop ended that may have been reading ahead, or filtering."""
+        if self.phase is Phase.IN_CHUNKS:
+            self.phase = Phase.AFTER_CHUNKS
+            self._unsaved = (unsaved, self.write.mark()) if unsaved else None
+
+    def save(self, progress: Progress) -> None:
+        """A checkpoint of the script's work."""
+        if self._skip_reason:
+            raise UsageError(f"{self} was skipped, so nothing more of it can be committed.")
+        self.require_inside("A checkpoint")
+        self.reading.verify(final=False)
+        if not self.is_deferred and not self.run.may_count_for_others(self):
+            self.rows.require_written(self.pending.peek().get("output", 0))
+        self._commit_checkpoint(progress)
+
+    def start_over(self, why: str) -> None:
+        self.rows.clear_to_start_over(why)
+        self.progress = Progress()
+        self.record = replace(self.record, progress=self.progress)
+        self._commit_checkpoint(self.progress)  # first, or a kill would resume past the cleanup
+        self.rows.clean_up()
+
+    def roll_back(self) -> None:
+        """Drop the work since the last commit."""
+        self.pending.reset()
+        self.write.roll_back()
+
+    @contextmanager
+    def undoable(self) -> Iterator[None]:
+        """A block whose writes and counts are undone if it raises."""
+        counts = self.pending.peek()
+        self.rows.clear_put_off()
+        try:
+            with self.write.undoable():
+                yield
+        except Exception:
+            self.pending.reset(counts)
+            raise
+
+    def close_if_idle(self) -> bool:
+        """Let go of the target, unless that would lose work."""
+        unsaved, self._unsaved = self._unsaved, None
+        if unsaved and not self.write.wrote_since(unsaved[1]):  # so the loop was filtering
+            self.save(unsaved[0])
+        return self.write.close_if_idle()
+
+    def _check_output(self) -> None:
+        self.rows.clear_put_off()
+        self.reading.verify(final=True)
+        counted = self.pending.peek().get("output", 0)
+        if self.is_replay and self.rows.cleared:
+            self.reading.verify_replay(self.rows.cleared, self.rows.check_replay(counted))
+        elif counted > 0 and not self.run.may_count_for_others(self):
+            self.rows.require_written(counted)
+
+    def _commit_checkpoint(self, progress: Progress) -> None:
+        if self.is_deferred:
+            self.run.check()
+            self.progress = replace(progress, counts=self.progress.counts)
+        else:
+            self._commit(progress)
+            self.write.begin()  # on the connection that the script holds
+
+    def _commit_finish(
+        self, outcome: IncrementStatus, *, result: str | None = None, reason: str | None = None
+    ) -> Entry:
+        record, generation = self.record, self.record.generation + 1
+        shrinks = record.allow_shrink and self.is_replay
+        receipt = self._commit(
+            replace(self.progress, result=result),
+            generation=generation,
+            finished_epoch=record.epoch,
+            outcome=outcome,
+            retracted=self.is_replay and outcome is IncrementStatus.SKIPPED,
+            shrink_generation=generation if shrinks else record.shrink_generation,
+        )
+        return entries.finish(record, receipt, reason, upserts=self.run.output.upserts)
+
+    def _commit(self, progress: Progress, **state: Any) -> Receipt:
+        run, counts = self.run, self.pending.peek()
+        progress = replace(progress, counts=add_counts(self.progress.counts, counts))
+        receipt = run.claims.receipt(
+            self.record, self._claim.source, instance_id=run.ledger.id, progress=progress, **state
+        )
+        self.write.begin()
+        with shielded():
+            run.check()
+            try:
+                self.write.commit(receipt)
+            except Superseded:
+                run.ledger.lost()
+                raise
+            self.progress = progress
+            self.pending.remove(counts)
+        return receipt
+
+    def _end(self, phase: Phase) -> None:
+        self._become(phase)
+        try:
+            self.reading.close()
+        finally:
+            self.write.close()
+
+    def _become(self, phase: Phase) -> None:
+        self.phase = phase
+        self.run.track(self)

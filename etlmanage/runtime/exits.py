@@ -1,0 +1,39 @@
+"""From the way that a block ended to the run's status and exit code."""
+
+from __future__ import annotations
+
+from etlmanage.error_text import describe, trace_of
+from etlmanage.errors import Stopped
+from etlmanage.records import Ending, InstanceStatus
+from etlmanage.runtime.signals import stop_code_behind
+from etlmanage.values import MAX_INTEGER
+
+SUCCESS = Ending(status=InstanceStatus.SUCCEEDED, code=0)
+
+
+def is_clean(error: BaseException | None) -> bool:
+    return error is None or (_exit_code(error) == 0 and not stop_code_behind(error))
+
+
+def ending_of(error: BaseException, stop_code: int | None) -> Ending:
+    """`stop_code` is set once a stop has begun, whatever the script then made of the exception."""
+    trace = trace_of(error)
+    if isinstance(error, (Stopped, KeyboardInterrupt)):
+        stop_code = stop_code or (_exit_code(error) if isinstance(error, Stopped) else 130)
+    if code := stop_code or stop_code_behind(error):
+        how = "Interrupted by Ctrl-C." if code == 130 else "Stopped by SIGTERM or etlmanage stop."
+        return Ending(status=InstanceStatus.STOPPED, code=code, message=how, traceback=trace)
+    return Ending(
+        status=InstanceStatus.FAILED,
+        code=_exit_code(error) or 1,
+        message=describe(error),
+        traceback=trace,
+    )
+
+
+def _exit_code(error: BaseException) -> int:
+    """What the interpreter would exit with."""
+    code = error.code if isinstance(error, SystemExit) else 1
+    if code is None:
+        return 0
+    return int(code) if isinstance(code, int) and abs(code) <= MAX_INTEGER else 1

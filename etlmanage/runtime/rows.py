@@ -1,0 +1,130 @@
+"""An attempt's output: taking the old back, and checking that the new is there."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+from etlmanage import callbacks
+from etlmanage.errors import CannotClear, ReplayRefused, UsageError
+from etlmanage.records import Action, Clearing
+from etlmanage.runtime.claims import Claim
+from etlmanage.targets.base import Output, RowCounts, Write
+
+log = logging.getLogger("etlmanage")
+
+
+class Rows:
+    """`clean_up` calls the script's cleanup=, if it has one."""
+
+    def __init__(
+        self, claim: Claim, output: Output, write: Write, clean_up: Callable[[], object]
+    ) -> None:
+        self._claim, self._output, self._write, self._call_cleanup = claim, output, write, clean_up
+        self.cleared: RowCounts = {}
+        self._is_put_off = False
+        self._was_cleaned_up = False
+        self._is_borne_out = claim.record.progress.is_checkpoint or (
+            output.clearing is not Clearing.TABLES
+        )
+
+    @property
+    def can_be_put_back(self) -> bool:
+        """Whether it is a replay whose rollback leaves the increment as it was."""
+        return self._claim.record.action is not Action.LOAD and not self._was_cleaned_up
+
+    def clear_for_attempt(self) -> None:
+        """Take back what a replay replaces, or what a failed attempt may have left."""
+        record, left_output = self._claim.record, self._claim.left_output
+        if record.action is Action.LOAD:
+            if record.attempts > 1 and not record.progress.is_checkpoint:
+                self._delete(required=False)
+                self.clean_up()
+        elif not record.keep_rows and (left_output or record.attempts > 1):
+            if left_output:
+                self._require_clearing()
+            # A job's own rows go when it first needs the target, which its steps use first.
+            self._is_put_off = record.id == record.piece.scope_id and record.action is Action.REPLAY
+            if not self._is_put_off:
+                self._delete(required=left_output)
+            self.clean_up()
+
+    def clear_put_off(self) -> None:
+        if self._is_put_off:
+            self._delete(required=self._claim.left_output)
+            self._is_put_off = False
+
+    def clear_to_start_over(self, why: str) -> None:
+        if not self._can_clear():
+            raise self._cannot_clear(why)
+        log.warning("%s starts over, because %s.", self._claim.record.label, why)
+        self._delete(required=True)
+
+    def clean_up(self) -> None:
+        if self._output.cleanup:
+            self._was_cleaned_up = True
+            callbacks.refuse_lazy(self._call_cleanup(), "cleanup=")
+
+    def check_replay(self, counted: int) -> RowCounts:
+        """Raise ReplayRefused unless the replay has put as much back as it took."""
+        record, rows = self._claim.record, self._write.count_rows()
+        undone = f"The replay of increment {record.id} of {record.job} was rolled back"
+        if counted > 0 and not any(rows.values()):
+            raise ReplayRefused(
+                f"{undone}: it counted {counted:,} output rows, and no row in tables= carries its "
+                "id, so they could never be cleared. Write the id into each row's increment_id."
+            )
+        for name, before in self.cleared.items():
+            if rows[name] < before and not record.allow_shrink:
+                raise ReplayRefused(
+                    f"{undone}: it would have replaced {before:,} rows with {rows[name]:,} in "
+                    f"{name}. The source may have expired or moved on. If fewer rows are right, "
+                    "replay it with --allow-shrink."
+                )
+        return rows
+
+    def require_written(self, counted: int) -> None:
+        """Refuse a count of output that the target does not bear out."""
+        self._is_borne_out = self._is_borne_out or self._write.has_output()
+        if counted > 0 and not self._is_borne_out:
+            record = self._claim.record
+            raise UsageError(
+                f"{record.job} counted {counted:,} output rows in {record.label}, and wrote "
+                "nothing through its connection. Write through that, not through a connection of "
+                "your own, and commit an ORM Session before the block ends. For output that goes "
+                "elsewhere, count it under another name, or pass cleanup= to job_instance."
+            )
+
+    def trust_counts(self) -> None:
+        """For counts that etlmanage makes itself, wherever the script sends the items."""
+        self._is_borne_out = True
+
+    def _delete(self, *, required: bool) -> None:
+        self.cleared = self._write.clear(required=required)
+
+    def _can_clear(self) -> bool:
+        output, spared = self._output, self._write.assignment.input_table
+        return bool(output.cleanup or output.upserts or set(output.tables) - {spared})
+
+    def _require_clearing(self) -> None:
+        output, record = self._output, self._claim.record
+        if record.is_abandoned:
+            if output.target.promises.receipts and not self._can_clear():
+                raise self._cannot_clear("its run was abandoned")
+        elif not self._can_clear() or (
+            record.action is Action.RETRACT and output.clearing is Clearing.UPSERTS
+        ):
+            raise self._cannot_clear(f"it is due for a {record.action}")
+
+    def _cannot_clear(self, why: str) -> CannotClear:
+        record, job = self._claim.record, self._write.assignment.ledger.job.arguments
+        move = f"etlmanage skip {job} --increment {record.id} --reason ..."
+        if record.source_id is None and (record.is_loading or record.is_abandoned):
+            move = f"etlmanage abandon {record.piece.scope_id} --keep-rows"
+        elif record.action is Action.REPLAY:
+            move += f", or: etlmanage replay {job} --increment {record.id} --keep-rows"
+        return CannotClear(
+            f"Increment {record.id} of {record.job} must be cleared, because {why}, and the job "
+            "declares no way to do that. Pass tables= or cleanup= to job_instance, or keep its "
+            f"rows: {move}"
+        )

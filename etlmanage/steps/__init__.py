@@ -1,1 +1,0 @@
-"""Steps: child instances that run in sequence, side by side, or chunk by chunk."""

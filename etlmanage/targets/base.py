@@ -1,0 +1,264 @@
+"""What a kind of target must do. tests/targets/test_conformance.py states it as tests."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from etlmanage.error_text import describe
+from etlmanage.errors import DatabaseError, Locked, Superseded, UsageError
+from etlmanage.ledger.run_ledger import RunLedger
+from etlmanage.records import Clearing, IncrementRecord, Receipt
+
+TAKEOVER_WAIT = 10.0
+"""Seconds that an attempt waits for locks which a frozen predecessor may hold."""
+
+RowCounts = Mapping[str, int]
+"""An increment's rows, by table."""
+
+
+class TableName(NamedTuple):
+    schema: str | None
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.schema}.{self.name}" if self.schema else self.name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Promises:
+    """What a target can do. The runtime asks these, and never which kind it is."""
+
+    receipts: bool = True
+    """Output commits with a receipt, which says what was done and shuts older attempts out."""
+    checkpoints: bool = True
+    """Each commit of a write takes effect at once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """What a start reads of the receipts, at one moment."""
+
+    receipts: dict[int, Receipt]
+    newest: Receipt | None
+    """That of the job's attempt with the highest epoch."""
+    highest_increment: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """The attempt that a write is for."""
+
+    record: IncrementRecord
+    ledger: RunLedger
+    tables: tuple[TableName, ...] = ()
+    input_table: TableName | None = None
+    """The table that holds the attempt's input, and that clearing leaves alone."""
+    has_receipt: bool = False
+    lock_wait: float | None = None
+    """Set where a run that was declared dead may still hold locks."""
+
+
+class Write(ABC):
+    """The work of one attempt, from one commit to the next. It takes no lock until it is used."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.was_used = False
+
+    @abstractmethod
+    def commit(self, receipt: Receipt) -> None:
+        """The work so far and the receipt, or neither. Raises Superseded for an old epoch."""
+
+    def begin(self) -> None:
+        """Wait for whatever a commit would wait for. Called before one, and to go on after it."""
+
+    def clear(self, *, required: bool) -> RowCounts:
+        """Delete the increment's rows, as part of the next commit. Returns how many there were.
+
+        With `required`, an earlier attempt has committed. Else a table need not be there yet.
+        """
+        return {}
+
+    def count_rows(self) -> RowCounts:
+        """The increment's rows as they are now, in each place that `clear` has named."""
+        return {}
+
+    def roll_back(self) -> None:
+        """Drop the work since the last commit, and go on."""
+
+    def close(self) -> None:
+        """Drop the work since the last commit, and let go of the target."""
+
+    def close_if_idle(self) -> bool:
+        """Let go of the target until the next use, unless that could lose work."""
+        return not self.is_dirty()
+
+    def is_dirty(self) -> bool:
+        """Whether a rollback may lose work. True when that is not known."""
+        return True
+
+    def has_output(self) -> bool:
+        """False only if it is known that nothing was written since the last commit."""
+        return self.is_dirty()
+
+    def mark(self) -> object:
+        """For `wrote_since`."""
+        return None
+
+    def wrote_since(self, mark: object) -> bool | None:
+        """True only if something was surely written. None where output cannot be seen."""
+        return False
+
+    def connection(self) -> Any:
+        raise UsageError("This job has no connection. Pass a database as target= to job_instance.")
+
+    @contextmanager
+    def undoable(self) -> Iterator[None]:
+        """A block whose writes are undone if it raises."""
+        had_work = self.is_dirty()
+        try:
+            yield
+        except Exception as error:
+            if had_work:
+                raise DatabaseError(
+                    "A write failed, and the target has no savepoints with which to undo it alone."
+                ) from error
+            self.roll_back()
+            raise
+
+    def explain(self, error: BaseException) -> BaseException:
+        """The script's error or, if the target caused it, one that says how."""
+        return error
+
+
+class Target(ABC):
+    """A place for output. It keeps the receipts, belongs to one control database, and fences.
+
+    It is sent to worker processes by pickle. A `wait` bounds the seconds spent on a lock.
+    """
+
+    name: str | None
+    """For the record and for messages, so without a password."""
+    file: str | None = None
+    """The real path, if it is one file that allows one writer at a time."""
+    promises = Promises()
+
+    def __str__(self) -> str:
+        return f"the target {self.name}"
+
+    @abstractmethod
+    def write(self, assignment: Assignment) -> Write: ...
+
+    @abstractmethod
+    def take_over(self, blank: Receipt, record: IncrementRecord, wait: float | None) -> Receipt:
+        """Raise the receipt's epoch to that of `blank`, which is stored if there is none.
+
+        From then on no older attempt can commit. Returns the receipt as it is.
+        """
+
+    def owner(self, control_guid: str, wait: float | None = None) -> str:
+        """The control database that the target belongs to: this one, if it belonged to none."""
+        raise NotImplementedError
+
+    def receipts(self, ids: Collection[int], wait: float | None = None) -> dict[int, Receipt]:
+        raise NotImplementedError
+
+    def receipts_of(self, family: str) -> list[Receipt]:
+        """Those of a job and its steps, under all work items, oldest first."""
+        raise NotImplementedError
+
+    def survey(
+        self, family: str, work_item: str | None, ids: Collection[int], wait: float | None = None
+    ) -> Survey:
+        """With the receipts of `ids`. Its cost must not grow with the history."""
+        raise NotImplementedError
+
+    def highest_id(self, wait: float | None = None) -> int:
+        """The highest number in any receipt that came from the control database's counter."""
+        raise NotImplementedError
+
+    def adopt(self, control_guid: str, family: str, work_items: Iterable[str | None]) -> None:
+        """Give the target, and those receipts, to another control database."""
+        raise NotImplementedError
+
+    def require_there(self) -> None:
+        """Raise NotFound if using the target would make a new, empty one."""
+
+    def check_tables(self, tables: tuple[TableName, ...]) -> None:
+        """Raise UsageError if a job cannot declare these. Called again after `survey`."""
+
+    def is_same(self, other: Target) -> bool:
+        return self.name is not None and self.name == other.name
+
+    def share(self, clock: Callable[[], datetime]) -> SharedTarget:
+        """For an atomic job. `clock` is the control database's."""
+        raise UsageError("atomic=True shares one transaction on the target. Pass target= too.")
+
+    def uncommitted(self) -> Mapping[int, IncrementRecord]:
+        """Increments that this job's writes see as done, and others do not yet."""
+        return {}
+
+    def sees_until(self) -> datetime | None:
+        """If writes read from a snapshot: a time of the control database's before it was taken."""
+        return None
+
+
+class SharedTarget(Target):
+    """One transaction for all of its writes, whose own commits only add their receipts to it."""
+
+    promises = Promises(checkpoints=False)
+
+    @abstractmethod
+    def commit(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """Where a job writes, and how it takes that back."""
+
+    target: Target
+    tables: tuple[TableName, ...] = ()
+    cleanup: Callable[[Any], object] | None = None
+    upserts: bool = False
+
+    @property
+    def clearing(self) -> Clearing:
+        if self.cleanup:
+            return Clearing.CLEANUP
+        if self.tables:
+            return Clearing.TABLES
+        return Clearing.UPSERTS if self.upserts else Clearing.NONE
+
+    @property
+    def declared(self) -> dict[str, Any]:
+        """What commands need to know about the job while it is not running."""
+        return {
+            "clearing": self.clearing,
+            "upserts": self.upserts,
+            "tables": ", ".join(map(str, self.tables)) or None,
+            "target": self.target.name,
+            "expect_seconds": None,
+        }
+
+
+def taken_over(record: IncrementRecord) -> Superseded:
+    return Superseded(
+        f"Increment {record.id} of {record.job} was taken over after instance {record.instance_id} "
+        "had been declared dead, so this attempt committed nothing more. Let this process end."
+    )
+
+
+def locked_by_dead(record: IncrementRecord, error: BaseException) -> Locked:
+    return Locked(
+        f"Increment {record.id} of {record.job} cannot be taken over: a process that was declared "
+        "dead may be frozen and still hold locks in the target. End that process or its database "
+        f"session (etlmanage list shows its host and pid), then run again. {describe(error)}"
+    )

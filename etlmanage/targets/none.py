@@ -1,0 +1,40 @@
+"""No target: the output goes where etlmanage cannot see it, and the ledger keeps the progress."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from etlmanage.errors import UsageError
+from etlmanage.ledger import entries
+from etlmanage.records import IncrementRecord, Receipt
+from etlmanage.targets.base import Assignment, Promises, TableName, Target, Write
+
+
+class NoWrite(Write):
+    def commit(self, receipt: Receipt) -> None:
+        if receipt.outcome is None:  # a finish goes to the ledger anyway
+            entry = entries.checkpoint(self.assignment.record, receipt.progress)
+            self.assignment.ledger.record(entry)
+
+    def is_dirty(self) -> bool:
+        return False
+
+    def wrote_since(self, mark: object) -> None:
+        return None
+
+
+class NoTarget(Target):
+    name = None
+    promises = Promises(receipts=False)
+
+    def write(self, assignment: Assignment) -> Write:
+        return NoWrite(assignment)
+
+    def take_over(self, blank: Receipt, record: IncrementRecord, wait: float | None) -> Receipt:
+        return replace(blank, generation=record.generation, progress=record.progress)
+
+    def check_tables(self, tables: tuple[TableName, ...]) -> None:
+        if tables:
+            raise UsageError(
+                "tables= names tables of the target. Pass target= too, or use cleanup=."
+            )

@@ -1,0 +1,80 @@
+"""Deleting an increment's rows, and no others."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from sqlalchemy import Connection, Select
+from sqlalchemy.exc import IntegrityError
+
+from etlmanage.db import Database
+from etlmanage.errors import ReplayRefused
+from etlmanage.targets.base import Assignment, RowCounts, TableName
+from etlmanage.targets.sql import tables
+from etlmanage.targets.sql.foreign_keys import ForeignKeys
+
+
+class Cleared:
+    """Making one deletes the rows. Raises ReplayRefused if that would take too few or too many."""
+
+    def __init__(self, connection: Connection, assignment: Assignment, *, required: bool) -> None:
+        self._id = id = assignment.record.id
+        found = tables.resolve(connection, assignment, required=required)
+        self._counts: list[tuple[str, Select[Any]]] = [
+            (str(one), tables.counting(one, id)) for one in found
+        ]
+        self._copies: dict[TableName, int] = {}
+        own = self.count_again(connection)  # first, because a cascade would hide from rowcount
+        keys = ForeignKeys(connection, found) if any(own.values()) else None
+        if keys:
+            self._add_dependents(keys)
+        self.rows = self.count_again(connection) if len(self._counts) > len(found) else own
+        if keys:
+            self._delete(connection, keys.children_first())
+        for name in (one for one in found if required and one.schema is None):
+            # Where its rows were not found, they lie elsewhere. Else a namesake's are a copy.
+            guid = None if own[str(name)] else assignment.ledger.control_guid
+            for other in tables.namesakes_with_rows(connection, name, id, guid):
+                if guid:
+                    raise self._in_namesake(other)
+                self._copies[other] = connection.execute(tables.counting(other, id)).scalar_one()
+
+    def count_again(self, connection: Connection) -> RowCounts:
+        """With the rows of no increment that a foreign key ties to this one's."""
+        for other, before in self._copies.items():
+            if connection.scalar(tables.counting(other, self._id)) > before:
+                raise self._in_namesake(other)
+        rows: Counter[str] = Counter()
+        for name, count in self._counts:
+            rows[name] += connection.execute(count).scalar_one()
+        return rows
+
+    def _add_dependents(self, keys: ForeignKeys) -> None:
+        for one in keys.dependents(self._id):
+            if one.other_increment is not None:
+                harm = "delete" if one.key.on_delete == "CASCADE" else "change"
+                raise ReplayRefused(
+                    f"Increment {self._id} was not cleared: ON DELETE {one.key.on_delete} would "
+                    f"also {harm} rows of increment {one.other_increment} in {one.key.child}. "
+                    "Retract that increment first and replay it afterwards, or drop the key."
+                )
+            self._counts.append((f"{one.key.child} (cleared by a foreign key)", one.unmarked))
+
+    def _delete(self, connection: Connection, names: list[TableName]) -> None:
+        try:
+            for name in names:
+                tables.delete_rows(connection, name, self._id)
+        except IntegrityError as error:
+            raise ReplayRefused(
+                f"Increment {self._id} was not cleared: other rows refer to its rows "
+                f"({Database.reason(error)}). List their table in tables=, retract them first, or "
+                "drop the foreign key."
+            ) from None
+
+    def _in_namesake(self, other: TableName) -> ReplayRefused:
+        return ReplayRefused(
+            f"Increment {self._id} was not cleared: it has rows in {other}, which is not the table "
+            f"that {other.name} means before the script changes its search path or schema. Name "
+            f'the schema: tables=["{other}"].'
+        )

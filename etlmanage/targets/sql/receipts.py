@@ -1,0 +1,237 @@
+"""Receipts: one row in the target for each increment, committed together with its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    CheckConstraint,
+    Column,
+    Connection,
+    Index,
+    Integer,
+    MetaData,
+    RowMapping,
+    String,
+    Table,
+    Text,
+    bindparam,
+    func,
+    insert,
+    inspect,
+    make_url,
+    select,
+    update,
+)
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.schema import CreateIndex, CreateTable
+
+from etlmanage.db.types import UtcTime, for_ddl, now
+from etlmanage.ledger.rows import (
+    Values,
+    batches,
+    piece_values,
+    progress_values,
+    read_bound,
+    read_piece,
+    read_progress,
+)
+from etlmanage.ledger.tables import Hash, number, piece_columns, progress_columns
+from etlmanage.records import IncrementStatus, Label, Receipt, SourceKind, SourceRecord, bound_text
+from etlmanage.servers import server_of
+from etlmanage.values import digest
+
+FORMAT = 1
+
+metadata = MetaData()
+
+owner = Table(
+    "etl_receipt_owner",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("control_guid", String(36), nullable=False),
+    Column("format", Integer, nullable=False),
+    CheckConstraint("id = 1"),
+)
+
+receipt = Table(
+    "etl_receipt",
+    metadata,
+    Column("increment_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("epoch", BigInteger, nullable=False),
+    number("finished_epoch"),
+    Column("outcome", String(12)),
+    Column("instance_id", BigInteger),
+    Column("written_at", UtcTime, nullable=False),
+    *piece_columns(),
+    *progress_columns(),
+    # All that is needed to rebuild the ledger.
+    Column("control_guid", String(36), nullable=False),
+    Column("family_hash", Hash, nullable=False),
+    Column("family", Text, nullable=False),
+    Column("job", Text, nullable=False),
+    Column("work_item", Text),
+    Column("source", Text),
+    Column("source_kind", String(12)),
+    Column("source_tracked_by", Text),
+    Column("source_timezone", String(64)),
+    Column("source_size", String(40)),
+    Column("source_start", String(40)),
+    Index("etl_receipt_by_epoch", "family_hash", "epoch"),
+)
+c = receipt.c
+
+_LABEL = ("control_guid", "family", "job", "work_item")
+_SETTINGS = ("tracked_by", "timezone", "size")
+_INSERT = insert(receipt).values(written_at=now())
+_WRITE = (
+    update(receipt)
+    .where(c.increment_id == bindparam("me"), c.epoch == bindparam("my_epoch"))
+    .values(written_at=now())
+)
+
+
+def _receipt(row: RowMapping) -> Receipt:
+    source = row["source"] and SourceRecord(
+        id=0,
+        job_id=0,
+        name=row["source"],
+        kind=SourceKind(row["source_kind"]),
+        start=read_bound(row["source_start"]),
+        **{name: row[f"source_{name}"] for name in _SETTINGS},
+    )
+    plain = ("increment_id", "epoch", "instance_id", "generation", "finished_epoch")
+    return Receipt(
+        **{name: row[name] for name in (*plain, "retracted", "shrink_generation")},
+        outcome=IncrementStatus(row["outcome"]) if row["outcome"] else None,
+        piece=read_piece(row),
+        progress=read_progress(row),
+        label=Label(**{name: row[name] for name in _LABEL}, source=source),
+    )
+
+
+def _label_values(label: Label) -> Values:
+    values = {name: getattr(label, name) for name in _LABEL}
+    values["family_hash"] = digest(label.family, label.work_item)
+    if source := label.source:
+        values.update(
+            {f"source_{name}": getattr(source, name) for name in _SETTINGS},
+            source=source.name,
+            source_kind=source.kind.value,
+            source_start=None if source.start is None else bound_text(source.start),
+        )
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _values(of: Receipt) -> Values:
+    return {
+        "instance_id": of.instance_id,
+        "generation": of.generation,
+        "finished_epoch": of.finished_epoch,
+        "outcome": of.outcome and of.outcome.value,
+        "retracted": of.retracted,
+        "shrink_generation": of.shrink_generation,
+        **progress_values(of.progress),
+    }
+
+
+def _new_row(of: Receipt) -> Values:
+    state = {name: value for name, value in _values(of).items() if value}
+    keys = {"increment_id": of.increment_id, "epoch": of.epoch}
+    return {**keys, **_label_values(of.label), **piece_values(of.piece), **state}
+
+
+def write(connection: Connection, new: Receipt, *, exists: bool) -> bool:
+    """False if a later attempt has taken the increment over; the transaction must then end."""
+    if exists:
+        key = {"me": new.increment_id, "my_epoch": new.epoch}
+        result = connection.execute(_WRITE, {**piece_values(new.piece), **_values(new), **key})
+        return server_of(connection).target.rows_changed(result) == 1
+    try:
+        connection.execute(_INSERT, _new_row(new))
+    except IntegrityError:
+        return False
+    return True
+
+
+def take_over(connection: Connection, blank: Receipt) -> Receipt:
+    """Raise the epoch, so that no earlier attempt can commit again, and read what they left."""
+    absent = server_of(connection).insert_if_absent(receipt).values(written_at=now())
+    connection.execute(absent, _new_row(blank))
+    mine = c.increment_id == blank.increment_id
+    connection.execute(update(receipt).where(mine, c.epoch < blank.epoch).values(epoch=blank.epoch))
+    return read(connection, [blank.increment_id])[blank.increment_id]
+
+
+def read(connection: Connection, ids: Iterable[int]) -> dict[int, Receipt]:
+    found = (
+        _receipt(row)
+        for batch in batches(ids)
+        for row in connection.execute(select(receipt).where(c.increment_id.in_(batch))).mappings()
+    )
+    return {one.increment_id: one for one in found}
+
+
+def newest(connection: Connection, family: str, work_item: str | None) -> Receipt | None:
+    """The receipt of the job's latest attempt to reach this target."""
+    query = select(receipt).where(c.family_hash == digest(family, work_item))
+    row = connection.execute(query.order_by(c.epoch.desc()).limit(1)).mappings().first()
+    return _receipt(row) if row else None
+
+
+def of_family(connection: Connection, family: str) -> list[Receipt]:
+    """Every receipt of a job and its steps, under all work items, oldest first."""
+    query = select(receipt).where(c.family == family).order_by(c.increment_id)
+    found = map(_receipt, connection.execute(query).mappings())
+    return [one for one in found if one.label.family == family]  # the server may ignore case
+
+
+def highest_increment(connection: Connection) -> int:
+    return connection.scalar(select(func.max(c.increment_id))) or 0
+
+
+def highest_id(connection: Connection) -> int:
+    """The highest number in any receipt that came from the counter."""
+    ids: list[Any] = [c.increment_id, c.epoch, c.instance_id, c.scope_id, c.upstream_id]
+    return max(id or 0 for id in connection.execute(select(*map(func.max, ids))).one())
+
+
+def read_owner(connection: Connection) -> tuple[str, int] | None:
+    row = connection.execute(select(owner.c.control_guid, owner.c.format)).first()
+    return (row[0], row[1]) if row else None
+
+
+def create_tables(connection: Connection, control_guid: str) -> None:
+    """The owner's row comes last: where it is, the rest is complete.
+
+    What a DBA has made is not made again, because even IF NOT EXISTS needs the right to create.
+    """
+    server = server_of(connection)
+    for table in for_ddl(metadata).sorted_tables:
+        if not inspect(connection).has_table(table.name, connection.schema_for_object(table)):
+            connection.execute(CreateTable(table, if_not_exists=True))
+    for index in receipt.indexes:
+        if not server.target.has_index(connection, index):
+            connection.execute(CreateIndex(index))
+    row = {"id": 1, "control_guid": control_guid, "format": FORMAT}
+    connection.execute(server.insert_if_absent(owner), row)
+
+
+def tables_sql(server: str) -> str:
+    """For a DBA, where jobs may not create tables."""
+    dialect = make_url(f"{server}://").get_dialect()()
+    tables = [CreateTable(table) for table in for_ddl(metadata).sorted_tables]
+    statements: list[Any] = [*tables, *map(CreateIndex, receipt.indexes)]
+    text = "".join(f"{str(one.compile(dialect=dialect)).strip()};\n\n" for one in statements)
+    return f"{text}-- Jobs need SELECT, INSERT and UPDATE on both tables.\n"
+
+
+def adopt(
+    connection: Connection, control_guid: str, family: str, work_items: Iterable[str | None]
+) -> None:
+    connection.execute(update(owner).values(control_guid=control_guid))
+    hashes = [digest(family, item) for item in work_items]
+    foreign = (c.family_hash.in_(hashes), c.control_guid != control_guid)
+    connection.execute(update(receipt).where(*foreign).values(control_guid=control_guid))

@@ -1,0 +1,87 @@
+"""The job's own tables in the target, whose rows carry an `increment_id`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from sqlalchemy import Connection, Select, TableClause, column, delete, func, inspect, select, table
+from sqlalchemy.exc import DBAPIError
+
+from etlmanage.errors import CannotClear
+from etlmanage.servers import server_of
+from etlmanage.targets.base import Assignment, TableName
+from etlmanage.targets.sql import receipts
+
+
+def clause(name: TableName, *columns: str) -> TableClause:
+    return table(name.name, *map(column, {"increment_id", *columns}), schema=name.schema)
+
+
+def identity(name: TableName, connection: Connection) -> tuple[str, str]:
+    """The same for each way of naming the table."""
+    schema = name.schema or connection.dialect.default_schema_name or ""
+    return schema.lower().rpartition(".")[2], name.name.lower()
+
+
+def resolve(connection: Connection, assignment: Assignment, *, required: bool) -> list[TableName]:
+    """The tables that exist and may be cleared, as the target spells them."""
+    found, spare = [], assignment.input_table and identity(assignment.input_table, connection)
+    for name in (one for one in assignment.tables if identity(one, connection) != spare):
+        # As in SQL without quotes, "Events" also means events.
+        lower = TableName(name.schema and name.schema.lower(), name.name.lower())
+        there = next(
+            (n for n in (name, lower) if inspect(connection).has_table(n.name, n.schema)), None
+        )
+        if there:
+            found.append(there)
+        elif required:
+            raise CannotClear(
+                f"tables= names {name}, which is not in the target. If it was dropped, create it "
+                "again or take it out of tables=. Otherwise correct the name, or add its schema."
+            )
+    return found
+
+
+def counting(name: TableName, increment_id: int) -> Select[Any]:
+    return select(func.count()).where(clause(name).c.increment_id == increment_id)
+
+
+def has_rows(connection: Connection, name: TableName, increment_id: int) -> bool:
+    return connection.scalar(_one_row(name, increment_id)) is not None
+
+
+def delete_rows(connection: Connection, name: TableName, increment_id: int) -> None:
+    rows = clause(name)
+    connection.execute(delete(rows).where(rows.c.increment_id == increment_id))
+
+
+def namesakes_with_rows(
+    connection: Connection, name: TableName, increment_id: int, control_guid: str | None
+) -> Iterator[TableName]:
+    """Tables of the same name in other schemas, to which a search path may have led the rows.
+
+    A schema with receipts of its own counts only if they are of `control_guid`.
+    """
+    for schema in server_of(connection).target.namesakes(connection, name.name):
+        if inspect(connection).has_table(receipts.owner.name, schema):
+            owner = table(receipts.owner.name, column("control_guid"), schema=schema)
+            if control_guid is None or _ask(connection, select(owner)) != control_guid:
+                continue
+        other = TableName(schema, name.name)
+        if _ask(connection, _one_row(other, increment_id)) is not None:
+            yield other
+
+
+def _one_row(name: TableName, increment_id: int) -> Select[Any]:
+    id = clause(name).c.increment_id
+    return select(id).where(id == increment_id).limit(1)
+
+
+def _ask(connection: Connection, query: Select[Any]) -> Any:
+    """None if this user may not read the table."""
+    nests = server_of(connection).target.has_savepoints
+    with suppress(DBAPIError), connection.begin_nested() if nests else nullcontext():
+        return connection.scalar(query)
+    return None

@@ -1,0 +1,152 @@
+"""The work of one attempt in a SQL target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from sqlalchemy import Connection
+
+from etlmanage import faults
+from etlmanage.db import Database, Fault
+from etlmanage.errors import DatabaseError, ReplayRefused
+from etlmanage.records import Action, Receipt
+from etlmanage.targets.base import Assignment, RowCounts, Write, locked_by_dead, taken_over
+from etlmanage.targets.sql import receipts, tables
+from etlmanage.targets.sql.clearing import Cleared
+from etlmanage.targets.sql.connection import TargetConnection
+from etlmanage.targets.sql.load import Load
+
+
+class SqlWrite(Write):
+    def __init__(self, assignment: Assignment, database: Database) -> None:
+        super().__init__(assignment)
+        self._database = database
+        self._has_receipt = assignment.has_receipt
+        self._load: Load | None = None
+        self._cleared: Cleared | None = None
+
+    def connection(self) -> TargetConnection:
+        return self._used().connection
+
+    @contextmanager
+    def own(self) -> Iterator[Connection]:
+        """For etlmanage's own statements in this transaction."""
+        with self._used().own() as connection:
+            yield connection
+
+    def begin(self) -> None:
+        self._used().begin()
+
+    def commit(self, receipt: Receipt) -> None:
+        record = self.assignment.record
+        self._write_receipt(receipt)
+        replays = [] if record.action is Action.LOAD else [record.id]
+        commit_load(self._used(), "finish" if receipt.outcome else "checkpoint", replays)
+
+    def clear(self, *, required: bool) -> RowCounts:
+        if not self.assignment.tables:
+            return {}
+        with self.own() as connection:
+            self._cleared = Cleared(connection, self.assignment, required=required)
+        if any(self._cleared.rows.values()):
+            self._used().watch_locks(f"increment {self.assignment.record.id}")
+        return self._cleared.rows
+
+    def count_rows(self) -> RowCounts:
+        self._used().check()
+        with self.own() as connection:
+            return self._cleared.count_again(connection) if self._cleared else {}
+
+    def roll_back(self) -> None:
+        if self._load:
+            self._load.roll_back()
+            self._load.begin()
+
+    def close(self, *, disconnect: bool = False) -> None:
+        load, self._load = self._load, None
+        if load:
+            load.close(disconnect=disconnect)
+
+    def close_if_idle(self) -> bool:
+        if self._load and not self._load.may_discard():
+            return False
+        # The script may have kept the driver's connection, and what it wrote there would be lost.
+        self.close(disconnect=True)
+        return True
+
+    def is_dirty(self) -> bool:
+        return self._load is not None and self._load.is_dirty()
+
+    def has_output(self) -> bool:
+        if (load := self._load) is None:
+            return False
+        load.check()
+        if (reported := load.connection.changed_rows) is not False:
+            return reported or self._has_unreported_write(load)
+        # A savepoint has undone the last write. Only then is it worth what may be a scan.
+        with load.own() as db:
+            found = tables.resolve(db, self.assignment, required=False)
+            return any(tables.has_rows(db, one, self.assignment.record.id) for one in found)
+
+    def mark(self) -> object:
+        return self._load, self._load and self._load.writes()
+
+    def wrote_since(self, mark: object) -> bool:
+        assert isinstance(mark, tuple)
+        load, writes = mark
+        return bool(self._load and self._load.wrote_since(writes if load is self._load else None))
+
+    @contextmanager
+    def undoable(self) -> Iterator[None]:
+        nests = self._database.server.target.has_savepoints
+        try:
+            with self.connection().begin_nested() if nests else super().undoable():
+                yield
+        except Exception:
+            if self._load:
+                self._load.connection.require_transaction()  # the error may have ended all of it
+            raise
+
+    def explain(self, error: BaseException) -> BaseException:
+        plain: BaseException | None = self._load.explain(error) if self._load else None
+        if self.assignment.lock_wait and self._database.fault(error) is Fault.LOCKED:
+            plain = locked_by_dead(self.assignment.record, error)
+        if plain is None:
+            return error
+        plain.__cause__ = error
+        return plain
+
+    def _used(self) -> Load:
+        if self._load is None:
+            self._load, self.was_used = self._open(), True
+        return self._load
+
+    def _open(self) -> Load:
+        return Load(self._database, self.assignment.lock_wait)
+
+    def _has_unreported_write(self, load: Load) -> bool:
+        return load.wrote_since(None) or load.is_dirty()
+
+    def _write_receipt(self, receipt: Receipt) -> None:
+        self._used().check()
+        with self.own() as connection:
+            if not receipts.write(connection, receipt, exists=self._has_receipt):
+                raise taken_over(self.assignment.record)
+        self._has_receipt = True
+
+
+def commit_load(load: Load, name: str, replays: Sequence[int] = ()) -> None:
+    """A deferred constraint is checked only now. If it fails, it refuses `replays`."""
+    try:
+        with faults.around(f"target {name}"):
+            load.commit()
+    except DatabaseError as error:
+        if not replays or load.database.fault(error) is not Fault.CONSTRAINT:
+            raise
+        raise ReplayRefused(
+            f"The replay or retraction of increment {', '.join(map(str, replays))} was rolled "
+            f"back: it breaks a constraint ({Database.reason(error.__context__ or error)}). If "
+            "other rows refer to its rows, list their table in tables=, retract them first, or "
+            "drop the foreign key."
+        ) from None
