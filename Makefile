@@ -6,11 +6,14 @@ PIP = $(BIN)/python -m pip install -qq --disable-pip-version-check
 # Tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint demo chaos soak bench installs schema
+.PHONY: test quick lint demo chaos soak bench installs schema
 
 # ARGS goes to the program: make test ARGS="-k replay"
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)
+
+quick: $(VENV)/.dev
+	$(BIN)/python -m pytest -n auto --dist worksteal --quick $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

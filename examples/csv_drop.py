@@ -1,5 +1,6 @@
 """Load the CSV files dropped into a folder: first into staging, and from there into a core table.
 
+    pip install clevercsv
     WAREHOUSE_URL=sqlite:///warehouse.db python examples/csv_drop.py examples/data/payments
 
 A corrected file replaces its rows in both tables. A bad file fails the run, but holds up no other.
@@ -15,6 +16,7 @@ from datetime import date
 from decimal import Decimal
 from pathlib import Path
 
+import clevercsv
 import sqlalchemy as sa
 
 from etlmanage import job_instance
@@ -39,17 +41,17 @@ metadata.create_all(warehouse)
 
 def records(text):
     """Yield line numbers and records as spreadsheets save them: any separator, below any title."""
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        rows = ([" ".join(cell.split()) for cell in row] for row in reader if "".join(row).strip())
-        for row in rows:
-            if HEADER.issubset(header := [cell.lower() for cell in row]):
-                for cells in rows:
-                    if len(cells) != len(header):
-                        raise ValueError(f"line {reader.line_num} does not fit the header")
-                    yield reader.line_num, dict(zip(header, cells, strict=True))
-                return
-    raise ValueError(f"no header with the columns {', '.join(sorted(HEADER))}")
+    dialect = clevercsv.Sniffer().sniff(text, ",;\t|")
+    delimiter = (dialect and dialect.delimiter) or ","
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+    rows = ([" ".join(cell.split()) for cell in row] for row in reader if "".join(row).strip())
+    headers = ([cell.lower() for cell in row] for row in rows)
+    if not (header := next(filter(HEADER.issubset, headers), None)):
+        raise ValueError(f"no header with the columns {', '.join(sorted(HEADER))}")
+    for cells in rows:
+        if len(cells) != len(header):
+            raise ValueError(f"line {reader.line_num} does not fit the header")
+        yield reader.line_num, dict(zip(header, cells, strict=True))
 
 
 def payment(line, record):

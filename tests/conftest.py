@@ -51,6 +51,11 @@ FIXTURE_OF_RUN = {
     "mariadb": "mariadb",
     "pgbouncer": "pgbouncer",
 }
+NOT_QUICK = {
+    *("postgres", "postgresql", "mariadb", "pgbouncer", "duckdb", "sftp", "ftp", "s3", "http"),
+    *("script", "browser", "release", "broker", "end_to_end"),
+}
+"""Names of fixtures, parameters and folders."""
 
 settings.register_profile(
     "quick",
@@ -62,6 +67,21 @@ settings.register_profile(
 settings.load_profile("quick")
 
 _running = []
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only what needs no server or process")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_quick(item):
+        choices = set(map(str, item.callspec.params.values())) if hasattr(item, "callspec") else ()
+        slow = NOT_QUICK.intersection([*item.fixturenames, *choices, item.path.parent.name])
+        return not slow
+
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
+        items[:] = filter(is_quick, items)
 
 
 def pytest_configure(config):

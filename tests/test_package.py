@@ -4,6 +4,9 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from graphlib import TopologicalSorter
+
+import grimp
 
 from tests.support import ROOT, api_reference
 
@@ -52,3 +55,10 @@ def test_the_wheel_holds_every_file_of_the_package_the_schema_and_the_migrations
 
 def test_the_api_reference_is_current():
     assert (ROOT / "docs" / "api.md").read_text() == api_reference.render(), "run: make schema"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = grimp.build_graph("etlmanage", cache_dir=None)  # with imports inside functions
+    TopologicalSorter(
+        {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    ).prepare()

@@ -14,6 +14,7 @@ from etlmanage.control.base import Base, find_job
 from etlmanage.db.types import now
 from etlmanage.errors import UsageError
 from etlmanage.ledger import ids, instances, jobs, purge, requests, schema
+from etlmanage.ledger.tables import REVISION
 from etlmanage.records import JobRecord
 from etlmanage.servers import server_named
 from etlmanage.targets.sql.receipts import tables_sql
@@ -49,7 +50,7 @@ class Upkeep(Base):
         return Upgraded(
             database=database.name,
             before=before,
-            after=schema.REVISION,
+            after=REVISION,
             has_talend_view=not self._read(migrate.has_foreign_talend_object),
         )
 

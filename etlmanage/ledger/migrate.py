@@ -13,7 +13,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, inspect
 
-from etlmanage.ledger.schema import REVISION, VERSION_TABLE
+from etlmanage.ledger.tables import REVISION, VERSION_TABLE
 from etlmanage.servers import server_of
 
 TALEND_VIEW = "job_instance_status"

@@ -12,11 +12,8 @@ from sqlalchemy import URL, Connection
 from etlmanage.db import Database, DatabaseSpec, Fault, Role, open_database
 from etlmanage.db.database import LOCK_PATIENCE
 from etlmanage.errors import DatabaseError, NotFound
+from etlmanage.ledger.tables import REVISION, VERSION_TABLE
 
-REVISION = "0002"
-"""The newest revision in migrations/. Named here so that an ordinary start needs no Alembic."""
-
-VERSION_TABLE = "etl_version"
 FILE_NAME = "etlmanage.db"
 
 log = logging.getLogger("etlmanage")

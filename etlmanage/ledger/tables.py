@@ -35,6 +35,11 @@ from etlmanage.records import (
 )
 from etlmanage.values import MAX_NAME
 
+REVISION = "0002"
+"""The newest revision in migrations/. Named here so that an ordinary start needs no Alembic."""
+
+VERSION_TABLE = "etl_version"
+
 metadata = MetaData(
     naming_convention={
         "pk": "%(table_name)s_pk",

@@ -5,18 +5,30 @@ Python's `glob` and fsspec's both take a folder that they cannot list for an emp
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.sources.file_facts import Listed
 
-if TYPE_CHECKING:
-    from etlmanage.sources.filesystems import FileSystem
-
 Entries = list[tuple[str, Listed | None]]
 """The names in a folder, each with its facts if they came with the listing."""
+
+
+class Store(Protocol):
+    """What matching needs of a `FileSystem`."""
+
+    wildcard: re.Pattern[str]
+
+    def entries(self, folder: str, stem: str, *, deep: bool) -> Entries: ...
+    def stat(self, path: str) -> Listed | None: ...
+    def has_folder(self, folder: str) -> bool: ...
+    def fits(self, name: str, part: str) -> bool: ...
+    def locate(self, path: str) -> str: ...
+    def listing(self, folder: str) -> AbstractContextManager[None]: ...
 
 
 class MissingFolder(Exception):
@@ -45,23 +57,23 @@ class _Folder:
         )
 
 
-def fixed_folder(system: FileSystem, pattern: str) -> str:
+def fixed_folder(system: Store, pattern: str) -> str:
     """The pattern up to the last slash before any wildcard."""
     return pattern[: _stem(system, pattern).rfind("/") + 1]
 
 
-def matches(system: FileSystem, pattern: str) -> Iterator[Listed]:
+def matches(system: Store, pattern: str) -> Iterator[Listed]:
     folder = fixed_folder(system, pattern)
     return _walk(system, _Folder(folder), pattern[len(folder) :].split("/"))
 
 
-def _stem(system: FileSystem, text: str) -> str:
+def _stem(system: Store, text: str) -> str:
     first = system.wildcard.search(text)
     return text[: first.start()] if first else text
 
 
 def _walk(
-    system: FileSystem, folder: _Folder, parts: list[str], entries: Entries | None = None
+    system: Store, folder: _Folder, parts: list[str], entries: Entries | None = None
 ) -> Iterator[Listed]:
     part, rest = parts[0], parts[1:]
     if part == "**":
@@ -80,7 +92,7 @@ def _walk(
         yield from _one_file(system, folder, part)
 
 
-def _descend(system: FileSystem, folder: _Folder, rest: list[str]) -> Iterator[Listed]:
+def _descend(system: Store, folder: _Folder, rest: list[str]) -> Iterator[Listed]:
     entries = [
         (name, (found or _stat(system, folder, name)) if system.fits(name, "*") else found)
         for name, found in _entries(system, folder, "", deep=True)
@@ -91,7 +103,7 @@ def _descend(system: FileSystem, folder: _Folder, rest: list[str]) -> Iterator[L
             yield from _descend(system, folder.enter(name, found), rest)
 
 
-def _one_file(system: FileSystem, folder: _Folder, name: str) -> Iterator[Listed]:
+def _one_file(system: Store, folder: _Folder, name: str) -> Iterator[Listed]:
     found = _stat(system, folder, name)
     if found and not found.is_folder:
         yield replace(found, is_link=True) if folder.is_linked else found
@@ -105,7 +117,7 @@ def _one_file(system: FileSystem, folder: _Folder, name: str) -> Iterator[Listed
 
 
 def _matching(
-    system: FileSystem, folder: _Folder, part: str, entries: Entries
+    system: Store, folder: _Folder, part: str, entries: Entries
 ) -> Iterator[tuple[str, Listed, bool]]:
     """Brackets stand for themselves where names have them, as in `export [2025]`."""
     chosen = [entry for entry in entries if system.fits(entry[0], part)]
@@ -123,7 +135,7 @@ def _matching(
             yield name, found, name == part
 
 
-def _entries(system: FileSystem, folder: _Folder, stem: str, *, deep: bool) -> Entries:
+def _entries(system: Store, folder: _Folder, stem: str, *, deep: bool) -> Entries:
     with system.listing(folder.path):
         try:
             return system.entries(folder.path, stem, deep=deep)
@@ -133,6 +145,6 @@ def _entries(system: FileSystem, folder: _Folder, stem: str, *, deep: bool) -> E
             return []  # a wildcard led here, so it need not exist
 
 
-def _stat(system: FileSystem, folder: _Folder, name: str) -> Listed | None:
+def _stat(system: Store, folder: _Folder, name: str) -> Listed | None:
     with system.listing(folder.path):
         return system.stat(folder.path + name)

@@ -1,4 +1,4 @@
-"""Which store a pattern names, and those that fsspec lists. SFTP and FTP have their own files."""
+"""URLs, and the stores that fsspec lists. SFTP and FTP have their own files."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from etlmanage.errors import SourceError, UsageError
 from etlmanage.masking import mask, remember
 from etlmanage.sources.file_facts import Listed, Stamp
 from etlmanage.sources.file_patterns import Entries
-from etlmanage.sources.filesystems import FileSystem, Local
+from etlmanage.sources.filesystems import FileSystem
 
 _SKEW = 24 * 3600
 """A time further ahead than this was set by hand, and says nothing of when a file was written."""
@@ -36,40 +36,6 @@ URL = re.compile(
     r"(?P<server>[^/@]*)(?P<path>/.*)?",
     re.DOTALL,
 )
-
-
-def file_system(pattern: str) -> FileSystem:
-    """A file is the same file with or without `file://`."""
-    path = re.sub("^(file|local)://", "", pattern)
-    if "://" not in path:
-        return Local(path)
-    # A cache would serve old content and hide a failed listing. HTTP may need one to seek.
-    path = re.sub(
-        r"(^|(?<=::))(simple|file|block)cache::(?!https?:|file:|local:)(?=\w+://)", "", path
-    )
-    protocols = protocols_of(path)
-    try:
-        from fsspec import get_filesystem_class
-
-        for protocol in protocols:
-            get_filesystem_class(protocol)
-    except (ImportError, ValueError) as error:
-        raise UsageError(
-            f"{mask(without_password(path))} cannot be listed: {error}. Install "
-            "etlmanage with its extra (pip install '.[fsspec]') and the package for that kind "
-            "of URL."
-        ) from None
-    if protocols in (["sftp"], ["ssh"]):
-        from etlmanage.sources.file_sftp import Sftp
-
-        return Sftp(path)
-    if protocols == ["ftp"]:
-        from etlmanage.sources.file_ftp import Ftp
-
-        return Ftp(path)
-    if protocols in (["s3"], ["s3a"]):
-        return S3(path)
-    return Web(path) if re.match(r"(\w+::)*https?://", path) else Remote(path)
 
 
 def links_of(url: str) -> list[str]:

@@ -30,8 +30,8 @@ from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.file_facts import Listed, restored
 from etlmanage.sources.file_patterns import MissingFolder
 from etlmanage.sources.file_reading import FileReading, way_to_empty
+from etlmanage.sources.file_stores import file_system
 from etlmanage.sources.file_survey import Survey
-from etlmanage.sources.file_urls import file_system
 from etlmanage.sources.filesystems import Local, hash_if_there
 from etlmanage.windows import Duration, parse_duration
 

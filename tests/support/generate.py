@@ -1,4 +1,4 @@
-"""`make schema`: writes the files that are made from the code. tests/test_schema.py checks them."""
+"""`make schema`: writes the files that are made from the code. Tests hold them current."""
 
 import re
 

@@ -190,7 +190,7 @@ INTERRUPTED = """
     import sys
     import sqlalchemy as sa
     from tests.support.steps import die, say
-    from tests.test_atomic import workflow
+    from tests.runtime.test_atomic import workflow
 
     def wait(job):
         say("waiting", job.id)

@@ -1,7 +1,7 @@
-"""SIGKILL just before and just after each commit that etlmanage makes, then recover and check.
+"""SIGKILL at each named point, just before and just after a commit, then recover and check.
 
 A scenario is swept point by point, each under a job name of its own, until a run is no longer
-killed. A commit that follows no write is not a point: nothing outside the process can see it.
+killed.
 """
 
 import gc
@@ -10,8 +10,9 @@ import multiprocessing
 import os
 import re
 import signal
+import threading
 import traceback
-from collections import Counter
+from collections import Counter, namedtuple
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
@@ -20,15 +21,18 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, job_instance
+import tests.support.targets  # noqa: F401
+from etlmanage import ControlDb, faults, job_instance
 from etlmanage.db import close_all
+from etlmanage.targets import open_target
 from tests.support import engine, sql
 
 pytestmark = pytest.mark.timeout(600)
 
 WRITES = re.compile(r"\s*(insert|update|delete|create|alter|drop)\b", re.IGNORECASE)
-COMMITS_BY_ITSELF = re.compile(r"\s*(xa commit|create|alter|drop)\b", re.IGNORECASE)  # on MariaDB
+DDL = re.compile(r"\s*(create|alter|drop)\b", re.IGNORECASE)
 LOADED = sa.table("loaded", *map(sa.column, ["job", "n", "version", "increment_id", "run"]))
+Loaded = namedtuple("Loaded", LOADED.c.keys())
 NUMBERS = [0, 1, 2, 3]
 
 
@@ -36,44 +40,39 @@ NUMBERS = [0, 1, 2, 3]
 
 
 class Tripwire:
-    """Kills this process at its `point`th crash point, of all or of those on one `database`."""
+    """Kills this process at its `point`th named point, of all or of those in the target.
 
-    def __init__(self, point, database=None):
-        self._left, self._database = point, database
-        self._written = set()
-        commit = sa.Connection._commit_impl
+    It also ends the process if a write is committed anywhere else than between two of them.
+    """
 
-        def around_commit(connection):
-            self._passing(connection)
-            commit(connection)
-            self._passing(connection)
-            self._written.discard(connection)
+    def __init__(self, point, side=""):
+        self._left, self._side = point, side
+        self._written, self._committing = set(), set()
+        faults.hooks.append(self._passing)
+        sa.event.listen(sa.Engine, "before_cursor_execute", self._before_statement)
+        sa.event.listen(sa.Engine, "commit", self._before_commit)
 
-        # SQLAlchemy has no event for the moment after a commit.
-        sa.Connection._commit_impl = around_commit
-        sa.event.listen(sa.Engine, "before_cursor_execute", self._before)
-        sa.event.listen(sa.Engine, "after_cursor_execute", self._after)
-
-    def _before(self, connection, cursor, statement, *_):
-        if WRITES.match(statement):
-            self._written.add(connection)
-        if self._commits(connection, statement):
-            self._passing(connection)
-
-    def _after(self, connection, cursor, statement, *_):
-        if self._commits(connection, statement):
-            self._passing(connection)
-            self._written.discard(connection)
-
-    @staticmethod
-    def _commits(connection, statement):
-        return connection.dialect.name == "mysql" and COMMITS_BY_ITSELF.match(statement)
-
-    def _passing(self, connection):
-        if connection in self._written and self._database in (None, connection.engine.url.database):
+    def _passing(self, name):
+        when, _, commit = name.partition(" ")
+        note = self._committing.add if when == "before" else self._committing.discard
+        note(threading.get_ident())
+        if commit.startswith(self._side):
             self._left -= 1
             if self._left == 0:
+                print(f"Killed {name}.", flush=True)
                 os.kill(os.getpid(), signal.SIGKILL)
+
+    def _before_statement(self, connection, cursor, statement, *_):
+        if WRITES.match(statement):
+            self._written.add(connection)
+        if connection.dialect.name == "mysql" and DDL.match(statement):  # it commits by itself
+            self._passing("after target DDL")
+            self._passing("before target DDL")
+
+    def _before_commit(self, connection):
+        if connection in self._written and threading.get_ident() not in self._committing:
+            traceback.print_stack()
+            os._exit(2)
 
 
 def run_in_fork(script, scene, *tripwire):
@@ -125,10 +124,21 @@ class Scene:
     def put(self, job, holder, numbers):
         id = job.increment_id if holder is job else holder.id
         same = {"job": self.job, "version": self.version, "increment_id": id, "run": job.id}
-        holder.connection.execute(sa.insert(LOADED), [{"n": n, **same} for n in numbers])
+        rows = [{"n": n, **same} for n in numbers]
+        if self.is_sql:
+            holder.connection.execute(sa.insert(LOADED), rows)
+        else:
+            holder.connection.extend(rows)
         holder.count(output=len(numbers))
 
+    @property
+    def is_sql(self):
+        return not self.target.startswith("folder+")
+
     def rows(self):
+        if not self.is_sql:
+            found = open_target(self.target).state().rows
+            return [Loaded(**row) for row in found if row["job"] == self.job]
         with reader(self.target).connect() as connection:
             return connection.execute(sa.select(LOADED).where(LOADED.c.job == self.job)).all()
 
@@ -163,19 +173,19 @@ def kills(helper):
     """
 
     def sweep(script, scene, *, commits, prepare=lambda scene: scene):
-        least, database = sum(commits), None
+        least, side = sum(commits), ""
         # DuckDB's control database is SQLite, whose commits have their own run.
         if not commits[0] or str(scene.target).startswith("duckdb"):
-            least, database = commits[1], sa.make_url(scene.target).database
+            least, side = commits[1], "target"
         helper(warm_up, script, prepare(scene))
         for point in itertools.count(1):
             here = prepare(replace(scene, job=f"point{point}"))
-            code = helper(run_in_fork, script, here, point, database)
+            code = helper(run_in_fork, script, here, point, side)
             if code != -signal.SIGKILL:
                 break
-            print(f"Killed {'before' if point % 2 else 'after'} commit {(point + 1) // 2}.")
             yield here
         assert code == 0
+        print(f"Swept {point - 1} points.")
         assert point % 2 == 1
         assert least <= point // 2 <= 2 * least, "the tripwire misses commits, or invents them"
 
@@ -255,8 +265,7 @@ def test_a_kill_while_the_receipt_tables_are_made_does_no_harm(scene, kills):
 
 def test_a_killed_recovery_is_recovered(scene, kills, helper):
     def kill_after_the_first_chunk(scene):
-        target = sa.make_url(scene.target).database
-        assert helper(run_in_fork, chunked_load, scene, 2, target) == -signal.SIGKILL
+        assert helper(run_in_fork, chunked_load, scene, 2, "target") == -signal.SIGKILL
         return scene
 
     chunked_load(replace(scene, job="first_use"))  # or the first commit would be the receipts' DDL
@@ -284,6 +293,17 @@ def test_a_killed_replay_leaves_the_old_rows_or_the_new_and_is_finished(scene, k
         assert before[0].version == 1 or set(rows) == set(before), "replayed twice"
         assert {row.increment_id for row in rows} == {before[0].increment_id}
         assert_record_is_true(killed, rows)
+
+
+@pytest.mark.servers("sqlite")
+def test_a_commit_that_is_not_sql_is_swept_too(control_url, tmp_path, kills):
+    scene = Scene(control_url, f"folder+file://{tmp_path}", tmp_path)
+    test_a_killed_load_resumes_without_gaps_or_duplicates(scene, kills, chunked_load, (6, 3))
+    scene = replace(
+        scene, control=f"sqlite:///{tmp_path}/second.db", target=f"{scene.target}/replayed"
+    )
+    (tmp_path / "replayed").mkdir()
+    test_a_killed_replay_leaves_the_old_rows_or_the_new_and_is_finished(scene, kills)
 
 
 def test_a_killed_retraction_is_finished(scene, kills):

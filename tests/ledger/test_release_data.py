@@ -211,3 +211,23 @@ def test_the_next_run_needs_no_upgrade_command(release, target):
     assert [window.attempt for window in load_windows(target, 40)] == [2, 1]
     assert numbers(target) == list(range(40))
     assert statuses("load") == ["done"] * 4
+
+
+def test_replays_that_the_release_queued_keep_their_causes(release, control_url):
+    source = """
+        from etlmanage import ControlDb, job_instance
+
+        with job_instance("upserts", upserts=True) as job:
+            for window in job.offset_windows("ids", start=0, end=3, size=1):
+                with window:
+                    pass
+        ControlDb().replay("upserts", start=0, end=1)
+        with job_instance("steps", cleanup=print) as job:
+            step_id = job.step("step", lambda step: step.increment_id)
+        ControlDb().replay("steps", increment=step_id)
+        print(step_id)
+    """
+    step_id = int(release.run(source).lines[-1])
+    assert len(ControlDb().replay("upserts", start=0, end=1, cancel=True).later) == 2
+    assert len(ControlDb().replay("steps", increment=step_id, cancel=True).selected) == 2
+    assert statuses("upserts") + statuses("steps") == ["done"] * 5

@@ -1,0 +1,252 @@
+"""What every kind of target must do. A new kind needs a class like `Sql`, and a line in KINDS."""
+
+import pickle
+from dataclasses import replace
+
+import pytest
+
+import tests.support.targets  # noqa: F401
+from etlmanage import ControlDb, LedgerMismatch, ReplayRefused, Superseded, job_instance
+from etlmanage.records import (
+    IncrementRecord,
+    IncrementStatus,
+    Label,
+    Piece,
+    Progress,
+    Receipt,
+    SourceKind,
+    SourceRecord,
+)
+from etlmanage.targets import open_target
+from etlmanage.targets.base import Assignment, TableName
+from tests.support import rows
+
+
+class Sql:
+    def __init__(self, url):
+        self.url = url
+        rows.create_table(url)
+
+    def put(self, connection, id, numbers):
+        for n in numbers:
+            connection.exec_driver_sql(f"INSERT INTO loaded VALUES ({n}, {id})")
+
+    def numbers(self):
+        return rows.numbers(self.url)
+
+
+class Folder:
+    def __init__(self, url):
+        self.url = url
+
+    def put(self, connection, id, numbers):
+        connection.extend({"n": n, "increment_id": id} for n in numbers)
+
+    def numbers(self):
+        return sorted(row["n"] for row in open_target(self.url).state().rows)
+
+
+KINDS = {
+    "sqlite": lambda new, folder: Sql(new("sqlite")),
+    "postgresql": lambda new, folder: Sql(new("postgres")),
+    "mariadb": lambda new, folder: Sql(new("mariadb")),
+    "duckdb": lambda new, folder: Sql(f"duckdb:///{folder}/warehouse.duckdb"),
+    "folder": lambda new, folder: Folder(f"folder+file://{folder}"),
+}
+
+
+@pytest.fixture(params=KINDS)
+def place(request, tmp_path, monkeypatch, _databases_to_drop):
+    def new(name):
+        server = request.getfixturevalue(name)
+        _databases_to_drop.append((server, url := server.new_database()))
+        return url
+
+    monkeypatch.setenv("ETLMANAGE_URL", f"sqlite:///{tmp_path}/control.db")
+    return KINDS[request.param](new, tmp_path)
+
+
+# The interface.
+
+SOURCE = SourceRecord(id=0, job_id=0, name="ids", kind=SourceKind.OFFSET, size="2", start=0)
+LABEL = Label(control_guid="ours", family="load", job="load", work_item=None, source=SOURCE)
+DONE = {"generation": 1, "outcome": IncrementStatus.DONE}
+
+
+def receipt(id=5, epoch=None, **state):
+    given = {"piece": Piece(start=0, end=2), "label": LABEL, **state}
+    return Receipt(increment_id=id, epoch=epoch or id, **given)
+
+
+def record_of(one):
+    return IncrementRecord(
+        id=one.increment_id, epoch=one.epoch, job_id=1, source_id=1, piece=one.piece
+    )
+
+
+@pytest.fixture
+def target(place):
+    found = open_target(place.url)
+    assert found.owner("ours") == "ours"
+    return found
+
+
+@pytest.fixture
+def begin(target):
+    """`begin(receipt)` opens the write of that attempt."""
+    writes = []
+
+    def open_write(one):
+        assignment = Assignment(
+            record=record_of(one),
+            ledger=None,
+            tables=(TableName(None, "loaded"),),
+            has_receipt=one.increment_id in target.receipts([one.increment_id]),
+        )
+        writes.append(target.write(assignment))
+        return writes[-1]
+
+    yield open_write
+    for write in writes:
+        write.close()
+
+
+@pytest.fixture
+def commit(place, begin):
+    def load(one, numbers=()):
+        write = begin(one)
+        try:
+            place.put(write.connection(), one.increment_id, numbers)
+            write.commit(one)
+        finally:
+            write.close()
+
+    return load
+
+
+def test_the_first_control_database_owns_it_until_another_adopts_it(target, commit):
+    commit(receipt(5))
+    commit(receipt(6, label=replace(LABEL, work_item="north")))
+    assert target.owner("theirs") == "ours"
+    target.adopt("theirs", "load", ["north"])
+    assert target.owner("third") == "theirs"
+    assert [one.label.control_guid for one in target.receipts_of("load")] == ["ours", "theirs"]
+
+
+def test_a_receipt_comes_back_whole_and_with_its_rows(place, target, commit):
+    progress = Progress(position='"é"', chunk_items=3, counts={"output": 2, "mine": 7})
+    one = receipt(**DONE, instance_id=4, finished_epoch=5, progress=progress)
+    commit(one, [1, 2])
+    assert pickle.loads(pickle.dumps(target)).receipts([5, 6]) == {5: one}
+    assert place.numbers() == [1, 2]
+
+
+def test_what_is_not_committed_is_dropped(place, target, begin):
+    write = begin(receipt())
+    place.put(write.connection(), 5, [1])
+    write.roll_back()
+    place.put(write.connection(), 5, [2])
+    write.commit(checkpoint := receipt(progress=Progress(position="2")))
+    write.begin()
+    place.put(write.connection(), 5, [3])
+    write.close()
+    assert (place.numbers(), target.receipts([5])) == ([2], {5: checkpoint})
+
+
+def test_it_says_when_a_rollback_would_lose_work(place, begin):
+    write = begin(receipt())
+    mark = write.mark()
+    assert not write.wrote_since(mark)
+    place.put(write.connection(), 5, [1])
+    assert write.wrote_since(mark) and write.is_dirty() and write.has_output()
+    assert not write.close_if_idle()
+
+
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_a_takeover_shuts_the_older_attempt_out(place, target, begin, commit, has_checkpoint):
+    progress = Progress(position="1" if has_checkpoint else None)
+    if has_checkpoint:
+        commit(receipt(progress=progress), [1])
+    old, new = begin(receipt()), receipt(epoch=8)
+    assert target.take_over(new, record_of(new), None) == replace(new, progress=progress)
+    place.put(old.connection(), 5, [2])
+    with pytest.raises(Superseded):
+        old.commit(receipt(**DONE))
+    old.close()
+    commit(receipt(epoch=8, **DONE), [3])
+    assert place.numbers() == [1] * has_checkpoint + [3]
+
+
+def test_a_late_takeover_changes_nothing(target, commit):
+    commit(done := receipt(epoch=9, **DONE))
+    assert target.take_over(receipt(epoch=8), record_of(done), None) == done
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_clearing_takes_only_its_own_rows_and_only_with_the_commit(place, begin, commit, commits):
+    commit(receipt(5, **DONE), [1, 2])
+    commit(receipt(6, **DONE), [3])
+    write = begin(receipt(5))
+    assert write.clear(required=False) == {"loaded": 2}
+    place.put(write.connection(), 5, [4])
+    assert write.count_rows() == {"loaded": 1}
+    if commits:
+        write.commit(receipt(5, **DONE))
+    write.close()
+    assert place.numbers() == ([3, 4] if commits else [1, 2, 3])
+
+
+def test_a_survey_finds_the_newest_attempt_of_the_job_and_work_item(target, commit):
+    others = (replace(LABEL, work_item="north"), replace(LABEL, family="LOAD"))
+    for one in (receipt(5, 9), receipt(6), receipt(10, label=others[0])):
+        commit(one)
+    commit(receipt(11, 12, label=others[1]))
+    survey = target.survey("load", None, [6, 7])
+    assert (survey.newest, survey.receipts) == (receipt(5, 9), {6: receipt(6)})
+    assert (survey.highest_increment, target.highest_id()) == (11, 12)
+    assert [one.increment_id for one in target.receipts_of("load")] == [5, 6, 10]
+
+
+# Under a job.
+
+
+def load(place, *, fail_at=None, shift=0, every=1):
+    with job_instance("load", target=place.url, tables=["loaded"]) as job:
+        for window in job.offset_windows("ids", start=0, end=8, size=4):
+            with window:
+                for chunk in window.chunks(range(window.start, window.end, every), 2):
+                    place.put(window.connection, window.id, [n + shift for n in chunk])
+                    window.count(output=len(chunk))
+                    if fail_at in chunk:
+                        raise KeyError
+
+
+def test_a_failed_job_goes_on_from_its_checkpoint(place):
+    with pytest.raises(KeyError):
+        load(place, fail_at=6)
+    assert place.numbers() == [0, 1, 2, 3, 4, 5]
+    load(place, shift=10)
+    assert place.numbers() == [0, 1, 2, 3, 4, 5, 16, 17]
+
+
+def test_an_increment_is_replayed_whole_or_not_at_all_and_can_be_retracted(place):
+    load(place)
+    ControlDb().replay("load", start=0, end=4)
+    with pytest.raises(ReplayRefused, match="4 rows with 2"):
+        load(place, every=2)
+    assert place.numbers() == list(range(8))
+    ControlDb().replay("load", start=0, end=4)
+    ControlDb().retract("load", start=4, end=8)
+    load(place, shift=10)
+    assert place.numbers() == [10, 11, 12, 13]
+
+
+def test_its_receipts_rebuild_a_lost_ledger(place, tmp_path, monkeypatch):
+    with pytest.raises(KeyError):
+        load(place, fail_at=6)
+    monkeypatch.setenv("ETLMANAGE_URL", f"sqlite:///{tmp_path}/new.db")
+    with pytest.raises(LedgerMismatch):
+        load(place)
+    assert ControlDb().reconcile("load", place.url).added == 2
+    load(place)
+    assert place.numbers() == list(range(8))
