@@ -108,7 +108,9 @@ def pytest_generate_tests(metafunc):
 
 
 @contextmanager
-def _started(server):
+def _started(server, config):
+    if config.getoption("quick"):
+        pytest.skip("it starts a server")
     try:
         with server:
             _running.append(server)
@@ -125,20 +127,20 @@ def sqlite():
 
 
 @pytest.fixture(scope="session")
-def postgres():
-    with _started(Postgres()) as server:
+def postgres(pytestconfig):
+    with _started(Postgres(), pytestconfig) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def mariadb():
-    with _started(MariaDb()) as server:
+def mariadb(pytestconfig):
+    with _started(MariaDb(), pytestconfig) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
-def pgbouncer(postgres):
-    with _started(PgBouncer(postgres)) as server:
+def pgbouncer(postgres, pytestconfig):
+    with _started(PgBouncer(postgres), pytestconfig) as server:
         yield server
 
 

@@ -1,4 +1,4 @@
-"""The web application: addresses, the guards around every request, and error pages."""
+"""The web application: addresses, the checks on every request, and error pages."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def create_app(url: DatabaseSpec | None = None, *, allow_hosts: Iterable[str] = 
     app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update({spell.__name__: spell for spell in wording.FILTERS})
     app.jinja_env.globals.update(here=_here, limits=pages)
-    _add_guards(app, {"localhost", *map(_host_name, allow_hosts)})
+    _add_checks(app, {"localhost", *map(_host_name, allow_hosts)})
     _add_pages(app, reader)
     _add_chart_library(app)
     _add_error_pages(app, reader)
@@ -106,7 +106,7 @@ def _add_chart_library(app: Flask) -> None:
         return send_file(path, mimetype="text/javascript", max_age=_YEAR)
 
 
-def _add_guards(app: Flask, names: set[str]) -> None:
+def _add_checks(app: Flask, names: set[str]) -> None:
     @app.before_request
     def refuse_other_names() -> None:
         """Any site can point a name of its own at this machine, and then read what it answers."""
