@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from etlmanage.api.handle import Callback, existing
 from etlmanage.api.increment import Increment, increment_for
@@ -204,13 +204,42 @@ class Job(Plans):
         call = Callback(function, "A step", increment_for)
         return self._steps(executor, workers).map(call, plan.__inner__())
 
+    @overload
     def chunked(
         self,
         name: str,
         *,
         read: Callable[[Job], Iterable[T]],
-        process: Callable[[T], Written | None] | None = None,
+        process: Callable[[T], Written | None],
         write: Callable[[Job, list[Written]], object],
+        size: int = ...,
+        skip: Errors = ...,
+        skip_limit: int = ...,
+        retry: Errors = ...,
+        retry_limit: int = ...,
+    ) -> dict[str, int]: ...
+
+    @overload
+    def chunked(
+        self,
+        name: str,
+        *,
+        read: Callable[[Job], Iterable[T]],
+        write: Callable[[Job, list[T]], object],
+        size: int = ...,
+        skip: Errors = ...,
+        skip_limit: int = ...,
+        retry: Errors = ...,
+        retry_limit: int = ...,
+    ) -> dict[str, int]: ...
+
+    def chunked(
+        self,
+        name: str,
+        *,
+        read: Callable[[Job], Iterable[Any]],
+        process: Callable[[Any], Any] | None = None,
+        write: Callable[[Job, list[Any]], object],
         size: int = 1000,
         skip: Errors = (),
         skip_limit: int = 10,
