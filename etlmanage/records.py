@@ -355,8 +355,14 @@ class IncrementRecord(_Counted):
 
     @property
     def is_finished_step(self) -> bool:
-        """Whether a resumed run skips it. A step with a source stores no result, and runs again."""
+        """A step with a source stores no result, and runs again."""
         return self.status is IncrementStatus.DONE and self.progress.result is not None
+
+    @property
+    def is_settled_step(self) -> bool:
+        """Whether a resumed run leaves it out: it is finished, or an operator has skipped it."""
+        is_skipped = self.status is IncrementStatus.SKIPPED and not self.retracted
+        return is_skipped or self.is_finished_step
 
     @property
     def is_abandoned(self) -> bool:

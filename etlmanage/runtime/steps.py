@@ -152,7 +152,7 @@ class Steps:
         if not run.is_resumed and not run.steps.any_failed:
             return None
         record = run.ledger.read(increments.own, name, run.scope_id)
-        if not (record and record.is_finished_step):
+        if not (record and record.is_settled_step):
             return None
         run.failures.pop(name, None)  # its worker may have died just after it finished
         return record

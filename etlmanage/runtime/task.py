@@ -76,9 +76,9 @@ class Task:
     def _work(self, run: Run) -> tuple[Outcome, str | None]:
         """With the result to be stored, if a resumed run is to skip the step."""
         record = run.ledger.read(increments.own, self.name, run.scope_id)
-        if not (record and record.is_finished_step) and not run.take_up(record):
+        if not (record and record.is_settled_step) and not run.take_up(record):
             record = run.ledger.read(increments.own, self.name, run.scope_id)
-        if record and record.is_finished_step:  # by a worker that died before it could tell
+        if record and record.is_settled_step:  # by a worker that died before it could tell
             return Outcome(values.decode(record.progress.result)), None
         result, exit = None, None
         try:

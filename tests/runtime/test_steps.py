@@ -300,3 +300,20 @@ def test_a_step_cannot_finish_apart_from_its_rows(nightly, target_url):
         job.map(lambda item: current_job().step("a", fail), job.items("i", [1]))
 
     assert rows.numbers(target_url) == []
+
+
+@pytest.mark.parametrize("params", [{"day": 1}, None])
+def test_a_step_that_an_operator_has_skipped_does_not_run_again(nightly, target_url, params):
+    def half(step):
+        rows.put(step, [1])
+        step.checkpoint(1)
+        raise Boom
+
+    with pytest.raises(Boom), nightly(params=params) as job:
+        job.step("half", half)
+    [failed] = ControlDb().increments("nightly/half")
+    ControlDb().skip("nightly/half", increment=failed["id"], reason="The rest is not needed.")
+    with nightly(params=params) as job:
+        assert job.step("half", half) is None
+        job.step("next", rows.put, [2])
+    assert rows.numbers(target_url) == [1, 2]
