@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from etlmanage import values
 from etlmanage.error_text import describe, safe_text
-from etlmanage.errors import EtlManageError, ReplayRefused, Superseded, UsageError
+from etlmanage.errors import EtlManageError, ReplayRefused, Superseded, UsageError, WorkFailed
 from etlmanage.ledger import entries
 from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.run_ledger import RunLedger
@@ -143,6 +143,8 @@ class Attempt:
                 self.skip(self._skip_reason)
             if plain is not error:
                 raise plain
+        elif self.phase in (Phase.FAILED, Phase.ENDED):  # a task or generator outlived its job
+            raise WorkFailed(f"{self} was rolled back when its job ended. Leave its block first.")
         elif self.phase is Phase.IN_CHUNKS and not self._skip_reason:
             log.warning("%s stays unfinished: its chunks() loop was left early.", self)
             self.fail(EtlManageError("Its chunks() loop was left early."), on_purpose=True)

@@ -112,3 +112,26 @@ def test_an_async_engine_is_refused_in_words():
     for given in (engine, engine.sync_engine, "sqlite+aiosqlite:///dwh.db"):
         with pytest.raises(UsageError, match="async"):
             job_instance("load", target=given)
+
+
+def test_a_task_that_outlives_its_failed_job_does_not_finish_its_increment(target):
+    async def load(item, go):
+        async with item:
+            put(item, [item.key])
+            await go.wait()
+
+    async def main():
+        go = asyncio.Event()
+        with pytest.raises(KeyError), job_instance("load", target=target) as job:
+            task = asyncio.create_task(load(next(iter(job.items("keys", [1]))), go))
+            await asyncio.sleep(0)
+            raise KeyError
+        go.set()
+        with pytest.raises(WorkFailed, match="rolled back"):
+            await task
+        with job_instance("load", target=target) as job:
+            for item in job.items("keys", [1]):
+                await load(item, go)
+
+    asyncio.run(main())
+    assert numbers(target) == [1]
