@@ -220,3 +220,16 @@ def test_a_job_cannot_drop_its_target_while_only_a_receipt_knows_how_far_it_got(
         load_one(target, body)
     with pytest.raises(UsageError, match="begun with a target"):
         load_one(None, print)
+
+
+@pytest.mark.servers("postgresql")
+def test_an_increment_can_be_skipped_after_its_first_commit_was_refused(control_url, target):
+    def body(item):
+        put(item, [1, 1])
+        with pytest.raises(DatabaseError):
+            item.checkpoint(1)
+        item.skip("It holds duplicates.")
+
+    sql(target, "ALTER TABLE loaded ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED")
+    load_one(target, body)
+    assert (numbers(target), ledger(control_url)) == ([], [("skipped", 1, 0)])

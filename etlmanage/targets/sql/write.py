@@ -43,6 +43,7 @@ class SqlWrite(Write):
         self._write_receipt(receipt)
         replays = [] if record.action is Action.LOAD else [record.id]
         commit_load(self._used(), "finish" if receipt.outcome else "checkpoint", replays)
+        self._has_receipt = True
 
     def clear(self, *, required: bool) -> RowCounts:
         if not self.assignment.tables:
@@ -133,7 +134,6 @@ class SqlWrite(Write):
         with self.own() as connection:
             if not receipts.write(connection, receipt, exists=self._has_receipt):
                 raise taken_over(self.assignment.record)
-        self._has_receipt = True
 
 
 def commit_load(load: Load, name: str, replays: Sequence[int] = ()) -> None:
