@@ -233,3 +233,13 @@ def test_an_increment_can_be_skipped_after_its_first_commit_was_refused(control_
     sql(target, "ALTER TABLE loaded ADD UNIQUE (n) DEFERRABLE INITIALLY DEFERRED")
     load_one(target, body)
     assert (numbers(target), ledger(control_url)) == ([], [("skipped", 1, 0)])
+
+
+@pytest.mark.servers("mariadb")
+def test_a_refused_table_is_accepted_in_the_same_process_once_it_has_transactions(target):
+    sql(target, "ALTER TABLE loaded ENGINE=MyISAM")
+    with pytest.raises(UsageError, match="ENGINE=InnoDB"):
+        load_one(target, print, tables=["loaded"])
+    sql(target, "ALTER TABLE loaded ENGINE=InnoDB")
+    load_one(target, lambda item: put(item, [1]), tables=["loaded"])
+    assert numbers(target) == [1]

@@ -40,6 +40,7 @@ class SqlTarget(Target):
     def __init__(self, database: Database) -> None:
         self.database = database
         self.name, self.file = database.name, database.path
+        self._unsafe: Collection[str] = ()  # as of `survey`: an earlier run's may have been altered
 
     def write(self, assignment: Assignment) -> Write:
         return SqlWrite(assignment, self.database)
@@ -96,7 +97,7 @@ class SqlTarget(Target):
     ) -> Survey:
         def look(connection: Connection) -> Survey:
             unsafe = self.database.server.target.tables_without_transactions(connection)
-            self.database.facts["unsafe_tables"] = unsafe
+            self.database.facts["unsafe_tables"] = self._unsafe = unsafe
             return Survey(
                 receipts=receipts.read(connection, ids),
                 newest=receipts.newest(connection, family, work_item),
@@ -121,7 +122,7 @@ class SqlTarget(Target):
 
     def check_tables(self, tables: tuple[TableName, ...]) -> None:
         for name in map(str, tables):
-            if name.lower() in self.database.facts.get("unsafe_tables", ()):
+            if name.lower() in self._unsafe:
                 raise no_transactions(name)
 
     def is_same(self, other: Target) -> bool:
