@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import Connection
 
 from etlmanage.callbacks import require_plain
-from etlmanage.masking import shown
+from etlmanage.ledger import jobs
 from etlmanage.records import Word
 
 OUTBOX = "etlmanage.events"
@@ -43,6 +45,10 @@ class Event:
 
 
 _listeners: dict[object, Callable[[Event], object]] = {}
+_at_work: ContextVar[tuple[object, ...]] = ContextVar("etlmanage_listeners", default=())
+
+current_run: ContextVar[Any] = ContextVar("etlmanage_job", default=None)
+"""A listener is in none, or a job of its own would share the transaction and the stop of that."""
 
 
 def subscribe(listener: Callable[[Event], object]) -> Callable[[], None]:
@@ -62,8 +68,7 @@ def subscribe(listener: Callable[[Event], object]) -> Callable[[], None]:
 
 def note(
     connection: Connection,
-    job: str,
-    work_item: str | None,
+    job_id: int,
     status: str,
     message: str | None,
     instance_id: int | None,
@@ -73,14 +78,21 @@ def note(
     if _listeners:
         kind = "increment" if increment_id else "run"
         kind += "_started" if status == "running" else "_ended"
-        facts = (shown(job), work_item, instance_id, increment_id, str(status), message)
+        job = jobs.get(connection, job_id)  # a name alone may not show which part is a secret
+        facts = (job.shown, job.work_item, instance_id, increment_id, str(status), message)
         connection.info.get(OUTBOX, []).append(Event(EventKind(kind), *facts))
 
 
 def publish(events: Iterable[Event]) -> None:
     for event in sorted(events, key=lambda one: list(EventKind).index(one.kind)):
-        for listener in list(_listeners.values()):
+        for key, listener in list(_listeners.items()):
+            if key in (callers := _at_work.get()):  # it would call itself without end
+                continue
+            at_work, run = _at_work.set((*callers, key)), current_run.set(None)
             try:
                 listener(event)
             except Exception:
                 log.exception("A listener failed on %s of %s.", event.kind, event.job)
+            finally:
+                _at_work.reset(at_work)
+                current_run.reset(run)

@@ -143,7 +143,6 @@ def descendants(connection: Connection, id: int) -> list[InstanceRecord]:
 def start(connection: Connection, of: JobRecord, values: Values, lease: float) -> None:
     given = {name: value for name, value in values.items() if value is not None}
     connection.execute(_INSERT, {**given, "job_id": of.id, "lease": lease})
-    events.note(connection, of.shown, of.work_item, InstanceStatus.RUNNING, None, values["id"])
 
 
 def renew(
@@ -181,7 +180,7 @@ def end(
     if named := named_counts(counts):
         rows = [{"instance_id": me.id, "name": name, "value": n} for name, n in named.items()]
         connection.execute(insert(named_counter), rows)
-    events.note(connection, of.shown, of.work_item, ending.status, ending.message, me.id)
+    events.note(connection, of.id, ending.status, ending.message, me.id)
     return True
 
 
@@ -195,7 +194,7 @@ def declare_dead(
         values["open_since"] = None
     if connection.execute(death.values(ended_at=now(), message=message, **values)).rowcount != 1:
         return False
-    events.note(connection, run.job, run.work_item, InstanceStatus.DEAD, message, run.id)
+    events.note(connection, run.job_id, InstanceStatus.DEAD, message, run.id)
     return True
 
 
@@ -206,8 +205,9 @@ def correct(
     values: Values = {"status": status.value, "return_code": 1, "message": message}
     if status is InstanceStatus.SUCCEEDED:
         values.update(return_code=0, open_since=None)
-    if connection.execute(update(instance).where(c.id == run.id, ~RUNNING).values(values)).rowcount:
-        events.note(connection, run.job, run.work_item, status, message, run.id)
+    wrong = update(instance).where(c.id == run.id, ~RUNNING, c.status != status.value)
+    if connection.execute(wrong.values(values)).rowcount:
+        events.note(connection, run.job_id, status, message, run.id)
 
 
 def note_rolled_back(connection: Connection, ids: Collection[int]) -> None:

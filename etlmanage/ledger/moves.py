@@ -60,7 +60,7 @@ def _move(
 def _note(connection: Connection, record: IncrementRecord, values: Values) -> None:
     by = values.get("instance_id", record.instance_id)
     why = values.get("message") or values.get("reason")
-    events.note(connection, record.job, record.work_item, values["status"], why, by, record.id)
+    events.note(connection, record.job_id, values["status"], why, by, record.id)
 
 
 def add(

@@ -16,7 +16,7 @@ from sqlalchemy.exc import IntegrityError
 from etlmanage import process
 from etlmanage.db import Database
 from etlmanage.errors import DatabaseError, Superseded, UsageError
-from etlmanage.ledger import increments, instances, liveness, moves, replays, starts
+from etlmanage.ledger import events, increments, instances, liveness, moves, replays, starts
 from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.ledger import Ledger, P, T
 from etlmanage.records import (
@@ -87,6 +87,11 @@ class RunLedger(Ledger):
         self._told: dict[int, Counts] = {}  # by epoch, the counts of an attempt's last entry
         self._unwritten: Sequence[Closing] = ()
         live[self.guid] = self
+
+    def announce(self) -> None:
+        """Not with the commit: a listener may be slow or interrupted, so the run must be tended."""
+        kind, job, status = events.EventKind.RUN_STARTED, self.job, str(InstanceStatus.RUNNING)
+        events.publish([events.Event(kind, job.shown, job.work_item, self.id, None, status, None)])
 
     def lost(self) -> Superseded:
         """From now on this run commits nothing."""

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from etlmanage.db import Database, Fault, Role, open_database
 from etlmanage.errors import DatabaseError
-from etlmanage.ledger import instances, run_ledger, schema
+from etlmanage.ledger import events, instances, run_ledger, schema
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.masking import mask, names_secret
 from etlmanage.records import InstanceRecord
@@ -24,7 +24,7 @@ PARENT_URL = "ETLMANAGE_PARENT_URL"
 PARENT_ATOMIC = "ETLMANAGE_PARENT_ATOMIC"
 _NAMES = (PARENT, PARENT_URL, PARENT_ATOMIC)
 
-current: ContextVar[Run | None] = ContextVar("etlmanage_job", default=None)
+current: ContextVar[Run | None] = events.current_run
 
 _exported: list[Run] = []
 """The main thread's open instances. Under asyncio they need not nest."""

@@ -37,6 +37,7 @@ def launch(spec: Spec, *, atomic: bool, resume: bool | None) -> Run:
     run = Run(spec, _unit(spec, outer, atomic=atomic), outer, within=outer)
     context.enter(run)
     try:
+        run.ledger.announce()
         run.find_work(resume)
     except BaseException as error:
         context.leave(run, error)

@@ -66,6 +66,7 @@ class Task:
         run = Run(self.spec, parent.unit if parent else Unit(), context.enclosing(), within=parent)
         context.enter(run)
         try:
+            run.ledger.announce()
             outcome, stored = self._work(run)
         except BaseException as error:
             context.leave(run, error)

@@ -1,13 +1,14 @@
 """Listeners hear of each start and end, once it is committed."""
 
+import collections
 import dataclasses
 
 import pytest
 
 from etlmanage import ControlDb, UsageError, job_instance, subscribe
-from tests.support import sql
+from tests.support import sql, wait_until
 from tests.support.rows import numbers, put
-from tests.support.runs import PAUSING_LOAD, paused
+from tests.support.runs import PAUSE, PAUSING_LOAD, endings, paused, runs
 
 
 @pytest.fixture
@@ -125,3 +126,82 @@ def test_a_listener_that_would_never_run_is_refused():
 
     with pytest.raises(UsageError, match="plain function"):
         subscribe(listener)
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_listener_may_run_a_job_which_is_its_own_and_which_it_does_not_hear(
+    control_url, target, listen, atomic
+):
+    audited = []
+
+    def audit(event):
+        if event.kind == "run_ended" and len(audited) < 3:
+            audited.append(event.job)
+            with job_instance("audit", target=target) as job:
+                put(job, [0])
+
+    listen(audit)
+    load(target, [1], atomic=atomic)
+    assert (audited, numbers(target)) == (["load"], [0, 6])
+    assert [(one.status, one.parent_id) for one in runs(control_url)] == [("succeeded", None)] * 2
+
+
+@pytest.mark.servers("postgresql")
+def test_a_listeners_failing_job_does_not_roll_back_an_atomic_one(target, listen):
+    def audit(event):
+        if (event.job, event.kind) == ("load", "increment_started"):
+            with job_instance("audit", target=target):
+                raise KeyError
+
+    listen(audit)
+    load(target, [1], atomic=True)
+    assert numbers(target) == [6]
+
+
+@pytest.mark.servers("sqlite")
+def test_a_run_is_tended_while_its_start_is_heard(control_url, listen, monkeypatch):
+    monkeypatch.setenv("ETLMANAGE_LEASE", "0.4")
+
+    def slow(event):
+        if event.kind == "run_started":
+            first = runs(control_url)[0].lease_expires_at
+            wait_until(lambda: runs(control_url)[0].lease_expires_at != first)
+            raise KeyboardInterrupt
+
+    listen(slow)
+    with pytest.raises(KeyboardInterrupt), job_instance("load"):
+        pass
+    assert endings(control_url) == [("stopped", 130)]
+
+
+@pytest.mark.servers("sqlite")
+def test_a_password_that_only_its_field_names_is_in_no_event(target, script, heard):
+    source = f"""
+        import collections, sys
+        from etlmanage import job_instance
+
+        key = collections.namedtuple("Shard", "host password")("a", "hunter2")
+        with job_instance("load", target=sys.argv[1], params={{"day": 1}}) as job:
+            job.partitions("shards", lambda step, key: step.connection and ({PAUSE}), [key])
+    """
+    paused(script, source, target).kill()
+    key = collections.namedtuple("Shard", "host password")("a", "hunter2")
+    with job_instance("load", target=target, params={"day": 1}) as job:
+        job.partitions("shards", lambda step, key: None, [key])
+    assert {one.job for one in heard} == {"load", 'load/shards/["a", "***"]'}
+
+
+@pytest.mark.servers("sqlite")
+def test_a_death_that_the_receipts_correct_is_corrected_once(target, script, heard):
+    source = """
+        import os, sys
+        from etlmanage import faults
+        from tests.ledger.test_events import load
+
+        faults.hooks.append(lambda point: point == "after target atomic job" and os._exit(9))
+        load(sys.argv[1], [1, 2, 3], atomic=True)
+    """
+    script.run(source, target, check=False)
+    job = load(target, [1, 2, 3])
+    ends = [one for one in heard if one.kind == "run_ended" and one.instance_id != job.id]
+    assert [one.status for one in ends] == ["dead", "succeeded"]
