@@ -53,7 +53,7 @@ class UnmarkedRows(Source):
     def open(self, run: Run) -> None:
         if not isinstance(run.output.target, SqlTarget):
             raise UsageError(
-                "unmarked_rows() stamps rows in the target. Pass target= to job_instance."
+                "unmarked_rows() stamps rows in the target. Pass target= with a SQL database."
             )
         super().open(run)
 

@@ -197,7 +197,7 @@ class Target(ABC):
 
     def share(self, clock: Callable[[], datetime]) -> SharedTarget:
         """For an atomic job. `clock` is the control database's."""
-        raise UsageError("atomic=True shares one transaction on the target. Pass target= too.")
+        raise UsageError(f"Increments cannot share one transaction in {self}. Pass atomic=False.")
 
     def uncommitted(self) -> Mapping[int, IncrementRecord]:
         """Increments that this job's writes see as done, and others do not yet."""

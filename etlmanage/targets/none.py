@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import NoReturn
 
 from etlmanage.errors import UsageError
 from etlmanage.ledger import entries
@@ -38,3 +39,6 @@ class NoTarget(Target):
             raise UsageError(
                 "tables= names tables of the target. Pass target= too, or use cleanup=."
             )
+
+    def share(self, clock: object) -> NoReturn:
+        raise UsageError("atomic=True shares one transaction on the target. Pass target= too.")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import tests.support.targets  # noqa: F401
-from etlmanage import ControlDb, LedgerMismatch, ReplayRefused, Superseded, job_instance
+from etlmanage import ControlDb, LedgerMismatch, ReplayRefused, Superseded, UsageError, job_instance
 from etlmanage.records import (
     IncrementRecord,
     IncrementStatus,
@@ -250,3 +250,10 @@ def test_its_receipts_rebuild_a_lost_ledger(place, tmp_path, monkeypatch):
     assert ControlDb().reconcile("load", place.url).added == 2
     load(place)
     assert place.numbers() == list(range(8))
+
+
+@pytest.mark.parametrize("place", ["folder"], indirect=True)
+def test_a_kind_without_a_shared_transaction_says_so(place):
+    with pytest.raises(UsageError, match="Pass atomic=False"):
+        with job_instance("load", target=place.url, atomic=True):
+            pass
