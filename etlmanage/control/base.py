@@ -74,8 +74,13 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {names[close[0]]!r}?" if close else ""
 
 
+def item_named(work_item: object) -> str | None:
+    """The empty text names "no work item"."""
+    return None if work_item in (None, "") else values.key_text(work_item, "work_item")
+
+
 def find_jobs(connection: Connection, name: str, work_item: object = None) -> list[JobRecord]:
-    """The job under the named work item, or under each. The empty text names "no work item"."""
+    """The job under the named work item, or under each."""
     found = [one for one in jobs.named(connection, values.storable(name)) if one.name == name]
     found = found or jobs.shown_as(connection, values.storable(name))
     if not found:
@@ -83,7 +88,7 @@ def find_jobs(connection: Connection, name: str, work_item: object = None) -> li
         raise NotFound(f"There is no job {name!r}.{hint}")
     if work_item is None:
         return found
-    item = None if work_item == "" else values.key_text(work_item, "work_item")
+    item = item_named(work_item)
     if narrowed := [one for one in found if one.work_item == item]:
         return narrowed
     raise NotFound(f"{name} has no work item {item!r}. It has: {_listed(_items(found))}.")

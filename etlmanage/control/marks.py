@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from etlmanage import process, values, windows
-from etlmanage.control.base import Base, find_job, find_source
+from etlmanage.control.base import Base, find_job, find_source, item_named
 from etlmanage.control.selection import bound_of
 from etlmanage.error_text import safe_text
 from etlmanage.errors import UsageError
@@ -77,7 +77,7 @@ class Marks(Base):
 def _find_or_create(
     connection: Connection, name: str, source: str | None, work_item: object, to: Any
 ) -> tuple[JobRecord, SourceRecord]:
-    item = None if work_item in (None, "") else values.key_text(work_item, "work_item")
+    item = item_named(work_item)
     is_new = not jobs.named(connection, name) or (item and not jobs.find(connection, name, item))
     if source and is_new and "/" not in name:  # a step is known only once its job has run it
         job = jobs.create(connection, values.checked_name(name, "The job's name"), item)

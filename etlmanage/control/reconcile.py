@@ -8,8 +8,8 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from etlmanage import process, values
-from etlmanage.control.base import Base, find_jobs
+from etlmanage import process
+from etlmanage.control.base import Base, find_jobs, item_named
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import AlreadyRunning, UsageError
 from etlmanage.ledger import ids, instances, jobs, rebuild, requests
@@ -47,7 +47,7 @@ class Reconciling(Base):
         self._database(create=True)
         self._see_deaths()
         place.owner(guid := self._read(ids.control_guid))
-        wanted = None if work_item in (None, "") else values.key_text(work_item, "work_item")
+        wanted = item_named(work_item)
         found: dict[str | None, list[Receipt]] = {}
         for receipt in place.receipts_of(job):
             if work_item is None or receipt.label.work_item == wanted:

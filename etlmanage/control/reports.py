@@ -13,7 +13,14 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, TableClause
 
 from etlmanage import values, windows
-from etlmanage.control.base import Base, find_instance, find_jobs, find_with_steps, nearest
+from etlmanage.control.base import (
+    Base,
+    find_instance,
+    find_jobs,
+    find_with_steps,
+    item_named,
+    nearest,
+)
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.ledger import ids, instances, jobs, reports, sources, tables, views
 from etlmanage.ledger.reports import Row
@@ -247,7 +254,7 @@ def _of_job(
         return [reports.of_jobs(view, _job_ids(connection, job, work_item, steps=steps))]
     if work_item is None:
         return []
-    item = None if work_item == "" else values.storable(values.key_text(work_item, "work_item"))
+    item = (named := item_named(work_item)) and values.storable(named)
     if not jobs.where(connection, tables.job.c.work_item == item):
         raise NotFound(f"No job has the work item {work_item!r}. etlmanage status lists them.")
     return [view.c.work_item == item]

@@ -53,14 +53,10 @@ def _move(
     key = {"me": record.id, "my_epoch": record.epoch}
     moved = connection.execute(_update(move, *times), {**values, **key}).rowcount == 1
     if moved and "status" in values and (move is Move.CLAIM or move in _ENDS):
-        _note(connection, record, values)
+        by = values.get("instance_id", record.instance_id)
+        why = values.get("message") or values.get("reason")
+        events.note(connection, record.job_id, values["status"], why, by, record.id)
     return moved
-
-
-def _note(connection: Connection, record: IncrementRecord, values: Values) -> None:
-    by = values.get("instance_id", record.instance_id)
-    why = values.get("message") or values.get("reason")
-    events.note(connection, record.job_id, values["status"], why, by, record.id)
 
 
 def add(
@@ -110,7 +106,7 @@ def claim_new(
     record = blank(job, source, piece, id=id or epoch, **facts)
     values = {**facts, "status": RUNNING, "attempts": 1}
     add(connection, job, record.source_id, piece, values, "started_at", "open_since", id=record.id)
-    _note(connection, record, values)
+    events.note(connection, job.id, RUNNING, None, instance_id, record.id)
     return record
 
 
@@ -131,7 +127,7 @@ def add_done(
     values.update(status=DONE, instance_id=by, epoch=by, attempts=1, generation=1)
     add(connection, job, None, piece, values, "ended_at", id=id)
     for status in (RUNNING, DONE):
-        _note(connection, blank(job, None, piece, id=id, epoch=by), {**values, "status": status})
+        events.note(connection, job.id, status, None, by, id)
 
 
 def add_backfill(

@@ -238,9 +238,8 @@ class RunLedger(Ledger):
         try:
             self.commit_once("end", lambda db: _end(db, closings), has_ended)
         except DatabaseError as error:
-            self._unwritten = (
-                closings  # or a long-lived process would look like a live run for ever
-            )
+            # The heartbeat tries again, or a long-lived process would seem to run for ever.
+            self._unwritten = closings
             liveness.here.discard(self.guid)
             raise DatabaseError(
                 f"The end of instance {self.id} could not be recorded. {error} What it committed "

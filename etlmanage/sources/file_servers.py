@@ -21,7 +21,7 @@ from typing import IO, Any, TypeVar
 
 from etlmanage.errors import UsageError
 from etlmanage.sources.file_facts import Listed, Stamp
-from etlmanage.sources.file_urls import URL, age_of, without_password
+from etlmanage.sources.file_urls import URL, age_of, without_password, without_server
 from etlmanage.sources.filesystems import FileSystem, OpenFile
 
 T = TypeVar("T")
@@ -164,7 +164,7 @@ class FileServer(FileSystem):
         return self._server + path
 
     def path_of(self, location: str) -> str:
-        return re.sub("^[^/]*//[^/]*", "", location)
+        return without_server(location)
 
     def open(self, location: str, mode: str, **options: Any) -> IO[Any]:
         """From a temporary copy, so that the connection is free while the script reads."""

@@ -60,6 +60,10 @@ def without_password(url: str) -> str:
     return "::".join(map(clean, links_of(url)))
 
 
+def without_server(url: str) -> str:
+    return re.sub("^[^/]*//[^/]*", "", url)
+
+
 def age_of(written: float | None) -> float | None:
     age = None if written is None else time.time() - written
     return None if age is None or age < -_SKEW else age
@@ -171,7 +175,7 @@ class Remote(FileSystem):
     def path_of(self, location: str) -> str:
         if self._server == self._prefix:
             return location.removeprefix(self._prefix)
-        return re.sub("^[^/]*//[^/]*", "", location)
+        return without_server(location)
 
     def open(self, location: str, mode: str, **options: Any) -> IO[Any]:
         opened: IO[Any] = self._system.open(self.path_of(location), mode, **options)
