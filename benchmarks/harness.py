@@ -11,7 +11,10 @@ from pathlib import Path
 from tests.support import ROOT, Scripts, sql
 
 PROGRAMS = Path(__file__).parent / "programs"
-PEERS = {"dbos": "dbos==3.9.0", "dlt": "dlt[postgres,sql-database]==1.31.0"}
+PEERS = {
+    "dbos": "dbos==3.9.0",
+    "dlt": "dlt[postgres,sql-database,parquet]==1.31.0 connectorx adbc-driver-postgresql",
+}
 QUIET = {
     "RUNTIME__DLTHUB_TELEMETRY": "false",
     "PYTHONDONTWRITEBYTECODE": None,  # an installed package has its bytecode
@@ -53,7 +56,9 @@ def peer_python(name):
     python = folder / "bin" / "python"
     if not (folder / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", PEERS[name]], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "--quiet", *PEERS[name].split()], check=True
+        )
         (folder / "installed").touch()
     return python
 

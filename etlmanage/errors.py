@@ -13,6 +13,10 @@ class UsageError(EtlManageError, ValueError):
     """An argument is wrong, or a call was made where it cannot be safe."""
 
 
+class RowsRefused(UsageError):
+    """A table lacks a column of the rows that `write()` was given, or cannot hold a value."""
+
+
 class NotFound(EtlManageError, LookupError):
     """No job, source, instance or increment goes by that name or id."""
 

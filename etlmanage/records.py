@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from enum import Enum
 from typing import Any
 
+from etlmanage.evidence import NONE, Evidence
 from etlmanage.values import MASK, decode, key_text
 
 Bound = datetime | int
@@ -59,6 +60,9 @@ class Cause(Word):
     ENCLOSES = "encloses"  # one of its steps is replayed
     RESTORED = "restored"
     REPLACED = "replaced"  # its file was
+    LOST_ROWS = "lost_rows"  # its input has, to a later increment or a deletion
+    AWAITED = "awaited"  # a window that it has waited for was loaded again
+    UNCOVERED = "uncovered"  # a row is gone that had overwritten one of its own
 
 
 class SourceKind(Word):
@@ -114,6 +118,8 @@ class JobRecord:
     clearing: Clearing
     upserts: bool
     tables: str | None
+    table_keys: str | None
+    """JSON: the key's columns, by table."""
     target: str | None
     expect_seconds: int | None
     retired_at: datetime | None
@@ -164,6 +170,11 @@ class SourceRecord:
     nearest_folder: str | None = None
     asked_by: int | None = None
     scan_from: int = 0
+    ignores_replays: bool = False
+    wait_for: str | None = None
+    """JSON: the names of jobs."""
+    waits_for: str | None = None
+    """Those that held it up in its last run, for people."""
 
 
 def _count(name: str) -> Any:
@@ -255,6 +266,8 @@ class Piece:
     upstream_generation: int | None = None
     scope_id: int | None = None
     params_hash: str | None = None
+    stem: tuple[datetime, datetime] | None = field(default=None, compare=False)
+    """For a consumer that waits: the window that its input stems from. Only on its way in."""
 
     @property
     def key(self) -> Any:
@@ -279,6 +292,7 @@ class Progress:
     chunk_prelude: bool = False
     result: str | None = None
     counts: Counts = field(default_factory=dict)
+    evidence: Evidence = NONE
 
     @property
     def is_checkpoint(self) -> bool:
@@ -294,6 +308,7 @@ class IncrementRecord(_Counted):
     source_id: int | None
     piece: Piece
     epoch: int
+    family_id: int = 0
     job: str = ""
     work_item: str | None = None
     source: str | None = None
@@ -310,7 +325,10 @@ class IncrementRecord(_Counted):
     retracted: bool = False
     in_doubt: bool = False
     contested: bool = False
+    stale: Cause | None = None
+    """Why it must be done again, until its job's next run queues that."""
     cause: Cause | None = None
+    ended_at: datetime | None = None
     reason: str | None = None
     message: str | None = None
     progress: Progress = Progress()

@@ -31,6 +31,11 @@ class Tally:
                     raise UsageError(f"The count {name} would pass 64 bits. Use a larger unit.")
             self._counts.update(sums)
 
+    def add_input(self, rows: int) -> None:
+        """Without the checks, since it is called for each row."""
+        with self._lock:
+            self._counts["input"] = self._counts.get("input", 0) + rows
+
     def peek(self) -> Counts:
         with self._lock:
             return dict(self._counts)

@@ -1,4 +1,4 @@
-"""`make demo`: load real flights, kill the load, resume it, replay a week, and check every row.
+"""`make demo`: load real flights, kill the load, resume it, change the source, and compare.
 
 It works in the folder demo/. With DEMO_URL, the control tables and the warehouse are in that
 empty PostgreSQL database instead.
@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import time
+from datetime import datetime
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -37,6 +38,11 @@ def etlmanage(command):
 def scalar(engine, query):
     with engine.connect() as connection:
         return connection.scalar(query)
+
+
+def totals(engine, query):
+    with engine.connect() as connection:
+        return map(round, connection.execute(query).one())
 
 
 def count(engine, table, *where):
@@ -82,15 +88,32 @@ def load_and_kill(tables):
     console.print(f"\nKilled with SIGKILL after {loaded:,} rows.")
 
 
+def change_source(tables):
+    flights, day = tables.flights, tables.flights.c.time_hour
+    late = day.between(datetime(2013, 3, 8), datetime(2013, 3, 10)) & (flights.c.origin == "JFK")
+    later = {"dep_delay": flights.c.dep_delay + 30, "updated_at": datetime(2014, 1, 2, 9)}
+    struck = day.between(datetime(2013, 10, 1), datetime(2013, 10, 4)) & (flights.c.carrier == "UA")
+    with tables.source.begin() as connection:
+        updated = connection.execute(flights.update().where(late).values(later)).rowcount
+        deleted = connection.execute(flights.delete().where(struck)).rowcount
+    console.print(f"Updated {updated:,} flights of March, and deleted {deleted:,} of October.")
+
+
 def compare(tables):
     staged = sa.select(*(tables.staging_flights.c[column.name] for column in tables.flights.c))
     source = fingerprint(tables.source, tables.flights.select())
     warehouse = fingerprint(tables.warehouse, staged)
-    left = count(tables.source, tables.flights, tables.flights.c.dep_time.is_not(None))
-    summed = scalar(tables.warehouse, sa.select(sa.func.sum(tables.daily_delays.c.departures)))
-    console.print(f"source     {source[0]:,} rows, checksum {source[1]}, {left:,} departures")
-    console.print(f"warehouse  {warehouse[0]:,} rows, checksum {warehouse[1]}, {summed:,} summed")
-    if (source, left) != (warehouse, summed):
+    flights, days = tables.flights.c, tables.daily_delays.c
+    left = sa.select(sa.func.count(), sa.func.sum(flights.dep_delay))
+    summed = sa.select(sa.func.sum(days.departures), sa.func.sum(days.departures * days.mean_delay))
+    sides = {
+        "source": (*source, *totals(tables.source, left.where(flights.dep_time.is_not(None)))),
+        "warehouse": (*warehouse, *totals(tables.warehouse, summed)),
+    }
+    for name, facts in sides.items():
+        line = "{:,} rows, checksum {}, {:,} departures, {:,} minutes late".format(*facts)
+        console.print(f"{name:10} {line}")
+    if sides["source"] != sides["warehouse"]:
         sys.exit("The warehouse differs from the source.")
     console.print("Every flight is there exactly once.", style="bold green")
 
@@ -135,9 +158,14 @@ def main():
     etlmanage("replay stage_flights --from 2013-07-01 --to 2013-07-08")
     subprocess.run(LOAD, check=True)
     subprocess.run(DOWNSTREAM, check=True)
+
+    heading("6. Change the source: the copy and the sums follow")
+    change_source(tables)
+    subprocess.run([*LOAD, "2014-01-03"], check=True)
+    subprocess.run(DOWNSTREAM, check=True)
     etlmanage("status")
 
-    heading("6. Compare the warehouse with the source")
+    heading("7. Compare the warehouse with the source")
     compare(tables)
 
     heading("Now ask the control database yourself")

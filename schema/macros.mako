@@ -63,7 +63,7 @@
         ON ${alias}.job_id = ${job} AND ${alias}.epoch >= ${epoch}
 % elif server == "postgresql":
     CROSS JOIN LATERAL (
-        SELECT id, source_id, status, retracted, generation FROM etl_increment
+        SELECT id, source_id, status, retracted, only_deletes, generation FROM etl_increment
         WHERE job_id = ${job} AND epoch BETWEEN ${epoch} AND 9223372036854775807
         OFFSET 0
     ) ${alias}

@@ -1,17 +1,14 @@
-"""examples/flights.py without its progress bar, and the same load without etlmanage."""
+"""The flights by daily windows and hand-written inserts, with etlmanage and without."""
 
-import os
 import sys
 from datetime import datetime, timedelta
-from pathlib import Path
 
+import sqlalchemy as sa
+from flight_tables import fill_source, flights, staging_flights
 from measured import with_driver
 
 how, source_url, warehouse_url, *control = sys.argv[1:]
-os.environ.update(SOURCE_URL=with_driver(source_url), WAREHOUSE_URL=with_driver(warehouse_url))
-sys.path.append(str(Path(__file__).parents[2] / "examples"))
-
-from flights_tables import flights, source, staging_flights, warehouse  # noqa: E402
+source, warehouse = (sa.create_engine(with_driver(url)) for url in (source_url, warehouse_url))
 
 START, END, DAY = datetime(2013, 1, 1), datetime(2014, 1, 2), timedelta(days=1)
 
@@ -24,9 +21,7 @@ def copy(reading, where, writing, id):
 
 
 def fill():
-    import flights_data
-
-    flights_data.fill(source, flights, flights_data.read_flights())
+    fill_source(source, flights)
 
 
 def plain():

@@ -81,6 +81,20 @@ def table_names(tables: Iterable[str | TableClause] | str | TableClause) -> tupl
     return tuple(dict.fromkeys(names))
 
 
+def table_keys(keys: Mapping[Any, Any] | None) -> dict[TableName, tuple[str, ...]]:
+    form = 'Write keys={"orders": "id", "lines": ("order_id", "n")}.'
+    if not isinstance(keys or {}, Mapping):
+        raise UsageError(f"keys= takes a dict, not a {type(keys).__name__}. {form}")
+    found = {}
+    for table, key in (keys or {}).items():
+        parts = key if isinstance(key, Iterable) and not isinstance(key, str) else [key]
+        names = tuple(getattr(one, "name", one) for one in parts)
+        if not names or not all(isinstance(one, str) and one for one in names):
+            raise UsageError(f"The key of {table} must be one or more columns, not {key!r}. {form}")
+        found[table_names(table)[0]] = tuple(dict.fromkeys(map(str, names)))
+    return found
+
+
 def wants_atomic(atomic: bool | None, target: Target) -> bool:
     if atomic is not None:
         return atomic

@@ -46,6 +46,7 @@ class job_instance:
             nearest etlmanage.db at or above the script.
         target: The database that the job writes to, through `connection`.
         tables: Target tables with an `increment_id` column, from which a replay deletes.
+        keys: Such tables whose rows have a unique key, with its columns. `write` updates them.
         cleanup: Takes an increment's output back where `tables` cannot.
         upserts: The job overwrites its own rows, so nothing needs clearing.
         atomic: All of the job commits at once, or none. Defaults to ETLMANAGE_ATOMIC.
@@ -76,6 +77,7 @@ class job_instance:
         url: DatabaseSpec | None = None,
         target: DatabaseSpec | None = None,
         tables: Iterable[str | TableClause] = (),
+        keys: Mapping[Any, Any] | None = None,
         cleanup: Callable[[Any], object] | None = None,
         upserts: bool = False,
         atomic: bool | None = None,
@@ -91,13 +93,15 @@ class job_instance:
         self._url, self._atomic, self._resume = url, atomic, resume
         shown_params, self._identity = arguments.params_of(params)
         self._params = dict(params or {})
+        keyed = arguments.table_keys(keys)
         self._output = output = Output(
             target=open_target(target),
-            tables=arguments.table_names(tables),
+            tables=tuple(dict.fromkeys((*arguments.table_names(tables), *keyed))),
+            keys=keyed,
             cleanup=None if cleanup is None else Callback(cleanup, "cleanup=", increment_for),
             upserts=bool(upserts),
         )
-        output.target.check_tables(output.tables)
+        output.target.check_tables(output.tables, keyed)
         expected = None if expect_every is None else parse_duration(expect_every, "expect_every")
         seconds = math.ceil(expected.total_seconds()) if expected else None
         self._start = Start(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from etlmanage import values
@@ -14,10 +15,11 @@ from etlmanage.runtime.attempt import Attempt
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from sqlalchemy import ColumnElement, Connection
+    from sqlalchemy import ColumnElement, Connection, Select, TableClause
     from typing_extensions import Self
 
     from etlmanage.sources.columns import ColumnSpec
+    from etlmanage.sources.window_rows import WindowRows
     from etlmanage.targets.sql.connection import TargetConnection
 
 T = TypeVar("T")
@@ -58,6 +60,15 @@ class Increment(Handle[Attempt]):
     def position(self) -> Any:
         """The last checkpoint's value; else how many items `chunks` has committed; else None."""
         return self._inner.position
+
+    def write(self, table: str | TableClause, rows: Any) -> int:
+        """Write rows into a declared table under this increment's id, and return how many.
+
+        `rows` is what `read()` gives, a SQLAlchemy result, an iterable of mappings, a pandas or
+        Polars frame, or Arrow data. They are counted as `output`. In a table of `keys=` they are
+        inserted or updated. Raises RowsRefused for a column or value that the table cannot take.
+        """
+        return self._inner.put(table, rows)
 
     def count(self, **counts: int) -> None:
         """Add to `input`, `output`, `updated`, `rejected`, `deleted` or a name of your own.
@@ -132,6 +143,17 @@ class Window(Increment):
         self._inner.require_inside("source")
         connection: Connection = self._reading.connection()
         return connection
+
+    def read(self, query: Select[Any] | None = None) -> WindowRows:
+        """Stream the window's rows in the order of the tracked column, and count them as `input`.
+
+        They have every column of the tracked table, or those of `query`, which gets `where()`
+        added. Pass the result to `write()`, or iterate over it once for a dict of each row.
+        """
+        attempt = self._inner
+        (check := partial(attempt.require_inside, "read()"))()
+        rows: WindowRows = self._reading.read(query, attempt.pending.add_input, check)
+        return rows
 
     def where(self, column: ColumnSpec | None = None) -> ColumnElement[bool]:
         """The condition `start <= column < end`, reaching back by any `lookback`."""

@@ -18,6 +18,8 @@ from etlmanage.runtime.run import Run, RunPhase
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+    from sqlalchemy import TableClause
+
     from etlmanage.runtime.chunked import Errors
     from etlmanage.runtime.steps import Steps
     from etlmanage.targets.sql.connection import TargetConnection
@@ -133,6 +135,28 @@ class Job(Plans):
     def position(self) -> Any:
         """The last committed checkpoint of this piece of work, or None."""
         return self._inner.own.position if self._inner.own else None
+
+    def write(self, table: str | TableClause, rows: Any) -> int:
+        """Write rows under `increment_id`, and return how many. See `Increment.write`."""
+        return self._own("write()").write(table, rows)
+
+    def delete_missing(
+        self, table: str | TableClause, present: Iterable[Any], *, max_share: float = 0.5
+    ) -> int:
+        """Delete the rows of a table of `keys=` whose keys are not among `present`.
+
+        That is all keys which the source still has: values, tuples, a result or a frame. Only rows
+        that this job and work item had loaded before this run are deleted. They are counted as
+        `deleted`, and consumers follow. Raises SourceError for more than `max_share` of the rows.
+        """
+        if not isinstance(max_share, (int, float)) or not 0 <= max_share <= 1:
+            raise UsageError(f"max_share is a share from 0 to 1, such as 0.5, not {max_share!r}.")
+        if self._inner.innermost():
+            raise UsageError(
+                "delete_missing() concerns all increments, so it cannot be part of one. Call it "
+                "after the loop."
+            )
+        return self._own("delete_missing()").__inner__().delete_missing(table, present, max_share)
 
     def checkpoint(self, value: Any = None) -> None:
         """Commit the work so far together with `value`. See `Increment.checkpoint`."""

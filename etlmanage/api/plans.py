@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from etlmanage.api.arguments import work_item_of
+from etlmanage.api.arguments import check_flags, work_item_of
 from etlmanage.api.handle import Handle
 from etlmanage.api.increment import (
     Consumption,
@@ -111,16 +111,21 @@ class Plans(Handle[Run]):
         source: str | None = None,
         work_item: object = None,
         start: int | None = None,
+        follow_replays: bool = True,
+        wait_for: Iterable[str] = (),
     ) -> Plan[Consumption]:
         """One increment for each finished increment of that job and its steps, from the id `start`.
 
-        When one of those is replayed or retracted, so is the increment that took it.
+        When one of those is replayed, is retracted or loses rows, the increment that took it is
+        done again, unless `follow_replays` is false. With `wait_for`, each is offered only once
+        those jobs have loaded the time window that it stems from.
         """
         from etlmanage.sources.upstream import Upstream
 
-        return Plan(
-            Handout(self._inner, Upstream(job_name, source, work_item_of(work_item), start))
-        )
+        check_flags(follow_replays=follow_replays)
+        item = work_item_of(work_item)
+        taken = Upstream(job_name, source, item, start, bool(follow_replays), wait_for)
+        return Plan(Handout(self._inner, taken))
 
     def unmarked_rows(self, name: str, *, column: ColumnSpec, size: int) -> Plan[StampedRows]:
         """Up to `size` target rows at a time whose `column` is NULL, stamped with the id."""

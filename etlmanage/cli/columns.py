@@ -123,6 +123,9 @@ def status(rows: list[Row]) -> list[Column]:
         Column("last success UTC", lambda row: row["last_success_at"] or "never"),
         Column("open", _open, right=True),
         Column("behind", _behind),
+        Column(
+            "waits", lambda row: row["waits_for"] and f"Waits for {row['waits_for']}.", below=True
+        ),
         MESSAGE,
     ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections import defaultdict
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ def missing_inputs(connection: Connection) -> dict[int, list[MissingInput]]:
         by_name[job.name].append(job)
     found: dict[int, list[MissingInput]] = defaultdict(list)
     for one in asked:
-        words = _folder(one) or _upstream(connection, one, by_name, known)
+        words = _folder(one) or _upstream(connection, one, by_name, known) or _awaited(one, by_name)
         if words and one.asked_by:
             missing = MissingInput(one.asked_by, *map(shown, words))
             found[known[one.job_id].family_id].append(missing)
@@ -50,6 +51,18 @@ def _folder(source: SourceRecord) -> tuple[str, str] | None:
         f"Source {source.name!r} reads the folder {folder}, which is not there.{hint}",
         "Correct the pattern, or create or mount the folder, then run the job again.",
     )
+
+
+def _awaited(source: SourceRecord, by_name: dict[str, list[JobRecord]]) -> tuple[str, str] | None:
+    for name in json.loads(source.wait_for or "[]"):
+        if all(one.retired_at for one in by_name.get(name, [])):
+            others = (one for one in by_name if one != name)
+            return (
+                f"It waits for the job {name!r}, which is retired or has never run."
+                + nearest(name, others),
+                "Correct wait_for=, or run that job.",
+            )
+    return None
 
 
 def _upstream(

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 
 from sqlalchemy import Connection
 
-from etlmanage.ledger import increments, instances, jobs, moves, replays
+from etlmanage.ledger import increments, instances, jobs, moves, replays, takings, waits
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.records import (
     Action,
+    Cause,
     IncrementRecord,
     IncrementStatus,
     InstanceStatus,
@@ -47,6 +49,8 @@ def finish(
 ) -> Entry:
     def apply(connection: Connection) -> bool:
         finished = moves.finish(connection, record, receipt, reason)
+        if finished:
+            _follow(connection, record, receipt.progress, receipt)
         if finished and upserts:
             replays.redo_overtakers(connection, record, receipt)
         return finished
@@ -56,7 +60,8 @@ def finish(
 
 def fail(record: IncrementRecord, message: str, progress: Progress | None = None) -> Entry:
     def apply(connection: Connection) -> bool:
-        moves.fail(connection, record, message, progress)
+        if moves.fail(connection, record, message, progress) and progress:
+            _follow(connection, record, progress)
         return True  # else a verdict of death has failed it already
 
     return Entry(name="fail", record=record, progress=progress, apply=apply)
@@ -83,6 +88,7 @@ def settle(connection: Connection, seen: IncrementRecord, receipt: Receipt) -> I
     if not is_finished and Difference.CHECKPOINT_UNHEARD not in differences:
         return record
     settled = moves.settle(connection, record, receipt, is_finished=is_finished)
+    _follow(connection, record, receipt.progress, receipt if is_finished else None)
     if by:
         known = record.counts if record.action is Action.LOAD else {}
         instances.credit(connection, by, subtract_counts(receipt.progress.counts, known))
@@ -98,6 +104,24 @@ def confirm(connection: Connection, fenced: IncrementRecord, receipt: Receipt) -
     """End the doubt about an increment that an operator closed, now that the target knows."""
     settle(connection, fenced, receipt)
     moves.end_doubt(connection, fenced)
+
+
+def _follow(
+    connection: Connection,
+    record: IncrementRecord,
+    progress: Progress,
+    finished: Receipt | None = None,
+) -> None:
+    """Mark those that must do their work again, now that the ledger has heard of this progress."""
+    if losers := takings.hear(connection, record.progress.evidence, progress.evidence):
+        waits.redo_overlapping(connection, losers, Cause.LOST_ROWS)
+    if finished:
+        takings.uncover(connection, record, progress.evidence)
+        is_again = record.action is not Action.LOAD or finished.generation > 1
+        if is_again and isinstance(record.start, datetime):
+            may_shrink = finished.shrink_generation == finished.generation
+            cause = Cause.LOST_ROWS if may_shrink else Cause.AWAITED
+            waits.redo_overlapping(connection, [record.id], cause)
 
 
 def _note_success(connection: Connection, id: int, *, is_own: bool) -> None:

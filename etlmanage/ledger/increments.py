@@ -17,20 +17,19 @@ from etlmanage.records import (
     Clearing,
     IncrementRecord,
     IncrementStatus,
-    Move,
     SourceKind,
     SourceRecord,
 )
 
 c = increment.c
 OPEN = c.open_since.is_not(None)
-CLAIMABLE = OPEN & c.status.in_(Move.CLAIM.starts)
 NO_SOURCE = c.source_id.is_(None)
 
 _WORDS = {
     "status": IncrementStatus,
     "action": Action,
     "cause": Cause,
+    "stale": Cause,
     "prior_status": IncrementStatus,
 }
 _PLAIN = [name for name in IncrementRecord.__dataclass_fields__ if name in c]
@@ -75,8 +74,26 @@ def claimable(
     connection: Connection, family_id: int, source_id: int | None
 ) -> list[IncrementRecord]:
     """The unfinished and queued increments of a source, or those without one, that nobody holds."""
-    found = _fetch(connection, _SELECT.where(c.family_id == family_id, CLAIMABLE))
+    return [one for one in open_ones(connection, family_id, source_id) if one.is_open]
+
+
+def open_ones(
+    connection: Connection, family_id: int, source_id: int | None
+) -> list[IncrementRecord]:
+    """As `claimable`, with the stale."""
+    idle = c.status != IncrementStatus.RUNNING.value
+    found = _fetch(connection, _SELECT.where(c.family_id == family_id, OPEN, idle))
     return sorted((one for one in found if one.source_id == source_id), key=age)
+
+
+def stems(connection: Connection, ids: Iterable[int]) -> dict[int, IncrementRecord]:
+    """For each, the increment that it was made from through all upstream jobs, or itself."""
+    found = {one.id: one for one in by_ids(connection, ids)}
+    wanted = {one.piece.upstream_id for one in found.values()}
+    while above := {one.id: one for one in by_ids(connection, filter(None, wanted))}:
+        found = {id: above.get(one.piece.upstream_id or 0, one) for id, one in found.items()}
+        wanted = {one.piece.upstream_id for one in above.values()}
+    return found
 
 
 def after(connection: Connection, record: IncrementRecord) -> list[IncrementRecord]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Insert, Update, bindparam, insert, or_, select, update
+from sqlalchemy import Connection, Insert, Update, bindparam, case, insert, or_, select, update
 
 from etlmanage.db.types import now
 from etlmanage.ledger import events, increments
@@ -40,18 +40,20 @@ def _insert(*times: str) -> Insert:
 
 
 @cache
-def _update(move: Move, *times: str) -> Update:
+def _update(move: Move, closes: bool, *times: str) -> Update:
     allowed = or_(*(c.status == status for status in move.starts))
     unchanged = (c.id == bindparam("me"), c.epoch == bindparam("my_epoch"), allowed)
-    return update(increment).where(*unchanged).values(dict.fromkeys(times, now()))
+    stays_open = {"open_since": case((c.stale.is_not(None), c.open_since))} if closes else {}
+    return update(increment).where(*unchanged).values(dict.fromkeys(times, now()) | stays_open)
 
 
 def _move(
     connection: Connection, move: Move, record: IncrementRecord, values: Values, *times: str
 ) -> bool:
     """False if the increment is no longer as `record` has it."""
-    key = {"me": record.id, "my_epoch": record.epoch}
-    moved = connection.execute(_update(move, *times), {**values, **key}).rowcount == 1
+    given = {**values, "me": record.id, "my_epoch": record.epoch}
+    closes = given.pop("open_since", True) is None
+    moved = connection.execute(_update(move, closes, *times), given).rowcount == 1
     if moved and "status" in values and (move is Move.CLAIM or move in _ENDS):
         by = values.get("instance_id", record.instance_id)
         why = values.get("message") or values.get("reason")
@@ -80,6 +82,7 @@ def add(
         **typed_bound("start", piece.start),
         **typed_bound("end", piece.end),
         **_content(piece),
+        **dict(zip(("stem_start", "stem_end"), piece.stem or (), strict=False)),
         **values,
     }
     connection.execute(_insert(*times), row)
@@ -115,7 +118,13 @@ def blank(
 ) -> IncrementRecord:
     of: Values = {"source_id": source and source.id, "source": source and source.name}
     return IncrementRecord(
-        job_id=job.id, job=job.name, work_item=job.work_item, piece=piece, **of, **facts
+        job_id=job.id,
+        family_id=job.family_id,
+        job=job.name,
+        work_item=job.work_item,
+        piece=piece,
+        **of,
+        **facts,
     )
 
 
@@ -273,6 +282,14 @@ def queue(connection: Connection, record: IncrementRecord, order: Order) -> bool
         **({} if order.upstream_seen is None else {"upstream_seen": order.upstream_seen}),
     }
     return _move(connection, Move.QUEUE, record, values, "open_since")
+
+
+def freshen(connection: Connection, record: IncrementRecord) -> None:
+    """It is no longer stale, unless it has become more so since it was read."""
+    is_open = c.in_doubt | c.status.not_in((DONE, SKIPPED))
+    seen = (c.id == record.id, c.stale == str(record.stale))
+    fresh = {"stale": None, "open_since": case((is_open, c.open_since))}
+    connection.execute(update(increment).where(*seen).values(fresh))
 
 
 def reopen(connection: Connection, record: IncrementRecord, progress: Progress, why: Order) -> None:

@@ -114,5 +114,7 @@ def close_runs(connection: Connection, family_id: int) -> None:
 
 def rescan_upstreams(connection: Connection) -> None:
     connection.execute(
-        update(source).where(source.c.kind == SourceKind.UPSTREAM.value).values(scan_from=0)
+        update(source)
+        .where(source.c.kind == SourceKind.UPSTREAM.value)
+        .values(scan_from=0, wait_for=None)
     )

@@ -13,9 +13,11 @@ from sqlalchemy.exc import IntegrityError
 from etlmanage import windows
 from etlmanage.db.types import now
 from etlmanage.errors import LedgerMismatch
-from etlmanage.ledger import ids, increments, jobs, moves, rebuild, sources
+from etlmanage.evidence import NONE
+from etlmanage.ledger import ids, increments, jobs, moves, rebuild, sources, takings
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.ledger.entries import settle
+from etlmanage.ledger.rows import evidence_values
 from etlmanage.records import (
     Action,
     Clearing,
@@ -62,8 +64,22 @@ class Rebuilding:
         for job, source in self._owners.values():
             if source and source.kind in (SourceKind.TIME, SourceKind.OFFSET):
                 self._close_gaps(job, sources.get(self._db, source.id))
+        self._follow_takings(found, known)
         self._reopen_runs()
         rebuild.close_runs(self._db, self._job.id)
+
+    def _follow_takings(self, found: list[Receipt], known: dict[int, IncrementRecord]) -> None:
+        db = self._db
+        for receipt in found:
+            id, evidence = receipt.increment_id, receipt.progress.evidence
+            if id in self._added and evidence != NONE:
+                takings.hear(db, NONE, evidence)
+                takings.uncover(db, next(increments.by_ids(db, [id])), evidence)
+            elif id in known and known[id].progress.evidence != evidence:
+                takings.hear(db, known[id].progress.evidence, evidence)
+                rebuild.overrule(db, id, **evidence_values(evidence))
+        takings.count_anew(db, self._job.id, (one.progress.evidence for one in found))
+        takings.mark_takers_of_losers(db, self._added)
 
     def _owner(self, label: Label) -> Owner:
         key = (label.job, label.source.name if label.source else None)
@@ -137,6 +153,9 @@ class Rebuilding:
     def _redo(self, record: IncrementRecord, receipt: Receipt | None) -> None:
         db, has_finished = self._db, receipt and receipt.outcome
         progress = receipt.progress if receipt else Progress()
+        if record.progress.evidence.only_deletes and record.is_closed and receipt is None:
+            rebuild.overrule(db, record.id, receipted_at=None)  # the next run deletes them again
+            return
         rebuild.overrule(db, record.id, in_doubt=True, receipted_at=None, open_since=now())
         is_unwanted = record.action is Action.RETRACT if record.is_open else record.retracted
         if not has_finished and not is_unwanted:

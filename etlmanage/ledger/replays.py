@@ -17,6 +17,11 @@ FOLLOWS = Order(
     cause=Cause.FOLLOWS,
     reason="Follows the replay of an earlier increment, because the job upserts.",
 )
+_STALE = {
+    Cause.LOST_ROWS: "Rows of its input were updated or deleted.",
+    Cause.AWAITED: "A window that it had waited for was loaded again.",
+    Cause.UNCOVERED: "A row is gone that had overwritten one of its own.",
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,32 @@ def queue_due(connection: Connection, dues: list[Due], by: int, *, upserts: bool
     later = later_than(connection, replayed) if upserts else []
     queue(connection, later, FOLLOWS, f"instance {by}")
     return {record.id for record in (*later, *(due.record for due in dues))}
+
+
+def queue_stale(
+    connection: Connection, ids: Iterable[int], by: int, *, upserts: bool, follows: bool
+) -> set[int]:
+    """As `queue_due`, for those that others have marked. One that is still loading waits."""
+    dues, seen = [], []
+    for id in ids:
+        one = increments.get(connection, id, lock=True)
+        if not one or not one.stale or one.is_loading or one.status is IncrementStatus.RUNNING:
+            continue
+        seen.append(one)
+        is_unwanted = (
+            one.action is Action.RETRACT if one.is_open else one.status is IncrementStatus.SKIPPED
+        )
+        if not is_unwanted and (follows or one.stale is Cause.UNCOVERED):
+            order = Order(
+                cause=one.stale,
+                reason=_STALE[one.stale],
+                allow_shrink=one.stale is Cause.LOST_ROWS or (one.is_open and one.allow_shrink),
+            )
+            dues.append(Due(one, order))
+    queued = queue_due(connection, dues, by, upserts=upserts)
+    for one in seen:
+        moves.freshen(connection, one)
+    return queued
 
 
 def cancel(

@@ -11,14 +11,17 @@ from typing import Any, TypeVar
 
 from sqlalchemy import RowMapping
 
+from etlmanage.evidence import Evidence
 from etlmanage.masking import shown_if_other
 from etlmanage.records import STANDARD_COUNTS, Bound, Counts, Piece, Progress, bound_text
 
 T = TypeVar("T")
 Values = dict[str, Any]
 
-_PIECE = [field.name for field in fields(Piece) if field.name not in ("start", "end")]
-_PROGRESS = [field.name for field in fields(Progress) if field.name != "counts"]
+_PIECE = [field.name for field in fields(Piece) if field.name not in ("start", "end", "stem")]
+_PROGRESS = [field.name for field in fields(Progress) if field.name not in ("counts", "evidence")]
+_EVIDENCE = ""
+"""Its key among a receipt's counters, which no count has. A new column would need a DBA."""
 
 
 def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
@@ -74,19 +77,40 @@ def named_counts(counts: Counts) -> dict[str, int]:
 
 
 def read_progress(row: RowMapping) -> Progress:
-    counts = {**read_counts(row), **json.loads(row["counters"] or "{}")}
-    return Progress(counts=counts, **{name: row[name] for name in _PROGRESS})
+    named = json.loads(row["counters"] or "{}")
+    evidence = Evidence.from_json(
+        named.pop(_EVIDENCE, None) or json.loads(row.get("evidence") or "{}")
+    )
+    counts = {**read_counts(row), **named}
+    return Progress(counts=counts, evidence=evidence, **{name: row[name] for name in _PROGRESS})
 
 
-def progress_values(progress: Progress) -> Values:
-    named = named_counts(progress.counts)
+def receipt_progress(progress: Progress) -> Values:
+    evidence = progress.evidence.as_json()
+    return _progress_values(progress, {_EVIDENCE: evidence} if evidence else {})
+
+
+def ledger_progress(progress: Progress) -> Values:
+    """With what the views show."""
+    return {
+        **_progress_values(progress, {}),
+        **evidence_values(progress.evidence),
+        "shown_position": shown_if_other(progress.position),
+    }
+
+
+def evidence_values(evidence: Evidence) -> Values:
+    stored = evidence.as_json()
+    return {
+        "evidence": json.dumps(stored) if stored else None,
+        "only_deletes": evidence.only_deletes,
+    }
+
+
+def _progress_values(progress: Progress, more: Values) -> Values:
+    named = {**named_counts(progress.counts), **more}
     return {
         **{name: getattr(progress, name) for name in _PROGRESS},
         **count_values(progress.counts),
         "counters": json.dumps(named) if named else None,
     }
-
-
-def ledger_progress(progress: Progress) -> Values:
-    """With what the views show of the position."""
-    return {**progress_values(progress), "shown_position": shown_if_other(progress.position)}

@@ -221,10 +221,11 @@ class RunLedger(Ledger):
             self._told[record.epoch] = entry.progress.counts
 
     def _gained(self, entry: Entry) -> Counts:
-        if entry.progress is None or entry.progress == Progress():  # it has started over
+        progress = entry.progress
+        if progress is None or progress == Progress(evidence=progress.evidence):  # it started over
             return {}
         told = self._told.get(entry.record.epoch, entry.record.counts)
-        return subtract_counts(entry.progress.counts, told)
+        return subtract_counts(progress.counts, told)
 
     # The end.
 

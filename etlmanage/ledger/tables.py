@@ -145,6 +145,7 @@ job = _table(
     *_word("clearing", Clearing),
     flag("upserts"),
     Column("tables", Text),
+    Column("table_keys", Text),
     Column("target", Text),
     Column("expect_seconds", BigInteger),
     Column("created_at", UtcTime, nullable=False),
@@ -232,6 +233,9 @@ source = _table(
     Column("missing_folder", Text),  # the folder of its files, if the last run did not find it
     Column("nearest_folder", Text),
     Column("asked_by", BigInteger),  # the last instance to ask for an input that may be missing
+    flag("ignores_replays"),
+    Column("wait_for", Text),
+    Column("waits_for", Text),
     number("scan_from"),  # upstream increments of lower epochs have all been taken
     Column("created_at", UtcTime, nullable=False),
     UniqueConstraint("job_id", "name"),
@@ -254,6 +258,16 @@ increment = _table(
     Column("upstream_seen", Integer),  # the newest upstream generation that was acted on
     *progress_columns(),
     Column("shown_position", LongText),  # set where the position holds a secret
+    Column("evidence", LongText),  # as JSON. A receipt has it among its counters.
+    flag("only_deletes"),
+    # The rows that others have taken from one of its loads.
+    number("lost_generation", Integer),
+    number("rows_lost"),
+    number("rows_moved"),
+    Column("lost_at", UtcTime),
+    Column("stale", String(12)),  # a `Cause`
+    Column("stem_start", UtcTime),
+    Column("stem_end", UtcTime),
     # The latest attempt. No foreign key: purge drops old instances and keeps the ledger.
     Column("instance_id", BigInteger),
     number("attempts", Integer),
@@ -286,6 +300,7 @@ increment = _table(
     sparse_index("etl_increment_by_time", "source_id", "time_start"),
     sparse_index("etl_increment_by_offset", "source_id", "offset_start"),
     sparse_index("etl_increment_by_upstream", "upstream_id"),
+    sparse_index("etl_increment_by_stem", "source_id", "stem_end"),
     sparse_index("etl_increment_by_scope", "scope_id"),
     Index("etl_increment_by_instance", "instance_id"),
 )

@@ -50,7 +50,9 @@ class Scope(NamedTuple):
     def untaken(
         self, done: ColumnElement[bool], generation: ColumnElement[int]
     ) -> ColumnElement[bool]:
-        new = done & _mine.c.id.is_(None) & (c.id >= self.consumer.start)
+        new = done & _mine.c.id.is_(None) & (c.id >= self.consumer.start) & ~c.only_deletes
+        if self.consumer.ignores_replays:
+            return new
         return new | ((done | _GONE) & (generation > _mine.c.upstream_seen))
 
 
@@ -74,7 +76,9 @@ def offers(
 
 
 def _done_before(moment: datetime | None) -> ColumnElement[bool]:
-    return _DONE if moment is None else _DONE & (c.ended_at < moment)
+    if moment is None:
+        return _DONE
+    return _DONE & (c.ended_at < moment) & (c.lost_at.is_(None) | (c.lost_at < moment))
 
 
 def finished(connection: Connection, id: int, before: datetime | None) -> IncrementRecord | None:
@@ -141,5 +145,6 @@ def finished_in(
 
 
 def consumers_of(connection: Connection, ids: list[int]) -> list[int]:
-    """The increments that took one of these, up to a batch of them."""
-    return list(connection.scalars(select(c.id).where(c.upstream_id.in_(ids))))
+    """The increments that took one of these and follow it, up to a batch of them."""
+    follows = (source.c.id == c.source_id, ~source.c.ignores_replays)
+    return list(connection.scalars(select(c.id).where(c.upstream_id.in_(ids), *follows)))

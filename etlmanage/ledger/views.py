@@ -98,14 +98,15 @@ open_work = _view(
 sources = _view(
     "etl_sources",
     """job work_item source kind tracked_by time_mark offset_mark behind_seconds behind_offsets
-    waiting_increments open_increments failed_increments held_by held_since source_id job_id
-    family_id""",
+    waiting_increments open_increments failed_increments held_by held_since waits_for
+    source_id job_id family_id""",
 )
 job_status = _view(
     "etl_job_status",
     """job work_item status last_instance_id last_started_at last_ended_at message last_success_id
     last_success_at unresolved_runs open_increments failed_increments time_mark behind_seconds
-    behind_offsets waiting_increments held_since expect_seconds is_overdue retired_at job_id""",
+    behind_offsets waiting_increments held_since waits_for
+    expect_seconds is_overdue retired_at job_id""",
 )
 lineage = _view(
     "etl_lineage",

@@ -14,15 +14,16 @@ from typing import Any, Protocol
 from etlmanage import values
 from etlmanage.error_text import describe, safe_text
 from etlmanage.errors import EtlManageError, ReplayRefused, Superseded, UsageError, WorkFailed
-from etlmanage.ledger import entries
+from etlmanage.ledger import entries, takings
 from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.run_ledger import RunLedger
-from etlmanage.records import Action, IncrementStatus, Progress, Receipt, add_counts
+from etlmanage.records import Action, Counts, IncrementStatus, Progress, Receipt, add_counts
 from etlmanage.runtime.claims import Claim, Claims
 from etlmanage.runtime.exits import is_clean
 from etlmanage.runtime.rows import Rows
 from etlmanage.runtime.signals import shielded
 from etlmanage.runtime.units import Unit
+from etlmanage.runtime.writer import Writer
 from etlmanage.sources.base import Reading
 from etlmanage.tally import Tally
 from etlmanage.targets.base import Assignment, Output
@@ -76,15 +77,19 @@ class Attempt:
                 record=claim.record,
                 ledger=run.ledger,
                 tables=run.output.tables,
+                keys=run.output.keys,
                 input_table=reading.input_table,
                 has_receipt=claim.has_receipt,
                 lock_wait=run.claims.lock_wait(claim.record),
             )
         )
+        self.writer = Writer(self.write, reading)
         cleanup = run.output.cleanup
         self.rows = Rows(claim, run.output, self.write, lambda: cleanup and cleanup(self))
         self.is_deferred = self.is_replay or not run.output.target.promises.checkpoints
         """Whether checkpoints wait for the end: all or nothing."""
+        self._has_deleted = claim.source is None and bool(claim.record.progress.evidence.taken)
+        self._may_have_output = claim.record.progress.is_checkpoint
         self._claim = claim
         self._skip_reason: str | None = None
         self._unsaved: tuple[Progress, object] | None = None
@@ -114,8 +119,30 @@ class Attempt:
 
     def connection(self) -> Any:
         self.require_inside("connection")
+        self._may_have_output = True
         self.rows.clear_put_off()
         return self.write.connection()
+
+    def put(self, table: object, rows: object) -> int:
+        self.require_inside("write()")
+        self._may_have_output = True
+        self.rows.clear_put_off()
+        self.pending.add({"output": (written := self.writer.put(table, rows))})
+        return written
+
+    def delete_missing(self, table: object, present: object, max_share: float) -> int:
+        """It commits at once where that takes no other work along, and so holds no locks."""
+        self.require_inside("delete_missing()")
+        self._has_deleted = True
+        is_alone = self.phase is Phase.OPEN and not self.is_deferred and not self.write.is_dirty()
+        self.rows.clear_put_off()
+        self.pending.add(
+            {"deleted": (gone := self.writer.delete_missing(table, present, max_share))}
+        )
+        if is_alone:
+            self._commit(self.progress, {"deleted": gone})
+            self.write.begin()
+        return gone
 
     def total(self, name: str) -> int:
         """A count over all attempts, committed or not."""
@@ -179,6 +206,7 @@ class Attempt:
                     else self._commit_finish(IncrementStatus.SKIPPED, reason=reason)
                 )
             elif self.record.action is Action.RETRACT:
+                self._check_uncovered()
                 entry = self._commit_finish(IncrementStatus.SKIPPED)
             else:
                 self._check_output()
@@ -263,26 +291,29 @@ class Attempt:
 
     def start_over(self, why: str) -> None:
         self.rows.clear_to_start_over(why)
-        self.progress = Progress()
-        self.record = replace(self.record, progress=self.progress)
+        self.progress = Progress(evidence=self.progress.evidence)
+        heard = Progress(evidence=self.record.progress.evidence)
+        self.record = replace(self.record, progress=heard)
         self._commit_checkpoint(self.progress)  # first, or a kill would resume past the cleanup
         self.rows.clean_up()
 
     def roll_back(self) -> None:
         """Drop the work since the last commit."""
         self.pending.reset()
+        self.writer.evidence = self.progress.evidence
         self.write.roll_back()
 
     @contextmanager
     def undoable(self) -> Iterator[None]:
         """A block whose writes and counts are undone if it raises."""
-        counts = self.pending.peek()
+        counts, evidence = self.pending.peek(), self.writer.evidence
         self.rows.clear_put_off()
         try:
             with self.write.undoable():
                 yield
         except Exception:
             self.pending.reset(counts)
+            self.writer.evidence = evidence
             raise
 
     def close_if_idle(self) -> bool:
@@ -297,14 +328,24 @@ class Attempt:
         self.reading.verify(final=True)
         counted = self.pending.peek().get("output", 0)
         if self.is_replay and self.rows.cleared:
+            self.writer.note(kept=self.rows.end_in_place())
             self.reading.verify_replay(self.rows.cleared, self.rows.check_replay(counted))
+            self._check_uncovered()
         elif counted > 0 and not self.run.may_count_for_others(self):
             self.rows.require_written(counted)
+
+    def _check_uncovered(self) -> None:
+        if self.rows.dropped:
+            taken = self.writer.evidence.taken
+            covered = self.run.ledger.read(takings.covered_by, self.record, taken)
+            self.reading.require_replayable(covered)
 
     def _commit_checkpoint(self, progress: Progress) -> None:
         if self.is_deferred:
             self.run.check()
-            self.progress = replace(progress, counts=self.progress.counts)
+            self.progress = replace(
+                progress, counts=self.progress.counts, evidence=self.progress.evidence
+            )
         else:
             self._commit(progress)
             self.write.begin()  # on the connection that the script holds
@@ -313,6 +354,7 @@ class Attempt:
         self, outcome: IncrementStatus, *, result: str | None = None, reason: str | None = None
     ) -> Entry:
         record, generation = self.record, self.record.generation + 1
+        self.writer.note(only_deletes=self._has_deleted and not self._may_have_output)
         shrinks = record.allow_shrink and self.is_replay
         receipt = self._commit(
             replace(self.progress, result=result),
@@ -324,9 +366,11 @@ class Attempt:
         )
         return entries.finish(record, receipt, reason, upserts=self.run.output.upserts)
 
-    def _commit(self, progress: Progress, **state: Any) -> Receipt:
-        run, counts = self.run, self.pending.peek()
-        progress = replace(progress, counts=add_counts(self.progress.counts, counts))
+    def _commit(self, progress: Progress, counts: Counts | None = None, **state: Any) -> Receipt:
+        run, counts = self.run, self.pending.peek() if counts is None else counts
+        self.writer.note(dropped=self.record.progress.evidence.dropped + self.rows.dropped)
+        total = add_counts(self.progress.counts, counts)
+        progress = replace(progress, counts=total, evidence=self.writer.evidence)
         receipt = run.claims.receipt(
             self.record, self._claim.source, instance_id=run.ledger.id, progress=progress, **state
         )

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from etlmanage import callbacks, values
 from etlmanage.error_text import describe, safe_text
-from etlmanage.errors import EtlManageError, UsageError, WorkFailed
+from etlmanage.errors import EtlManageError, RowsRefused, UsageError, WorkFailed
 from etlmanage.ledger import steps as stored
 from etlmanage.retrying import retrying
 from etlmanage.runtime.attempt import Attempt
@@ -77,11 +77,13 @@ class _Chunk:
     def load(self, items: list[Any], *, tidy: bool) -> None:
         kept = self._process(items)
         filtered = len(items) - len(kept) - len(self._skipped)
+        calls = self._own.writer.calls
         self._write(kept)
+        output = len(kept) * (self._own.writer.calls == calls)  # write() counts by itself
         if self._skipped or tidy:
             me, id = self._own.run.ledger, self._own.record.id
             me.write_if_alive(stored.keep_skipped, id, me.id, self._first, self._skipped)
-        counts = (len(items), len(kept), len(self._skipped), filtered)
+        counts = (len(items), output, len(self._skipped), filtered)
         self._own.pending.add(dict(zip(_COUNTS, counts, strict=True)))
 
     def _process(self, items: list[Any]) -> dict[int, Any]:
@@ -121,7 +123,7 @@ class _Chunk:
             try:
                 return self._retrying(write_all, list(kept))
             except self._rules.skip as error:
-                if not under_way or isinstance(error, EtlManageError):
+                if not under_way or _is_ours(error):
                     raise
                 if len(kept) > 1 and not self._own.run.output.target.promises.receipts:
                     raise  # what the writer had written cannot be undone, and would be repeated
@@ -134,7 +136,7 @@ class _Chunk:
         return None
 
     def _skip(self, place: int, item: Any, error: Exception) -> None:
-        if isinstance(error, EtlManageError):
+        if _is_ours(error):
             raise error
         shown, why = safe_text(_short.repr(item)), describe(error)
         self._skipped.append((place, shown, why))
@@ -156,3 +158,8 @@ class _Chunk:
             return pause
 
         return retrying(lambda: call(argument), pause_after)
+
+
+def _is_ours(error: Exception) -> bool:
+    """Whether it is about the run, and not about an item."""
+    return isinstance(error, EtlManageError) and not isinstance(error, RowsRefused)

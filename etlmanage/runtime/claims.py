@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 
 from etlmanage.error_text import describe
 from etlmanage.errors import EtlManageError, Locked
+from etlmanage.evidence import Evidence
 from etlmanage.ledger import entries, replays, sources
 from etlmanage.ledger.compare import UNHEARD, compare
 from etlmanage.ledger.run_ledger import RunLedger
@@ -90,7 +91,10 @@ class Claims:
         progress = receipt.progress
         resumes = record.action is Action.LOAD and progress.is_checkpoint
         # A cursor reads on from its position, even when the rows before it are retracted.
-        blank = Progress(position=progress.position if record.action is Action.RETRACT else None)
+        position = progress.position if record.action is Action.RETRACT else None
+        dropped = progress.evidence.dropped if record.action is Action.LOAD else 0
+        lasting = Evidence(taken=progress.evidence.taken, dropped=dropped)
+        blank = Progress(position=position, evidence=lasting)
         return Claim(
             record=replace(record, piece=piece, progress=progress if resumes else blank),
             source=source,

@@ -30,7 +30,10 @@ class Handout:
     def left(self) -> Iterator[tuple[int | None, bool, Piece]]:
         """The id, whether it is a replay, and the piece of each. Changes nothing."""
         self.source.begin_look()
-        actions = {record.id: (record, record.action) for record in self._open()}
+        found = self._found()
+        stale = (one for one in found if one.status is IncrementStatus.DONE and one.stale)
+        actions = {one.id: (one, one.action) for one in self._open(found)}
+        actions |= {one.id: (one, Action.REPLAY) for one in stale if self.source.follows}
         for due in self.source.due(self.run):
             actions[due.record.id] = due.record, due.order.action
         for record, action in actions.values():
@@ -56,28 +59,41 @@ class Handout:
         self.source.begin_look()
         self.source.begin_pass(self.run)
         tried: set[int] = set()
-        yield from self._claim_open(tried)
+        # With keys, a new increment should take a row over before the old one would delete it.
+        has_keys = bool(self.run.output.keys)
+        yield from self._claim_open(tried, with_stale=not has_keys)
         for claim in self._claim_new():
             tried.add(claim.record.id)
             yield claim
         # What changed or was orphaned meanwhile: an upstream replay, a fellow worker's death.
         self._see_dead_workers()
         yield from self._claim_open(tried)
+        if has_keys and tried:  # what those have uncovered
+            yield from self._claim_open(tried)
 
     def _attempt(self, claim: Claim) -> Attempt:
         return Attempt(self.run, claim, self.source.reading(self.run, claim.record))
 
-    def _open(self) -> list[IncrementRecord]:
+    def _found(self) -> list[IncrementRecord]:
         me = self.run.ledger
-        found = me.read(increments.claimable, me.job.family_id, self.source.record.id)
-        return self.source.unfinished(found)
+        return me.read(increments.open_ones, me.job.family_id, self.source.record.id)
 
-    def _claim_open(self, tried: set[int], only: Action | None = None) -> Iterator[Claim]:
-        run, source, upserts = self.run, self.source, self.run.output.upserts
+    def _open(self, found: list[IncrementRecord] | None = None) -> list[IncrementRecord]:
+        records = self._found() if found is None else found
+        return self.source.unfinished([one for one in records if one.is_open])
+
+    def _claim_open(
+        self, tried: set[int], only: Action | None = None, *, with_stale: bool = True
+    ) -> Iterator[Claim]:
+        run, me, source, upserts = self.run, self.run.ledger, self.source, self.run.output.upserts
         if dues := source.due(run):
-            me = run.ledger
             tried -= me.write_if_alive(replays.queue_due, dues, me.id, upserts=upserts)
-        waiting = deque(self._open())
+        found = self._found()
+        if with_stale and (stale := [one.id for one in found if one.stale and not one.is_loading]):
+            how = {"upserts": upserts, "follows": source.follows}
+            tried -= me.write_if_alive(replays.queue_stale, stale, me.id, **how)
+            found = self._found()
+        waiting = deque(self._open(found))
         while waiting:
             record = waiting.popleft()
             if record.id in tried or (only and record.action is not only):

@@ -22,6 +22,8 @@ class Rows:
     ) -> None:
         self._claim, self._output, self._write, self._call_cleanup = claim, output, write, clean_up
         self.cleared: RowCounts = {}
+        self.dropped = 0
+        """How many of its rows it has deleted from tables with a key."""
         self._is_put_off = False
         self._was_cleaned_up = False
         self._is_borne_out = claim.record.progress.is_checkpoint or (
@@ -65,6 +67,13 @@ class Rows:
             self._was_cleaned_up = True
             callbacks.refuse_lazy(self._call_cleanup(), "cleanup=")
 
+    def end_in_place(self) -> int:
+        """Deal with keyed rows that a replay has not written again. Returns how many stay."""
+        shrinks = self._claim.record.allow_shrink
+        left = self._write.end_in_place(delete=shrinks) if self.cleared else 0
+        self.dropped += left * shrinks
+        return left * (not shrinks)
+
     def check_replay(self, counted: int) -> RowCounts:
         """Raise ReplayRefused unless the replay has put as much back as it took."""
         record, rows = self._claim.record, self._write.count_rows()
@@ -75,7 +84,7 @@ class Rows:
                 "id, so they could never be cleared. Write the id into each row's increment_id."
             )
         for name, before in self.cleared.items():
-            if rows[name] < before and not record.allow_shrink:
+            if rows[name] < before and not record.allow_shrink and not self._has_key(name):
                 raise ReplayRefused(
                     f"{undone}: it would have replaced {before:,} rows with {rows[name]:,} in "
                     f"{name}. The source may have expired or moved on. If fewer rows are right, "
@@ -100,7 +109,13 @@ class Rows:
         self._is_borne_out = True
 
     def _delete(self, *, required: bool) -> None:
-        self.cleared = self._write.clear(required=required)
+        in_place = self._claim.record.action is Action.REPLAY
+        self.cleared = self._write.clear(required=required, in_place=in_place)
+        if not in_place:
+            self.dropped += sum(rows for name, rows in self.cleared.items() if self._has_key(name))
+
+    def _has_key(self, name: str) -> bool:
+        return name.lower() in (str(one).lower() for one in self._output.keys)
 
     def _can_clear(self) -> bool:
         output, spared = self._output, self._write.assignment.input_table

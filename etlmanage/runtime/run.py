@@ -145,7 +145,7 @@ class Run:
             self.outer.note_nested_job()
         if output.target.promises.receipts:
             recovery.recover(self.claims)
-            output.target.check_tables(output.tables)
+            output.target.check_tables(output.tables, output.keys)
         is_chosen = not me.has_history
         while not is_chosen:
             self.origin_id = resume.find_origin(me, self.spec.identity, resume=wants_resume)

@@ -74,7 +74,9 @@ class Steps:
             claims = handout.claims()
             tasks = (IncrementTask(spec, function, self._run, source, one) for one in claims)
             # Upserts go in order, or an older increment's values could land on top of newer ones.
-            return self._gather(tasks, 1 if self._run.output.upserts else most)
+            # Those that have keys in common would wait for each other's locks.
+            output = self._run.output
+            return self._gather(tasks, 1 if output.upserts or output.keys else most)
 
     @contextmanager
     def _working_on(self, names: Collection[str], sent: Iterable[Any]) -> Iterator[None]:

@@ -34,6 +34,7 @@ from sqlalchemy.exc import IntegrityError
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
+    from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
 
 LOCK_WAIT = 5
@@ -100,6 +101,9 @@ class Loading(ABC):
 
     @abstractmethod
     def transaction(self, connection: Connection) -> LoadTransaction: ...
+
+    @abstractmethod
+    def inserter(self, connection: Connection, table: TableClause) -> Inserter: ...
 
     def has_index(self, connection: Connection, index: Index) -> bool:
         assert index.table is not None
@@ -188,6 +192,8 @@ class Server:
     extra: ClassVar[str | None] = None
     embedded: ClassVar[bool] = False
     """A file with one writer at a time."""
+    has_cursors: ClassVar[bool] = False
+    """Whether a connection can do other work while it streams a result."""
     now: ClassVar[tuple[str, str]] = "CURRENT_TIMESTAMP", "(CURRENT_TIMESTAMP + {})"
     """SQL for its clock in UTC, and for the time `{}` seconds later."""
 

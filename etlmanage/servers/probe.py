@@ -17,6 +17,7 @@ from sqlalchemy import (
     TableClause,
     cast,
     func,
+    inspect,
     select,
 )
 from sqlalchemy.sql.visitors import iterate
@@ -99,6 +100,10 @@ class Probe:
     ) -> str | None:
         """As `ColumnFacts.stray`, of a kind that only a look at each row of a range finds."""
         return None
+
+    def primary_key(self, table: TableClause) -> list[str]:
+        found = inspect(self.connection).get_pk_constraint(table.name, table.schema)
+        return found["constrained_columns"]
 
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
         """Raise CannotTell if rows can arrive in a way that `open_work` does not show."""

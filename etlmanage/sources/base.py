@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 from sqlalchemy import Connection
@@ -42,6 +42,13 @@ class Reading:
     def verify_replay(self, before: RowCounts, after: RowCounts) -> None:
         """Raises ReplayRefused if the input does not explain the change in the target."""
 
+    def is_unique_by(self, key: Sequence[str]) -> bool:
+        """Whether these columns are known to be the key of the input, in all of its increments."""
+        return False
+
+    def require_replayable(self, others: list[IncrementRecord]) -> None:
+        """Raises ReplayRefused if one of these, of the same job, could not be loaded again."""
+
     def first_position(self, progress: Progress) -> Any:
         """The position until the script has made a checkpoint."""
         return progress.chunk_items or None
@@ -57,6 +64,8 @@ class Source:
     is_sequence: ClassVar[bool] = False
     """Each new piece follows from the one before, so a lost race makes the rest stale."""
 
+    follows = True
+    """Whether an increment is done again when its input changes."""
     record: SourceRecord
 
     def __init__(self, name: str) -> None:

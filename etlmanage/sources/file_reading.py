@@ -58,6 +58,17 @@ class FileReading(Reading):
                 + way_to_empty(record, self._job)
             )
 
+    def require_replayable(self, others: list[IncrementRecord]) -> None:
+        record = self._record
+        for one in (one for one in others if one.source_id == record.source_id):
+            if hash_if_there(self._system, restored(one.piece.file_path)) != one.piece.content_hash:
+                raise ReplayRefused(
+                    f"The {record.action} of {record.label} was rolled back: it would delete rows "
+                    f"whose keys {one.label} may have too, and that file is gone or has changed. "
+                    f"Put it back, retract it first, or keep the rows: etlmanage {record.action} "
+                    f"{self._job} --increment {record.id} --keep-rows"
+                )
+
     def verify(self, *, final: bool) -> None:
         if self._followed is None:
             return

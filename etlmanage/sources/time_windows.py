@@ -80,10 +80,10 @@ class TimeWindows(Windows):
             raise UsageError(f"end ({end}) lies before start ({start}). Swap or correct them.")
 
     def open(self, run: Run) -> None:
-        if self.lookback and not run.output.upserts:
+        if self.lookback and not run.output.overwrites:
             raise UsageError(
-                "lookback= reads rows again, so the job must overwrite them. Write with an upsert "
-                "and pass upserts=True to job_instance."
+                "lookback= reads rows again, so the job must overwrite them. Declare each table in "
+                "keys=, or write with an upsert and pass upserts=True to job_instance."
             )
         facts = self.inspect(numbers=bool(self.unit)) if self.database else self._declared_facts()
         if self.unit and facts.shape is not Shape.EMPTY:

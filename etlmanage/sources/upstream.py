@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from etlmanage.ledger.rows import batches
 from etlmanage.records import Action, IncrementRecord, IncrementStatus, Order, Piece, SourceKind
 from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.columns import ColumnSpec, named_column
+from etlmanage.sources.gate import Gate
 
 log = logging.getLogger("etlmanage")
 
@@ -26,10 +28,18 @@ log = logging.getLogger("etlmanage")
 class _Taking(Reading):
     def __init__(self, run: Run, id: int) -> None:
         self._run, self._id = run, id
+        self._keys: list[set[str]] | None = None
 
     def upstream(self) -> IncrementRecord | None:
         found = self._run.output.target.uncommitted().get(self._id)
         return found or self._run.ledger.read(increments.get, self._id)
+
+    def is_unique_by(self, key: Sequence[str]) -> bool:
+        if self._keys is None:
+            theirs = self.upstream()
+            declared = theirs and self._run.ledger.read(jobs.get, theirs.job_id).table_keys
+            self._keys = [set(map(str.lower, one)) for one in json.loads(declared or "{}").values()]
+        return self._keys == [set(map(str.lower, key))]
 
     def where(self, column: ColumnSpec) -> ColumnElement[bool]:
         return named_column(column) == self._id
@@ -39,7 +49,13 @@ class Upstream(Source):
     kind = SourceKind.UPSTREAM
 
     def __init__(
-        self, job_name: str, source: str | None, work_item: str | None, start: int | None
+        self,
+        job_name: str,
+        source: str | None,
+        work_item: str | None,
+        start: int | None,
+        follows: bool,
+        wait_for: Iterable[str] | str,
     ) -> None:
         self._job = values.checked_name(job_name, "The upstream job's name")
         item = "" if work_item is None else f" [{work_item}]"
@@ -50,6 +66,8 @@ class Upstream(Source):
                 f"start= of upstream() is the first increment id to take, not {start!r}."
             )
         self._source, self._work_item, self._start = source, work_item, start
+        self.follows, self._gate = follows, Gate(wait_for)
+        self._is_pass = False
 
     def open(self, run: Run) -> None:
         me = run.ledger.job
@@ -72,14 +90,20 @@ class Upstream(Source):
                 upstream_work_item=self._work_item,
                 upstream_source=self._source,
             )
+        if self.record.ignores_replays == self.follows:
+            self.change(run, ignores_replays=not self.follows, scan_from=0)
+        self.record = self._gate.open(run, self.record)
         if not run.ledger.read(self._has_run):
             log.warning("%s has never run, so it offers nothing. Check the names.", self.name)
+
+    def begin_look(self) -> None:
+        self._is_pass = False
 
     def begin_pass(self, run: Run) -> None:
         """Move `scan_from` up, so that a run looks only at recent work."""
         me = run.ledger
         lowest = me.commit("scan", lambda db: upstream.move_scan(db, self._scope(db), me.id))
-        self.record = replace(self.record, scan_from=lowest)
+        self.record, self._is_pass = replace(self.record, scan_from=lowest), True
         if run.output.target.promises.receipts:
             self._check_receipts(run)
 
@@ -87,13 +111,17 @@ class Upstream(Source):
         new = [offer for offer in self._offers(run) if offer.taken_as is None]
         if new:
             self._refuse_cycle(run, [offer.id for offer in new])
-        for offer in new:
+        stems = self._gate.passing(run, self.record, [offer.id for offer in new])
+        if self._is_pass and self._gate.waits_for != self.record.waits_for:
+            self.change(run, waits_for=self._gate.waits_for)
+        for offer in (one for one in new if one.id in stems):
             key = str(offer.id)
             yield Piece(
                 item_key=key,
                 key_hash=values.digest(key),
                 upstream_id=offer.id,
                 upstream_generation=offer.generation,
+                stem=stems[offer.id],
             )
 
     def due(self, run: Run) -> list[Due]:
@@ -102,7 +130,9 @@ class Upstream(Source):
         def read(connection: Connection) -> list[Due]:
             found = [_due(one, behind[one.id]) for one in increments.by_ids(connection, behind)]
             waiting = increments.claimable(connection, run.ledger.job.family_id, self.record.id)
-            rest = [one for one in waiting if one.id not in behind]
+            rest = [
+                one for one in waiting if one.id not in behind and (self.follows or one.is_loading)
+            ]
             return [*filter(None, found), *_left_without_input(connection, rest)]
 
         return run.ledger.read(read)

@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import logging
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, select
-from sqlalchemy.exc import CompileError
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    FromClause,
+    Select,
+    Table,
+    TableClause,
+    literal_column,
+    select,
+)
+from sqlalchemy import table as sa_table
+from sqlalchemy.exc import CompileError, SQLAlchemyError
 
 from etlmanage.db import Database, DatabaseSpec, Role, open_database
 from etlmanage.db.types import now
 from etlmanage.error_text import safe_text
-from etlmanage.errors import SourceError, UsageError
+from etlmanage.errors import DatabaseError, SourceError, UsageError
 from etlmanage.ledger import increments, sources
 from etlmanage.records import Bound, IncrementRecord, Piece
 from etlmanage.servers.conditions import number_between
@@ -29,6 +43,7 @@ class Interval(Reading):
         self._windows, self._piece = windows, piece
         self.start, self.end = windows.describe(piece).values()
         self._connection: Connection | None = None
+        self._until_end = ExitStack()
 
     def connection(self) -> Connection:
         database = self._windows.database
@@ -50,14 +65,54 @@ class Interval(Reading):
             found = Name(own.name, found.owner or own.owner) if is_own else found
         return self._windows.between(found, self._piece, is_own=given is None)
 
+    def read(self, query: Any, count: Callable[[int], None], check: Callable[[], None]) -> Any:
+        """`count` is told of the rows as they are handed on. `check` raises after the block."""
+        from etlmanage.sources.window_rows import WindowRows, in_order
+
+        def connect() -> Connection:
+            check()
+            return self.connection()
+
+        windows = self._windows
+        if windows.database is None or windows.table is None:
+            raise UsageError(
+                "read() reads the tracked table. Pass db= and column= to the source, and for a "
+                'worker in another process as text: column="table.column".'
+            )
+        if query is not None and not isinstance(query, Select):
+            raise UsageError(
+                f"read() takes a select(), not a {type(query).__name__}. For SQL text, use "
+                'sa.select(sa.text("a, b")).select_from(sa.text("orders")), which can be given a '
+                "condition."
+            )
+        assert windows.own_column is not None
+        column = detached(windows.own_column)  # so that it cannot add a table to the query
+        order = [column]
+        if query is None:
+            table = windows.table
+            everything: Any = table if isinstance(table, Table) else literal_column("*")
+            query = select(everything).select_from(table)
+            order += map(Name, windows.primary_key())  # so that chunks() can resume
+        query = in_order(query.where(windows.between(column, self._piece, is_own=True)), *order)
+        return WindowRows(windows.database, connect, query, count, self._until_end)
+
+    def is_unique_by(self, key: Sequence[str]) -> bool:
+        windows = self._windows
+        if windows.database is None or windows.lookback:
+            return False
+        return set(map(str.lower, key)) == set(map(str.lower, windows.primary_key()))
+
     def close(self) -> None:
         connection, self._connection = self._connection, None
+        with suppress(SQLAlchemyError):
+            self._until_end.close()
         if connection and self._windows.database:
             self._windows.database.release(connection)
 
 
 class Windows(Source):
     is_sequence = True
+    lookback = timedelta(0)
 
     def __init__(self, name: str, db: DatabaseSpec | None, column: ColumnSpec | None) -> None:
         super().__init__(name)
@@ -79,10 +134,27 @@ class Windows(Source):
                     "and track that."
                 )
         self.column_name = self.tracked_by
+        self.table = _table_of(self.column)
+        self._primary_key: list[str] | None = None
+
+    def primary_key(self) -> list[str]:
+        """Of the tracked table. Empty if it has none, or this user cannot see it."""
+        if self._primary_key is None:
+            assert self.database
+            self._primary_key = []
+            if isinstance(self.table, TableClause):
+                with suppress(DatabaseError), consult(self.database) as probe:
+                    self._primary_key = probe.primary_key(self.table)
+        return self._primary_key
 
     def __getstate__(self) -> dict[str, Any]:
         own = None if self.own_column is None else detached(self.own_column)
-        return {**vars(self), "column": None, "own_column": own}
+        table = self.table if isinstance(self.table, Table) else _by_name(self.table)
+        try:
+            pickle.dumps(table)
+        except Exception:  # only read() needs it
+            table = None
+        return {**vars(self), "column": None, "own_column": own, "table": table}
 
     def inspect(self, *, numbers: bool) -> ColumnFacts:
         """Call it before `open`, so that a column that is refused does not go on record."""
@@ -91,6 +163,7 @@ class Windows(Source):
             if isinstance(self.own_column, Name):
                 self.column = as_in_catalog(probe.connection, self.column)
                 self.own_column = Name(self.column.name, self.own_column.owner)
+                self.table = _table_of(self.column)
             facts = probe.facts(self.column, numbers=numbers)
             if facts.stray:  # before NULL, for which MariaDB may take a zero date
                 raise self.cannot_hold(facts.stray)
@@ -172,6 +245,16 @@ class Windows(Source):
         if any(getattr(self.record, name) != value for name, value in values.items()):
             since = (self.record.held_since or now()) if horizon.held_by else None
             self.change(run, **values, held_since=since)
+
+
+def _table_of(column: ColumnElement[Any] | None) -> FromClause | None:
+    froms = [] if column is None else select(column).get_final_froms()
+    found = froms[0] if froms else None
+    return found.metadata.tables.get(found.key, found) if isinstance(found, Table) else found
+
+
+def _by_name(table: FromClause | None) -> FromClause | None:
+    return sa_table(table.name, schema=table.schema) if isinstance(table, TableClause) else table
 
 
 def _has_nulls(probe: Probe, column: ColumnElement[Any]) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from etlmanage.error_text import describe
 from etlmanage.errors import DatabaseError, Locked, Superseded, UsageError
+from etlmanage.feeds import Feed
 from etlmanage.ledger.run_ledger import RunLedger
 from etlmanage.records import Clearing, IncrementRecord, Receipt
 
@@ -20,6 +22,11 @@ TAKEOVER_WAIT = 10.0
 RowCounts = Mapping[str, int]
 """An increment's rows, by table."""
 
+MayTake = Callable[[set[int]], Collection[int]]
+"""Of the increments that hold rows with the same keys, those whose rows may be overwritten."""
+Choose = Callable[[Mapping[int, int], Mapping[Any, int]], Collection[int]]
+"""By all rows of each increment and by those that are missing: whose missing rows are deleted."""
+
 
 class TableName(NamedTuple):
     schema: str | None
@@ -27,6 +34,22 @@ class TableName(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}" if self.schema else self.name
+
+
+Keys = Mapping[TableName, tuple[str, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Written:
+    """What one call has done to a table."""
+
+    rows: int
+    added: int = 0
+    """How many more rows the increment has there now."""
+    taken: Mapping[tuple[int, int], int] = field(default_factory=dict)
+    """By the id and generation of each other increment, the rows that it has lost."""
+    yielded_to: Collection[int] = ()
+    """Later increments, whose rows were left as they are."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +79,7 @@ class Assignment:
     record: IncrementRecord
     ledger: RunLedger
     tables: tuple[TableName, ...] = ()
+    keys: Keys = field(default_factory=dict)
     input_table: TableName | None = None
     """The table that holds the attempt's input, and that clearing leaves alone."""
     has_receipt: bool = False
@@ -77,12 +101,25 @@ class Write(ABC):
     def begin(self) -> None:
         """Wait for whatever a commit would wait for. Called before one, and to go on after it."""
 
-    def clear(self, *, required: bool) -> RowCounts:
+    def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
+        """Add the rows under the increment's id. `declared` is the script's `Table`, or None."""
+        raise NotImplementedError
+
+    def delete_missing(self, table: TableName, present: Feed, choose: Choose) -> Written:
+        """For a target that takes `keys`."""
+        raise NotImplementedError
+
+    def clear(self, *, required: bool, in_place: bool = False) -> RowCounts:
         """Delete the increment's rows, as part of the next commit. Returns how many there were.
 
         With `required`, an earlier attempt has committed. Else a table need not be there yet.
+        With `in_place`, the rows of tables with a key stay until `end_in_place`.
         """
         return {}
+
+    def end_in_place(self, *, delete: bool) -> int:
+        """Count, and perhaps delete, the rows that stayed and were not written again."""
+        return 0
 
     def count_rows(self) -> RowCounts:
         """The increment's rows as they are now, in each place that `clear` has named."""
@@ -189,8 +226,10 @@ class Target(ABC):
     def require_there(self) -> None:
         """Raise NotFound if using the target would make a new, empty one."""
 
-    def check_tables(self, tables: tuple[TableName, ...]) -> None:
+    def check_tables(self, tables: tuple[TableName, ...], keys: Keys) -> None:
         """Raise UsageError if a job cannot declare these. Called again after `survey`."""
+        if keys:
+            raise UsageError(f"{self} cannot update rows in place. Use tables=, not keys=.")
 
     def is_same(self, other: Target) -> bool:
         return self.name is not None and self.name == other.name
@@ -226,6 +265,8 @@ class Output:
 
     target: Target
     tables: tuple[TableName, ...] = ()
+    keys: Keys = field(default_factory=dict)
+    """Of those among `tables` that have one."""
     cleanup: Callable[[Any], object] | None = None
     upserts: bool = False
 
@@ -238,12 +279,20 @@ class Output:
         return Clearing.UPSERTS if self.upserts else Clearing.NONE
 
     @property
+    def overwrites(self) -> bool:
+        """Whether a row may be loaded twice without harm."""
+        return self.upserts or (bool(self.keys) and len(self.keys) == len(self.tables))
+
+    @property
     def declared(self) -> dict[str, Any]:
         """What commands need to know about the job while it is not running."""
         return {
             "clearing": self.clearing,
             "upserts": self.upserts,
             "tables": ", ".join(map(str, self.tables)) or None,
+            "table_keys": json.dumps({str(t): k for t, k in self.keys.items()})
+            if self.keys
+            else None,
             "target": self.target.name,
             "expect_seconds": None,
         }

@@ -8,7 +8,7 @@ from typing import NoReturn
 from etlmanage.errors import UsageError
 from etlmanage.ledger import entries
 from etlmanage.records import IncrementRecord, Receipt
-from etlmanage.targets.base import Assignment, Promises, TableName, Target, Write
+from etlmanage.targets.base import Assignment, Keys, Promises, TableName, Target, Write
 
 
 class NoWrite(Write):
@@ -34,10 +34,11 @@ class NoTarget(Target):
     def take_over(self, blank: Receipt, record: IncrementRecord, wait: float | None) -> Receipt:
         return replace(blank, generation=record.generation, progress=record.progress)
 
-    def check_tables(self, tables: tuple[TableName, ...]) -> None:
+    def check_tables(self, tables: tuple[TableName, ...], keys: Keys) -> None:
         if tables:
             raise UsageError(
-                "tables= names tables of the target. Pass target= too, or use cleanup=."
+                f"{'keys' if keys else 'tables'}= names tables of the target. Pass target= too, or "
+                "use cleanup=."
             )
 
     def share(self, clock: object) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Names without their secrets, missing inputs, causes of replays, files that move or have no age.
+"""What ordinary life needs on record: keys, findings, alerts, and names without their secrets.
 
 MariaDB commits each statement, so every step here may run again after a kill.
 """
@@ -21,6 +21,9 @@ down_revision = "0001"
 TIME = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *MYSQL)
 LONG = sa.Text().with_variant(mysql.MEDIUMTEXT(), *MYSQL)
 
+# A type with a default is NOT NULL.
+FLAG = (sa.Boolean(), sa.false())
+NUMBER = (sa.BigInteger(), sa.text("0"))
 CAUSES = {
     "follows": "Follows the replay of an earlier increment, because the job upserts.",
     "encloses": "One of its steps is replayed.",
@@ -30,24 +33,33 @@ CAUSES = {
 
 
 def upgrade() -> None:
-    _add_columns("etl_job", shown_name=sa.Text())
+    _add_columns("etl_job", shown_name=sa.Text(), table_keys=sa.Text())
     _add_columns(
         "etl_source",
         shown_name=sa.Text(),
         missing_folder=sa.Text(),
         nearest_folder=sa.Text(),
         asked_by=sa.BigInteger(),
+        ignores_replays=FLAG,
+        wait_for=sa.Text(),
+        waits_for=sa.Text(),
     )
-    _add_columns("etl_increment", shown_position=LONG, cause=sa.String(12))
-    if "etl_increment_by_content" not in _names(lambda db: db.get_indexes("etl_increment")):
-        hashed = sa.text("content_hash IS NOT NULL")
-        op.create_index(
-            "etl_increment_by_content",
-            "etl_increment",
-            ["source_id", "content_hash"],
-            postgresql_where=hashed,
-            sqlite_where=hashed,
-        )
+    _add_columns(
+        "etl_increment",
+        shown_position=LONG,
+        cause=sa.String(12),
+        evidence=LONG,
+        only_deletes=FLAG,
+        lost_generation=(sa.Integer(), sa.text("0")),
+        rows_lost=NUMBER,
+        rows_moved=NUMBER,
+        lost_at=TIME,
+        stale=sa.String(12),
+        stem_start=TIME,
+        stem_end=TIME,
+    )
+    _add_sparse_index("etl_increment", "etl_increment_by_content", "source_id", "content_hash")
+    _add_sparse_index("etl_increment", "etl_increment_by_stem", "source_id", "stem_end")
     if "etl_sighting" not in _names(lambda db: [{"name": one} for one in db.get_table_names()]):
         op.create_table(
             "etl_sighting",
@@ -76,7 +88,19 @@ def _add_columns(table: str, **columns: Any) -> None:
     there = _names(lambda db: db.get_columns(table))
     for name, kind in columns.items():
         if name not in there:
-            op.add_column(table, sa.Column(name, kind))
+            op.add_column(table, _column(name, kind))
+
+
+def _column(name: str, kind: Any) -> sa.Column[Any]:
+    if isinstance(kind, tuple):
+        return sa.Column(name, kind[0], nullable=False, server_default=kind[1])
+    return sa.Column(name, kind)
+
+
+def _add_sparse_index(table: str, name: str, *columns: str) -> None:
+    if name not in _names(lambda db: db.get_indexes(table)):
+        where = sa.text(f"{columns[-1]} IS NOT NULL")
+        op.create_index(name, table, list(columns), postgresql_where=where, sqlite_where=where)
 
 
 def _name_causes() -> None:

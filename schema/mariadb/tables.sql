@@ -324,6 +324,8 @@ INSERT INTO etl_version (version_num) VALUES ('0001');
 
 ALTER TABLE etl_job ADD COLUMN shown_name TEXT;
 
+ALTER TABLE etl_job ADD COLUMN table_keys TEXT;
+
 ALTER TABLE etl_source ADD COLUMN shown_name TEXT;
 
 ALTER TABLE etl_source ADD COLUMN missing_folder TEXT;
@@ -332,11 +334,37 @@ ALTER TABLE etl_source ADD COLUMN nearest_folder TEXT;
 
 ALTER TABLE etl_source ADD COLUMN asked_by BIGINT;
 
+ALTER TABLE etl_source ADD COLUMN ignores_replays BOOL NOT NULL DEFAULT false;
+
+ALTER TABLE etl_source ADD COLUMN wait_for TEXT;
+
+ALTER TABLE etl_source ADD COLUMN waits_for TEXT;
+
 ALTER TABLE etl_increment ADD COLUMN shown_position MEDIUMTEXT;
 
 ALTER TABLE etl_increment ADD COLUMN cause VARCHAR(12);
 
+ALTER TABLE etl_increment ADD COLUMN evidence MEDIUMTEXT;
+
+ALTER TABLE etl_increment ADD COLUMN only_deletes BOOL NOT NULL DEFAULT false;
+
+ALTER TABLE etl_increment ADD COLUMN lost_generation INTEGER NOT NULL DEFAULT 0;
+
+ALTER TABLE etl_increment ADD COLUMN rows_lost BIGINT NOT NULL DEFAULT 0;
+
+ALTER TABLE etl_increment ADD COLUMN rows_moved BIGINT NOT NULL DEFAULT 0;
+
+ALTER TABLE etl_increment ADD COLUMN lost_at DATETIME(6);
+
+ALTER TABLE etl_increment ADD COLUMN stale VARCHAR(12);
+
+ALTER TABLE etl_increment ADD COLUMN stem_start DATETIME(6);
+
+ALTER TABLE etl_increment ADD COLUMN stem_end DATETIME(6);
+
 CREATE INDEX etl_increment_by_content ON etl_increment (source_id, content_hash);
+
+CREATE INDEX etl_increment_by_stem ON etl_increment (source_id, stem_end);
 
 CREATE TABLE etl_sighting (
     source_id BIGINT NOT NULL,

@@ -115,14 +115,20 @@ SELECT
     CASE WHEN s.offset_end <= coalesce(o.offset_start, s.offset_frontier) THEN 0
         ELSE s.offset_end - coalesce(o.offset_start, s.offset_frontier)
     END AS behind_offsets,
-    CASE WHEN s.kind = 'upstream' THEN coalesce(w.waiting, 0) END AS waiting_increments,
+    CASE WHEN s.kind = 'upstream' THEN coalesce(w.waiting, 0) + coalesce(x.stale, 0)
+    END AS waiting_increments,
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
-    s.held_by, s.held_since,
+    s.held_by, s.held_since, s.waits_for,
     s.id AS source_id, s.job_id, coalesce(j.owner_id, j.id) AS family_id
 FROM etl_source s
 JOIN etl_job j ON j.id = s.job_id
 LEFT JOIN etl_open_work o ON o.source_id = s.id
+LEFT JOIN (
+    SELECT source_id, count(*) AS stale FROM etl_increment
+    WHERE open_since IS NOT NULL AND stale IS NOT NULL AND status = 'done'
+    GROUP BY source_id
+) x ON x.source_id = s.id AND NOT s.ignores_replays
 LEFT JOIN (
     -- What the upstream job and its steps have finished, and the source has yet to take (again).
     SELECT s.id, count(*) AS waiting
@@ -137,8 +143,11 @@ LEFT JOIN (
         AND (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item)
         AND (s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = us.name)
         AND (u.status = 'done' OR u.status = 'skipped' AND u.retracted)
+        AND NOT u.only_deletes
         AND u.generation > coalesce((
-            SELECT max(t.upstream_seen) FROM etl_increment t FORCE INDEX (etl_increment_by_upstream)
+            SELECT CASE WHEN s.ignores_replays OR t.stale IS NOT NULL
+                THEN u.generation ELSE t.upstream_seen END
+            FROM etl_increment t FORCE INDEX (etl_increment_by_upstream)
             WHERE t.upstream_id = u.id AND t.source_id + 0 = s.id
         ), CASE WHEN u.status = 'done' AND u.id >= s.offset_start THEN -1 END)
     GROUP BY s.id
@@ -156,6 +165,7 @@ SELECT
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
     s.time_mark, s.behind_seconds, s.behind_offsets, s.waiting_increments, s.held_since,
+    s.waits_for,
     j.expect_seconds,
     coalesce(TIMESTAMPDIFF(MICROSECOND, coalesce(g.ended_at, j.created_at), UTC_TIMESTAMP(6)) / 1e6
         > j.expect_seconds, FALSE) AS is_overdue,
@@ -187,7 +197,8 @@ LEFT JOIN (
 LEFT JOIN (
     SELECT family_id, min(time_mark) AS time_mark, max(behind_seconds) AS behind_seconds,
         sum(behind_offsets) AS behind_offsets,
-        sum(waiting_increments) AS waiting_increments, min(held_since) AS held_since
+        sum(waiting_increments) AS waiting_increments, min(held_since) AS held_since,
+        min(waits_for) AS waits_for
     FROM etl_sources s
     JOIN etl_job step ON step.id = s.job_id AND (step.owner_id IS NULL OR step.retired_at IS NULL)
     GROUP BY family_id
@@ -202,7 +213,10 @@ SELECT
         THEN 'failed' ELSE i.status END AS status,
     i.range_start, i.range_end, i.item_key, i.file_path, i.instance_id, v.version, i.ended_at,
     i.generation, i.count_output, i.upstream_id, coalesce(uj.shown_name, uj.name) AS upstream_job,
-    coalesce(u.generation > i.upstream_generation, FALSE) AS is_stale
+    coalesce(NOT s.ignores_replays AND NOT (i.status = 'skipped' AND i.retracted)
+        AND (u.generation > i.upstream_generation OR i.stale IS NOT NULL
+            OR i.status IN ('queued', 'failed') AND i.cause IN ('lost_rows', 'awaited')),
+        FALSE) AS is_stale
 FROM etl_increment i
 JOIN etl_job j ON j.id = i.job_id
 LEFT JOIN etl_source s ON s.id = i.source_id

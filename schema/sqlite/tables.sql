@@ -317,6 +317,8 @@ INSERT INTO etl_version (version_num) VALUES ('0001');
 
 ALTER TABLE etl_job ADD COLUMN shown_name TEXT;
 
+ALTER TABLE etl_job ADD COLUMN table_keys TEXT;
+
 ALTER TABLE etl_source ADD COLUMN shown_name TEXT;
 
 ALTER TABLE etl_source ADD COLUMN missing_folder TEXT;
@@ -325,11 +327,37 @@ ALTER TABLE etl_source ADD COLUMN nearest_folder TEXT;
 
 ALTER TABLE etl_source ADD COLUMN asked_by BIGINT;
 
+ALTER TABLE etl_source ADD COLUMN ignores_replays BOOLEAN DEFAULT 0 NOT NULL;
+
+ALTER TABLE etl_source ADD COLUMN wait_for TEXT;
+
+ALTER TABLE etl_source ADD COLUMN waits_for TEXT;
+
 ALTER TABLE etl_increment ADD COLUMN shown_position TEXT;
 
 ALTER TABLE etl_increment ADD COLUMN cause VARCHAR(12);
 
+ALTER TABLE etl_increment ADD COLUMN evidence TEXT;
+
+ALTER TABLE etl_increment ADD COLUMN only_deletes BOOLEAN DEFAULT 0 NOT NULL;
+
+ALTER TABLE etl_increment ADD COLUMN lost_generation INTEGER DEFAULT 0 NOT NULL;
+
+ALTER TABLE etl_increment ADD COLUMN rows_lost BIGINT DEFAULT 0 NOT NULL;
+
+ALTER TABLE etl_increment ADD COLUMN rows_moved BIGINT DEFAULT 0 NOT NULL;
+
+ALTER TABLE etl_increment ADD COLUMN lost_at DATETIME;
+
+ALTER TABLE etl_increment ADD COLUMN stale VARCHAR(12);
+
+ALTER TABLE etl_increment ADD COLUMN stem_start DATETIME;
+
+ALTER TABLE etl_increment ADD COLUMN stem_end DATETIME;
+
 CREATE INDEX etl_increment_by_content ON etl_increment (source_id, content_hash) WHERE content_hash IS NOT NULL;
+
+CREATE INDEX etl_increment_by_stem ON etl_increment (source_id, stem_end) WHERE stem_end IS NOT NULL;
 
 CREATE TABLE etl_sighting (
     source_id BIGINT NOT NULL,

@@ -6,11 +6,12 @@ The control database is read only to be compared with these. This module does no
 import json
 from collections import Counter
 from dataclasses import asdict, dataclass
+from itertools import product
 
 from tests.support import sql
 
 SOURCED = ("windows", "chunks", "items", "mapped")
-CONSUMERS = {"core": "windows", "mart": "core"}
+CONSUMERS = {"core": "windows", "mart": "core", "follower": "keyed"}
 BATCHED = ("sourceless", "threads", "processes", "atomic")
 
 # What a fault may make of a run. Anything else, LedgerMismatch included, is a false alarm or a bug.
@@ -79,6 +80,14 @@ class Evidence:
         end = max(e["end"] for e in self.noted("launch", job=job))
         return [n for n in range(end * self.size) if n // self.size not in gone]
 
+    def latest_versions(self):
+        """Each key of the keyed job that is not deleted, with the window that wrote it last."""
+        end = max(e["end"] for e in self.noted("launch", job="keyed"))
+        for window, place in product(range(end), range(self.size // 2)):
+            is_updated = window + 2 < end
+            if place or not is_updated:
+                yield window * self.size + place, window + 2 * is_updated
+
     def comparisons(self):
         """For each job with a target: the rows that it must hold, and those that it holds."""
 
@@ -87,6 +96,7 @@ class Evidence:
 
         for job in SOURCED:
             yield job, Counter((n,) for n in self.input_of(job)), held(job, "n")
+        yield "keyed", Counter(self.latest_versions()), held("keyed", "n", "batch")
         for job, producer in CONSUMERS.items():
             yield job, held(producer, "n", "stamp"), held(job, "n", "stamp")
         for job in BATCHED:
@@ -186,7 +196,7 @@ def _ledger_matches_the_rows(evidence):
     for id, one in ledger.items():
         if one["status"] != ("skipped" if one["retracted"] else "done"):
             yield f"increment {id} is {one['status']}"
-        if one["count_output"] != rows[id]:
+        if one["count_output"] - one["rows_lost"] != rows[id]:
             yield f"increment {id} counts {one['count_output']} rows, and has {rows[id]}"
 
 

@@ -105,6 +105,8 @@ class Conductor:
         for name, table in jobs.TABLES.items():
             columns = ", ".join(f"{column.name} BIGINT" for column in table.c)
             sql(self.target, f"CREATE TABLE {table.name} ({columns})")
+            if name == "keyed":
+                sql(self.target, f"CREATE UNIQUE INDEX by_key ON {table.name} (n)")
             if self.servers:  # or MariaDB's delete would wait for the rows of other increments
                 sql(self.target, f"CREATE INDEX {name}_by_id ON {table.name} (increment_id)")
         for name in jobs.SCRIPTS:
@@ -128,7 +130,7 @@ class Conductor:
         """Let all end, and give each job one run in peace. Then one, with the wrong ledger."""
         self._wait_for_all()
         time.sleep(worker.LEASE)  # concurrent workers do not wait for a lease to run out
-        for name in jobs.SCRIPTS:
+        for name in ("keyed", *jobs.SCRIPTS):  # a row is deleted only by a run after its own
             self._launch(name, role="last")
             self._wait_for_all(linger=0)
         self._launch("chunks", role="stranger", url=other_url)

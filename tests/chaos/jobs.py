@@ -137,6 +137,31 @@ def consume(producer, job, end):
     each(job.upstream(producer), load)
 
 
+def keys_of(window):
+    """Half of them are new. The others were new two windows before, and are updated."""
+    new = range(window * SIZE, window * SIZE + SIZE // 2)
+    return [*new, *(n - 2 * SIZE for n in new if window >= 2)]
+
+
+def is_deleted(n):
+    return n % SIZE == 0
+
+
+def keyed(job, end):
+    """`batch` is the window that wrote a row last. A key is deleted once no window can write it."""
+
+    def load(window):
+        number = window.start // SIZE
+        same = {"batch": number, "run": job.id, "root": job.root_id, "stamp": now()}
+        for chunk in window.chunks(keys_of(number), 2):
+            window.write("rows_keyed", [{"n": n, **same} for n in chunk])
+            dawdle()
+
+    each_window(job, end, load)
+    present = (n for n in range(end * SIZE) if not is_deleted(n) or n // SIZE + 2 >= end)
+    job.delete_missing("rows_keyed", present, max_share=1)
+
+
 def closing(job, batch, n):
     """Write the last row of a job or step without a source, which commits only if it succeeds."""
     journal.note("closing", id=job.id, n=n)
@@ -208,6 +233,8 @@ SCRIPTS = {
     "windows": Script(windows, {"concurrent": True, **cleared("windows")}, seats=3),
     "core": Script(partial(consume, "windows"), cleared("core")),
     "mart": Script(partial(consume, "core"), cleared("mart")),
+    "keyed": Script(keyed, {"keys": {"rows_keyed": "n"}}),
+    "follower": Script(partial(consume, "keyed"), cleared("follower")),
     "chunks": Script(chunks),
     "items": Script(items, cleared("items")),
     "mapped": Script(mapped),

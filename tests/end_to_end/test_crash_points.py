@@ -6,14 +6,8 @@ killed.
 
 import gc
 import itertools
-import multiprocessing
-import os
-import re
 import signal
-import threading
-import traceback
 from collections import Counter, namedtuple
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -22,86 +16,18 @@ import pytest
 import sqlalchemy as sa
 
 import tests.support.targets  # noqa: F401
-from etlmanage import ControlDb, faults, job_instance
+from etlmanage import ControlDb, job_instance
 from etlmanage.db import close_all
 from etlmanage.targets import open_target
 from tests.support import engine, sql
+from tests.support.crashes import run_in_fork, warm_up
 
+pytest_plugins = ["tests.support.crashes"]
 pytestmark = pytest.mark.timeout(600)
 
-WRITES = re.compile(r"\s*(insert|update|delete|create|alter|drop)\b", re.IGNORECASE)
-DDL = re.compile(r"\s*(create|alter|drop)\b", re.IGNORECASE)
 LOADED = sa.table("loaded", *map(sa.column, ["job", "n", "version", "increment_id", "run"]))
 Loaded = namedtuple("Loaded", LOADED.c.keys())
 NUMBERS = [0, 1, 2, 3]
-
-
-# The process that is killed.
-
-
-class Tripwire:
-    """Kills this process at its `point`th named point, of all or of those in the target.
-
-    It also ends the process if a write is committed anywhere else than between two of them.
-    """
-
-    def __init__(self, point, side=""):
-        self._left, self._side = point, side
-        self._written, self._committing = set(), set()
-        faults.hooks.append(self._passing)
-        sa.event.listen(sa.Engine, "before_cursor_execute", self._before_statement)
-        sa.event.listen(sa.Engine, "commit", self._before_commit)
-
-    def _passing(self, name):
-        when, _, commit = name.partition(" ")
-        note = self._committing.add if when == "before" else self._committing.discard
-        note(threading.get_ident())
-        if commit.startswith(self._side):
-            self._left -= 1
-            if self._left == 0:
-                print(f"Killed {name}.", flush=True)
-                os.kill(os.getpid(), signal.SIGKILL)
-
-    def _before_statement(self, connection, cursor, statement, *_):
-        if WRITES.match(statement):
-            self._written.add(connection)
-        if connection.dialect.name == "mysql" and DDL.match(statement):  # it commits by itself
-            self._passing("after target DDL")
-            self._passing("before target DDL")
-
-    def _before_commit(self, connection):
-        if connection in self._written and threading.get_ident() not in self._committing:
-            traceback.print_stack()
-            os._exit(2)
-
-
-def run_in_fork(script, scene, *tripwire):
-    """Called in the helper. Returns the fork's exit code."""
-    gc.freeze()
-    if pid := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    try:
-        Tripwire(*tripwire)
-        script(scene)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
-
-
-def warm_up(script, scene):
-    """Called in the helper, whose forks then need not import modules or compile statements."""
-    script(scene)
-
-
-@pytest.fixture(scope="module")
-def helper():
-    """A process to fork from, without the threads that other tests have left in this one."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda function, *args: pool.submit(function, *args).result()
-
-
-# What a test sees.
 
 
 @cache
@@ -408,3 +334,50 @@ def test_a_killed_run_is_resumed_unless_its_last_commit_is_in_the_target(
         else:
             assert len({row.increment_id for row in rows}) == 1 + had_finished
         assert_each_run_counts_its_rows(instances, rows)
+
+
+# A table with keys, and a consumer that sums each increment.
+
+
+def keyed_copy(scene):
+    """The second window takes a row from the first at a checkpoint. A deletion takes another."""
+    versions = [[{"n": 0}, {"n": 1}, {"n": 2}], [{"n": 2}, {"n": 3}]][: scene.version]
+    same = {"job": scene.job, "version": scene.version}
+    with scene.instance(keys={"latest": ("job", "n")}) as job:
+        for window in job.offset_windows("versions", start=0, end=scene.version, size=1):
+            with window:
+                for chunk in window.chunks(versions[window.start], 3):
+                    window.write("latest", [row | same for row in chunk])
+        if scene.version == 2:
+            job.delete_missing("latest", [(scene.job, n) for n in (1, 2, 3)])
+
+
+def summing(scene):
+    with replace(scene, job=f"sum of {scene.job}").instance(tables=["loaded"]) as job:
+        for taken in job.upstream(scene.job):
+            with taken:
+                total = sa.select(sa.func.sum(sa.column("n") + 10).label("n"))
+                found = taken.connection.scalar(
+                    total.select_from(sa.table("latest")).where(taken.where())
+                )
+                taken.write("loaded", [{"job": scene.job, "n": found or 0}])
+
+
+@pytest.mark.parametrize("victim", [keyed_copy, summing])
+def test_consumers_hear_of_taken_rows_whatever_is_killed(scene, kills, victim):
+    columns = "job VARCHAR(40), n INT, version INT, increment_id BIGINT, PRIMARY KEY (job, n)"
+    sql(scene.target, f"CREATE TABLE latest ({columns})")
+
+    def prepare(scene):
+        keyed_copy(scene)
+        summing(scene)
+        scene = replace(scene, version=2)
+        if victim is summing:
+            keyed_copy(scene)
+        return scene
+
+    commits = (6, 4) if victim is keyed_copy else (0, 3)
+    for killed in kills(victim, scene, commits=commits, prepare=prepare):
+        keyed_copy(killed)
+        summing(killed)
+        assert numbers(killed.rows()) == [11, 12 + 13]

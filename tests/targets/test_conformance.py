@@ -241,6 +241,21 @@ def test_an_increment_is_replayed_whole_or_not_at_all_and_can_be_retracted(place
     assert place.numbers() == [10, 11, 12, 13]
 
 
+def test_write_stamps_counts_and_replaces_rows(place):
+    def run(shift):
+        with job_instance("load", target=place.url, tables=["loaded"]) as job:
+            for window in job.offset_windows("ids", start=0, end=4, size=2):
+                with window:
+                    rows = ({"n": n + shift} for n in range(window.start, window.end))
+                    assert window.write("loaded", rows) == 2
+
+    run(0)
+    ControlDb().replay("load", start=2, end=4)
+    run(10)
+    assert place.numbers() == [0, 1, 12, 13]
+    assert [one["count_output"] for one in ControlDb().increments("load")] == [2, 2]
+
+
 def test_its_receipts_rebuild_a_lost_ledger(place, tmp_path, monkeypatch):
     with pytest.raises(KeyError):
         load(place, fail_at=6)

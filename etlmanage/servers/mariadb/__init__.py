@@ -28,6 +28,7 @@ from etlmanage.servers.base import IDLE_LIMIT, LOCK_WAIT, Control, Fault, Loadin
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
+    from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
 
 _CODES: dict[object, Fault] = {
@@ -145,6 +146,11 @@ class _Loading(Loading):
 
     def transaction(self, connection: Connection) -> LoadTransaction:
         return _Transaction(connection)
+
+    def inserter(self, connection: Connection, table: TableClause) -> Inserter:
+        from etlmanage.servers.mariadb.inserts import MariaInserter
+
+        return MariaInserter(connection, table)
 
     def keeps_snapshot(self, connection: Connection) -> bool:
         return "COMMITTED" not in connection.get_isolation_level()

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import URL, Connection, Insert, Table, text
+from sqlalchemy import URL, Connection, Insert, Table, TableClause, text
 
 from etlmanage.servers.base import IDLE_LIMIT, LOCK_WAIT, Control, Fault, Loading, Server, within
 from etlmanage.servers.transaction import OWNED, LoadTransaction, ended
 
 if TYPE_CHECKING:
+    from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
 
 _SCHEMA_LOCK = 0x65746C6D  # "etlm"
@@ -171,6 +172,11 @@ class _Loading(Loading):
     def transaction(self, connection: Connection) -> LoadTransaction:
         return _Transaction(connection)
 
+    def inserter(self, connection: Connection, table: TableClause) -> Inserter:
+        from etlmanage.servers.postgresql.inserts import PostgresInserter
+
+        return PostgresInserter(connection, table)
+
     def keeps_snapshot(self, connection: Connection) -> bool:
         return "committed" not in connection.exec_driver_sql("SHOW transaction_isolation").one()[0]
 
@@ -186,6 +192,7 @@ class PostgreSQL(Server):
     name = "postgresql"
     driver = "postgresql+psycopg"
     drivers = ("psycopg", "psycopg2")
+    has_cursors = True
     now = "statement_timestamp()", "(statement_timestamp() + {} * interval '1 second')"
     control, target = _Control(), _Loading()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Cast, ColumnClause, ColumnElement, func, select
+from sqlalchemy import Cast, ColumnClause, ColumnElement, TableClause, func, select
 from sqlalchemy.sql.visitors import iterate
 
 from etlmanage.servers.probe import (
@@ -46,6 +46,11 @@ _OPEN = """
       AND (NOT %(ids)s OR EXISTS (
         SELECT FROM locks other WHERE other.virtualtransaction = own.virtualtransaction
           AND other.locktype <> 'virtualxid' AND other.mode <> 'AccessShareLock'))
+"""
+_PRIMARY_KEY = """
+    SELECT attname FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid
+    WHERE conrelid = to_regclass(%(table)s) AND contype = 'p' AND attnum = ANY (conkey)
+    ORDER BY array_position(conkey, attnum)
 """
 _PREPARED = (
     "SELECT transaction::text, gid FROM pg_prepared_xacts WHERE database = current_database()"
@@ -97,6 +102,9 @@ class ServerProbe(Probe):
         digits = 0 if rounds else min(self._modifiers(column, list(_SHAPES)), default=6)
         return ColumnFacts(_SHAPES[code], fraction(digits), stray=self.not_finite(column))
 
+    def primary_key(self, table: TableClause) -> list[str]:
+        return [name for (name,) in self.rows(_PRIMARY_KEY, {"table": self._spelled(table)})]
+
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
         if self.value(select(func.pg_is_in_recovery())):
             raise CannotTell("it is a replica, which does not show the primary's open transactions")
@@ -133,5 +141,7 @@ class ServerProbe(Probe):
 
     def _names(self, column: ColumnClause[Any]) -> dict[str, str]:
         assert column.table is not None
-        table = self.connection.dialect.identifier_preparer.format_table(column.table)
-        return {"table": table.replace("%%", "%"), "column": column.name}
+        return {"table": self._spelled(column.table), "column": column.name}
+
+    def _spelled(self, table: Any) -> str:
+        return self.connection.dialect.identifier_preparer.format_table(table).replace("%%", "%")

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import URL, Connection, Insert, Table, insert
+from sqlalchemy import URL, Connection, Insert, Table, TableClause, insert
 
 from etlmanage.servers.base import LOCK_WAIT, TURN_WAIT, Control, Fault, Loading, Server
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
 if TYPE_CHECKING:
+    from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
 
 _FAULTS = {
@@ -134,6 +135,11 @@ class _Loading(Loading):
 
     def transaction(self, connection: Connection) -> LoadTransaction:
         return _Transaction(connection)
+
+    def inserter(self, connection: Connection, table: TableClause) -> Inserter:
+        from etlmanage.servers.sqlite.inserts import SqliteInserter
+
+        return SqliteInserter(connection, table)
 
     def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
         # SQLAlchemy reads ON DELETE out of the table's DDL, and not from every way to write that.

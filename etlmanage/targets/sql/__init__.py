@@ -18,6 +18,7 @@ from etlmanage.servers.base import TURN_WAIT
 from etlmanage.targets.base import (
     TAKEOVER_WAIT,
     Assignment,
+    Keys,
     SharedTarget,
     Survey,
     TableName,
@@ -120,7 +121,7 @@ class SqlTarget(Target):
                 "it makes an empty one."
             )
 
-    def check_tables(self, tables: tuple[TableName, ...]) -> None:
+    def check_tables(self, tables: tuple[TableName, ...], keys: Keys) -> None:
         for name in map(str, tables):
             if name.lower() in self._unsafe:
                 raise no_transactions(name)
@@ -232,6 +233,8 @@ class _AtomicWrite(SqlWrite):
             )
 
     def close(self, *, disconnect: bool = False) -> None:
+        if self._load:
+            self._load.connection.keyed_tables = None
         self._load = None
 
     def close_if_idle(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from sqlalchemy import (
@@ -48,6 +48,10 @@ class TargetConnection(Connection):
         self.unsafe_tables: frozenset[str] = frozenset()
         self.changed_rows: bool | None = None
         """True once a statement has reported a row count; False if a savepoint undid the last."""
+        self.described: dict[object, Any] = {}
+        """What is known of tables, until the script sends a statement that may change one."""
+        self.keyed_tables: re.Pattern[str] | None = None
+        """Finds a statement that inserts into a table with a key."""
         self._ended_by: BaseException | None = None
         self._stream: CursorResult[Any] | None = None
         self._pid = os.getpid()
@@ -83,7 +87,9 @@ class TargetConnection(Connection):
                 self.changed_rows = changed
                 return result
             elif getattr(statement, "is_dml", False):
-                self._screen_table(getattr(statement.table, "fullname", ""))
+                self.screen_table(getattr(statement.table, "fullname", ""))
+                if statement.is_insert:
+                    self._screen_keyed(f"INSERT INTO {getattr(statement.table, 'fullname', '')} ")
         return self._send(super().execute, statement, *args, **kwargs)
 
     def exec_driver_sql(self, statement: str, *args: Any, **kwargs: Any) -> Any:
@@ -124,6 +130,7 @@ class TargetConnection(Connection):
             raise
         if self.guarded and isinstance(result, CursorResult):
             if not result.returns_rows:
+                self.described.clear()
                 self.changed_rows = result.rowcount >= 0 or self.changed_rows
             elif result.context.execution_options.get("stream_results"):
                 self._stream = result
@@ -136,9 +143,18 @@ class TargetConnection(Connection):
             word = found[0].split()[0].upper()
             self._refuse(word, spoil=word in ("ROLLBACK", "ABORT"))
         if self.unsafe_tables and (written := self._server.written_table(sql, at)):
-            self._screen_table(written)
+            self.screen_table(written)
+        self._screen_keyed(sql)
 
-    def _screen_table(self, name: str) -> None:
+    def _screen_keyed(self, sql: str) -> None:
+        if self.keyed_tables and (found := self.keyed_tables.search(sql)):
+            raise UsageError(
+                f"{found[1]} is declared in keys=, and only write() can tell whose rows it "
+                "overwrites there. Pass it the rows or the result of a query, or declare the table "
+                "in tables=."
+            )
+
+    def screen_table(self, name: str) -> None:
         if name.lower() in self.unsafe_tables:
             raise no_transactions(name)
 
@@ -154,3 +170,11 @@ def no_transactions(table: str) -> UsageError:
         f"The target table {table} has an engine without transactions, so a killed run would leave "
         f"rows behind and load them twice. Run: ALTER TABLE {table} ENGINE=InnoDB"
     )
+
+
+def inserts_into(names: Iterable[str]) -> re.Pattern[str]:
+    """Each name is `table` or `schema.table`."""
+    parts = (map(re.escape, name.split(".")) for name in names)
+    either = "|".join(r'["`]?\.["`]?'.join(one) for one in parts)
+    verb = r"(?:insert|replace|merge)\s+(?:(?:or\s+\w+|ignore)\s+)?into"
+    return re.compile(rf'\b{verb}\s+["`]?({either})["`]?[\s(]', re.IGNORECASE)

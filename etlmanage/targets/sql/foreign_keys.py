@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -73,39 +74,58 @@ class ForeignKeys:
         except CycleError:
             return list(parents)
 
-    def dependents(self, id: int) -> Iterator[Dependents]:
-        """At any depth and in any schema."""
-        for one in self._tables.values():
-            yield from self._below(one, lambda rows: rows.c.increment_id == id, id)
+    def dependents(
+        self, parent: TableName, columns: Sequence[str], deleted: Condition, id: int
+    ) -> Iterator[Dependents]:
+        """At any depth and in any schema. `deleted` reads these columns."""
+        for key, rows, reached in self._below(parent, columns, deleted):
+            count, other = select(func.count()).select_from(rows).where(reached), None
+            if self._has_increment_id(key.child):
+                whose = rows.c.increment_id
+                other = self._db.scalar(select(func.min(whose)).where(reached, whose != id))
+                count = count.where(whose.is_(None))
+            yield Dependents(key=key, other_increment=other, unmarked=count)
+
+    def reached(
+        self, parent: TableName, columns: Sequence[str], deleted: Condition
+    ) -> Counter[int]:
+        """By increment, its rows in other tables that would be deleted too. 0 if only changed."""
+        found: Counter[int] = Counter()
+        for key, rows, reached in self._below(parent, columns, deleted):
+            if self._has_increment_id(key.child):
+                whose = rows.c.increment_id
+                counts = select(whose, func.count()).where(reached, whose.is_not(None))
+                for id, number in self._db.execute(counts.group_by(whose)):
+                    found[int(id)] += number * (key.on_delete == "CASCADE")
+        return found
 
     def _below(
-        self, parent: TableName, deleted: Condition, id: int, path: tuple[ForeignKey, ...] = ()
-    ) -> Iterator[Dependents]:
+        self,
+        parent: TableName,
+        columns: Sequence[str],
+        deleted: Condition,
+        path: tuple[ForeignKey, ...] = (),
+    ) -> Iterator[tuple[ForeignKey, FromClause, ColumnElement[bool]]]:
         for key in self._keys:
             leads_here = identity(key.parent, self._db) == identity(parent, self._db)
             if not leads_here or key.on_delete not in _REACHING or key in path:
                 continue
-            reached, rows = partial(self._refers, key, deleted), self._alias(key.child)
-            count = select(func.count()).select_from(rows).where(reached(rows))
-            if not self._db.scalar(count):
-                continue
-            other = None
-            if self._has_increment_id(key.child):
-                whose = rows.c.increment_id
-                other = self._db.scalar(select(func.min(whose)).where(reached(rows), whose != id))
-                count = count.where(whose.is_(None))
-            yield Dependents(key=key, other_increment=other, unmarked=count)
-            if key.on_delete == "CASCADE":
-                yield from self._below(key.child, reached, id, (*path, key))
+            reached, rows = partial(self._refers, key, columns, deleted), self._alias(key.child)
+            if self._db.scalar(select(func.count()).select_from(rows).where(reached(rows))):
+                yield key, rows, reached(rows)
+                if key.on_delete == "CASCADE":
+                    yield from self._below(key.child, (), reached, (*path, key))
 
-    def _refers(self, key: ForeignKey, deleted: Condition, rows: FromClause) -> ColumnElement[bool]:
-        parents = self._alias(key.parent)
+    def _refers(
+        self, key: ForeignKey, columns: Sequence[str], deleted: Condition, rows: FromClause
+    ) -> ColumnElement[bool]:
+        parents = self._alias(key.parent, *columns)
         tied = (rows.c[child] == parents.c[parent] for child, parent in key.pairs)
         return exists().select_from(parents).where(*tied, deleted(parents))
 
-    def _alias(self, name: TableName) -> FromClause:
+    def _alias(self, name: TableName, *more: str) -> FromClause:
         columns = (one for key in self._keys for pair in key.pairs for one in pair)
-        return clause(name, *columns).alias()
+        return clause(name, *columns, *more).alias()
 
     def _own(self, name: TableName) -> TableName | None:
         return self._tables.get(identity(name, self._db))

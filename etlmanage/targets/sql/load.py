@@ -30,6 +30,7 @@ class Load:
         self.database = target
         self.lock_wait = lock_wait
         self._turn_wait = (lock_wait or TURN_WAIT) if target.path else 0
+        self.scratch_tables: list[str] = []
         self._closed = threading.Event()
         self._is_watched, self._is_begun = False, True
         with ExitStack() as turn:
@@ -80,12 +81,12 @@ class Load:
     @contextmanager
     def own(self) -> Iterator[Connection]:
         """For etlmanage's own statements, with errors that name the target."""
-        self.connection.guarded = False
+        was_guarded, self.connection.guarded = self.connection.guarded, False
         try:
             with self.database.explained():
                 yield self.connection
         finally:
-            self.connection.guarded = True
+            self.connection.guarded = was_guarded
 
     def check(self) -> None:
         """Raise unless what the script has done can be committed whole."""
@@ -123,7 +124,7 @@ class Load:
         """Roll back whatever is not committed. With `disconnect`, no pool gets the connection."""
         self._closed.set()
         with self._turn:
-            self._release(self.connection, disconnect=disconnect)
+            self._release(self.connection, disconnect=disconnect or bool(self.scratch_tables))
 
     @contextmanager
     def _asking(self) -> Iterator[None]:

@@ -33,10 +33,10 @@ from etlmanage.ledger.rows import (
     Values,
     batches,
     piece_values,
-    progress_values,
     read_bound,
     read_piece,
     read_progress,
+    receipt_progress,
 )
 from etlmanage.ledger.tables import Hash, number, piece_columns, progress_columns
 from etlmanage.records import IncrementStatus, Label, Receipt, SourceKind, SourceRecord, bound_text
@@ -133,7 +133,7 @@ def _values(of: Receipt) -> Values:
         "outcome": of.outcome and of.outcome.value,
         "retracted": of.retracted,
         "shrink_generation": of.shrink_generation,
-        **progress_values(of.progress),
+        **receipt_progress(of.progress),
     }
 
 
@@ -172,6 +172,12 @@ def read(connection: Connection, ids: Iterable[int]) -> dict[int, Receipt]:
         for row in connection.execute(select(receipt).where(c.increment_id.in_(batch))).mappings()
     )
     return {one.increment_id: one for one in found}
+
+
+def generations(connection: Connection, ids: Iterable[int]) -> dict[int, int]:
+    found = select(c.increment_id, c.generation)
+    rows = (connection.execute(found.where(c.increment_id.in_(some))) for some in batches(ids))
+    return {id: generation for some in rows for id, generation in some}
 
 
 def newest(connection: Connection, family: str, work_item: str | None) -> Receipt | None:

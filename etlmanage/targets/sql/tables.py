@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
-from sqlalchemy import Connection, Select, TableClause, column, delete, func, inspect, select, table
+from sqlalchemy import Connection, Select, TableClause, column, func, inspect, select, table
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.errors import CannotClear
@@ -16,7 +16,8 @@ from etlmanage.targets.sql import receipts
 
 
 def clause(name: TableName, *columns: str) -> TableClause:
-    return table(name.name, *map(column, {"increment_id", *columns}), schema=name.schema)
+    names = dict.fromkeys((*columns, "increment_id"))
+    return table(name.name, *map(column, names), schema=name.schema)
 
 
 def identity(name: TableName, connection: Connection) -> tuple[str, str]:
@@ -25,16 +26,18 @@ def identity(name: TableName, connection: Connection) -> tuple[str, str]:
     return schema.lower().rpartition(".")[2], name.name.lower()
 
 
+def spelled(connection: Connection, name: TableName) -> TableName | None:
+    """As the target spells it, if it is there. As in SQL without quotes, "Events" means events."""
+    lower = TableName(name.schema and name.schema.lower(), name.name.lower())
+    there = inspect(connection).has_table
+    return next((one for one in (name, lower) if there(one.name, one.schema)), None)
+
+
 def resolve(connection: Connection, assignment: Assignment, *, required: bool) -> list[TableName]:
     """The tables that exist and may be cleared, as the target spells them."""
     found, spare = [], assignment.input_table and identity(assignment.input_table, connection)
     for name in (one for one in assignment.tables if identity(one, connection) != spare):
-        # As in SQL without quotes, "Events" also means events.
-        lower = TableName(name.schema and name.schema.lower(), name.name.lower())
-        there = next(
-            (n for n in (name, lower) if inspect(connection).has_table(n.name, n.schema)), None
-        )
-        if there:
+        if there := spelled(connection, name):
             found.append(there)
         elif required:
             raise CannotClear(
@@ -50,11 +53,6 @@ def counting(name: TableName, increment_id: int) -> Select[Any]:
 
 def has_rows(connection: Connection, name: TableName, increment_id: int) -> bool:
     return connection.scalar(_one_row(name, increment_id)) is not None
-
-
-def delete_rows(connection: Connection, name: TableName, increment_id: int) -> None:
-    rows = clause(name)
-    connection.execute(delete(rows).where(rows.c.increment_id == increment_id))
 
 
 def namesakes_with_rows(

@@ -4,18 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
 from etlmanage import faults
 from etlmanage.db import Database, Fault
-from etlmanage.errors import DatabaseError, ReplayRefused
+from etlmanage.errors import DatabaseError, ReplayRefused, UsageError
+from etlmanage.feeds import Feed
 from etlmanage.records import Action, Receipt
-from etlmanage.targets.base import Assignment, RowCounts, Write, locked_by_dead, taken_over
+from etlmanage.targets.base import (
+    Assignment,
+    Choose,
+    MayTake,
+    RowCounts,
+    TableName,
+    Write,
+    Written,
+    locked_by_dead,
+    taken_over,
+)
 from etlmanage.targets.sql import receipts, tables
 from etlmanage.targets.sql.clearing import Cleared
-from etlmanage.targets.sql.connection import TargetConnection
+from etlmanage.targets.sql.connection import TargetConnection, inserts_into
 from etlmanage.targets.sql.load import Load
+
+if TYPE_CHECKING:
+    from etlmanage.targets.sql.writing import Writing
 
 
 class SqlWrite(Write):
@@ -25,9 +41,21 @@ class SqlWrite(Write):
         self._has_receipt = assignment.has_receipt
         self._load: Load | None = None
         self._cleared: Cleared | None = None
+        self._is_half_written = False
+        self._sends = 0
 
     def connection(self) -> TargetConnection:
-        return self._used().connection
+        connection, keyed = self._used().connection, self.assignment.keys
+        connection.keyed_tables = inserts_into(map(str, keyed)) if keyed else None
+        return connection
+
+    def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
+        with self._whole() as load:
+            return self._writing.put(load, table, feed, declared, may_take)
+
+    def delete_missing(self, table: TableName, present: Feed, choose: Choose) -> Written:
+        with self._whole() as load:
+            return self._writing.delete_missing(load, table, present, choose)
 
     @contextmanager
     def own(self) -> Iterator[Connection]:
@@ -45,14 +73,28 @@ class SqlWrite(Write):
         commit_load(self._used(), "finish" if receipt.outcome else "checkpoint", replays)
         self._has_receipt = True
 
-    def clear(self, *, required: bool) -> RowCounts:
+    def clear(self, *, required: bool, in_place: bool = False) -> RowCounts:
         if not self.assignment.tables:
             return {}
+        if in_place and self.assignment.keys:
+            self._writing.begin_replay(self._used(), self.assignment.keys)
+        spared = self._writing.unwritten() if in_place and self.assignment.keys else ()
         with self.own() as connection:
-            self._cleared = Cleared(connection, self.assignment, required=required)
+            self._cleared = Cleared(connection, self.assignment, required=required, spared=spared)
         if any(self._cleared.rows.values()):
             self._used().watch_locks(f"increment {self.assignment.record.id}")
         return self._cleared.rows
+
+    def end_in_place(self, *, delete: bool) -> int:
+        if not self.assignment.keys or not self._cleared:
+            return 0
+        self._used().check()
+        with self.own() as connection:
+            left = self._writing.count_unwritten(connection)
+            if left and delete:
+                self._cleared.delete(connection, self._writing.unwritten())
+        self._writing.end_replay()
+        return left
 
     def count_rows(self) -> RowCounts:
         self._used().check()
@@ -61,6 +103,7 @@ class SqlWrite(Write):
 
     def roll_back(self) -> None:
         if self._load:
+            self._is_half_written = False
             self._load.roll_back()
             self._load.begin()
 
@@ -91,11 +134,13 @@ class SqlWrite(Write):
             return any(tables.has_rows(db, one, self.assignment.record.id) for one in found)
 
     def mark(self) -> object:
-        return self._load, self._load and self._load.writes()
+        return self._load, self._load and self._load.writes(), self._sends
 
     def wrote_since(self, mark: object) -> bool:
         assert isinstance(mark, tuple)
-        load, writes = mark
+        load, writes, sends = mark
+        if sends != self._sends:
+            return True
         return bool(self._load and self._load.wrote_since(writes if load is self._load else None))
 
     @contextmanager
@@ -118,6 +163,27 @@ class SqlWrite(Write):
         plain.__cause__ = error
         return plain
 
+    @cached_property
+    def _writing(self) -> Writing:
+        from etlmanage.targets.sql.writing import Writing
+
+        return Writing(self.assignment)
+
+    @contextmanager
+    def _whole(self) -> Iterator[Load]:
+        """Around a write, of which no part may be committed alone."""
+        load, before = self._used(), self._writing.sends
+        load.connection.require_transaction()
+        try:
+            yield load
+        except BaseException:
+            is_undone = load.connection.in_nested_transaction()  # or soon will be
+            self._is_half_written |= self._writing.sends != before and not is_undone
+            raise
+        if self._writing.sends != before:
+            self._sends += 1
+            load.connection.changed_rows = True
+
     def _used(self) -> Load:
         if self._load is None:
             self._load, self.was_used = self._open(), True
@@ -130,6 +196,12 @@ class SqlWrite(Write):
         return load.wrote_since(None) or load.is_dirty()
 
     def _write_receipt(self, receipt: Receipt) -> None:
+        if self._is_half_written:
+            raise UsageError(
+                "A write() failed, and some of its rows may have arrived, so nothing was "
+                "committed. Let its error leave the block or, to go on after it, call it inside "
+                "connection.begin_nested()."
+            )
         self._used().check()
         with self.own() as connection:
             if not receipts.write(connection, receipt, exists=self._has_receipt):

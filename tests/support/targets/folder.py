@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from etlmanage import faults
-from etlmanage.targets.base import Survey, Target, Write, taken_over
+from etlmanage.targets.base import Survey, Target, Write, Written, taken_over
 
 
 @dataclass
@@ -93,6 +93,12 @@ class FolderWrite(Write):
         self.was_used = True
         return self._rows
 
+    def put(self, table, feed, declared, may_take):
+        batches = (zip(*one.columns, strict=True) for one in feed.batches())
+        rows = [{"n": n, "increment_id": self._id} for some in batches for (n,) in some]
+        self.connection().extend(rows)
+        return Written(rows=len(rows), added=len(rows))
+
     def commit(self, receipt):
         with self._target.changing("finish" if receipt.outcome else "checkpoint") as state:
             if state.receipts.get(self._id, receipt).epoch != receipt.epoch:
@@ -100,7 +106,7 @@ class FolderWrite(Write):
             state.rows, state.receipts[self._id] = self._after(state), receipt
         self.roll_back()
 
-    def clear(self, *, required):
+    def clear(self, *, required, in_place=False):
         before = self.count_rows()
         self._clears = self.was_used = bool(self.assignment.tables)
         return before

@@ -7,14 +7,27 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from sqlalchemy import URL, Connection, CursorResult, Index, Insert, NullPool, Table, insert
+from sqlalchemy import (
+    URL,
+    Connection,
+    CursorResult,
+    Index,
+    Insert,
+    NullPool,
+    Table,
+    TableClause,
+    insert,
+)
 from sqlalchemy.engine.cursor import FullyBufferedCursorFetchStrategy
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.servers.base import Fault, Loading, Server
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
+
+if TYPE_CHECKING:
+    from etlmanage.servers.inserts import Inserter
 
 _ENDINGS = ("commit", "rollback", "begin", "close")
 _RUNNERS = ("execute", "executemany", "sql", "query", "from_query", "append")
@@ -137,6 +150,11 @@ class _Loading(Loading):
 
     def transaction(self, connection: Connection) -> LoadTransaction:
         return _Transaction(connection)
+
+    def inserter(self, connection: Connection, table: TableClause) -> Inserter:
+        from etlmanage.servers.duckdb.inserts import DuckInserter
+
+        return DuckInserter(connection, table)
 
     def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
         return {}  # it cannot delete a parent and its child in one transaction in any order

@@ -1,0 +1,60 @@
+"""What an increment saw in the source and did in the target. Its receipt carries this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+
+class Taking(NamedTuple):
+    """The rows that an increment has overwritten or deleted of one load of another."""
+
+    generation: int
+    rows: int = 0
+    """In all tables."""
+    moved: int = 0
+    """How many rows of the source have thereby left the other's range."""
+    is_shared: bool = False
+    """Whether the other's input may still hold some of the keys."""
+
+    def after(self, earlier: Taking | None) -> Taking:
+        """Together with what was taken before of the same load."""
+        if earlier is None or earlier.generation != self.generation:
+            return self
+        rows, moved = self.rows + earlier.rows, self.moved + earlier.moved
+        return Taking(self.generation, rows, moved, self.is_shared or earlier.is_shared)
+
+    def since(self, earlier: Taking | None) -> Taking:
+        if earlier is None or earlier.generation != self.generation:
+            return self
+        return self._replace(rows=self.rows - earlier.rows, moved=self.moved - earlier.moved)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    taken: Mapping[int, Taking] = field(default_factory=dict)
+    """By the other increment's id. It outlasts a replay; the rest is of the latest load."""
+    yielded_to: tuple[int, ...] = ()
+    """Later increments that held some of its keys."""
+    dropped: int = 0
+    """Its own rows that it has deleted from tables with a key."""
+    kept: int = 0
+    """Those that a replay did not write again, and left there."""
+    only_deletes: bool = False
+    """It stands for a call of `delete_missing`, and has nothing for a consumer."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Without what is as by default."""
+        found = {one.name: getattr(self, one.name) for one in fields(self)}
+        return {name: value for name, value in found.items() if value != getattr(NONE, name)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any] | None) -> Evidence:
+        if not stored:
+            return NONE
+        taken = {int(id): Taking(*one) for id, one in stored.get("taken", {}).items()}
+        return cls(**{**stored, "taken": taken, "yielded_to": tuple(stored.get("yielded_to", ()))})
+
+
+NONE = Evidence()

@@ -1,0 +1,50 @@
+"""Rows into SQLite, whose columns take a value of any of its four types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+import sqlalchemy as sa
+
+from etlmanage.servers.inserts import Field, Holds, Inserter
+
+_INDEXES = """
+    SELECT i.name, c.name, i."unique" AND NOT i.partial
+    FROM pragma_index_list(?1, ?2) i, pragma_index_info(i.name, ?2) c ORDER BY i.name, c.seqno
+"""
+
+
+class SqliteInserter(Inserter):
+    native = frozenset({int, float, str, bytes, bool})
+    # Kept, because no table can be dropped while the script reads a result.
+    make_scratch = ("CREATE TEMPORARY TABLE IF NOT EXISTS {name} AS {rows}",)
+    index_scratch = (*make_scratch, "CREATE INDEX IF NOT EXISTS temp.{name}_key ON {name} ({key})")
+    end_scratch = "DELETE FROM {name}"
+
+    def describe(self) -> Iterable[Field]:
+        for one in super().describe():  # 1.5 fits into an INTEGER here, and 1.0 becomes 1
+            yield replace(one, holds=Holds.OTHER) if one.holds is Holds.INTEGERS else one
+
+    def indexes(self) -> list[tuple[list[str], bool]]:
+        name, schema = self.table.name, self.table.schema
+        found = {
+            "": (sa.inspect(self.db).get_pk_constraint(name, schema)["constrained_columns"], True)
+        }
+        for index, column, is_unique in self.db.exec_driver_sql(_INDEXES, (name, schema or "main")):
+            found.setdefault(index, ([], bool(is_unique)))[0].append(str(column))
+        return list(found.values())
+
+    def adapt(self, field: Field, value: Any) -> Any:
+        if isinstance(value, Decimal):
+            return str(value)  # a column of numbers converts it
+        if not isinstance(value, (date, time)):
+            return super().adapt(field, value)
+        if isinstance(field.type, (sa.DateTime, sa.Date, sa.Time)):
+            dialect = self.db.dialect
+            spell: Any = field.type.dialect_impl(dialect).bind_processor(dialect)
+            return spell(value)
+        return value.isoformat(" ") if isinstance(value, datetime) else value.isoformat()

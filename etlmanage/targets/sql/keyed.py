@@ -1,0 +1,139 @@
+"""Tables with a key, whose rows are updated in place and pass from one increment to another."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import sqlalchemy as sa
+
+from etlmanage.errors import RowsRefused
+from etlmanage.servers import server_of
+from etlmanage.servers.inserts import PLACE
+from etlmanage.targets.base import MayTake
+from etlmanage.targets.sql.destination import Destination
+from etlmanage.targets.sql.foreign_keys import Condition
+
+_TRIES = 4
+
+
+class _Raced(Exception):
+    """Another transaction has committed one of the keys meanwhile."""
+
+
+class Keyed:
+    """One attempt's hold on such a table. In a replay it keeps the keys that are written again."""
+
+    def __init__(self, to: Destination, key: Sequence[str], id: int) -> None:
+        self.to, self._id = to, id
+        self.key = [to.inserter.name(one) for one in to.key(key)]
+        self.written: sa.TableClause | None = None
+
+    def remember_keys(self, until: ExitStack) -> None:
+        self.written = until.enter_context(self.to.scratch(self.key, is_indexed=True))
+
+    def merge(
+        self, staged: sa.TableClause, names: Sequence[str], may_take: MayTake
+    ) -> tuple[int, Counter[int | None], Collection[int]]:
+        """How many of the staged rows were written, who held their keys, and who keeps them."""
+        with self.to.refusing(staged) as db:
+            rows = self._keep_last(db, staged, names)
+            can_race = server_of(db).target.has_row_locks
+            for tries_left in reversed(range(_TRIES if can_race else 1)):
+                try:
+                    with db.begin_nested() if can_race else nullcontext():
+                        return self._merge(db, staged, names, rows, may_take)
+                except (_Raced, sa.exc.IntegrityError) as error:
+                    if not tries_left and not isinstance(error, _Raced):
+                        raise
+        raise RowsRefused(
+            f"Rows for {self.to.name} did not arrive. If other transactions keep writing the same "
+            "keys, run again. Else a trigger, a rule or a policy of the table holds them back."
+        )
+
+    def lacking_from(self, keys: sa.TableClause) -> Condition:
+        return lambda rows: ~sa.exists().where(*self._same(rows, keys))
+
+    def holders(self, db: sa.Connection, *conditions: Any) -> Counter[int | None]:
+        """By increment, how many rows it has among these, which are now locked."""
+        table = self.to.table
+        rows = sa.select(table.c[self.to.id].label("id")).where(*conditions)
+        if server_of(db).target.has_row_locks:
+            rows = rows.with_for_update(of=table)
+        found = rows.subquery("held").c.id
+        counts = db.execute(sa.select(found, sa.func.count()).group_by(found))
+        return Counter({None if id is None else int(id): number for id, number in counts})
+
+    def _same(self, one: sa.FromClause, other: sa.FromClause) -> list[sa.ColumnElement[bool]]:
+        return [one.c[name] == other.c[name] for name in self.key]
+
+    def _keep_last(self, db: sa.Connection, staged: sa.TableClause, names: Sequence[str]) -> int:
+        for name in (one for one in self.key if one not in names):
+            raise RowsRefused(f"The rows for {self.to.name} lack its key {name!r}. Add it.")
+        key = [staged.c[name] for name in self.key]
+        each = sa.select(*key, sa.func.count().label(PLACE)).group_by(*key).subquery()
+        counts = (sa.func.count(each.c[name]) for name in self.key)
+        keys, most, *filled = db.execute(
+            sa.select(sa.func.count(), sa.func.max(each.c[PLACE]), *counts)
+        ).one()
+        for name, number in zip(self.key, filled, strict=True):
+            if number < keys:
+                raise RowsRefused(
+                    f"A row for {self.to.name} has NULL in its key {name!r}, so it could never be "
+                    "updated. Give it a value."
+                )
+        if (most or 0) > 1:
+            age = sa.func.row_number().over(partition_by=key, order_by=staged.c[PLACE].desc())
+            ranked = sa.select(staged.c[PLACE], age.label("age")).correlate(None).subquery()
+            older = sa.select(ranked.c[PLACE]).where(ranked.c.age > 1)
+            db.execute(sa.delete(staged).where(staged.c[PLACE].in_(older)))
+        return int(keys)
+
+    def _merge(
+        self,
+        db: sa.Connection,
+        staged: sa.TableClause,
+        names: Sequence[str],
+        rows: int,
+        may_take: MayTake,
+    ) -> tuple[int, Counter[int | None], Collection[int]]:
+        table, server = self.to.table, server_of(db).target
+        holder, same, me = table.c[self.to.id], self._same(table, staged), number(self._id)
+        held = self.holders(db, *same)
+        others = {id for id in held if id is not None and id != self._id}
+        later = others - set(may_take(others))
+        updates = sum(number for id, number in held.items() if id not in later)
+
+        def run(statement: Any, expected: int) -> None:
+            if expected > 0:
+                result = db.execute(statement.execution_options(preserve_rowcount=True))
+                if server.has_row_locks and server.rows_changed(result) != expected:
+                    raise _Raced
+
+        values = {name: staged.c[name] for name in names if name not in self.key}
+        # Only then, or a planner without statistics might begin with this condition.
+        free = [holder.is_(None) | ~one_of(holder, later)] if later else []
+        run(sa.update(table).where(*same, *free).values({**values, holder: me}), updates)
+        new = sa.select(*(staged.c[name] for name in names), me)
+        new = new.where(~sa.exists().where(*same)) if held else new
+        inserts = rows - held.total()
+        # A table without a unique index may have a key twice, and then the numbers say nothing.
+        wanted = inserts if server.has_row_locks or not held else 1
+        run(sa.insert(table).from_select([*names, self.to.id], new), wanted)
+        if self.written is not None:
+            keys = sa.select(*(staged.c[name] for name in self.key))
+            db.execute(sa.insert(self.written).from_select(self.key, keys))
+        taken = Counter({id: n for id, n in held.items() if id not in later})
+        return rows - held.total() + updates, taken, later
+
+
+def number(value: int) -> sa.ColumnElement[int]:
+    return sa.literal_column(str(int(value)))
+
+
+def one_of(column: sa.ColumnElement[Any], ids: Iterable[int]) -> sa.ColumnElement[bool]:
+    """Written out, because there may be more than a statement may have parameters."""
+    listed = sa.bindparam(None, sorted(ids), sa.BigInteger, expanding=True, literal_execute=True)
+    return column.in_(listed)

@@ -1,0 +1,140 @@
+"""`write()` and `delete_missing()` in a SQL target."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+from operator import itemgetter
+
+import sqlalchemy as sa
+
+from etlmanage.feeds import Feed
+from etlmanage.servers.inserts import PLACE
+from etlmanage.targets.base import Assignment, Choose, MayTake, TableName, Written
+from etlmanage.targets.sql import receipts, tables
+from etlmanage.targets.sql.destination import Destination, Send
+from etlmanage.targets.sql.foreign_keys import Condition, ForeignKeys
+from etlmanage.targets.sql.keyed import Keyed, number, one_of
+from etlmanage.targets.sql.load import Load
+
+
+class Writing:
+    """What one attempt writes in that way."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment, self._id = assignment, assignment.record.id
+        self._replayed: dict[TableName, Keyed] = {}
+        self._until_end = ExitStack()
+        self.sends = 0
+        """Rises with each part of the rows that has reached a table."""
+
+    def put(
+        self, load: Load, name: TableName, feed: Feed, declared: sa.Table | None, may_take: MayTake
+    ) -> Written:
+        to, key = Destination.of(load, name), self._assignment.keys.get(name)
+        load.connection.screen_table(str(name))
+        if key or not to.inserter.takes_rows:
+            keyed = self._keyed(to, name) if key else None
+            return self._put_staged(to, keyed, to.parts(feed, declared), may_take)
+        rows = 0
+        for _, send in to.parts(feed, declared):
+            self.sends += 1
+            rows += send(to.table, {to.id: self._id}) or 0
+        return Written(rows=rows, added=rows)
+
+    def begin_replay(self, load: Load, names: Collection[TableName]) -> None:
+        for name in names:
+            self._replayed[name] = keyed = self._keyed(Destination.of(load, name), name)
+            keyed.remember_keys(self._until_end)
+
+    def unwritten(self) -> dict[TableName, tuple[list[str], Condition]]:
+        """By table, its key and the rows that the replay has not written again."""
+        return {
+            one.to.name: (one.key, one.lacking_from(one.written))
+            for one in self._replayed.values()
+            if one.written is not None
+        }
+
+    def count_unwritten(self, db: sa.Connection) -> int:
+        total = 0
+        for name, (key, is_unwritten) in self.unwritten().items():
+            rows = tables.clause(name, *key)
+            mine = sa.select(sa.func.count()).where(rows.c.increment_id == self._id)
+            total += db.execute(mine.where(is_unwritten(rows))).scalar_one()
+        return total
+
+    def end_replay(self) -> None:
+        self._replayed.clear()
+        self._until_end.close()
+
+    def delete_missing(self, load: Load, name: TableName, feed: Feed, choose: Choose) -> Written:
+        to = Destination.of(load, name)
+        keyed, table = self._keyed(to, name), to.table
+        with to.scratch(keyed.key, is_indexed=True) as present:
+            for _, send in to.parts(feed, only=keyed.key):
+                send(present, {})
+            is_missing = keyed.lacking_from(present)
+            with load.own() as db:
+                holder = table.c[to.id]
+                counts = db.execute(sa.select(holder, sa.func.count()).group_by(holder))
+                held = {int(id): rows for id, rows in counts if id is not None}
+                missing = keyed.holders(db, is_missing(table))
+            if not (chosen := choose(held, missing)):
+                return Written(rows=0)
+
+            def is_gone(rows: sa.FromClause) -> sa.ColumnElement[bool]:
+                return is_missing(rows) & one_of(rows.c[to.id], chosen)
+
+            taken = Counter({id: missing[id] for id in chosen})
+            with to.refusing(table) as db:
+                along = ForeignKeys(db, [to.name]).reached(to.name, [*keyed.key, to.id], is_gone)
+                self.sends += 1
+                db.execute(sa.delete(table).where(is_gone(table)))
+                along.update(taken)
+                return Written(rows=taken.total(), taken=_by_generation(db, along))
+
+    def _keyed(self, to: Destination, name: TableName) -> Keyed:
+        keyed = Keyed(to, self._assignment.keys[name], self._id)
+        keyed.written = self._replayed[name].written if name in self._replayed else None
+        return keyed
+
+    def _put_staged(
+        self,
+        to: Destination,
+        keyed: Keyed | None,
+        parts: Iterator[tuple[list[str], Send]],
+        may_take: MayTake,
+    ) -> Written:
+        rows, held, later = 0, Counter[int | None](), set[int]()
+        for names, alike in groupby(parts, itemgetter(0)):
+            with to.scratch(names, PLACE) as staged:
+                size = 0
+                for _, send in alike:
+                    size += send(staged, {PLACE: size}) or 0
+                if not size:
+                    continue
+                self.sends += 1
+                if keyed:
+                    size, holders, keepers = keyed.merge(staged, names, may_take)
+                    held, later = held + holders, later.union(keepers)
+                else:
+                    self._move(to, staged, names)
+                rows += size
+        again = held.pop(self._id, 0)
+        with to.load.own() as db:
+            taken = _by_generation(db, {id: n for id, n in held.items() if id is not None})
+        return Written(rows=rows, added=rows - again, taken=taken, yielded_to=later)
+
+    def _move(self, to: Destination, staged: sa.TableClause, names: Sequence[str]) -> None:
+        rows = sa.select(*(staged.c[one] for one in names), number(self._id))
+        with to.refusing(staged) as db:
+            into = sa.insert(to.table)
+            db.execute(into.from_select([*names, to.id], rows.order_by(staged.c[PLACE])))
+
+
+def _by_generation(db: sa.Connection, rows: Mapping[int, int]) -> dict[tuple[int, int], int]:
+    """From the receipts, which the ledger may lag behind. Rows without one were nobody's."""
+    found = receipts.generations(db, rows)
+    return {(id, max(generation, 1)): rows[id] for id, generation in found.items()}
