@@ -24,10 +24,15 @@ def increment_id():
     return sa.Column("increment_id", sa.BigInteger, nullable=False, index=True)
 
 
-flights = sa.Table("flights", sa.MetaData(), *flight_columns(), sa.Index("by_time", "time_hour"))
+def changing_columns():
+    key = sa.Column("id", sa.Integer, primary_key=True, autoincrement=False)
+    return [key, sa.Column("updated_at", sa.DateTime, nullable=False), *flight_columns()]
+
+
+flights = sa.Table("flights", sa.MetaData(), *changing_columns(), sa.Index("by_time", "updated_at"))
 
 metadata = sa.MetaData()
-staging_flights = sa.Table("staging_flights", metadata, *flight_columns(), increment_id())
+staging_flights = sa.Table("staging_flights", metadata, *changing_columns(), increment_id())
 departures = sa.Table(
     "departures",
     metadata,

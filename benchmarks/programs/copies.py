@@ -2,6 +2,7 @@
 
 import sys
 from datetime import datetime
+from itertools import pairwise
 
 how, source, target, state, *settings = sys.argv[1:]
 MONTHS = [datetime(2013 + month // 12, month % 12 + 1, 1) for month in range(14)]
@@ -11,7 +12,7 @@ def limit():
     import psycopg
 
     with psycopg.connect(source) as reader, psycopg.connect(target) as writer:
-        for id, (start, end) in enumerate(zip(MONTHS, MONTHS[1:], strict=False)):
+        for id, (start, end) in enumerate(pairwise(MONTHS)):
             month = f"SELECT *, {id} FROM flights WHERE time_hour >= %s AND time_hour < %s"
             with (
                 reader.cursor().copy(f"COPY ({month}) TO STDOUT", [start, end]) as rows,

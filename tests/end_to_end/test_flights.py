@@ -66,7 +66,7 @@ def test_flights_load_killed_ten_times_ends_with_every_flight_once(
     assert row_hashes(target_url, "staging_flights", columns) == expected
     runs = sql(control_url, "SELECT status FROM etl_instances ORDER BY id")
     assert runs == [("dead",)] * 10 + [("succeeded",)]
-    ledger = "SELECT status, count(*), sum(count_output) FROM etl_increments GROUP BY status"
+    ledger = "SELECT status, count(source), sum(count_output) FROM etl_increments GROUP BY status"
     assert sql(control_url, ledger) == [("done", DAYS, FLIGHTS)]
 
 
@@ -76,18 +76,23 @@ def test_demo_verifies_its_warehouse_and_suggests_commands_that_work(script, tmp
 
     assert "Every flight is there exactly once." in demo.lines
     warehouse, control = (f"sqlite:///{tmp_path}/demo/{n}.db" for n in ("warehouse", "etlmanage"))
-    assert sql(warehouse, "SELECT count(*) FROM staging_flights") == [(FLIGHTS,)]
-    assert sql(warehouse, "SELECT sum(departures) FROM daily_delays") == [(328_521,)]
+    left = sql(
+        f"sqlite:///{tmp_path}/demo/source.db", "SELECT count(*), count(dep_time) FROM flights"
+    )
+    copied = "SELECT count(*), (SELECT sum(departures) FROM daily_delays) FROM staging_flights"
+    assert sql(warehouse, copied) == left
+    assert left[0][0] < FLIGHTS
     runs = "SELECT job, status, count(*) FROM etl_instances GROUP BY 1, 2 ORDER BY 1, 2"
     assert sql(control, runs) == [
-        ("core_departures", "succeeded", 2),
+        ("core_departures", "succeeded", 3),
         ("stage_flights", "dead", 1),
-        ("stage_flights", "succeeded", 2),
-        ("summarise_delays", "succeeded", 2),
+        ("stage_flights", "succeeded", 3),
+        ("summarise_delays", "succeeded", 3),
     ]
-    last_run = "SELECT max(id) FROM etl_instances WHERE job = 'summarise_delays'"
-    replayed = f"SELECT count(*) FROM etl_increments WHERE instance_id = ({last_run})"
-    assert sql(control, replayed) == [(7,)]
+    replayed = (
+        "SELECT count(*) FROM etl_increments WHERE job = 'summarise_delays' AND generation > 1"
+    )
+    assert sql(control, replayed) == [(7 + 3 + 4,)]
 
     suggested = [shlex.split(line, comments=True) for line in demo.lines if "  # " in line]
     assert len(suggested) == 6
