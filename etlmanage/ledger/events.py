@@ -11,6 +11,8 @@ from typing import Any
 from sqlalchemy import Connection
 
 from etlmanage.callbacks import require_plain
+from etlmanage.db import Database
+from etlmanage.error_text import safe_text
 from etlmanage.ledger import jobs
 from etlmanage.records import Word
 
@@ -23,12 +25,22 @@ class EventKind(Word):
     # In the order in which the events of one commit are heard.
     INCREMENT_STARTED = "increment_started"
     INCREMENT_ENDED = "increment_ended"
+    FINDING = "finding"
     RUN_ENDED = "run_ended"
     RUN_STARTED = "run_started"
 
 
+class _Published:
+    control: Database
+    """Where a listener can read more. Not a field, so that an event stays plain data."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickled database holds its password.
+        return {name: value for name, value in vars(self).items() if name != "control"}
+
+
 @dataclass(frozen=True)
-class Event:
+class Event(_Published):
     """A run or an increment has started or ended. Frozen.
 
     It has `kind` (`run_started`, `run_ended`, `increment_started` or `increment_ended`), `job`,
@@ -66,6 +78,14 @@ def subscribe(listener: Callable[[Event], object]) -> Callable[[], None]:
     return unsubscribe
 
 
+def set_listening(listener: Callable[[Event], object], is_on: bool) -> None:
+    """For etlmanage's own listeners. However often one is switched on, it hears an event once."""
+    if is_on:
+        _listeners[listener] = listener
+    else:
+        _listeners.pop(listener, None)
+
+
 def note(
     connection: Connection,
     job_id: int,
@@ -78,13 +98,32 @@ def note(
     if _listeners:
         kind = "increment" if increment_id else "run"
         kind += "_started" if status == "running" else "_ended"
-        job = jobs.get(connection, job_id)  # a name alone may not show which part is a secret
-        facts = (job.shown, job.work_item, instance_id, increment_id, str(status), message)
-        connection.info.get(OUTBOX, []).append(Event(EventKind(kind), *facts))
+        _keep(connection, EventKind(kind), job_id, instance_id, increment_id, str(status), message)
 
 
-def publish(events: Iterable[Event]) -> None:
+def note_finding(
+    connection: Connection,
+    job_id: int,
+    kind: str,
+    text: str,
+    instance_id: int | None = None,
+    increment_id: int | None = None,
+) -> None:
+    """As `note`. The event's `status` is the finding's kind, and its `message` the text."""
+    if _listeners:
+        facts = (instance_id, increment_id, str(kind), safe_text(text))
+        _keep(connection, EventKind.FINDING, job_id, *facts)
+
+
+def _keep(connection: Connection, kind: EventKind, job_id: int, *facts: Any) -> None:
+    job = jobs.get(connection, job_id)  # a name alone may not show which part is a secret
+    connection.info.get(OUTBOX, []).append(Event(kind, job.shown, job.work_item, *facts))
+
+
+def publish(events: Iterable[Event], control: Database | None = None) -> None:
+    """`control` is that of the current run by default."""
     for event in sorted(events, key=lambda one: list(EventKind).index(one.kind)):
+        vars(event)["control"] = control or current_run.get().spec.control
         for key, listener in list(_listeners.items()):
             if key in (callers := _at_work.get()):  # it would call itself without end
                 continue

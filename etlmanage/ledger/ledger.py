@@ -59,5 +59,5 @@ class Ledger:
             result, outbox = self.database.transact(
                 work, patience=self._patience, was_committed=look
             )
-        events.publish(outbox)
+        events.publish(outbox, self.database)
         return result
