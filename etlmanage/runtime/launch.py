@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from etlmanage import listeners
 from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import UsageError
 from etlmanage.ledger import ids, schema
@@ -32,6 +33,7 @@ def launch(spec: Spec, *, atomic: bool, resume: bool | None) -> Run:
             f"The target and the control database are one SQLite file, {spec.control.path}, which "
             "allows one writer at a time. Give the control database a file of its own."
         )
+    listeners.follow_settings()  # before the start, which may find earlier runs dead
     outer = context.enclosing()
     spec = replace(spec, start=replace(spec.start, parent=_parent(spec, outer)))
     run = Run(spec, _unit(spec, outer, atomic=atomic), outer, within=outer)

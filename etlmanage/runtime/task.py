@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
-from etlmanage import values
+from etlmanage import listeners, values
 from etlmanage.callbacks import refuse_lazy
 from etlmanage.error_text import describe, trace_of
 from etlmanage.errors import EtlManageError, Stopped, UsageError
@@ -63,6 +63,8 @@ class Task:
             parent.check_alive()
         elif link and Ledger(self.spec.control).read(instances.orders, [link.id]).get(link.guid):
             raise Stopped
+        else:
+            listeners.follow_settings()  # no job may ever have started in this process
         run = Run(self.spec, parent.unit if parent else Unit(), context.enclosing(), within=parent)
         context.enter(run)
         try:

@@ -1,0 +1,90 @@
+"""Tables and folders as OpenLineage names them: https://openlineage.io/docs/spec/naming"""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from typing import NamedTuple
+
+from sqlalchemy import make_url
+
+from etlmanage.masking import shown
+
+
+class Dataset(NamedTuple):
+    namespace: str
+    name: str
+
+
+class _Server(NamedTuple):
+    scheme: str
+    port: int | None = None
+    schema: str | None = None
+    """That of a table which is named without one."""
+
+
+_SERVERS = {
+    "postgresql": _Server("postgres", 5432, "public"),
+    "postgres": _Server("postgres", 5432, "public"),
+    "mysql": _Server("mysql", 3306),
+    "mariadb": _Server("mysql", 3306),
+    "mssql": _Server("mssql", 1433, "dbo"),
+    "oracle": _Server("oracle", 1521),
+}
+_BUCKETS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
+_AZURE = ("abfs", "abfss", "wasb", "wasbs")  # before the @ stands a container, not a user
+
+
+def table(address: str, name: str) -> Dataset:
+    """`address` is the name of a database or a target, and `name` is `[schema.]table`."""
+    kind, plus, store = address.partition("+")
+    if plus and kind.isalpha():  # a folder of tables, such as delta+s3://bucket/lake
+        return place(f"{store.partition('?')[0].rstrip('/')}/{name}")
+    url = make_url(address)
+    server = _SERVERS.get(url.drivername, _Server(url.drivername))
+    # The ledger has tracked tables in lower case, and only MySQL tells the cases apart.
+    parts = (name if server.scheme == "mysql" else name.lower()).split(".")
+    if server.scheme in ("sqlite", "duckdb"):  # the conventions have neither
+        return Dataset(f"{server.scheme}://{url.database}", ".".join(parts).removeprefix("main."))
+    if len(parts) == 1 and server.schema:
+        parts.insert(0, server.schema)
+    if url.database and len(parts) < (2 if server.scheme == "mysql" else 3):
+        parts.insert(0, url.database)
+    options = {key: values[0] for key, values in url.normalized_query.items()}
+    host = url.host or options.get("host", "/")
+    host = "localhost" if host.startswith("/") else f"[{host}]" if host.count(":") > 1 else host
+    port = url.port or options.get("port") or server.port
+    has_port = re.search(r":\d+$", host)
+    authority = f"{host}:{port}" if port and not has_port else host
+    return Dataset(f"{server.scheme}://{authority.lower()}", ".".join(parts))
+
+
+def folder_of(location: str) -> Dataset:
+    namespace, path = place(location)
+    return Dataset(namespace, posixpath.dirname(path) or "/")
+
+
+def place(location: str) -> Dataset:
+    """A path or a URL. Of a file in an archive, such as zip://a.csv::s3://b/c.zip, the archive."""
+    found = re.fullmatch(r"(?s)(?:.*::)?([a-z][\w+]*)://([^/]*)(.*)", location)
+    if not found:
+        return Dataset("file", shown(location))
+    scheme, server, path = found.groups()
+    path = shown(path.partition("?")[0] if scheme.startswith("http") else path)
+    user, _, host = server.rpartition("@")
+    if scheme in _BUCKETS:
+        return Dataset(f"{_BUCKETS[scheme]}://{host}", path.lstrip("/"))
+    if scheme in ("file", "sftp", "ssh", "ftp", "ftps"):
+        host = re.sub(r":\d+$", "", host)
+        return Dataset(f"file://{host}" if host else "file", path)
+    container = f"{user.partition(':')[0]}@" if user and scheme in _AZURE else ""
+    return Dataset(f"{scheme}://{container}{host}", path)
+
+
+def tracked_table(tracked_by: str) -> str | None:
+    """The `[schema.]table` of a source's column or expression. It reads one table at most."""
+    text = re.sub(r"'[^']*'| in Unix \w+$", "", tracked_by)
+    if re.fullmatch(r"(?!.* - )[\w$. -]+", text):  # a column, whose quotes the ledger leaves out
+        return text.rpartition(".")[0] or None
+    column = re.search(r"(?<![\w$.])((?:[^\W\d][\w$]*\.)+)[\w$]+(?![\w$.(])", text)
+    return column[1].rstrip(".") if column else None

@@ -1,0 +1,59 @@
+"""Dataset names, by OpenLineage's conventions."""
+
+import pytest
+
+from etlmanage.listeners import lineage_names as names
+
+
+@pytest.mark.parametrize(
+    ("address", "table", "expected"),
+    [
+        ("postgresql://me@DB/dwh", "Orders", "postgres://db:5432 dwh.public.orders"),
+        ("postgresql://me@[::1]:6432/dwh?sslmode=require", "s.t", "postgres://[::1]:6432 dwh.s.t"),
+        ("postgresql:///dwh?host=/run/pg&port=5433", "t", "postgres://localhost:5433 dwh.public.t"),
+        ("postgresql://me:***@db/dwh", "t", "postgres://db:5432 dwh.public.t"),
+        ("mariadb://me@db/shop", "Orders", "mysql://db:3306 shop.Orders"),
+        ("mysql://me@db:3307/shop", "other.orders", "mysql://db:3307 other.orders"),
+        ("mssql://me@db/shop", "orders", "mssql://db:1433 shop.dbo.orders"),
+        ("sqlite:////data/shop.db", "main.orders", "sqlite:///data/shop.db orders"),
+        ("duckdb:////data/a+b.duckdb", "s.t", "duckdb:///data/a+b.duckdb s.t"),
+        ("delta+file:///data/lake/", "orders", "file /data/lake/orders"),
+        ("delta+s3://bucket/lake?region=x", "orders", "s3://bucket lake/orders"),
+    ],
+)
+def test_a_table(address, table, expected):
+    assert " ".join(names.table(address, table)) == expected
+
+
+@pytest.mark.parametrize(
+    ("location", "expected"),
+    [
+        ("/data/in/a.csv", "file /data/in"),
+        ("s3://key:hunter22@bucket/in/a.csv", "s3://bucket in"),
+        ("gcs://bucket/a.csv", "gs://bucket /"),
+        ("sftp://me:hunter22@files:2222/out/a.csv", "file://files /out"),
+        ("https://files/out/a.csv?sig=a/b", "https://files /out"),
+        ("abfss://box@me.dfs.core.windows.net/in/a", "abfss://box@me.dfs.core.windows.net /in"),
+        ("zip://a.csv::s3://bucket/in/all.zip", "s3://bucket in"),
+        ("/data/api_key=k-51Hq7/in/a.csv", "file /data/api_key=***/in"),
+    ],
+)
+def test_the_folder_of_a_file(location, expected):
+    assert " ".join(names.folder_of(location)) == expected
+
+
+@pytest.mark.parametrize(
+    ("tracked_by", "table"),
+    [
+        ("orders.id", "orders"),
+        ("shop.orders.at in Unix ms", "shop.orders"),
+        ("order lines.changed at", "order lines"),
+        ("shop.order-lines.id", "shop.order-lines"),
+        ("coalesce(orders.updated_at, orders.created_at)", "orders"),
+        ("util.zone('a.b', shop.orders.at)", "shop.orders"),
+        ("1.5 * orders.id", "orders"),
+        ("created_at", None),
+    ],
+)
+def test_the_table_of_a_tracked_column(tracked_by, table):
+    assert names.tracked_table(tracked_by) == table
