@@ -89,6 +89,23 @@ def script_folder() -> Path:
     return script.parent if script else Path.cwd()
 
 
+def is_installed(folder: Path) -> bool:
+    """Whether it is where a Python installation keeps its programs or its packages."""
+    if {"site-packages", "dist-packages"}.intersection(folder.parts):
+        return True
+    if folder.is_relative_to(Path(os.__file__).resolve().parent):  # the standard library
+        return True
+    if folder.name not in ("bin", "Scripts"):
+        return False
+    import sysconfig
+
+    schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+    programs = [Path(sysconfig.get_path("scripts", scheme)) for scheme in schemes]
+    programs.append(Path(sys.executable).parent)  # Debian's own packages install theirs there
+    is_environment = any((folder.parent / name).exists() for name in ("pyvenv.cfg", "conda-meta"))
+    return is_environment or folder in map(Path.resolve, programs)
+
+
 @cache
 def git_commit(folder: Path) -> str | None:
     if not any((place / ".git").exists() for place in (folder, *folder.parents)):
@@ -119,7 +136,11 @@ def _user() -> str:
 
 def _script() -> Path | None:
     for name in ("__mp_main__", "__main__"):  # the first is its name in a spawned worker
-        file = getattr(sys.modules.get(name), "__file__", None)
+        module = sys.modules.get(name)
+        # Elsewhere the first is an alias, which in a notebook points to the kernel's launcher.
+        if name == "__mp_main__" and getattr(module, "__name__", None) != name:
+            continue
+        file = getattr(module, "__file__", None)
         if file and os.path.isfile(file):
             return Path(file).resolve()
     return None

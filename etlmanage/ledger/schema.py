@@ -9,9 +9,10 @@ from pathlib import Path
 
 from sqlalchemy import URL, Connection
 
+from etlmanage import process
 from etlmanage.db import Database, DatabaseSpec, Fault, Role, open_database
 from etlmanage.db.database import LOCK_PATIENCE
-from etlmanage.errors import DatabaseError, NotFound
+from etlmanage.errors import DatabaseError, NotFound, UsageError
 from etlmanage.ledger.tables import REVISION, VERSION_TABLE
 
 FILE_NAME = "etlmanage.db"
@@ -34,8 +35,20 @@ def locate(url: DatabaseSpec | None, where: Callable[[], Path], *, create: bool)
                 f"There is no {FILE_NAME} in {folder} or above it. Name the control database "
                 "with --url or ETLMANAGE_URL, or run a job first."
             )
+        if process.is_installed(folder):
+            raise UsageError(
+                f"No control database is named, and a new one would land in {folder}, which "
+                "belongs to a Python installation: other workers would not share it, and a "
+                "reinstall would lose it. Set ETLMANAGE_URL, or pass url=."
+            )
         path = folder / FILE_NAME
         log.warning("Creating the control database %s. Set ETLMANAGE_URL to use another.", path)
+    elif process.is_installed(path.parent):
+        log.warning(
+            "The control database %s lies in a Python installation, and a reinstall would lose "
+            "it. Move it while no job runs, and set ETLMANAGE_URL.",
+            path,
+        )
     return open_database(URL.create("sqlite", database=str(path)), Role.CONTROL)
 
 
