@@ -5,18 +5,23 @@ from __future__ import annotations
 import logging
 import os
 import re
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 from urllib.parse import unquote
 from weakref import WeakValueDictionary
 
+from sqlalchemy import Connection
+
+from etlmanage import process
 from etlmanage.db import Database, Fault, Role, open_database
 from etlmanage.errors import DatabaseError
-from etlmanage.ledger import events, instances, run_ledger, schema
+from etlmanage.ledger import events, instances, jobs, resume, run_ledger, schema
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.masking import mask, names_secret
-from etlmanage.records import InstanceRecord
+from etlmanage.records import InstanceRecord, InstanceStatus
 from etlmanage.runtime import signals
+from etlmanage.runtime.exits import skip_behind
 from etlmanage.runtime.run import Run, RunPhase
 
 PARENT = "ETLMANAGE_PARENT"
@@ -48,12 +53,36 @@ def leave(run: Run, error: BaseException | None, **how: Any) -> None:
     if run.pid != os.getpid():  # a forked child is leaving its parent's block
         return
     try:
-        run.end(error, **how)
+        if error is None or skip_behind(error) is None:
+            run.end(error, **how)
+        else:
+            _end_skipped(run, error)
     finally:
         current.set(run.outer)
         if run in _exported:
             _exported.remove(run)
             _export()
+
+
+def _end_skipped(run: Run, error: BaseException) -> None:
+    """A skip rolls back what is open, as any exception does, but leaves nothing to resume."""
+    if any(skip_behind(one) is None for one in run.failures.values()):
+        run.end(None)  # raises WorkFailed: a skip must not hide a failure that the script caught
+        return
+    me = run.ledger
+
+    def close_skipped(connection: Connection) -> None:
+        jobs.find(connection, me.job.name, me.job.work_item, lock=True)  # as a resuming run does
+        found = instances.get(connection, me.id)
+        if found and found.open_since and found.status is InstanceStatus.SUCCEEDED:
+            resume.abandon(connection, found, process.actor(), found.message)
+
+    run.end(error)
+    if me.job.owner_id is None:
+        with suppress(DatabaseError):  # then the next run with these params resumes it
+            me.write(close_skipped)
+    if (skip := skip_behind(error)) is not None and skip is not error:
+        raise skip from None
 
 
 def enclosing(pid: int | None = None) -> Run | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from etlmanage.error_text import describe, trace_of
-from etlmanage.errors import Stopped
+from etlmanage.errors import Stopped, WorkFailed
 from etlmanage.records import Ending, InstanceStatus
 from etlmanage.runtime.signals import stop_code_behind
 from etlmanage.values import MAX_INTEGER
@@ -15,6 +15,16 @@ def is_clean(error: BaseException | None) -> bool:
     return error is None or (_exit_code(error) == 0 and not stop_code_behind(error))
 
 
+def skip_behind(error: BaseException | None) -> BaseException | None:
+    """Airflow's word that a task has nothing to do, if that is all that `error` stands for."""
+    if isinstance(error, WorkFailed):  # steps that ran side by side
+        skips = [skip_behind(one) for one in error.failures.values()]
+        return skips[0] if skips and None not in skips else None
+    # By name, because the class has moved between Airflow's modules, and is slow to import.
+    names = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(error).__mro__)
+    return error if ("airflow", "AirflowSkipException") in names else None
+
+
 def ending_of(error: BaseException, stop_code: int | None) -> Ending:
     """`stop_code` is set once a stop has begun, whatever the script then made of the exception."""
     trace = trace_of(error)
@@ -23,6 +33,8 @@ def ending_of(error: BaseException, stop_code: int | None) -> Ending:
     if code := stop_code or stop_code_behind(error):
         how = "Interrupted by Ctrl-C." if code == 130 else "Stopped by SIGTERM or etlmanage stop."
         return Ending(status=InstanceStatus.STOPPED, code=code, message=how, traceback=trace)
+    if (skip := skip_behind(error)) is not None:
+        return Ending(status=InstanceStatus.SUCCEEDED, code=0, message=describe(skip))
     return Ending(
         status=InstanceStatus.FAILED,
         code=_exit_code(error) or 1,
