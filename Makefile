@@ -6,7 +6,7 @@ PIP = $(BIN)/python -m pip install -qq --disable-pip-version-check
 # Tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick lint demo chaos soak bench installs schema
+.PHONY: test quick lint demo chaos soak bench installs airflow schema
 
 # ARGS goes to the program: make test ARGS="-k replay"
 test: $(VENV)/.dev
@@ -39,6 +39,17 @@ bench: $(VENV)/.dev
 
 installs: $(VENV)/.dev
 	$(BIN)/python -m tests.installs
+
+# Airflow has many dependencies, so it gets an environment of its own.
+AIRFLOW = build/airflow
+airflow: $(AIRFLOW)/.ready
+	$(AIRFLOW)/bin/python -m tests.airflow
+
+$(AIRFLOW)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(AIRFLOW)
+	$(AIRFLOW)/bin/python -m pip install -qq --disable-pip-version-check \
+		'apache-airflow~=3.3.0' --editable '.[openlineage]'
+	@touch $@
 
 schema: $(VENV)/.dev
 	$(BIN)/python -m tests.support.generate
