@@ -205,6 +205,8 @@ class Ending:
     code: int
     message: str | None = None
     traceback: str | None = None
+    is_skip: bool = False
+    """A success that an exception brought about, so work may have been cut short."""
 
 
 @dataclass(frozen=True, kw_only=True)

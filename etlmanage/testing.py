@@ -102,6 +102,7 @@ def etl(
     """A `Sandbox`, which every `job_instance` without a `url` uses during the test."""
     for name in [name for name in os.environ if name.startswith("ETLMANAGE_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("OPENLINEAGE_DISABLED", "true")
     with closing(Sandbox(tmp_path_factory.mktemp("etlmanage"))) as sandbox:
         monkeypatch.setenv("ETLMANAGE_URL", sandbox.url)
         yield sandbox

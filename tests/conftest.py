@@ -165,7 +165,7 @@ def _databases_to_drop():
 
 def _forget_settings():
     for name in list(os.environ):
-        if name.startswith("ETLMANAGE_"):
+        if name.startswith(("ETLMANAGE_", "OPENLINEAGE")):
             del os.environ[name]
 
 

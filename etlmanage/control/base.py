@@ -11,7 +11,7 @@ from typing import Concatenate
 
 from sqlalchemy import Connection
 
-from etlmanage import values
+from etlmanage import listeners, values
 from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import DatabaseError, NotFound, UsageError
 from etlmanage.ledger import instances, jobs, liveness, schema, sources
@@ -39,6 +39,7 @@ class Base:
         return Ledger(self._database()).read(query, *args, **kwargs)
 
     def _write(self, work: Callable[[Connection], T]) -> T:
+        listeners.follow_settings()  # a command may find runs dead
         return Ledger(self._database()).commit("command", work)
 
     def _act(self, work: Callable[[Connection], T]) -> T:

@@ -41,10 +41,10 @@ class _Published:
 
 @dataclass(frozen=True)
 class Event(_Published):
-    """A run or an increment has started or ended. Frozen.
+    """A run or an increment has started or ended, or a finding was stored. Frozen.
 
-    It has `kind` (`run_started`, `run_ended`, `increment_started` or `increment_ended`), `job`,
-    `work_item`, `instance_id`, `increment_id`, `status` and `message`.
+    It has `kind` (`run_started`, `run_ended`, `increment_started`, `increment_ended` or `finding`),
+    `job`, `work_item`, `instance_id`, `increment_id`, `status` and `message`.
     """
 
     kind: EventKind
@@ -120,10 +120,9 @@ def _keep(connection: Connection, kind: EventKind, job_id: int, *facts: Any) -> 
     connection.info.get(OUTBOX, []).append(Event(kind, job.shown, job.work_item, *facts))
 
 
-def publish(events: Iterable[Event], control: Database | None = None) -> None:
-    """`control` is that of the current run by default."""
+def publish(events: Iterable[Event], control: Database) -> None:
     for event in sorted(events, key=lambda one: list(EventKind).index(one.kind)):
-        vars(event)["control"] = control or current_run.get().spec.control
+        vars(event)["control"] = control
         for key, listener in list(_listeners.items()):
             if key in (callers := _at_work.get()):  # it would call itself without end
                 continue

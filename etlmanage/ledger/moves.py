@@ -234,6 +234,15 @@ def fail_all(connection: Connection, instance_id: int, message: str, *, conteste
         fail(connection, one, message, contested=contested or one.contested)
 
 
+def put_off(connection: Connection, instance_ids: list[int]) -> None:
+    """Queue the loads of sources that a skip has cut short. They keep their count of attempts."""
+    for one in increments.worked_on_by(connection, instance_ids):
+        is_cut_short = one.status is IncrementStatus.FAILED and one.instance_id in instance_ids
+        # A replay stays failed: cleanup= may have taken its output away.
+        if is_cut_short and one.source_id and one.is_loading:
+            _move(connection, Move.QUEUE, one, {"status": QUEUED})
+
+
 def release(connection: Connection, id: int, instance_id: int) -> bool:
     """Give back an increment on which no work was done. It does not count as an attempt."""
     record = increments.get(connection, id, lock=True)

@@ -91,7 +91,8 @@ class RunLedger(Ledger):
     def announce(self) -> None:
         """Not with the commit: a listener may be slow or interrupted, so the run must be tended."""
         kind, job, status = events.EventKind.RUN_STARTED, self.job, str(InstanceStatus.RUNNING)
-        events.publish([events.Event(kind, job.shown, job.work_item, self.id, None, status, None)])
+        event = events.Event(kind, job.shown, job.work_item, self.id, None, status, None)
+        events.publish([event], self.database)
 
     def lost(self) -> Superseded:
         """From now on this run commits nothing."""
@@ -266,8 +267,12 @@ class RunLedger(Ledger):
             moves.add_done(connection, self.job, *closing.own, id, progress)
         if closing.resumed:
             replays.drop_unreached(connection, self.job.id, closing.resumed, id)
-        if ending.status is not InstanceStatus.SUCCEEDED:
+        if ending.status is not InstanceStatus.SUCCEEDED or ending.is_skip:
             moves.fail_all(connection, id, ending.message or "", contested=False)
+        if ending.is_skip and self.job.owner_id is None:
+            below = instances.descendants(connection, id)
+            mine = [one.id for one in below if one.job.startswith(f"{self.job.name}/")]
+            moves.put_off(connection, [id, *mine])
 
 
 def _end(connection: Connection, closings: Sequence[Closing]) -> None:

@@ -34,7 +34,7 @@ def ending_of(error: BaseException, stop_code: int | None) -> Ending:
         how = "Interrupted by Ctrl-C." if code == 130 else "Stopped by SIGTERM or etlmanage stop."
         return Ending(status=InstanceStatus.STOPPED, code=code, message=how, traceback=trace)
     if (skip := skip_behind(error)) is not None:
-        return Ending(status=InstanceStatus.SUCCEEDED, code=0, message=describe(skip))
+        return Ending(status=InstanceStatus.SUCCEEDED, code=0, message=describe(skip), is_skip=True)
     return Ending(
         status=InstanceStatus.FAILED,
         code=_exit_code(error) or 1,

@@ -71,3 +71,33 @@ def test_only_airflows_own_exception_and_its_subclasses_are_a_skip(control_url):
         with pytest.raises(kind), job_instance("load"):
             raise kind
     assert [run.status for run in runs(control_url)] == ["succeeded", "failed"]
+
+
+@pytest.mark.parametrize("how", ["loop", "map", "atomic step"])
+def test_an_increment_that_a_skip_cuts_short_is_left_for_the_next_run(target, how):
+    def work(item):
+        put(item, [item.key])
+        if item.key == holiday:
+            skip()
+
+    def loop(job):
+        for item in job.items("keys", [1, 2]):
+            with item:
+                work(item)
+
+    def run():
+        with load(target, atomic=how == "atomic step") as job:
+            if how == "map":
+                job.map(work, job.items("keys", [1, 2]))
+            elif how == "loop":
+                loop(job)
+            else:
+                job.step("loop", loop)
+
+    holiday = 2
+    with pytest.raises(Skip):
+        run()
+    assert (numbers(target), ControlDb().check()) == ([] if how == "atomic step" else [1], [])
+    holiday = None
+    run()
+    assert (numbers(target), ControlDb().check()) == ([1, 2], [])

@@ -237,3 +237,9 @@ def test_without_the_extra_the_run_goes_on_and_says_what_to_install(backend, scr
         f"\n    import sys; sys.modules['openlineage'] = None{ONE_RUN}", env=backend.env
     )
     assert "pip install '.[openlineage]'" in done.stderr
+
+
+def test_a_command_sends_the_death_that_it_finds(backend, script):
+    script.run(ONE_RUN.replace("pass", "import os; os._exit(0)"))
+    assert script.command("etlmanage", "check", env=backend.env).wait() == 1
+    assert backend.story() == ["load FAIL"]
