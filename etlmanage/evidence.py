@@ -33,6 +33,18 @@ class Taking(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
+    source_rows: int | None = None
+    """How many the tracked table had in its window, no later than the script's read."""
+    place: tuple[str, str | None] | None = None
+    """The `Place` of that table."""
+    target_rows: Mapping[str, int] | None = None
+    """Those that it left, by table in lower case, where counting was cheap. None from 0.1.0."""
+    by_hand: bool = False
+    """Whether the script has written through the connection."""
+    filled: tuple[str, ...] = ()
+    """Then, of the tables where it counted none, those that were not empty."""
+    is_marked: bool = False
+    """`mark --set` has passed it."""
     taken: Mapping[int, Taking] = field(default_factory=dict)
     """By the other increment's id. It outlasts a replay; the rest is of the latest load."""
     yielded_to: tuple[int, ...] = ()
@@ -54,7 +66,10 @@ class Evidence:
         if not stored:
             return NONE
         taken = {int(id): Taking(*one) for id, one in stored.get("taken", {}).items()}
-        return cls(**{**stored, "taken": taken, "yielded_to": tuple(stored.get("yielded_to", ()))})
+        given: Any = {
+            name: tuple(one) if isinstance(one, list) else one for name, one in stored.items()
+        }
+        return cls(**{**given, "taken": taken})
 
 
 NONE = Evidence()

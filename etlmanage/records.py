@@ -60,6 +60,8 @@ class Cause(Word):
     ENCLOSES = "encloses"  # one of its steps is replayed
     RESTORED = "restored"
     REPLACED = "replaced"  # its file was
+    GROWN = "grown"  # the source has more rows in its window
+    RESET = "reset"  # its source was
     LOST_ROWS = "lost_rows"  # its input has, to a later increment or a deletion
     AWAITED = "awaited"  # a window that it has waited for was loaded again
     UNCOVERED = "uncovered"  # a row is gone that had overwritten one of its own
@@ -120,7 +122,16 @@ class JobRecord:
     tables: str | None
     table_keys: str | None
     """JSON: the key's columns, by table."""
+    transient: str | None
     target: str | None
+    places: str | None
+    watches: str | None
+    relabel: str | None
+    """JSON: the jobs whose receipts its next run must give their new names."""
+    was_renamed: bool
+    verify: bool
+    is_from_release: bool
+    """Its ledger was begun by version 0.1.0, which took no counts."""
     expect_seconds: int | None
     retired_at: datetime | None
 
@@ -143,6 +154,9 @@ class JobRecord:
         """How a command names this job."""
         item = [] if self.work_item is None else ["--work-item", self.work_item]
         return shlex.join([self.shown, *item])
+
+    def with_source(self, name: str | None) -> str:
+        return self.arguments + ("" if name is None else f" --source {shlex.quote(name)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +184,20 @@ class SourceRecord:
     nearest_folder: str | None = None
     asked_by: int | None = None
     scan_from: int = 0
+    address: str | None = None
+    """Of its database, without secrets."""
+    places: str | None = None
+    script_start: str | None = None
+    """The `start` that the script gave last."""
+    recount: str | None = None
+    recount_percent: int | None = None
+    reset: str | None = None
+    """JSON: the options of a reset that waits for a run."""
+    verify: str | None = None
+    """JSON: the range, if any, of an audit that waits for a run."""
+    was_named: str | None = None
+    """Set once it has been reset, and has left that name to its successor."""
+    has_loaded: bool = False
     ignores_replays: bool = False
     wait_for: str | None = None
     """JSON: the names of jobs."""
@@ -331,9 +359,34 @@ class IncrementRecord(_Counted):
     """Why it must be done again, until its job's next run queues that."""
     cause: Cause | None = None
     ended_at: datetime | None = None
+    receipted_at: datetime | None = None
     reason: str | None = None
     message: str | None = None
     progress: Progress = Progress()
+    source_rows: int | None = None
+    tried_rows: int | None = None
+    """The count at which a recount last queued it."""
+    lost_generation: int = 0
+    rows_lost: int = 0
+    rows_moved: int = 0
+    rows_kept: int = 0
+
+    @property
+    def rows_taken(self) -> int:
+        """By others, from its latest load."""
+        return self.rows_lost * (self.lost_generation == max(self.generation, 1))
+
+    @property
+    def expected_rows(self) -> int | None:
+        """In its window of the source."""
+        moved = self.rows_moved * (self.lost_generation == self.generation)
+        return None if self.source_rows is None else self.source_rows + self.rows_kept - moved
+
+    @property
+    def may_have_output(self) -> bool:
+        if self.status is IncrementStatus.SKIPPED:
+            return not self.retracted and bool(self.attempts)
+        return bool(self.attempts)
 
     @property
     def counts(self) -> Counts:
@@ -436,6 +489,11 @@ class Receipt:
 
 def job_label(name: str, work_item: str | None) -> str:
     return name if work_item is None else f"{name} [{work_item}]"
+
+
+def upstream_name(job: str, work_item: str | None, source: str | None) -> str:
+    """What a consumer's source is called."""
+    return job_label(job, work_item) + ("" if source is None else f" ({source})")
 
 
 def add_counts(*parts: Counts) -> dict[str, int]:

@@ -187,7 +187,7 @@ def with_field_names(value: Any) -> Any:
     return list(map(with_field_names, value)) if isinstance(value, (list, tuple)) else value
 
 
-def reason(text: object) -> str:
+def reason(text: object, what: str = "A skip") -> str:
     if not isinstance(text, str) or not text.strip():
-        raise UsageError("A skip needs a reason, for whoever reads the ledger later.")
+        raise UsageError(f"{what} needs a reason, for whoever reads the ledger later.")
     return text

@@ -81,6 +81,16 @@ def table_names(tables: Iterable[str | TableClause] | str | TableClause) -> tupl
     return tuple(dict.fromkeys(names))
 
 
+def among(tables: tuple[TableName, ...], transient: Any) -> tuple[TableName, ...]:
+    known = {str(one).lower(): one for one in tables}
+    names = [str(one) for one in table_names(transient)]
+    for name in (one for one in names if one.lower() not in known):
+        raise UsageError(
+            f"transient= names {name}, which is not in tables= or keys=. Add it there."
+        )
+    return tuple(known[one.lower()] for one in names)
+
+
 def table_keys(keys: Mapping[Any, Any] | None) -> dict[TableName, tuple[str, ...]]:
     form = 'Write keys={"orders": "id", "lines": ("order_id", "n")}.'
     if not isinstance(keys or {}, Mapping):

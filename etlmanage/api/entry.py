@@ -47,6 +47,7 @@ class job_instance:
         target: The database that the job writes to, through `connection`.
         tables: Target tables with an `increment_id` column, from which a replay deletes.
         keys: Such tables whose rows have a unique key, with its columns. `write` updates them.
+        transient: Such tables that others delete from, so that an empty one is no finding.
         cleanup: Takes an increment's output back where `tables` cannot.
         upserts: The job overwrites its own rows, so nothing needs clearing.
         atomic: All of the job commits at once, or none. Defaults to ETLMANAGE_ATOMIC.
@@ -78,6 +79,7 @@ class job_instance:
         target: DatabaseSpec | None = None,
         tables: Iterable[str | TableClause] = (),
         keys: Mapping[Any, Any] | None = None,
+        transient: Iterable[str | TableClause] = (),
         cleanup: Callable[[Any], object] | None = None,
         upserts: bool = False,
         atomic: bool | None = None,
@@ -94,9 +96,11 @@ class job_instance:
         shown_params, self._identity = arguments.params_of(params)
         self._params = dict(params or {})
         keyed = arguments.table_keys(keys)
+        names = tuple(dict.fromkeys((*arguments.table_names(tables), *keyed)))
         self._output = output = Output(
             target=open_target(target),
-            tables=tuple(dict.fromkeys((*arguments.table_names(tables), *keyed))),
+            tables=names,
+            transient=arguments.among(names, transient),
             keys=keyed,
             cleanup=None if cleanup is None else Callback(cleanup, "cleanup=", increment_for),
             upserts=bool(upserts),

@@ -46,17 +46,20 @@ class Plans(Handle[Run]):
         db: DatabaseSpec | None = None,
         column: ColumnSpec | None = None,
         unit: str | None = None,
+        recount: bool = True,
     ) -> Plan[TimeWindow]:
         """Intervals `start <= x < end` from the mark to a clock minus `lag`, or to `end`.
 
         With `db` and `column` no window ends past a point where a row may still be committed.
         Raises SourceError where the source cannot show that, unless `lag` is given.
-        A column of Unix time needs its `unit`: "s", "ms", "us" or "ns".
+        A column of Unix time needs its `unit`: "s", "ms", "us" or "ns". Finished windows are
+        counted again, and loaded again if they have grown, unless `recount` is false.
         """
         from etlmanage.sources.time_windows import TimeWindows
 
+        check_flags(recount=recount)
         source = TimeWindows(
-            name, db, column, start, end, size, whole, lag, lookback, timezone, unit
+            name, db, column, start, end, size, whole, lag, lookback, timezone, unit, recount
         )
         return Plan(Handout(self._inner, source))
 
@@ -71,6 +74,7 @@ class Plans(Handle[Run]):
         lag: Duration | None = None,
         db: DatabaseSpec | None = None,
         column: ColumnSpec | None = None,
+        recount: bool = True,
     ) -> Plan[OffsetWindow]:
         """Intervals `start <= x < end` of ids or Kafka offsets.
 
@@ -78,7 +82,8 @@ class Plans(Handle[Run]):
         """
         from etlmanage.sources.offset_windows import OffsetWindows
 
-        source = OffsetWindows(name, db, column, start, end, size, earliest, lag)
+        check_flags(recount=recount)
+        source = OffsetWindows(name, db, column, start, end, size, earliest, lag, recount)
         return Plan(Handout(self._inner, source))
 
     def files(

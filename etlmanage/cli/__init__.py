@@ -8,7 +8,17 @@ from typing import Any
 
 import click
 
-from etlmanage.cli import dashboard, ledger, listings, monitoring, options, runs, talend, upkeep
+from etlmanage.cli import (
+    dashboard,
+    findings,
+    ledger,
+    listings,
+    monitoring,
+    options,
+    runs,
+    talend,
+    upkeep,
+)
 from etlmanage.errors import EtlManageError
 
 SECTIONS: dict[str, list[click.Command]] = {
@@ -24,6 +34,7 @@ SECTIONS: dict[str, list[click.Command]] = {
     ],
     "Runs": [runs.run, runs.stop, runs.resume, runs.abandon],
     "Increments": [ledger.replay, ledger.retract, ledger.skip, ledger.mark, ledger.reconcile],
+    "Findings": [findings.verify, findings.accept, findings.reset, findings.rename],
     "Upkeep": [upkeep.retire, upkeep.purge, upkeep.db, talend.command, upkeep.completion],
 }
 

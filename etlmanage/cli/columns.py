@@ -12,7 +12,7 @@ from etlmanage.cli.output import Column, coloured, counted, text
 from etlmanage.control.check import duration_text
 from etlmanage.ledger.reports import Row
 from etlmanage.masking import shown
-from etlmanage.records import IncrementRecord, bound_text, job_label
+from etlmanage.records import Clearing, IncrementRecord, JobRecord, bound_text, job_label
 
 
 def label(row: Row) -> str:
@@ -111,6 +111,10 @@ def _behind(row: Row) -> Text:
     return Text("\n").join(note for note in notes if note)
 
 
+def _recount(row: Row) -> str | None:
+    return None if row["recount_percent"] is None else f"{row['recount_percent']}%"
+
+
 def _open(row: Row) -> Text:
     return text(row["open_increments"] or None, "bold red" if row["failed_increments"] else "")
 
@@ -123,6 +127,7 @@ def status(rows: list[Row]) -> list[Column]:
         Column("last success UTC", lambda row: row["last_success_at"] or "never"),
         Column("open", _open, right=True),
         Column("behind", _behind),
+        Column("recount", _recount, right=True, optional=True),
         Column(
             "waits", lambda row: row["waits_for"] and f"Waits for {row['waits_for']}.", below=True
         ),
@@ -225,3 +230,28 @@ def skipped_items(rows: list[Row]) -> list[Column]:
         Column("item", lambda row: brief(row["item"]), wraps=True),
         Column("error", lambda row: brief(row["error"]), wraps=True),
     ]
+
+
+def clearing(job: JobRecord) -> str:
+    return {
+        Clearing.TABLES: f"clears its rows from {job.tables}",
+        Clearing.CLEANUP: "clears with its cleanup function",
+        Clearing.UPSERTS: "overwrites its rows",
+        Clearing.NONE: "cannot clear its rows",
+    }[job.clearing]
+
+
+def amount(records: list[IncrementRecord]) -> str:
+    rows = sum(one.count_output for one in records)
+    return counted(len(records), "increment") + (f" ({counted(rows, 'row')})" if rows else "")
+
+
+def verified(rows: list[Row]) -> list[Column]:
+    def number(title: str, name: str) -> Column:
+        return Column(title, lambda row: row[name], right=True, optional=True)
+
+    sides = [(side, f"{side}_rows") for side in ("source", "target")]
+    counts = (
+        one for side, name in sides for one in (number(side, name), number("now", f"{name}_now"))
+    )
+    return [_id("id", "id"), PIECE, *counts, _number("taken", "rows_taken", optional=True)]

@@ -13,7 +13,7 @@ from etlmanage.cli.options import command, control
 from etlmanage.cli.output import counted, say
 from etlmanage.cli.runs import launch
 from etlmanage.control.replay import Touched
-from etlmanage.records import Clearing, IncrementRecord, JobRecord, bound_text
+from etlmanage.records import IncrementRecord, bound_text
 from etlmanage.values import MASK
 
 _SHOWN = 10
@@ -29,6 +29,7 @@ _selectors = options.together(
 )
 _queueing = options.together(
     _selectors,
+    click.option("--all", is_flag=True, help="Every increment that was loaded."),
     options.then_run,
     options.dry_run,
     click.option("--cancel", is_flag=True, help="Take back what is queued and has not run."),
@@ -44,9 +45,9 @@ _queueing = options.together(
 def replay(program: tuple[str, ...], **request: Any) -> None:
     """Queue increments to be cleared and loaded again.
 
-    Select them with --instance, --increment, or --from and --to. The job's next run does the work,
-    and its consumers follow. A range before the first window is a backfill. COMMAND, if given, is
-    run at once.
+    Select them with --instance, --increment, --from and --to, or --all. The job's next run does the
+    work, and its consumers follow. A range before the first window is a backfill. COMMAND, if
+    given, is run at once.
     """
     _report("replay", control().replay(**request), program, request)
 
@@ -132,11 +133,8 @@ def _report(what: str, touched: Touched, program: tuple[str, ...], request: dict
             _list(f"{verbs[dry_run]} {words.format(counted(len(records), 'increment'))}", records)
     if not cancel:
         for id in sorted({one.job_id for one in (*touched.selected, *touched.later)}):
-            say(f"{touched.jobs[id].label} {_clearing(touched.jobs[id])}.")
-    by_job = sorted(touched.consumers, key=lambda one: one.job_id)
-    for id, taken in groupby(by_job, key=lambda one: one.job_id):
-        job, records = touched.jobs[id], list(taken)
-        say(f"{job.label} follows with {_amount(records)}, and {_clearing(job)}.")
+            say(f"{touched.jobs[id].label} {columns.clearing(touched.jobs[id])}.")
+    say_who_follows(touched, may_shrink=request.get("allow_shrink", False))
     if dry_run:
         say("Nothing was changed.")
     elif program:
@@ -145,18 +143,12 @@ def _report(what: str, touched: Touched, program: tuple[str, ...], request: dict
         say("The job's next run does the work.")
 
 
-def _clearing(job: JobRecord) -> str:
-    return {
-        Clearing.TABLES: f"clears its rows from {job.tables}",
-        Clearing.CLEANUP: "clears with its cleanup function",
-        Clearing.UPSERTS: "overwrites its rows",
-        Clearing.NONE: "cannot clear its rows",
-    }[job.clearing]
-
-
-def _amount(records: list[IncrementRecord]) -> str:
-    rows = sum(one.count_output for one in records)
-    return counted(len(records), "increment") + (f" ({counted(rows, 'row')})" if rows else "")
+def say_who_follows(touched: Touched, *, may_shrink: bool) -> None:
+    by_job = sorted(touched.consumers, key=lambda one: one.job_id)
+    for id, taken in groupby(by_job, key=lambda one: one.job_id):
+        job, amount = touched.jobs[id], columns.amount(list(taken))
+        shrinks = " It may shrink too." * may_shrink
+        say(f"{job.label} follows with {amount}, and {columns.clearing(job)}.{shrinks}")
 
 
 def _list(title: str, records: list[IncrementRecord]) -> None:

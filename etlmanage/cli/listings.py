@@ -35,7 +35,8 @@ def status(form: str, **query: Any) -> None:
     """Show each job's last run and how far behind it is.
 
     Open counts unfinished and queued increments. Behind is the way from the job's mark to now or
-    to its end, or the upstream increments that wait for it.
+    to its end, or the upstream increments that wait for it. Recount is how far the present round
+    of recounts has got through the history.
     """
     rows = control().status(**query)
     listing(form, rows, views.names(views.job_status), columns.status, empty="There are no jobs.")

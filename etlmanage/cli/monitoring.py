@@ -32,7 +32,7 @@ _GAUGES = {
 @options.work_item
 @options.formats("prometheus")
 def check(form: str, **query: Any) -> None:
-    """Report what is failed, dead, held back, missing or overdue.
+    """Report what is failed, dead, found, missing or overdue.
 
     Prints one line for each problem, with the next move. Exits with 0 if there is none, with 1 if
     there are problems, and with 2 if it could not check.

@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 
 from etlmanage import listeners, values
 from etlmanage.db import Database, DatabaseSpec
-from etlmanage.errors import DatabaseError, NotFound, UsageError
+from etlmanage.errors import AlreadyRunning, DatabaseError, NotFound, UsageError
 from etlmanage.ledger import instances, jobs, liveness, schema, sources
 from etlmanage.ledger.ledger import Ledger, P, T
 from etlmanage.ledger.run_ledger import lease_seconds
@@ -129,6 +129,26 @@ def find_source(connection: Connection, job: JobRecord, name: str | None) -> Sou
     if named := [one for one in found if name in (None, one.name, shown(one.name))]:
         return named[0]
     raise NotFound(f"{job.label} has no source {name!r}. It has: {names}.")
+
+
+def find_sources(
+    connection: Connection, job: JobRecord, name: str | None, *, may_lack: bool = False
+) -> list[SourceRecord]:
+    """Those of a job and its steps, or those among them with that name."""
+    mine = (one for one in jobs.with_steps(connection, job.name) if one.family_id == job.family_id)
+    known = [one for each in mine for one in sources.of_job(connection, each.id)]
+    found = [one for one in known if name in (None, one.name, shown(one.name))]
+    return found if found or (may_lack and name is None) else [find_source(connection, job, name)]
+
+
+def keep_from_starting(connection: Connection, job: JobRecord) -> None:
+    """Until the transaction ends. Raises AlreadyRunning."""
+    jobs.find(connection, job.name, job.work_item, lock=True)
+    if live := instances.running(connection, job.id):
+        raise AlreadyRunning(
+            f"{job.label} is running as instance {live[-1].id}. Wait for it, or run: "
+            f"etlmanage stop {live[-1].id}"
+        )
 
 
 def find_instance(connection: Connection, id: int) -> InstanceRecord:

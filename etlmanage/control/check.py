@@ -12,11 +12,12 @@ from sqlalchemy import Connection
 from etlmanage.control.inputs import MissingInput, missing_inputs
 from etlmanage.control.reports import Reports
 from etlmanage.ledger import instances, jobs, reports, views
+from etlmanage.ledger.findings import Kind
 from etlmanage.ledger.reports import Row
 from etlmanage.records import InstanceRecord, InstanceStatus
 
 _OF_RUNS = ("failed", "dead", "stopped", "rolled_back")
-KINDS = (*_OF_RUNS, "increments", "held_back", "no_input", "overdue")
+KINDS = (*_OF_RUNS, "increments", "held_back", "no_input", "overdue", *map(str, Kind))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,7 @@ class Problem:
     job: str
     work_item: str | None
     kind: str
-    """A run's status, or "increments" (failed ones), "held_back", "no_input" or "overdue"."""
+    """A run's status, a finding's kind, "increments", "held_back", "no_input" or "overdue"."""
     instance_id: int | None = None
     text: str
     move: str
@@ -45,9 +46,15 @@ class Checks(Reports):
             for row in reports.rows(connection, views.sources, wrong, order=[c.source_id]):
                 troubled[row["family_id"]].append(row)
             lacking = missing_inputs(connection)
+            seen = defaultdict(list)
+            for row in reports.rows(connection, views.findings, order=[views.findings.c.id]):
+                seen[row["family_id"]].append(row)
             found: list[Problem] = []
             for status in statuses:
-                found += _of_runs(connection, status)
+                stopped = {one["instance_id"] for one in seen[status["job_id"]] if one["is_stop"]}
+                runs = _of_runs(connection, status)
+                found += [one for one in runs if one.instance_id not in stopped]
+                found += _of_findings(status, seen[status["job_id"]])
                 for source in troubled[status["job_id"]]:
                     found += _of_source(connection, status, source)
                 found += _of_inputs(status, lacking.get(status["job_id"], []))
@@ -102,6 +109,17 @@ def _of_source(connection: Connection, status: Row, source: Row) -> Iterator[Pro
         text = f"Source {name} is held back since {_at(since)} by {_first_line(source['held_by'])}"
         move = "End that transaction in the source, then run the job again."
         yield _problem(status, "held_back", text, move)
+
+
+def _of_findings(status: Row, rows: list[Row]) -> Iterator[Problem]:
+    """One for all of a kind and source, of which there may be thousands."""
+    alike = defaultdict(list)
+    for row in rows:
+        alike[row["kind"], row["source_id"], row["table_name"]].append(row)
+    for first, *rest in alike.values():
+        more = f" The like holds for {len(rest):,} more, which the view etl_findings lists."
+        text = f"{first['kind']}: {first['message']}{more * bool(rest)}"
+        yield _problem(status, first["kind"], text, first["move"], first["instance_id"])
 
 
 def _of_inputs(status: Row, lacking: list[MissingInput]) -> Iterator[Problem]:

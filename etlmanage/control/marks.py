@@ -132,7 +132,7 @@ def _skip_unfinished(
         one for one in increments.overlapping(connection, source.id, mark, new) if one.is_loading
     ]
     for one in passed:
-        if one.end > new or not moves.skip(connection, one, why):
+        if one.end > new or not moves.pass_by_mark(connection, one, why):
             raise UsageError(
                 f"Increment {one.id}, from {one.start} to {one.end}, is {one.status} and cannot "
                 "be passed halfway or while it runs. Let a run finish it, or set the mark to its "

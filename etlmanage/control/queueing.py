@@ -10,10 +10,9 @@ from typing import Any
 from sqlalchemy import Connection
 
 from etlmanage import process
-from etlmanage.control import backfill
 from etlmanage.control.selection import Selector
 from etlmanage.errors import CannotClear, NotFound, UsageError
-from etlmanage.ledger import increments, instances, jobs, replays, sources, upstream
+from etlmanage.ledger import backfills, increments, instances, jobs, replays, sources, upstream
 from etlmanage.ledger.rows import batches
 from etlmanage.records import (
     Action,
@@ -25,6 +24,7 @@ from etlmanage.records import (
     JobRecord,
     Order,
     SourceKind,
+    SourceRecord,
 )
 
 Records = list[IncrementRecord]
@@ -42,6 +42,8 @@ class Touched:
     """Those that follow because the job upserts."""
     consumers: list[IncrementRecord] = field(default_factory=list)
     """Those of other jobs that follow in their next runs, at any depth."""
+    sources: list[SourceRecord] = field(default_factory=list)
+    """Those that a reset concerns."""
     jobs: dict[int, JobRecord] = field(default_factory=dict)
     """By `job_id`: how each job clears (`clearing`, `tables`)."""
 
@@ -53,15 +55,15 @@ def queue(
     selected = _finished(connection, selector, replaying=replaying)
     around = _runs_around(connection, selected) if replaying else []
     chosen = selector.range(connection)
-    new = backfill.missing(connection, chosen) if chosen and replaying else []
+    new = backfills.missing(connection, chosen) if chosen and replaying else []
     if not selected and not new:
         raise NotFound(
             f"No finished increment is selected. etlmanage increments {selector.job} shows the "
             "ledger."
         )
     if not order.keep_rows:
-        for job in _owners(connection, selected).values():
-            _require_clearing(job, order.action)
+        refuse_behind_mark(connection, [*selected, *new] if replaying else [])
+        require_clearing(connection, selected, order.action)
     later = []
     if not only:
         upserted = _upserted(connection, [*selected, *around, *new])
@@ -79,7 +81,7 @@ def queue(
         )
         _put(connection, later, replace(order, cause=Cause.FOLLOWS, reason=replays.FOLLOWS.reason))
         if chosen and new:
-            new = backfill.add(connection, chosen, order.reason)
+            new = backfills.add(connection, chosen, process.actor(), order.reason)
     return Touched(
         selected=[*selected, *around],
         backfill=new,
@@ -107,6 +109,25 @@ def cancel(connection: Connection, selector: Selector, order: Order, *, dry_run:
     if not dry_run:
         withdraw(connection, [*waiting, *later], order.reason)
     return Touched(selected=waiting, later=later, jobs=_owners(connection, [*waiting, *later]))
+
+
+def touching(connection: Connection, retracted: Records) -> Touched:
+    consumers = _consumers(connection, retracted, replaying=False)
+    owners = _owners(connection, [*retracted, *consumers])
+    return Touched(selected=retracted, consumers=consumers, jobs=owners)
+
+
+def refuse_behind_mark(connection: Connection, records: Records) -> None:
+    if marked := backfills.behind_mark(connection, records):
+        raise CannotClear(
+            f"{marked} Leave that stretch out. If its rows are not there, or you have deleted "
+            "them, ask for it alone with --keep-rows."
+        )
+
+
+def require_clearing(connection: Connection, records: Records, action: Action) -> None:
+    for job in _owners(connection, records).values():
+        _require_clearing(job, action)
 
 
 def withdraw(connection: Connection, records: Records, reason: str | None) -> None:
@@ -168,14 +189,15 @@ def _finished(connection: Connection, selector: Selector, *, replaying: bool) ->
             f"Increment {loading.id} is not finished, so the job's next run loads it anyway. To "
             "give it up, use etlmanage skip."
         )
-    found = [one for one in found if not one.is_loading]
+    # What a checkpoint has committed may be gone too, so --all starts that over.
+    found = [one for one in found if not one.is_loading or (selector.all and replaying)]
     ids = {one.source_id for one in found if one.source_id and replaying}
     cursors = {id for id in ids if sources.get(connection, id).kind is SourceKind.CURSOR}
     rest = [one for one in found if one.source_id not in cursors]
-    if cursors and (selector.ids or not rest):
+    if cursors and (selector.ids or selector.all or not rest):
         raise UsageError(
             "A cursor's increment cannot be replayed: its sync token does not give the same data "
-            "twice. To take its rows back, use etlmanage retract."
+            "twice. To take its rows back, use etlmanage retract, and to start over, reset."
         )
     return rest
 

@@ -9,12 +9,15 @@ from functools import partial
 from sqlalchemy import Connection
 
 from etlmanage import process
-from etlmanage.control.base import Base, find_jobs, item_named
+from etlmanage.control.base import Base, find_jobs, item_named, keep_from_starting
 from etlmanage.db import DatabaseSpec
-from etlmanage.errors import AlreadyRunning, UsageError
-from etlmanage.ledger import ids, instances, jobs, rebuild, requests
+from etlmanage.errors import UsageError
+from etlmanage.ledger import findings, ids, jobs, rebuild, requests
+from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.rebuilding import Rebuilding
-from etlmanage.records import JobRecord, Receipt
+from etlmanage.places import Places
+from etlmanage.records import Receipt
+from etlmanage.runtime.recovery import relabel
 from etlmanage.targets import open_target
 
 
@@ -48,12 +51,17 @@ class Reconciling(Base):
         self._see_deaths()
         place.owner(guid := self._read(ids.control_guid))
         wanted = item_named(work_item)
+        for known in self._read(jobs.named, job):
+            if known.was_renamed:  # a backup may have the receipts under their old names
+                relabel(Ledger(self._database()), place, known.family_id)
         found: dict[str | None, list[Receipt]] = {}
         for receipt in place.receipts_of(job):
             if work_item is None or receipt.label.work_item == wanted:
                 found.setdefault(receipt.label.work_item, []).append(receipt)
         self._write(partial(ids.raise_counter, to=place.highest_id()))
-        done = self._write(lambda db: _reconcile(db, job, work_item, str(place.name), found))
+        places = str(Places().with_(here)) if (here := place.place()) else None
+        named = (job, work_item, str(place.name), places)
+        done = self._write(lambda db: _reconcile(db, *named, found))
         place.adopt(guid, job, found)
         return done
 
@@ -63,6 +71,7 @@ def _reconcile(
     name: str,
     work_item: object,
     target: str,
+    places: str | None,
     found: dict[str | None, list[Receipt]],
 ) -> Reconciled:
     for item in found:
@@ -75,17 +84,14 @@ def _reconcile(
     for job in known:
         # A work item may have a target of its own, whose receipts are not here.
         if len(known) == 1 or job.work_item in found or job.target == target:
-            _keep_from_starting(connection, job)
+            keep_from_starting(connection, job)
             Rebuilding(connection, job, target, changes).follow(found.get(job.work_item, []))
+            jobs.change(connection, job.id, places=places)
+            moved = (
+                findings.c.kind == findings.Kind.OTHER_DATABASE.value,
+                findings.c.source_id.is_(None),
+            )
+            findings.close(connection, findings.c.job_id == job.id, *moved)
             requests.add(connection, job.id, "reconcile", process.actor(), f"With {target}")
     rebuild.rescan_upstreams(connection)
     return Reconciled(**changes)
-
-
-def _keep_from_starting(connection: Connection, job: JobRecord) -> None:
-    jobs.find(connection, job.name, job.work_item, lock=True)
-    if live := instances.running(connection, job.id):
-        raise AlreadyRunning(
-            f"{job.label} is running as instance {live[-1].id}. Wait for it, or run: "
-            f"etlmanage stop {live[-1].id}"
-        )

@@ -32,6 +32,7 @@ class Replays(Base):
         increment: int | Iterable[int] | None = None,
         start: object = None,
         end: object = None,
+        all: bool = False,
         dry_run: bool = False,
         cancel: bool = False,
         allow_shrink: bool = False,
@@ -44,7 +45,7 @@ class Replays(Base):
         A range before the first window is a backfill. The mark never moves. Raises CannotClear if
         the job declares no way to clear, unless `keep_rows`.
         """
-        selector = Selector(job, source, work_item, instance, increment, start, end)
+        selector = Selector(job, source, work_item, instance, increment, start, end, all)
         order = Order(reason=reason, allow_shrink=allow_shrink, keep_rows=keep_rows)
         return self._carry_out(selector, order, only=only, cancel=cancel, dry_run=dry_run)
 
@@ -58,13 +59,14 @@ class Replays(Base):
         increment: int | Iterable[int] | None = None,
         start: object = None,
         end: object = None,
+        all: bool = False,
         dry_run: bool = False,
         cancel: bool = False,
         keep_rows: bool = False,
         reason: str | None = None,
     ) -> Touched:
         """Like `replay`, but the next run only clears the increments, which end as `skipped`."""
-        selector = Selector(job, source, work_item, instance, increment, start, end)
+        selector = Selector(job, source, work_item, instance, increment, start, end, all)
         order = Order(action=Action.RETRACT, reason=reason, allow_shrink=True, keep_rows=keep_rows)
         return self._carry_out(selector, order, only=True, cancel=cancel, dry_run=dry_run)
 

@@ -10,26 +10,26 @@ from typing import Any
 from sqlalchemy import Connection
 
 from etlmanage import values, windows
-from etlmanage.control.base import find_instance, find_job, find_source, find_with_steps, nearest
+from etlmanage.control.base import (
+    find_instance,
+    find_job,
+    find_source,
+    find_sources,
+    find_with_steps,
+    nearest,
+)
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.ledger import increments, instances
+from etlmanage.ledger.backfills import Range
 from etlmanage.masking import shown
 from etlmanage.records import (
     Bound,
     IncrementRecord,
-    JobRecord,
+    IncrementStatus,
     SourceKind,
     SourceRecord,
     bound_text,
 )
-
-
-@dataclass(frozen=True)
-class Range:
-    job: JobRecord
-    source: SourceRecord
-    start: Any
-    end: Any
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Selector:
     increment: int | Iterable[int] | None
     start: object
     end: object
+    all: bool = False
 
     def __post_init__(self) -> None:
         given = self.increment
@@ -51,10 +52,10 @@ class Selector:
         if self.instance is not None:
             object.__setattr__(self, "instance", values.positive(self.instance, "An instance's id"))
         ranged = self.start is not None or self.end is not None
-        if (self.instance is not None) + bool(ids) + ranged != 1:
+        if (self.instance is not None) + bool(ids) + ranged + bool(self.all) != 1:
             raise UsageError(
-                "Select the increments in one way: --instance ID, --increment ID, or --from X "
-                "--to Y."
+                "Select the increments in one way: --instance ID, --increment ID, --from X "
+                "--to Y, or --all."
             )
         if ranged and (self.start is None or self.end is None):
             raise UsageError("A range needs both --from and --to. The end is exclusive.")
@@ -82,6 +83,8 @@ class Selector:
         """Oldest first. Ids may belong to the job or to its steps."""
         if chosen := self.range(connection):
             return increments.overlapping(connection, chosen.source.id, chosen.start, chosen.end)
+        if self.all:
+            return self._everything(connection)
         mine = {job.id for job in find_with_steps(connection, self.job, self.work_item)}
         if self.instance is None:
             ids = [id for id in self.ids if id <= values.MAX_INTEGER]
@@ -119,6 +122,16 @@ class Selector:
                 + (nearest(str(self.source), names) or " Leave out --source.")
             )
         return sorted(narrowed, key=increments.age)
+
+    def _everything(self, connection: Connection) -> list[IncrementRecord]:
+        """What has rows to show for it. What was skipped or retracted stays so."""
+        job = find_job(connection, self.job, self.work_item)
+        if chosen := find_sources(connection, job, self.source, may_lack=True):
+            records = [one for each in chosen for one in increments.of_source(connection, each)]
+        else:
+            records = increments.where(connection, increments.c.family_id == job.family_id)
+        loaded = (one for one in records if one.is_open or one.status is IncrementStatus.DONE)
+        return [one for one in loaded if one.generation or one.progress.is_checkpoint]
 
 
 def bound_of(source: SourceRecord, value: Any, what: str) -> Bound:

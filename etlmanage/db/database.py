@@ -23,6 +23,7 @@ from etlmanage.db import pools, urls
 from etlmanage.db.advice import next_move
 from etlmanage.errors import DatabaseError, Locked, UsageError
 from etlmanage.masking import mask
+from etlmanage.places import Place
 from etlmanage.retrying import retrying
 from etlmanage.servers.base import Fault
 
@@ -85,6 +86,24 @@ class Database:
         if self.path or other.path:
             return self.path == other.path
         return self.name == other.name
+
+    def place(self) -> Place:
+        """Its server is asked once in a process. A file that is moved keeps its inode."""
+        if self.path:
+            inode = self._find_inode()
+            return Place.of(self.name, str(inode) if urls.is_file(self.url) else None)
+        if "description" not in self.facts:
+            try:
+                self.facts["description"] = self.retry(self._describe, outage=2, lock=0)
+            except DatabaseError as error:
+                if self.fault(error) in (Fault.OUTAGE, Fault.NO_LOGIN, Fault.POOL):
+                    raise
+                self.facts["description"] = None
+        return Place.of(self.name, self.facts["description"])
+
+    def _describe(self) -> str | None:
+        with self.connection() as connection:
+            return self.server.describe(connection)
 
     def refresh(self) -> None:
         """Let go of a file that was deleted or replaced while this process had it open."""

@@ -27,15 +27,19 @@ UNHEARD = {Difference.FINISH_UNHEARD, Difference.CHECKPOINT_UNHEARD}
 """Any kill may leave these, and the receipt then decides."""
 
 
-def compare(record: IncrementRecord | None, receipt: Receipt | None) -> set[Difference]:
+def compare(
+    record: IncrementRecord | None, receipt: Receipt | None, *, by_name: bool = True
+) -> set[Difference]:
+    """Without `by_name`, for the increment of a job that may not have relabelled its receipts."""
     if record is None:
         return {Difference.NOT_IN_LEDGER} if receipt else set()
     is_lost = not record.is_loading and (receipt.generation if receipt else 0) < record.generation
     if receipt is None:
         return {Difference.FINISH_LOST} if is_lost else set()
     label = receipt.label
-    theirs = (label.job, label.work_item, label.source and label.source.name, _which(receipt.piece))
-    if theirs != (record.job, record.work_item, record.source, _which(record.piece)):
+    theirs = (label.job, label.work_item, label.source and label.source.name)
+    is_named_alike = not by_name or theirs == (record.job, record.work_item, record.source)
+    if not is_named_alike or _which(receipt.piece) != _which(record.piece):
         return {Difference.OTHER_WORK}
     is_ahead = receipt.generation > record.generation or (record.is_loading and receipt.outcome)
     has_moved_on = not is_ahead and record.is_loading and receipt.progress != record.progress

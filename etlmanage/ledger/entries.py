@@ -9,7 +9,7 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from etlmanage.ledger import increments, instances, jobs, moves, replays, takings, waits
+from etlmanage.ledger import findings, increments, instances, jobs, moves, replays, takings, waits
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.records import (
     Action,
@@ -71,7 +71,11 @@ def drop(record: IncrementRecord, message: str) -> Entry:
     """A replay or retraction has committed nothing, and the increment is as it was before."""
 
     def apply(connection: Connection) -> bool:
-        moves.put_back(connection, Move.FINISH, record, message)
+        is_dropped = moves.put_back(connection, Move.FINISH, record, message)
+        if is_dropped and record.cause is Cause.GROWN and record.tried_rows:
+            job, why = jobs.get(connection, record.job_id), f"its replay ended with {message}"
+            seen = findings.late_rows(job, record, record.tried_rows, why)
+            findings.note(connection, seen, record.instance_id)
         return True
 
     return Entry(name="drop", record=record, apply=apply)
@@ -116,8 +120,12 @@ def _follow(
     if losers := takings.hear(connection, record.progress.evidence, progress.evidence):
         waits.redo_overlapping(connection, losers, Cause.LOST_ROWS)
     if finished:
-        takings.uncover(connection, record, progress.evidence)
+        if record.cause is not Cause.RESET:  # all others go too
+            takings.uncover(connection, record, progress.evidence)
         is_again = record.action is not Action.LOAD or finished.generation > 1
+        if is_again:
+            about = (findings.c.family_id == record.family_id, findings.c.increment_id == record.id)
+            findings.close(connection, *about)
         if is_again and isinstance(record.start, datetime):
             may_shrink = finished.shrink_generation == finished.generation
             cause = Cause.LOST_ROWS if may_shrink else Cause.AWAITED

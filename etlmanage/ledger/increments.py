@@ -113,8 +113,16 @@ def overlapping(
     )
 
 
-def has_any(connection: Connection, of: SourceRecord) -> bool:
-    found = select(c.id).where(c.job_id == of.job_id, c.source_id == of.id)
+def of_source(connection: Connection, of: SourceRecord) -> list[IncrementRecord]:
+    return where(connection, c.job_id == of.job_id, c.source_id == of.id)
+
+
+def ids_of(connection: Connection, of: SourceRecord, *conditions: ColumnElement[bool]) -> list[int]:
+    return list(connection.scalars(select(c.id).where(c.source_id == of.id, *conditions)))
+
+
+def has_any(connection: Connection, of: SourceRecord, *conditions: ColumnElement[bool]) -> bool:
+    found = select(c.id).where(c.job_id == of.job_id, c.source_id == of.id, *conditions)
     return connection.scalar(found.limit(1)) is not None
 
 

@@ -24,7 +24,7 @@ from sqlalchemy import (
 from etlmanage.db.types import now
 from etlmanage.ledger import events
 from etlmanage.ledger.rows import Values, count_values, named_counts, read_counts
-from etlmanage.ledger.tables import control, increment, instance, job, named_counter
+from etlmanage.ledger.tables import control, finding, increment, instance, job, named_counter
 from etlmanage.records import (
     DEAD_CODE,
     STANDARD_COUNTS,
@@ -64,6 +64,7 @@ _BEFORE_START = select(
         increment.c.open_since.is_not(None),
         increment.c.source_id.is_(None),
     ),
+    exists().where(finding.c.family_id == bindparam("family")),
     control.c.guid,
 )
 _RENEW = update(instance).where(*_MINE).values(lease_expires_at=_LEASE)
@@ -110,10 +111,10 @@ def counters(connection: Connection, id: int) -> dict[str, int]:
     return {name: int(value) for name, value in connection.execute(found)}
 
 
-def before_start(connection: Connection, job_id: int) -> tuple[bool, str]:
-    """Whether the job has a live or unresolved run, or one to replay; and the database's GUID."""
-    has_open_work, guid = connection.execute(_BEFORE_START, {"job": job_id}).one()
-    return bool(has_open_work), guid
+def before_start(connection: Connection, of: JobRecord) -> tuple[bool, bool, str]:
+    """Whether it has a run that is open or to be replayed; any finding; the database's GUID."""
+    found = connection.execute(_BEFORE_START, {"job": of.id, "family": of.family_id}).one()
+    return bool(found[0]), bool(found[1]), found[2]
 
 
 def unresolved(connection: Connection, job_id: int, works: Collection[str]) -> list[InstanceRecord]:

@@ -105,7 +105,7 @@ def _free_name(connection: Connection, shown: str, name: str) -> str:
     )
 
 
-def change(connection: Connection, id: int, **values: Any) -> None:
+def change(connection: Connection, /, id: int, **values: Any) -> None:
     connection.execute(update(job).where(job.c.id == id).values(values))
 
 

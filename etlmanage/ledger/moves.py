@@ -9,9 +9,10 @@ from typing import Any
 from sqlalchemy import Connection, Insert, Update, bindparam, case, insert, or_, select, update
 
 from etlmanage.db.types import now
+from etlmanage.evidence import Evidence
 from etlmanage.ledger import events, increments
 from etlmanage.ledger.ids import next_id
-from etlmanage.ledger.rows import Values, ledger_progress, piece_values, typed_bound
+from etlmanage.ledger.rows import Values, evidence_text, ledger_progress, piece_values, typed_bound
 from etlmanage.ledger.tables import attempt, increment
 from etlmanage.records import (
     Action,
@@ -152,6 +153,7 @@ def add_skipped(
     """In doubt where there is a target, so that the next run notes the skip there too."""
     in_doubt = job.target is not None
     values = {"status": SKIPPED, "reason": reason, "in_doubt": in_doubt}
+    values["evidence"] = evidence_text(Evidence(is_marked=True))
     return add(connection, job, source_id, piece, values, *["open_since"] * in_doubt)
 
 
@@ -271,6 +273,12 @@ def _unless_in_doubt(record: IncrementRecord) -> Values:
 def skip(connection: Connection, record: IncrementRecord, reason: str) -> bool:
     values = {"status": SKIPPED, "reason": reason, "cause": None, **_unless_in_doubt(record)}
     return _move(connection, Move.SKIP, record, values)
+
+
+def pass_by_mark(connection: Connection, record: IncrementRecord, reason: str) -> bool:
+    marked = evidence_text(replace(record.progress.evidence, is_marked=True))
+    connection.execute(update(increment).where(c.id == record.id).values(evidence=marked))
+    return skip(connection, record, reason)
 
 
 def queue(connection: Connection, record: IncrementRecord, order: Order) -> bool:

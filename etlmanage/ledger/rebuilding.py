@@ -14,10 +14,11 @@ from etlmanage import windows
 from etlmanage.db.types import now
 from etlmanage.errors import LedgerMismatch
 from etlmanage.evidence import NONE
-from etlmanage.ledger import ids, increments, jobs, moves, rebuild, sources, takings
+from etlmanage.ledger import ids, increments, jobs, moves, rebuild, renames, sources, takings
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.ledger.entries import settle
 from etlmanage.ledger.rows import evidence_values
+from etlmanage.places import Place, Places
 from etlmanage.records import (
     Action,
     Clearing,
@@ -50,8 +51,16 @@ class Rebuilding:
         self._added: set[int] = set()
 
     def follow(self, found: list[Receipt]) -> None:
+        placed: set[int] = set()
         for receipt in reversed(found):  # a source's settings are those of its newest receipt
-            self._owner(receipt.label)
+            source = self._owner(receipt.label)[1]
+            if source and source.id not in placed and (place := receipt.progress.evidence.place):
+                placed.add(source.id)
+                if not source.places:
+                    sources.change(self._db, source.id, places=str(Places().with_(Place(*place))))
+        done = (one for one in found if one.outcome is IncrementStatus.DONE)
+        if any(one.progress.evidence.target_rows is None for one in done):
+            jobs.change(self._db, self._job.id, is_from_release=True)
         self._part_from_lost_producers(found)
         in_target = {receipt.increment_id for receipt in found}
         known = {one.id: one for one in increments.by_ids(self._db, in_target)}
@@ -62,7 +71,11 @@ class Rebuilding:
             if record.id not in in_target:
                 self._align(record, None)
         for job, source in self._owners.values():
-            if source and source.kind in (SourceKind.TIME, SourceKind.OFFSET):
+            if (
+                source
+                and source.kind in (SourceKind.TIME, SourceKind.OFFSET)
+                and not source.was_named
+            ):
                 self._close_gaps(job, sources.get(self._db, source.id))
         self._follow_takings(found, known)
         self._reopen_runs()
@@ -91,6 +104,7 @@ class Rebuilding:
             source = None
             if said := label.source:
                 settings = {one: getattr(said, one) for one in ("tracked_by", "timezone", "size")}
+                settings["was_named"] = renames.name_before_reset(said.name)
                 source = sources.create(self._db, job.id, said.name, said.kind, **settings)
                 if source.kind is not said.kind:
                     raise self._diverged(f"different kinds of source under the name {said.name!r}")
@@ -131,7 +145,8 @@ class Rebuilding:
             raise LedgerMismatch(
                 f"The receipts of {self._job.label} use the id {record.id}, but {holder.label} has "
                 "since drawn that id for output of its own. Nothing was changed. If it is running, "
-                "try again when it has ended. Otherwise the two cannot share a control database: "
+                "try again when it has ended. If it is this job under an earlier name, rename it "
+                "first. Otherwise the two cannot share a control database: "
                 f"reconcile {self._job.name} into an empty one."
             )
         rebuild.renumber(self._db, record.id, holder.family_id)

@@ -99,11 +99,20 @@ def ledger_progress(progress: Progress) -> Values:
     }
 
 
-def evidence_values(evidence: Evidence) -> Values:
+def evidence_text(evidence: Evidence) -> str | None:
     stored = evidence.as_json()
+    return json.dumps(stored) if stored else None
+
+
+def evidence_values(evidence: Evidence) -> Values:
+    """What was counted of an earlier load no longer holds."""
     return {
-        "evidence": json.dumps(stored) if stored else None,
+        "evidence": evidence_text(evidence),
         "only_deletes": evidence.only_deletes,
+        "source_rows": evidence.source_rows,
+        "target_rows": sum(evidence.target_rows.values()) if evidence.target_rows else None,
+        "rows_kept": evidence.kept,
+        **dict.fromkeys(("source_rows_now", "target_rows_now", "verified_at", "tried_rows")),
     }
 
 

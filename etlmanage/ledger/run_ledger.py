@@ -80,6 +80,7 @@ class RunLedger(Ledger):
         started = starts.record(Ledger(database), start, self.guid, self.lease)
         self.job, self.link, self.id = started.job, started.link, started.link.id
         self.control_guid, self.has_history = started.control_guid, started.has_history
+        self.has_findings = started.has_findings
         self.is_superseded = False
         self._on_stop = on_stop
         self._renewed = time.monotonic()

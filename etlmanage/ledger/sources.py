@@ -17,6 +17,7 @@ from etlmanage.records import Bound, Piece, SourceKind, SourceRecord
 from etlmanage.servers import server_of
 
 c = source.c
+LIVE = c.was_named.is_(None)
 _ADVANCE = {
     column.name: update(source)
     .where(c.id == bindparam("me"), column == bindparam("old"))
@@ -47,7 +48,11 @@ def get(connection: Connection, id: int, *, lock: bool = False) -> SourceRecord:
 
 
 def of_job(connection: Connection, job_id: int) -> list[SourceRecord]:
-    return where(connection, c.job_id == job_id)
+    return where(connection, c.job_id == job_id, LIVE)
+
+
+def find(connection: Connection, job_id: int, name: str) -> SourceRecord | None:
+    return next(iter(where(connection, c.job_id == job_id, c.name == name)), None)
 
 
 def create(

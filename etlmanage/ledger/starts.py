@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 from etlmanage import process
 from etlmanage.db import Fault
 from etlmanage.errors import AlreadyRunning, DatabaseError, Superseded, UsageError
-from etlmanage.ledger import ids, instances, jobs, liveness, schema
+from etlmanage.ledger import ids, instances, jobs, liveness, renames, schema
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.records import InstanceRecord, InstanceStatus, JobRecord, Link, job_label
 
@@ -48,6 +48,7 @@ class Started:
     control_guid: str
     has_history: bool
     """Whether the job has open work on record."""
+    has_findings: bool
 
 
 def record(ledger: Ledger, start: Start, guid: str, lease: float) -> Started:
@@ -74,17 +75,26 @@ def _try(ledger: Ledger, start: Start, guid: str, lease: float) -> Started | Ins
     def work(connection: Connection) -> Started | InstanceRecord | None:
         job = jobs.find(connection, start.name, start.work_item, lock=True)
         if job is None:
+            former = (renames.job_key(start.name), renames.item_key(start.name, start.work_item))
+            if told := renames.successor(connection, *former):
+                raise UsageError(f"{told} Use that name in the script.")
             # In a transaction of its own: consumers wait for a job's starts by locking this row.
             jobs.create(connection, start.name, start.work_item, start.owner_id, start.shown_name)
             return None
         if job.owner_id != start.owner_id:
             taken = "a job" if job.owner_id is None else "another job's step"
             raise UsageError(f"The name {job.shown!r} already belongs to {taken}. Choose another.")
-        has_history, control_guid = instances.before_start(connection, job.id)
+        has_history, has_findings, control_guid = instances.before_start(connection, job)
         if has_history and (blocker := _blocker(connection, job, start)):
             return blocker
         job, link = _insert(connection, job, start, guid, lease)
-        return Started(job=job, link=link, control_guid=control_guid, has_history=has_history)
+        return Started(
+            job=job,
+            link=link,
+            control_guid=control_guid,
+            has_history=has_history,
+            has_findings=has_findings,
+        )
 
     def was_committed(connection: Connection, found: object) -> bool:
         jobs.find(connection, start.name, start.work_item, lock=True)  # it may be on its way

@@ -16,6 +16,12 @@ def partitions(connection: Connection, scope_id: int, name: str) -> list[str]:
     return list(connection.scalars(stored))
 
 
+def partitioned(connection: Connection, scope_id: int) -> list[str]:
+    """The names of this run's steps that have partitions."""
+    p = partition.c
+    return list(connection.scalars(select(p.name).where(p.scope_id == scope_id, p.place == 0)))
+
+
 def keep_partitions(connection: Connection, scope_id: int, name: str, keys: Sequence[str]) -> None:
     p = partition.c
     connection.execute(delete(partition).where(p.scope_id == scope_id, p.name == name))

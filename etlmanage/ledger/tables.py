@@ -146,7 +146,14 @@ job = _table(
     flag("upserts"),
     Column("tables", Text),
     Column("table_keys", Text),
+    Column("transient", Text),
     Column("target", Text),
+    Column("places", Text),  # of the target
+    Column("watches", Text),  # by table, where its rows were last found
+    Column("relabel", Text),
+    flag("was_renamed"),
+    flag("verify"),
+    flag("is_from_release"),
     Column("expect_seconds", BigInteger),
     Column("created_at", UtcTime, nullable=False),
     Column("retired_at", UtcTime),
@@ -233,6 +240,16 @@ source = _table(
     Column("missing_folder", Text),  # the folder of its files, if the last run did not find it
     Column("nearest_folder", Text),
     Column("asked_by", BigInteger),  # the last instance to ask for an input that may be missing
+    Column("address", Text),
+    Column("places", Text),
+    Column("script_start", String(40)),
+    Column("recount", Text),  # where it goes on, and what it may cost
+    Column("recount_percent", Integer),
+    Column("recounted_at", UtcTime),  # when it last came round
+    Column("reset", Text),
+    Column("verify", Text),
+    Column("was_named", String(MAX_NAME)),
+    flag("has_loaded"),  # a run has seen that it is not new
     flag("ignores_replays"),
     Column("wait_for", Text),
     Column("waits_for", Text),
@@ -260,6 +277,13 @@ increment = _table(
     Column("shown_position", LongText),  # set where the position holds a secret
     Column("evidence", LongText),  # as JSON. A receipt has it among its counters.
     flag("only_deletes"),
+    Column("source_rows", BigInteger),
+    Column("source_rows_now", BigInteger),
+    Column("target_rows", BigInteger),
+    Column("target_rows_now", BigInteger),
+    Column("verified_at", UtcTime),
+    Column("tried_rows", BigInteger),
+    number("rows_kept"),
     # The rows that others have taken from one of its loads.
     number("lost_generation", Integer),
     number("rows_lost"),
@@ -332,6 +356,33 @@ sighting = _table(
     Column("path_hash", Hash, primary_key=True),
     Column("stamp", Text, nullable=False),
     Column("first_seen_at", UtcTime, nullable=False),
+)
+
+finding = _table(
+    "etl_finding",
+    Column("id", Serial, primary_key=True),
+    Column("key_hash", Hash, nullable=False, unique=True),
+    Column("kind", String(20), nullable=False),
+    _job_id(),
+    Column("family_id", BigInteger, nullable=False),
+    Column("source_id", BigInteger),
+    Column("increment_id", BigInteger),
+    Column("table_name", Text),
+    Column("seen", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Column("move", Text, nullable=False),
+    flag("stops"),
+    Column("instance_id", BigInteger),  # the last to see it
+    Column("found_at", UtcTime, nullable=False),
+    Column("accepted_at", UtcTime),
+    Index("etl_finding_by_family", "family_id"),
+)
+
+# Names that were given up, and what a script that still uses one is told.
+former_name = _table(
+    "etl_former_name",
+    Column("key_hash", Hash, primary_key=True),
+    Column("told", Text, nullable=False),
 )
 
 # Who asked for what, when and why.

@@ -15,6 +15,7 @@ from etlmanage.ledger.tables import increment, job, source
 from etlmanage.records import IncrementRecord, IncrementStatus, SourceRecord
 
 _mine = increment.alias("mine")
+_NAME = func.coalesce(source.c.was_named, source.c.name)
 _DONE = c.status == IncrementStatus.DONE.value
 _GONE = (c.status == IncrementStatus.SKIPPED.value) & c.retracted
 
@@ -43,7 +44,7 @@ class Scope(NamedTuple):
 
     def narrow(self, query: Select[Any]) -> Select[Any]:
         if self.source_name is not None:
-            named = (source.c.id == c.source_id) & (source.c.name == self.source_name)
+            named = (source.c.id == c.source_id) & (self.source_name == _NAME)
             query = query.join(source, named)
         return query.where(c.job_id.in_(self.job_ids))
 
@@ -130,9 +131,10 @@ def last_taken_elsewhere(connection: Connection, scope: Scope) -> int | None:
     consumer = scope.consumer
     taken = (_mine.c.upstream_id == c.id) & (_mine.c.job_id == consumer.job_id)
     found = select(func.max(c.id)).join_from(increment, _mine, taken)
-    newest: int | None = connection.scalar(
-        scope.narrow(found).where(_mine.c.source_id != consumer.id)
-    )
+    others = [
+        one.id for one in sources.of_job(connection, consumer.job_id) if one.id != consumer.id
+    ]
+    newest: int | None = connection.scalar(scope.narrow(found).where(_mine.c.source_id.in_(others)))
     return newest
 
 
@@ -144,7 +146,9 @@ def finished_in(
     return increments.where(connection, c.id.in_(ids), _done_before(before), *there)
 
 
-def consumers_of(connection: Connection, ids: list[int]) -> list[int]:
-    """The increments that took one of these and follow it, up to a batch of them."""
-    follows = (source.c.id == c.source_id, ~source.c.ignores_replays)
+def consumers_of(
+    connection: Connection, ids: list[int], *, only_followers: bool = True
+) -> list[int]:
+    """The increments that took one of these, up to a batch of them."""
+    follows = (source.c.id == c.source_id, ~source.c.ignores_replays) * only_followers
     return list(connection.scalars(select(c.id).where(c.upstream_id.in_(ids), *follows)))

@@ -48,7 +48,7 @@ _TYPES: dict[str, Any] = {
     r"\w+_seconds": _Seconds(),
     r"external_id": Text(),
     r"(\w+_)?(id|runs|increments|bytes)|(count|offset)_\w+|attempts?|failures|generation|pid|place"
-    r"|return_code|resumed_by|file_size|behind_offsets": _Whole(),
+    r"|return_code|resumed_by|file_size|behind_offsets|\w*rows\w*|\w+_percent": _Whole(),
     r"\w+": Text(),
 }
 _COUNTS = "count_input count_output count_updated count_rejected count_deleted"
@@ -79,7 +79,8 @@ increments = _view(
     f"""id job work_item source status range_start range_end item_key instance_id attempts {_COUNTS}
     counters source_kind action message reason time_start time_end offset_start offset_end
     file_path file_size content_hash upstream_id generation is_retracted position created_at
-    started_at ended_at duration_seconds job_id source_id""",
+    started_at ended_at duration_seconds job_id source_id source_rows source_rows_now target_rows
+    target_rows_now rows_taken verified_at""",
 )
 attempts = _view(
     "etl_attempts", "increment_id job work_item attempt instance_id started_at ended_at message"
@@ -99,14 +100,19 @@ sources = _view(
     "etl_sources",
     """job work_item source kind tracked_by time_mark offset_mark behind_seconds behind_offsets
     waiting_increments open_increments failed_increments held_by held_since waits_for
-    source_id job_id family_id""",
+    recount_percent recounted_at source_id job_id family_id""",
 )
 job_status = _view(
     "etl_job_status",
     """job work_item status last_instance_id last_started_at last_ended_at message last_success_id
     last_success_at unresolved_runs open_increments failed_increments time_mark behind_seconds
     behind_offsets waiting_increments held_since waits_for
-    expect_seconds is_overdue retired_at job_id""",
+    recount_percent expect_seconds is_overdue retired_at job_id""",
+)
+findings = _view(
+    "etl_findings",
+    """id job work_item source kind message move is_stop increment_id table_name instance_id
+    found_at job_id family_id source_id""",
 )
 lineage = _view(
     "etl_lineage",

@@ -38,7 +38,7 @@ def _tables(connection: Connection, job: JobRecord, source: SourceRecord) -> Ite
                 yield from outputs(other)
     elif source.tracked_by:
         is_in_target = source.kind is SourceKind.UNMARKED
-        address = job.target if is_in_target else getattr(source, "address", None)
+        address = job.target if is_in_target else source.address
         if address and (table := names.tracked_table(source.tracked_by)):
             yield names.table(address, table)
 

@@ -17,7 +17,7 @@ from etlmanage.errors import EtlManageError, ReplayRefused, Superseded, UsageErr
 from etlmanage.ledger import entries, takings
 from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.run_ledger import RunLedger
-from etlmanage.records import Action, Counts, IncrementStatus, Progress, Receipt, add_counts
+from etlmanage.records import Action, Cause, Counts, IncrementStatus, Progress, Receipt, add_counts
 from etlmanage.runtime.claims import Claim, Claims
 from etlmanage.runtime.exits import is_clean
 from etlmanage.runtime.rows import Rows
@@ -104,6 +104,11 @@ class Attempt:
         return self.record.action is not Action.LOAD
 
     @property
+    def _is_unasked(self) -> bool:
+        is_alone = self.rows.can_be_put_back and not self.run.unit.target
+        return is_alone and self.record.cause is Cause.GROWN
+
+    @property
     def is_inside(self) -> bool:
         return self.phase in _INSIDE
 
@@ -176,13 +181,23 @@ class Attempt:
             log.warning("%s stays unfinished: its chunks() loop was left early.", self)
             self.fail(EtlManageError("Its chunks() loop was left early."), on_purpose=True)
         else:
-            with shielded():
-                self.run.unit.record(self.run.ledger, self.finish())
+            try:
+                with shielded():
+                    self.run.unit.record(self.run.ledger, self.finish())
+            except ReplayRefused as refusal:
+                if not self._is_unasked:
+                    raise
+                log.warning("%s", refusal)
 
     def open(self, thread: int) -> None:
         self.thread = thread
         self._become(Phase.OPEN)
         try:
+            if self.record.action is not Action.RETRACT and not self.progress.is_checkpoint:
+                self.writer.note(**self.reading.evidence())
+                self.progress = replace(self.progress, evidence=self.writer.evidence)
+                counted = self.writer.evidence.source_rows
+                self.rows.refuse_shrunk(self.reading.count if counted is None else lambda: counted)
             if self._claim.outdated:
                 self.start_over("its content changed after a checkpoint")
             else:
@@ -221,10 +236,12 @@ class Attempt:
         """Never raises a database's error: the one that ended the attempt matters more."""
         if self.phase in (Phase.FAILED, Phase.ENDED):
             return
-        is_refused = isinstance(error, ReplayRefused) and self.rows.can_be_put_back
+        # The recount's replay has one try, or it could block a job that nobody has touched.
+        is_tried = self._is_unasked and isinstance(error, Exception)
+        is_refused = (is_tried or isinstance(error, ReplayRefused)) and self.rows.can_be_put_back
         with shielded():
             self._end(Phase.ENDED if is_refused else Phase.FAILED)
-            if self.run.unit.target or not on_purpose:
+            if self.run.unit.target or not (on_purpose or is_tried):
                 self.run.failed(str(self), error)
             message, progress = describe(error), None if self.is_deferred else self.progress
             try:
@@ -291,7 +308,8 @@ class Attempt:
 
     def start_over(self, why: str) -> None:
         self.rows.clear_to_start_over(why)
-        self.progress = Progress(evidence=self.progress.evidence)
+        self.writer.note(target_rows=None, by_hand=False)
+        self.progress = Progress(evidence=self.writer.evidence)
         heard = Progress(evidence=self.record.progress.evidence)
         self.record = replace(self.record, progress=heard)
         self._commit_checkpoint(self.progress)  # first, or a kill would resume past the cleanup
@@ -327,15 +345,17 @@ class Attempt:
         self.rows.clear_put_off()
         self.reading.verify(final=True)
         counted = self.pending.peek().get("output", 0)
+        after = None
         if self.is_replay and self.rows.cleared:
             self.writer.note(kept=self.rows.end_in_place())
-            self.reading.verify_replay(self.rows.cleared, self.rows.check_replay(counted))
+            self.reading.verify_replay(self.rows.cleared, after := self.rows.check_replay(counted))
             self._check_uncovered()
         elif counted > 0 and not self.run.may_count_for_others(self):
             self.rows.require_written(counted)
+        self.writer.count_left(after)
 
     def _check_uncovered(self) -> None:
-        if self.rows.dropped:
+        if self.rows.dropped and self.record.cause is not Cause.RESET:
             taken = self.writer.evidence.taken
             covered = self.run.ledger.read(takings.covered_by, self.record, taken)
             self.reading.require_replayable(covered)
@@ -347,6 +367,8 @@ class Attempt:
                 progress, counts=self.progress.counts, evidence=self.progress.evidence
             )
         else:
+            if self.write.assignment.tables and self.write.wrote_by_hand():
+                self.writer.note(by_hand=True)
             self._commit(progress)
             self.write.begin()  # on the connection that the script holds
 

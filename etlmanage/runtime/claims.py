@@ -124,8 +124,11 @@ class Claims:
         source = self.ledger.read(sources.get, record.source_id) if record.source_id else None
         receipt = self._take_over(source, fenced)
         if receipt.generation <= record.generation and record.status is IncrementStatus.SKIPPED:
+            is_marked = record.progress.evidence.is_marked
+            evidence = replace(receipt.progress.evidence, is_marked=is_marked)
             receipt = replace(
                 receipt,
+                progress=replace(receipt.progress, evidence=evidence),
                 instance_id=None,
                 generation=record.generation + 1,
                 finished_epoch=fenced.epoch,

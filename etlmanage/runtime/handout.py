@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import json
+import logging
 from collections import deque
 from collections.abc import Iterator
 
 from etlmanage.errors import UsageError
 from etlmanage.ledger import increments, instances, liveness, replays
+from etlmanage.ledger.rows import read_bound
 from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece
+from etlmanage.runtime import audit, emptied, resets
 from etlmanage.runtime.attempt import Attempt, Phase
 from etlmanage.runtime.claims import Claim
 from etlmanage.runtime.run import Run
+from etlmanage.runtime.twins import Twins
 from etlmanage.sources.base import Source
+
+log = logging.getLogger("etlmanage")
 
 
 class Handout:
@@ -22,10 +29,30 @@ class Handout:
         run.check()
         self.run, self.source = run, source
         self._was_started = False
+        self._twins: Twins | None = None
         run.use_source(source.name)
-        source.open(run)
+        source.look(run)
+        if (record := source.find(run)).reset:
+            resets.start_over(run, source, record)
+            record = source.find(run)
+        # Nothing can look into a file while this run itself is writing to it.
+        is_writing = run.output.target.file and run.own and run.own.write.is_dirty()
+        can_look = run.unit.target or not is_writing
+        if run.output.tables and can_look and not run.has_seen_tables:
+            emptied.check_tables(run)
+            run.has_seen_tables = True
+        source.open(run, record)
         run.give_back_unentered(source.record.id)
-        run.use_source(source.name, self._retract_if_unused)
+        if not source.record.has_loaded:
+            if run.ledger.read(increments.has_any, source.record, increments.c.attempts > 0):
+                source.change(run, has_loaded=True)
+            elif can_look:
+                self._twins = Twins(run, source)
+        self._was_recounted = False
+        asked = source.record.verify
+        self._audited = None if asked is None else list(map(read_bound, json.loads(asked)))
+        """The range of an audit that is asked for, which is empty for all."""
+        run.use_source(source.name, self._before_end)
 
     def left(self) -> Iterator[tuple[int | None, bool, Piece]]:
         """The id, whether it is a replay, and the piece of each. Changes nothing."""
@@ -39,7 +66,7 @@ class Handout:
         for record, action in actions.values():
             if action is not Action.RETRACT:
                 yield record.id, action is Action.REPLAY, record.piece
-        for piece in self.source.new_pieces(self.run):
+        for piece in self._new_pieces():
             yield None, False, piece
 
     def attempts(self) -> Iterator[Attempt]:
@@ -65,6 +92,7 @@ class Handout:
         for claim in self._claim_new():
             tried.add(claim.record.id)
             yield claim
+        self._recount()
         # What changed or was orphaned meanwhile: an upstream replay, a fellow worker's death.
         self._see_dead_workers()
         yield from self._claim_open(tried)
@@ -112,19 +140,41 @@ class Handout:
 
     def _claim_new(self) -> Iterator[Claim]:
         run, source = self.run, self.source
-        pieces = source.new_pieces(run)
+        pieces = self._new_pieces()
         while found := next(pieces, None):
             if (piece := source.complete(run, found)) is None:
                 continue
             if claim := run.claims.new(source.record, piece, source.reserve):
                 yield claim
             elif source.is_sequence:
-                pieces = source.new_pieces(run)
+                pieces = self._new_pieces()
 
-    def _retract_if_unused(self) -> None:
-        """A script that saw an empty plan and did not iterate still owes its retractions."""
-        if not self._was_started:
+    def _new_pieces(self) -> Iterator[Piece]:
+        must_wait = self._twins and self._twins.must_wait
+        return iter(()) if must_wait else self.source.new_pieces(self.run)
+
+    def _recount(self) -> None:
+        if not self._was_recounted:
+            self._was_recounted = True
+            if not self.source.recount(self.run, self._audited):
+                log.warning("The source could not be counted, so its audit waits for a later run.")
+                self._audited = None
+
+    def _before_end(self) -> None:
+        run, source = self.run, self.source
+        if not self._was_started:  # a script that saw an empty plan, and did not iterate
             deque(self._claim_open(set(), only=Action.RETRACT))
+        self._recount()
+        if self._twins:
+            self._twins.settle()
+        if (audited := self._audited) is not None:
+            records = run.ledger.read(increments.of_source, source.record)
+            start, end = audited or (None, None)
+            audit.audit(
+                run,
+                [one for one in records if not audited or (one.end > start and one.start < end)],
+            )
+            source.change(run, verify=None)
 
     def _see_dead_workers(self) -> None:
         me = self.run.ledger

@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+import json
 import shlex
+from dataclasses import replace
+from typing import Any
 
 from sqlalchemy import Connection
 
 from etlmanage.errors import LedgerMismatch
-from etlmanage.ledger import entries, ids, increments, instances
+from etlmanage.ledger import entries, ids, increments, instances, jobs
 from etlmanage.ledger.compare import LEDGER_LOST, UNHEARD, Difference, compare
+from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.ledger import Ledger
+from etlmanage.ledger.run_findings import Findings
+from etlmanage.places import Places
 from etlmanage.records import IncrementRecord
 from etlmanage.runtime.claims import Claims
-from etlmanage.targets.base import Survey
+from etlmanage.targets.base import Survey, Target
 
 
-def recover(claims: Claims) -> None:
+def recover(claims: Claims, findings: Findings) -> None:
     """Raises LedgerMismatch if either side was lost, restored or swapped."""
     me, target = claims.ledger, claims.target
     doubtful, latest = me.read(_to_compare, me.job.family_id)
     claims.contested.update(record.id for record in doubtful if record.contested)
+    if latest:
+        _check_place(claims, findings)
     if target.owner(me.control_guid, claims.lock_wait()) != me.control_guid:
         raise _lost(claims, "The target belongs to another control database, or to a lost one")
+    if me.job.relabel:
+        relabel(me, target, me.job.id, claims.lock_wait())
     known = [*doubtful, *latest]
     survey = target.survey(
         claims.family, me.job.work_item, [one.id for one in known], claims.lock_wait()
@@ -38,6 +49,7 @@ def recover(claims: Claims) -> None:
         raise _mismatch(
             claims, f"The ledger and the target have other work as increment {other[0]}"
         )
+    _note_place(claims, findings)
     for record in doubtful:
         if not record.is_open:
             claims.close_in_target(record)
@@ -48,6 +60,51 @@ def recover(claims: Claims) -> None:
     undone = [one for one in steps if Difference.FINISH_UNHEARD not in differences[one.id]]
     if undone:
         me.write(instances.note_rolled_back, [one.instance_id or 0 for one in undone])
+
+
+def relabel(ledger: Ledger, target: Target, family_id: int, wait: float | None = None) -> None:
+    """Give a job's receipts the names that the ledger has now, after a rename or a reset."""
+    job, labels = ledger.read(jobs.get, family_id), {}
+    families = json.loads(job.relabel or f"[{family_id}]") if target.promises.receipts else []
+    for family in (ledger.read(jobs.get, id) for id in families):
+        records = ledger.read(increments.where, increments.c.family_id == family.id)
+        receipts = target.receipts([one.id for one in records], wait)
+        for one in records:
+            receipt = receipts.get(one.id)
+            if receipt and compare(one, receipt) != compare(one, receipt, by_name=False):
+                old = receipt.label
+                source = old.source and replace(old.source, name=str(one.source))
+                names: Any = {"family": family.name, "job": one.job, "work_item": one.work_item}
+                labels[one.id] = replace(old, source=source, **names)
+    if labels:
+        target.relabel(labels, wait)
+    if target.promises.checkpoints:  # an atomic job may yet roll back
+        ledger.write(jobs.change, family_id, relabel=None)
+
+
+def _check_place(claims: Claims, findings: Findings) -> None:
+    me, target = claims.ledger, claims.target
+    place, places = target.place(), Places.parse(me.job.places)
+    about = Finding(kind=Kind.OTHER_DATABASE, job_id=me.job.id)
+    if place and places.is_other(place):
+        seen = replace(
+            about,
+            seen=str(place),
+            message=f"The target {target.name} is another database than the one that "
+            f"{me.job.label} has loaded, such as a copy of it.",
+            move="Point target= back, and give a copy a control database of its own. If the target "
+            f"has moved there: {_reconcile(claims)}, or {accepting(me.job)}",
+        )
+        findings.stop(seen, LedgerMismatch)
+    else:
+        findings.close(about)
+
+
+def _note_place(claims: Claims, findings: Findings) -> None:
+    me, place = claims.ledger, claims.target.place()
+    if place and (known := str(Places.parse(me.job.places).with_(place))) != me.job.places:
+        me.write(jobs.change, me.job.id, places=known)
+        findings.close(Finding(kind=Kind.OTHER_DATABASE, job_id=me.job.id))
 
 
 def _to_compare(
@@ -89,6 +146,9 @@ def _lost(claims: Claims, facts: str) -> LedgerMismatch:
 def _mismatch(claims: Claims, facts: str) -> LedgerMismatch:
     return LedgerMismatch(
         f"{facts}. Nothing was loaded. Check that {claims.ledger.database} and {claims.target} are "
-        f"the right ones. If they are, run: etlmanage reconcile {shlex.quote(claims.family)} "
-        f"--target {shlex.quote(str(claims.target.name))}"
+        f"the right ones. If they are, run: {_reconcile(claims)}"
     )
+
+
+def _reconcile(claims: Claims) -> str:
+    return f"etlmanage reconcile {shlex.join([claims.family, '--target', str(claims.target.name)])}"

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from etlmanage import callbacks
 from etlmanage.errors import CannotClear, ReplayRefused, UsageError
-from etlmanage.records import Action, Clearing
+from etlmanage.ledger import increments
+from etlmanage.records import Action, Cause, Clearing
 from etlmanage.runtime.claims import Claim
 from etlmanage.targets.base import Output, RowCounts, Write
 
@@ -45,11 +46,34 @@ class Rows:
         elif not record.keep_rows and (left_output or record.attempts > 1):
             if left_output:
                 self._require_clearing()
+            left_output = left_output and record.cause is not Cause.RESET  # its table may be gone
             # A job's own rows go when it first needs the target, which its steps use first.
             self._is_put_off = record.id == record.piece.scope_id and record.action is Action.REPLAY
             if not self._is_put_off:
                 self._delete(required=left_output)
             self.clean_up()
+
+    def refuse_shrunk(self, count: Callable[[], int | None]) -> None:
+        """Nothing undoes cleanup=, so the source is asked beforehand."""
+        record, me = self._claim.record, self._write.assignment.ledger
+        had, is_replay = record.expected_rows, record.action is Action.REPLAY
+        if (
+            not (self._output.cleanup and had and is_replay)
+            or record.allow_shrink
+            or record.keep_rows
+        ):
+            return
+        # After an earlier try, the output may be gone already.
+        if (
+            (has := count()) is not None
+            and has < had
+            and not me.read(increments.first_failure, record)
+        ):
+            raise ReplayRefused(
+                f"The replay of {record.label} of {record.job} was refused: the source had {had:,} "
+                f"rows there, and has {has:,}. It may have expired or moved on. Nothing was "
+                "cleaned up. If fewer rows are right, replay it with --allow-shrink."
+            )
 
     def clear_put_off(self) -> None:
         if self._is_put_off:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,7 @@ from etlmanage.error_text import drop_frames, work_failed
 from etlmanage.errors import AlreadyRunning, DatabaseError, EtlManageError, UsageError, WorkFailed
 from etlmanage.identity import Identity
 from etlmanage.ledger import increments, resume
+from etlmanage.ledger.run_findings import Findings
 from etlmanage.ledger.run_ledger import Closing, RunLedger
 from etlmanage.ledger.starts import Start
 from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece
@@ -79,6 +81,7 @@ class Run:
         self.pid, self.thread = os.getpid(), threading.get_ident()
         self.stop: signals.Stop = signals.Stop(within.stop if within else None)
         self.ledger = RunLedger(spec.control, start, self.stop.request)
+        self.findings, self.began = Findings(self.ledger), time.monotonic()
         self.claims = Claims(self.ledger, self.output.target, spec.family, self.check)
         self.phase = RunPhase.WORKING if start.scope_id else RunPhase.RECOVERING
         self.origin_id = self.ledger.id
@@ -89,6 +92,7 @@ class Run:
         """Those made outside any source's increment."""
         self.failures: dict[str, BaseException] = {}
         self.steps = StepNames()
+        self.has_seen_tables = False
         self._sources: dict[str, Callable[[], None]] = {}
         self._attempts: dict[int, Attempt] = {}  # claimed, and not yet ended
         self._has_nested_job = False
@@ -144,7 +148,7 @@ class Run:
         if self.outer:
             self.outer.note_nested_job()
         if output.target.promises.receipts:
-            recovery.recover(self.claims)
+            recovery.recover(self.claims, self.findings)
             output.target.check_tables(output.tables, output.keys)
         is_chosen = not me.has_history
         while not is_chosen:
@@ -198,6 +202,9 @@ class Run:
 
     def use_source(self, name: str, before_end: Callable[[], None] = lambda: None) -> None:
         self._sources[name] = before_end
+
+    def uses_source(self, name: str) -> bool:
+        return name in self._sources
 
     def give_back_unentered(self, source_id: int) -> None:
         """What this thread was handed of that source, and has left behind."""

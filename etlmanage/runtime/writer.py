@@ -12,9 +12,9 @@ from etlmanage.errors import SourceError, UsageError
 from etlmanage.evidence import Taking
 from etlmanage.feeds import feed_of
 from etlmanage.ledger import increments, instances
-from etlmanage.records import IncrementRecord, job_label
+from etlmanage.records import IncrementRecord, add_counts, job_label
 from etlmanage.sources.base import Reading
-from etlmanage.targets.base import TableName, Write, Written
+from etlmanage.targets.base import RowCounts, TableName, Write, Written
 
 
 class Writer:
@@ -47,8 +47,28 @@ class Writer:
             return Taking(generation, rows, rows * (has_left and name == unique[0]), not has_left)
 
         self._note_taken(done, taking)
-        self.note(yielded_to=tuple(sorted({*self.evidence.yielded_to, *done.yielded_to})))
+        left = add_counts(self.evidence.target_rows or {}, {str(name).lower(): done.added})
+        yielded = tuple(sorted({*self.evidence.yielded_to, *done.yielded_to}))
+        self.note(target_rows=left, yielded_to=yielded)
         return done.rows
+
+    def count_left(self, after_replay: RowCounts | None) -> None:
+        """Before the last commit. What `write()` has counted holds if nothing else has written."""
+        tables, keys = self._assignment.tables, self._assignment.keys
+        left, filled = dict(self.evidence.target_rows or {}), []
+        exact = {name.lower(): rows for name, rows in (after_replay or {}).items()}
+        by_hand = self.evidence.by_hand or self._write.wrote_by_hand()
+        is_whole = bool(left) and not by_hand
+        for table in (one for one in tables if one != self._assignment.input_table):
+            name = str(table).lower()
+            rows = exact.get(name, left.pop(name, 0) if is_whole or table in keys else None)
+            left.pop(name, None)
+            if by_hand and not rows:
+                counted, has_any = self._write.look_at(table)
+                rows = counted if rows is None else rows
+                filled += [name] * (has_any and not rows)
+            left |= {} if rows is None else {name: rows}
+        self.note(target_rows=left, by_hand=by_hand and bool(tables), filled=tuple(filled))
 
     def delete_missing(self, table: object, present: object, max_share: float) -> int:
         name = self._declared(table, "delete_missing()")
@@ -60,7 +80,7 @@ class Writer:
 
         def choose(held: Mapping[int, int], missing: Mapping[Any, int]) -> list[int]:
             mine, finished = self._me.read(self._own_among, held)
-            writers = {(one.job, one.source) for one in mine}
+            writers = {(one.job, one.source) for one in mine if not one.retracted}
             if len(writers) > 1:
                 names = sorted(repr(source) if source else job for job, source in writers)
                 raise UsageError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import unquote, urlsplit
@@ -45,6 +45,9 @@ IDLE_LIMIT = 15
 
 TURN_WAIT = 600
 """Seconds that a writer waits for its turn at an embedded target."""
+
+Indexes = list[tuple[list[str], bool]]
+"""The columns of each, and whether they are unique."""
 
 
 class Fault(Enum):
@@ -87,6 +90,9 @@ class Loading(ABC):
     """The part of a server that can be a target."""
 
     has_savepoints: ClassVar[bool] = True
+    errors_abort: ClassVar[bool] = False
+    """Whether a query that fails takes the transaction with it."""
+    has_search_path: ClassVar[bool] = False
     has_row_locks: ClassVar[bool] = True
     enforces_foreign_keys: ClassVar[str] = "SELECT true"
     row_address: ClassVar[tuple[str, ...]] = ()
@@ -206,6 +212,28 @@ class Server:
         from etlmanage.servers.probe import Probe
 
         return Probe(connection)
+
+    def describe(self, connection: Connection) -> str | None:
+        """What tells this database from a copy of it, whatever address leads there."""
+        return None
+
+    def indexes(self, connection: Connection, table: TableClause) -> Indexes | None:
+        """None where a scan does as well."""
+        found, name, schema = inspect(connection), table.name, table.schema
+        return [
+            (found.get_pk_constraint(name, schema)["constrained_columns"], True),
+            *((one["column_names"], True) for one in found.get_unique_constraints(name, schema)),
+            *(
+                (list(map(str, one["column_names"])), bool(one["unique"]))
+                for one in found.get_indexes(name, schema)
+            ),
+        ]
+
+    def time_limit(
+        self, connection: Connection, seconds: float | None
+    ) -> AbstractContextManager[None]:
+        """Around statements that are cancelled if they take longer, where that can be done."""
+        return nullcontext()
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         return {"pool_pre_ping": True}

@@ -52,6 +52,26 @@ def number_between(column: ColumnElement[Any], start: int, end: int) -> ColumnEl
     return and_(column >= literal(start, BigInteger), column < literal(end, BigInteger))
 
 
+def range_text(dialect: Dialect, column: str, start: Any, end: Any) -> str:
+    """As `time_between` or `number_between`, with the bounds written out."""
+    if isinstance(start, int):
+        return f"({column}) >= {start:d} AND ({column}) < {end:d}"
+
+    def spelled(value: date | str) -> str:
+        if isinstance(value, str):
+            return f"'{value}'"
+        return str(_bind(value).compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
+
+    template = server_named(dialect.name).time_between()
+    parts = {
+        f"{form}_{side}": spelled(_FORMS[form](bound))
+        for form in _FORMS
+        for side, bound in (("start", start), ("end", end))
+        if f"{{{form}_{side}}}" in template
+    }
+    return template.format(column=f"({column})", **parts)
+
+
 def days_around(start: datetime, end: datetime) -> tuple[str, str]:
     """The range of ISO text that holds these instants, whatever their offsets."""
     first, last = (one.astimezone(timezone.utc) for one in (start, end))

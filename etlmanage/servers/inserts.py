@@ -73,18 +73,6 @@ class Inserter:
             computed = "computed" in one
             yield Field(name=one["name"], holds=holds, type=one["type"], is_computed=computed)
 
-    def indexes(self) -> list[tuple[list[str], bool]] | None:
-        """The columns of each, and whether they are unique. None where none is needed."""
-        found, name, schema = sa.inspect(self.db), self.table.name, self.table.schema
-        return [
-            (found.get_pk_constraint(name, schema)["constrained_columns"], True),
-            *((one["column_names"], True) for one in found.get_unique_constraints(name, schema)),
-            *(
-                (list(map(str, one["column_names"])), bool(one["unique"]))
-                for one in found.get_indexes(name, schema)
-            ),
-        ]
-
     def name(self, column: str) -> str:
         return sa.quoted_name(column, True)
 

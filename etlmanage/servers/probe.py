@@ -105,6 +105,13 @@ class Probe:
         found = inspect(self.connection).get_pk_constraint(table.name, table.schema)
         return found["constrained_columns"]
 
+    def next_id(self, column: ColumnClause[Any]) -> int | None:
+        """What the column's sequence would give next, if this user can read one."""
+        return None
+
+    def is_standby(self) -> bool:
+        return False
+
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
         """Raise CannotTell if rows can arrive in a way that `open_work` does not show."""
         raise CannotTell(

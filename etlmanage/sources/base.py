@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Protocol
 from sqlalchemy import Connection
 
 from etlmanage.errors import SourceError
-from etlmanage.ledger import sources
+from etlmanage.ledger import renames, sources
 from etlmanage.ledger.replays import Due
+from etlmanage.ledger.run_findings import Findings
 from etlmanage.ledger.run_ledger import RunLedger
 from etlmanage.records import IncrementRecord, Piece, Progress, SourceKind, SourceRecord
 from etlmanage.targets.base import Output, RowCounts, TableName, Write
@@ -21,7 +22,9 @@ class Run(Protocol):
 
     ledger: RunLedger
     output: Output
+    findings: Findings
     concurrent: bool
+    began: float
 
     def failed(self, name: str, error: BaseException) -> None: ...
     def lock_wait(self) -> float | None: ...
@@ -41,6 +44,14 @@ class Reading:
 
     def verify_replay(self, before: RowCounts, after: RowCounts) -> None:
         """Raises ReplayRefused if the input does not explain the change in the target."""
+
+    def evidence(self) -> dict[str, Any]:
+        """Fields of `Evidence` that describe the input. Asked before the script reads it."""
+        return {}
+
+    def count(self) -> int | None:
+        """The input's rows, whatever that costs."""
+        return None
 
     def is_unique_by(self, key: Sequence[str]) -> bool:
         """Whether these columns are known to be the key of the input, in all of its increments."""
@@ -66,6 +77,8 @@ class Source:
 
     follows = True
     """Whether an increment is done again when its input changes."""
+    start: Any = None
+    """For windows, the script's."""
     record: SourceRecord
 
     def __init__(self, name: str) -> None:
@@ -73,20 +86,34 @@ class Source:
         self.tracked_by: str | None = None
         """The source's identity, such as a column. If it changes, the ledger no longer applies."""
 
-    def open(self, run: Run) -> None:
-        """Put the source on record, or check it against the record. Hands nothing out."""
+    def look(self, run: Run) -> None:
+        """Check the source itself, before anything about it goes on record."""
+
+    def find(self, run: Run) -> SourceRecord:
+        """Its record, which is made if there is none."""
         me = run.ledger
 
         def open_source(connection: Connection) -> SourceRecord:
-            record = sources.create(
-                connection, me.job.id, self.name, self.kind, tracked_by=self.tracked_by
-            )
+            record = sources.find(connection, me.job.id, self.name)
+            if record is None:
+                if told := renames.successor(connection, *self.former_keys(me.job.id)):
+                    raise SourceError(f"{told} Use that name in the script.")
+                settings = {"tracked_by": self.tracked_by}
+                record = sources.create(connection, me.job.id, self.name, self.kind, **settings)
             # `check` reports a missing input only while the script still asks for it.
             if record.kind is SourceKind.UPSTREAM or record.missing_folder:
                 sources.change(connection, record.id, asked_by=me.id)
             return record
 
-        self.record = me.write(open_source)
+        return me.write(open_source)
+
+    def former_keys(self, job_id: int) -> list[str]:
+        """Where to look whether this name was given up."""
+        return [renames.source_key(job_id, self.name)]
+
+    def open(self, run: Run, record: SourceRecord) -> None:
+        """Check the source against its record. Hands nothing out."""
+        self.record = record
         if self.record.kind is not self.kind:
             raise self.changed(run, f"by {self.record.kind}", f"by {self.kind}")
         if self.record.tracked_by != self.tracked_by:
@@ -108,8 +135,7 @@ class Source:
         return SourceError(
             f"Source {self.name!r} of {run.ledger.job.label} was tracked {before} and is now "
             f"asked for {now}, so its ledger says nothing about what is loaded. Undo the change, "
-            "or start afresh under a new source name, from a point past what the target already "
-            "holds."
+            f"or start over: etlmanage reset {run.ledger.job.with_source(self.name)}"
         )
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
@@ -122,6 +148,17 @@ class Source:
 
     def reserve(self, connection: Connection, piece: Piece) -> bool:
         """Called in the transaction that claims a new piece. False if another instance has it."""
+        return True
+
+    def same_input(self, run: Run, other: SourceRecord) -> list[int]:
+        """The increments of another source of this kind that had input which this has ahead."""
+        return []
+
+    def recount(self, run: Run, audited: list[Any] | None) -> bool:
+        """Queue what has grown. `audited` is the range of an audit, which counts all of it.
+
+        False if that could not be done.
+        """
         return True
 
     def due(self, run: Run) -> list[Due]:

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from etlmanage import values
 from etlmanage.ledger import increments
-from etlmanage.records import Action, IncrementRecord, Piece, Progress, SourceKind
+from etlmanage.records import Action, IncrementRecord, Piece, Progress, SourceKind, SourceRecord
 from etlmanage.sources.base import Reading, Run, Source
 
 _KEY = values.digest("cursor")
@@ -51,6 +51,14 @@ class Cursor(Source):
 
         if self._read_id is None and (version := run.ledger.read(next_version)) is not None:
             yield Piece(key_hash=_KEY, key_version=version)
+
+    def same_input(self, run: Run, other: SourceRecord) -> list[int]:
+        if other.name != self.name:
+            return []
+        has_token = increments.c.position.is_not(None)
+        last = run.ledger.read(increments.newest_version, other.id, _KEY, has_token)
+        goes_on = last and last.progress.position == self._start
+        return [] if goes_on else run.ledger.read(increments.ids_of, other)
 
     def reading(self, run: Run, record: IncrementRecord) -> Reading:
         c = increments.c

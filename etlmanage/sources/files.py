@@ -25,6 +25,7 @@ from etlmanage.records import (
     Order,
     Piece,
     SourceKind,
+    SourceRecord,
 )
 from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.file_facts import Listed, restored
@@ -114,6 +115,17 @@ class Files(Source):
         has_moved = work.survey.has_moved(file, content)
         self._save(run)
         return file.piece(version, content) if content and not has_moved else None
+
+    def same_input(self, run: Run, other: SourceRecord) -> list[int]:
+        """By path first, so that only those files are read."""
+        work, found = self._surveyed(run), []
+        for some in batches(work.new.values()):
+            new = {str(file.piece().path_hash): file for file, _ in some}
+            for one in run.ledger.read(increments.by_hash, other.id, "path_hash", list(new)):
+                file = new[str(one.piece.path_hash)]
+                if work.survey.content_hash(file) == one.piece.content_hash:
+                    found.append(one.id)
+        return found
 
     def reserve(self, connection: Connection, piece: Piece) -> bool:
         assert self._work

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sized
-from itertools import tee
+from itertools import islice, tee
 from typing import Any
 
 from etlmanage import masking, values
 from etlmanage.errors import UsageError
 from etlmanage.ledger import increments
 from etlmanage.ledger.rows import batches
-from etlmanage.records import Piece, SourceKind
+from etlmanage.records import Piece, SourceKind, SourceRecord
 from etlmanage.sources.base import Run, Source
 
 
@@ -50,6 +50,15 @@ class Items(Source):
                 if piece.key_hash not in seen:
                     seen.add(piece.key_hash)
                     yield piece
+
+    def same_input(self, run: Run, other: SourceRecord) -> list[int]:
+        """Of a stream, only by its first key."""
+        if other.name != self.name:
+            return []
+        self._pieces, pieces = tee(self._pieces)
+        hashes = (one.key_hash for one in islice(pieces, None if self._batch > 1 else 1))
+        found = (increments.c.key_hash.in_(some) for some in batches(hashes))
+        return [id for some in found for id in run.ledger.read(increments.ids_of, other, some)]
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         return {"key": piece.key}

@@ -14,11 +14,12 @@ from etlmanage import windows
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.ledger import ids, increments
-from etlmanage.records import IncrementRecord, Piece, SourceKind
-from etlmanage.servers.probe import Shape
-from etlmanage.sources import horizon
+from etlmanage.records import IncrementRecord, Piece, SourceKind, SourceRecord
+from etlmanage.servers.probe import Probe, Shape
+from etlmanage.sources import horizon, rewound
 from etlmanage.sources.base import Run
-from etlmanage.sources.columns import ColumnSpec
+from etlmanage.sources.columns import ColumnSpec, table_of
+from etlmanage.sources.recount import Recount
 from etlmanage.sources.reused_ids import ReusedIds
 from etlmanage.sources.windows import Windows
 from etlmanage.values import positive
@@ -38,9 +39,10 @@ class OffsetWindows(Windows):
         size: int | None,
         earliest: int | None,
         lag: Duration | None,
+        recount: bool,
     ) -> None:
-        super().__init__(name, db, column)
-        self._start = windows.parse_offset(start, "start")
+        super().__init__(name, db, column, recount)
+        self.start = windows.parse_offset(start, "start")
         self._end = None if end is None else windows.parse_offset(end, "end")
         self._earliest = None if earliest is None else windows.parse_offset(earliest, "earliest")
         self._size = None if size is None else positive(size, "size")
@@ -53,15 +55,18 @@ class OffsetWindows(Windows):
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_reused": None}
 
-    def open(self, run: Run) -> None:
+    def look(self, run: Run) -> None:
         facts = self.inspect(numbers=True) if self.database else None
         if facts and facts.shape not in (Shape.INTEGER, Shape.EMPTY):
             raise SourceError(
                 f"{self.column_name} is {facts.shape.value}. Offset windows need whole numbers. "
                 "For times, use time_windows()."
             )
-        super().open(run)
-        if facts and facts.reuses_ids:
+        self._reuses_ids = bool(facts and facts.reuses_ids)
+
+    def open(self, run: Run, record: SourceRecord) -> None:
+        super().open(run, record)
+        if self._reuses_ids:
             assert self.database and self.column is not None
             self._reused = ReusedIds(run, self.database, self.column, self.record)
         self._check_earliest(run)
@@ -73,7 +78,7 @@ class OffsetWindows(Windows):
             found = self._ripen(run, self._end)
         self.note(run, found)
         self._safe_end = found.end
-        self.begin_at(run, self._start, size=self._size and str(self._size), end=self._end)
+        self.begin_at(run, size=self._size and str(self._size), end=self._end)
         if self._reused:
             self._reused.check(self.frontier(run))
 
@@ -107,10 +112,10 @@ class OffsetWindows(Windows):
         with horizon.consult(self.database) as probe:
             highest = probe.value(select(func.max(self.column)))
             if highest is None:
-                self._check_end(run, None)
+                self._check_end(run, None, probe)
                 return horizon.Horizon()
             end = windows.parse_offset(math.floor(highest) + 1, "The highest id")
-            self._check_end(run, end)
+            self._check_end(run, end, probe)
             end = end if self._end is None else min(end, self._end)
             now, lag = run.ledger.read(ids.clock), self._lag or timedelta(0)
             return horizon.find(
@@ -130,25 +135,34 @@ class OffsetWindows(Windows):
             )
         return None if first is None else math.floor(first)
 
-    def _check_end(self, run: Run, end: int | None) -> None:
-        frontier = self.record.frontier
-        if not isinstance(frontier, int) or (end is not None and end >= frontier):
-            return
+    def _check_end(self, run: Run, end: int | None, probe: Probe | None = None) -> None:
+        mark = self.record.frontier
         # A fellow worker may have been given a later end since this one read its own.
-        is_stale = run.concurrent and not self.database
-        if not is_stale and run.ledger.read(increments.has_any, self.record):
-            found = "is empty" if end is None else f"ends at {end}"
+        if not isinstance(mark, int) or (run.concurrent and not probe):
+            return
+        low = (self.start if end is None else end) if end is None or end < mark else None
+        column: Any = self.column
+        if low is not None and probe and table_of(column) is not None:
+            low = None if (probe.next_id(column) or 0) >= mark else low
+        if low is not None and not run.ledger.read(increments.has_any, self.record):
+            low = None
+        if probe or self._earliest is not None:
+            rewound.check(run, self.record, low, lambda: self._standby(run, probe))
+        elif low is not None:  # only the script's word, which may be right again next time
             raise SourceError(
-                f"Source {self.name!r} {found}, below the mark {frontier}: it was restored or "
-                "emptied, and new rows under old ids would be skipped. Move its ids past the mark, "
-                "or start afresh under a new source name."
+                f"Source {self.name!r} ends at {end}, below the mark {mark}: it was restored or "
+                "emptied, and new rows under old ids would be skipped. Correct end=, or start "
+                f"over: etlmanage reset {run.ledger.job.with_source(self.name)}"
             )
+
+    def _standby(self, run: Run, probe: Probe | None) -> Recount | None:
+        return self.recounting(run) if probe and probe.is_standby() else None
 
     def _check_earliest(self, run: Run) -> None:
         if self._earliest is None:
             return
         job, first_run = run.ledger.job, self.record.start is None
-        mark = self._start if first_run else run.ledger.read(increments.mark, self.record)
+        mark = self.start if first_run else run.ledger.read(increments.mark, self.record)
         if self._earliest > mark:
             source = shlex.quote(self.name)
             command = f"etlmanage mark {job.arguments} --source {source} --set {self._earliest}"

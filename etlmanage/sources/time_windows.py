@@ -14,7 +14,7 @@ from etlmanage import windows
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.ledger import ids
-from etlmanage.records import Piece, SourceKind
+from etlmanage.records import Piece, SourceKind, SourceRecord
 from etlmanage.servers.conditions import TimeBound, number_between, time_between
 from etlmanage.servers.probe import ColumnFacts, Probe, Shape
 from etlmanage.sources import horizon
@@ -52,8 +52,9 @@ class TimeWindows(Windows):
         lookback: Duration | None,
         timezone: str | tzinfo | None,
         unit: str | None,
+        recount: bool,
     ) -> None:
-        super().__init__(name, db, column)
+        super().__init__(name, db, column, recount)
         self.unit = None if unit is None else windows.parse_unit(unit)
         if self.unit and self.tracked_by:
             self.tracked_by += f" in Unix {self.unit}"
@@ -63,7 +64,7 @@ class TimeWindows(Windows):
             timedelta(0) if lookback is None else windows.parse_duration(lookback, "lookback")
         )
         self._zone_given = timezone is not None
-        self._start = windows.parse_moment(start, self.zone, "start")
+        self.start = windows.parse_moment(start, self.zone, "start")
         self._end = None if end is None else windows.parse_moment(end, self.zone, "end")
         self._size = None if size is None else windows.parse_size(size)
         self._lag = None if lag is None else windows.parse_duration(lag, "lag")
@@ -76,10 +77,10 @@ class TimeWindows(Windows):
             )
         if whole and size is None:
             raise UsageError("whole=True keeps back a partial window, so it needs size=.")
-        if self._end and self._end < self._start:
+        if self._end and self._end < self.start:
             raise UsageError(f"end ({end}) lies before start ({start}). Swap or correct them.")
 
-    def open(self, run: Run) -> None:
+    def look(self, run: Run) -> None:
         if self.lookback and not run.output.overwrites:
             raise UsageError(
                 "lookback= reads rows again, so the job must overwrite them. Declare each table in "
@@ -89,7 +90,11 @@ class TimeWindows(Windows):
         if self.unit and facts.shape is not Shape.EMPTY:
             facts = self._as_times(facts, self.unit)
         self._take_shape(facts)
-        super().open(run)
+        self._facts = facts
+
+    def open(self, run: Run, record: SourceRecord) -> None:
+        super().open(run, record)
+        facts = self._facts
         zone, handed_out = windows.zone_name(self.zone), self.record.frontier != self.record.start
         is_wall_time = self.shape in _ZONELESS and not facts.shown_at
         if is_wall_time and handed_out and self.record.timezone not in (None, zone):
@@ -98,7 +103,7 @@ class TimeWindows(Windows):
         self.note(run, found)
         self._safe_end = found.end
         size = self._size and str(self._size)
-        self.begin_at(run, self._start, timezone=zone, size=size, end=self._end)
+        self.begin_at(run, timezone=zone, size=size, end=self._end)
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         if self._safe_end is not None:
@@ -113,6 +118,11 @@ class TimeWindows(Windows):
             wall.date() if shape is Shape.DATE else wall if shape is Shape.NAIVE else aware
         )
         return TimeBound(instant, wall, value)
+
+    def bounds(self, window: Any) -> tuple[Any, Any]:
+        if self.unit:
+            return self.unit.number(window.start), self.unit.number(window.end)
+        return self.bound(window.start, self.shape), self.bound(window.end, self.shape)
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         bounds: dict[str, Any] = {"start": piece.start, "end": piece.end}
@@ -148,7 +158,7 @@ class TimeWindows(Windows):
             )
         if self.database and self.column is not None:
             with horizon.consult(self.database) as probe:
-                check_unit(probe, self.column, str(self.column_name), unit, self._start)
+                check_unit(probe, self.column, str(self.column_name), unit, self.start)
         return ColumnFacts(Shape.AWARE, unit.resolution)
 
     def _horizon(self, run: Run, facts: ColumnFacts) -> horizon.Horizon:
@@ -177,9 +187,9 @@ class TimeWindows(Windows):
 
     def _check_rows(self, probe: Probe, column: ColumnElement[Any], end: datetime) -> None:
         """Only the rows that this run is about to pass, all of which are committed by now."""
-        start: Any = self.record.frontier or self._start
+        start: Any = self.record.frontier or self.start
         if self.record.frontier == self.record.start:  # the start may yet move back
-            start = min(start, self._start)
+            start = min(start, self.start)
         if any(self._cuts(start, end)) and (stray := probe.stray_between(column, start, end)):
             raise self.cannot_hold(stray)
 

@@ -41,7 +41,7 @@ def check_unit(
         if not fits and (found := first(other, _EARLIEST, _LATEST)) is not None:
             raise SourceError(
                 f"{name} holds values such as {found}, which are Unix {other} and not {unit}. "
-                f'Pass unit="{other.symbol}", under a new source name if this one has run before.'
+                f'Pass unit="{other.symbol}"; if the job has run before, after etlmanage reset.'
             )
         if fits and (found := first(other, max(start, _EARLIEST), soon)) is not None:
             raise SourceError(

@@ -50,12 +50,11 @@ class UnmarkedRows(Source):
         self.size = values.positive(size, "size")
         self.tracked_by = f"{table.fullname}.{found.name}".lower()
 
-    def open(self, run: Run) -> None:
+    def look(self, run: Run) -> None:
         if not isinstance(run.output.target, SqlTarget):
             raise UsageError(
                 "unmarked_rows() stamps rows in the target. Pass target= with a SQL database."
             )
-        super().open(run)
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         def count(connection: Connection) -> int:

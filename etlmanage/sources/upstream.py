@@ -13,11 +13,22 @@ from sqlalchemy import ColumnElement, Connection
 
 from etlmanage import values
 from etlmanage.errors import LedgerMismatch, SourceError, UsageError
-from etlmanage.ledger import increments, jobs, sources, upstream
+from etlmanage.ledger import increments, jobs, renames, sources, upstream
 from etlmanage.ledger.compare import Difference, compare
+from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.ledger.replays import Due
 from etlmanage.ledger.rows import batches
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, Order, Piece, SourceKind
+from etlmanage.records import (
+    Action,
+    IncrementRecord,
+    IncrementStatus,
+    JobRecord,
+    Order,
+    Piece,
+    SourceKind,
+    SourceRecord,
+    upstream_name,
+)
 from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.columns import ColumnSpec, named_column
 from etlmanage.sources.gate import Gate
@@ -58,9 +69,9 @@ class Upstream(Source):
         wait_for: Iterable[str] | str,
     ) -> None:
         self._job = values.checked_name(job_name, "The upstream job's name")
-        item = "" if work_item is None else f" [{work_item}]"
-        named = "" if source is None else f" ({values.checked_name(source, 'source=')})"
-        super().__init__(job_name + item + named)
+        if source is not None:
+            values.checked_name(source, "source=")
+        super().__init__(upstream_name(job_name, work_item, source))
         if start is not None and (isinstance(start, bool) or not isinstance(start, int)):
             raise UsageError(
                 f"start= of upstream() is the first increment id to take, not {start!r}."
@@ -68,8 +79,9 @@ class Upstream(Source):
         self._source, self._work_item, self._start = source, work_item, start
         self.follows, self._gate = follows, Gate(wait_for)
         self._is_pass = False
+        self._offered: list[int] = []
 
-    def open(self, run: Run) -> None:
+    def look(self, run: Run) -> None:
         me = run.ledger.job
         if (
             self._job == me.name
@@ -79,7 +91,13 @@ class Upstream(Source):
             raise UsageError(
                 f"{self._job} would consume its own increments for ever. Pass source=."
             )
-        super().open(run)
+
+    def former_keys(self, job_id: int) -> list[str]:
+        item = [] if self._work_item is None else [renames.item_key(self._job, self._work_item)]
+        return [*super().former_keys(job_id), renames.job_key(self._job), *item]
+
+    def open(self, run: Run, record: SourceRecord) -> None:
+        super().open(run, record)
         if self.record.start is None and self._start is None:
             self._refuse_overlap(run)
         if self.record.start is None or self.record.upstream_job is None:
@@ -93,8 +111,15 @@ class Upstream(Source):
         if self.record.ignores_replays == self.follows:
             self.change(run, ignores_replays=not self.follows, scan_from=0)
         self.record = self._gate.open(run, self.record)
-        if not run.ledger.read(self._has_run):
+        has_run, upserting = run.ledger.read(self._producers)
+        if not has_run:
             log.warning("%s has never run, so it offers nothing. Check the names.", self.name)
+        self._check_upserts(run, upserting)
+
+    def same_input(self, run: Run, other: SourceRecord) -> list[int]:
+        self._offered = self._offered or [offer.id for offer in self._offers(run)]
+        found = (increments.c.upstream_id.in_(some) for some in batches(self._offered))
+        return [id for some in found for id in run.ledger.read(increments.ids_of, other, some)]
 
     def begin_look(self) -> None:
         self._is_pass = False
@@ -150,21 +175,42 @@ class Upstream(Source):
         return _Taking(run, record.piece.upstream_id or 0)
 
     def _scope(self, connection: Connection) -> upstream.Scope:
-        ids = [
-            one.id
+        return upstream.Scope(self.record, [one.id for one in self._jobs(connection)], self._source)
+
+    def _jobs(self, connection: Connection) -> list[JobRecord]:
+        return [
+            one
             for one in jobs.with_steps(connection, self._job)
             if self._work_item in (None, one.work_item)
             # A step that consumes its own job must not be offered what it has loaded itself.
             and (one.id != self.record.job_id or self._source)
         ]
-        return upstream.Scope(self.record, ids, self._source)
 
-    def _has_run(self, connection: Connection) -> bool:
-        ids = self._scope(connection).job_ids
-        if self._source is None:
-            return bool(ids)
-        named = (sources.c.job_id.in_(ids), sources.c.name == self._source)
-        return bool(sources.where(connection, *named))
+    def _producers(self, connection: Connection) -> tuple[bool, JobRecord | None]:
+        """Whether any has run, and one that upserts by hand into a target."""
+        found = [
+            one
+            for one in self._jobs(connection)
+            if self._source is None or sources.find(connection, one.id, self._source)
+        ]
+        by_hand = (one for one in found if one.upserts and one.target and not one.table_keys)
+        return bool(found), next(by_hand, None)
+
+    def _check_upserts(self, run: Run, producer: JobRecord | None) -> None:
+        output, mine = run.output, self.record
+        about = Finding(kind=Kind.UPSERTED_INPUT, job_id=mine.job_id, source_id=mine.id)
+        if not producer or not output.tables or output.overwrites or not self.follows:
+            return run.findings.close(about)
+        seen = replace(
+            about,
+            message=f"{producer.label} upserts by hand, so a row that it updates comes in two of "
+            f"its increments, and would count twice in {run.ledger.job.label}.",
+            move="Have that job use keys= and write(). If this job recomputes its rows, pass "
+            "upserts=True to it; if it keeps a history, follow_replays=False. If it is right as it "
+            f"is: {accepting(run.ledger.job, self.name)}",
+        )
+        is_old = run.ledger.job.is_from_release or run.ledger.read(increments.has_any, mine)
+        return run.findings.report(seen) if is_old else run.findings.stop(seen, SourceError)
 
     def _refuse_overlap(self, run: Run) -> None:
         """Other arguments make another ledger, which would begin with the whole history again."""
@@ -196,7 +242,7 @@ class Upstream(Source):
             done = me.read(upstream.finished_in, batch, str(target.name), target.sees_until())
             found = target.receipts(batch, run.lock_wait()) if done else {}
             for one in done:
-                if compare(one, found.get(one.id)) & {
+                if compare(one, found.get(one.id), by_name=False) & {
                     Difference.FINISH_LOST,
                     Difference.OTHER_WORK,
                 }:

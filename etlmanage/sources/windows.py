@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 import logging
-import pickle
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from datetime import timedelta
+from dataclasses import replace
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    FromClause,
     Select,
     Table,
-    TableClause,
     literal_column,
     select,
 )
-from sqlalchemy import table as sa_table
 from sqlalchemy.exc import CompileError, SQLAlchemyError
 
 from etlmanage.db import Database, DatabaseSpec, Role, open_database
 from etlmanage.db.types import now
 from etlmanage.error_text import safe_text
-from etlmanage.errors import DatabaseError, SourceError, UsageError
-from etlmanage.ledger import increments, sources
-from etlmanage.records import Bound, IncrementRecord, Piece
-from etlmanage.servers.conditions import number_between
+from etlmanage.errors import SourceError, UsageError
+from etlmanage.ledger import backfills, increments, sources
+from etlmanage.ledger.backfills import Range
+from etlmanage.ledger.rows import read_bound
+from etlmanage.places import Places
+from etlmanage.records import Bound, IncrementRecord, Piece, SourceRecord, bound_text
+from etlmanage.servers.conditions import number_between, time_between
 from etlmanage.servers.probe import ColumnFacts, Probe, Shape, table_columns
 from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.columns import ColumnSpec, as_in_catalog, detached, expression, named_column
 from etlmanage.sources.horizon import Horizon, consult
 from etlmanage.sources.names import Name
+from etlmanage.sources.recount import Recount
+from etlmanage.sources.tracked import Tracked
+
+_LONG_AGO = datetime(1900, 1, 1, tzinfo=timezone.utc)
 
 log = logging.getLogger("etlmanage")
 
@@ -73,8 +77,8 @@ class Interval(Reading):
             check()
             return self.connection()
 
-        windows = self._windows
-        if windows.database is None or windows.table is None:
+        windows, tracked = self._windows, self._windows.tracked
+        if tracked is None or tracked.table is None:
             raise UsageError(
                 "read() reads the tracked table. Pass db= and column= to the source, and for a "
                 'worker in another process as text: column="table.column".'
@@ -85,22 +89,33 @@ class Interval(Reading):
                 'sa.select(sa.text("a, b")).select_from(sa.text("orders")), which can be given a '
                 "condition."
             )
-        assert windows.own_column is not None
-        column = detached(windows.own_column)  # so that it cannot add a table to the query
-        order = [column]
+        order = [tracked.column]
         if query is None:
-            table = windows.table
+            table = tracked.table
             everything: Any = table if isinstance(table, Table) else literal_column("*")
             query = select(everything).select_from(table)
-            order += map(Name, windows.primary_key())  # so that chunks() can resume
-        query = in_order(query.where(windows.between(column, self._piece, is_own=True)), *order)
-        return WindowRows(windows.database, connect, query, count, self._until_end)
+            order += map(Name, tracked.primary_key)  # so that chunks() can resume
+        query = query.where(windows.between(tracked.column, self._piece, is_own=True))
+        return WindowRows(
+            tracked.database, connect, in_order(query, *order), count, self._until_end
+        )
+
+    def evidence(self) -> dict[str, Any]:
+        if (tracked := self._windows.tracked) is None:
+            return {}
+        rows = tracked.count_at_load(self._windows.bounds(self._piece))
+        return {"source_rows": rows, "place": tracked.place and tuple(tracked.place)}
+
+    def count(self) -> int | None:
+        tracked = self._windows.tracked
+        found = tracked and tracked.count([self._windows.bounds(self._piece)], None)
+        return found[0] if found else None
 
     def is_unique_by(self, key: Sequence[str]) -> bool:
-        windows = self._windows
-        if windows.database is None or windows.lookback:
+        tracked = self._windows.tracked
+        if tracked is None or self._windows.lookback:
             return False
-        return set(map(str.lower, key)) == set(map(str.lower, windows.primary_key()))
+        return set(map(str.lower, key)) == set(map(str.lower, tracked.primary_key))
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -114,7 +129,9 @@ class Windows(Source):
     is_sequence = True
     lookback = timedelta(0)
 
-    def __init__(self, name: str, db: DatabaseSpec | None, column: ColumnSpec | None) -> None:
+    def __init__(
+        self, name: str, db: DatabaseSpec | None, column: ColumnSpec | None, recount: bool
+    ) -> None:
         super().__init__(name)
         self.own_column = None if column is None else named_column(column)
         """The default of `where()`."""
@@ -134,36 +151,75 @@ class Windows(Source):
                     "and track that."
                 )
         self.column_name = self.tracked_by
-        self.table = _table_of(self.column)
-        self._primary_key: list[str] | None = None
-
-    def primary_key(self) -> list[str]:
-        """Of the tracked table. Empty if it has none, or this user cannot see it."""
-        if self._primary_key is None:
-            assert self.database
-            self._primary_key = []
-            if isinstance(self.table, TableClause):
-                with suppress(DatabaseError), consult(self.database) as probe:
-                    self._primary_key = probe.primary_key(self.table)
-        return self._primary_key
+        self.tracked: Tracked | None = None
+        self._is_counted = recount
 
     def __getstate__(self) -> dict[str, Any]:
         own = None if self.own_column is None else detached(self.own_column)
-        table = self.table if isinstance(self.table, Table) else _by_name(self.table)
-        try:
-            pickle.dumps(table)
-        except Exception:  # only read() needs it
-            table = None
-        return {**vars(self), "column": None, "own_column": own, "table": table}
+        return {**vars(self), "column": None, "own_column": own}
+
+    def open(self, run: Run, record: SourceRecord) -> None:
+        super().open(run, record)
+        settings = self.tracked.settings(run, self.record) if self.tracked else {}
+        if any(getattr(self.record, name) != value for name, value in settings.items()):
+            self.change(run, **settings)
+
+    def bounds(self, window: Any) -> tuple[Any, Any]:
+        """As the column compares with them, without any `lookback`."""
+        return window.start, window.end
+
+    def recounting(self, run: Run) -> Recount | None:
+        if self.tracked is None or not self.tracked.is_counted:
+            return None
+        table = self.tracked.for_recount(self.bounds, self.has_row_up_to, self.lookback)
+        return Recount(run, run.ledger.read(sources.get, self.record.id), table)
+
+    def recount(self, run: Run, audited: list[Any] | None) -> bool:
+        recount = self.recounting(run)
+        if recount and audited is None:
+            recount.in_turn(run.began)
+        return not recount or audited is None or recount.all_of(*audited)
+
+    def has_row_up_to(self, window: Any) -> bool:
+        """Whether the source's oldest row is no later than the window's start."""
+        assert self.tracked
+        start = window.start
+        lowest, step = (
+            (-(2**63), 1) if isinstance(start, int) else (_LONG_AGO, timedelta.resolution)
+        )
+        before = self.within(self.tracked.column, Piece(start=lowest, end=start + step))
+        with consult(self.tracked.database) as probe:
+            first: Any = select(literal_column("1")).select_from(self.tracked.table).where(before)
+            return probe.value(first.limit(1)) is not None
+
+    def within(self, column: ColumnElement[Any], piece: Piece) -> ColumnElement[bool]:
+        start, end = self.bounds(piece)
+        between: Any = number_between if isinstance(start, int) else time_between
+        condition: ColumnElement[bool] = between(column, start, end)
+        return condition
+
+    def same_input(self, run: Run, other: SourceRecord) -> list[int]:
+        mine, theirs = (Places.parse(one.places).description for one in (self.record, other))
+        columns = [one.tracked_by for one in (self.record, other) if one.tracked_by]
+        short, long = (min(columns, key=len), max(columns, key=len)) if columns else ("", "")
+        is_known = mine and theirs and len(columns) == 2
+        if not f".{long}".endswith(f".{short}") or (
+            mine != theirs if is_known else other.name != self.name
+        ):
+            return []
+        start: Any = self.record.frontier
+        end: Any = other.frontier if self.record.end is None else self.record.end
+        if start is None or end is None or start >= end:
+            return []
+        return [one.id for one in run.ledger.read(increments.overlapping, other.id, start, end)]
 
     def inspect(self, *, numbers: bool) -> ColumnFacts:
-        """Call it before `open`, so that a column that is refused does not go on record."""
+        """For `look`."""
         assert self.database and self.column is not None
         with consult(self.database) as probe:
             if isinstance(self.own_column, Name):
                 self.column = as_in_catalog(probe.connection, self.column)
                 self.own_column = Name(self.column.name, self.own_column.owner)
-                self.table = _table_of(self.column)
             facts = probe.facts(self.column, numbers=numbers)
             if facts.stray:  # before NULL, for which MariaDB may take a zero date
                 raise self.cannot_hold(facts.stray)
@@ -176,7 +232,9 @@ class Windows(Source):
                 )
             if _has_nulls(probe, self.column):
                 raise self.cannot_hold("NULL")
-            return facts
+        named = (self.database, self.column, self.own_column)
+        self.tracked = Tracked(*named, is_counted=self._is_counted)
+        return facts
 
     def cannot_hold(self, value: str) -> SourceError:
         value = value if len(value) < 80 else f"{value[:70]}..."
@@ -188,8 +246,8 @@ class Windows(Source):
             f"{self.column_name} is {value} in at least one row, which no window would ever "
             f"hold{rule}. Give those rows the value that a new row would get, or their true one "
             "and then replay its window if that lies below the mark. Or track an expression such "
-            f"as sa.func.coalesce({known}, created_at), under a new source name if this one has "
-            "run before."
+            f"as sa.func.coalesce({known}, created_at); if the job has run before, after "
+            "etlmanage reset."
         )
 
     def between(
@@ -210,26 +268,29 @@ class Windows(Source):
         assert piece.start is not None and piece.end is not None
         return sources.advance(connection, self.record.id, piece.start, piece.end)
 
-    def begin_at(self, run: Run, start: Any, **settings: Any) -> None:
-        """Fix the start on the first run. Until a window is handed out it may still move back."""
-
-        def moves_start() -> bool:
-            record = self.record
-            return record.start is None or (
-                record.start == record.frontier and start < record.start
-            )
+    def begin_at(self, run: Run, **settings: Any) -> None:
+        """Fix the start on the first run. One that moves back later is a backfill."""
+        start, me = self.start, run.ledger
+        settings["script_start"] = bound_text(start)
 
         def begin_source(connection: Connection) -> None:
-            self.record = sources.get(connection, self.record.id, lock=True)
-            moves = moves_start() and not increments.has_any(connection, self.record)
-            bounds: dict[str, Bound] = {"start": start, "frontier": start} if moves else {}
-            sources.change(connection, self.record.id, **bounds, **settings)
-            self.record = sources.get(connection, self.record.id)
+            record: Any = sources.get(connection, self.record.id, lock=True)
+            bounds: dict[str, Bound] = {}
+            if record.start is None or start < record.start:
+                if not increments.has_any(connection, record):
+                    bounds = {"start": start, "frontier": start}
+                elif record.script_start and start < read_bound(record.script_start):
+                    _backfill(
+                        connection,
+                        Range(me.job, replace(record, **settings), start, record.start),
+                        me.id,
+                    )
+                    bounds = {"start": start}
+            sources.change(connection, record.id, **bounds, **settings)
+            self.record = sources.get(connection, record.id)
 
-        if moves_start() or any(
-            getattr(self.record, name) != value for name, value in settings.items()
-        ):
-            run.ledger.write_if_alive(begin_source)
+        if any(getattr(self.record, name) != value for name, value in settings.items()):
+            me.write_if_alive(begin_source)
 
     def note(self, run: Run, horizon: Horizon) -> None:
         values = horizon.values()
@@ -247,14 +308,15 @@ class Windows(Source):
             self.change(run, **values, held_since=since)
 
 
-def _table_of(column: ColumnElement[Any] | None) -> FromClause | None:
-    froms = [] if column is None else select(column).get_final_froms()
-    found = froms[0] if froms else None
-    return found.metadata.tables.get(found.key, found) if isinstance(found, Table) else found
-
-
-def _by_name(table: FromClause | None) -> FromClause | None:
-    return sa_table(table.name, schema=table.schema) if isinstance(table, TableClause) else table
+def _backfill(connection: Connection, chosen: Range, by: int) -> None:
+    if marked := backfills.behind_mark(connection, backfills.missing(connection, chosen)):
+        stretch = f"--from {bound_text(chosen.start)} --to {bound_text(chosen.end)}"
+        raise SourceError(
+            f"The script's start has moved back, which is a backfill. {marked} Undo the change or, "
+            f"if they are not there: etlmanage replay {chosen.job.with_source(chosen.source.name)} "
+            f"{stretch} --keep-rows"
+        )
+    backfills.add(connection, chosen, f"instance {by}", "The script's start has moved back.")
 
 
 def _has_nulls(probe: Probe, column: ColumnElement[Any]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -14,7 +14,8 @@ from etlmanage.error_text import describe
 from etlmanage.errors import DatabaseError, Locked, Superseded, UsageError
 from etlmanage.feeds import Feed
 from etlmanage.ledger.run_ledger import RunLedger
-from etlmanage.records import Clearing, IncrementRecord, Receipt
+from etlmanage.places import Place
+from etlmanage.records import Clearing, IncrementRecord, Label, Receipt
 
 TAKEOVER_WAIT = 10.0
 """Seconds that an attempt waits for locks which a frozen predecessor may hold."""
@@ -26,6 +27,10 @@ MayTake = Callable[[set[int]], Collection[int]]
 """Of the increments that hold rows with the same keys, those whose rows may be overwritten."""
 Choose = Callable[[Mapping[int, int], Mapping[Any, int]], Collection[int]]
 """By all rows of each increment and by those that are missing: whose missing rows are deleted."""
+
+
+class Unreadable(Exception):
+    """The job's role may not read a table, or that has no `increment_id`."""
 
 
 class TableName(NamedTuple):
@@ -125,6 +130,14 @@ class Write(ABC):
         """The increment's rows as they are now, in each place that `clear` has named."""
         return {}
 
+    def wrote_by_hand(self) -> bool:
+        """Whether the script may have written otherwise than by `put`, since the write began."""
+        return False
+
+    def look_at(self, table: TableName) -> tuple[int | None, bool]:
+        """The increment's rows there if counting is cheap, and whether the table has any row."""
+        return None, False
+
     def roll_back(self) -> None:
         """Drop the work since the last commit, and go on."""
 
@@ -223,6 +236,33 @@ class Target(ABC):
         """Give the target, and those receipts, to another control database."""
         raise NotImplementedError
 
+    def relabel(self, labels: Mapping[int, Label], wait: float | None = None) -> None:
+        """Give these receipts new names, all or none."""
+        raise NotImplementedError
+
+    def place(self) -> Place | None:
+        return None
+
+    def is_indexed(self, table: TableName) -> bool | None:
+        """Whether `holder` is cheap there. None if the table is not there."""
+        return True
+
+    def holder(self, table: TableName, ids: Sequence[int]) -> int | None:
+        """One of these increments that has rows in the table. Raises Unreadable, as the next do."""
+        found = self.rows_by_increment(table, min(ids), max(ids))
+        return next((id for id in ids if found.get(id)), None)
+
+    def rows_by_increment(self, table: TableName, low: int, high: int) -> Mapping[int, int]:
+        raise Unreadable
+
+    def has_rows(self, table: TableName) -> bool:
+        """For a table that is not indexed."""
+        raise Unreadable
+
+    def is_elsewhere(self, table: TableName, ids: Sequence[int]) -> bool:
+        """Whether the script may mean another table by that name, which has their rows."""
+        return False
+
     def require_there(self) -> None:
         """Raise NotFound if using the target would make a new, empty one."""
 
@@ -267,6 +307,8 @@ class Output:
     tables: tuple[TableName, ...] = ()
     keys: Keys = field(default_factory=dict)
     """Of those among `tables` that have one."""
+    transient: tuple[TableName, ...] = ()
+    """Those among `tables` that others delete from."""
     cleanup: Callable[[Any], object] | None = None
     upserts: bool = False
 
@@ -293,6 +335,7 @@ class Output:
             "table_keys": json.dumps({str(t): k for t, k in self.keys.items()})
             if self.keys
             else None,
+            "transient": ", ".join(map(str, self.transient)) or None,
             "target": self.target.name,
             "expect_seconds": None,
         }

@@ -21,6 +21,7 @@ down_revision = "0001"
 TIME = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *MYSQL)
 LONG = sa.Text().with_variant(mysql.MEDIUMTEXT(), *MYSQL)
 
+SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 # A type with a default is NOT NULL.
 FLAG = (sa.Boolean(), sa.false())
 NUMBER = (sa.BigInteger(), sa.text("0"))
@@ -33,13 +34,24 @@ CAUSES = {
 
 
 def upgrade() -> None:
-    _add_columns("etl_job", shown_name=sa.Text(), table_keys=sa.Text())
+    _add_columns(
+        "etl_job",
+        **dict.fromkeys(("shown_name", "table_keys", "transient", "places", "watches"), sa.Text()),
+        relabel=sa.Text(),
+        **dict.fromkeys(("was_renamed", "verify", "is_from_release"), FLAG),
+    )
     _add_columns(
         "etl_source",
         shown_name=sa.Text(),
         missing_folder=sa.Text(),
         nearest_folder=sa.Text(),
         asked_by=sa.BigInteger(),
+        **dict.fromkeys(("address", "places", "recount", "reset", "verify"), sa.Text()),
+        script_start=sa.String(40),
+        recount_percent=sa.Integer(),
+        recounted_at=TIME,
+        was_named=sa.String(500),
+        has_loaded=FLAG,
         ignores_replays=FLAG,
         wait_for=sa.Text(),
         waits_for=sa.Text(),
@@ -50,6 +62,10 @@ def upgrade() -> None:
         cause=sa.String(12),
         evidence=LONG,
         only_deletes=FLAG,
+        **dict.fromkeys(("source_rows", "source_rows_now", "tried_rows"), sa.BigInteger()),
+        **dict.fromkeys(("target_rows", "target_rows_now"), sa.BigInteger()),
+        verified_at=TIME,
+        rows_kept=NUMBER,
         lost_generation=(sa.Integer(), sa.text("0")),
         rows_lost=NUMBER,
         rows_moved=NUMBER,
@@ -60,28 +76,54 @@ def upgrade() -> None:
     )
     _add_sparse_index("etl_increment", "etl_increment_by_content", "source_id", "content_hash")
     _add_sparse_index("etl_increment", "etl_increment_by_stem", "source_id", "stem_end")
-    if "etl_sighting" not in _names(lambda db: [{"name": one} for one in db.get_table_names()]):
-        op.create_table(
-            "etl_sighting",
-            sa.Column("source_id", sa.BigInteger, autoincrement=False),
-            sa.Column("path_hash", sa.String(40)),
-            sa.Column("stamp", sa.Text, nullable=False),
-            sa.Column("first_seen_at", TIME, nullable=False),
-            sa.PrimaryKeyConstraint("source_id", "path_hash", name="etl_sighting_pk"),
-            sa.ForeignKeyConstraint(
-                ["source_id"], ["etl_source.id"], name="etl_sighting_source_id_fk"
-            ),
-            **TABLE_OPTIONS,
-        )
+    _add_table(
+        "etl_sighting",
+        sa.Column("source_id", sa.BigInteger, autoincrement=False),
+        sa.Column("path_hash", sa.String(40)),
+        sa.Column("stamp", sa.Text, nullable=False),
+        sa.Column("first_seen_at", TIME, nullable=False),
+        sa.PrimaryKeyConstraint("source_id", "path_hash", name="etl_sighting_pk"),
+        sa.ForeignKeyConstraint(["source_id"], ["etl_source.id"], name="etl_sighting_source_id_fk"),
+    )
+    _add_table(
+        "etl_finding",
+        sa.Column("id", SERIAL),
+        sa.Column("key_hash", sa.String(40), nullable=False),
+        sa.Column("kind", sa.String(20), nullable=False),
+        *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("job_id", "family_id")),
+        *(sa.Column(name, sa.BigInteger) for name in ("source_id", "increment_id", "instance_id")),
+        sa.Column("table_name", sa.Text),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("seen", "message", "move")),
+        _column("stops", FLAG),
+        sa.Column("found_at", TIME, nullable=False),
+        sa.Column("accepted_at", TIME),
+        sa.PrimaryKeyConstraint("id", name="etl_finding_pk"),
+        sa.UniqueConstraint("key_hash", name="etl_finding_key_hash_uq"),
+        sa.ForeignKeyConstraint(["job_id"], ["etl_job.id"], name="etl_finding_job_id_fk"),
+    )
+    if "etl_finding_by_family" not in _names(lambda db: db.get_indexes("etl_finding")):
+        op.create_index("etl_finding_by_family", "etl_finding", ["family_id"])
+    _add_table(
+        "etl_former_name",
+        sa.Column("key_hash", sa.String(40)),
+        sa.Column("told", sa.Text, nullable=False),
+        sa.PrimaryKeyConstraint("key_hash", name="etl_former_name_pk"),
+    )
     if not op.get_context().as_sql:  # a script is for an empty database
         _hide_secrets()
         _name_causes()
+        _note_release()
 
 
 def _names(look: Callable[[sa.Inspector], Any]) -> set[str]:
     if op.get_context().as_sql:
         return set()
     return {one["name"] for one in look(sa.inspect(op.get_bind()))}
+
+
+def _add_table(name: str, *parts: Any) -> None:
+    if name not in _names(lambda db: [{"name": one} for one in db.get_table_names()]):
+        op.create_table(name, *parts, **TABLE_OPTIONS)
 
 
 def _add_columns(table: str, **columns: Any) -> None:
@@ -107,6 +149,18 @@ def _name_causes() -> None:
     table = sa.table("etl_increment", sa.column("reason"), sa.column("cause"))
     for cause, reason in CAUSES.items():
         op.execute(table.update().where(table.c.reason == reason).values(cause=cause))
+
+
+def _note_release() -> None:
+    """Which jobs ran before any count was taken, and what `mark --set` has passed."""
+    op.execute(
+        sa.table("etl_job", sa.column("is_from_release")).update().values(is_from_release=True)
+    )
+    table = sa.table("etl_increment", *map(sa.column, ("id", "status", "evidence")))
+    request = sa.table("etl_request", sa.column("increment_id"), sa.column("action"))
+    marked = sa.select(request.c.increment_id).where(request.c.action == "mark")
+    passed = table.update().where(table.c.id.in_(marked), table.c.status == "skipped")
+    op.execute(passed.values(evidence=json.dumps({"is_marked": True})))
 
 
 def _hide_secrets() -> None:

@@ -43,7 +43,10 @@ SELECT
     coalesce(i.shown_position, i.position) AS position,
     i.created_at, i.started_at, i.ended_at,
     TIMESTAMPDIFF(MICROSECOND, i.started_at, i.ended_at) / 1e6 AS duration_seconds,
-    i.job_id, i.source_id
+    i.job_id, i.source_id,
+    i.source_rows, i.source_rows_now, i.target_rows, i.target_rows_now,
+    CASE WHEN i.lost_generation >= i.generation THEN i.rows_lost ELSE 0 END AS rows_taken,
+    i.verified_at
 FROM etl_increment i
 JOIN etl_job j ON j.id = i.job_id
 LEFT JOIN etl_source s ON s.id = i.source_id
@@ -119,7 +122,7 @@ SELECT
     END AS waiting_increments,
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
-    s.held_by, s.held_since, s.waits_for,
+    s.held_by, s.held_since, s.waits_for, s.recount_percent, s.recounted_at,
     s.id AS source_id, s.job_id, coalesce(j.owner_id, j.id) AS family_id
 FROM etl_source s
 JOIN etl_job j ON j.id = s.job_id
@@ -141,7 +144,7 @@ LEFT JOIN (
     LEFT JOIN etl_source us ON us.id = u.source_id
     WHERE s.kind = 'upstream'
         AND (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item)
-        AND (s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = us.name)
+        AND (s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = coalesce(us.was_named, us.name))
         AND (u.status = 'done' OR u.status = 'skipped' AND u.retracted)
         AND NOT u.only_deletes
         AND u.generation > coalesce((
@@ -151,7 +154,8 @@ LEFT JOIN (
             WHERE t.upstream_id = u.id AND t.source_id + 0 = s.id
         ), CASE WHEN u.status = 'done' AND u.id >= s.offset_start THEN -1 END)
     GROUP BY s.id
-) w ON w.id = s.id;
+) w ON w.id = s.id
+WHERE s.was_named IS NULL;
 
 -- One row for each job and work item. Its cost does not grow with the history.
 CREATE VIEW etl_job_status AS
@@ -165,7 +169,7 @@ SELECT
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
     s.time_mark, s.behind_seconds, s.behind_offsets, s.waiting_increments, s.held_since,
-    s.waits_for,
+    s.waits_for, s.recount_percent,
     j.expect_seconds,
     coalesce(TIMESTAMPDIFF(MICROSECOND, coalesce(g.ended_at, j.created_at), UTC_TIMESTAMP(6)) / 1e6
         > j.expect_seconds, FALSE) AS is_overdue,
@@ -198,12 +202,27 @@ LEFT JOIN (
     SELECT family_id, min(time_mark) AS time_mark, max(behind_seconds) AS behind_seconds,
         sum(behind_offsets) AS behind_offsets,
         sum(waiting_increments) AS waiting_increments, min(held_since) AS held_since,
-        min(waits_for) AS waits_for
+        min(waits_for) AS waits_for, min(recount_percent) AS recount_percent
     FROM etl_sources s
     JOIN etl_job step ON step.id = s.job_id AND (step.owner_id IS NULL OR step.retired_at IS NULL)
     GROUP BY family_id
 ) s ON s.family_id = j.id
 WHERE j.owner_id IS NULL;
+
+-- What runs have seen and cannot explain, and nobody has accepted. One that stops a run is over
+-- once a later run has succeeded.
+CREATE VIEW etl_findings AS
+SELECT
+    f.id, coalesce(j.shown_name, j.name) AS job, j.work_item, coalesce(s.shown_name, s.name) AS source, f.kind, f.message, f.move,
+    f.stops AS is_stop, f.increment_id, f.table_name, f.instance_id, f.found_at,
+    f.job_id, f.family_id, f.source_id
+FROM etl_finding f
+JOIN etl_job j ON j.id = f.job_id
+LEFT JOIN etl_source s ON s.id = f.source_id
+WHERE f.accepted_at IS NULL AND NOT (f.stops AND EXISTS (
+    SELECT 1 FROM etl_instance r
+    WHERE r.job_id = f.job_id AND r.status = 'succeeded' AND r.id > f.instance_id
+));
 
 -- What the id in a row means, and the increment that it was made from: follow upstream_id.
 CREATE VIEW etl_lineage AS
@@ -300,7 +319,8 @@ SELECT
     g.time_start, g.time_end, g.offset_start, g.offset_end, g.job_id
 FROM etl_increments g
 JOIN etl_increment i ON i.id = g.id
-WHERE g.source_id IS NOT NULL
+JOIN etl_source s ON s.id = g.source_id
+WHERE s.was_named IS NULL
     AND g.status IN ('failed', 'queued', 'skipped')
     AND coalesce(i.prior_status, '') <> 'done'
     AND (g.range_start IS NULL OR g.range_start <> g.range_end)
@@ -323,4 +343,4 @@ FROM (
 ) w
 JOIN etl_source s ON s.id = w.source_id
 JOIN etl_job j ON j.id = s.job_id
-WHERE w.next_time > w.time_end OR w.next_offset > w.offset_end;
+WHERE s.was_named IS NULL AND (w.next_time > w.time_end OR w.next_offset > w.offset_end);

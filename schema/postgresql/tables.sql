@@ -324,6 +324,20 @@ ALTER TABLE etl_job ADD COLUMN shown_name TEXT;
 
 ALTER TABLE etl_job ADD COLUMN table_keys TEXT;
 
+ALTER TABLE etl_job ADD COLUMN transient TEXT;
+
+ALTER TABLE etl_job ADD COLUMN places TEXT;
+
+ALTER TABLE etl_job ADD COLUMN watches TEXT;
+
+ALTER TABLE etl_job ADD COLUMN relabel TEXT;
+
+ALTER TABLE etl_job ADD COLUMN was_renamed BOOLEAN DEFAULT false NOT NULL;
+
+ALTER TABLE etl_job ADD COLUMN verify BOOLEAN DEFAULT false NOT NULL;
+
+ALTER TABLE etl_job ADD COLUMN is_from_release BOOLEAN DEFAULT false NOT NULL;
+
 ALTER TABLE etl_source ADD COLUMN shown_name TEXT;
 
 ALTER TABLE etl_source ADD COLUMN missing_folder TEXT;
@@ -331,6 +345,26 @@ ALTER TABLE etl_source ADD COLUMN missing_folder TEXT;
 ALTER TABLE etl_source ADD COLUMN nearest_folder TEXT;
 
 ALTER TABLE etl_source ADD COLUMN asked_by BIGINT;
+
+ALTER TABLE etl_source ADD COLUMN address TEXT;
+
+ALTER TABLE etl_source ADD COLUMN places TEXT;
+
+ALTER TABLE etl_source ADD COLUMN recount TEXT;
+
+ALTER TABLE etl_source ADD COLUMN reset TEXT;
+
+ALTER TABLE etl_source ADD COLUMN verify TEXT;
+
+ALTER TABLE etl_source ADD COLUMN script_start VARCHAR(40);
+
+ALTER TABLE etl_source ADD COLUMN recount_percent INTEGER;
+
+ALTER TABLE etl_source ADD COLUMN recounted_at TIMESTAMP WITH TIME ZONE;
+
+ALTER TABLE etl_source ADD COLUMN was_named VARCHAR(500);
+
+ALTER TABLE etl_source ADD COLUMN has_loaded BOOLEAN DEFAULT false NOT NULL;
 
 ALTER TABLE etl_source ADD COLUMN ignores_replays BOOLEAN DEFAULT false NOT NULL;
 
@@ -345,6 +379,20 @@ ALTER TABLE etl_increment ADD COLUMN cause VARCHAR(12);
 ALTER TABLE etl_increment ADD COLUMN evidence TEXT;
 
 ALTER TABLE etl_increment ADD COLUMN only_deletes BOOLEAN DEFAULT false NOT NULL;
+
+ALTER TABLE etl_increment ADD COLUMN source_rows BIGINT;
+
+ALTER TABLE etl_increment ADD COLUMN source_rows_now BIGINT;
+
+ALTER TABLE etl_increment ADD COLUMN tried_rows BIGINT;
+
+ALTER TABLE etl_increment ADD COLUMN target_rows BIGINT;
+
+ALTER TABLE etl_increment ADD COLUMN target_rows_now BIGINT;
+
+ALTER TABLE etl_increment ADD COLUMN verified_at TIMESTAMP WITH TIME ZONE;
+
+ALTER TABLE etl_increment ADD COLUMN rows_kept BIGINT DEFAULT 0 NOT NULL;
 
 ALTER TABLE etl_increment ADD COLUMN lost_generation INTEGER DEFAULT 0 NOT NULL;
 
@@ -371,6 +419,35 @@ CREATE TABLE etl_sighting (
     first_seen_at TIMESTAMP WITH TIME ZONE NOT NULL,
     CONSTRAINT etl_sighting_pk PRIMARY KEY (source_id, path_hash),
     CONSTRAINT etl_sighting_source_id_fk FOREIGN KEY(source_id) REFERENCES etl_source (id)
+);
+
+CREATE TABLE etl_finding (
+    id BIGSERIAL NOT NULL,
+    key_hash VARCHAR(40) NOT NULL,
+    kind VARCHAR(20) NOT NULL,
+    job_id BIGINT NOT NULL,
+    family_id BIGINT NOT NULL,
+    source_id BIGINT,
+    increment_id BIGINT,
+    instance_id BIGINT,
+    table_name TEXT,
+    seen TEXT NOT NULL,
+    message TEXT NOT NULL,
+    move TEXT NOT NULL,
+    stops BOOLEAN DEFAULT false NOT NULL,
+    found_at TIMESTAMP WITH TIME ZONE NOT NULL,
+    accepted_at TIMESTAMP WITH TIME ZONE,
+    CONSTRAINT etl_finding_pk PRIMARY KEY (id),
+    CONSTRAINT etl_finding_key_hash_uq UNIQUE (key_hash),
+    CONSTRAINT etl_finding_job_id_fk FOREIGN KEY(job_id) REFERENCES etl_job (id)
+);
+
+CREATE INDEX etl_finding_by_family ON etl_finding (family_id);
+
+CREATE TABLE etl_former_name (
+    key_hash VARCHAR(40) NOT NULL,
+    told TEXT NOT NULL,
+    CONSTRAINT etl_former_name_pk PRIMARY KEY (key_hash)
 );
 
 UPDATE etl_version SET version_num='0002' WHERE etl_version.version_num = '0001';

@@ -168,7 +168,7 @@ def test_a_column_without_a_zone_needs_one_and_keeps_it(shop):
         shop.load(timezone=None)
     assert shop.load(timezone="Asia/Tokyo", end="2024-01-01 01:00") == [1]
     assert shop.bounds == [(datetime(2024, 1, 1), datetime(2024, 1, 1, 1))]
-    with pytest.raises(SourceError, match=r"tracked in Asia/Tokyo.*start afresh"):
+    with pytest.raises(SourceError, match=r"tracked in Asia/Tokyo.*etlmanage reset"):
         shop.load(timezone="UTC")
 
 
@@ -260,7 +260,7 @@ def test_a_source_that_is_tracked_another_way_says_how_to_start_afresh(shop):
     assert shop.load() == [1]  # neither mistake is on record
     sql(shop.url, "CREATE VIEW other AS SELECT * FROM events")
     for change in ({"by": "id"}, {"column": "other.at"}):
-        with pytest.raises(SourceError, match="start afresh under a new source name"):
+        with pytest.raises(SourceError, match="start over: etlmanage reset load --source events"):
             shop.load(**change)
 
 

@@ -134,6 +134,7 @@ class _Transaction(LoadTransaction):
 
 class _Loading(Loading):
     has_savepoints = has_row_locks = False
+    has_search_path = True
     row_address = ("rowid",)
 
     def has_index(self, connection: Connection, index: Index) -> bool:
@@ -187,6 +188,9 @@ class DuckDB(Server):
     def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:
         yield  # the connection itself locks the file
         connection.commit()
+
+    def indexes(self, connection: Connection, table: TableClause) -> None:
+        return None
 
     def insert_if_absent(self, table: Table) -> Insert:
         return insert(table).prefix_with("OR IGNORE")

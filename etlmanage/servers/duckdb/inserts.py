@@ -29,9 +29,6 @@ class DuckInserter(Inserter):
             holds = next((_HOLDS[one] for one in _HOLDS if re.fullmatch(one, kind)), Holds.OTHER)
             yield Field(name=name, holds=holds, type=kind)
 
-    def indexes(self) -> None:
-        return None  # it scans fast, and has one writer at a time
-
     def insert_batch(
         self, into: sa.TableClause, fields: Mapping[int, Field], batch: Batch, more: Constants
     ) -> None:

@@ -8,7 +8,17 @@ from datetime import date, datetime, timedelta, timezone
 from typing import Any
 from uuid import uuid4
 
-from sqlalchemy import ColumnElement, String, cast, func, literal_column, or_, select, text
+from sqlalchemy import (
+    ColumnClause,
+    ColumnElement,
+    String,
+    cast,
+    func,
+    literal_column,
+    or_,
+    select,
+    text,
+)
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.servers.probe import (
@@ -53,6 +63,12 @@ _ENGINE = """
     SELECT engine FROM information_schema.tables
     WHERE table_schema = COALESCE(%s, DATABASE()) AND table_name = %s
 """
+_NEXT_ID = """
+    SELECT t.auto_increment FROM information_schema.tables t
+    JOIN information_schema.columns c USING (table_schema, table_name)
+    WHERE t.table_schema = COALESCE(%s, DATABASE()) AND t.table_name = %s AND c.column_name = %s
+      AND c.extra LIKE '%%auto_increment%%'
+"""
 _OFFSET = "SELECT TIMESTAMPDIFF(SECOND, '1970-01-01', FROM_UNIXTIME({0})) - {0}"
 
 
@@ -73,6 +89,16 @@ class ServerProbe(Probe):
         stray = self._impossible_date(column, only_zero=code == _TIMESTAMP)
         return ColumnFacts(shape, fraction(digits), shown_at, stray and f"'{stray}'")
 
+    def next_id(self, column: ColumnClause[Any]) -> int | None:
+        table: Any = column.table
+        return next(
+            (id for (id,) in self.rows(_NEXT_ID, (table.schema, table.name, column.name))), None
+        )
+
+    def is_standby(self) -> bool:
+        [flags] = self.rows("SELECT @@read_only, @@innodb_read_only")  # Aurora sets only the second
+        return any(flag not in (0, "OFF") for flag in flags) or bool(self.rows(_APPLIERS))
+
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
         try:
             self.rows("SELECT COUNT(*) FROM information_schema.innodb_metrics")
@@ -82,8 +108,7 @@ class ServerProbe(Probe):
             raise CannotTell(
                 "this user lacks the privilege to see them (GRANT PROCESS ON *.*)"
             ) from None
-        [flags] = self.rows("SELECT @@read_only, @@innodb_read_only")  # Aurora sets only the second
-        if any(flag not in (0, "OFF") for flag in flags) or self.rows(_APPLIERS):
+        if self.is_standby():
             raise CannotTell(
                 "it is a replica or a cluster node, whose rows are also written elsewhere"
             )

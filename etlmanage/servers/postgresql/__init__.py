@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Table, TableClause, text
 
-from etlmanage.servers.base import IDLE_LIMIT, LOCK_WAIT, Control, Fault, Loading, Server, within
+from etlmanage.servers.base import (
+    IDLE_LIMIT,
+    LOCK_WAIT,
+    Control,
+    Fault,
+    Indexes,
+    Loading,
+    Server,
+    within,
+)
 from etlmanage.servers.transaction import OWNED, LoadTransaction, ended
 
 if TYPE_CHECKING:
@@ -60,6 +69,18 @@ _IS_DIRTY = (
 )
 _WAITING = """
     SELECT pid, usename FROM pg_stat_activity WHERE :holder = ANY (pg_blocking_pids(pid))
+"""
+_INDEXES = """
+    SELECT ARRAY(SELECT coalesce(attname::text, '')
+                 FROM unnest(indkey::int2[]) WITH ORDINALITY k (number, place)
+                 LEFT JOIN pg_attribute ON attrelid = indrelid AND attnum = number
+                 WHERE place <= indnkeyatts ORDER BY place), indisunique
+    FROM pg_index WHERE indrelid = to_regclass(%(table)s) AND indisvalid AND indpred IS NULL
+"""
+# A standby and a restore in place keep the identifier. A dump that is loaded elsewhere does not.
+_DESCRIPTION = """
+    SELECT concat_ws(' ', system_identifier, current_database(), current_schema())
+    FROM pg_control_system()
 """
 _CROSSING_KEYS = """
     SELECT DISTINCT n.nspname FROM pg_constraint k
@@ -167,6 +188,7 @@ class _Control(Control):
 
 class _Loading(Loading):
     enforces_foreign_keys = "SELECT current_setting('session_replication_role') <> 'replica'"
+    errors_abort = has_search_path = True
     row_address = ("tableoid", "ctid")
 
     def transaction(self, connection: Connection) -> LoadTransaction:
@@ -215,6 +237,20 @@ class PostgreSQL(Server):
         if type(error).__name__ not in ("OperationalError", "InterfaceError", "ConnectionTimeout"):
             return Fault.OTHER
         return Fault.NO_LOGIN if any(one in str(error) for one in _REFUSALS) else Fault.OUTAGE
+
+    def describe(self, connection: Connection) -> str | None:
+        return connection.exec_driver_sql(_DESCRIPTION).scalar()
+
+    def indexes(self, connection: Connection, table: TableClause) -> Indexes:
+        name = connection.dialect.identifier_preparer.format_table(table).replace("%%", "%")
+        found = connection.exec_driver_sql(_INDEXES, {"table": name})
+        return [(columns, is_unique) for columns, is_unique in found]
+
+    @contextmanager
+    def time_limit(self, connection: Connection, seconds: float | None) -> Iterator[None]:
+        if seconds:
+            connection.exec_driver_sql(f"SET LOCAL statement_timeout = {int(seconds * 1000)}")
+        yield
 
     def prepare(self, connection: Connection) -> None:
         driver: Any = connection.connection.driver_connection

@@ -40,13 +40,6 @@ _COLUMNS = """
     WHERE a.attrelid = to_regclass(%(table)s) AND a.attnum > 0 AND NOT a.attisdropped
     ORDER BY a.attnum
 """
-_INDEXES = """
-    SELECT ARRAY(SELECT coalesce(attname::text, '')
-                 FROM unnest(indkey::int2[]) WITH ORDINALITY k (number, place)
-                 LEFT JOIN pg_attribute ON attrelid = indrelid AND attnum = number
-                 WHERE place <= indnkeyatts ORDER BY place), indisunique
-    FROM pg_index WHERE indrelid = to_regclass(%(table)s) AND indisvalid AND indpred IS NULL
-"""
 _WHOLE = ("int2", "int4", "int8")
 _NUMBERS = (*_WHOLE, "numeric", "float4", "float8")
 _TEXTS = ("text", "varchar")
@@ -98,9 +91,6 @@ class PostgresInserter(Inserter):
         for name, kind, oid, sql, is_array, is_computed, _ in self._columns:
             holds = Holds.COLLECTIONS if is_array else _HOLDS.get(kind, Holds.OTHER)
             yield Field(name=name, holds=holds, type=_Type(kind, oid, sql), is_computed=is_computed)
-
-    def indexes(self) -> list[tuple[list[str], bool]]:
-        return [(names, unique) for names, unique in self.db.exec_driver_sql(_INDEXES, self._me)]
 
     def convert(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
         kinds = kinds_in(values)

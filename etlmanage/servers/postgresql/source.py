@@ -70,15 +70,21 @@ _FED_FROM_ELSEWHERE = f"""{_BEHIND}
     SELECT rel::regclass::text FROM behind JOIN pg_class c ON c.oid = rel
     WHERE relkind IN ('f', 'm') OR EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = rel)
 """
-_UNORDERED_SEQUENCES = f"""{_BEHIND}
-    SELECT s.seqrelid::regclass::text FROM behind, pg_sequence s, pg_attribute a
-    WHERE (a.attrelid, a.attname) = (behind.rel, behind.name)
-      AND (s.seqcache > 1 OR s.seqincrement < 0) AND (
+_SEQUENCES = """
+    FROM behind, pg_sequence s, pg_attribute a
+    WHERE (a.attrelid, a.attname) = (behind.rel, behind.name) AND (
         EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass
           AND (d.objid, d.refobjid, d.refobjsubid) = (s.seqrelid, a.attrelid, a.attnum::int))
         OR EXISTS (SELECT FROM pg_attrdef f JOIN pg_depend d ON d.objid = f.oid
           WHERE d.classid = 'pg_attrdef'::regclass AND d.refobjid = s.seqrelid
             AND (f.adrelid, f.adnum) = (a.attrelid, a.attnum)))
+"""
+_UNORDERED_SEQUENCES = f"""{_BEHIND}
+    SELECT s.seqrelid::regclass::text {_SEQUENCES} AND (s.seqcache > 1 OR s.seqincrement < 0)
+"""
+_LAST_ID = f"""{_BEHIND}
+    SELECT min(CASE WHEN has_sequence_privilege(s.seqrelid, 'SELECT, USAGE')
+               THEN pg_sequence_last_value(s.seqrelid) END) {_SEQUENCES}
 """
 
 
@@ -105,8 +111,16 @@ class ServerProbe(Probe):
     def primary_key(self, table: TableClause) -> list[str]:
         return [name for (name,) in self.rows(_PRIMARY_KEY, {"table": self._spelled(table)})]
 
+    def next_id(self, column: ColumnClause[Any]) -> int | None:
+        return next(
+            (last + 1 for (last,) in self.rows(_LAST_ID, self._names(column)) if last), None
+        )
+
+    def is_standby(self) -> bool:
+        return bool(self.value(select(func.pg_is_in_recovery())))
+
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
-        if self.value(select(func.pg_is_in_recovery())):
+        if self.is_standby():
             raise CannotTell("it is a replica, which does not show the primary's open transactions")
         for one in table_columns(column):
             names = self._names(one)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Table, TableClause, insert
 
-from etlmanage.servers.base import LOCK_WAIT, TURN_WAIT, Control, Fault, Loading, Server
+from etlmanage.servers.base import LOCK_WAIT, TURN_WAIT, Control, Fault, Indexes, Loading, Server
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
 if TYPE_CHECKING:
@@ -26,6 +28,13 @@ _FAULTS = {
     "unable to open database file": Fault.NO_LOGIN,
     "attempt to write a readonly database": Fault.NO_RIGHT,
 }
+_INDEXES = """
+    SELECT '', name, true FROM pragma_table_info(?1, ?2) WHERE pk = 1
+    AND NOT EXISTS (SELECT 1 FROM pragma_index_list(?1, ?2) WHERE origin = 'pk')
+    UNION ALL SELECT * FROM (
+        SELECT i.name, c.name, i."unique" FROM pragma_index_list(?1, ?2) i
+        JOIN pragma_index_info(i.name, ?2) c WHERE NOT i.partial ORDER BY i.name, c.seqno)
+"""
 _WRITES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
 
 
@@ -190,6 +199,22 @@ class SQLite(Server):
         _begin(connection, "BEGIN IMMEDIATE")
         yield
         connection.commit()
+
+    def indexes(self, connection: Connection, table: TableClause) -> Indexes:
+        found: dict[str, tuple[list[str], bool]] = {}
+        rows = connection.exec_driver_sql(_INDEXES, (table.name, table.schema or "main"))
+        for index, column, is_unique in rows:
+            found.setdefault(index, ([], bool(is_unique)))[0].append(str(column))
+        return list(found.values())
+
+    @contextmanager
+    def time_limit(self, connection: Connection, seconds: float | None) -> Iterator[None]:
+        driver, end = _driver(connection), time.monotonic() + (seconds or math.inf)
+        driver.set_progress_handler(lambda: time.monotonic() > end, 100_000)
+        try:
+            yield
+        finally:
+            driver.set_progress_handler(None, 0)
 
     def begin_read(self, connection: Connection) -> None:
         _wait(connection, 1)

@@ -12,11 +12,6 @@ import sqlalchemy as sa
 
 from etlmanage.servers.inserts import Field, Holds, Inserter
 
-_INDEXES = """
-    SELECT i.name, c.name, i."unique" AND NOT i.partial
-    FROM pragma_index_list(?1, ?2) i, pragma_index_info(i.name, ?2) c ORDER BY i.name, c.seqno
-"""
-
 
 class SqliteInserter(Inserter):
     native = frozenset({int, float, str, bytes, bool})
@@ -28,15 +23,6 @@ class SqliteInserter(Inserter):
     def describe(self) -> Iterable[Field]:
         for one in super().describe():  # 1.5 fits into an INTEGER here, and 1.0 becomes 1
             yield replace(one, holds=Holds.OTHER) if one.holds is Holds.INTEGERS else one
-
-    def indexes(self) -> list[tuple[list[str], bool]]:
-        name, schema = self.table.name, self.table.schema
-        found = {
-            "": (sa.inspect(self.db).get_pk_constraint(name, schema)["constrained_columns"], True)
-        }
-        for index, column, is_unique in self.db.exec_driver_sql(_INDEXES, (name, schema or "main")):
-            found.setdefault(index, ([], bool(is_unique)))[0].append(str(column))
-        return list(found.values())
 
     def adapt(self, field: Field, value: Any) -> Any:
         if isinstance(value, Decimal):

@@ -30,6 +30,8 @@ from etlmanage.servers.conditions import days_around
 from etlmanage.servers.probe import CannotTell, ColumnFacts, OpenWork, Probe, Shape, table_columns
 from etlmanage.servers.sqlite import iso_text, rowids
 
+_HAS_SEQUENCES = "SELECT 1 FROM sqlite_master WHERE name = 'sqlite_sequence'"
+_LAST_ID = "SELECT seq FROM sqlite_sequence WHERE name = ? COLLATE NOCASE"
 _DECLARED = ((DateTime, Shape.NAIVE), (Date, Shape.DATE), (Integer, Shape.INTEGER))
 
 
@@ -82,6 +84,13 @@ class ServerProbe(Probe):
     ) -> str | None:
         raw, (first, last) = type_coerce(column, NullType()), days_around(start, end)
         return _spelled(self._malformed(raw, raw >= first, raw < last))
+
+    def next_id(self, column: ColumnClause[Any]) -> int | None:
+        table: Any = column.table
+        is_key = [one.lower() for one in self.primary_key(table)] == [column.name.lower()]
+        if table.schema or not is_key or not self.rows(_HAS_SEQUENCES):
+            return None
+        return next((last + 1 for (last,) in self.rows(_LAST_ID, (table.name,))), None)
 
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
         self._highest = self._extreme(func.max, column)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import TypeVar
@@ -13,7 +13,8 @@ from sqlalchemy import Connection
 from etlmanage import faults
 from etlmanage.db import Database, DatabaseSpec, Fault, Role, open_database
 from etlmanage.errors import DatabaseError, NotFound, UsageError
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, Receipt
+from etlmanage.places import Place
+from etlmanage.records import Action, IncrementRecord, IncrementStatus, Label, Receipt
 from etlmanage.servers.base import TURN_WAIT
 from etlmanage.targets.base import (
     TAKEOVER_WAIT,
@@ -25,7 +26,7 @@ from etlmanage.targets.base import (
     Target,
     Write,
 )
-from etlmanage.targets.sql import receipts
+from etlmanage.targets.sql import looks, receipts
 from etlmanage.targets.sql.connection import no_transactions
 from etlmanage.targets.sql.load import Load
 from etlmanage.targets.sql.write import SqlWrite, commit_load
@@ -98,7 +99,8 @@ class SqlTarget(Target):
     ) -> Survey:
         def look(connection: Connection) -> Survey:
             unsafe = self.database.server.target.tables_without_transactions(connection)
-            self.database.facts["unsafe_tables"] = self._unsafe = unsafe
+            self.database.facts.update(unsafe_tables=unsafe, indexed={})
+            self._unsafe = unsafe
             return Survey(
                 receipts=receipts.read(connection, ids),
                 newest=receipts.newest(connection, family, work_item),
@@ -113,6 +115,27 @@ class SqlTarget(Target):
     def adopt(self, control_guid: str, family: str, work_items: Iterable[str | None]) -> None:
         items = list(work_items)
         self._change("adopt", lambda db: receipts.adopt(db, control_guid, family, items), None)
+
+    def relabel(self, labels: Mapping[int, Label], wait: float | None = None) -> None:
+        self._change("relabel", lambda db: receipts.relabel(db, labels), wait)
+
+    def place(self) -> Place:
+        return self.database.place()
+
+    def is_indexed(self, table: TableName) -> bool | None:
+        return self.read(lambda db: looks.is_indexed(db, table))
+
+    def holder(self, table: TableName, ids: Sequence[int]) -> int | None:
+        return self.read(lambda db: looks.holder(db, table, ids))
+
+    def rows_by_increment(self, table: TableName, low: int, high: int) -> dict[int, int]:
+        return self.read(lambda db: looks.rows_by_increment(db, table, low, high))
+
+    def has_rows(self, table: TableName) -> bool:
+        return self.read(lambda db: looks.has_rows(db, table))
+
+    def is_elsewhere(self, table: TableName, ids: Sequence[int]) -> bool:
+        return self.read(lambda db: looks.is_elsewhere(db, table, ids))
 
     def require_there(self) -> None:
         if (path := self.database.path) and not os.path.exists(path):
@@ -242,6 +265,9 @@ class _AtomicWrite(SqlWrite):
 
     def is_dirty(self) -> bool:
         return True
+
+    def wrote_by_hand(self) -> bool:
+        return self._load is not None  # a step may have written rows under this id
 
     def _open(self) -> Load:
         load = self._target.load(self.assignment.lock_wait)

@@ -28,6 +28,7 @@ from etlmanage.targets.sql.sessions import Sessions
 
 _SAVEPOINTS = (SavepointClause, RollbackToSavepointClause, ReleaseSavepointClause)
 _COMMENTS = re.compile(r"(\s+|--[^\n]*|/\*.*?\*/|\()*", re.DOTALL)
+_ONLY_READS = re.compile(r"(?is)[\s(]*select\b(?!.*\binto\b)(?=.*\bfrom\b).*")
 
 
 class TargetConnection(Connection):
@@ -48,6 +49,8 @@ class TargetConnection(Connection):
         self.unsafe_tables: frozenset[str] = frozenset()
         self.changed_rows: bool | None = None
         """True once a statement has reported a row count; False if a savepoint undid the last."""
+        self.was_written = False
+        """Whether the script may have written through it."""
         self.described: dict[object, Any] = {}
         """What is known of tables, until the script sends a statement that may change one."""
         self.keyed_tables: re.Pattern[str] | None = None
@@ -59,6 +62,7 @@ class TargetConnection(Connection):
     @property
     def dbapi(self) -> Any:
         """The driver's own connection, in the same transaction: for COPY and the like."""
+        self.was_written = True
         return self.connection.driver_connection
 
     def begin(self) -> Any:
@@ -129,6 +133,7 @@ class TargetConnection(Connection):
                 self._ended_by = error.orig
             raise
         if self.guarded and isinstance(result, CursorResult):
+            self.was_written |= not _ONLY_READS.fullmatch(result.context.statement or "")
             if not result.returns_rows:
                 self.described.clear()
                 self.changed_rows = result.rowcount >= 0 or self.changed_rows

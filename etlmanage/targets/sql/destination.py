@@ -73,8 +73,8 @@ class Destination:
 
     @cached_property
     def indexes(self) -> list[tuple[list[str], bool]] | None:
-        with self.load.own():
-            return self.inserter.indexes()
+        with self.load.own() as connection:
+            return self.load.database.server.indexes(connection, self.table)
 
     def key(self, given: Sequence[str]) -> list[str]:
         """Its columns as the table spells them."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from etlmanage.servers.inserts import PLACE
 from etlmanage.targets.base import MayTake
 from etlmanage.targets.sql.destination import Destination
 from etlmanage.targets.sql.foreign_keys import Condition
+from etlmanage.targets.sql.tables import one_of
 
 _TRIES = 4
 
@@ -131,9 +132,3 @@ class Keyed:
 
 def number(value: int) -> sa.ColumnElement[int]:
     return sa.literal_column(str(int(value)))
-
-
-def one_of(column: sa.ColumnElement[Any], ids: Iterable[int]) -> sa.ColumnElement[bool]:
-    """Written out, because there may be more than a statement may have parameters."""
-    listed = sa.bindparam(None, sorted(ids), sa.BigInteger, expanding=True, literal_execute=True)
-    return column.in_(listed)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sqlalchemy import (
@@ -232,6 +233,16 @@ def tables_sql(server: str) -> str:
     statements: list[Any] = [*tables, *map(CreateIndex, receipt.indexes)]
     text = "".join(f"{str(one.compile(dialect=dialect)).strip()};\n\n" for one in statements)
     return f"{text}-- Jobs need SELECT, INSERT and UPDATE on both tables.\n"
+
+
+def relabel(connection: Connection, labels: Mapping[int, Label]) -> None:
+    alike: dict[Label, list[int]] = defaultdict(list)
+    for id, label in labels.items():
+        alike[label].append(id)
+    for label, ids in alike.items():
+        names = update(receipt).values({"work_item": None, **_label_values(label)})
+        for some in batches(ids):
+            connection.execute(names.where(c.increment_id.in_(some)))
 
 
 def adopt(

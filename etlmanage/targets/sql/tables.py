@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
-from sqlalchemy import Connection, Select, TableClause, column, func, inspect, select, table
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Select,
+    TableClause,
+    bindparam,
+    column,
+    func,
+    inspect,
+    select,
+    table,
+)
 from sqlalchemy.exc import DBAPIError
 
+from etlmanage.db import Fault
 from etlmanage.errors import CannotClear
 from etlmanage.servers import server_of
 from etlmanage.targets.base import Assignment, TableName
@@ -78,8 +91,24 @@ def _one_row(name: TableName, increment_id: int) -> Select[Any]:
 
 
 def _ask(connection: Connection, query: Select[Any]) -> Any:
-    """None if this user may not read the table."""
-    nests = server_of(connection).target.has_savepoints
-    with suppress(DBAPIError), connection.begin_nested() if nests else nullcontext():
-        return connection.scalar(query)
-    return None
+    return next((row[0] for row in ask(connection, query) or ()), None)
+
+
+def ask(connection: Connection, query: Select[Any]) -> Sequence[Any] | None:
+    """None if the table or column is not there, or this user may not read it."""
+    server = server_of(connection)
+    try:
+        with connection.begin_nested() if server.target.errors_abort else nullcontext():
+            return connection.execute(query).all()
+    except DBAPIError as error:
+        fault = server.fault(error.orig or error)
+        if error.connection_invalidated or fault in (Fault.LOCKED, Fault.CONFLICT, Fault.OUTAGE):
+            raise
+        return None
+
+
+def one_of(column: ColumnElement[Any], ids: Iterable[int]) -> ColumnElement[bool]:
+    """Written out, because there may be more than a statement may have parameters."""
+    return column.in_(
+        bindparam(None, sorted(ids), BigInteger, expanding=True, literal_execute=True)
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +20,13 @@ from etlmanage.targets.base import (
     MayTake,
     RowCounts,
     TableName,
+    Unreadable,
     Write,
     Written,
     locked_by_dead,
     taken_over,
 )
-from etlmanage.targets.sql import receipts, tables
+from etlmanage.targets.sql import looks, receipts, tables
 from etlmanage.targets.sql.clearing import Cleared
 from etlmanage.targets.sql.connection import TargetConnection, inserts_into
 from etlmanage.targets.sql.load import Load
@@ -42,10 +43,11 @@ class SqlWrite(Write):
         self._load: Load | None = None
         self._cleared: Cleared | None = None
         self._is_half_written = False
-        self._sends = 0
+        self._sends, self._was_handed_out = 0, False
 
     def connection(self) -> TargetConnection:
         connection, keyed = self._used().connection, self.assignment.keys
+        self._was_handed_out = True
         connection.keyed_tables = inserts_into(map(str, keyed)) if keyed else None
         return connection
 
@@ -100,6 +102,21 @@ class SqlWrite(Write):
         self._used().check()
         with self.own() as connection:
             return self._cleared.count_again(connection) if self._cleared else {}
+
+    def wrote_by_hand(self) -> bool:
+        # The driver's connection can be reached in more ways than `dbapi`.
+        is_unseen = self._was_handed_out and not self._sends
+        return is_unseen or bool(self._load and self._load.connection.was_written)
+
+    def look_at(self, table: TableName) -> tuple[int | None, bool]:
+        id, known = self.assignment.record.id, self._database.facts.setdefault("indexed", {})
+        self._used().check()
+        with self.own() as db, suppress(Unreadable):
+            if known.get(table) is None:
+                known[table] = looks.is_indexed(db, table)
+            rows = looks.rows_by_increment(db, table, id, id).get(id, 0) if known[table] else None
+            return rows, bool(rows) or looks.has_rows(db, table)
+        return None, False
 
     def roll_back(self) -> None:
         if self._load:

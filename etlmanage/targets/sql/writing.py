@@ -16,7 +16,7 @@ from etlmanage.targets.base import Assignment, Choose, MayTake, TableName, Writt
 from etlmanage.targets.sql import receipts, tables
 from etlmanage.targets.sql.destination import Destination, Send
 from etlmanage.targets.sql.foreign_keys import Condition, ForeignKeys
-from etlmanage.targets.sql.keyed import Keyed, number, one_of
+from etlmanage.targets.sql.keyed import Keyed, number
 from etlmanage.targets.sql.load import Load
 
 
@@ -85,7 +85,7 @@ class Writing:
                 return Written(rows=0)
 
             def is_gone(rows: sa.FromClause) -> sa.ColumnElement[bool]:
-                return is_missing(rows) & one_of(rows.c[to.id], chosen)
+                return is_missing(rows) & tables.one_of(rows.c[to.id], chosen)
 
             taken = Counter({id: missing[id] for id in chosen})
             with to.refusing(table) as db:

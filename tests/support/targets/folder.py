@@ -5,6 +5,7 @@ A script's `connection` is a list, to which it adds rows that have an `increment
 
 import fcntl
 import pickle
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -74,6 +75,13 @@ class Folder(Target):
     def highest_id(self, wait=None):
         return max((one.epoch for one in self.state().receipts.values()), default=0)
 
+    def relabel(self, labels, wait=None):
+        with self.changing("relabel") as state:
+            state.receipts |= {id: replace(state.receipts[id], label=labels[id]) for id in labels}
+
+    def rows_by_increment(self, table, low, high):
+        return Counter(row["increment_id"] for row in self.state().rows)
+
     def adopt(self, control_guid, family, work_items):
         with self.changing("adopt") as state:
             state.owner = control_guid
@@ -96,7 +104,7 @@ class FolderWrite(Write):
     def put(self, table, feed, declared, may_take):
         batches = (zip(*one.columns, strict=True) for one in feed.batches())
         rows = [{"n": n, "increment_id": self._id} for some in batches for (n,) in some]
-        self.connection().extend(rows)
+        self._rows.extend(rows)
         return Written(rows=len(rows), added=len(rows))
 
     def commit(self, receipt):
@@ -114,6 +122,12 @@ class FolderWrite(Write):
     def count_rows(self):
         rows = sum(row["increment_id"] == self._id for row in self._after(self._target.state()))
         return {str(name): rows for name in self.assignment.tables}
+
+    def wrote_by_hand(self):
+        return self.was_used
+
+    def look_at(self, table):
+        return self.count_rows()[str(table)], bool(self._after(self._target.state()))
 
     def roll_back(self):
         self._rows.clear()

@@ -1,0 +1,156 @@
+"""The commands that audit, accept, start over and rename."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from etlmanage.cli import columns, options, output
+from etlmanage.cli.ledger import say_who_follows
+from etlmanage.cli.options import command, control
+from etlmanage.cli.output import counted, say
+from etlmanage.cli.runs import launch
+from etlmanage.control.findings import Verified
+from etlmanage.masking import shown
+
+
+@command("accept", example='etlmanage accept load_orders --reason "moved to the new server"')
+@options.job(required=False)
+@options.source
+@options.work_item
+@click.option("--all", is_flag=True, help="The findings of every job.")
+@click.option("--reason", metavar="TEXT", required=True, help="Why, for the record.")
+def accept(**request: Any) -> None:
+    """Say that what a run has found is right.
+
+    What it saw becomes the baseline, and a further change is a new finding.
+    """
+    for one in control().accept(**request):
+        say(f"Accepted {one['kind']} of {columns.label(one)}: {one['message']}")
+
+
+@command("verify", example="etlmanage verify load_orders -- python load_orders.py")
+@options.job()
+@options.source
+@options.work_item
+@click.option("--from", "start", metavar="X", help="Each window that overlaps X up to Y.")
+@click.option("--to", "end", metavar="Y", help="Exclusive. Times are in the source's zone.")
+@options.then_run
+def verify(job: str, program: tuple[str, ...], **which: Any) -> None:
+    """Count each increment's rows in the source and the target.
+
+    The job's next run does the work, and etl_increments has the counts. COMMAND, if given, is run
+    at once. Then this prints what differs and the totals, and exits with 1 if a finding is open.
+    """
+    since = control().verify(job, **which)
+    if not program:
+        say("The job's next run does the work. Then see: etlmanage check")
+        return
+    code = control().launch(program)
+    found = control().verified(job, since, work_item=which["work_item"])
+    _say_verified(found)
+    sys.exit(1 if found.findings else code or int(bool(found.waiting)))
+
+
+def _say_verified(found: Verified) -> None:
+    def differs(row: Any) -> bool:
+        pairs = ((row[f"{side}_rows"], row[f"{side}_rows_now"]) for side in ("source", "target"))
+        return any(None not in pair and pair[0] != pair[1] for pair in pairs)
+
+    if other := [one for one in found.increments if differs(one)]:
+        output.listing("table", other, [], columns.verified, empty="", cut=slice(output.TABLE_ROWS))
+    say(f"Verified {counted(len(found.increments), 'increment')}.", style="bold")
+    for side in ("source", "target"):
+        if rows := [one for one in found.increments if one[f"{side}_rows_now"] is not None]:
+            then, now = (
+                sum(one[f"{side}_rows{when}"] or 0 for one in rows) for when in ("", "_now")
+            )
+            say(f"The {side} had {counted(then, 'row')} when they were loaded, and has {now:,}.")
+    if taken := sum(one["rows_taken"] for one in found.increments):
+        say(f"Later increments have updated or deleted {taken:,} of those.")
+    for one in found.findings:
+        say(output.text(one["kind"], "bold red"), f": {one['message']} {one['move']}")
+    if found.waiting:
+        say(f"The command has not checked {', '.join(found.waiting)}.", style="bold red")
+
+
+@command("reset", example="etlmanage reset load_orders -- python load_orders.py")
+@options.job()
+@options.source
+@options.work_item
+@options.then_run
+@options.dry_run
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@click.option("--cancel", is_flag=True, help="Take back a reset that has not run.")
+@click.option("--keep-rows", is_flag=True, help="Leave the old rows in the target.")
+@click.option("--allow-shrink", is_flag=True, help="Accept a start later than the first window.")
+@options.reason
+def reset(program: tuple[str, ...], dry_run: bool, yes: bool, **request: Any) -> None:
+    """Take back all that a source has loaded, and start over.
+
+    The job's next run retracts every increment, and begins at the script's start, with whatever
+    column, kind or database the script now gives. Consumers follow. COMMAND, if given, is run at
+    once.
+    """
+    if request["cancel"]:
+        control().reset(dry_run=dry_run, **request)
+        say("Nothing was changed." if dry_run else "The reset is cancelled.")
+        return
+    touched = control().reset(dry_run=True, **request)
+    for source in touched.sources:
+        going = [one for one in touched.selected if one.source_id == source.id]
+        job = touched.jobs.get(source.job_id)
+        rows = "keeps its rows" if request["keep_rows"] else job and columns.clearing(job)
+        what = f"{columns.amount(going)}, and {rows}" if going else "nothing"
+        say(f"Source {shown(source.name)!r} starts over. It gives up {what}.")
+    say_who_follows(touched, may_shrink=request["allow_shrink"])
+    if dry_run:
+        say("Nothing was changed.")
+        return
+    if not yes:
+        click.confirm("Go on?", abort=True)
+    control().reset(**request)
+    say("The job's next run does the work.")
+    launch(program)
+
+
+def _renamed() -> None:
+    say("Renamed. Change the scripts, of its consumers too, before they run again.")
+
+
+@command("job", example="etlmanage rename job load_orders orders")
+@options.job(name="old")
+@click.argument("new")
+def rename_job(old: str, new: str) -> None:
+    """Rename a job, with its steps and under all work items."""
+    control().rename_job(old, new)
+    _renamed()
+
+
+@command("source", example="etlmanage rename source load_orders orders shop_orders")
+@options.job()
+@click.argument("old")
+@click.argument("new")
+def rename_source(job: str, old: str, new: str) -> None:
+    """Rename a source of a job."""
+    control().rename_source(job, old, new)
+    _renamed()
+
+
+@command("work-item", example='etlmanage rename work-item load_orders "" north')
+@options.job()
+@click.argument("old")
+@click.argument("new")
+def rename_work_item(job: str, old: str, new: str) -> None:
+    """Rename a work item of a job. "" stands for none."""
+    control().rename_work_item(job, old, new)
+    _renamed()
+
+
+rename = options.Group(
+    "rename",
+    commands=[rename_job, rename_source, rename_work_item],
+    help="Rename a job, source or work item, and keep its ledger.",
+)

@@ -1,0 +1,50 @@
+"""The findings of a job, as one of its runs sees and changes them."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+from etlmanage.errors import EtlManageError
+from etlmanage.ledger import findings
+from etlmanage.ledger.findings import Finding
+from etlmanage.ledger.run_ledger import RunLedger
+
+log = logging.getLogger("etlmanage")
+
+
+class Findings:
+    """They are read once, and only if the job has any. `about` is one without what was seen."""
+
+    def __init__(self, ledger: RunLedger) -> None:
+        self._me = ledger
+        self._known: dict[str, Finding] | None = None if ledger.has_findings else {}
+
+    def get(self, about: Finding) -> Finding | None:
+        if self._known is None:
+            mine = self._me.read(findings.where, findings.c.family_id == self._me.job.family_id)
+            self._known = {one.key: one for one in mine}
+        return self._known.get(about.key)
+
+    def report(self, seen: Finding) -> None:
+        if self._note(seen):
+            log.warning("%s: %s %s", self._me.job.label, seen.message, seen.move)
+
+    def stop(self, seen: Finding, error: type[EtlManageError]) -> None:
+        """Returns only if just this was accepted."""
+        if self._note(replace(seen, stops=True)):
+            raise error(f"{seen.message} Nothing was loaded ({seen.kind}). {seen.move}")
+
+    def close(self, about: Finding) -> None:
+        """Its cause is undone, or its baseline is kept elsewhere by now."""
+        if self.get(about) and self._known:
+            self._me.write(findings.close, findings.c.key_hash == about.key)
+            del self._known[about.key]
+
+    def _note(self, seen: Finding) -> bool:
+        known = self.get(seen)
+        if known and known.accepted_at and known.seen == seen.seen:
+            return False
+        assert self._known is not None
+        self._known[seen.key] = seen
+        return self._me.write_if_alive(findings.note, seen, self._me.id)

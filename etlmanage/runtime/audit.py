@@ -1,0 +1,94 @@
+"""Carrying out `etlmanage verify` in the target."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from sqlalchemy import Connection
+
+from etlmanage.ledger import counts, increments, jobs
+from etlmanage.ledger.compare import Difference, compare
+from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.rows import evidence_text
+from etlmanage.records import IncrementRecord, IncrementStatus, Receipt
+from etlmanage.runtime.run import Run
+from etlmanage.targets.base import Unreadable
+
+
+def audit_runs(run: Run) -> None:
+    """The increments that the job's runs and steps are themselves."""
+    me = run.ledger
+    audit(run, me.read(increments.where, increments.c.family_id == me.job.id, increments.NO_SOURCE))
+    me.write(jobs.change, me.job.id, verify=False)
+
+
+def audit(run: Run, records: list[IncrementRecord]) -> None:
+    """Count the rows of those that are done, with one query for each table, and note the time."""
+    done, target = [one for one in records if one.status is IncrementStatus.DONE], run.output.target
+    ids = [one.id for one in done]
+    found: dict[int, dict[str, int]] = defaultdict(dict)
+    for table in run.output.tables if done else ():
+        with suppress(Unreadable):
+            rows = target.rows_by_increment(table, min(ids), max(ids))
+            for id in ids:
+                found[id][str(table).lower()] = rows.get(id, 0)
+    receipts = target.receipts(ids, run.lock_wait()) if target.promises.receipts else None
+    changes = [_counts(one, found[one.id]) for one in done if found[one.id]]
+
+    def note_audit(connection: Connection) -> None:
+        counts.change(connection, changes)
+        counts.note_verified(connection, ids)
+
+    run.ledger.write_if_alive(note_audit)
+    for one in done:
+        of: Any = {"job_id": one.job_id, "source_id": one.source_id, "increment_id": one.id}
+        about, job = Finding(kind=Kind.TARGET_CHANGED, **of), run.ledger.job
+        if what := _lost_receipt(one, receipts) or _difference(run, one, found[one.id]):
+            move = (
+                f"To load it again: etlmanage replay {job.arguments} --increment {one.id}. If "
+                f"that is right: {accepting(job)}"
+            )
+            message = f"In the target, {one.label} {what}."
+            run.findings.report(replace(about, seen=what, message=message, move=move))
+        else:
+            run.findings.close(about)
+
+
+def _counts(record: IncrementRecord, now: dict[str, int]) -> dict[str, Any]:
+    """A count that was not taken at the load is filled in."""
+    evidence = record.progress.evidence
+    filled = replace(evidence, target_rows={**now, **(evidence.target_rows or {})})
+    return {
+        "id": record.id,
+        "generation": record.generation,
+        "evidence": evidence_text(filled),
+        "target_rows": sum((filled.target_rows or {}).values()),
+        "target_rows_now": sum(now.values()),
+    }
+
+
+def _difference(run: Run, record: IncrementRecord, now: dict[str, int]) -> str | None:
+    output, left = run.output, record.progress.evidence.target_rows or {}
+    # Others take rows from these, and nothing says how many.
+    loose = {str(one).lower() for one in (output.tables if output.upserts else output.transient)}
+    fewer = {name: left[name] - now[name] for name in now if name in left}
+    fewer = {name: n for name, n in fewer.items() if n < 0 or (n and name not in loose)}
+    is_taken = min(fewer.values(), default=0) >= 0 and sum(fewer.values()) <= record.rows_taken
+    if not fewer or is_taken:
+        return None
+    taken = f", of which later increments took {record.rows_taken:,}" if record.rows_taken else ""
+    return "; ".join(
+        f"has {now[name]:,} rows in {name}, and left {left[name]:,}{taken}" for name in fewer
+    )
+
+
+def _lost_receipt(record: IncrementRecord, receipts: dict[int, Receipt] | None) -> str | None:
+    if receipts is None or not record.receipted_at:
+        return None
+    differences = compare(record, receipts.get(record.id))
+    if differences & {Difference.FINISH_LOST, Difference.OTHER_WORK}:
+        return "has no receipt of its last load, so the target may need etlmanage reconcile"
+    return None

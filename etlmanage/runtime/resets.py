@@ -1,0 +1,58 @@
+"""Carrying out `etlmanage reset`: retract all of a source, and retire it."""
+
+from __future__ import annotations
+
+import json
+
+from etlmanage.errors import AlreadyRunning, ReplayRefused, UsageError
+from etlmanage.ledger import increments, renames, replays
+from etlmanage.records import Action, Cause, IncrementStatus, Order, SourceRecord, bound_text
+from etlmanage.runtime import recovery
+from etlmanage.runtime.attempt import Attempt
+from etlmanage.runtime.run import Run
+from etlmanage.sources.base import Reading, Source
+
+
+def start_over(run: Run, source: Source, old: SourceRecord) -> None:
+    """Each part may be done again after a kill."""
+    me, asked = run.ledger, json.loads(old.reset or "{}")
+    if run.unit.target:
+        raise UsageError(
+            f"Source {old.name!r} of {me.job.label} is to be reset, which commits as it goes, and "
+            "this run is atomic. Run the job once with atomic=False."
+        )
+    records = me.read(increments.of_source, old)
+    starts = [one.start for one in records if one.start is not None and one.may_have_output]
+    is_later = starts and source.kind is old.kind and source.start > min(starts)
+    if is_later and not asked["allow_shrink"]:
+        raise ReplayRefused(
+            f"Source {old.name!r} of {me.job.label} was loaded from {bound_text(min(starts))} "
+            f"on, and the script starts at {bound_text(source.start)}, so its reset would lose "
+            "the rows between. Nothing was cleared. Move start back, or run etlmanage reset "
+            f"{me.job.with_source(old.name)} with --allow-shrink or --cancel."
+        )
+    order = Order(
+        action=Action.RETRACT,
+        cause=Cause.RESET,
+        reason="Its source was reset.",
+        allow_shrink=True,
+        keep_rows=asked["keep_rows"],
+    )
+    # The newest first, since their rows may refer to older ones.
+    for record in reversed([one for one in records if one.may_have_output or one.is_open]):
+        run.free_target("a reset")
+        me.write_if_alive(replays.queue, [record], order, f"instance {me.id}")
+        if claim := run.claims.again(old, record.id, record.piece):
+            with Attempt(run, claim, Reading()):
+                pass
+    if busy := [
+        one
+        for one in me.read(increments.of_source, old)
+        if one.status is not IncrementStatus.SKIPPED
+    ]:
+        raise AlreadyRunning(
+            f"Instance {busy[0].instance_id} is at work on the reset of {old.name!r}. Run again "
+            "when it has ended."
+        )
+    me.write_if_alive(renames.set_aside, old)
+    recovery.relabel(me, run.output.target, me.job.family_id, run.lock_wait())
