@@ -1,4 +1,4 @@
-"""A read-only web view of a control database. Needs the `dashboard` extra."""
+"""A web view of a control database. Needs the `dashboard` extra."""
 
 from etlmanage.dashboard.app import create_app
 

@@ -17,6 +17,7 @@ from etlmanage.dashboard import pages, wording
 from etlmanage.dashboard.reader import Reader
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import EtlManageError, NotFound
+from etlmanage.ledger import instances
 from etlmanage.values import MAX_INTEGER
 
 # Plotly adds an empty <style> element and fills it through the DOM. The hash is that of no text.
@@ -37,8 +38,9 @@ _YEAR = 365 * 86400
 
 
 def create_app(url: DatabaseSpec | None = None, *, allow_hosts: Iterable[str] = ()) -> Flask:
-    """A WSGI application that shows the control database at `url`, and never writes to it.
+    """A WSGI application that shows the control database at `url`.
 
+    It writes only what `check` does, which is who has died, and only if the role may.
     It answers to `localhost`, to IP addresses and to the names in `allow_hosts`. It has no login.
     Raises an EtlManageError if the database cannot be read now.
     """
@@ -60,11 +62,11 @@ def _add_pages(app: Flask, reader: Reader) -> None:
     @app.get("/")
     def overview() -> ResponseReturnValue:
         search, health = request.args.get("q", "").strip(), request.args.get("health", "")
-        if typed := re.fullmatch(r"#?(\d[\d,_ ]{0,25})", search, re.ASCII):
-            id = int(re.sub(r"\D", "", typed[1]))
-            if id <= MAX_INTEGER and reader.knows(id):  # else it may be a work item
-                return redirect(url_for("increment", id=id))
-        page = pages.overview(reader, search, health, max(_number("skip") or 0, 0))
+        if health not in ("", *pages.HEALTH):
+            abort(400, f"health in this address must be one of: {', '.join(pages.HEALTH)}.")
+        page = pages.overview(reader, search, health, _number("skip") or 0)
+        if page["by_id"] and not page["tally"] and not page["steps"]:
+            return redirect(url_for("increment", id=page["by_id"][0][1]["id"]))
         return render_template("overview.html", search=search, health=health, **page)
 
     @app.get(f"/jobs/{_ID}")
@@ -88,7 +90,8 @@ def _add_pages(app: Flask, reader: Reader) -> None:
     def increment(id: int) -> ResponseReturnValue:
         if page := pages.increment(reader, id):
             return render_template("increment.html", **page)
-        if reader.knows(id):  # rows stamped with job.id, or by Talend
+        # Rows may be stamped with job.id, or by Talend.
+        if reader.read(lambda connection, _: instances.get(connection, id)):
             return redirect(url_for("instance", id=id))
         raise NotFound(
             f"No increment or instance has the id {id}. Check that the row was loaded under this "

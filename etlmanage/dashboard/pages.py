@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 
 from etlmanage.control.base import find_instance
 from etlmanage.control.check import Problem
+from etlmanage.dashboard import search
 from etlmanage.dashboard.ledgers import ledger
 from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.states import States
@@ -34,25 +35,35 @@ HEALTH = ("broken", "late", "running", "healthy", "retired")
 """The groups of the overview, worst first."""
 
 
-def overview(reader: Reader, search: str, health: str, skip: int) -> Page:
-    statuses, problems = reader.status(retired=True), reader.problems()
+LATE_KINDS = ("held_back", "overdue")
+"""Any other kind of problem makes a job broken."""
+
+
+def overview(reader: Reader, text: str, health: str, skip: int) -> Page:
+    problems = reader.problems()
+    statuses = reader.status(retired=True)
 
     def work(connection: Connection, states: States) -> Page:
         found = [
             _judged(row, problems[row["job"], row["work_item"]], states)
             for row in statuses
-            if search.casefold() in f"{row['job']} {row['work_item'] or ''}".casefold()
+            if search.matches(text, row["job"], row["work_item"])
         ]
         chosen = [row for row in found if health in ("", row["health"])]
         chosen.sort(key=lambda row: HEALTH.index(row["health"]))
-        shown = chosen[skip : skip + JOBS]
+        first = max(min(skip, (len(chosen) - 1) // JOBS * JOBS), 0)
+        shown = chosen[first : first + JOBS]
         for row in shown:
             row["runs"] = states.runs(charts.runs(connection, row["job_id"], STRIP))
         return {
             "now": ids.clock(connection),
             "jobs": shown,
             "tally": Counter(row["health"] for row in found),
-            "more": skip + JOBS if len(chosen) > skip + JOBS else None,
+            "steps": search.steps(connection, text, {row["job_id"] for row in found}),
+            "by_id": search.by_id(connection, text),
+            "misjudged": states.misjudged(),
+            "previous": max(first - JOBS, 0) if first else None,
+            "next": first + JOBS if len(chosen) > first + JOBS else None,
         }
 
     return reader.read(work)
@@ -60,13 +71,12 @@ def overview(reader: Reader, search: str, health: str, skip: int) -> Page:
 
 def _judged(status: Values, problems: list[Problem], states: States) -> Values:
     state = states.status(status["last_instance_id"], status["status"])
-    if status["retired_at"]:
-        health, problems = "retired", []
-    elif problems:
-        only_late = all(one.kind in ("held_back", "overdue") for one in problems)
-        health = "late" if only_late else "broken"
+    if problems:
+        health = "late" if all(one.kind in LATE_KINDS for one in problems) else "broken"
+    elif status["retired_at"]:
+        health = "retired"
     else:
-        health = "running" if state == "running" else "healthy"
+        health = "running" if status["status"] == "running" else "healthy"
     return {**status, "status": state, "health": health, "problems": problems}
 
 

@@ -36,6 +36,15 @@ class States:
             return "running"
         return "dead" if instance_id in self.dead else recorded
 
+    def misjudged(self) -> list[tuple[int, str]]:
+        """Runs whose lease says otherwise than their process, with their true status.
+
+        `check` puts that right, unless its role may only read.
+        """
+        gone = [(run, "dead") for run in self.dead.values() if not run.lease_expired]
+        paused = [(run, "running") for run in self.alive.values() if run.lease_expired]
+        return [(run.id, status) for run, status in gone + paused if run.scope_id is None]
+
     def runs(self, rows: Iterable[Values]) -> list[Values]:
         """With `seconds`, unless the run has no known end: a death is noticed late."""
         judged = [{**row, "status": self.status(row["id"], row["status"])} for row in rows]

@@ -17,6 +17,10 @@ def number(value: float | None) -> str:
     return NOTHING if value is None else f"{round(value):,}"
 
 
+def counted(value: float | None, noun: str) -> str:
+    return f"{number(value)} {noun}{'' if number(value) == '1' else 's'}"
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return NOTHING
@@ -50,4 +54,4 @@ def piece(row: Mapping[str, Any], zone: tzinfo = timezone.utc) -> str:
     return str(row.get("item_key") or row.get("file_path") or f"increment {row['id']}")
 
 
-FILTERS = (number, duration, roughly, moment, size, piece)
+FILTERS = (number, counted, duration, roughly, moment, size, piece)

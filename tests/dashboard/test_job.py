@@ -13,8 +13,8 @@ from tests.dashboard.visits import (
     cells,
     get,
     job_path,
+    link,
     load,
-    older,
     only_sqlite,
     times,
     trend,
@@ -80,7 +80,7 @@ def test_paging_back_reaches_every_increment(control_url, monkeypatch, plan):
         page = get(path, client=client)
         assert set(cells(page)) <= {"done", "-"}
         counts.append(int(re.search(r"(\d+) done", words(page.split('class="legend"')[1]))[1]))
-        path = older(page)
+        path = link(page, "Older")
     assert len(counts) > 1
     assert sum(counts) == sql(control_url, "SELECT count(*) FROM etl_increment")[0][0]
 

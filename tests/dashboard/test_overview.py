@@ -3,15 +3,18 @@
 import re
 import signal
 from contextlib import suppress
-from datetime import datetime, timedelta, timezone
+from urllib.parse import urlencode
 
+import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, job_instance
-from etlmanage.dashboard import create_app
-from etlmanage.ledger import tables
-from tests.dashboard.visits import everything, get, job_path, words
-from tests.support import sql
+from etlmanage import ControlDb, WorkFailed, job_instance
+from etlmanage.control.check import Problem
+from etlmanage.dashboard import create_app, pages
+from tests.dashboard.visits import everything, get, job_path, link, only_sqlite, words
+from tests.support import cli, sql
+from tests.support.history import fail, succeed
+from tests.support.runs import let_leases_run_out, move_to_another_host
 
 HOLDS = """
     from etlmanage import job_instance
@@ -21,6 +24,26 @@ HOLDS = """
                 print(job.id, item.id)
                 input()
 """
+
+
+def problems(page):
+    found = re.findall(r'data-kind="(\w+)">(.*?)<small>(.*?)</small>', page, re.DOTALL)
+    return [(kind, words(text), words(move)) for kind, text, move in found]
+
+
+def checked(url=None):
+    return [(one.kind, one.text, one.move) for one in ControlDb(url).check()]
+
+
+def pills(paths, client=None):
+    return [re.search(r'class="pill (\w+)', get(path, client=client))[1] for path in paths]
+
+
+def hold(url, script):
+    """A process inside an item, and the pages that show it."""
+    process = script.spawn(HOLDS)
+    run, item = process.wait_for().split()
+    return process, ["/", job_path(url, "held"), f"/instances/{run}", f"/increments/{item}"]
 
 
 def test_overview_puts_the_worst_first_and_says_what_check_says(control_url):
@@ -45,28 +68,106 @@ def test_overview_puts_the_worst_first_and_says_what_check_says(control_url):
     assert "y_late" in get("/?health=late") and "z_broken" not in get("/?health=late")
 
 
-def test_death_is_shown_and_nothing_is_written(control_url, script):
-    process = script.spawn(HOLDS)
-    run, item = process.wait_for().split()
-    paths = ["/", job_path(control_url, "held"), f"/instances/{run}", f"/increments/{item}"]
+def test_failed_item_of_a_running_job_is_a_problem(control_url):
+    with suppress(WorkFailed), job_instance("a") as job:
+        for item in job.items("keys", ["bad", "good"]):
+            with suppress(KeyError), item:
+                if item.key == "bad":
+                    raise KeyError("no such customer")
+                shown = [get("/"), get(job_path(control_url, "a"))]
+                found = checked()
+    assert [kind for kind, _, _ in found] == ["increments"]
+    assert list(map(problems, shown)) == [found, found] and "1 job needs attention" in shown[0]
 
-    client = create_app().test_client()
 
-    def states():
-        before = everything(control_url)
-        found = [get(path, client=client) for path in paths]
-        assert everything(control_url) == before
-        attention = "needs attention" in found[0]
-        return attention, [re.search(r'class="pill (\w+)', page)[1] for page in found]
+@only_sqlite
+def test_every_problem_is_shown_whatever_its_kind(control_url, monkeypatch):
+    for day in range(5):
+        fail("a", params={"day": day})
+    assert problems(get("/")) == checked() and len(checked()) == 5
+    succeed("b")
+    new = Problem(job="b", work_item=None, kind="novel", text="Too <few>.", move="Look & see.")
+    monkeypatch.setattr(ControlDb, "check", lambda *_, **__: [new])
+    assert problems(get("/?health=broken")) == [("novel", "Too <few>.", "Look & see.")]
 
-    def set_lease(days):
-        until = datetime.now(timezone.utc) + timedelta(days=days)
-        sql(control_url, sa.update(tables.instance).values(lease_expires_at=until))
 
-    process.signal(signal.SIGSTOP)
-    set_lease(-1)
-    assert states() == (False, ["running"] * 4)  # paused, not dead
+@pytest.mark.parametrize("host", ["this", "another"])
+def test_after_a_kill_the_overview_says_what_check_says(control_url, script, host):
+    process, paths = hold(control_url, script)
+    if host == "this":
+        process.signal(signal.SIGSTOP)
+        let_leases_run_out(control_url)
+    else:
+        move_to_another_host(control_url)
+        process.kill()
+    assert problems(get("/")) == checked() == [] and pills(paths) == ["running"] * 4
+    if host == "this":
+        process.kill()
+    else:
+        let_leases_run_out(control_url)
+    assert pills(paths[2:]) == ["dead", "failed"]  # before anything has recorded it
+    shown = problems(get("/"))
+    assert shown == checked() and [kind for kind, _, _ in shown] == ["dead", "increments"]
+    assert pills(paths) == ["dead", "dead", "dead", "failed"]
+
+
+def test_a_role_that_may_only_read_sees_a_death_too(server, control_url, script):
+    process, paths = hold(control_url, script)
+    if server.name == "sqlite":
+        url = f"sqlite:///file:{sa.make_url(control_url).database}?mode=ro&uri=true"
+    else:
+        url = server.new_role(control_url, "SELECT")
+    client = create_app(url).test_client()
     process.kill()
-    for days in (1, -1):
-        set_lease(days)
-        assert states() == (True, ["dead", "dead", "dead", "failed"])
+    before = everything(control_url)
+    assert pills(paths, client) == ["dead", "dead", "dead", "failed"]
+    page = get("/", client=client)
+    assert problems(page) == checked(url) and "is dead, as its process shows" in page
+    assert everything(control_url) == before
+    move_to_another_host(control_url)
+    let_leases_run_out(control_url)
+    assert pills(paths, client) == ["dead", "dead", "dead", "failed"]
+    page = get("/", client=client)
+    assert problems(page) == checked(url) != [] and "as its process shows" not in page
+
+
+def test_search_offers_every_match(control_url):
+    with job_instance("other") as job:
+        job.step("extract", lambda step: None)
+    id = job.id
+    succeed("tenant", work_item=id)
+    succeed(f"load_{id}")
+    fail("invoices", work_item="New York")
+    succeed("invoices", work_item="Paris")
+
+    def found(text):
+        page = get(f"/?{urlencode({'q': text})}")
+        links = re.findall(r'<(?:li>(?:Step )?|h2>)<a href="[^"]*">(.*?)</a>', page)
+        return sorted(map(words, links))
+
+    assert found(id) == [f"Increment {id}", f"Instance {id}", f"load_{id}", f"tenant {id}"]
+    printed = cli("check").stdout.split()[:3]
+    for text in (" ".join(printed), "invoices --work-item 'New York'", "york INVOICES"):
+        assert found(text) == ["invoices New York"]
+    assert found("other/extract") == found("extract") == ["other/extract"]
+    assert found("other") == ["other"]
+    for text in (f"%23{id}", f"increment+{id}"):
+        assert f"<title>Increment {id} " in get(f"/?q={text}")
+
+
+@only_sqlite
+def test_pages_of_jobs_lead_both_ways_and_an_empty_group_says_so(control_url, monkeypatch):
+    monkeypatch.setattr(pages, "JOBS", 2)
+    for name in "abcde":
+        succeed(name)
+
+    def names(page):
+        return "".join(re.findall(r"<h2><a [^>]*>(\w)", page))
+
+    page, seen = get("/"), []
+    for button in ("Next", "Next", "Previous", "Previous"):
+        page = get(link(page, button))
+        seen.append(names(page))
+    assert seen == ["cd", "e", "cd", "ab"] and not link(page, "Previous")
+    assert names(get("/?skip=99")) == "e" and names(get("/?skip=-1")) == "ab"
+    assert "No job is late." in get("/?health=late")

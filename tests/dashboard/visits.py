@@ -42,9 +42,10 @@ def cells(page):
     return [state or "-" for state in re.findall(r'class="cell ?(\w*)', drawn)]
 
 
-def older(page):
-    found = re.search(r'href="([^"#]*)#source-\d+">Older', page)
-    return found and html.unescape(found[1])
+def link(page, text):
+    """Where the last button with that text leads."""
+    found = re.findall(rf'href="([^"#]*)[^"]*">{text}</a>', page)
+    return html.unescape(found[-1]) if found else None
 
 
 def trend(page):
