@@ -4,26 +4,41 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Concatenate
 
 from sqlalchemy import Connection
 
 from etlmanage.control import ControlDb
 from etlmanage.control.check import Problem
+from etlmanage.dashboard.deadline import Deadline
 from etlmanage.dashboard.states import States
-from etlmanage.db import Database
+from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import EtlManageError
 from etlmanage.ledger import schema
+from etlmanage.ledger.ledger import Ledger, P, T
 
-T = TypeVar("T")
 JobKey = tuple[str, str | None]
+
+PATIENCE = 5.0
+"""Seconds that one transaction may take."""
+
+HISTORY_PATIENCE = 60.0
 
 
 class Reader(ControlDb):
     """It neither creates nor migrates. Like the command, `check` records deaths if the role may."""
 
+    def __init__(self, url: DatabaseSpec | None) -> None:
+        super().__init__(url)
+        self._deadline = Deadline()
+
     def read(self, work: Callable[[Connection, States], T]) -> T:
         return self._read(lambda connection: work(connection, States.read(connection)))
+
+    def read_history(self, work: Callable[[Connection], T]) -> T:
+        """For a query that takes longer the more is on record."""
+        return self._within(HISTORY_PATIENCE, partial(Ledger(self._database()).read, work))
 
     def is_there(self) -> bool:
         try:
@@ -41,5 +56,18 @@ class Reader(ControlDb):
             by_job[problem.job, problem.work_item].append(problem)
         return by_job
 
+    def _read(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        ledger = Ledger(self._database())
+        return self._within(PATIENCE, lambda: ledger.read(query, *args, **kwargs))
+
+    def _write(self, work: Callable[[Connection], T]) -> T:
+        return self._within(PATIENCE, partial(Ledger(self._database()).commit, "command", work))
+
+    def _within(self, seconds: float, work: Callable[[], T]) -> T:
+        return self._deadline.call(work, seconds, self._locate())
+
     def _database(self, *, create: bool = False) -> Database:
-        return schema.ready(self._locate(), create=False, migrate=False)
+        ready = partial(schema.ready, self._locate(), create=False, migrate=False)
+        return self._within(PATIENCE, ready)

@@ -1,15 +1,20 @@
 """The dashboard: its access to the database, its guards, and its command."""
 
 import os
+import signal
 import socket
+import threading
+from contextlib import contextmanager
 
 import pytest
 import sqlalchemy as sa
 
 from etlmanage import EtlManageError
-from etlmanage.dashboard import create_app
+from etlmanage.dashboard import create_app, deadline, reader
+from etlmanage.db import close_all
 from tests.dashboard.visits import get, job_path, load, only_sqlite, times
-from tests.support import cli, sql
+from tests.support import cli, engine, sql, wait_until
+from tests.support.runs import wait_until_frozen
 
 
 @pytest.mark.servers("postgresql", "mariadb")
@@ -42,6 +47,52 @@ def test_outage_is_a_clear_page_without_the_password(server, control_url):
     assert "Check that the server is up" in page and password not in page
     server.start()
     assert "No job has a problem" in get("/", client=client)
+
+
+@contextmanager
+def locked(url):
+    """Nobody can read the instances."""
+    statements = {
+        "sqlite": ["PRAGMA locking_mode = EXCLUSIVE", "BEGIN EXCLUSIVE"],
+        "postgresql": ["LOCK TABLE etl_instance"],
+        "mysql": ["LOCK TABLES etl_instance WRITE"],
+    }
+    close_all()  # SQLite gives this lock only to the one connection that is open
+    with engine(url).connect() as connection:
+        for statement in statements[connection.dialect.name]:
+            connection.exec_driver_sql(statement)
+        yield
+
+
+@contextmanager
+def frozen(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        wait_until_frozen(server.process)
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
+def expect_no_answer_during(trouble, monkeypatch):
+    run = load("a", lambda job: [])
+    client, threads = create_app().test_client(), threading.active_count()
+    with trouble, monkeypatch.context() as patch:
+        patch.setattr(reader, "PATIENCE", 0.05)
+        for path in ["/", "/jobs/1", f"/instances/{run}", f"/increments/{run}"] * 3:
+            assert "There is no answer from the control database" in get(path, 503, client)
+        assert threading.active_count() <= threads + deadline.MOST_OVERDUE
+        assert client.head("/static/layout.css").status_code == 200
+    wait_until(lambda: client.get("/").status_code == 200)
+
+
+def test_a_locked_table_is_a_clear_page(control_url, monkeypatch):
+    expect_no_answer_during(locked(control_url), monkeypatch)
+
+
+@pytest.mark.servers("mariadb")  # it is one process
+def test_a_frozen_server_is_a_clear_page(server, control_url, monkeypatch):
+    expect_no_answer_during(frozen(server), monkeypatch)
 
 
 def test_bad_addresses_get_clear_pages(control_url):
