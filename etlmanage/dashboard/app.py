@@ -161,7 +161,8 @@ def _is_address(name: str) -> bool:
 
 
 def _number(name: str) -> int | None:
-    text = request.args.get(name, "").strip()
+    """The last under that name. "Older" adds one to an address, and "Newer" takes it off again."""
+    text = ["", *request.args.getlist(name)][-1].strip()
     if not text:
         return None
     if not re.fullmatch(r"-?[0-9]{1,19}", text) or abs(int(text)) > MAX_INTEGER:
@@ -172,7 +173,7 @@ def _number(name: str) -> int | None:
 def _here(**changes: Any) -> str:
     """This page's address with some of its arguments changed. None removes one."""
     known = ("q", "health", "skip", "span", "runs_before", "source", "before")
-    kept = {name: request.args.get(name) or None for name in known}
+    kept = {name: list(filter(None, request.args.getlist(name))) for name in known}
     return url_for(
         request.endpoint or "overview", **{**(request.view_args or {}), **kept, **changes}
     )

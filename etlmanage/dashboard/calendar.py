@@ -6,8 +6,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone, tzinfo
-from itertools import pairwise
-from statistics import median
+from itertools import accumulate, pairwise
+from statistics import median_high
 from typing import Any
 
 from dateutil.relativedelta import relativedelta
@@ -44,9 +44,12 @@ class Scale:
     line_format: str
     cell_format: str
 
-    def zone(self, own: tzinfo) -> tzinfo:
-        """A clock change would tear a line of minutes apart, so those are in UTC."""
-        return timezone.utc if self.unit == "minute" else own
+    def zone(self, own: tzinfo, at: datetime) -> tzinfo:
+        """A clock change would tear a line of minutes apart, so their page keeps one offset."""
+        if self.unit != "minute" or isinstance(own, timezone):
+            return own
+        offset = at.astimezone(own).utcoffset() or timedelta(0)
+        return timezone(offset, f"{own} ({timezone(offset)})")
 
     def line_start(self, wall: datetime) -> datetime:
         """The start of the line that holds the instant just before `wall`."""
@@ -69,10 +72,16 @@ HOURS = Scale("hour", "day", 14, range(24), "%a %d %b", "%Y-%m-%d %H:%M")
 MINUTES = Scale("minute", "hour", 12, range(60), "%d %b %H:%M", "%Y-%m-%d %H:%M")
 
 
-def scale_for(windows: Sequence[Values]) -> Scale:
-    """The scale at which a usual one of these windows is about a cell long."""
-    usual = median((one["time_end"] - one["time_start"]).total_seconds() for one in windows)
-    return DAYS if usual >= 12 * 3600 else HOURS if usual >= 600 else MINUTES
+def scale_for(windows: Sequence[Values], *, is_cut: bool) -> Scale:
+    """The scale at which a usual one of these windows is about a cell long.
+
+    Where windows are cut to a size, each run also ends on a sliver. So there the usual one is
+    that in which most time passes. Elsewhere a single long window is only a catch-up.
+    """
+    lengths = sorted((one["time_end"] - one["time_start"]).total_seconds() for one in windows)
+    passed = list(accumulate(lengths))
+    usual = lengths[bisect_left(passed, passed[-1] / 2)] if is_cut else median_high(lengths)
+    return DAYS if usual >= 11 * 3600 else HOURS if usual >= 600 else MINUTES
 
 
 def with_gaps(windows: Iterable[Values], unit: str) -> list[Values]:
@@ -81,7 +90,8 @@ def with_gaps(windows: Iterable[Values], unit: str) -> list[Values]:
     found: list[Values] = []
     for one in sorted(windows, key=lambda one: (one[start], one[end])):
         if found and found[-1][end] < one[start]:
-            found.append({"id": None, "state": "missing", start: found[-1][end], end: one[start]})
+            gap = {start: found[-1][end], end: one[start]}
+            found.append({"id": None, "state": "missing", "zone": one["zone"], **gap})
         if one[start] < one[end]:
             found.append(one)
     return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta, timezone, tzinfo
+from datetime import datetime, timedelta, timezone
 
 from sqlalchemy import Connection
 
@@ -33,7 +33,10 @@ class Ledger:
     tiles: list[Cell] = field(default_factory=list)
     lines: list[tuple[str, list[Cell]]] = field(default_factory=list)
     scale: Scale | None = None
-    zone: tzinfo = timezone.utc
+    zone: str | None = None
+    """The source's."""
+    grid_zone: str | None = None
+    """That of the calendar's labels."""
 
     @property
     def tally(self) -> list[tuple[str, int]]:
@@ -69,12 +72,13 @@ def _by_offset(
 def _by_time(
     connection: Connection, states: States, source: SourceRecord, before: datetime | None
 ) -> Ledger:
-    recent = charts.windows(connection, source, 15, before=before)
+    recent = charts.windows(connection, source, 50, before=before)
     if not recent:
-        return Ledger(shown=[], older=None)
-    scale = calendar.scale_for(recent)
-    zone = scale.zone(parse_zone(source.timezone))
-    start, end = scale.page(before or max(one["time_end"] for one in recent), zone)
+        return Ledger(shown=[], older=None, zone=source.timezone)
+    scale = calendar.scale_for(recent, is_cut=source.size is not None)
+    last = before or max(one["time_end"] for one in recent)
+    zone = scale.zone(parse_zone(source.timezone), last)
+    start, end = scale.page(last, zone)
     end = min(end, before or end)
     found = charts.windows(connection, source, MAX_WINDOWS, since=start, before=end)
     if len(found) == MAX_WINDOWS:
@@ -89,7 +93,8 @@ def _by_time(
         older=(start - _EPOCH) // _TICK if behind else None,
         lines=calendar.calendar(shown, scale, zone, start, end),
         scale=scale,
-        zone=zone,
+        zone=source.timezone,
+        grid_zone=str(zone),
     )
 
 

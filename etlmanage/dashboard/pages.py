@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 
 from etlmanage.control.base import find_instance
 from etlmanage.control.check import Problem
-from etlmanage.dashboard import search
+from etlmanage.dashboard import search, trend
 from etlmanage.dashboard.ledgers import ledger
 from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.states import States
@@ -20,16 +20,14 @@ from etlmanage.dashboard.timeline import timeline
 from etlmanage.errors import NotFound
 from etlmanage.ledger import charts, ids, instances, jobs, reports, sources, tables, views
 from etlmanage.ledger.rows import Values
-from etlmanage.records import STANDARD_COUNTS
 
 Page = dict[str, Any]
 
 JOBS = 50
 STRIP = 30
-RUNS = 100
+MEDIAN_OF = 100
 LEDGERS = 4
 ROWS = 200
-DAYS = 1000
 
 HEALTH = ("broken", "late", "running", "healthy", "retired")
 """The groups of the overview, worst first."""
@@ -95,8 +93,9 @@ def job(
         raise NotFound(f"There is no job with the id {id}. The overview lists them all.")
     [record] = found
     key = record.shown, record.work_item
+    problems = [] if record.owner_id else reader.problems(record.name, record.work_item)[key]
     status = [] if record.owner_id else reader.status(record.name, work_item=key[1] or "")
-    problems = reader.problems(*key)[key] if status else []
+    history = trend.all_time(reader, id) if all_time else trend.latest(reader, id, runs_before)
 
     def work(connection: Connection, states: States) -> Page:
         steps = jobs.steps_of(connection, id)
@@ -105,23 +104,16 @@ def job(
         inputs.sort(key=lambda one: not one["failed_increments"])
         drawn = [one for one in inputs if one["source_id"] == source_id]
         paged = before if drawn else None
-        if all_time:
-            runs = charts.spread_runs(connection, id, RUNS)
-        else:
-            runs = charts.runs(connection, id, RUNS + 1, runs_before)
-        shown = states.runs(runs[:RUNS])
-        purged = charts.purged_days(connection, id, DAYS) if all_time else []
-        succeeded = [run["seconds"] for run in shown if run["status"] == "succeeded"]
+        succeeded = states.runs(charts.runs_with(connection, id, ["succeeded"], MEDIAN_OF))
         return {
             "now": ids.clock(connection),
             "job": record,
             "owner": jobs.get(connection, record.owner_id) if record.owner_id else None,
             "status": _judged(status[0], problems, states) if status else None,
             "steps": steps[:ROWS],
-            "runs": shown,
-            "usual_seconds": median(succeeded) if succeeded else None,
-            "older_runs": shown[-1]["id"] if len(runs) > RUNS else None,
-            "trend": _trend(shown, purged),
+            "median_seconds": median(run["seconds"] for run in succeeded) if succeeded else None,
+            "median_of": len(succeeded),
+            "trend": history,
             "sources": inputs,
             "ledgers": [
                 (one, ledger(connection, states, sources.get(connection, one["source_id"]), paged))
@@ -131,29 +123,6 @@ def job(
         }
 
     return reader.read(work)
-
-
-def _trend(runs: list[Values], purged: list[Values]) -> dict[str, list[Values]]:
-    """For charts.js. Numbers, times and statuses only: the chart library reads text as markup."""
-    counts = [f"count_{name}" for name in STANDARD_COUNTS]
-    return {
-        "runs": [
-            {
-                "at": f"{run['started_at']:%Y-%m-%d %H:%M:%S.%f}"[:-3],
-                **{name: run[name] for name in ("id", "status", "seconds", *counts)},
-            }
-            for run in sorted(runs, key=lambda run: run["started_at"])
-        ],
-        "purged": [
-            {
-                "at": f"{day['day']} 12:00",
-                "seconds": day["total_seconds"] / (day["runs"] - day["failures"]),
-                "count_output": day["count_output"] / day["runs"],
-            }
-            for day in reversed(purged)
-            if day["runs"] > day["failures"]
-        ],
-    }
 
 
 def instance(reader: Reader, id: int) -> Page:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from datetime import datetime, time, timedelta, timezone, tzinfo
+from datetime import datetime, time, timedelta
 from typing import Any
 
 import humanize
 
 from etlmanage.control.check import duration_text
+from etlmanage.windows import parse_zone
 
 NOTHING = "\N{EN DASH}"
 
@@ -39,14 +40,32 @@ def size(count: int | None) -> str:
     return NOTHING if count is None else humanize.naturalsize(count, binary=True)
 
 
-def piece(row: Mapping[str, Any], zone: tzinfo = timezone.utc) -> str:
+def in_zone(when: datetime, zone: str | None) -> str:
+    """One bound of a window."""
+    return _bounds([when], zone)
+
+
+def exact(when: datetime, zone: str | None) -> str:
+    own = parse_zone(zone)
+    return f"{when.astimezone(own).isoformat(' ')} ({own})"
+
+
+def _bounds(times: list[datetime], zone: str | None) -> str:
+    """As short as is exact, in the source's zone, which is named."""
+    own = parse_zone(zone)
+    walls = [one.astimezone(own) for one in times]
+    form = "%Y-%m-%d"
+    if any(one.time() != time.min for one in walls):
+        form += " %H:%M" + ":%S" * any(one.second or one.microsecond for one in walls)
+        if any(one.utcoffset() != one.replace(fold=1 - one.fold).utcoffset() for one in walls):
+            form += "%z"  # the hour that a clock change repeats
+    return " to ".join(f"{one:{form}}" for one in walls) + f" {own}"
+
+
+def piece(row: Mapping[str, Any]) -> str:
     """Which part of its source an increment is."""
     if row.get("time_start"):
-        ends = [row[name].astimezone(zone) for name in ("time_start", "time_end")]
-        whole_days = all(one.time() == time.min for one in ends)
-        seconds = any(one.second for one in ends)
-        form = "%Y-%m-%d" if whole_days else "%Y-%m-%d %H:%M" + ":%S" * seconds
-        return " to ".join(f"{one:{form}}" for one in ends)
+        return _bounds([row["time_start"], row["time_end"]], row["zone"])
     if row.get("offset_start") is not None:
         return f"{row['offset_start']:,} to {row['offset_end']:,}"
     if row.get("upstream_id"):
@@ -54,4 +73,4 @@ def piece(row: Mapping[str, Any], zone: tzinfo = timezone.utc) -> str:
     return str(row.get("item_key") or row.get("file_path") or f"increment {row['id']}")
 
 
-FILTERS = (number, counted, duration, roughly, moment, size, piece)
+FILTERS = (number, counted, duration, roughly, moment, in_zone, exact, size, piece)

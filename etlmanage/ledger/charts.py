@@ -1,4 +1,4 @@
-"""What the dashboard draws. Each statement reads a bounded stretch of one index.
+"""What the dashboard draws. A statement reads a bounded stretch of an index, or says otherwise.
 
 Statuses are as recorded: the caller knows better than a lease which runs have died.
 """
@@ -9,8 +9,9 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, select
+from sqlalchemy import ColumnElement, Connection, Executable, Select, case, func, select
 
+from etlmanage.ledger import views
 from etlmanage.ledger.jobs import SHOWN_NAME
 from etlmanage.ledger.rows import Values
 from etlmanage.ledger.tables import (
@@ -22,6 +23,7 @@ from etlmanage.ledger.tables import (
     request,
     skipped_item,
 )
+from etlmanage.ledger.tables import source as sources
 from etlmanage.records import STANDARD_COUNTS, Bound, SourceKind, SourceRecord
 
 r, i = instance.c, increment.c
@@ -35,11 +37,22 @@ _INCREMENT = select(
     *(i.id, i.job_id, i.source_id, i.epoch, i.status, i.action, i.generation, i.retracted),
     *(i.attempts, i.time_start, i.time_end, i.offset_start, i.offset_end, i.item_key, i.file_path),
     *(i.upstream_id, i.instance_id, i.started_at, i.ended_at, i.message, i.reason, i.count_output),
+    select(sources.c.timezone).where(sources.c.id == i.source_id).scalar_subquery().label("zone"),
 )
 
 
-def _rows(connection: Connection, query: Select[Any]) -> list[Values]:
+def _rows(connection: Connection, query: Executable) -> list[Values]:
     return [dict(row) for row in connection.execute(query).mappings()]
+
+
+def _worst_first(status: ColumnElement[str]) -> ColumnElement[int]:
+    """An order in which a limit cuts off what went well. A running one may have died."""
+    return case(
+        (status.in_(["failed", "dead"]), 0),
+        (status == "running", 1),
+        (status.in_(["succeeded", "done", "skipped"]), 3),
+        else_=2,
+    )
 
 
 def _of_job(query: Select[Any], job_id: int, *, newest_first: bool) -> Select[Any]:
@@ -60,22 +73,40 @@ def runs(
     return _rows(connection, _of_job(query, job_id, newest_first=True).limit(limit))
 
 
-def spread_runs(connection: Connection, job_id: int, limit: int) -> list[Values]:
-    """Up to `limit` runs from all over a job's history, the first and last included."""
-    latest = runs(connection, job_id, limit + 1)
-    if len(latest) <= limit:
-        return latest
-    earliest = _of_job(select(r.id), job_id, newest_first=False).limit(1)
-    first, last = connection.execute(earliest).scalar_one(), latest[0]["id"]
-    stops = (first + (last - first) * step // (limit - 1) for step in range(limit))
-    probes = select(*(earliest.where(r.id >= stop).scalar_subquery() for stop in stops))
-    found = set(connection.execute(probes).one())
-    return _rows(connection, select(*_RUN).where(r.id.in_(found)).order_by(r.id.desc()))
+def runs_with(
+    connection: Connection, job_id: int, statuses: Collection[str], limit: int
+) -> list[Values]:
+    """A job's latest runs with one of these statuses, newest first. Ordered as in `_of_job`."""
+    found: list[Values] = []
+    for status in statuses:
+        query = select(*_RUN).where(r.job_id == job_id, r.status.in_([status, status]))
+        found += _rows(connection, query.order_by(r.status.desc(), r.id.desc()).limit(limit))
+    return sorted(found, key=lambda run: -run["id"])[:limit]
 
 
-def purged_days(connection: Connection, job_id: int, limit: int) -> list[Values]:
+def summed_runs(connection: Connection, job_id: int, groups: int) -> list[Values]:
+    """Reads every ended run of a job, and sums them in equal groups of neighbours, oldest first."""
+    v = views.instances.c
+    group = func.ntile(groups).over(order_by=v.id).label("place")
+    wanted = [v[name] for name in ("id", "status", "started_at", "duration_seconds", *_COUNTS)]
+    e = select(group, *wanted).where(v.job_id == job_id, v.status != "running").subquery().c
+    failed_id = case((e.status != "succeeded", e.id))
+    query = select(
+        func.min(e.started_at).label("started_at"),
+        func.max(e.id).label("last_id"),
+        func.max(failed_id).label("last_failed_id"),
+        func.count().label("runs"),
+        func.count(failed_id).label("failures"),
+        func.sum(case((e.status == "succeeded", e.duration_seconds))).label("total_seconds"),
+        *(func.sum(e[name]).label(name) for name in _COUNTS),
+    )
+    return _rows(connection, query.group_by(e.place).order_by(e.place))
+
+
+def purged_days(connection: Connection, job_id: int) -> list[Values]:
+    """All of a job's, oldest first."""
     days = select(purged_day).where(purged_day.c.job_id == job_id)
-    return _rows(connection, days.order_by(purged_day.c.day.desc()).limit(limit))
+    return _rows(connection, days.order_by(purged_day.c.day))
 
 
 def children(connection: Connection, parents: Collection[int], limit: int) -> list[Values]:
@@ -127,10 +158,10 @@ def latest_increments(
 
 
 def open_increments(connection: Connection, family_id: int, limit: int) -> list[Values]:
-    """Unfinished and queued increments of a job and its steps, longest open first."""
+    """Reads a job's and its steps' unfinished increments. Failed first, then longest open."""
     unfinished = (i.open_since.is_not(None), i.status.not_in(["done", "skipped"]))
-    query = _INCREMENT.where(i.family_id == family_id, *unfinished).order_by(i.open_since)
-    return _rows(connection, query.limit(limit))
+    query = _INCREMENT.where(i.family_id == family_id, *unfinished)
+    return _rows(connection, query.order_by(_worst_first(i.status), i.open_since).limit(limit))
 
 
 def increments(connection: Connection, ids: Collection[int]) -> list[Values]:

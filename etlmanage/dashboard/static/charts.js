@@ -3,20 +3,25 @@
 
 const holder = document.getElementById("trend-data");
 const dark = matchMedia("(prefers-color-scheme: dark)");
+const DOUBLE_CLICK = 400; // milliseconds
 
 function colour(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 }
 
-function trace(name, tone, points, value, more = {}) {
+// `says` is the second line of a point's label. The server has spelled the rest.
+function trace(name, tone, points, value, says, more = {}) {
   return {
     name,
+    legendgroup: name,
     x: points.map((point) => point.at),
     y: points.map(value),
-    customdata: points.map((point) => point.id),
+    customdata: points.map((point) => point.href),
+    hovertext: points.map((point) => `${point.title}<br><b>${says(point)}</b>`),
+    hoverinfo: "text",
     mode: points.length > 40 ? "lines" : "lines+markers",
     line: { color: colour(tone), width: 1.75 },
-    marker: { color: colour(tone), size: 5 },
+    marker: { color: colour(tone), size: 6 },
     ...more,
   };
 }
@@ -24,48 +29,54 @@ function trace(name, tone, points, value, more = {}) {
 const area = (tone) => ({ fill: "tozeroy", fillcolor: `${colour(tone)}1c` });
 const dotted = (tone) => ({ line: { color: colour(tone), width: 1.5, dash: "dot" } });
 
-function durations({ runs, purged }) {
-  const longest = Math.max(...[...runs, ...purged].map((point) => point.seconds ?? 0));
+function durations({ runs, purged, marks }) {
+  const longest = Math.max(...[...runs, ...purged, ...marks].map((point) => point.seconds ?? 0));
   const units = [[3600, "h"], [60, "min"], [1, "s"]];
   const [size, unit] = units.find(([size]) => longest >= 2 * size) ?? [0.001, "ms"];
-  const value = (point) => (point.seconds ?? 0) / size;
-  const having = (...statuses) => runs.filter((run) => statuses.includes(run.status));
-  const marks = (symbol, tone) => ({
-    mode: "markers",
-    cliponaxis: false,
-    marker: { symbol, size: 9, color: colour(tone) },
-  });
+  const value = (point) => (point.seconds ?? 0) / size; // nobody saw a dead run end
+  const draw = (name, tone, points, more) => trace(name, tone, points, value, (point) => point.text, more);
+  const having = (points, ...statuses) => points.filter((point) => statuses.includes(point.status));
+  // Of overlapping points plotly picks the smallest, then the last. So that a failure wins over
+  // its retry, each mark has an unseen twin, as small as a point of the line.
+  const marked = (name, tone, symbol, points) => {
+    const marker = { symbol, size: 10, color: colour(tone) };
+    return [
+      draw(name, tone, points, { mode: "markers", cliponaxis: false, marker, hoverinfo: "skip" }),
+      draw(name, tone, points, { mode: "markers", opacity: 0, showlegend: false }),
+    ];
+  };
   const traces = [
-    trace("purged, daily mean", "grey", purged, value),
-    trace("succeeded", "green", having("succeeded"), value, area("green")),
-    trace("failed", "red", having("failed"), value, marks("x", "red")),
-    trace("stopped", "amber", having("stopped", "rolled_back"), value, marks("square", "amber")),
-    // Nobody saw a dead run end, so it has no duration.
-    trace("dead", "red", having("dead"), value, { ...marks("triangle-up", "red"), hoverinfo: "x+name" }),
+    draw("purged", "grey", having(purged, "succeeded")),
+    draw("succeeded", "green", having(runs, "succeeded"), area("green")),
+    ...marked("stopped", "amber", "square", having(marks, "stopped", "rolled_back")),
+    ...marked("dead", "red", "triangle-up", having(marks, "dead")),
+    ...marked("failed", "red", "x", having(marks, "failed")),
   ];
-  return [traces, { ticksuffix: ` ${unit}`, hoverformat: ",.1f" }];
+  return [traces, { ticksuffix: ` ${unit}` }];
 }
 
 function rows({ runs, purged }) {
-  const ended = runs.filter((run) => run.status !== "running");
-  const count = (name, tone, more) => trace(name, tone, ended, (run) => run[`count_${name}`], more);
+  const draw = (name, tone, points, kind, more) => {
+    const value = (point) => point[`count_${kind}`];
+    const says = (point) => `${kind} ${value(point).toLocaleString("en", { maximumFractionDigits: 1 })}`;
+    return trace(name, tone, points, value, says, more);
+  };
+  const count = (kind, tone, more) => draw(kind, tone, runs, kind, more);
   const others = [["updated", "violet"], ["rejected", "red"], ["deleted", "amber"]];
-  const output = count("output", "blue", area("blue"));
-  const input = count("input", "grey", dotted("grey"));
   const isUsed = (one) => one.y.some(Boolean);
   const traces = [
-    trace("purged, daily mean", "grey", purged, (day) => day.count_output),
-    ...[input].filter(isUsed),
-    output,
+    draw("purged", "grey", purged, "output"),
+    ...[count("input", "grey", dotted("grey"))].filter(isUsed),
     ...others.map((other) => count(...other)).filter(isUsed),
+    count("output", "blue", area("blue")),
   ];
   const few = traces.every((one) => one.y.every((value) => value < 5));
-  return [traces, { hoverformat: ",.0f", ...(few && { dtick: 1 }) }];
+  return [traces, few ? { dtick: 1 } : {}];
 }
 
 // The same stretch for both charts, a little wider than the data.
-function span({ runs, purged }) {
-  const times = [...runs, ...purged].map((point) => Date.parse(`${point.at.replace(" ", "T")}Z`));
+function span({ runs, purged, marks }) {
+  const times = [...runs, ...purged, ...marks].map((point) => Date.parse(`${point.at.replace(" ", "T")}Z`));
   const [first, last] = [Math.min(...times), Math.max(...times)];
   const margin = (last - first) / 50 || 3600e3;
   return [first - margin, last + margin].map((time) => new Date(time).toISOString().slice(0, -1));
@@ -80,28 +91,25 @@ function draw(id, range, [traces, yaxis]) {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     showlegend: true,
-    legend: { orientation: "h", x: 1, xanchor: "right", y: 1.02, yanchor: "bottom" },
-    hovermode: "x unified",
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1.02, yanchor: "bottom", traceorder: "normal" },
+    hovermode: "closest",
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger scrolls the page
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { ...font, color: colour("text") } },
-    xaxis: {
-      ...axis,
-      range,
-      type: "date",
-      showgrid: false,
-      nticks: 6,
-      hoverformat: "%Y-%m-%d %H:%M:%S",
-      spikethickness: -2,
-      spikecolor: colour("grey"),
-    },
+    xaxis: { ...axis, range, type: "date", showgrid: false, nticks: 6 },
     yaxis: { ...axis, ...yaxis, rangemode: "tozero", fixedrange: true, nticks: 5 },
   };
-  const config = { displayModeBar: false, responsive: true, showTips: false };
+  const config = { displayModeBar: false, responsive: true, showTips: false, doubleClick: "reset", doubleClickDelay: DOUBLE_CLICK };
   return Plotly.react(id, traces.filter((one) => one.x.length), layout, config);
 }
 
-function openRun({ points }) {
-  const point = points.find((one) => one.customdata);
-  if (point) location.assign(holder.dataset.instance + point.customdata);
+// A click waits to see whether it is half of a double click, which zooms out.
+function openOnClick(chart) {
+  let doubleAt = -Infinity;
+  chart.on("plotly_doubleclick", () => (doubleAt = performance.now()));
+  chart.on("plotly_click", ({ points: [{ customdata: href }] }) => {
+    const at = performance.now();
+    setTimeout(() => href && doubleAt < at - DOUBLE_CLICK && location.assign(href), DOUBLE_CLICK);
+  });
 }
 
 if (holder) {
@@ -111,6 +119,6 @@ if (holder) {
       draw("duration", span(trend), durations(trend)),
       draw("rows", span(trend), rows(trend)),
     ]);
-  drawAll().then((charts) => charts.forEach((chart) => chart.on("plotly_click", openRun)));
+  drawAll().then((charts) => charts.forEach(openOnClick));
   dark.addEventListener("change", drawAll);
 }
