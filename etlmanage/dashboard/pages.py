@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection
 from statistics import median
 from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage.control.base import find_instance
 from etlmanage.control.check import Problem
 from etlmanage.dashboard import search, trend
 from etlmanage.dashboard.ledgers import ledger
@@ -28,6 +26,8 @@ STRIP = 30
 MEDIAN_OF = 100
 LEDGERS = 4
 ROWS = 200
+
+_FINISHED = ("done", "skipped")
 
 HEALTH = ("broken", "late", "running", "healthy", "retired")
 """The groups of the overview, worst first."""
@@ -127,7 +127,12 @@ def job(
 
 def instance(reader: Reader, id: int) -> Page:
     def work(connection: Connection, states: States) -> Page:
-        record = find_instance(connection, id)
+        record = instances.get(connection, id)
+        if record is None:
+            raise NotFound(
+                f"There is no instance {id}. If there was, etlmanage purge has dropped it. Its "
+                "increments and its job's daily totals are kept."
+            )
         [run] = reports.by_ids(connection, views.instances, [id])
         if id in states.alive:  # paused past its lease, which the view takes for a death
             run.update(return_code=None, message=None, ended_at=None)
@@ -135,23 +140,26 @@ def instance(reader: Reader, id: int) -> Page:
             run["message"] = f"Process {record.pid} on {record.host} is gone."
         [run] = states.runs([run])
         now = ids.clock(connection)
-        below = states.runs(_levels(connection, charts.children, id))
-        worked_on = states.increments(charts.worked_on(connection, id, ROWS))
+        tree = charts.descendants(connection, id, ROWS + 1)
+        below = states.runs(tree[:ROWS])
+        runs = [id, *(one["id"] for one in below)]
+        most = ROWS + len(runs)  # a run or step may be an increment itself
+        worked_on = states.increments(charts.worked_on(connection, runs, most))
         inputs = [one for one in worked_on if one["source_id"]]
         parents = reports.by_ids(connection, views.instances, [record.parent_id or 0])
         return {
             "now": now,
             "run": run,
-            "params": {
-                name: json.dumps(value, ensure_ascii=False) for name, value in record.params.items()
-            },
+            "params": record.params,
             "parent": parents[0] if parents else None,
             "resumes": record.origin_id if record.origin_id != id else None,
-            "own": [one for one in worked_on if not one["source_id"]],
+            "own": [one for one in worked_on if not one["source_id"] and one["instance_id"] == id],
             "timeline": timeline(run, below, inputs, now),
-            "cut": max(len(below), len(worked_on)) >= ROWS,
+            "cut": len(tree) > ROWS or len(worked_on) >= most,
+            "continued": [one for one in worked_on if one["is_continued"]],
+            "kept": charts.existing_runs(connection, [record.origin_id, record.resumed_by or id]),
             "counters": sorted(instances.counters(connection, id).items()),
-            "skipped": charts.skipped_items(connection, [id, *(one["id"] for one in below)], ROWS),
+            "skipped": charts.skipped_items(connection, runs, ROWS),
         }
 
     return reader.read(work)
@@ -164,39 +172,53 @@ def increment(reader: Reader, id: int) -> Page | None:
         chain = reports.lineage(connection, [id])
         if not chain:
             return None
-        found = states.increments(charts.increments(connection, [r["increment_id"] for r in chain]))
-        judged = {one["id"]: one for one in found}
-        upstream = [{**row, **judged[row["increment_id"]]} for row in chain]
         [row] = reports.by_ids(connection, views.increments, [id])
-        below = states.increments(_levels(connection, charts.consumers, id))
+        above = charts.increments(connection, [one["increment_id"] for one in chain])
+        below = _consumers(connection, id)
+        nodes = _lineage(connection, states.increments(above + below))
         asked = charts.requests(connection, row["job_id"], id, STRIP)
         history = [(one["requested_at"], one) for one in asked]
         for one in charts.attempts(connection, id, STRIP):
             history.append((one["started_at"] or one["ended_at"] or row["created_at"], one))
         return {
             "now": ids.clock(connection),
-            "increment": {**row, **upstream[0]},
+            "increment": {**row, **nodes[id]},
             "counters": sorted(json.loads(row["counters"] or "{}").items()),
-            "origin": upstream[-1],
-            "lineage": [*upstream[:-1], *sorted(below, key=lambda one: one["id"])],
+            "origin": nodes[chain[-1]["increment_id"]],
+            "lineage": list(nodes.values()),
             "cut": len(below) == ROWS,
+            "kept": charts.existing_runs(
+                connection, [one["instance_id"] for one in nodes.values() if one["instance_id"]]
+            ),
             "history": sorted(history, key=lambda event: event[0], reverse=True),
         }
 
     return reader.read(work)
 
 
-def _levels(
-    connection: Connection,
-    below: Callable[[Connection, Collection[int], int], list[Values]],
-    id: int,
-) -> list[Values]:
-    """The top of a tree, a level at a time, up to ROWS rows."""
+def _consumers(connection: Connection, id: int) -> list[Values]:
+    """A level at a time, up to ROWS."""
     found: list[Values] = []
     level = [id]
     while level and len(found) < ROWS:
-        rows = below(connection, level, ROWS - len(found))
-        rows = [row for row in rows if row["id"] != id]  # imported parents may form a circle
+        rows = charts.consumers(connection, level, ROWS - len(found))
         found += rows
         level = [row["id"] for row in rows]
     return found
+
+
+def _lineage(connection: Connection, increments: list[Values]) -> dict[int, Values]:
+    """By id. `waits` is "upstream" while its input has yet to change, then "stale", then None."""
+    judged = {one["id"]: one for one in increments}
+    nodes: dict[int, Values] = {}
+    # An increment is younger than its input, which is therefore judged first.
+    for row in reports.having(connection, views.lineage, "increment_id", judged, "increment_id"):
+        one = nodes[row["increment_id"]] = {**row, **judged[row["increment_id"]]}
+        made_from = nodes.get(one["upstream_id"])
+        if made_from and (made_from["waits"] or made_from["status"] not in _FINISHED):
+            one["waits"] = "upstream"
+        else:
+            one["waits"] = "stale" if one["is_stale"] else None
+        if one["waits"] and one["status"] in _FINISHED:
+            one["state"] = "waiting"
+    return nodes

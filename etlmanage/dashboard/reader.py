@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Concatenate
 
@@ -15,7 +16,7 @@ from etlmanage.dashboard.deadline import Deadline
 from etlmanage.dashboard.states import States
 from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import EtlManageError
-from etlmanage.ledger import schema
+from etlmanage.ledger import charts, schema
 from etlmanage.ledger.ledger import Ledger, P, T
 
 JobKey = tuple[str, str | None]
@@ -50,10 +51,13 @@ class Reader(ControlDb):
     def problems(
         self, job: str | None = None, work_item: str | None = None
     ) -> dict[JobKey, list[Problem]]:
-        """All that `check` finds, by job."""
+        """All that `check` finds, by job. None links to a run that was purged."""
+        found = self.check(job, work_item=None if job is None else work_item or "")
+        kept = self._read(charts.existing_runs, {one.instance_id or 0 for one in found})
         by_job: dict[JobKey, list[Problem]] = defaultdict(list)
-        for problem in self.check(job, work_item=None if job is None else work_item or ""):
-            by_job[problem.job, problem.work_item].append(problem)
+        for one in found:
+            shown = one if one.instance_id in kept else replace(one, instance_id=None)
+            by_job[one.job, one.work_item].append(shown)
         return by_job
 
     def _read(

@@ -8,6 +8,7 @@ from typing import Any
 
 import humanize
 
+from etlmanage import values
 from etlmanage.control.check import duration_text
 from etlmanage.windows import parse_zone
 
@@ -73,4 +74,37 @@ def piece(row: Mapping[str, Any]) -> str:
     return str(row.get("item_key") or row.get("file_path") or f"increment {row['id']}")
 
 
-FILTERS = (number, counted, duration, roughly, moment, in_zone, exact, size, piece)
+def leaves(value: Any, path: str = "") -> list[tuple[str, str]]:
+    """Nested data as lines of a name and plain text: `db.host` and `shop`."""
+    if isinstance(value, Mapping):
+        below = {f"{path}.{key}" if path else str(key): one for key, one in value.items()}
+    elif isinstance(value, list) and not all(map(_is_word, value)):
+        below = {f"{path}[{place}]": one for place, one in enumerate(value)}
+    else:
+        below = {}
+    found = [leaf for name, one in below.items() for leaf in leaves(one, name)]
+    return found if found or (value == {} and not path) else [(path, _text(value))]
+
+
+def stored(text: str) -> str:
+    """A checkpoint. Masking a secret may have left it without its form."""
+    try:
+        value = values.plain(values.decode(text))
+    except (ValueError, LookupError, ArithmeticError):
+        return text
+    return ", ".join(f"{name}: {one}" if name else one for name, one in leaves(value))
+
+
+def _is_word(value: Any) -> bool:
+    return not isinstance(value, (list, Mapping)) and "," not in str(value)
+
+
+def _text(value: Any) -> str:
+    if value in ("", [], {}):
+        return "(empty)"
+    if isinstance(value, list):
+        return ", ".join(map(_text, value))
+    return "(none)" if value is None else str(value)
+
+
+FILTERS = (leaves, stored, number, counted, duration, roughly, moment, in_zone, exact, size, piece)

@@ -13,7 +13,7 @@ from sqlalchemy import ColumnElement, Connection, Executable, Select, case, func
 
 from etlmanage.ledger import views
 from etlmanage.ledger.jobs import SHOWN_NAME
-from etlmanage.ledger.rows import Values
+from etlmanage.ledger.rows import Values, batches
 from etlmanage.ledger.tables import (
     attempt,
     increment,
@@ -31,13 +31,25 @@ r, i = instance.c, increment.c
 SEARCH_DEPTH = 5000
 """How many of a job's increments one page looks through for those of one source."""
 
+
+def _of_source(value: ColumnElement[Any]) -> ColumnElement[Any]:
+    """Not a join, which could lead the planner away from the index of the increments."""
+    return select(value).where(sources.c.id == i.source_id).scalar_subquery()
+
+
 _COUNTS = [f"count_{name}" for name in STANDARD_COUNTS]
 _RUN = [r.id, r.status, r.started_at, r.ended_at, r.message, *(r[name] for name in _COUNTS)]
+_CONTINUED = (
+    (i.attempts > 1) & (i.attempts > i.generation) & (i.position.is_not(None) | (i.chunk_items > 0))
+)
+"""Its counts hold what an unsuccessful attempt had committed."""
 _INCREMENT = select(
     *(i.id, i.job_id, i.source_id, i.epoch, i.status, i.action, i.generation, i.retracted),
     *(i.attempts, i.time_start, i.time_end, i.offset_start, i.offset_end, i.item_key, i.file_path),
     *(i.upstream_id, i.instance_id, i.started_at, i.ended_at, i.message, i.reason, i.count_output),
-    select(sources.c.timezone).where(sources.c.id == i.source_id).scalar_subquery().label("zone"),
+    _of_source(sources.c.timezone).label("zone"),
+    _of_source(func.coalesce(sources.c.shown_name, sources.c.name)).label("source"),
+    _CONTINUED.label("is_continued"),
 )
 
 
@@ -53,6 +65,11 @@ def _worst_first(status: ColumnElement[str]) -> ColumnElement[int]:
         (status.in_(["succeeded", "done", "skipped"]), 3),
         else_=2,
     )
+
+
+def _failures_first(status: ColumnElement[str], id: ColumnElement[int]) -> list[ColumnElement[int]]:
+    """Of many failures the last is the cause: an atomic job fails all its work with it."""
+    return [_worst_first(status), case((status == "failed", -id), else_=id)]
 
 
 def _of_job(query: Select[Any], job_id: int, *, newest_first: bool) -> Select[Any]:
@@ -109,10 +126,20 @@ def purged_days(connection: Connection, job_id: int) -> list[Values]:
     return _rows(connection, days.order_by(purged_day.c.day))
 
 
-def children(connection: Connection, parents: Collection[int], limit: int) -> list[Values]:
-    """In no order: sorting would read them all."""
-    query = select(*_RUN, r.parent_id, SHOWN_NAME.label("job")).join_from(instance, job)
-    return _rows(connection, query.where(r.parent_id.in_(parents)).limit(limit))
+def descendants(connection: Connection, id: int, limit: int) -> list[Values]:
+    """Reads the whole tree below a run. Those that went wrong come first."""
+    tree = select(r.id).where(r.parent_id == id).cte("tree", recursive=True)
+    # Without ALL, because imported parents may form a circle.
+    tree = tree.union(select(r.id).join(tree, r.parent_id == tree.c.id))
+    query = select(*_RUN, r.parent_id, r.job_id, SHOWN_NAME.label("job"))
+    query = query.select_from(tree).join(instance, r.id == tree.c.id).join(job).where(r.id != id)
+    return _rows(connection, query.order_by(*_failures_first(r.status, r.id)).limit(limit))
+
+
+def existing_runs(connection: Connection, ids: Collection[int]) -> set[int]:
+    """Those that purge has left."""
+    found = (connection.scalars(select(r.id).where(r.id.in_(some))) for some in batches(ids))
+    return {id for some in found for id in some}
 
 
 def skipped_items(connection: Connection, by: Collection[int], limit: int) -> list[Values]:
@@ -169,25 +196,31 @@ def increments(connection: Connection, ids: Collection[int]) -> list[Values]:
 
 
 def consumers(connection: Connection, ids: Collection[int], limit: int) -> list[Values]:
-    """The increments that were made from these."""
+    """Reads the increments that were made from these. Those that went wrong come first."""
     query = _INCREMENT.add_columns(SHOWN_NAME.label("job"), job.c.work_item)
     query = query.join_from(increment, job).where(i.upstream_id.in_(ids))
-    return _rows(connection, query.limit(limit))
+    return _rows(connection, query.order_by(*_failures_first(i.status, i.id)).limit(limit))
 
 
-def worked_on(connection: Connection, instance_id: int, limit: int) -> list[Values]:
-    """The increments that a run tried, each as that attempt left it. In no order."""
+def worked_on(connection: Connection, by: Collection[int], limit: int) -> list[Values]:
+    """Reads what these runs tried, each increment as that attempt left it.
+
+    Failures come first. Then the runs take turns, so that a limit leaves each of them some.
+    """
+
+    def first(query: Select[Any], status: Any, run: Any, id: Any) -> list[Values]:
+        turn = func.row_number().over(partition_by=run, order_by=_failures_first(status, id))
+        query = query.where(run.in_(by)).order_by(_worst_first(status), turn, id)
+        return _rows(connection, query.limit(limit))
+
     a = attempt.c
-    tries = select(a.increment_id, a.started_at, a.ended_at, a.message)
-    past = _rows(connection, tries.where(a.instance_id == instance_id).limit(limit))
+    ended = case((a.message.is_(None), "done"), else_="failed")
+    tries = [a.increment_id, a.instance_id, a.started_at, a.ended_at, a.message]
+    past = first(select(*tries, ended.label("status")), ended, a.instance_id, a.increment_id)
     today = {one["id"]: one for one in increments(connection, [t["increment_id"] for t in past])}
     unknown = {"action": "load", "generation": 1, "retracted": False, "count_output": None}
-    found = [
-        {**today[t["increment_id"]], **t, **unknown, "status": "failed" if t["message"] else "done"}
-        for t in past
-    ]
-    latest = _INCREMENT.where(i.instance_id == instance_id)
-    return found + _rows(connection, latest.limit(limit - len(found)))
+    found = [{**today[t["increment_id"]], **t, **unknown, "is_continued": False} for t in past]
+    return found + first(_INCREMENT, i.status, i.instance_id, i.id)
 
 
 def attempts(connection: Connection, increment_id: int, limit: int) -> list[Values]:

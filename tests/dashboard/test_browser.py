@@ -6,16 +6,15 @@ from contextlib import suppress
 
 import pytest
 
-from etlmanage import job_instance
-from tests.dashboard.visits import (
-    job_path,
-    only_sqlite,
-)
-from tests.support import MissingProgram, wait_until
+from etlmanage import WorkFailed, job_instance
+from etlmanage.ledger import ids
+from tests.dashboard.visits import job_path, load, only_sqlite, times
+from tests.support import MissingProgram, engine, wait_until
 from tests.support.browser import address, chromium
+from tests.support.history import backdate, fail, succeed
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     try:
         with chromium() as started:
@@ -61,8 +60,8 @@ def test_in_a_browser_text_stays_text_and_charts_are_drawn(control_url, script, 
         assert page.evaluate("window.ran") is None
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
-    points = page.locator("#duration .scatterlayer .point")
-    wait_until(lambda: points.count() == 3 and page.locator("#rows .js-line").count() > 0)
+    points = page.locator("#duration .scatterlayer .point")  # a failure has two
+    wait_until(lambda: points.count() == 4 and page.locator("#rows .js-line").count() > 0)
     assert page.evaluate("document.getElementById('plotly.js-style-global').sheet.cssRules.length")
 
     def stroke():
@@ -71,10 +70,6 @@ def test_in_a_browser_text_stays_text_and_charts_are_drawn(control_url, script, 
     light = stroke()
     page.emulate_media(color_scheme="dark")
     wait_until(lambda: stroke() != light)
-    points.last.hover(force=True)
-    page.wait_for_selector("#duration .hoverlayer .legend")
-    points.last.click(force=True)
-    page.wait_for_url(f"{base}/instances/{job.id}")
     assert [text for text in complaints if "inline style" not in text] == []  # plotly's map styles
     assert any("plotly" in url for url in requests)
     assert all(url.startswith(f"{base}/") for url in requests)
@@ -83,3 +78,64 @@ def test_in_a_browser_text_stays_text_and_charts_are_drawn(control_url, script, 
     assert page.evaluate("window.ran") is None  # the policy would stop what escaping missed
     dashboard.signal(signal.SIGINT)
     assert dashboard.wait() == 0 and dashboard.stderr == ""
+
+
+@only_sqlite
+def test_charts_and_a_phone_behave_as_a_person_expects(control_url, script, browser):
+    load("days", times("2024-01-01", "2024-02-01"), fail=[30])
+    with engine(control_url).begin() as connection:
+        ids.raise_counter(connection, 2**53 + 1)
+    for days, seconds in [(90, 3 * 3600), (60, 75), (1, 80)]:
+        backdate(control_url, [succeed("a")], days=days, seconds=seconds)
+    failed, retry = fail("a"), succeed("a")
+    backdate(control_url, [failed, retry], days=30, seconds=70)  # one on top of the other
+    assert failed != int(float(failed))
+    with suppress(WorkFailed), job_instance("paths") as paths:
+        for item in paths.items("s", ["/data/incoming" * 12 + "/last.csv"]):
+            with suppress(KeyError), item:
+                raise KeyError("no such customer")
+    base = address(script.command("etlmanage", "dashboard", "--port", 0))
+    page = browser.new_page()
+    page.clock.install()
+    page.goto(here := base + job_path(control_url, "a"))
+    points = page.locator("#duration .scatterlayer .point")
+    wait_until(lambda: points.count() == 6)
+
+    def hover(point, text):
+        """Until the chart has settled. Returns the place."""
+
+        def is_labelled():
+            if not (box := point.bounding_box()):
+                return None
+            place = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2 - 1
+            page.mouse.move(*place)  # just above the centre, which may be on the chart's edge
+            return text in "".join(page.locator(".hovertext").all_text_contents()) and place
+
+        return wait_until(is_labelled)
+
+    def shown_range():
+        return page.evaluate("document.getElementById('duration').layout.xaxis.range")
+
+    x, y = hover(points.nth(1), "succeeded, 1m 15s")
+    whole = shown_range()
+    page.mouse.down()
+    page.mouse.move(x + 240, y, steps=3)
+    page.mouse.up()
+    wait_until(lambda: shown_range() != whole)
+    page.clock.run_for(2000)
+    page.mouse.dblclick(*hover(points.last, f"Instance {failed}"))
+    wait_until(lambda: shown_range() == whole)
+    page.clock.run_for(2000)
+    place = hover(points.last, f"Instance {failed}")
+    assert page.url == here
+    page.mouse.click(*place)
+    page.wait_for_url(f"{base}/instances/{failed}")
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(f"{base}/instances/{paths.id}")
+    name = page.locator(".timeline .name").last
+    assert name.evaluate("name => name.scrollWidth <= name.clientWidth")
+    assert name.locator(".pill").is_visible()
+    page.goto(base + job_path(control_url, "days"))
+    box = page.locator(".calendar .cell.failed").bounding_box()
+    assert min(box["width"], box["height"]) >= 24 and box["x"] + box["width"] <= 360

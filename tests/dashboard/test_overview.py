@@ -86,9 +86,17 @@ def test_every_problem_is_shown_whatever_its_kind(control_url, monkeypatch):
         fail("a", params={"day": day})
     assert problems(get("/")) == checked() and len(checked()) == 5
     succeed("b")
-    new = Problem(job="b", work_item=None, kind="novel", text="Too <few>.", move="Look & see.")
+    new = Problem(
+        job="b",
+        work_item=None,
+        kind="novel",
+        instance_id=999,
+        text="Too <few>.",
+        move="Look & see.",
+    )
     monkeypatch.setattr(ControlDb, "check", lambda *_, **__: [new])
     assert problems(get("/?health=broken")) == [("novel", "Too <few>.", "Look & see.")]
+    assert "/instances/999" not in get("/")  # as if purged
 
 
 @pytest.mark.parametrize("host", ["this", "another"])

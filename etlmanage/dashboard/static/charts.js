@@ -17,7 +17,7 @@ function trace(name, tone, points, value, says, more = {}) {
     x: points.map((point) => point.at),
     y: points.map(value),
     customdata: points.map((point) => point.href),
-    hovertext: points.map((point) => `${point.title}<br><b>${says(point)}</b>`),
+    hovertext: points.map((point) => `${point.title}<br>${says(point)}`),
     hoverinfo: "text",
     mode: points.length > 40 ? "lines" : "lines+markers",
     line: { color: colour(tone), width: 1.75 },
