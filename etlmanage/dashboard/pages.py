@@ -104,7 +104,8 @@ def job(
         inputs.sort(key=lambda one: not one["failed_increments"])
         drawn = [one for one in inputs if one["source_id"] == source_id]
         paged = before if drawn else None
-        succeeded = states.runs(charts.runs_with(connection, id, ["succeeded"], MEDIAN_OF))
+        latest = states.runs(charts.runs(connection, id, MEDIAN_OF))
+        succeeded = [run for run in latest if run["status"] == "succeeded"]
         return {
             "now": ids.clock(connection),
             "job": record,

@@ -39,7 +39,7 @@ class Reader(ControlDb):
 
     def read_history(self, work: Callable[[Connection], T]) -> T:
         """For a query that takes longer the more is on record."""
-        return self._within(HISTORY_PATIENCE, partial(Ledger(self._database()).read, work))
+        return self._within(HISTORY_PATIENCE, partial(self._ledger().read, work))
 
     def is_there(self) -> bool:
         try:
@@ -63,11 +63,14 @@ class Reader(ControlDb):
     def _read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        ledger = Ledger(self._database())
+        ledger = self._ledger()
         return self._within(PATIENCE, lambda: ledger.read(query, *args, **kwargs))
 
     def _write(self, work: Callable[[Connection], T]) -> T:
-        return self._within(PATIENCE, partial(Ledger(self._database()).commit, "command", work))
+        return self._within(PATIENCE, partial(self._ledger().commit, "command", work))
+
+    def _ledger(self) -> Ledger:
+        return Ledger(self._database(), patience=0.3)  # to connect anew, not to sit out an outage
 
     def _within(self, seconds: float, work: Callable[[], T]) -> T:
         return self._deadline.call(work, seconds, self._locate())

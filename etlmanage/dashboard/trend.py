@@ -15,7 +15,7 @@ from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.wording import counted, duration, moment
 from etlmanage.ledger import charts
 from etlmanage.ledger.rows import Values
-from etlmanage.records import STANDARD_COUNTS, InstanceStatus
+from etlmanage.records import STANDARD_COUNTS
 
 RUNS = 100
 """To a page."""
@@ -26,7 +26,6 @@ MOST_RUNS = 1000
 GROUPS = 200
 
 _COUNTS = [f"count_{name}" for name in STANDARD_COUNTS]
-_NOT_SUCCEEDED = [one.value for one in InstanceStatus if one is not InstanceStatus.SUCCEEDED]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +89,7 @@ def all_time(reader: Reader, job_id: int) -> Trend:
     if len(runs) < limit:
         return Trend(job_id=job_id, runs=runs, purged=purged)
     runs = reader.read(
-        lambda db, states: states.runs(charts.runs_with(db, job_id, _NOT_SUCCEEDED, limit))
+        lambda db, states: states.runs(charts.other_than_succeeded(db, job_id, limit))
     )
     groups = reader.read_history(lambda db: charts.summed_runs(db, job_id, GROUPS))
     return Trend(

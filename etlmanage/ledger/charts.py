@@ -24,7 +24,7 @@ from etlmanage.ledger.tables import (
     skipped_item,
 )
 from etlmanage.ledger.tables import source as sources
-from etlmanage.records import STANDARD_COUNTS, Bound, SourceKind, SourceRecord
+from etlmanage.records import STANDARD_COUNTS, Bound, InstanceStatus, SourceKind, SourceRecord
 
 r, i = instance.c, increment.c
 
@@ -90,15 +90,11 @@ def runs(
     return _rows(connection, _of_job(query, job_id, newest_first=True).limit(limit))
 
 
-def runs_with(
-    connection: Connection, job_id: int, statuses: Collection[str], limit: int
-) -> list[Values]:
-    """A job's latest runs with one of these statuses, newest first. Ordered as in `_of_job`."""
-    found: list[Values] = []
-    for status in statuses:
-        query = select(*_RUN).where(r.job_id == job_id, r.status.in_([status, status]))
-        found += _rows(connection, query.order_by(r.status.desc(), r.id.desc()).limit(limit))
-    return sorted(found, key=lambda run: -run["id"])[:limit]
+def other_than_succeeded(connection: Connection, job_id: int, limit: int) -> list[Values]:
+    """Such runs of a job, newest first. Which are cut off is up to the server."""
+    statuses = [one.value for one in InstanceStatus if one is not InstanceStatus.SUCCEEDED]
+    query = select(*_RUN).where(r.job_id == job_id, r.status.in_(statuses))
+    return sorted(_rows(connection, query.limit(limit)), key=lambda run: -run["id"])
 
 
 def summed_runs(connection: Connection, job_id: int, groups: int) -> list[Values]:
