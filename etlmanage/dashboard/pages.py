@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection
 from statistics import median
 from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage.control.base import find_instance
 from etlmanage.control.check import Problem
+from etlmanage.dashboard import search, trend
 from etlmanage.dashboard.ledgers import ledger
 from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.states import States
@@ -19,40 +18,50 @@ from etlmanage.dashboard.timeline import timeline
 from etlmanage.errors import NotFound
 from etlmanage.ledger import charts, ids, instances, jobs, reports, sources, tables, views
 from etlmanage.ledger.rows import Values
-from etlmanage.records import STANDARD_COUNTS
 
 Page = dict[str, Any]
 
 JOBS = 50
 STRIP = 30
-RUNS = 100
+MEDIAN_OF = 100
 LEDGERS = 4
 ROWS = 200
-DAYS = 1000
+
+_FINISHED = ("done", "skipped")
 
 HEALTH = ("broken", "late", "running", "healthy", "retired")
 """The groups of the overview, worst first."""
 
 
-def overview(reader: Reader, search: str, health: str, skip: int) -> Page:
-    statuses, problems = reader.status(retired=True), reader.problems()
+LATE_KINDS = ("held_back", "overdue")
+"""Any other kind of problem makes a job broken."""
+
+
+def overview(reader: Reader, text: str, health: str, skip: int) -> Page:
+    problems = reader.problems()
+    statuses = reader.status(retired=True)
 
     def work(connection: Connection, states: States) -> Page:
         found = [
             _judged(row, problems[row["job"], row["work_item"]], states)
             for row in statuses
-            if search.casefold() in f"{row['job']} {row['work_item'] or ''}".casefold()
+            if search.matches(text, row["job"], row["work_item"])
         ]
         chosen = [row for row in found if health in ("", row["health"])]
         chosen.sort(key=lambda row: HEALTH.index(row["health"]))
-        shown = chosen[skip : skip + JOBS]
+        first = max(min(skip, (len(chosen) - 1) // JOBS * JOBS), 0)
+        shown = chosen[first : first + JOBS]
         for row in shown:
             row["runs"] = states.runs(charts.runs(connection, row["job_id"], STRIP))
         return {
             "now": ids.clock(connection),
             "jobs": shown,
             "tally": Counter(row["health"] for row in found),
-            "more": skip + JOBS if len(chosen) > skip + JOBS else None,
+            "steps": search.steps(connection, text, {row["job_id"] for row in found}),
+            "by_id": search.by_id(connection, text),
+            "misjudged": states.misjudged(),
+            "previous": max(first - JOBS, 0) if first else None,
+            "next": first + JOBS if len(chosen) > first + JOBS else None,
         }
 
     return reader.read(work)
@@ -60,13 +69,12 @@ def overview(reader: Reader, search: str, health: str, skip: int) -> Page:
 
 def _judged(status: Values, problems: list[Problem], states: States) -> Values:
     state = states.status(status["last_instance_id"], status["status"])
-    if status["retired_at"]:
-        health, problems = "retired", []
-    elif problems:
-        only_late = all(one.kind in ("held_back", "overdue") for one in problems)
-        health = "late" if only_late else "broken"
+    if problems:
+        health = "late" if all(one.kind in LATE_KINDS for one in problems) else "broken"
+    elif status["retired_at"]:
+        health = "retired"
     else:
-        health = "running" if state == "running" else "healthy"
+        health = "running" if status["status"] == "running" else "healthy"
     return {**status, "status": state, "health": health, "problems": problems}
 
 
@@ -85,8 +93,9 @@ def job(
         raise NotFound(f"There is no job with the id {id}. The overview lists them all.")
     [record] = found
     key = record.shown, record.work_item
+    problems = [] if record.owner_id else reader.problems(record.name, record.work_item)[key]
     status = [] if record.owner_id else reader.status(record.name, work_item=key[1] or "")
-    problems = reader.problems(*key)[key] if status else []
+    history = trend.all_time(reader, id) if all_time else trend.latest(reader, id, runs_before)
 
     def work(connection: Connection, states: States) -> Page:
         steps = jobs.steps_of(connection, id)
@@ -95,23 +104,17 @@ def job(
         inputs.sort(key=lambda one: not one["failed_increments"])
         drawn = [one for one in inputs if one["source_id"] == source_id]
         paged = before if drawn else None
-        if all_time:
-            runs = charts.spread_runs(connection, id, RUNS)
-        else:
-            runs = charts.runs(connection, id, RUNS + 1, runs_before)
-        shown = states.runs(runs[:RUNS])
-        purged = charts.purged_days(connection, id, DAYS) if all_time else []
-        succeeded = [run["seconds"] for run in shown if run["status"] == "succeeded"]
+        latest = states.runs(charts.runs(connection, id, MEDIAN_OF))
+        succeeded = [run for run in latest if run["status"] == "succeeded"]
         return {
             "now": ids.clock(connection),
             "job": record,
             "owner": jobs.get(connection, record.owner_id) if record.owner_id else None,
             "status": _judged(status[0], problems, states) if status else None,
             "steps": steps[:ROWS],
-            "runs": shown,
-            "usual_seconds": median(succeeded) if succeeded else None,
-            "older_runs": shown[-1]["id"] if len(runs) > RUNS else None,
-            "trend": _trend(shown, purged),
+            "median_seconds": median(run["seconds"] for run in succeeded) if succeeded else None,
+            "median_of": len(succeeded),
+            "trend": history,
             "sources": inputs,
             "ledgers": [
                 (one, ledger(connection, states, sources.get(connection, one["source_id"]), paged))
@@ -123,32 +126,14 @@ def job(
     return reader.read(work)
 
 
-def _trend(runs: list[Values], purged: list[Values]) -> dict[str, list[Values]]:
-    """For charts.js. Numbers, times and statuses only: the chart library reads text as markup."""
-    counts = [f"count_{name}" for name in STANDARD_COUNTS]
-    return {
-        "runs": [
-            {
-                "at": f"{run['started_at']:%Y-%m-%d %H:%M:%S.%f}"[:-3],
-                **{name: run[name] for name in ("id", "status", "seconds", *counts)},
-            }
-            for run in sorted(runs, key=lambda run: run["started_at"])
-        ],
-        "purged": [
-            {
-                "at": f"{day['day']} 12:00",
-                "seconds": day["total_seconds"] / (day["runs"] - day["failures"]),
-                "count_output": day["count_output"] / day["runs"],
-            }
-            for day in reversed(purged)
-            if day["runs"] > day["failures"]
-        ],
-    }
-
-
 def instance(reader: Reader, id: int) -> Page:
     def work(connection: Connection, states: States) -> Page:
-        record = find_instance(connection, id)
+        record = instances.get(connection, id)
+        if record is None:
+            raise NotFound(
+                f"There is no instance {id}. If there was, etlmanage purge has dropped it. Its "
+                "increments and its job's daily totals are kept."
+            )
         [run] = reports.by_ids(connection, views.instances, [id])
         if id in states.alive:  # paused past its lease, which the view takes for a death
             run.update(return_code=None, message=None, ended_at=None)
@@ -156,23 +141,26 @@ def instance(reader: Reader, id: int) -> Page:
             run["message"] = f"Process {record.pid} on {record.host} is gone."
         [run] = states.runs([run])
         now = ids.clock(connection)
-        below = states.runs(_levels(connection, charts.children, id))
-        worked_on = states.increments(charts.worked_on(connection, id, ROWS))
+        tree = charts.descendants(connection, id, ROWS + 1)
+        below = states.runs(tree[:ROWS])
+        runs = [id, *(one["id"] for one in below)]
+        most = ROWS + len(runs)  # a run or step may be an increment itself
+        worked_on = states.increments(charts.worked_on(connection, runs, most))
         inputs = [one for one in worked_on if one["source_id"]]
         parents = reports.by_ids(connection, views.instances, [record.parent_id or 0])
         return {
             "now": now,
             "run": run,
-            "params": {
-                name: json.dumps(value, ensure_ascii=False) for name, value in record.params.items()
-            },
+            "params": record.params,
             "parent": parents[0] if parents else None,
             "resumes": record.origin_id if record.origin_id != id else None,
-            "own": [one for one in worked_on if not one["source_id"]],
+            "own": [one for one in worked_on if not one["source_id"] and one["instance_id"] == id],
             "timeline": timeline(run, below, inputs, now),
-            "cut": max(len(below), len(worked_on)) >= ROWS,
+            "cut": len(tree) > ROWS or len(worked_on) >= most,
+            "continued": [one for one in worked_on if one["is_continued"]],
+            "kept": charts.existing_runs(connection, [record.origin_id, record.resumed_by or id]),
             "counters": sorted(instances.counters(connection, id).items()),
-            "skipped": charts.skipped_items(connection, [id, *(one["id"] for one in below)], ROWS),
+            "skipped": charts.skipped_items(connection, runs, ROWS),
         }
 
     return reader.read(work)
@@ -185,39 +173,53 @@ def increment(reader: Reader, id: int) -> Page | None:
         chain = reports.lineage(connection, [id])
         if not chain:
             return None
-        found = states.increments(charts.increments(connection, [r["increment_id"] for r in chain]))
-        judged = {one["id"]: one for one in found}
-        upstream = [{**row, **judged[row["increment_id"]]} for row in chain]
         [row] = reports.by_ids(connection, views.increments, [id])
-        below = states.increments(_levels(connection, charts.consumers, id))
+        above = charts.increments(connection, [one["increment_id"] for one in chain])
+        below = _consumers(connection, id)
+        nodes = _lineage(connection, states.increments(above + below))
         asked = charts.requests(connection, row["job_id"], id, STRIP)
         history = [(one["requested_at"], one) for one in asked]
         for one in charts.attempts(connection, id, STRIP):
             history.append((one["started_at"] or one["ended_at"] or row["created_at"], one))
         return {
             "now": ids.clock(connection),
-            "increment": {**row, **upstream[0]},
+            "increment": {**row, **nodes[id]},
             "counters": sorted(json.loads(row["counters"] or "{}").items()),
-            "origin": upstream[-1],
-            "lineage": [*upstream[:-1], *sorted(below, key=lambda one: one["id"])],
+            "origin": nodes[chain[-1]["increment_id"]],
+            "lineage": list(nodes.values()),
             "cut": len(below) == ROWS,
+            "kept": charts.existing_runs(
+                connection, [one["instance_id"] for one in nodes.values() if one["instance_id"]]
+            ),
             "history": sorted(history, key=lambda event: event[0], reverse=True),
         }
 
     return reader.read(work)
 
 
-def _levels(
-    connection: Connection,
-    below: Callable[[Connection, Collection[int], int], list[Values]],
-    id: int,
-) -> list[Values]:
-    """The top of a tree, a level at a time, up to ROWS rows."""
+def _consumers(connection: Connection, id: int) -> list[Values]:
+    """A level at a time, up to ROWS."""
     found: list[Values] = []
     level = [id]
     while level and len(found) < ROWS:
-        rows = below(connection, level, ROWS - len(found))
-        rows = [row for row in rows if row["id"] != id]  # imported parents may form a circle
+        rows = charts.consumers(connection, level, ROWS - len(found))
         found += rows
         level = [row["id"] for row in rows]
     return found
+
+
+def _lineage(connection: Connection, increments: list[Values]) -> dict[int, Values]:
+    """By id. `waits` is "upstream" while its input has yet to change, then "stale", then None."""
+    judged = {one["id"]: one for one in increments}
+    nodes: dict[int, Values] = {}
+    # An increment is younger than its input, which is therefore judged first.
+    for row in reports.having(connection, views.lineage, "increment_id", judged, "increment_id"):
+        one = nodes[row["increment_id"]] = {**row, **judged[row["increment_id"]]}
+        made_from = nodes.get(one["upstream_id"])
+        if made_from and (made_from["waits"] or made_from["status"] not in _FINISHED):
+            one["waits"] = "upstream"
+        else:
+            one["waits"] = "stale" if one["is_stale"] else None
+        if one["waits"] and one["status"] in _FINISHED:
+            one["state"] = "waiting"
+    return nodes

@@ -1,29 +1,45 @@
-"""The control database as the dashboard holds it: it can only be read."""
+"""The control database as the dashboard holds it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import Concatenate
 
 from sqlalchemy import Connection
 
-from etlmanage.control.check import Checks, Problem
+from etlmanage.control import ControlDb
+from etlmanage.control.check import Problem
+from etlmanage.dashboard.deadline import Deadline
 from etlmanage.dashboard.states import States
-from etlmanage.db import Database
-from etlmanage.errors import EtlManageError, UsageError
-from etlmanage.ledger import charts, instances, schema
-from etlmanage.masking import shown
+from etlmanage.db import Database, DatabaseSpec
+from etlmanage.errors import EtlManageError
+from etlmanage.ledger import charts, schema
+from etlmanage.ledger.ledger import Ledger, P, T
 
-T = TypeVar("T")
 JobKey = tuple[str, str | None]
 
+PATIENCE = 5.0
+"""Seconds that one transaction may take."""
 
-class Reader(Checks):
-    """Reports and checks that neither create, migrate, nor put a death on record."""
+HISTORY_PATIENCE = 60.0
+
+
+class Reader(ControlDb):
+    """It neither creates nor migrates. Like the command, `check` records deaths if the role may."""
+
+    def __init__(self, url: DatabaseSpec | None) -> None:
+        super().__init__(url)
+        self._deadline = Deadline()
 
     def read(self, work: Callable[[Connection, States], T]) -> T:
         return self._read(lambda connection: work(connection, States.read(connection)))
+
+    def read_history(self, work: Callable[[Connection], T]) -> T:
+        """For a query that takes longer the more is on record."""
+        return self._within(HISTORY_PATIENCE, partial(self._ledger().read, work))
 
     def is_there(self) -> bool:
         try:
@@ -32,42 +48,33 @@ class Reader(Checks):
             return False
         return True
 
-    def knows(self, id: int) -> bool:
-        """Whether an increment or an instance has this id."""
-        return self._read(lambda db: bool(charts.increments(db, [id]) or instances.get(db, id)))
-
     def problems(
         self, job: str | None = None, work_item: str | None = None
     ) -> dict[JobKey, list[Problem]]:
-        """What `check` would find, once it had recorded who is dead and who is only paused."""
+        """All that `check` finds, by job. None links to a run that was purged."""
         found = self.check(job, work_item=None if job is None else work_item or "")
-        states = self._read(States.read)
-        known = {problem.instance_id for problem in found if problem.kind == "dead"}
+        kept = self._read(charts.existing_runs, {one.instance_id or 0 for one in found})
         by_job: dict[JobKey, list[Problem]] = defaultdict(list)
-        for run in states.dead.values():
-            if run.scope_id is None and run.id not in known:
-                death = Problem(
-                    job=shown(run.job),
-                    work_item=run.work_item,
-                    kind="dead",
-                    instance_id=run.id,
-                    text=f"Instance {run.id} is dead: process {run.pid} is gone.",
-                    move=f"Run it again, or: etlmanage abandon {run.id}",
-                )
-                by_job[death.job, run.work_item].append(death)
-        for problem in found:
-            if (
-                problem.kind not in ("dead", "increments")
-                or problem.instance_id not in states.alive
-            ):
-                by_job[problem.job, problem.work_item].append(problem)
+        for one in found:
+            shown = one if one.instance_id in kept else replace(one, instance_id=None)
+            by_job[one.job, one.work_item].append(shown)
         return by_job
 
+    def _read(
+        self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        ledger = self._ledger()
+        return self._within(PATIENCE, lambda: ledger.read(query, *args, **kwargs))
+
+    def _write(self, work: Callable[[Connection], T]) -> T:
+        return self._within(PATIENCE, partial(self._ledger().commit, "command", work))
+
+    def _ledger(self) -> Ledger:
+        return Ledger(self._database(), patience=0.3)  # to connect anew, not to sit out an outage
+
+    def _within(self, seconds: float, work: Callable[[], T]) -> T:
+        return self._deadline.call(work, seconds, self._locate())
+
     def _database(self, *, create: bool = False) -> Database:
-        return schema.ready(self._locate(), create=False, migrate=False)
-
-    def _see_deaths(self) -> None:
-        """Left to `States`, which sees them without writing."""
-
-    def _write(self, work: Callable[[Connection], T]) -> NoReturn:
-        raise UsageError("The dashboard only reads. Make this change with the etlmanage command.")
+        ready = partial(schema.ready, self._locate(), create=False, migrate=False)
+        return self._within(PATIENCE, ready)

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from datetime import datetime, time, timedelta, timezone, tzinfo
+from datetime import datetime, time, timedelta
 from typing import Any
 
 import humanize
 
+from etlmanage import values
 from etlmanage.control.check import duration_text
+from etlmanage.windows import parse_zone
 
 NOTHING = "\N{EN DASH}"
 
 
 def number(value: float | None) -> str:
     return NOTHING if value is None else f"{round(value):,}"
+
+
+def counted(value: float | None, noun: str) -> str:
+    return f"{number(value)} {noun}{'' if number(value) == '1' else 's'}"
 
 
 def duration(seconds: float | None) -> str:
@@ -35,14 +41,32 @@ def size(count: int | None) -> str:
     return NOTHING if count is None else humanize.naturalsize(count, binary=True)
 
 
-def piece(row: Mapping[str, Any], zone: tzinfo = timezone.utc) -> str:
+def in_zone(when: datetime, zone: str | None) -> str:
+    """One bound of a window."""
+    return _bounds([when], zone)
+
+
+def exact(when: datetime, zone: str | None) -> str:
+    own = parse_zone(zone)
+    return f"{when.astimezone(own).isoformat(' ')} ({own})"
+
+
+def _bounds(times: list[datetime], zone: str | None) -> str:
+    """As short as is exact, in the source's zone, which is named."""
+    own = parse_zone(zone)
+    walls = [one.astimezone(own) for one in times]
+    form = "%Y-%m-%d"
+    if any(one.time() != time.min for one in walls):
+        form += " %H:%M" + ":%S" * any(one.second or one.microsecond for one in walls)
+        if any(one.utcoffset() != one.replace(fold=1 - one.fold).utcoffset() for one in walls):
+            form += "%z"  # the hour that a clock change repeats
+    return " to ".join(f"{one:{form}}" for one in walls) + f" {own}"
+
+
+def piece(row: Mapping[str, Any]) -> str:
     """Which part of its source an increment is."""
     if row.get("time_start"):
-        ends = [row[name].astimezone(zone) for name in ("time_start", "time_end")]
-        whole_days = all(one.time() == time.min for one in ends)
-        seconds = any(one.second for one in ends)
-        form = "%Y-%m-%d" if whole_days else "%Y-%m-%d %H:%M" + ":%S" * seconds
-        return " to ".join(f"{one:{form}}" for one in ends)
+        return _bounds([row["time_start"], row["time_end"]], row["zone"])
     if row.get("offset_start") is not None:
         return f"{row['offset_start']:,} to {row['offset_end']:,}"
     if row.get("upstream_id"):
@@ -50,4 +74,37 @@ def piece(row: Mapping[str, Any], zone: tzinfo = timezone.utc) -> str:
     return str(row.get("item_key") or row.get("file_path") or f"increment {row['id']}")
 
 
-FILTERS = (number, duration, roughly, moment, size, piece)
+def leaves(value: Any, path: str = "") -> list[tuple[str, str]]:
+    """Nested data as lines of a name and plain text: `db.host` and `shop`."""
+    if isinstance(value, Mapping):
+        below = {f"{path}.{key}" if path else str(key): one for key, one in value.items()}
+    elif isinstance(value, list) and not all(map(_is_word, value)):
+        below = {f"{path}[{place}]": one for place, one in enumerate(value)}
+    else:
+        below = {}
+    found = [leaf for name, one in below.items() for leaf in leaves(one, name)]
+    return found if found or (value == {} and not path) else [(path, _text(value))]
+
+
+def stored(text: str) -> str:
+    """A checkpoint. Masking a secret may have left it without its form."""
+    try:
+        value = values.plain(values.decode(text))
+    except (ValueError, LookupError, ArithmeticError):
+        return text
+    return ", ".join(f"{name}: {one}" if name else one for name, one in leaves(value))
+
+
+def _is_word(value: Any) -> bool:
+    return not isinstance(value, (list, Mapping)) and "," not in str(value)
+
+
+def _text(value: Any) -> str:
+    if value in ("", [], {}):
+        return "(empty)"
+    if isinstance(value, list):
+        return ", ".join(map(_text, value))
+    return "(none)" if value is None else str(value)
+
+
+FILTERS = (leaves, stored, number, counted, duration, roughly, moment, in_zone, exact, size, piece)

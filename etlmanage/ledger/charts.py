@@ -1,4 +1,4 @@
-"""What the dashboard draws. Each statement reads a bounded stretch of one index.
+"""What the dashboard draws. A statement reads a bounded stretch of an index, or says otherwise.
 
 Statuses are as recorded: the caller knows better than a lease which runs have died.
 """
@@ -9,10 +9,11 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, select
+from sqlalchemy import ColumnElement, Connection, Executable, Select, case, func, select
 
+from etlmanage.ledger import views
 from etlmanage.ledger.jobs import SHOWN_NAME
-from etlmanage.ledger.rows import Values
+from etlmanage.ledger.rows import Values, batches
 from etlmanage.ledger.tables import (
     attempt,
     increment,
@@ -22,24 +23,53 @@ from etlmanage.ledger.tables import (
     request,
     skipped_item,
 )
-from etlmanage.records import STANDARD_COUNTS, Bound, SourceKind, SourceRecord
+from etlmanage.ledger.tables import source as sources
+from etlmanage.records import STANDARD_COUNTS, Bound, InstanceStatus, SourceKind, SourceRecord
 
 r, i = instance.c, increment.c
 
 SEARCH_DEPTH = 5000
 """How many of a job's increments one page looks through for those of one source."""
 
+
+def _of_source(value: ColumnElement[Any]) -> ColumnElement[Any]:
+    """Not a join, which could lead the planner away from the index of the increments."""
+    return select(value).where(sources.c.id == i.source_id).scalar_subquery()
+
+
 _COUNTS = [f"count_{name}" for name in STANDARD_COUNTS]
 _RUN = [r.id, r.status, r.started_at, r.ended_at, r.message, *(r[name] for name in _COUNTS)]
+_CONTINUED = (
+    (i.attempts > 1) & (i.attempts > i.generation) & (i.position.is_not(None) | (i.chunk_items > 0))
+)
+"""Its counts hold what an unsuccessful attempt had committed."""
 _INCREMENT = select(
     *(i.id, i.job_id, i.source_id, i.epoch, i.status, i.action, i.generation, i.retracted),
     *(i.attempts, i.time_start, i.time_end, i.offset_start, i.offset_end, i.item_key, i.file_path),
     *(i.upstream_id, i.instance_id, i.started_at, i.ended_at, i.message, i.reason, i.count_output),
+    _of_source(sources.c.timezone).label("zone"),
+    _of_source(func.coalesce(sources.c.shown_name, sources.c.name)).label("source"),
+    _CONTINUED.label("is_continued"),
 )
 
 
-def _rows(connection: Connection, query: Select[Any]) -> list[Values]:
+def _rows(connection: Connection, query: Executable) -> list[Values]:
     return [dict(row) for row in connection.execute(query).mappings()]
+
+
+def _worst_first(status: ColumnElement[str]) -> ColumnElement[int]:
+    """An order in which a limit cuts off what went well. A running one may have died."""
+    return case(
+        (status.in_(["failed", "dead"]), 0),
+        (status == "running", 1),
+        (status.in_(["succeeded", "done", "skipped"]), 3),
+        else_=2,
+    )
+
+
+def _failures_first(status: ColumnElement[str], id: ColumnElement[int]) -> list[ColumnElement[int]]:
+    """Of many failures the last is the cause: an atomic job fails all its work with it."""
+    return [_worst_first(status), case((status == "failed", -id), else_=id)]
 
 
 def _of_job(query: Select[Any], job_id: int, *, newest_first: bool) -> Select[Any]:
@@ -60,28 +90,52 @@ def runs(
     return _rows(connection, _of_job(query, job_id, newest_first=True).limit(limit))
 
 
-def spread_runs(connection: Connection, job_id: int, limit: int) -> list[Values]:
-    """Up to `limit` runs from all over a job's history, the first and last included."""
-    latest = runs(connection, job_id, limit + 1)
-    if len(latest) <= limit:
-        return latest
-    earliest = _of_job(select(r.id), job_id, newest_first=False).limit(1)
-    first, last = connection.execute(earliest).scalar_one(), latest[0]["id"]
-    stops = (first + (last - first) * step // (limit - 1) for step in range(limit))
-    probes = select(*(earliest.where(r.id >= stop).scalar_subquery() for stop in stops))
-    found = set(connection.execute(probes).one())
-    return _rows(connection, select(*_RUN).where(r.id.in_(found)).order_by(r.id.desc()))
+def other_than_succeeded(connection: Connection, job_id: int, limit: int) -> list[Values]:
+    """Such runs of a job, newest first. Which are cut off is up to the server."""
+    statuses = [one.value for one in InstanceStatus if one is not InstanceStatus.SUCCEEDED]
+    query = select(*_RUN).where(r.job_id == job_id, r.status.in_(statuses))
+    return sorted(_rows(connection, query.limit(limit)), key=lambda run: -run["id"])
 
 
-def purged_days(connection: Connection, job_id: int, limit: int) -> list[Values]:
+def summed_runs(connection: Connection, job_id: int, groups: int) -> list[Values]:
+    """Reads every ended run of a job, and sums them in equal groups of neighbours, oldest first."""
+    v = views.instances.c
+    group = func.ntile(groups).over(order_by=v.id).label("place")
+    wanted = [v[name] for name in ("id", "status", "started_at", "duration_seconds", *_COUNTS)]
+    e = select(group, *wanted).where(v.job_id == job_id, v.status != "running").subquery().c
+    failed_id = case((e.status != "succeeded", e.id))
+    query = select(
+        func.min(e.started_at).label("started_at"),
+        func.max(e.id).label("last_id"),
+        func.max(failed_id).label("last_failed_id"),
+        func.count().label("runs"),
+        func.count(failed_id).label("failures"),
+        func.sum(case((e.status == "succeeded", e.duration_seconds))).label("total_seconds"),
+        *(func.sum(e[name]).label(name) for name in _COUNTS),
+    )
+    return _rows(connection, query.group_by(e.place).order_by(e.place))
+
+
+def purged_days(connection: Connection, job_id: int) -> list[Values]:
+    """All of a job's, oldest first."""
     days = select(purged_day).where(purged_day.c.job_id == job_id)
-    return _rows(connection, days.order_by(purged_day.c.day.desc()).limit(limit))
+    return _rows(connection, days.order_by(purged_day.c.day))
 
 
-def children(connection: Connection, parents: Collection[int], limit: int) -> list[Values]:
-    """In no order: sorting would read them all."""
-    query = select(*_RUN, r.parent_id, SHOWN_NAME.label("job")).join_from(instance, job)
-    return _rows(connection, query.where(r.parent_id.in_(parents)).limit(limit))
+def descendants(connection: Connection, id: int, limit: int) -> list[Values]:
+    """Reads the whole tree below a run. Those that went wrong come first."""
+    tree = select(r.id).where(r.parent_id == id).cte("tree", recursive=True)
+    # Without ALL, because imported parents may form a circle.
+    tree = tree.union(select(r.id).join(tree, r.parent_id == tree.c.id))
+    query = select(*_RUN, r.parent_id, r.job_id, SHOWN_NAME.label("job"))
+    query = query.select_from(tree).join(instance, r.id == tree.c.id).join(job).where(r.id != id)
+    return _rows(connection, query.order_by(*_failures_first(r.status, r.id)).limit(limit))
+
+
+def existing_runs(connection: Connection, ids: Collection[int]) -> set[int]:
+    """Those that purge has left."""
+    found = (connection.scalars(select(r.id).where(r.id.in_(some))) for some in batches(ids))
+    return {id for some in found for id in some}
 
 
 def skipped_items(connection: Connection, by: Collection[int], limit: int) -> list[Values]:
@@ -127,10 +181,10 @@ def latest_increments(
 
 
 def open_increments(connection: Connection, family_id: int, limit: int) -> list[Values]:
-    """Unfinished and queued increments of a job and its steps, longest open first."""
+    """Reads a job's and its steps' unfinished increments. Failed first, then longest open."""
     unfinished = (i.open_since.is_not(None), i.status.not_in(["done", "skipped"]))
-    query = _INCREMENT.where(i.family_id == family_id, *unfinished).order_by(i.open_since)
-    return _rows(connection, query.limit(limit))
+    query = _INCREMENT.where(i.family_id == family_id, *unfinished)
+    return _rows(connection, query.order_by(_worst_first(i.status), i.open_since).limit(limit))
 
 
 def increments(connection: Connection, ids: Collection[int]) -> list[Values]:
@@ -138,25 +192,31 @@ def increments(connection: Connection, ids: Collection[int]) -> list[Values]:
 
 
 def consumers(connection: Connection, ids: Collection[int], limit: int) -> list[Values]:
-    """The increments that were made from these."""
+    """Reads the increments that were made from these. Those that went wrong come first."""
     query = _INCREMENT.add_columns(SHOWN_NAME.label("job"), job.c.work_item)
     query = query.join_from(increment, job).where(i.upstream_id.in_(ids))
-    return _rows(connection, query.limit(limit))
+    return _rows(connection, query.order_by(*_failures_first(i.status, i.id)).limit(limit))
 
 
-def worked_on(connection: Connection, instance_id: int, limit: int) -> list[Values]:
-    """The increments that a run tried, each as that attempt left it. In no order."""
+def worked_on(connection: Connection, by: Collection[int], limit: int) -> list[Values]:
+    """Reads what these runs tried, each increment as that attempt left it.
+
+    Failures come first. Then the runs take turns, so that a limit leaves each of them some.
+    """
+
+    def first(query: Select[Any], status: Any, run: Any, id: Any) -> list[Values]:
+        turn = func.row_number().over(partition_by=run, order_by=_failures_first(status, id))
+        query = query.where(run.in_(by)).order_by(_worst_first(status), turn, id)
+        return _rows(connection, query.limit(limit))
+
     a = attempt.c
-    tries = select(a.increment_id, a.started_at, a.ended_at, a.message)
-    past = _rows(connection, tries.where(a.instance_id == instance_id).limit(limit))
+    ended = case((a.message.is_(None), "done"), else_="failed")
+    tries = [a.increment_id, a.instance_id, a.started_at, a.ended_at, a.message]
+    past = first(select(*tries, ended.label("status")), ended, a.instance_id, a.increment_id)
     today = {one["id"]: one for one in increments(connection, [t["increment_id"] for t in past])}
     unknown = {"action": "load", "generation": 1, "retracted": False, "count_output": None}
-    found = [
-        {**today[t["increment_id"]], **t, **unknown, "status": "failed" if t["message"] else "done"}
-        for t in past
-    ]
-    latest = _INCREMENT.where(i.instance_id == instance_id)
-    return found + _rows(connection, latest.limit(limit - len(found)))
+    found = [{**today[t["increment_id"]], **t, **unknown, "is_continued": False} for t in past]
+    return found + first(_INCREMENT, i.status, i.instance_id, i.id)
 
 
 def attempts(connection: Connection, increment_id: int, limit: int) -> list[Values]:

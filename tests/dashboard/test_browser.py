@@ -1,0 +1,141 @@
+"""What only a real browser shows."""
+
+import os
+import signal
+from contextlib import suppress
+
+import pytest
+
+from etlmanage import WorkFailed, job_instance
+from etlmanage.ledger import ids
+from tests.dashboard.visits import job_path, load, only_sqlite, times
+from tests.support import MissingProgram, engine, wait_until
+from tests.support.browser import address, chromium
+from tests.support.history import backdate, fail, succeed
+
+
+@pytest.fixture(scope="module")
+def browser():
+    try:
+        with chromium() as started:
+            yield started
+    except MissingProgram as missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+
+@only_sqlite
+def test_in_a_browser_text_stays_text_and_charts_are_drawn(control_url, script, browser):
+    markup = "\"'></script></title><img src=x onerror=window.ran=1><script>window.ran=1</script>"
+    name = markup.replace("/", "")
+
+    def step(step):
+        step.count(output=3, **{name: 1})
+
+    for fails in (False, False, True):
+        options = {"work_item": markup, "version": markup, "params": {markup: markup, "f": fails}}
+        with suppress(ValueError), job_instance(name, **options) as job:
+            job.step(name, step)
+            for item in job.items(name, [markup] * fails):
+                with item:
+                    raise ValueError(markup)
+    dashboard = script.command("etlmanage", "dashboard", "--port", 0)
+    base = address(dashboard)
+    assert base.startswith("http://127.0.0.1:")
+    page, requests, complaints = browser.new_page(), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    # Errors only: whether plotly warns of redrawing a margin depends on this run's tick labels.
+    page.on("console", lambda said: said.type == "error" and complaints.append(said.text))
+    page.on("pageerror", complaints.append)
+
+    page.set_viewport_size({"width": 360, "height": 2400})
+    for path in (
+        "/",
+        f"/instances/{job.id}",
+        f"/increments/{item.id}",
+        job_path(control_url, name),
+    ):
+        page.goto(base + path)
+        assert markup in page.inner_text("main")
+        assert page.locator("main img, main script:not([type])").count() == 0
+        assert page.evaluate("window.ran") is None
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    points = page.locator("#duration .scatterlayer .point")  # a failure has two
+    wait_until(lambda: points.count() == 4 and page.locator("#rows .js-line").count() > 0)
+    assert page.evaluate("document.getElementById('plotly.js-style-global').sheet.cssRules.length")
+
+    def stroke():
+        return page.locator("#rows .js-line").first.evaluate("line => line.style.stroke")
+
+    light = stroke()
+    page.emulate_media(color_scheme="dark")
+    wait_until(lambda: stroke() != light)
+    assert [text for text in complaints if "inline style" not in text] == []  # plotly's map styles
+    assert any("plotly" in url for url in requests)
+    assert all(url.startswith(f"{base}/") for url in requests)
+
+    page.evaluate("document.body.appendChild(document.createElement('script')).text = 'ran = 1'")
+    assert page.evaluate("window.ran") is None  # the policy would stop what escaping missed
+    dashboard.signal(signal.SIGINT)
+    assert dashboard.wait() == 0 and dashboard.stderr == ""
+
+
+@only_sqlite
+def test_charts_and_a_phone_behave_as_a_person_expects(control_url, script, browser):
+    load("days", times("2024-01-01", "2024-02-01"), fail=[30])
+    with engine(control_url).begin() as connection:
+        ids.raise_counter(connection, 2**53 + 1)
+    for days, seconds in [(90, 3 * 3600), (60, 75), (1, 80)]:
+        backdate(control_url, [succeed("a")], days=days, seconds=seconds)
+    failed, retry = fail("a"), succeed("a")
+    backdate(control_url, [failed, retry], days=30, seconds=70)  # one on top of the other
+    assert failed != int(float(failed))
+    with suppress(WorkFailed), job_instance("paths") as paths:
+        for item in paths.items("s", ["/data/incoming" * 12 + "/last.csv"]):
+            with suppress(KeyError), item:
+                raise KeyError("no such customer")
+    base = address(script.command("etlmanage", "dashboard", "--port", 0))
+    page = browser.new_page()
+    page.clock.install()
+    page.goto(here := base + job_path(control_url, "a"))
+    points = page.locator("#duration .scatterlayer .point")
+    wait_until(lambda: points.count() == 6)
+
+    def hover(point, text):
+        """Until the chart has settled. Returns the place."""
+
+        def is_labelled():
+            if not (box := point.bounding_box()):
+                return None
+            place = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2 - 1
+            page.mouse.move(*place)  # just above the centre, which may be on the chart's edge
+            return text in "".join(page.locator(".hovertext").all_text_contents()) and place
+
+        return wait_until(is_labelled)
+
+    def shown_range():
+        return page.evaluate("document.getElementById('duration').layout.xaxis.range")
+
+    x, y = hover(points.nth(1), "succeeded, 1m 15s")
+    whole = shown_range()
+    page.mouse.down()
+    page.mouse.move(x + 240, y, steps=3)
+    page.mouse.up()
+    wait_until(lambda: shown_range() != whole)
+    page.clock.run_for(2000)
+    page.mouse.dblclick(*hover(points.last, f"Instance {failed}"))
+    wait_until(lambda: shown_range() == whole)
+    page.clock.run_for(2000)
+    place = hover(points.last, f"Instance {failed}")
+    assert page.url == here
+    page.mouse.click(*place)
+    page.wait_for_url(f"{base}/instances/{failed}")
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(f"{base}/instances/{paths.id}")
+    name = page.locator(".timeline .name").last
+    assert name.evaluate("name => name.scrollWidth <= name.clientWidth")
+    assert name.locator(".pill").is_visible()
+    page.goto(base + job_path(control_url, "days"))
+    box = page.locator(".calendar .cell.failed").bounding_box()
+    assert min(box["width"], box["height"]) >= 24 and box["x"] + box["width"] <= 360
