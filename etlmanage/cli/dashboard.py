@@ -54,7 +54,7 @@ def command(host: str, port: int, allow_host: tuple[str, ...]) -> None:
         if not ipaddress.ip_address(address).is_loopback:
             click.echo("There is no login: whoever reaches this port can read it all.", err=True)
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # each page's files queue up
-        server = create_server(app, sockets=[listener], ident="etlmanage")
+        server = create_server(app, sockets=[listener], ident="etlmanage", threads=16)
         shown = f"[{address}]" if ":" in address else address
         click.echo(f"The dashboard is at http://{shown}:{port}/ (Ctrl-C ends it)")
         server.run()

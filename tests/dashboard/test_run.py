@@ -186,7 +186,7 @@ def test_consumers_wait_until_they_have_followed(control_url, tmp_path, action):
     steps[2]()
     is_stale = any(one["is_stale"] for one in ControlDb().trace(last))
     assert lineage(get(path)) == [then, *["waiting" if is_stale else then] * 2]
-    assert action == "retract" or not is_stale
+    assert not is_stale
 
 
 def test_no_link_leads_to_a_purged_run(control_url):
