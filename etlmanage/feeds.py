@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, groupby, islice
 from operator import itemgetter
@@ -25,6 +25,8 @@ class Batch:
 
     arrow: Any = None
     """The same as a RecordBatch, if the script gave it so."""
+    is_as_stored = False
+    """Whether it comes straight from a source, which gives each JSON value as its text."""
 
     def __init__(self, names: Iterable[object], columns: Columns) -> None:
         self.names, self.columns = tuple(map(str, names)), columns
@@ -47,6 +49,11 @@ class _ArrowBatch(Batch):
 
 class Feed:
     """Rows that can be gone through once. `key` names the columns of plain values and tuples."""
+
+    unique_by: Collection[str] = ()
+    """In lower case, the columns in which no two of its rows are alike, if that is known."""
+    folds_case = False
+    """Whether its source may take two spellings of such a key for one."""
 
     def __init__(self, rows: Any, key: Names = ()) -> None:
         self._rows, self._key = rows, key

@@ -35,7 +35,7 @@ _EXTRA = ("flask", "humanize", "plotly", "waitress")
     help="A name to answer to besides localhost and IP addresses, such as a proxy's. Repeatable.",
 )
 def command(host: str, port: int, allow_host: tuple[str, ...]) -> None:
-    """Serve a read-only view of all jobs to a browser."""
+    """Serve a view of all jobs to a browser."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise options.Failure(
             f"The dashboard needs {', '.join(missing)}. "

@@ -215,7 +215,7 @@ def _lineage(connection: Connection, increments: list[Values]) -> dict[int, Valu
     # An increment is younger than its input, which is therefore judged first.
     for row in reports.having(connection, views.lineage, "increment_id", judged, "increment_id"):
         one = nodes[row["increment_id"]] = {**row, **judged[row["increment_id"]]}
-        made_from = nodes.get(one["upstream_id"])
+        made_from = not one["ignores_replays"] and nodes.get(one["upstream_id"])
         if made_from and (made_from["waits"] or made_from["status"] not in _FINISHED):
             one["waits"] = "upstream"
         else:

@@ -48,6 +48,7 @@ _INCREMENT = select(
     *(i.attempts, i.time_start, i.time_end, i.offset_start, i.offset_end, i.item_key, i.file_path),
     *(i.upstream_id, i.instance_id, i.started_at, i.ended_at, i.message, i.reason, i.count_output),
     _of_source(sources.c.timezone).label("zone"),
+    _of_source(sources.c.ignores_replays).label("ignores_replays"),
     _of_source(func.coalesce(sources.c.shown_name, sources.c.name)).label("source"),
     _CONTINUED.label("is_continued"),
 )

@@ -89,6 +89,7 @@ class Attempt:
         self.is_deferred = self.is_replay or not run.output.target.promises.checkpoints
         """Whether checkpoints wait for the end: all or nothing."""
         self._has_deleted = claim.source is None and bool(claim.record.progress.evidence.taken)
+        self._was_mixed = False
         self._may_have_output = claim.record.progress.is_checkpoint
         self._claim = claim
         self._skip_reason: str | None = None
@@ -144,6 +145,7 @@ class Attempt:
         self.pending.add(
             {"deleted": (gone := self.writer.delete_missing(table, present, max_share))}
         )
+        self._was_mixed = self._was_mixed or not is_alone
         if is_alone:
             self._commit(self.progress, {"deleted": gone})
             self.write.begin()
@@ -352,7 +354,13 @@ class Attempt:
             self._check_uncovered()
         elif counted > 0 and not self.run.may_count_for_others(self):
             self.rows.require_written(counted)
+        self.writer.note(only_deletes=self._has_deleted and not self._has_other_work())
         self.writer.count_left(after)
+
+    def _has_other_work(self) -> bool:
+        """Than `delete_missing`, which has committed its own if there was no other."""
+        is_mixed = self._was_mixed or self.progress.is_checkpoint or self.write.is_dirty()
+        return self._may_have_output and is_mixed
 
     def _check_uncovered(self) -> None:
         if self.rows.dropped and self.record.cause is not Cause.RESET:
@@ -376,7 +384,6 @@ class Attempt:
         self, outcome: IncrementStatus, *, result: str | None = None, reason: str | None = None
     ) -> Entry:
         record, generation = self.record, self.record.generation + 1
-        self.writer.note(only_deletes=self._has_deleted and not self._may_have_output)
         shrinks = record.allow_shrink and self.is_replay
         receipt = self._commit(
             replace(self.progress, result=result),

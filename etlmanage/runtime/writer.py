@@ -98,7 +98,8 @@ class Writer:
                 )
             return chosen
 
-        done = self._write.delete_missing(name, feed_of(present, key), choose)
+        declared = table if isinstance(table, Table) else None
+        done = self._write.delete_missing(name, feed_of(present, key), declared, choose)
         self._note_taken(done, lambda _, generation, rows: Taking(generation, rows))
         return done.rows
 
@@ -134,8 +135,21 @@ class Writer:
                     f"{job_label(one.job, one.work_item)} in {name}, from its increment {one.id}. "
                     "Add a column that tells their rows apart to the key, or use a table for each."
                 )
-        mine = (stems.get(self._record.id), self._record.id)
-        return ids - {one.id for one in known if _is_later((stems[one.id], one.id), mine)}
+        me = self._record
+
+        def is_later(one: IncrementRecord) -> bool:
+            if one.source_id != me.source_id:
+                return one.id > me.id
+            return _is_later((stems[one.id], one.id), (stems[me.id], me.id))
+
+        later = [one for one in known if is_later(one)]
+        if later and me.source_id is None:  # its id is older than those of its own run's parts
+            runs = self._me.read(
+                instances.where, instances.c.id.in_({one.instance_id for one in later})
+            )
+            own = {run.id for run in runs if (run.scope_id or run.origin_id) == me.piece.scope_id}
+            later = [one for one in later if one.instance_id not in own]
+        return ids - {one.id for one in later}
 
     def _note_taken(self, done: Written, taking: Callable[[int, int, int], Taking]) -> None:
         taken = dict(self.evidence.taken)

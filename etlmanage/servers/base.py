@@ -198,6 +198,8 @@ class Server:
     extra: ClassVar[str | None] = None
     embedded: ClassVar[bool] = False
     """A file with one writer at a time."""
+    folds_case: ClassVar[bool] = False
+    """Whether it compares text without regard to case by default."""
     has_cursors: ClassVar[bool] = False
     """Whether a connection can do other work while it streams a result."""
     now: ClassVar[tuple[str, str]] = "CURRENT_TIMESTAMP", "(CURRENT_TIMESTAMP + {})"
@@ -234,6 +236,9 @@ class Server:
     ) -> AbstractContextManager[None]:
         """Around statements that are cancelled if they take longer, where that can be done."""
         return nullcontext()
+
+    def fetch_as_stored(self, cursor: Any) -> None:
+        """Have the driver give as text what Python's types would not hold exactly."""
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         return {"pool_pre_ping": True}

@@ -55,6 +55,8 @@ class Inserter:
     )
     """What the driver takes as it is."""
     marker: ClassVar[str] = "?"
+    overriding: ClassVar[str] = ""
+    """What lets an INSERT fill an identity column."""
     make_scratch: ClassVar[tuple[str, ...]] = ("CREATE TEMPORARY TABLE {name} AS {rows}",)
     index_scratch: ClassVar[tuple[str, ...]] = ()
     """In place of `make_scratch`, for one that is looked up by `{key}`."""
@@ -82,6 +84,21 @@ class Inserter:
         columns = ", ".join(preparer.quote(self.name(one)) for one in names)
         return f"{preparer.format_table(into)} ({columns})"
 
+    def insert_from(self, names: Iterable[str], rows: sa.Select[Any]) -> sa.CursorResult[Any]:
+        """`rows` has no parameters."""
+        into = self.spelled(self.table, names)
+        return self.db.exec_driver_sql(
+            f"INSERT INTO {into} {self.overriding} {rows.compile(self.db)}"
+        )
+
+    def as_key(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
+        """That column of a scratch table, to be compared as the table's key is."""
+        return column
+
+    def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
+        """To be compared byte for byte. None if it is so anyway."""
+        return None
+
     def pipe(
         self, source: sa.Connection, query: sa.Select[Any]
     ) -> tuple[Sequence[str], Callable[..., int | None]] | None:
@@ -96,7 +113,11 @@ class Inserter:
         self, into: sa.TableClause, fields: Mapping[int, Field], batch: Batch, more: Constants
     ) -> None:
         """`fields` are by their place among the batch's columns."""
-        columns = [self.convert(field, batch.columns[at]) for at, field in fields.items()]
+        columns = []
+        for place, field in fields.items():
+            values = batch.columns[place]
+            is_text = batch.is_as_stored and field.holds is Holds.JSON and kinds_in(values) <= {str}
+            columns.append(values if is_text else self.convert(field, values))
         self.insert(into, list(fields.values()), columns, more)
 
     def insert(
@@ -120,7 +141,13 @@ class Inserter:
 
     def adapt(self, field: Field, value: Any) -> Any:
         """For a value that is not native."""
-        return str(value) if isinstance(value, UUID) else value
+        is_text = isinstance(value, UUID) or type(value).__module__ == "ipaddress"
+        return str(value) if is_text else value
+
+    def _listed(self, field: Field, value: Any) -> Any:
+        if isinstance(value := plain(value), (list, tuple)):
+            return [self._listed(field, one) for one in value]
+        return value if value is None or type(value) in self.native else self.adapt(field, value)
 
     def _converted(self, field: Field, value: Any) -> Any:
         if value is None:
@@ -132,7 +159,7 @@ class Inserter:
                 raise ValueError(f"{value} is not a whole number")
             return int(value)
         if isinstance(value, (dict, list, tuple)):
-            return _listed(value) if field.holds is Holds.COLLECTIONS else _json(value)
+            return self._listed(field, value) if field.holds is Holds.COLLECTIONS else _json(value)
         return value if type(value) in self.native else self.adapt(field, value)
 
 
@@ -166,6 +193,11 @@ def suspect(fields: Iterable[Field], columns: Columns) -> Field | None:
     return next((field for field, values in pairs if any(map(is_odd, values))), None)
 
 
+def time_of_day(span: timedelta) -> time | timedelta:
+    """MariaDB's drivers give a TIME as a duration."""
+    return (datetime.min + span).time() if timedelta(0) <= span < timedelta(1) else span
+
+
 def plain(value: Any) -> Any:
     """Python's own form of a value of NumPy's or pandas', or of a subclass."""
     library = type(value).__module__.partition(".")[0]
@@ -183,13 +215,10 @@ def plain(value: Any) -> Any:
     return bytes(value) if isinstance(value, (memoryview, bytearray)) else value
 
 
-def _listed(value: Any) -> Any:
-    value = plain(value)
-    return [_listed(one) for one in value] if isinstance(value, (list, tuple)) else value
-
-
 def _json(value: Any) -> str:
     def simple(part: Any) -> Any:
+        if isinstance(part, (UUID, Decimal, date, time)):  # in an array of the source's
+            return str(part)
         if (found := plain(part)) is part:
             raise TypeError(f"JSON cannot hold a {type(part).__name__}")
         return found

@@ -39,14 +39,16 @@ class WindowRows(feeds.Feed):
         query: sa.Select[Any],
         count: Callable[[int], None],
         until_end: ExitStack,
+        key: Sequence[str],
     ) -> None:
         self._database, self._connect, self._query = database, connect, query
         self._count, self._until_end = count, until_end
         self._is_used = False
+        self.unique_by, self.folds_case = set(map(str.lower, key)), database.server.folds_case
 
     def __iter__(self) -> Iterator[Row]:
         # The script may use the connection meanwhile, which on most servers would end the result.
-        names, portions = self._fetch(at_once=not self._database.server.has_cursors)
+        names, portions = self._fetch(self._query, at_once=not self._database.server.has_cursors)
         if twice := next((one for one in names if names.count(one) > 1), None):
             raise UsageError(f"The query has two columns called {twice!r}. Give one a label.")
         for portion in portions:
@@ -56,9 +58,8 @@ class WindowRows(feeds.Feed):
 
     def query(self) -> tuple[sa.Connection, sa.Select[Any]] | None:
         self._require_unused()
-        own_types = (sa.TypeDecorator, sa.Enum)  # these change values on their way
-        if any(isinstance(one.type, own_types) for one in self._query.selected_columns):
-            return None
+        if any(isinstance(one.type, sa.TypeDecorator) for one in self._query.selected_columns):
+            return None  # the script's own code must see each value
         return self._connect(), self._query
 
     def fetched(self, rows: int) -> None:
@@ -67,10 +68,21 @@ class WindowRows(feeds.Feed):
 
     def batches(self) -> Iterator[feeds.Batch]:
         # A reader of a file would keep its writers waiting, this job too if it is the target.
-        names, portions = self._fetch(at_once=self._database.server.embedded)
+        server, connection = self._database.server, self._connect()
+
+        def as_stored(_: object, cursor: Any, *__: object) -> None:
+            server.fetch_as_stored(cursor)
+
+        sa.event.listen(connection, "before_cursor_execute", as_stored)
+        try:
+            names, portions = self._fetch(_as_stored(self._query), at_once=server.embedded)
+        finally:
+            sa.event.remove(connection, "before_cursor_execute", as_stored)
         for portion in portions:
             self._count(len(portion))
-            yield feeds.Batch(names, list(zip(*portion, strict=True)))
+            batch = feeds.Batch(names, list(zip(*portion, strict=True)))
+            batch.is_as_stored = True
+            yield batch
 
     def _require_unused(self) -> None:
         if self._is_used:
@@ -79,13 +91,13 @@ class WindowRows(feeds.Feed):
                 "them: rows = list(window.read())."
             )
 
-    def _fetch(self, *, at_once: bool) -> tuple[list[str], Iterator[Portion]]:
+    def _fetch(
+        self, query: sa.Select[Any], *, at_once: bool
+    ) -> tuple[list[str], Iterator[Portion]]:
         self._require_unused()
         self._is_used = True
         with self._database.explained():
-            result = self._connect().execute(
-                self._query, execution_options={"stream_results": True}
-            )
+            result = self._connect().execute(query, execution_options={"stream_results": True})
         portions = self._portions(self._until_end.enter_context(result))
         return list(result.keys()), self._from_file(portions) if at_once else portions
 
@@ -110,6 +122,20 @@ class WindowRows(feeds.Feed):
             for _ in range(number):
                 self._connect()
                 yield pickle.load(file)
+
+
+def _as_stored(query: sa.Select[Any]) -> sa.Select[Any]:
+    """Without the types that would change a value on its way to the target."""
+    columns: list[Any] = list(query.selected_columns)
+    has_text = any(isinstance(one, sa.TextClause) for one in query._raw_columns)  # noqa: SLF001
+    lossy = [isinstance(one.type, (sa.Enum, sa.JSON, sa.Float)) for one in columns]
+    if not any(lossy) or has_text or not all(getattr(one, "name", None) for one in columns):
+        return query
+    raw = (
+        sa.type_coerce(one, sa.types.NullType()).label(one.name) if is_lossy else one
+        for one, is_lossy in zip(columns, lossy, strict=True)
+    )
+    return query.with_only_columns(*raw, maintain_column_froms=True)
 
 
 def in_order(query: sa.Select[Any], *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:

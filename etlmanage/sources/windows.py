@@ -89,16 +89,14 @@ class Interval(Reading):
                 'sa.select(sa.text("a, b")).select_from(sa.text("orders")), which can be given a '
                 "condition."
             )
-        order = [tracked.column]
+        key = tracked.primary_key if query is None else []
         if query is None:
             table = tracked.table
             everything: Any = table if isinstance(table, Table) else literal_column("*")
             query = select(everything).select_from(table)
-            order += map(Name, tracked.primary_key)  # so that chunks() can resume
         query = query.where(windows.between(tracked.column, self._piece, is_own=True))
-        return WindowRows(
-            tracked.database, connect, in_order(query, *order), count, self._until_end
-        )
+        query = in_order(query, tracked.column, *map(Name, key))  # so that chunks() can resume
+        return WindowRows(tracked.database, connect, query, count, self._until_end, key)
 
     def evidence(self) -> dict[str, Any]:
         if (tracked := self._windows.tracked) is None:

@@ -110,7 +110,9 @@ class Write(ABC):
         """Add the rows under the increment's id. `declared` is the script's `Table`, or None."""
         raise NotImplementedError
 
-    def delete_missing(self, table: TableName, present: Feed, choose: Choose) -> Written:
+    def delete_missing(
+        self, table: TableName, present: Feed, declared: Any, choose: Choose
+    ) -> Written:
         """For a target that takes `keys`."""
         raise NotImplementedError
 

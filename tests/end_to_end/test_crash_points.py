@@ -381,3 +381,60 @@ def test_consumers_hear_of_taken_rows_whatever_is_killed(scene, kills, victim):
         keyed_copy(killed)
         summing(killed)
         assert numbers(killed.rows()) == [11, 12 + 13]
+
+
+# Starting over, renaming, and the recount.
+
+
+def reset_load(scene):
+    with scene.instance(tables=["loaded"]) as job:
+        for window in job.offset_windows("numbers", start=0, end=4):
+            with window:
+                scene.put(job, window, NUMBERS)
+
+
+def test_a_killed_reset_is_finished(scene, kills):
+    def prepare(scene):
+        reset_load(scene)
+        ControlDb(scene.control).reset(scene.job)
+        return replace(scene, version=2)
+
+    for killed in kills(reset_load, scene, commits=(12, 4), prepare=prepare):
+        reset_load(killed)
+        assert sorted((row.n, row.version) for row in killed.rows()) == [(n, 2) for n in NUMBERS]
+
+
+def test_a_killed_relabelling_is_finished(scene, kills):
+    def prepare(scene):
+        reset_load(replace(scene, job=f"old {scene.job}"))
+        ControlDb(scene.control).rename_job(f"old {scene.job}", scene.job)
+        return scene
+
+    for killed in kills(reset_load, scene, commits=(4, 1), prepare=prepare):
+        reset_load(killed)
+        assert (killed.rows(), len(open_target(scene.target).receipts_of(killed.job))) == ([], 1)
+
+
+@pytest.mark.servers("sqlite", "postgresql", "mariadb")
+def test_a_killed_recount_loads_its_late_row_once(scene, kills):
+    source = f"sqlite:///{scene.folder}/source.db"
+    sql(source, "CREATE TABLE numbers (n INT)")
+
+    def prepare(scene):
+        sql(source, "DELETE FROM numbers")
+        sql(source, "INSERT INTO numbers VALUES (0), (1), (3)")
+        recounting(scene)
+        sql(source, "INSERT INTO numbers VALUES (2)")
+        return scene
+
+    for killed in kills(recounting, scene, commits=(6, 2), prepare=prepare):
+        recounting(killed)
+        assert (numbers(killed.rows()), ControlDb(scene.control).findings()) == (NUMBERS, [])
+
+
+def recounting(scene):
+    source = {"db": f"sqlite:///{scene.folder}/source.db", "column": "numbers.n"}
+    with scene.instance(tables=["loaded"]) as job:
+        for window in job.offset_windows("numbers", start=0, **source):
+            with window:
+                scene.put(job, window, [row.n for row in window.read()])

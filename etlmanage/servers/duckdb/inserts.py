@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -12,22 +12,40 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from etlmanage.feeds import Batch, Columns
-from etlmanage.servers.inserts import PLACE, BadValue, Constants, Field, Holds, Inserter, kinds_in
+from etlmanage.servers.inserts import (
+    PLACE,
+    BadValue,
+    Constants,
+    Field,
+    Holds,
+    Inserter,
+    kinds_in,
+    time_of_day,
+)
 
 _HOLDS = {
     r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?": Holds.INTEGERS,
     r"JSON": Holds.JSON,
     r".*\]|(STRUCT|MAP)\(.*": Holds.COLLECTIONS,
 }
+# Only a table's definition tells a computed column from one with a default.
+_DEFINITION = """
+    SELECT sql FROM duckdb_tables() WHERE table_name = ? AND database_name = current_database()
+    AND schema_name = coalesce(?, current_schema())
+"""
 _ROWS = "etl_rows"
 
 
 class DuckInserter(Inserter):
     def describe(self) -> Iterable[Field]:
         table = self.db.dialect.identifier_preparer.format_table(self.table)
+        made = self.db.exec_driver_sql(_DEFINITION, (self.table.name, self.table.schema)).scalar()
         for name, kind, *_ in self.db.exec_driver_sql(f"DESCRIBE {table}"):
             holds = next((_HOLDS[one] for one in _HOLDS if re.fullmatch(one, kind)), Holds.OTHER)
-            yield Field(name=name, holds=holds, type=kind)
+            spelled = "|".join(map(re.escape, (name, '"{}"'.format(name.replace('"', '""')))))
+            generated = rf"[(,] ?({spelled}) {re.escape(kind)} GENERATED ALWAYS AS"
+            is_computed = bool(re.search(generated, made or ""))
+            yield Field(name=name, holds=holds, type=kind, is_computed=is_computed)
 
     def insert_batch(
         self, into: sa.TableClause, fields: Mapping[int, Field], batch: Batch, more: Constants
@@ -45,6 +63,8 @@ class DuckInserter(Inserter):
     ) -> None:
         arrays = {}
         for field, values in zip(fields, columns, strict=True):
+            if field.type == "TIME" and timedelta in kinds_in(values):
+                values = [time_of_day(one) if isinstance(one, timedelta) else one for one in values]
             try:
                 arrays[field] = [_array(one) for one in _by_kind(values)]
             except (pa.ArrowException, ValueError, OverflowError) as error:

@@ -196,6 +196,7 @@ class MariaDB(Server):
     driver = "mysql+pymysql"
     drivers = ("pymysql", "mysqldb", "mysqlconnector")
     extra = "mysql"
+    folds_case = True
     now = "UTC_TIMESTAMP(6)", "(UTC_TIMESTAMP(6) + INTERVAL {} SECOND)"
     control, target = Control(), _Loading()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -20,6 +21,9 @@ class MariaInserter(Inserter):
     def __init__(self, connection: sa.Connection, table: sa.TableClause) -> None:
         super().__init__(connection, table)
         self._mode = str(connection.exec_driver_sql("SELECT @@sql_mode").scalar())
+
+    def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
+        return sa.func.hex(column) if isinstance(self.fields[name].type, sa.String) else None
 
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Table, TableClause, text
@@ -37,6 +38,7 @@ _STATES = {
     "25P02": Fault.ABORTED,
     "25P03": Fault.OUTAGE,  # ended for idling in a transaction
 }
+_INEXACT = (114, 3802, 1186)  # json, jsonb, interval
 _OUTAGE_CLASSES = ("08", "53", "57P", "58")
 _REFUSALS = ("authentication failed", "does not exist", "no password", "pg_hba.conf")
 
@@ -251,6 +253,18 @@ class PostgreSQL(Server):
         if seconds:
             connection.exec_driver_sql(f"SET LOCAL statement_timeout = {int(seconds * 1000)}")
         yield
+
+    def fetch_as_stored(self, cursor: Any) -> None:
+        if hasattr(cursor, "adapters"):
+            from psycopg.types.string import TextLoader
+
+            for oid in _INEXACT:
+                cursor.adapters.register_loader(oid, TextLoader)
+        else:
+            extensions = import_module("psycopg2.extensions")
+            extensions.register_type(
+                extensions.new_type(_INEXACT, "TEXT", lambda text, _: text), cursor
+            )
 
     def prepare(self, connection: Connection) -> None:
         driver: Any = connection.connection.driver_connection

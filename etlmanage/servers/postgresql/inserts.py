@@ -31,7 +31,7 @@ from etlmanage.servers.inserts import (
 
 # COPY ignores rules, and refuses views and row security.
 _COLUMNS = """
-    SELECT a.attname, t.typname, t.oid::bigint, format_type(t.oid, -1), t.typcategory = 'A',
+    SELECT a.attname, t.typname, t.oid::bigint, format_type(t.oid, -1), t.typcategory,
            a.attgenerated <> '',
            c.relkind IN ('r', 'p', 'f') AND NOT c.relhasrules AND NOT row_security_active(c.oid)
     FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid
@@ -59,7 +59,8 @@ _READ_ALIKE: dict[type, tuple[str, ...]] = {
 }
 # By the oid of a source's type, those that hold each of its values exactly.
 _WIDER = {21: ("int4", "int8", "numeric"), 23: ("int8", "numeric"), 20: ("numeric",)}
-_WIDER |= dict.fromkeys((25, 1043), _TEXTS)
+_WIDER |= {114: ("jsonb",), 3802: ("json",), 1082: ("timestamp",)}
+_TEXT_OIDS = (25, 1043, 2950)  # with uuid
 _FIRST_OWN_OID = 10_000
 """From here on, the same number may mean different types in two databases."""
 _ESCAPES = ((b"\\", b"\\\\"), (b"\t", b"\\t"), (b"\n", b"\\n"), (b"\r", b"\\r"))
@@ -70,10 +71,13 @@ class _Type(NamedTuple):
     name: str
     oid: int
     sql: str
+    is_text: bool
+    """Whether its binary form is its text."""
 
 
 class PostgresInserter(Inserter):
     native = Inserter.native | {UUID}
+    overriding = "OVERRIDING SYSTEM VALUE"  # as COPY does
     # Emptied and used again, because each table that a transaction makes costs it a lock.
     make_scratch = ("CREATE TEMPORARY TABLE IF NOT EXISTS {name} ON COMMIT DROP AS {rows}",)
     index_scratch = (*make_scratch, "CREATE INDEX IF NOT EXISTS {name}_key ON {name} ({key})")
@@ -88,9 +92,17 @@ class PostgresInserter(Inserter):
         self.takes_rows = all(one[-1] for one in self._columns)
 
     def describe(self) -> Iterable[Field]:
-        for name, kind, oid, sql, is_array, is_computed, _ in self._columns:
-            holds = Holds.COLLECTIONS if is_array else _HOLDS.get(kind, Holds.OTHER)
-            yield Field(name=name, holds=holds, type=_Type(kind, oid, sql), is_computed=is_computed)
+        for name, kind, oid, sql, category, is_computed, _ in self._columns:
+            holds = Holds.COLLECTIONS if category == "A" else _HOLDS.get(kind, Holds.OTHER)
+            yield Field(
+                name=name,
+                holds=holds,
+                type=_Type(kind, oid, sql, category == "E" or kind in (*_TEXTS, "citext")),
+                is_computed=is_computed,
+            )
+
+    def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
+        return sa.cast(column, sa.Text) if self.fields[name].type.name == "citext" else None
 
     def convert(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
         kinds = kinds_in(values)
@@ -171,9 +183,12 @@ class PostgresInserter(Inserter):
         columns = []
         for place, field in fields.items():
             oid, kind = oids[place], field.type
-            if not (oid == kind.oid < _FIRST_OWN_OID or kind.name in _WIDER.get(oid, ())):
+            if kind.is_text and (oid in _TEXT_OIDS or oid >= _FIRST_OWN_OID):
+                columns.append(f"c{place}::text")
+            elif oid == kind.oid < _FIRST_OWN_OID or kind.name in _WIDER.get(oid, ()):
+                columns.append(f"c{place}::{kind.sql}")
+            else:
                 return None
-            columns.append(f"c{place}::{kind.sql}")
         for name, value in more.items():
             rises = " - 1 + row_number() OVER ()" * (name == PLACE)
             kind = "bigint" if name == PLACE else self.fields[name].type.sql

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.servers.inserts import Field, Holds, Inserter
+from etlmanage.servers.inserts import Field, Holds, Inserter, time_of_day
+
+_COLLATIONS = """
+    SELECT c.name, c.coll FROM pragma_index_list(?1, ?2) i, pragma_index_xinfo(i.name, ?2) c
+    WHERE i."unique" AND c.key AND upper(c.coll) <> 'BINARY'
+"""
 
 
 class SqliteInserter(Inserter):
@@ -24,7 +30,21 @@ class SqliteInserter(Inserter):
         for one in super().describe():  # 1.5 fits into an INTEGER here, and 1.0 becomes 1
             yield replace(one, holds=Holds.OTHER) if one.holds is Holds.INTEGERS else one
 
+    @cached_property
+    def _collations(self) -> dict[str, str]:
+        """A scratch table does not inherit them."""
+        found = self.db.exec_driver_sql(_COLLATIONS, (self.table.name, self.table.schema or "main"))
+        return dict(map(tuple, found))
+
+    def as_key(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
+        return column.collate(self._collations[name]) if name in self._collations else column
+
+    def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
+        return sa.func.hex(column) if name in self._collations else None
+
     def adapt(self, field: Field, value: Any) -> Any:
+        if isinstance(value, timedelta):
+            value = time_of_day(value)
         if isinstance(value, Decimal):
             return str(value)  # a column of numbers converts it
         if not isinstance(value, (date, time)):

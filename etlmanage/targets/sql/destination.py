@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from etlmanage.db import Database, Fault
-from etlmanage.errors import EtlManageError, RowsRefused, UsageError
+from etlmanage.errors import DatabaseError, EtlManageError, RowsRefused, UsageError
 from etlmanage.feeds import Batch, Feed
 from etlmanage.masking import mask
 from etlmanage.servers.inserts import BadValue, Constants, Field, Holds, suspect
@@ -24,6 +25,8 @@ from etlmanage.values import digest
 ID = "increment_id"
 _OWN_TYPES = (sa.TypeDecorator, sa.Enum, sa.Uuid)
 """Only the script's own `Table` says how these are stored."""
+_NAMES_DATA = re.compile(r"for column|Field '|CONSTRAINT ")
+"""MariaDB calls some faults of a value operational."""
 
 Send = Callable[[sa.TableClause, Constants], int | None]
 """Sends a part of the rows there. Returns their number, or None if they must come another way."""
@@ -93,6 +96,7 @@ class Destination:
     ) -> Iterator[tuple[list[str], Send]]:
         """The columns of each part of the rows, and how to send it. It runs the script's code."""
         own = [one for one in (declared.c if declared is not None else ()) if _is_own(one)]
+        own = [one for one in own if only is None or one.name in only]
         origin = None if own else feed.query()
         if origin and (pipe := self.inserter.pipe(*origin)):
             names, fetch = pipe
@@ -109,6 +113,8 @@ class Destination:
                 feed.fetched(rows)
                 return
         for batch in feed.batches():
+            if only and len(batch.names) == len(only):
+                batch.names = tuple(_as_key(batch.names, only))
             batch, ready = self._as_declared(batch, own) if own else (batch, set())
             fields = self._fields(batch.names, only)
             fields |= {at: replace(fields[at], holds=Holds.OTHER) for at in ready if at in fields}
@@ -131,11 +137,19 @@ class Destination:
                 sa.text("1 = 0"),
             )
         with self.load.own() as db:
-            quote = db.dialect.identifier_preparer.quote
-            key = ", ".join(quote(inserter.name(one)) for one in names)
+            compared = (inserter.as_key(one, sa.column(inserter.name(one))) for one in names)
+            key = ", ".join(str(one.compile(db)) for one in compared)
             words = {"name": name, "rows": rows.compile(db), "key": key}
             for statement in (is_indexed and inserter.index_scratch) or inserter.make_scratch:
-                db.exec_driver_sql(statement.format(**words))
+                try:
+                    db.exec_driver_sql(statement.format(**words))
+                except sa.exc.DBAPIError as error:
+                    if self.load.database.fault(error) not in (Fault.NO_RIGHT, Fault.NO_LOGIN):
+                        raise
+                    raise DatabaseError(
+                        f"Writing to {self.name} needs a temporary table ({Database.reason(error)})"
+                        ". Let this user read that table and create temporary tables."
+                    ) from None
         in_use.append(name)
         yield self.like(name, None, *more)
         with self.load.own() as db:  # after an error it stays in use, and ends with the connection
@@ -158,9 +172,12 @@ class Destination:
                 is_ours = isinstance(cause, (BadValue, ValueError, TypeError, OverflowError))
                 if not is_ours and not database.is_from_driver(cause):
                     raise
-                if database.fault(error) not in (Fault.CONSTRAINT, Fault.OTHER):
-                    raise
                 why = _why(cause).replace(into.name, self.name.name)
+                is_trouble = _is_operational(cause) and not _NAMES_DATA.search(
+                    Database.reason(cause)
+                )
+                if is_trouble or database.fault(error) not in (Fault.CONSTRAINT, Fault.OTHER):
+                    raise  # such as a timeout, which is no fault of the rows
                 if "column" not in why and "constraint" not in why.lower() and (odd := blame()):
                     why = f"column {odd.name}: {why}"
                 raise RowsRefused(
@@ -180,8 +197,7 @@ class Destination:
     def _fields(self, names: Sequence[str], only: Sequence[str] | None) -> dict[int, Field]:
         """By their place in `names`. The table fills its computed columns, and `write` the id."""
         wanted = {one.lower() for one in only or ()}
-        if only and len(names) == len(only) and not {one.lower() for one in names} & wanted:
-            names = only  # the source calls them otherwise
+        names = _as_key(names, only) if only and len(names) == len(only) else names
         given = {at: n for at, n in enumerate(names) if not only or n.lower() in wanted}
         found = {at: self.field(name) for at, name in given.items()}
         found = {
@@ -222,9 +238,19 @@ class Destination:
         return default.arg(None) if default.is_callable else default.arg
 
 
+def _as_key(names: Sequence[str], key: Sequence[str]) -> Sequence[str]:
+    """The source may call its columns otherwise."""
+    return names if {one.lower() for one in names} & {one.lower() for one in key} else key
+
+
 def _is_own(column: sa.Column[Any]) -> bool:
     has_default = getattr(column, "default", None) is not None
     return has_default or isinstance(column.type, _OWN_TYPES) or column.key != column.name
+
+
+def _is_operational(error: BaseException) -> bool:
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    return bool(kinds & {"OperationalError", "InternalError", "InterruptException"})
 
 
 def _why(error: BaseException) -> str:

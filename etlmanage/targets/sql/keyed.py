@@ -30,6 +30,8 @@ class Keyed:
     def __init__(self, to: Destination, key: Sequence[str], id: int) -> None:
         self.to, self._id = to, id
         self.key = [to.inserter.name(one) for one in to.key(key)]
+        self.is_exact = self.is_whole = False
+        """Whether keys that are spelled otherwise, and any two rows, are known to be others."""
         self.written: sa.TableClause | None = None
 
     def remember_keys(self, until: ExitStack) -> None:
@@ -68,13 +70,15 @@ class Keyed:
         return Counter({None if id is None else int(id): number for id, number in counts})
 
     def _same(self, one: sa.FromClause, other: sa.FromClause) -> list[sa.ColumnElement[bool]]:
-        return [one.c[name] == other.c[name] for name in self.key]
+        as_key = self.to.inserter.as_key
+        return [one.c[name] == as_key(name, other.c[name]) for name in self.key]
 
     def _keep_last(self, db: sa.Connection, staged: sa.TableClause, names: Sequence[str]) -> int:
         for name in (one for one in self.key if one not in names):
             raise RowsRefused(f"The rows for {self.to.name} lack its key {name!r}. Add it.")
-        key = [staged.c[name] for name in self.key]
-        each = sa.select(*key, sa.func.count().label(PLACE)).group_by(*key).subquery()
+        key = [self.to.inserter.as_key(name, staged.c[name]) for name in self.key]
+        named = (one.label(name) for name, one in zip(self.key, key, strict=True))
+        each = sa.select(*named, sa.func.count().label(PLACE)).group_by(*key).subquery()
         counts = (sa.func.count(each.c[name]) for name in self.key)
         keys, most, *filled = db.execute(
             sa.select(sa.func.count(), sa.func.max(each.c[PLACE]), *counts)
@@ -85,12 +89,21 @@ class Keyed:
                     f"A row for {self.to.name} has NULL in its key {name!r}, so it could never be "
                     "updated. Give it a value."
                 )
+        if (most or 0) > 1 and self.is_whole:
+            raise self._merging()
         if (most or 0) > 1:
             age = sa.func.row_number().over(partition_by=key, order_by=staged.c[PLACE].desc())
             ranked = sa.select(staged.c[PLACE], age.label("age")).correlate(None).subquery()
             older = sa.select(ranked.c[PLACE]).where(ranked.c.age > 1)
             db.execute(sa.delete(staged).where(staged.c[PLACE].in_(older)))
         return int(keys)
+
+    def _merging(self) -> RowsRefused:
+        return RowsRefused(
+            f"Two rows with different keys in the source would be one in {self.to.name}. Give "
+            f"{', '.join(self.key)} a type that tells them apart there: a binary collation for "
+            "text, a zone or more digits for a time."
+        )
 
     def _merge(
         self,
@@ -107,22 +120,31 @@ class Keyed:
         later = others - set(may_take(others))
         updates = sum(number for id, number in held.items() if id not in later)
 
-        def run(statement: Any, expected: int) -> None:
-            if expected > 0:
-                result = db.execute(statement.execution_options(preserve_rowcount=True))
-                if server.has_row_locks and server.rows_changed(result) != expected:
-                    raise _Raced
+        def check(result: sa.CursorResult[Any], expected: int) -> None:
+            if server.has_row_locks and server.rows_changed(result) != expected:
+                raise _Raced
 
-        values = {name: staged.c[name] for name in names if name not in self.key}
+        exactly = self.to.inserter.exactly
+        folded = [name for name in self.key if held and exactly(name, table.c[name]) is not None]
+        if folded and self.is_exact:
+            pairs: Any = ((exactly(n, table.c[n]), exactly(n, staged.c[n])) for n in folded)
+            other = sa.or_(*(old != new for old, new in pairs))
+            if db.scalar(sa.select(sa.func.count()).where(*same, other)):
+                raise self._merging()
+        values = {name: staged.c[name] for name in names if name not in self.key or name in folded}
         # Only then, or a planner without statistics might begin with this condition.
         free = [holder.is_(None) | ~one_of(holder, later)] if later else []
-        run(sa.update(table).where(*same, *free).values({**values, holder: me}), updates)
+        if updates:
+            check(
+                db.execute(sa.update(table).where(*same, *free).values({**values, holder: me})),
+                updates,
+            )
         new = sa.select(*(staged.c[name] for name in names), me)
         new = new.where(~sa.exists().where(*same)) if held else new
         inserts = rows - held.total()
         # A table without a unique index may have a key twice, and then the numbers say nothing.
-        wanted = inserts if server.has_row_locks or not held else 1
-        run(sa.insert(table).from_select([*names, self.to.id], new), wanted)
+        if inserts > 0 or not server.has_row_locks:
+            check(self.to.inserter.insert_from([*names, self.to.id], new), inserts)
         if self.written is not None:
             keys = sa.select(*(staged.c[name] for name in self.key))
             db.execute(sa.insert(self.written).from_select(self.key, keys))

@@ -43,7 +43,18 @@ def spelled(connection: Connection, name: TableName) -> TableName | None:
     """As the target spells it, if it is there. As in SQL without quotes, "Events" means events."""
     lower = TableName(name.schema and name.schema.lower(), name.name.lower())
     there = inspect(connection).has_table
-    return next((one for one in (name, lower) if there(one.name, one.schema)), None)
+    if found := next((one for one in (name, lower) if there(one.name, one.schema)), None):
+        return found
+    catalog = inspect(connection)
+    schemas: list[Any] = [None] if name.schema is None else catalog.get_schema_names()
+    alike = [
+        TableName(schema, one)
+        for schema in schemas
+        if (schema and schema.lower()) == lower.schema
+        for one in catalog.get_table_names(schema)
+        if one.lower() == lower.name
+    ]
+    return alike[0] if len(alike) == 1 else None
 
 
 def resolve(connection: Connection, assignment: Assignment, *, required: bool) -> list[TableName]:

@@ -55,9 +55,11 @@ class SqlWrite(Write):
         with self._whole() as load:
             return self._writing.put(load, table, feed, declared, may_take)
 
-    def delete_missing(self, table: TableName, present: Feed, choose: Choose) -> Written:
+    def delete_missing(
+        self, table: TableName, present: Feed, declared: Any, choose: Choose
+    ) -> Written:
         with self._whole() as load:
-            return self._writing.delete_missing(load, table, present, choose)
+            return self._writing.delete_missing(load, table, present, declared, choose)
 
     @contextmanager
     def own(self) -> Iterator[Connection]:

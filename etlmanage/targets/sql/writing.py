@@ -37,6 +37,8 @@ class Writing:
         load.connection.screen_table(str(name))
         if key or not to.inserter.takes_rows:
             keyed = self._keyed(to, name) if key else None
+            if keyed and set(feed.unique_by) == set(map(str.lower, keyed.key)):
+                keyed.is_whole, keyed.is_exact = True, not feed.folds_case
             return self._put_staged(to, keyed, to.parts(feed, declared), may_take)
         rows = 0
         for _, send in to.parts(feed, declared):
@@ -69,11 +71,13 @@ class Writing:
         self._replayed.clear()
         self._until_end.close()
 
-    def delete_missing(self, load: Load, name: TableName, feed: Feed, choose: Choose) -> Written:
+    def delete_missing(
+        self, load: Load, name: TableName, feed: Feed, declared: sa.Table | None, choose: Choose
+    ) -> Written:
         to = Destination.of(load, name)
         keyed, table = self._keyed(to, name), to.table
         with to.scratch(keyed.key, is_indexed=True) as present:
-            for _, send in to.parts(feed, only=keyed.key):
+            for _, send in to.parts(feed, declared, only=keyed.key):
                 send(present, {})
             is_missing = keyed.lacking_from(present)
             with load.own() as db:
@@ -129,9 +133,8 @@ class Writing:
 
     def _move(self, to: Destination, staged: sa.TableClause, names: Sequence[str]) -> None:
         rows = sa.select(*(staged.c[one] for one in names), number(self._id))
-        with to.refusing(staged) as db:
-            into = sa.insert(to.table)
-            db.execute(into.from_select([*names, to.id], rows.order_by(staged.c[PLACE])))
+        with to.refusing(staged):
+            to.inserter.insert_from([*names, to.id], rows.order_by(staged.c[PLACE]))
 
 
 def _by_generation(db: sa.Connection, rows: Mapping[int, int]) -> dict[tuple[int, int], int]:
