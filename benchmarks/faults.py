@@ -1,8 +1,9 @@
-"""Rows lost and repeated under six faults, for each way of loading one PostgreSQL table."""
+"""Rows lost and repeated under each fault, for each way of loading one PostgreSQL table."""
 
 import random
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.harness import timed
 from tests.support import engine, sql
@@ -12,7 +13,7 @@ LOADERS = {
     "dlt, defaults": ("by_dlt.py", "default", "dlt"),
     "dlt, remedies": ("by_dlt.py", "remedies", "dlt"),
     "etlmanage, defaults": ("by_etlmanage.py", "default", None),
-    "etlmanage, `coalesce`": ("by_etlmanage.py", "remedies", None),
+    "etlmanage, remedies": ("by_etlmanage.py", "remedies", None),
 }
 DEFAULT_LAG = 5
 INSERT = "INSERT INTO events (updated_at, amount) "
@@ -22,7 +23,7 @@ class Scene:
     """A source with ten days of rows, an empty target, and one way of loading."""
 
     def __init__(self, bench, loader, rows):
-        self.bench, self.loader = bench, loader
+        self.bench, self.loader, self.name = bench, loader, "events"
         self.source, self.target, self.state = (bench.postgres.new_database() for _ in range(3))
         sql(
             self.source,
@@ -34,9 +35,8 @@ class Scene:
 
     def start(self, *args):
         program, mode, peer = self.loader
-        return self.bench.program(
-            program, self.source, self.target, self.state, mode, *args, peer=peer
-        )
+        places = (self.source, self.target, self.state)
+        return self.bench.program(program, *places, mode, *args, peer=peer, JOB=self.name)
 
     def load(self, *args):
         return self.start(*args).wait(timeout=600)
@@ -51,7 +51,8 @@ class Scene:
         )
         lost = len(set(wanted) - set(got))
         repeated = sum(times - 1 for times in Counter(id for id, _ in got).values())
-        return f"{lost:,} / {repeated:,}"
+        left = len({id for id, _ in got} - {id for id, _ in wanted})
+        return f"{lost:,} / {repeated:,}" + f", {left:,} left over" * bool(left)
 
 
 def late_commit(new_scene):
@@ -112,6 +113,48 @@ def reload_of_one_day(new_scene):
     return scene
 
 
+def back_dated_row(new_scene):
+    scene = new_scene(1000)
+    assert scene.load() == 0
+    sql(scene.source, INSERT + "VALUES ('2024-01-03 12:00Z', -1)")
+    return scene
+
+
+def renamed_job(new_scene):
+    scene = new_scene(1000)
+    assert scene.load() == 0
+    scene.name = "renamed"
+    return scene
+
+
+def truncated_target(new_scene):
+    scene = new_scene(1000)
+    assert scene.load() == 0
+    sql(scene.target, "TRUNCATE warehouse.events")
+    return scene
+
+
+def another_database(new_scene):
+    """One run reads a development copy, which has a newer row than any of the real source."""
+    scene, copy = new_scene(1000), new_scene(1000)
+    assert scene.load() == 0
+    sql(scene.source, INSERT + "VALUES (now(), -1)")
+    time.sleep(2)
+    sql(copy.source, "INSERT INTO events VALUES (5000, -2, now(), now())")
+    time.sleep(DEFAULT_LAG + 2)
+    real, scene.source = scene.source, copy.source
+    scene.load()
+    scene.source = real
+    return scene
+
+
+def hard_delete(new_scene):
+    scene = new_scene(1000)
+    assert scene.load() == 0
+    sql(scene.source, "DELETE FROM events WHERE id <= 10")
+    return scene
+
+
 FAULTS = {
     "Late commit": late_commit,
     "NULL cursor": null_cursor,
@@ -119,11 +162,21 @@ FAULTS = {
     "Two starts at once": two_starts,
     "Five kills": kills,
     "Reload of one day": reload_of_one_day,
+    "Back-dated row": back_dated_row,
+    "Renamed job": renamed_job,
+    "Truncated target": truncated_target,
+    "Another database": another_database,
+    "Hard delete": hard_delete,
 }
 
 
 def run(bench):
     print(f"\n| Rows lost / repeated | {' | '.join(LOADERS)} |\n{'|---' * (len(LOADERS) + 1)}|")
     for name, fault in FAULTS.items():
-        scenes = (fault(lambda rows, one=one: Scene(bench, one, rows)) for one in LOADERS.values())
-        print(f"| {name} | {' | '.join(scene.result() for scene in scenes)} |", flush=True)
+
+        def outcome(loader, fault=fault):
+            return fault(lambda rows: Scene(bench, loader, rows)).result()
+
+        # Side by side, since most of the time goes by in waiting. Kills need the machine alone.
+        with ThreadPoolExecutor(1 if fault in (kills, two_starts) else len(LOADERS)) as pool:
+            print(f"| {name} | {' | '.join(pool.map(outcome, LOADERS.values()))} |", flush=True)

@@ -14,6 +14,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 PEERS = {
     "dbos": "dbos==3.9.0",
     "dlt": "dlt[postgres,sql-database,parquet]==1.31.0 connectorx adbc-driver-postgresql",
+    "reladiff": "reladiff[postgresql]==0.6.0",
 }
 QUIET = {
     "RUNTIME__DLTHUB_TELEMETRY": "false",
@@ -33,9 +34,9 @@ class Bench(Scripts):
         super().__exit__()
         self._folder.cleanup()
 
-    def program(self, name, *args, peer=None):
+    def program(self, name, *args, peer=None, **env):
         python = peer_python(peer) if peer else sys.executable
-        return self.command(python, PROGRAMS / name, *args, env=QUIET)
+        return self.command(python, PROGRAMS / name, *args, env=QUIET | env)
 
     def fsync_seconds(self):
         """What a commit costs at least. The dearer it is, the closer every ratio comes to 1."""

@@ -95,8 +95,13 @@ def change_source(tables):
     struck = day.between(datetime(2013, 10, 1), datetime(2013, 10, 4)) & (flights.c.carrier == "UA")
     with tables.source.begin() as connection:
         updated = connection.execute(flights.update().where(late).values(later)).rowcount
+        copied = (flights.c.id + 1_000_000 if one is flights.c.id else one for one in flights.c)
+        forgotten = sa.select(*copied).where(day == datetime(2013, 12, 30, 15))
+        insert = flights.insert().from_select(flights.c, forgotten)
+        added = connection.execute(insert.execution_options(preserve_rowcount=True)).rowcount
         deleted = connection.execute(flights.delete().where(struck)).rowcount
     console.print(f"Updated {updated:,} flights of March, and deleted {deleted:,} of October.")
+    console.print(f"Added {added:,} with the time of December 30, which is long loaded.")
 
 
 def compare(tables):

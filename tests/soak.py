@@ -22,6 +22,8 @@ from tests.support.rows import create_table, numbers, put
 from tests.support.shop import EVENTS, IDS
 
 WRITERS = 8
+STAMPS = ["now()"] * (WRITERS - 2) + [f"now() - interval '{n} min'" for n in (2, 7)]
+"""Two writers stamp rows by a clock that is minutes behind."""
 ROLLED_BACK = 0.2
 DEFAULT_LAG = 5
 
@@ -36,20 +38,20 @@ class Outcome:
     repeated: int
 
 
-def write(url, until, longest, chance):
+def write(url, until, longest, chance, stamp):
     with engine(url).connect() as connection:
         while time.monotonic() < until:
             rows = chance.randint(1, 10)
             length = chance.uniform(0, longest) * chance.choice([1, 0.1, 0.01])
             for _ in range(rows):
-                connection.exec_driver_sql("INSERT INTO events DEFAULT VALUES")
+                connection.exec_driver_sql(f"INSERT INTO events (at) VALUES ({stamp})")
                 time.sleep(length / rows)
             (connection.rollback if chance.random() < ROLLED_BACK else connection.commit)()
 
 
 def by_windows(table, column, source, control, target, lag):
     def run():
-        with job_instance(table, url=control, target=target) as job:
+        with job_instance(table, url=control, target=target, tables=[table]) as job:
             options = {"db": source, "column": EVENTS.c[column]}
             if column == "at":
                 plan = job.time_windows("events", start="2024-01-01", lag=lag, **options)
@@ -101,7 +103,8 @@ def soak(server, new_database, *, seconds, longest, lag=None, seed=0):
     with ThreadPoolExecutor(WRITERS + len(loaders)) as pool:
         until = time.monotonic() + seconds
         chances = [random.Random(f"{seed} {n}") for n in range(WRITERS)]
-        writers = [pool.submit(write, writer, until, longest, chance) for chance in chances]
+        each = zip(chances, STAMPS, strict=True)
+        writers = [pool.submit(write, writer, until, longest, *one) for one in each]
         runs = {table: pool.submit(repeat, run) for table, run in loaders.items()}
         try:
             time.sleep(seconds)

@@ -1,5 +1,6 @@
 """dlt's sql_table, with its defaults or with the remedies that its manual gives."""
 
+import os
 import sys
 from datetime import datetime
 
@@ -23,7 +24,7 @@ events = sql_table(
 )
 events.apply_hints(**hints)
 pipeline = dlt.pipeline(
-    state.rpartition("/")[2],
+    state.rpartition("/")[2] + os.environ["JOB"],
     pipelines_dir="pipelines",
     destination=dlt.destinations.postgres(target),
     dataset_name="warehouse",

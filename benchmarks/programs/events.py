@@ -16,16 +16,14 @@ copies = sa.Table(
     sa.MetaData(schema="warehouse"),
     *(sa.Column(column.name, column.type) for column in events.c),
     sa.Column("increment_id", sa.BigInteger),
+    *[sa.UniqueConstraint("id")] * (mode == "remedies"),
 )
 with target.begin() as connection:
     connection.execute(sa.schema.CreateSchema("warehouse", if_not_exists=True))
     copies.create(connection, checkfirst=True)
 
 
-def copy(reading, where, writing, id=None):
-    rows = [
-        dict(row, increment_id=id)
-        for row in reading.execute(events.select().where(where)).mappings()
-    ]
+def copy(reading, where, writing):
+    rows = reading.execute(events.select().where(where)).mappings().all()
     if rows:
         writing.execute(copies.insert(), rows)

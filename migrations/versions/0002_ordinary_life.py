@@ -156,6 +156,9 @@ def _note_release() -> None:
     op.execute(
         sa.table("etl_job", sa.column("is_from_release")).update().values(is_from_release=True)
     )
+    source = sa.table("etl_source", sa.column("job_id"), sa.column("has_loaded"))
+    has_run = source.c.job_id.in_(sa.select(sa.table("etl_instance", sa.column("job_id"))))
+    op.execute(source.update().where(has_run).values(has_loaded=True))
     table = sa.table("etl_increment", *map(sa.column, ("id", "status", "evidence")))
     request = sa.table("etl_request", sa.column("increment_id"), sa.column("action"))
     marked = sa.select(request.c.increment_id).where(request.c.action == "mark")

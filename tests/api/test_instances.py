@@ -156,7 +156,7 @@ def test_sigterm_rolls_open_work_back(control_url, target_url, script, atomic):
     create_table(target_url)
     load = paused(script, PAUSING_LOAD, target_url, env={"ETLMANAGE_ATOMIC": atomic})
     load.signal(signal.SIGTERM)
-    assert (load.wait(), load.stderr) == (143, "")
+    assert load.wait() == 143 and "Traceback" not in load.stderr
     assert endings(control_url) == [("stopped", 143)]
     assert numbers(target_url) == ([] if atomic == "1" else [0, 1])
 

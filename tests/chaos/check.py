@@ -71,7 +71,9 @@ class Evidence:
     def requests(self, job):
         """The replays and retractions that an operator was granted, oldest first."""
         granted = self.by_worker("granted")
-        return [e for e in self.noted("ask", args=[job]) if e["worker"] in granted]
+        return [
+            e for e in self.noted("ask", args=[job]) if e["worker"] in granted and "increment" in e
+        ]
 
     def input_of(self, job):
         """The numbers that were offered to a job with a source, and not retracted."""
@@ -96,6 +98,9 @@ class Evidence:
 
         for job in SOURCED:
             yield job, Counter((n,) for n in self.input_of(job)), held(job, "n")
+        late = {e["n"] for e in self.noted("fault", kind="backdate")}
+        there = (n for n in self.input_of("tracked") if n % self.size != 1 or n in late)
+        yield "tracked", Counter((n,) for n in there), held("tracked", "n")
         yield "keyed", Counter(self.latest_versions()), held("keyed", "n", "batch")
         for job, producer in CONSUMERS.items():
             yield job, held(producer, "n", "stamp"), held(job, "n", "stamp")
@@ -211,8 +216,12 @@ def it_stops_only_with_cause(evidence):
     for event in evidence.noted("fork", role="last"):
         if exits.get(event["worker"], {}).get("errors") != []:
             yield f"worker {event['worker']} ({event['job']}) did not succeed, with no fault left"
+    truncated = {"emptied"} if evidence.noted("fault", kind="truncate") else set()
+    for event in evidence.noted("finding"):
+        if event["kind"] not in {"late_rows", *truncated}:
+            yield f"a finding without a cause: {event['message']}"
     for worker, event in exits.items():
-        if odd := set(event["errors"]) - EXPECTED_ERRORS:
+        if odd := set(event["errors"]) - EXPECTED_ERRORS - truncated:
             yield f"worker {worker} ({event['job']}) raised {sorted(odd)}:\n{event['traceback']}"
 
 

@@ -10,12 +10,16 @@ import signal
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+import sqlalchemy as sa
+
+from etlmanage import ControlDb, EtlManageError
 from tests.chaos import jobs, worker
 from tests.chaos.journal import Journal
-from tests.support import sql, wait_until
+from tests.support import engine, sql, wait_until
 
 WEIGHTS = {
     "kill": 34,
@@ -28,6 +32,9 @@ WEIGHTS = {
     "stop": 2,
     "replay": 14,
     "retract": 4,
+    "backdate": 4,
+    "truncate": 0.5,
+    "rename": 1,
     "restart": 1,
     "crash": 1.5,
 }
@@ -91,6 +98,10 @@ class Conductor:
         self._done = {name: [] for name in jobs.REPLAYED}
         self._until_fault = 0
         self._is_calm = False
+        self._called = {}
+        """The present names of jobs that were renamed."""
+        self._gaps = set()
+        jobs.source_url = f"sqlite:///{folder}/source.db"
 
     def __enter__(self):
         return self
@@ -102,6 +113,13 @@ class Conductor:
 
     def warm_up(self):
         """Run each job here, so that forks start with their imports and compiled statements."""
+        sql(jobs.source_url, "PRAGMA journal_mode = WAL")
+        sql(jobs.source_url, "CREATE TABLE numbers (n INT PRIMARY KEY)")
+        sql(
+            jobs.source_url,
+            "WITH RECURSIVE r (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM r WHERE n < 99999)"
+            f" INSERT INTO numbers SELECT n FROM r WHERE n % {jobs.SIZE} <> 1",
+        )
         for name, table in jobs.TABLES.items():
             columns = ", ".join(f"{column.name} BIGINT" for column in table.c)
             sql(self.target, f"CREATE TABLE {table.name} ({columns})")
@@ -130,11 +148,27 @@ class Conductor:
         """Let all end, and give each job one run in peace. Then one, with the wrong ledger."""
         self._wait_for_all()
         time.sleep(worker.LEASE)  # concurrent workers do not wait for a lease to run out
+        self._settle_tracked()
         for name in ("keyed", *jobs.SCRIPTS):  # a row is deleted only by a run after its own
             self._launch(name, role="last")
             self._wait_for_all(linger=0)
         self._launch("chunks", role="stranger", url=other_url)
         self._wait_for_all(linger=0)
+
+    def _settle_tracked(self):
+        """Do what its findings ask. A replay that met a fault has left `late_rows`."""
+        control, name = ControlDb(self.url), self._called.get("tracked", "tracked")
+        for _ in range(3):
+            control.verify(name)
+            self._launch("tracked", role="audit")
+            self._wait_for_all(linger=0)
+            found = control.findings(name)
+            for one in found:
+                self.journal.note("finding", kind=one["kind"], message=one["message"])
+                which = {"increment": one["increment_id"]} if one["increment_id"] else {"all": True}
+                control.replay(name, **which)
+            if not found:
+                return
 
     # Workers.
 
@@ -154,7 +188,7 @@ class Conductor:
         return self._workers[number]
 
     def _launch(self, name, role, *, remote=False, url=None, wait=0):
-        places = {"url": url or self.url, "target": self.target}
+        places = {"url": url or self.url, "target": self.target, "called": self._called.get(name)}
         run = partial(worker.run_job, self.journal, name, self.ends[name], wait=wait, **places)
         return self._fork(run, name, role, remote)
 
@@ -201,6 +235,8 @@ class Conductor:
                 self._done[event["job"]].append(event["id"])
             if what == "exit" and not event["errors"] and not self._is_calm:
                 self.ends[event["job"]] += 3
+            if what == "exit" and event["errors"] == ["emptied"] and not self._is_calm:
+                self._ask(None, "replay", self._called.get("tracked", "tracked"), all=True)
             if one is None or what in ("fork", "fault", "thaw"):
                 continue
             one.seen[what] += 1
@@ -301,6 +337,42 @@ class Conductor:
 
     def _retract(self):
         return self._request("retract")
+
+    def _backdate(self):
+        end = self.ends["tracked"]
+        if gaps := sorted(set(range(max(end - 12, 0), end)) - self._gaps):
+            self._gaps.add(window := self._random.choice(gaps))
+            sql(jobs.source_url, f"INSERT INTO numbers VALUES ({window * jobs.SIZE + 1})")
+            self._count("backdate", n=window * jobs.SIZE + 1)
+        return True
+
+    @property
+    def _is_tracked_idle(self):
+        """No run of it is under way, nor any command."""
+        return not any(
+            one.job in ("tracked", None) and not one.ended for one in self._workers.values()
+        )
+
+    def _truncate(self):
+        if is_idle := self._is_tracked_idle:
+            with suppress(sa.exc.OperationalError):  # a frozen worker holds the file
+                with engine(self.target, **self._impatient).begin() as connection:
+                    connection.exec_driver_sql("DELETE FROM rows_tracked")
+                self._count("truncate")
+        return is_idle
+
+    @property
+    def _impatient(self):
+        return {"connect_args": {"timeout": 0.2}} if self.target.startswith("sqlite") else {}
+
+    def _rename(self):
+        if is_idle := self._is_tracked_idle:
+            with suppress(EtlManageError):  # the lease of a killed run has yet to run out
+                new = f"tracked {next(self._numbers)}"
+                ControlDb(self.url).rename_job(self._called.get("tracked", "tracked"), new)
+                self._called["tracked"] = new
+                self._count("rename")
+        return is_idle
 
     def _restart(self, crash=False):
         if self._has_open_request or not self._victim():  # its outcome would be unknown

@@ -22,8 +22,8 @@ SIZE = 6
 BATCH = 8
 """Rows that each piece of work without a source writes."""
 
-journal = None
-"""Set by the worker. A global, so that the processes of a pool inherit it."""
+journal = source_url = None
+"""Globals, so that the processes of a pool inherit them."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,20 @@ def consume(producer, job, end):
     each(job.upstream(producer), load)
 
 
+def tracked(job, end):
+    """Its source has all numbers but a gap in each window, which the conductor fills late."""
+
+    def load(window):
+        same = {"run": job.id, "root": job.root_id, "stamp": now()}
+        for chunk in window.chunks(window.read(), 3):
+            window.write("rows_tracked", [{**row, **same} for row in chunk])
+            dawdle()
+
+    where = {"db": source_url, "column": "numbers.n"}
+    plan = job.offset_windows("numbers", start=0, end=end * SIZE, size=SIZE, **where)
+    each(plan, load, key=lambda window: window.start // SIZE)
+
+
 def keys_of(window):
     """Half of them are new. The others were new two windows before, and are updated."""
     new = range(window * SIZE, window * SIZE + SIZE // 2)
@@ -235,6 +249,7 @@ SCRIPTS = {
     "mart": Script(partial(consume, "core"), cleared("mart")),
     "keyed": Script(keyed, {"keys": {"rows_keyed": "n"}}),
     "follower": Script(partial(consume, "keyed"), cleared("follower")),
+    "tracked": Script(tracked, cleared("tracked")),
     "chunks": Script(chunks),
     "items": Script(items, cleared("items")),
     "mapped": Script(mapped),

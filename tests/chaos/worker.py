@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, EtlManageError, job_instance, process
+from etlmanage import ControlDb, EtlManageError, LedgerMismatch, job_instance, process
 from etlmanage.runtime.run import Run
 from etlmanage.targets.sql import receipts
 from tests.chaos import jobs
@@ -50,13 +50,13 @@ class Fork:
         os.waitpid(self.pid, 0)
 
 
-def run_job(journal, name, end, *, url, target, wait=0):
+def run_job(journal, name, end, *, url, target, wait=0, called=None):
     jobs.journal = journal
     script = jobs.SCRIPTS[name]
     options = {"url": url, "target": target, "wait": wait, "version": "chaos", **script.options}
     journal.note("launch", end=end)
     try:
-        with job_instance(name, **options) as job:
+        with job_instance(called or name, **options) as job:
             journal.note("start", id=job.id)
             script.body(job, end)
             journal.note("finish", id=job.id)
@@ -71,6 +71,8 @@ def kinds_of(error):
     """The error's class, and those of the failures that it stands for."""
     if isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated:
         return ["disconnect"]
+    if isinstance(error, LedgerMismatch) and "(emptied)" in str(error):
+        return ["emptied"]
     inner = getattr(error, "failures", {}).values()
     return [type(error).__name__, *(kind for one in inner for kind in kinds_of(one))]
 

@@ -206,7 +206,7 @@ def test_every_command_has_an_example_that_parses():
         command = context.command
         assert command.example.splitlines()[0] in context.get_help()
         for line in command.example.splitlines():
-            words = re.search(rf"etlmanage (?:db )?{command.name}([^|>)]*)", line)[1]
+            words = re.search(rf"etlmanage (?:db |rename )?{command.name}([^|>)]*)", line)[1]
             command.make_context(command.name, shlex.split(words.replace("python", "true")))
     assert "Example" not in ok() and "replay" in ok()
 

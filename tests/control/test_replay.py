@@ -82,7 +82,7 @@ def test_a_dry_run_changes_nothing_and_a_cancel_undoes_the_request(target, contr
     assert statuses("load") == ["queued", "queued"]
     control.replay("load", increment=ids[0], cancel=True, reason="they were right")
     control.retract("load", start=0, end=99, cancel=True)
-    assert (load_windows(target, 40), numbers(target)) == ([], list(range(20, 40)))
+    assert (load_windows(target, 40, start=20), numbers(target)) == ([], list(range(20, 40)))
 
     [(action, id, reason), *rest] = requests(control_url)
     assert (action, id) == ("replay", ids[0])
@@ -101,15 +101,15 @@ def test_a_range_before_the_first_window_is_a_backfill(target):
     load_windows(target, 50, start=40, tables=())  # a backfill clears nothing
     assert starts(control.replay("load", start=15, end=30).backfill) == [15, 25]
     assert control.mark("load") == 50
-    load_windows(target, 50, tables=())
+    load_windows(target, 50, start=40, tables=())
     assert numbers(target) == [*range(15, 30), *range(40, 50)]
 
-    load_windows(target, 50)
+    load_windows(target, 50, start=40)
     control.replay("load", start=0, end=10)
     control.replay("load", start=0, end=10, cancel=True)
-    assert load_windows(target, 50) == []
+    assert load_windows(target, 50, start=40) == []
     control.replay("load", start=0, end=45)
-    assert starts(load_windows(target, 50)) == [0, 10, 15, 25, 30, 40]
+    assert starts(load_windows(target, 50, start=40)) == [0, 10, 15, 25, 30, 40]
     assert (numbers(target), control.mark("load")) == (list(range(50)), 50)
 
 

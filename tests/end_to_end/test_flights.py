@@ -92,7 +92,7 @@ def test_demo_verifies_its_warehouse_and_suggests_commands_that_work(script, tmp
     replayed = (
         "SELECT count(*) FROM etl_increments WHERE job = 'summarise_delays' AND generation > 1"
     )
-    assert sql(control, replayed) == [(7 + 3 + 4,)]
+    assert sql(control, replayed) == [(7 + 3 + 4 + 1,)]
 
     suggested = [shlex.split(line, comments=True) for line in demo.lines if "  # " in line]
     assert len(suggested) == 6

@@ -211,8 +211,8 @@ def test_a_count_that_is_too_slow_is_left_out(orders, server, monkeypatch):
     slow = {
         "postgresql": "(SELECT count(pg_sleep(0.05)) WHERE n > 0) = 1",
         "mariadb": "SLEEP(0.05) = 0",
-        "sqlite": "(WITH RECURSIVE r (i) AS (SELECT n UNION ALL SELECT i + 1 FROM r WHERE i < 400000)"
-        " SELECT count(*) FROM r) > 0",
+        "sqlite": "(WITH RECURSIVE r (i) AS (SELECT n UNION ALL SELECT i + 1 FROM r"
+        " WHERE i < 400000) SELECT count(*) FROM r) > 0",
     }[server.name]
     sql(orders.source, "DELETE FROM orders WHERE n > 1")
     sql(orders.source, f"CREATE VIEW slow AS SELECT * FROM orders WHERE {slow}")
@@ -247,7 +247,8 @@ def test_the_counts_come_back_with_the_receipts(orders, new_database):
 @pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_verify_gives_the_evidence_and_finds_a_changed_target(orders, script):
     loader = script.write(
-        f"from tests.support.orders import Orders\nOrders({orders.source!r}, {orders.target!r}).load()"
+        "from tests.support.orders import Orders\n"
+        f"Orders({orders.source!r}, {orders.target!r}).load()"
     )
     orders.load()
     sql(orders.target, "DELETE FROM copy WHERE n = 11")

@@ -6,7 +6,7 @@ from multiprocessing import get_context
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import DatabaseError, UsageError, job_instance
+from etlmanage import ControlDb, DatabaseError, UsageError, job_instance
 from tests.support import sql
 from tests.support.loads import Boom, ledger
 from tests.support.rows import numbers
@@ -93,7 +93,8 @@ def test_misuse_and_a_failing_source_are_named(source, target):
             with pytest.raises(UsageError, match="only inside"):
                 list(late)
     with pytest.raises(DatabaseError, match="the source"):
-        with job_instance("other", target=target, tables=["loaded"]) as job:
+        with job_instance("load", target=target, tables=["loaded"]) as job:
+            ControlDb().replay("load", all=True)
             for window in windows(job, source):
                 with window:
                     window.write("loaded", window.read(ONLY_N.where(sa.text("nothing = 1"))))

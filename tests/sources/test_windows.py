@@ -83,13 +83,13 @@ def test_arguments_that_cannot_work_are_refused(ledger, options, message):
         bounds(**{"start": "2024-01-01", "lag": 0} | options)
 
 
-def test_bounds_are_kept_to_the_microsecond_and_start_counts_only_once(control_url):
+def test_bounds_are_kept_to_the_microsecond_and_a_later_start_changes_nothing(control_url):
     start, end = utc(2024, 1, 1, 0, 0, 0, 1), utc(2024, 1, 2, 0, 0, 0, 999_999)
     with suppress(KeyError), job_instance("load") as job:
         for window in job.time_windows("t", start=start, end=end):
             with window:
                 raise KeyError
-    again = bounds(start="2020-01-01", end="2024-01-03", size="1d")
+    again = bounds(start="2024-01-02", end="2024-01-03", size="1d")
     assert again == [(start, end), (end, utc(2024, 1, 3))]
 
 
@@ -247,7 +247,7 @@ def test_lookback_reads_a_back_dated_row(shop):
     shop.create("time", {1: "2024-01-01 10:00:00"})
     assert shop.load(end="2024-01-03", lookback="1d") == [1]
     shop.add({2: "2024-01-02 00:00:00"})
-    assert shop.load(end="2024-01-04", lookback="1d") == [2]
+    assert shop.load(end="2024-01-04", lookback="1d", recount=False) == [2]
     assert shop.bounds[0][0].day == 3
 
 
@@ -267,7 +267,7 @@ def test_a_source_that_is_tracked_another_way_says_how_to_start_afresh(shop):
 def test_a_restored_source_whose_highest_id_is_below_the_mark_is_an_error(shop):
     shop.create("time", dict.fromkeys([1, 2, 3], "2024-01-01"))
     assert shop.load("id") == [1, 2, 3]
-    for left, found in [(2, "ends at 3"), (0, "is empty")]:
+    for left, found in [(2, "went back to 3"), (0, "went back to 0")]:
         sql(shop.url, f"DELETE FROM events WHERE id > {left}")
         with pytest.raises(SourceError, match=f"{found}, below the mark 4"):
             shop.load("id")

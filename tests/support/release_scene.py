@@ -203,7 +203,7 @@ class Jobs:
 
     def marked(self):
         with self.job("marked") as job:
-            for window in job.offset_windows("ids", start=0, end=2, size=1):
+            for window in job.offset_windows("numbers", start=0, end=2, size=1):
                 with window:
                     self.load(window, "marked", ["passed", "untouched"][window.start])
 
@@ -365,7 +365,7 @@ def write_scene(jobs):
         control.skip(kind, increment=id_of["given_up"], reason="corrupt")
     control.replay("times", work_item="mixed", start="2024-02-29", end="2024-03-01")
     control.replay("offsets", work_item="mixed", start=0, end=1)
-    control.set_mark("marked", 1, source="ids", reason="loaded by hand")
+    control.set_mark("marked", 1, source="numbers", reason="loaded by hand")
 
     for unit in CURSORS[:3]:
         run(jobs.cursor, unit)

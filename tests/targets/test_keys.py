@@ -93,7 +93,7 @@ def test_a_row_of_another_job_or_work_item_is_not_overwritten_and_nobodys_is(dwh
     copy(dwh, {1: 1, 2: 1}, work_item="north")
     for other in ({"work_item": "south"}, {"name": "other"}):
         with pytest.raises(UsageError, match=r"would overwrite a row of copy \[north\] in orders"):
-            copy(dwh, {2: 9, 3: 9}, **other)
+            copy(dwh, {}, {2: 9, 3: 9}, start=1, **other)
     assert orders(dwh) == {1: 1, 2: 1}
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import sqlite3
-import time
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -209,12 +208,15 @@ class SQLite(Server):
 
     @contextmanager
     def time_limit(self, connection: Connection, seconds: float | None) -> Iterator[None]:
-        driver, end = _driver(connection), time.monotonic() + (seconds or math.inf)
-        driver.set_progress_handler(lambda: time.monotonic() > end, 100_000)
+        # Not a progress handler, which would replace one of the script's.
+        timer = threading.Timer(seconds or threading.TIMEOUT_MAX, _driver(connection).interrupt)
+        timer.daemon = True
+        timer.start()
         try:
             yield
         finally:
-            driver.set_progress_handler(None, 0)
+            timer.cancel()
+            timer.join()
 
     def begin_read(self, connection: Connection) -> None:
         _wait(connection, 1)
