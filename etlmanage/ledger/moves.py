@@ -157,6 +157,13 @@ def add_skipped(
     return add(connection, job, source_id, piece, values, *["open_since"] * in_doubt)
 
 
+def doubt_marks(connection: Connection, family_id: int) -> bool:
+    """So that marks which were set before the job had a target are noted there too."""
+    marks = (c.family_id == family_id, c.evidence.contains('"is_marked"'), c.status == SKIPPED)
+    unnoted = update(increment).where(*marks, c.receipted_at.is_(None), ~c.in_doubt)
+    return bool(connection.execute(unnoted.values(in_doubt=True, open_since=now())).rowcount)
+
+
 def claim(
     connection: Connection, record: IncrementRecord, instance_id: int, *, in_doubt: bool
 ) -> IncrementRecord | None:

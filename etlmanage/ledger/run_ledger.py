@@ -199,6 +199,9 @@ class RunLedger(Ledger):
         """An increment that this run has claimed, and nobody has begun."""
         self.write(moves.release, record.id, self.id)
 
+    def doubt_marks(self) -> bool:
+        return self.write(moves.doubt_marks, self.job.family_id)
+
     def fence(self, record: IncrementRecord) -> IncrementRecord | None:
         return self.write(moves.fence, record)
 

@@ -25,6 +25,8 @@ def recover(claims: Claims, findings: Findings) -> None:
     """Raises LedgerMismatch if either side was lost, restored or swapped."""
     me, target = claims.ledger, claims.target
     doubtful, latest = me.read(_to_compare, me.job.family_id)
+    if not latest and not me.job.places and me.doubt_marks():
+        doubtful, latest = me.read(_to_compare, me.job.family_id)
     claims.contested.update(record.id for record in doubtful if record.contested)
     if latest:
         _check_place(claims, findings)

@@ -326,6 +326,10 @@ JOIN etl_source s ON s.id = g.source_id
 WHERE s.was_named IS NULL
     AND g.status IN ('failed', 'queued', 'skipped')
     AND coalesce(i.prior_status, '') <> 'done'
+    AND NOT (g.status = 'skipped' AND EXISTS (
+        SELECT 1 FROM etl_increment u JOIN etl_source us ON us.id = u.source_id
+        WHERE u.id = i.upstream_id AND us.was_named IS NOT NULL
+    ))
     AND (g.range_start IS NULL OR g.range_start <> g.range_end)
 UNION ALL
 SELECT

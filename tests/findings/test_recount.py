@@ -58,6 +58,7 @@ def test_each_kind_of_time_is_counted_as_it_is_read(shop, kind):
 def test_the_whole_history_comes_round(orders, monkeypatch):
     monkeypatch.setattr(recount, "WINDOWS", 2)
     monkeypatch.setattr(recount, "SHARE", 0)
+    monkeypatch.setattr(recount, "FREE", 60)
     orders.add(*range(31, 80, 10))
     orders.load()
     seen = []
@@ -208,6 +209,7 @@ def test_a_view_and_a_column_without_an_index_are_counted_and_the_index_is_named
 @on_sources
 def test_a_count_that_is_too_slow_is_left_out(orders, server, monkeypatch):
     monkeypatch.setattr(recount, "LEAST_LIMIT", 0.02)
+    monkeypatch.setattr(recount, "SHARE", 0)
     slow = {
         "postgresql": "(SELECT count(pg_sleep(0.05)) WHERE n > 0) = 1",
         "mariadb": "SLEEP(0.05) = 0",

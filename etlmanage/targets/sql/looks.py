@@ -13,7 +13,7 @@ from etlmanage.targets.sql import tables
 
 
 def is_indexed(db: sa.Connection, name: TableName) -> bool | None:
-    if (found := tables.spelled(db, name)) is None:
+    if (found := _spelled(db, name)) is None:
         return None
     indexes = server_of(db).indexes(db, sa.table(found.name, schema=found.schema))
     return indexes is None or any(one and one[0].lower() == "increment_id" for one, _ in indexes)
@@ -57,8 +57,17 @@ def _rows(db: sa.Connection, name: TableName, query: Any) -> Sequence[Any]:
     """No rows if the table is gone. The catalog is asked only if need be."""
     if str(name).islower() and (rows := tables.ask(db, query(tables.clause(name)))) is not None:
         return rows
-    if (found := tables.spelled(db, name)) is None:
+    if (found := _spelled(db, name)) is None:
         return []
     if (rows := tables.ask(db, query(tables.clause(found)))) is None:
         raise Unreadable
     return rows
+
+
+def _spelled(db: sa.Connection, name: TableName) -> TableName | None:
+    try:
+        return tables.spelled(db, name)
+    except sa.exc.DBAPIError as error:
+        if tables.may_pass(db, error):
+            raise
+        raise Unreadable from None  # MariaDB describes a table only to one who may read it

@@ -112,10 +112,14 @@ def ask(connection: Connection, query: Select[Any]) -> Sequence[Any] | None:
         with connection.begin_nested() if server.target.errors_abort else nullcontext():
             return connection.execute(query).all()
     except DBAPIError as error:
-        fault = server.fault(error.orig or error)
-        if error.connection_invalidated or fault in (Fault.LOCKED, Fault.CONFLICT, Fault.OUTAGE):
+        if may_pass(connection, error):
             raise
         return None
+
+
+def may_pass(connection: Connection, error: DBAPIError) -> bool:
+    fault = server_of(connection).fault(error.orig or error)
+    return error.connection_invalidated or fault in (Fault.LOCKED, Fault.CONFLICT, Fault.OUTAGE)
 
 
 def one_of(column: ColumnElement[Any], ids: Iterable[int]) -> ColumnElement[bool]:
