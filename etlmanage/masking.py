@@ -244,7 +244,17 @@ def _from_environment() -> set[str]:
 @lru_cache(maxsize=1)
 def _secrets_among(variables: tuple[tuple[str, str | None], ...]) -> set[str]:
     found = (one for one in _secrets_in("", dict(variables)) if len(one) >= _SHORTEST_TOKEN)
-    return {form for one in found for form in _spellings(one)}
+    urls = notify_urls(dict(variables).get("ETLMANAGE_NOTIFY") or "")
+    # Any part of such a URL may be the secret.
+    parts = (one for url in urls for one in re.findall(r"(?=[\w-]*\d)[\w-]{16,}", url))
+    hidden = (rest for url in urls if len(rest := url.partition("://")[2]) >= _SHORTEST_TOKEN)
+    return {form for one in (*found, *hidden, *parts) for form in _spellings(one)}
+
+
+def notify_urls(text: str) -> list[str]:
+    """White space parts them, and so does a comma or a semicolon before a scheme."""
+    parts = re.split(r"[\s,;]+(?=[\w+]+://)", text)
+    return [url for one in parts if (url := one.strip().rstrip(",;"))]
 
 
 def _after_options(items: Sequence[Any]) -> Iterator[tuple[str, Any]]:

@@ -191,3 +191,12 @@ def reason(text: object, what: str = "A skip") -> str:
     if not isinstance(text, str) or not text.strip():
         raise UsageError(f"{what} needs a reason, for whoever reads the ledger later.")
     return text
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests what a mistyped name may have meant."""
+    import difflib
+
+    names = {one.lower(): one for one in known}
+    close = difflib.get_close_matches(name.lower(), names, 1)
+    return f" Did you mean {names[close[0]]!r}?" if close else ""

@@ -28,7 +28,7 @@ SELECT
     j.owner_id IS NOT NULL AS is_step,
     r.open_since IS NOT NULL AS is_open,
     r.resumed_by, r.params, r.external_id, r.command, r.os_user, r.parent_guid, r.root_guid,
-    r.peak_memory_bytes, r.traceback, r.job_id
+    r.peak_memory_bytes, r.traceback, r.job_id, r.log
 FROM etl_instance r
 ## LEFT, or MariaDB sorts all rows to find the newest.
 LEFT JOIN etl_job j ON j.id = r.job_id;
@@ -178,7 +178,9 @@ SELECT
     j.expect_seconds,
     coalesce(${seconds("coalesce(g.ended_at, j.created_at)", NOW)}
         > j.expect_seconds, FALSE) AS is_overdue,
-    j.retired_at, j.id AS job_id
+    j.retired_at, j.id AS job_id,
+    ${seconds("g.started_at", "g.ended_at")} AS last_success_seconds,
+    g.count_output AS last_success_rows, g.count_rejected AS last_success_rejected_rows
 FROM etl_job j
 LEFT JOIN etl_instance r ON r.id = (
     ${newest_run("etl_instance_by_job", job_id="j.id")}

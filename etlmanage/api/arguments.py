@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from sqlalchemy import TableClause
 
@@ -13,6 +14,7 @@ from etlmanage import masking, values
 from etlmanage.error_text import safe_text
 from etlmanage.errors import UsageError
 from etlmanage.identity import Identity, identity_of
+from etlmanage.ledger.volume import Bound, Expected
 from etlmanage.targets.base import TableName, Target
 
 _YES_NO = {
@@ -112,3 +114,30 @@ def wants_atomic(atomic: bool | None, target: Target) -> bool:
     if (said := _YES_NO.get(text.strip().lower())) is None:
         raise UsageError(f"ETLMANAGE_ATOMIC is {text!r}. Set it to 1 or 0.")
     return said and target.promises.receipts
+
+
+def expected_rows(given: object) -> Expected:
+    def refuse(why: str) -> NoReturn:
+        raise UsageError(
+            f"expect_rows={given!r} {why}. Give (low, high), each None, a number, or a multiple of "
+            'the usual: (1, None), (1000, 50_000) or ("0.2x", "5x").'
+        )
+
+    def bound(one: object) -> Bound | None:
+        text = re.sub(r"[\s_]", "", str(one)).lower()
+        if one is None:
+            return None
+        if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+)(x?)", text)):
+            refuse(f"has {one!r} as a bound")
+        return Bound(float(found[1]), bool(found[2]))
+
+    if not isinstance(given, (tuple, list)) or len(given) != 2:
+        refuse("is no pair")
+    low, high = map(bound, given)
+    if low and low.is_multiple and low.number > 1:
+        refuse(f'makes a usual run too small: "{1 / low.number:.2g}x" is that many times fewer')
+    if high and high.is_multiple and high.number < 1:
+        refuse("makes a usual run too large")
+    if low and high and low.is_multiple == high.is_multiple and low.number > high.number:
+        refuse("has its low above its high")
+    return low, high

@@ -55,6 +55,8 @@ class job_instance:
         wait: How long to queue behind a live instance.
         resume: Whether to resume an unsuccessful run, where params do not say.
         expect_every: `etlmanage check` reports the job when it has not succeeded for this long.
+        expect_rows: `(low, high)` for the output of a successful run, outside which `check` reports
+            it. Each is None, a number, or a multiple of the median of recent runs, such as "5x".
 
     Raises:
         AlreadyRunning: The job has a live instance.
@@ -87,6 +89,7 @@ class job_instance:
         wait: Duration = 0,
         resume: bool | None = None,
         expect_every: Duration | None = None,
+        expect_rows: tuple[float | str | None, float | str | None] | None = None,
     ) -> None:
         if callable(name):
             raise UsageError('The decorator needs the name of the job: @job_instance("name").')
@@ -120,6 +123,7 @@ class job_instance:
                 "params_hash": self._identity.work,
             },
             concurrent=concurrent,
+            expected_rows=None if expect_rows is None else arguments.expected_rows(expect_rows),
             wait=parse_duration(wait, "wait") if wait else timedelta(0),
         )
         self._open: list[Job] = []

@@ -9,7 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from etlmanage.cli.output import Column, coloured, counted, text
-from etlmanage.control.check import duration_text
+from etlmanage.ledger.problems import duration_text
 from etlmanage.ledger.reports import Row
 from etlmanage.masking import shown
 from etlmanage.records import Clearing, IncrementRecord, JobRecord, bound_text, job_label

@@ -14,7 +14,7 @@ from etlmanage.control.reports import Shown
 from etlmanage.ledger.reports import Row
 from etlmanage.records import STANDARD_COUNTS
 
-_SOME = 10
+_SOME, _LOG_LINES = 10, 40
 
 
 def instance(shown: Shown, *, whole: bool) -> None:
@@ -35,6 +35,13 @@ def instance(shown: Shown, *, whole: bool) -> None:
     if shown.skipped_items:
         rows = _section("Skipped items", shown.skipped_items, None if whole else _SOME)
         output.table(rows, columns.skipped_items(rows))
+    if run["log"]:
+        lines = run["log"].split("\n")
+        some = lines if whole else lines[-_LOG_LINES:]
+        cut = f": its last {len(some)} of {len(lines)} lines, and --all shows them all"
+        say()
+        say(text("Log", "bold"), cut * (some != lines))
+        output.draw(Text(printable("\n".join(some), "\n")), soft_wrap=True)
     if run["traceback"]:
         say()
         output.draw(Text(printable(run["traceback"].rstrip(), "\n")), soft_wrap=True)

@@ -11,14 +11,17 @@ from typing import Any
 from etlmanage.cli import options, output
 from etlmanage.cli.columns import label
 from etlmanage.cli.options import command, control
-from etlmanage.control.check import KINDS, Problem
 from etlmanage.errors import EtlManageError, UsageError
+from etlmanage.ledger.problems import KINDS, Problem
 from etlmanage.ledger.reports import Row
 
 # By metric: its column of etl_job_status, and its help.
 _GAUGES = {
     "last_success_timestamp_seconds": ("last_success_at", "When the job last succeeded."),
     "last_start_timestamp_seconds": ("last_started_at", "When the job last started."),
+    "last_success_duration_seconds": ("last_success_seconds", "How long its last success took."),
+    "last_success_output_rows": ("last_success_rows", "The output of its last success."),
+    "last_success_rejected_rows": ("last_success_rejected_rows", "The rows that it rejected."),
     "behind_seconds": ("behind_seconds", "From the job's oldest time mark to now, or to its end."),
     "behind_offsets": ("behind_offsets", "From the job's offset marks to their ends."),
     "waiting_increments": ("waiting_increments", "Upstream increments that it has yet to take."),
@@ -35,10 +38,12 @@ def check(form: str, **query: Any) -> None:
     """Report what is failed, dead, found, missing or overdue.
 
     Prints one line for each problem, with the next move. Exits with 0 if there is none, with 1 if
-    there are problems, and with 2 if it could not check.
+    there are problems, and with 2 if it could not check. With ETLMANAGE_NOTIFY it also sends the
+    alerts that are due.
     """
     try:
         problems = control().check(**query)
+        control().notify(**query)
         if form == "prometheus":
             sys.stdout.write(_metrics(control().status(**query), problems))
     except EtlManageError as error:

@@ -10,10 +10,9 @@ import click
 
 from etlmanage.cli.output import FORMATS, printable
 from etlmanage.control import ControlDb
-from etlmanage.control.base import nearest
 from etlmanage.errors import EtlManageError
 from etlmanage.masking import mask
-from etlmanage.values import MAX_INTEGER
+from etlmanage.values import MAX_INTEGER, nearest
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Decorator = Callable[[Function], Function]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 import shlex
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Concatenate
@@ -19,6 +18,7 @@ from etlmanage.ledger.ledger import Ledger, P, T
 from etlmanage.ledger.run_ledger import lease_seconds
 from etlmanage.masking import shown
 from etlmanage.records import InstanceRecord, JobRecord, SourceRecord
+from etlmanage.values import nearest
 
 
 class Base:
@@ -66,13 +66,6 @@ class Base:
 
         if late or any(map(liveness.seems_dead, runs)):
             self._write(correct)
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests what a mistyped name may have meant."""
-    names = {one.lower(): one for one in known}
-    close = difflib.get_close_matches(name.lower(), names, 1)
-    return f" Did you mean {names[close[0]]!r}?" if close else ""
 
 
 def item_named(work_item: object) -> str | None:

@@ -15,7 +15,7 @@ from etlmanage.errors import DatabaseError, UsageError
 from etlmanage.ledger import instances
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.masking import mask_command
-from etlmanage.runtime import context
+from etlmanage.runtime import context, logs
 from etlmanage.values import storable
 from etlmanage.windows import Duration
 
@@ -73,7 +73,8 @@ def _run(recorded: job_instance, command: Sequence[str]) -> int:
     try:
         with recorded as job:
             try:
-                code = program.run(command, context.environ(run := job.__inner__()))
+                with logs.passed_on((run := job.__inner__()).ledger.log) as stderr:
+                    code = program.run(command, context.environ(run), stderr)
             except program.CannotStart as error:
                 facts["message"] = storable(str(error))
                 raise SystemExit(error.code) from error

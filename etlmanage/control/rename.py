@@ -16,12 +16,12 @@ from etlmanage.control.base import (
     find_jobs,
     item_named,
     keep_from_starting,
-    nearest,
 )
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.ledger import increments, jobs, renames, requests, sources
 from etlmanage.ledger.increments import c
 from etlmanage.records import JobRecord, SourceRecord, job_label
+from etlmanage.values import nearest
 
 
 class Renames(Base):

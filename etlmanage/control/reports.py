@@ -19,7 +19,6 @@ from etlmanage.control.base import (
     find_jobs,
     find_with_steps,
     item_named,
-    nearest,
 )
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.ledger import ids, instances, jobs, reports, sources, tables, views
@@ -27,6 +26,7 @@ from etlmanage.ledger.reports import Row
 from etlmanage.ledger.rows import batches
 from etlmanage.masking import shown
 from etlmanage.records import IncrementStatus, InstanceStatus
+from etlmanage.values import nearest
 
 When = windows.Moment | timedelta
 """A time (UTC unless it has a zone), or how long ago: a timedelta, or text such as "2d"."""

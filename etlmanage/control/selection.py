@@ -16,7 +16,6 @@ from etlmanage.control.base import (
     find_source,
     find_sources,
     find_with_steps,
-    nearest,
 )
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.ledger import increments, instances
@@ -30,6 +29,7 @@ from etlmanage.records import (
     SourceRecord,
     bound_text,
 )
+from etlmanage.values import nearest
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ from collections import Counter
 from statistics import median
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import ColumnElement, Connection
 
-from etlmanage.control.check import Problem
 from etlmanage.dashboard import search, trend
 from etlmanage.dashboard.ledgers import ledger
 from etlmanage.dashboard.reader import Reader
@@ -17,6 +16,7 @@ from etlmanage.dashboard.states import States
 from etlmanage.dashboard.timeline import timeline
 from etlmanage.errors import NotFound
 from etlmanage.ledger import charts, ids, instances, jobs, reports, sources, tables, views
+from etlmanage.ledger.problems import Problem
 from etlmanage.ledger.rows import Values
 
 Page = dict[str, Any]
@@ -160,6 +160,7 @@ def instance(reader: Reader, id: int) -> Page:
             "continued": [one for one in worked_on if one["is_continued"]],
             "kept": charts.existing_runs(connection, [record.origin_id, record.resumed_by or id]),
             "counters": sorted(instances.counters(connection, id).items()),
+            "findings": _findings(connection, views.findings.c.instance_id.in_(runs)),
             "skipped": charts.skipped_items(connection, runs, ROWS),
         }
 
@@ -186,6 +187,7 @@ def increment(reader: Reader, id: int) -> Page | None:
             "increment": {**row, **nodes[id]},
             "counters": sorted(json.loads(row["counters"] or "{}").items()),
             "origin": nodes[chain[-1]["increment_id"]],
+            "findings": _findings(connection, views.findings.c.increment_id == id),
             "lineage": list(nodes.values()),
             "cut": len(below) == ROWS,
             "kept": charts.existing_runs(
@@ -195,6 +197,10 @@ def increment(reader: Reader, id: int) -> Page | None:
         }
 
     return reader.read(work)
+
+
+def _findings(connection: Connection, about: ColumnElement[bool]) -> list[Values]:
+    return reports.rows(connection, views.findings, about, order=[views.findings.c.id])[:STRIP]
 
 
 def _consumers(connection: Connection, id: int) -> list[Values]:

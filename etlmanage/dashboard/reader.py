@@ -11,13 +11,13 @@ from typing import Concatenate
 from sqlalchemy import Connection
 
 from etlmanage.control import ControlDb
-from etlmanage.control.check import Problem
 from etlmanage.dashboard.deadline import Deadline
 from etlmanage.dashboard.states import States
 from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import EtlManageError
 from etlmanage.ledger import charts, schema
 from etlmanage.ledger.ledger import Ledger, P, T
+from etlmanage.ledger.problems import Problem
 
 JobKey = tuple[str, str | None]
 

@@ -9,7 +9,7 @@ from typing import Any
 import humanize
 
 from etlmanage import values
-from etlmanage.control.check import duration_text
+from etlmanage.ledger.problems import duration_text
 from etlmanage.windows import parse_zone
 
 NOTHING = "\N{EN DASH}"

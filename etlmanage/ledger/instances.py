@@ -68,7 +68,7 @@ _BEFORE_START = select(
     control.c.guid,
 )
 _RENEW = update(instance).where(*_MINE).values(lease_expires_at=_LEASE)
-_END = update(instance).where(*_MINE).values(ended_at=now())
+_END = update(instance).where(*_MINE).values(ended_at=now(bindparam("shift", type_=Float)))
 
 
 def _record(row: RowMapping) -> InstanceRecord:
@@ -154,6 +154,11 @@ def renew(
     return connection.execute(_RENEW, values).rowcount == 1
 
 
+def keep_log(connection: Connection, id: int, text: str | None) -> None:
+    log = text and server_of(connection).control.storable(connection, text)
+    connection.execute(update(instance).where(c.id == id, RUNNING).values(log=log))
+
+
 def orders(connection: Connection, ids: Collection[int]) -> dict[str, bool]:
     """By GUID, for those of `ids` that are still running: whether one was asked to stop."""
     found = select(c.guid, c.stop_requested_at).where(c.id.in_(ids), RUNNING)
@@ -171,10 +176,10 @@ def end(
 ) -> bool:
     """False if the instance has ended already, by its own hand or declared dead."""
     values = {"status": ending.status.value, "return_code": ending.code, **facts}
-    for name in ("message", "traceback") if ending.message else ():
-        values[name] = server_of(connection).control.storable(
-            connection, getattr(ending, name) or ""
-        )
+    if ending.message:
+        values.update(message=ending.message, traceback=ending.traceback or "")
+    for name in filter(values.get, ("message", "traceback", "log")):
+        values[name] = server_of(connection).control.storable(connection, values[name])
     values.update(count_values(counts) if counts else {})
     if connection.execute(_END, {"me": me.id, "my_guid": me.guid, **values}).rowcount != 1:
         return False

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Concatenate
+from typing import Any, Concatenate
 from uuid import uuid4
 
 from sqlalchemy import Connection
@@ -16,9 +16,10 @@ from sqlalchemy.exc import IntegrityError
 from etlmanage import process
 from etlmanage.db import Database
 from etlmanage.errors import DatabaseError, Superseded, UsageError
-from etlmanage.ledger import events, increments, instances, liveness, moves, replays, starts
+from etlmanage.ledger import events, increments, instances, liveness, moves, replays, starts, volume
 from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.ledger import Ledger, P, T
+from etlmanage.log_tail import Tail
 from etlmanage.records import (
     Counts,
     Ending,
@@ -62,6 +63,8 @@ class Closing:
     result: str | None = None
     resumed: int | None = None
     """The work that a job has taken up again, and whose unreached replays are now dropped."""
+    left: float | None = None
+    """By `time.monotonic`, when it left its block, if it has since waited for a shared commit."""
 
 
 class _Taken(Exception):
@@ -82,6 +85,8 @@ class RunLedger(Ledger):
         self.control_guid, self.has_history = started.control_guid, started.has_history
         self.has_findings = started.has_findings
         self.is_superseded = False
+        self.log = Tail()
+        self._expected = start.expected_rows
         self._on_stop = on_stop
         self._renewed = time.monotonic()
         self._counts = Tally()
@@ -144,6 +149,8 @@ class RunLedger(Ledger):
             if (now := time.monotonic()) - self._renewed >= self.lease / 4:
                 Ledger(self.database, 0.5).write(instances.renew, self.id, self.guid, self.lease)
                 self._renewed = now
+                if self.log.is_new:  # so that a run that is killed has one too
+                    Ledger(self.database, 0.5).write(instances.keep_log, self.id, self.log.text())
 
     # Increments.
 
@@ -261,7 +268,10 @@ class RunLedger(Ledger):
         steps = instances.counts_of_steps(connection, id) if closing.has_steps else {}
         gained = map(self._gained, closing.entries)
         counts = add_counts(self._counts.peek(), closing.counts, steps, *gained)
-        facts = {"peak_memory_bytes": process.peak_memory()}
+        is_success = ending.status is InstanceStatus.SUCCEEDED
+        facts: dict[str, Any] = {"peak_memory_bytes": process.peak_memory()}
+        waited = int(1000 * (time.monotonic() - closing.left)) / 1000 if closing.left else 0.0
+        facts.update(log=None if is_success else self.log.text(), shift=-waited)
         facts.update({} if closing.stays_open else {"open_since": None})
         is_running = instances.end(connection, self.job, self.link, ending, facts, counts)
         if not is_running or not all(entry.apply(connection) for entry in closing.entries):
@@ -271,8 +281,10 @@ class RunLedger(Ledger):
             moves.add_done(connection, self.job, *closing.own, id, progress)
         if closing.resumed:
             replays.drop_unreached(connection, self.job.id, closing.resumed, id)
-        if ending.status is not InstanceStatus.SUCCEEDED or ending.is_skip:
+        if not is_success or ending.is_skip:
             moves.fail_all(connection, id, ending.message or "", contested=False)
+        elif self._expected or self.has_findings:
+            volume.judge(connection, self.job, id, self._expected)
         if ending.is_skip and self.job.owner_id is None:
             below = instances.descendants(connection, id)
             mine = [one.id for one in below if one.job.startswith(f"{self.job.name}/")]

@@ -15,6 +15,7 @@ from etlmanage.db import Fault
 from etlmanage.errors import AlreadyRunning, DatabaseError, Superseded, UsageError
 from etlmanage.ledger import ids, instances, jobs, liveness, renames, schema
 from etlmanage.ledger.ledger import Ledger
+from etlmanage.ledger.volume import Expected
 from etlmanage.records import InstanceRecord, InstanceStatus, JobRecord, Link, job_label
 
 _RETRY_PAUSE = 0.1
@@ -37,6 +38,7 @@ class Start:
     scope_id: int | None = None
     concurrent: bool = False
     wait: timedelta = timedelta(0)
+    expected_rows: Expected | None = None
     beside: Collection[int] = ()
     """Instances that have left their block and only wait for a shared commit."""
 

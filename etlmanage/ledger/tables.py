@@ -151,6 +151,7 @@ job = _table(
     Column("places", Text),  # of the target
     Column("watches", Text),  # by table, where its rows were last found
     Column("relabel", Text),
+    Column("told", LongText),  # the problems that alerts have named, and whose end they have not
     flag("was_renamed"),
     flag("verify"),
     flag("is_from_release"),
@@ -172,6 +173,7 @@ instance = _table(
     Column("return_code", BigInteger),
     Column("message", Text),
     Column("traceback", LongText),
+    Column("log", LongText),
     Column("params", LongText),
     Column("params_hash", Hash),
     Column("tokens_hash", Hash),  # `Identity.exact`; params_hash is `Identity.work`
@@ -376,6 +378,20 @@ finding = _table(
     Column("found_at", UtcTime, nullable=False),
     Column("accepted_at", UtcTime),
     Index("etl_finding_by_family", "family_id"),
+)
+
+# Messages that some receiver does not have yet.
+alert = _table(
+    "etl_alert",
+    Column("id", Serial, primary_key=True),
+    _job_id(),
+    Column("title", Text, nullable=False),
+    Column("body", LongText, nullable=False),
+    flag("is_good"),
+    Column("sent_to", Text),
+    Column("claimed_until", UtcTime),
+    Column("created_at", UtcTime, nullable=False),
+    info=_NEVER_REUSES,
 )
 
 # Names that were given up, and what a script that still uses one is told.

@@ -72,7 +72,7 @@ instances = _view(
     "etl_instances",
     f"""id job work_item version status return_code message host pid guid parent_id root_id
     started_at ended_at {_COUNTS} duration_seconds day is_step is_open resumed_by params
-    external_id command os_user parent_guid root_guid peak_memory_bytes traceback job_id""",
+    external_id command os_user parent_guid root_guid peak_memory_bytes traceback job_id log""",
 )
 increments = _view(
     "etl_increments",
@@ -107,7 +107,8 @@ job_status = _view(
     """job work_item status last_instance_id last_started_at last_ended_at message last_success_id
     last_success_at unresolved_runs open_increments failed_increments time_mark behind_seconds
     behind_offsets waiting_increments held_since waits_for
-    recount_percent expect_seconds is_overdue retired_at job_id""",
+    recount_percent expect_seconds is_overdue retired_at job_id last_success_seconds
+    last_success_rows last_success_rejected_rows""",
 )
 findings = _view(
     "etl_findings",

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Callable
 from importlib import import_module
+from types import ModuleType
 from typing import NamedTuple
 
 from etlmanage.ledger import events
@@ -33,26 +34,30 @@ def _has_lineage_settings() -> bool:
     )
 
 
-SWITCHES = (Switch("lineage", "openlineage", _has_lineage_settings),)
+NOTIFY = Switch("notify", "notify", lambda: bool(os.environ.get("ETLMANAGE_NOTIFY", "").strip()))
+SWITCHES = (Switch("lineage", "openlineage", _has_lineage_settings), NOTIFY)
 
-_loaded: dict[Switch, Callable[[events.Event], object] | None] = {}
+_loaded: dict[Switch, ModuleType | None] = {}
 """None for one that cannot be imported."""
 
 
 def follow_settings() -> None:
     """Switch each listener on or off, as its setting now says."""
     for switch in SWITCHES:
-        if (is_on := switch.is_set()) and switch not in _loaded:
-            _loaded[switch] = _load(switch)
-        if listener := _loaded.get(switch):
-            events.set_listening(listener, is_on)
+        is_on = module(switch) is not None
+        if known := _loaded.get(switch):
+            events.set_listening(known.hear, is_on)
 
 
-def _load(switch: Switch) -> Callable[[events.Event], object] | None:
-    try:
-        hear: Callable[[events.Event], object] = import_module(f"{__name__}.{switch.module}").hear
-    except Exception as error:  # a missing or broken library must not fail the run
-        move = f"Install etlmanage with its extra: pip install '.[{switch.extra}]'"
-        log.warning("The settings for %s have no effect (%s). %s", switch.module, error, move)
+def module(switch: Switch) -> ModuleType | None:
+    """None while it is switched off."""
+    if not switch.is_set():
         return None
-    return hear
+    if switch not in _loaded:
+        try:
+            _loaded[switch] = import_module(f"{__name__}.{switch.module}")
+        except Exception as error:  # a missing or broken library must not fail the run
+            move = f"Install etlmanage with its extra: pip install '.[{switch.extra}]'"
+            log.warning("The settings for %s have no effect (%s). %s", switch.module, error, move)
+            _loaded[switch] = None
+    return _loaded[switch]

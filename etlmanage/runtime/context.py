@@ -18,9 +18,10 @@ from etlmanage.db import Database, Fault, Role, open_database
 from etlmanage.errors import DatabaseError
 from etlmanage.ledger import events, instances, jobs, resume, run_ledger, schema
 from etlmanage.ledger.ledger import Ledger
+from etlmanage.log_tail import Tail
 from etlmanage.masking import mask, names_secret
 from etlmanage.records import InstanceRecord, InstanceStatus
-from etlmanage.runtime import signals
+from etlmanage.runtime import logs, signals
 from etlmanage.runtime.exits import skip_behind
 from etlmanage.runtime.run import Run, RunPhase
 
@@ -41,6 +42,7 @@ _withheld: WeakValueDictionary[str, Database] = WeakValueDictionary()
 
 def enter(run: Run) -> None:
     current.set(run)
+    logs.listen(_tails)
     if signals.on_main_thread():  # the environment belongs to all threads
         if not _exported:
             _inherited.update({name: os.environ.get(name) for name in _NAMES})
@@ -90,6 +92,15 @@ def enclosing(pid: int | None = None) -> Run | None:
     run = current.get()
     is_here = run and run.pid == (pid or os.getpid()) and run.phase is not RunPhase.ENDED
     return run if is_here else None
+
+
+def _tails() -> list[Tail]:
+    """A helper thread is in no run, and logs for those of the main thread."""
+    run, found = enclosing() or next(reversed(_exported), None), []
+    while run:
+        found.append(run.ledger.log)
+        run = run.outer
+    return found
 
 
 def log_filter(record: logging.LogRecord) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -107,7 +108,7 @@ class Atomic(Unit):
         if closing.ledger is self._root:
             closing.ledger.end([*(one for one, _ in self._members), closing])
         else:
-            self._members.append((closing, check))
+            self._members.append((replace(closing, left=time.monotonic()), check))
 
     def fail(self, closing: Closing, error: BaseException) -> None:
         closings = [self._undone(closing.ledger, closing.ending, stays_open=closing.stays_open)]
@@ -117,7 +118,10 @@ class Atomic(Unit):
             ending = Ending(status=InstanceStatus.ROLLED_BACK, code=1, message=message)
             # A nested job is resumed by its own next run, a step through its job.
             closings[:0] = [
-                self._undone(one.ledger, ending, stays_open=one.ledger.job.owner_id is None)
+                replace(
+                    self._undone(one.ledger, ending, stays_open=one.ledger.job.owner_id is None),
+                    left=one.left,
+                )
                 for one, _ in self._members
             ]
         else:

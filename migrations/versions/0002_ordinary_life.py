@@ -38,8 +38,10 @@ def upgrade() -> None:
         "etl_job",
         **dict.fromkeys(("shown_name", "table_keys", "transient", "places", "watches"), sa.Text()),
         relabel=sa.Text(),
+        told=LONG,
         **dict.fromkeys(("was_renamed", "verify", "is_from_release"), FLAG),
     )
+    _add_columns("etl_instance", log=LONG)
     _add_columns(
         "etl_source",
         shown_name=sa.Text(),
@@ -104,6 +106,20 @@ def upgrade() -> None:
     if "etl_finding_by_family" not in _names(lambda db: db.get_indexes("etl_finding")):
         op.create_index("etl_finding_by_family", "etl_finding", ["family_id"])
     _add_table(
+        "etl_alert",
+        sa.Column("id", SERIAL),
+        sa.Column("job_id", sa.BigInteger, nullable=False),
+        sa.Column("title", sa.Text, nullable=False),
+        sa.Column("body", LONG, nullable=False),
+        _column("is_good", FLAG),
+        sa.Column("sent_to", sa.Text),
+        sa.Column("claimed_until", TIME),
+        sa.Column("created_at", TIME, nullable=False),
+        sa.PrimaryKeyConstraint("id", name="etl_alert_pk"),
+        sa.ForeignKeyConstraint(["job_id"], ["etl_job.id"], name="etl_alert_job_id_fk"),
+        sqlite_autoincrement=True,
+    )
+    _add_table(
         "etl_former_name",
         sa.Column("key_hash", sa.String(40)),
         sa.Column("told", sa.Text, nullable=False),
@@ -121,9 +137,9 @@ def _names(look: Callable[[sa.Inspector], Any]) -> set[str]:
     return {one["name"] for one in look(sa.inspect(op.get_bind()))}
 
 
-def _add_table(name: str, *parts: Any) -> None:
+def _add_table(name: str, *parts: Any, **options: Any) -> None:
     if name not in _names(lambda db: [{"name": one} for one in db.get_table_names()]):
-        op.create_table(name, *parts, **TABLE_OPTIONS)
+        op.create_table(name, *parts, **TABLE_OPTIONS, **options)
 
 
 def _add_columns(table: str, **columns: Any) -> None:

@@ -334,11 +334,15 @@ ALTER TABLE etl_job ADD COLUMN watches TEXT;
 
 ALTER TABLE etl_job ADD COLUMN relabel TEXT;
 
+ALTER TABLE etl_job ADD COLUMN told MEDIUMTEXT;
+
 ALTER TABLE etl_job ADD COLUMN was_renamed BOOL NOT NULL DEFAULT false;
 
 ALTER TABLE etl_job ADD COLUMN verify BOOL NOT NULL DEFAULT false;
 
 ALTER TABLE etl_job ADD COLUMN is_from_release BOOL NOT NULL DEFAULT false;
+
+ALTER TABLE etl_instance ADD COLUMN log MEDIUMTEXT;
 
 ALTER TABLE etl_source ADD COLUMN shown_name TEXT;
 
@@ -445,6 +449,19 @@ CREATE TABLE etl_finding (
 )ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 
 CREATE INDEX etl_finding_by_family ON etl_finding (family_id);
+
+CREATE TABLE etl_alert (
+    id BIGINT NOT NULL AUTO_INCREMENT,
+    job_id BIGINT NOT NULL,
+    title TEXT NOT NULL,
+    `body` MEDIUMTEXT NOT NULL,
+    is_good BOOL NOT NULL DEFAULT false,
+    sent_to TEXT,
+    claimed_until DATETIME(6),
+    created_at DATETIME(6) NOT NULL,
+    CONSTRAINT etl_alert_pk PRIMARY KEY (id),
+    CONSTRAINT etl_alert_job_id_fk FOREIGN KEY(job_id) REFERENCES etl_job (id)
+)ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 
 CREATE TABLE etl_former_name (
     key_hash VARCHAR(40) NOT NULL,

@@ -23,7 +23,7 @@ SELECT
     j.owner_id IS NOT NULL AS is_step,
     r.open_since IS NOT NULL AS is_open,
     r.resumed_by, r.params, r.external_id, r.command, r.os_user, r.parent_guid, r.root_guid,
-    r.peak_memory_bytes, r.traceback, r.job_id
+    r.peak_memory_bytes, r.traceback, r.job_id, r.log
 FROM etl_instance r
 LEFT JOIN etl_job j ON j.id = r.job_id;
 
@@ -176,7 +176,9 @@ SELECT
     j.expect_seconds,
     coalesce(date_part('epoch', statement_timestamp() - coalesce(g.ended_at, j.created_at))
         > j.expect_seconds, FALSE) AS is_overdue,
-    j.retired_at, j.id AS job_id
+    j.retired_at, j.id AS job_id,
+    date_part('epoch', g.ended_at - g.started_at) AS last_success_seconds,
+    g.count_output AS last_success_rows, g.count_rejected AS last_success_rejected_rows
 FROM etl_job j
 LEFT JOIN etl_instance r ON r.id = (
     SELECT x.id FROM etl_instance x

@@ -327,11 +327,15 @@ ALTER TABLE etl_job ADD COLUMN watches TEXT;
 
 ALTER TABLE etl_job ADD COLUMN relabel TEXT;
 
+ALTER TABLE etl_job ADD COLUMN told TEXT;
+
 ALTER TABLE etl_job ADD COLUMN was_renamed BOOLEAN DEFAULT 0 NOT NULL;
 
 ALTER TABLE etl_job ADD COLUMN verify BOOLEAN DEFAULT 0 NOT NULL;
 
 ALTER TABLE etl_job ADD COLUMN is_from_release BOOLEAN DEFAULT 0 NOT NULL;
+
+ALTER TABLE etl_instance ADD COLUMN log TEXT;
 
 ALTER TABLE etl_source ADD COLUMN shown_name TEXT;
 
@@ -438,6 +442,18 @@ CREATE TABLE etl_finding (
 );
 
 CREATE INDEX etl_finding_by_family ON etl_finding (family_id);
+
+CREATE TABLE etl_alert (
+    id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT,
+    job_id BIGINT NOT NULL,
+    title TEXT NOT NULL,
+    body TEXT NOT NULL,
+    is_good BOOLEAN DEFAULT 0 NOT NULL,
+    sent_to TEXT,
+    claimed_until DATETIME,
+    created_at DATETIME NOT NULL,
+    CONSTRAINT etl_alert_job_id_fk FOREIGN KEY(job_id) REFERENCES etl_job (id)
+);
 
 CREATE TABLE etl_former_name (
     key_hash VARCHAR(40) NOT NULL,

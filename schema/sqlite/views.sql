@@ -23,7 +23,7 @@ SELECT
     j.owner_id IS NOT NULL AS is_step,
     r.open_since IS NOT NULL AS is_open,
     r.resumed_by, r.params, r.external_id, r.command, r.os_user, r.parent_guid, r.root_guid,
-    r.peak_memory_bytes, r.traceback, r.job_id
+    r.peak_memory_bytes, r.traceback, r.job_id, r.log
 FROM etl_instance r
 LEFT JOIN etl_job j ON j.id = r.job_id;
 
@@ -173,7 +173,9 @@ SELECT
     j.expect_seconds,
     coalesce(round((julianday(strftime('%Y-%m-%d %H:%M:%f000', 'now')) - julianday(coalesce(g.ended_at, j.created_at))) * 86400, 3)
         > j.expect_seconds, FALSE) AS is_overdue,
-    j.retired_at, j.id AS job_id
+    j.retired_at, j.id AS job_id,
+    round((julianday(g.ended_at) - julianday(g.started_at)) * 86400, 3) AS last_success_seconds,
+    g.count_output AS last_success_rows, g.count_rejected AS last_success_rejected_rows
 FROM etl_job j
 LEFT JOIN etl_instance r ON r.id = (
     SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_job

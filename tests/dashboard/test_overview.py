@@ -1,5 +1,6 @@
 """The overview and the search."""
 
+import logging
 import re
 import signal
 from contextlib import suppress
@@ -9,8 +10,8 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, WorkFailed, job_instance
-from etlmanage.control.check import Problem
 from etlmanage.dashboard import create_app, pages
+from etlmanage.ledger.problems import Problem
 from tests.dashboard.visits import everything, get, job_path, link, only_sqlite, words
 from tests.support import cli, sql
 from tests.support.history import fail, succeed
@@ -179,3 +180,13 @@ def test_pages_of_jobs_lead_both_ways_and_an_empty_group_says_so(control_url, mo
     assert seen == ["cd", "e", "cd", "ab"] and not link(page, "Previous")
     assert names(get("/?skip=99")) == "e" and names(get("/?skip=-1")) == "ab"
     assert "No job is late." in get("/?health=late")
+
+
+def test_pages_show_findings_and_logs(control_url):
+    small = succeed("load", expect_rows=(1, None))
+    with suppress(KeyError), job_instance("other") as failed:
+        logging.warning("<b>last words</b>")
+        raise KeyError
+    assert [kind for kind, _, _ in problems(get(f"/instances/{small}"))] == ["volume"]
+    assert "&lt;b&gt;last words" in get(f"/instances/{failed.id}")
+    assert problems(get("/")) == checked()

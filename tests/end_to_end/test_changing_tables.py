@@ -90,7 +90,9 @@ def test_once_all_have_caught_up_the_copy_is_the_source_and_each_sum_is_true(
             helper(warm_up, job, places)
         helper(close_all)
         for name in ("copy", "core"):
-            assert dict(map(tuple, sql(target_url, f"SELECT id, cents FROM {name}"))) == orders
+            assert dict(map(tuple, sql(target_url, f"SELECT id, cents FROM {name}"))) == orders, (
+                name
+            )
         for name in ("sums", "mart"):
             assert sql(target_url, f"SELECT sum(cents) FROM {name}") == [(sum(orders.values()),)]
 

@@ -6,7 +6,6 @@ import os
 import pytest
 
 from etlmanage import ControlDb, job_instance
-from etlmanage.records import SourceRecord
 from tests.listeners.backend import Backend, checked
 from tests.support import free_port, sql
 from tests.support.runs import runs
@@ -137,8 +136,7 @@ def test_inputs_outputs_and_counts(backend, script, target, tmp_path, server):
     assert backend.last("load/read")["outputs"] == []
 
     report = backend.last("report")
-    tracked = ["orders"] if hasattr(SourceRecord, "address") else []
-    assert names(report["inputs"]) == tables("loaded", *tracked, "raw")
+    assert names(report["inputs"]) == tables("loaded", "orders", "raw")
     assert names(report["outputs"]) == tables("daily", "weekly")
     assert [one["outputFacets"] for one in report["outputs"]] == [{}, {}]
     assert report["run"]["facets"]["etlmanage_instance"]["counts"]["output"] == 5

@@ -9,15 +9,16 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from etlmanage.control.base import nearest
 from etlmanage.ledger import jobs, sources
 from etlmanage.ledger.rows import batches
 from etlmanage.masking import shown
 from etlmanage.records import JobRecord, SourceRecord
+from etlmanage.values import nearest
 
 
 @dataclass(frozen=True)
 class MissingInput:
+    source_id: int
     asked_by: int
     """The last instance that asked for it."""
     text: str
@@ -37,7 +38,7 @@ def missing_inputs(connection: Connection) -> dict[int, list[MissingInput]]:
     for one in asked:
         words = _folder(one) or _upstream(connection, one, by_name, known) or _awaited(one, by_name)
         if words and one.asked_by:
-            missing = MissingInput(one.asked_by, *map(shown, words))
+            missing = MissingInput(one.id, one.asked_by, *map(shown, words))
             found[known[one.job_id].family_id].append(missing)
     return found
 

@@ -1,0 +1,78 @@
+"""`expect_rows`: whether a successful run's output is of the usual size."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from statistics import median
+
+from sqlalchemy import Connection, func, select
+
+from etlmanage.ledger import findings, increments, instances
+from etlmanage.ledger.findings import Finding, Kind
+from etlmanage.records import JobRecord
+
+RECENT, FEWEST = 20, 5
+"""A multiple is of the median of so many runs with rows, and holds once there are so many."""
+
+c = instances.c
+
+
+@dataclass(frozen=True)
+class Bound:
+    number: float
+    is_multiple: bool = False
+
+
+Expected = tuple[Bound | None, Bound | None]
+
+
+def judge(connection: Connection, job: JobRecord, id: int, expected: Expected | None) -> None:
+    """In the commit that ends the run `id`. A run that is normal closes the finding."""
+    about = Finding(kind=Kind.VOLUME, job_id=job.id)
+    if not (why := expected and _surprise(connection, job, id, expected)):
+        findings.close(connection, findings.c.key_hash == about.key)
+        return
+    seen = Finding(
+        kind=Kind.VOLUME,
+        job_id=job.id,
+        seen=str(id),
+        message=f"Instance {id} succeeded with {why}.",
+        move=f"See etlmanage show {id} and the source. If that is right: {findings.accepting(job)}",
+    )
+    findings.note(connection, seen, id)
+
+
+def _surprise(connection: Connection, job: JobRecord, id: int, expected: Expected) -> str | None:
+    own, origin = connection.execute(select(c.count_output, c.origin_id).where(c.id == id)).one()
+    usual = _usual(connection, job, id) if any(one and one.is_multiple for one in expected) else 0
+
+    def limit(bound: Bound | None) -> tuple[float, str] | None:
+        if bound is None or (bound.is_multiple and not usual):
+            return None
+        rows = bound.number * usual if bound.is_multiple else bound.number
+        of = f" ({bound.number:g} times the median of recent runs)" * bound.is_multiple
+        return rows, f"{rows:,.10g}{of}"
+
+    # Each side has the benefit of the doubt: earlier tries count for the one, replays for neither.
+    low, high = map(limit, expected)
+    if low and own < low[0]:
+        tries = (c.job_id == job.id, c.id >= origin, c.origin_id == origin)
+        if (rows := int(connection.scalar(select(func.sum(c.count_output)).where(*tries)))) < low[
+            0
+        ]:
+            return f"an output of {rows:,}, where at least {low[1]} rows are expected"
+    if high and own > high[0]:
+        i, runs = increments.c, [id, *(one.id for one in instances.descendants(connection, id))]
+        again = (i.family_id == job.id, i.instance_id.in_(runs[:10_000]), i.generation > 1)
+        rows = own - int(connection.scalar(select(func.sum(i.count_output)).where(*again)) or 0)
+        if rows > high[0]:
+            return f"an output of {rows:,}, where at most {high[1]} rows are expected"
+    return None
+
+
+def _usual(connection: Connection, job: JobRecord, id: int) -> float:
+    """Runs without rows are left out, or a source that has dried up would soon be the norm."""
+    earlier = (c.job_id == job.id, c.status == "succeeded", c.id < id, c.count_output > 0)
+    newest = select(c.count_output).where(*earlier).order_by(c.id.desc()).limit(RECENT)
+    found = list(connection.scalars(newest))
+    return float(median(found)) if len(found) >= FEWEST else 0

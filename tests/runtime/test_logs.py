@@ -1,0 +1,117 @@
+"""The log that an unsuccessful run keeps."""
+
+import logging
+import sys
+import threading
+from contextlib import suppress
+
+import pytest
+
+from etlmanage import ControlDb, job_instance
+from tests.support import wait_until
+from tests.support.history import ok
+
+pytestmark = pytest.mark.usefixtures("control_url")
+only_sqlite = pytest.mark.servers("sqlite")
+log = logging.getLogger("shop")
+
+
+def kept(name="load"):
+    text = next(ControlDb().instances(name))["log"]
+    return text and [line.partition("shop: ")[2] or line for line in text.split("\n")]
+
+
+def test_the_last_lines_of_a_failure_are_kept_masked():
+    with job_instance("load"):
+        log.warning("of a success")
+    assert kept() is None
+    with suppress(KeyError), job_instance("load") as job:
+        for number in range(500):
+            log.warning("line %d", number)
+        log.error("password=hunter22 \0 \ud800 %s", "x" * 5000)
+        raise KeyError
+    *lines, last = kept()
+    assert lines == [f"line {number}" for number in range(301, 500)]
+    assert last.startswith("password=***") and len(last) < 510
+    assert "line 499" in ok("show", job.id) and "line 301" in ok("show", job.id, "--all")
+
+
+@only_sqlite
+def test_each_run_has_its_own_lines_and_those_of_its_parts():
+    def step(_):
+        log.warning("in the step")
+        raise KeyError
+
+    def beside():
+        with job_instance("other"):
+            log.warning("of another job")
+
+    with suppress(KeyError), job_instance("load") as job:
+        for work in (beside, lambda: log.warning("in a helper")):
+            (thread := threading.Thread(target=work)).start()
+            thread.join()
+        job.step("read", step)
+    assert kept("load/read") == ["in the step"]
+    assert kept()[-2:] == ["in a helper", "in the step"]
+
+
+@only_sqlite
+def test_the_scripts_logging_is_as_it_was_and_its_filters_hold(script):
+    source = """
+        import logging
+        from etlmanage import job_instance
+
+        def redact(record):
+            record.msg = record.msg.replace("4111", "****")
+            return "private" not in record.msg
+
+        log = logging.getLogger("shop")
+        with job_instance("load"):
+            log.warning("before")
+            logging.basicConfig(level="INFO", format="> %(message)s")
+            logging.root.handlers[0].addFilter(redact)
+            log.debug("unseen")
+            log.info("card 4111")
+            log.info("private")
+            raise SystemExit(3)
+    """
+    assert script.run(source, check=False).stderr.startswith("before\n> card ****\n> Instance")
+    assert kept() == ["before", "card ****"]
+
+
+def test_a_killed_run_has_the_log_of_its_last_heartbeat(script):
+    source = """
+        import logging
+        from etlmanage import job_instance
+        with job_instance("load"):
+            logging.getLogger("shop").warning("so far")
+            print("in")
+            input()
+    """
+    running = script.spawn(source, env={"ETLMANAGE_LEASE": 2})
+    running.wait_for("in")
+    wait_until(kept)
+    running.kill()
+    assert (ControlDb().status()[0]["status"], kept()) == ("dead", ["so far"])
+
+
+@only_sqlite
+def test_a_programs_standard_error_is_passed_on_and_kept(script):
+    program = r"""
+        import os
+        os.write(1, b"out\n")
+        os.write(2, b"row\n" * 100_000 + b"10%\r99%\ntoken=a1b2c3d4e5 \xff\nno end")
+        raise SystemExit(4)
+    """
+    ran = script.command("etlmanage", "run", "load", "--", sys.executable, script.write(program))
+    assert (ran.wait(), ran.stdout, ran.stderr.count("row\n")) == (4, "out\n", 100_000)
+    assert kept() == [*["row"] * 197, "99%", "token=*** \ufffd", "no end"]
+
+
+@only_sqlite
+def test_a_process_that_the_program_leaves_behind_can_still_write(script, tmp_path):
+    later = "(while [ ! -e go ]; do sleep 0.05; done; echo later >&2) >/dev/null &"
+    ran = script.command("etlmanage", "run", "load", "--", "sh", "-c", later)
+    assert ran.wait() == 0
+    (tmp_path / "go").touch()
+    wait_until(lambda: ran.stderr == "later\n")
