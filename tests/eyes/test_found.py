@@ -96,7 +96,8 @@ def test_a_ledger_lost_between_rename_and_the_next_run_doubles_nothing(orders, n
     os.environ["ETLMANAGE_URL"] = new_database()
     with pytest.raises(LedgerMismatch) as stop:
         orders.load("sales")
-    paste(stop.value, "reconcile")
+    assert "etlmanage reconcile sales" in str(stop.value)
+    ok("reconcile", "sales", "--target", orders.target)
     with suppress(EtlManageError):
         orders.load("sales")
     assert orders.copied() == [1, 11, 21]
