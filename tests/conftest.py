@@ -9,10 +9,11 @@ Databases
     backups       `restore = backups.take(url)` takes a real backup.
 
     `@pytest.mark.servers("postgresql", "duckdb")` picks among those runs. "pgbouncer" is
-    PostgreSQL behind a transaction pooler, and runs only where it is named.
+    PostgreSQL behind a transaction pooler, and runs only where it is named. So does "firebird",
+    a target like DuckDB, unless --firebird is given.
 
 Servers, started on first use and shared by the session (see tests/support/servers.py)
-    postgres, mariadb, pgbouncer
+    postgres, mariadb, pgbouncer, firebird
         `.new_database()` is owned by an ordinary role; `.admin_url(url)` gives the superuser and
         `.new_role(url, "SELECT")` a further role. `.stop(crash=)`, `.start()`, `.restart(crash=)`;
         a server that a test leaves stopped is started again. `pgbouncer.through(url)`.
@@ -41,19 +42,21 @@ from hypothesis import HealthCheck, settings
 from etlmanage.db import close_all
 from tests.support import MariaDb, MissingProgram, PgBouncer, Postgres, Scripts, Sqlite
 from tests.support.backups import Backups
+from tests.support.firebird import Firebird
 from tests.support.rows import create_table
 
 SERVERS = ["sqlite", "postgresql", "mariadb"]
 FIXTURE_OF_RUN = {
     "sqlite": "sqlite",
     "duckdb": "sqlite",
+    "firebird": "sqlite",
     "postgresql": "postgres",
     "mariadb": "mariadb",
     "pgbouncer": "pgbouncer",
 }
 NOT_QUICK = {
     *("postgres", "postgresql", "mariadb", "pgbouncer", "duckdb", "sftp", "ftp", "s3", "http"),
-    *("script", "browser", "release", "broker", "end_to_end"),
+    *("script", "browser", "release", "broker", "end_to_end", "firebird"),
 }
 """Names of fixtures, parameters and folders."""
 
@@ -71,6 +74,10 @@ _running = []
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only what needs no server or process")
+    parser.addoption(
+        "--firebird", action="store_true", help="only the tests of any target, with Firebird as it"
+    )
+    parser.addoption("--target-url", help="run the conformance suite on this database of yours")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -79,6 +86,11 @@ def pytest_collection_modifyitems(config, items):
         slow = NOT_QUICK.intersection([*item.fixturenames, *choices, item.path.parent.name])
         return not slow
 
+    def is_on_firebird(item):
+        return hasattr(item, "callspec") and item.callspec.params.get("_run") == "firebird"
+
+    if config.getoption("firebird"):
+        items[:] = filter(is_on_firebird, items)
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
         items[:] = filter(is_quick, items)
@@ -100,10 +112,14 @@ def pytest_generate_tests(metafunc):
     if "server" not in metafunc.fixturenames:
         return
     runs = [*SERVERS, "duckdb"] if "target_url" in metafunc.fixturenames else SERVERS
+    if "target_url" in metafunc.fixturenames and metafunc.config.getoption("firebird"):
+        runs = ["firebird"]
     if marker := metafunc.definition.get_closest_marker("servers"):
         if unknown := set(marker.args) - set(FIXTURE_OF_RUN):
             raise ValueError(f"unknown servers {unknown}: choose from {list(FIXTURE_OF_RUN)}")
-        runs = [run for run in [*runs, "pgbouncer"] if run in marker.args]
+        runs = [
+            run for run in dict.fromkeys([*runs, "pgbouncer", "firebird"]) if run in marker.args
+        ]
     metafunc.parametrize("_run", runs)
 
 
@@ -135,6 +151,12 @@ def postgres(pytestconfig):
 @pytest.fixture(scope="session")
 def mariadb(pytestconfig):
     with _started(MariaDb(), pytestconfig) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def firebird(pytestconfig):
+    with _started(Firebird(), pytestconfig) as server:
         yield server
 
 
@@ -186,7 +208,9 @@ def control_url(new_database):
 
 
 @pytest.fixture
-def target_url(_run, new_database, tmp_path):
+def target_url(_run, new_database, tmp_path, request):
+    if _run == "firebird":
+        return request.getfixturevalue("firebird").new_database()
     return f"duckdb:///{tmp_path}/warehouse.duckdb" if _run == "duckdb" else new_database()
 
 

@@ -64,10 +64,13 @@ def say_if_talend_view_is_missing(done: Upgraded) -> None:
 
 @command("sql", example="etlmanage db sql --dialect postgresql > control.sql")
 @click.option(
-    "--dialect", metavar="NAME", help="sqlite, postgresql or mariadb. Default: the URL's."
+    "--dialect",
+    metavar="NAME",
+    help="sqlite, postgresql or mariadb; with --receipts also firebird, mssql or oracle. "
+    "Default: the URL's.",
 )
 @click.option("--talend", is_flag=True, help="Only the view job_instance_status.")
-@click.option("--receipts", is_flag=True, help="The two tables that a target needs instead.")
+@click.option("--receipts", is_flag=True, help="The tables that a target needs instead.")
 def sql(dialect: str | None, **parts: bool) -> None:
     """Print the tables and views as SQL, for a DBA to apply."""
     click.echo(control().schema_sql(dialect, **parts), nl=False)

@@ -60,17 +60,18 @@ class Upkeep(Base):
         """The script that makes an empty database a control database. Connects to nothing.
 
         `server` defaults to the URL's kind. With `talend`, only the view job_instance_status.
-        With `receipts`, the two tables that a target needs instead.
+        With `receipts`, the tables that a target needs instead.
         """
         from etlmanage.ledger import migrate
 
         kind = self._locate().server if server is None else server_named(server.strip().lower())
+        if receipts and kind.name != "other":
+            return tables_sql(kind)
         if not hasattr(kind, "control"):
+            more = ", firebird, mssql, oracle" if receipts else ""
             raise UsageError(
-                f"There is no schema for {server!r}. Use one of: sqlite, postgresql, mariadb."
+                f"There is no schema for {server!r}. Use one of: sqlite, postgresql, mariadb{more}."
             )
-        if receipts:
-            return tables_sql(kind.name)
         return migrate.shipped_sql(kind.name, *([] if talend else ["tables", "views"]), "talend")
 
     def retire(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import random
+import re
 import threading
 import time
 from collections import deque
@@ -264,7 +265,9 @@ class Database:
 
     @staticmethod
     def reason(error: BaseException) -> str:
-        lines = str(getattr(error, "orig", None) or error).strip().splitlines()
+        text = str(getattr(error, "orig", None) or error).strip()
+        # Firebird goes on in lines that begin with a dash. One of them shows a row's values.
+        lines = re.sub(r"\n-(?=\w)(?!Problematic)", ", ", text).splitlines()
         return mask(lines[0] if lines else type(error).__name__).rstrip(".")
 
     def is_from_driver(self, error: BaseException) -> bool:
@@ -293,13 +296,10 @@ class Database:
     def _check_role(self, spec: URL | Engine) -> None:
         if self.role is Role.SOURCE and isinstance(spec, Engine):
             return
-        control = self.role is Role.CONTROL
-        if self.role is not Role.SOURCE and not hasattr(self.server, self.role.name.lower()):
-            kinds = "SQLite, PostgreSQL or MariaDB/MySQL"
-            move = (
-                "" if control else ", or DuckDB. For any other, leave target= out and pass cleanup="
+        if self.role is Role.CONTROL and not hasattr(self.server, "control"):
+            raise UsageError(
+                f"{self.name} cannot be {self.role.value}. Use SQLite, PostgreSQL or MariaDB/MySQL."
             )
-            raise UsageError(f"{self.name} cannot be {self.role.value}. Use {kinds}{move}.")
         if self.server.embedded and not urls.is_file(self.url):
             raise UsageError(
                 f"{self.role.value.capitalize()} is in memory, so nothing would outlast the run. "

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import json
+import re
+from collections.abc import Callable
 from datetime import datetime, timezone
 from typing import Any
 
 from sqlalchemy import (
     BigInteger,
+    ColumnElement,
     DateTime,
     Dialect,
     Index,
     Integer,
     MetaData,
+    String,
     Text,
     TypeDecorator,
+    literal,
     text,
 )
 from sqlalchemy.ext.compiler import compiles
@@ -40,6 +46,43 @@ Serial = BigInteger().with_variant(Integer(), "sqlite")
 
 class LongText(Text):
     """Text past MariaDB's 64 KiB."""
+
+
+class AnyText(TypeDecorator[str]):
+    """Text that must come back as it was. Where a server may change it, it is stored as JSON.
+
+    That is ASCII, which every character set holds, and never empty, which Oracle takes for NULL.
+    """
+
+    impl = Text
+    cache_ok = True
+
+    def bind_processor(self, dialect: Dialect) -> Any:
+        return None if _takes_any_text(dialect) else _or_none(json.dumps)
+
+    def result_processor(self, dialect: Dialect, coltype: object) -> Any:
+        return None if _takes_any_text(dialect) else _or_none(json.loads)
+
+
+class AnyLongText(AnyText):
+    impl = LongText
+    cache_ok = True
+
+
+def is_about(column: ColumnElement[str], value: str, dialect: Dialect) -> ColumnElement[bool]:
+    """True where an AnyText is that value, and perhaps for others. Oracle has no = for a CLOB."""
+    if _takes_any_text(dialect):
+        return column == value
+    pattern = re.sub("[^A-Za-z0-9]", "_", json.dumps(value))[:200]
+    return column.like(literal(f"{pattern}%", String(201)))
+
+
+def _takes_any_text(dialect: Dialect) -> bool:
+    return server_named(dialect.name).target.takes_any_text
+
+
+def _or_none(convert: Callable[[str], str]) -> Callable[[str | None], str | None]:
+    return lambda value: None if value is None else convert(value)
 
 
 class WallTime(DateTime):

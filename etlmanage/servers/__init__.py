@@ -16,15 +16,18 @@ _MODULES = {
     "mariadb": "mariadb",
     "mysql": "mariadb",
     "duckdb": "duckdb",
+    "firebird": "portable.firebird",
+    "mssql": "portable.mssql",
+    "oracle": "portable.oracle",
 }
 
 
 @cache
 def server_named(backend: str) -> Server:
-    """Any other kind is a plain `Server`, which can be a source."""
-    module = _MODULES.get(backend)
-    return import_module(f"{__name__}.{module}").server if module else Server()
+    server: Server = import_module(f"{__name__}.{_MODULES.get(backend, 'portable')}").server
+    return server
 
 
 def server_of(connection: Connection) -> Server:
-    return server_named(connection.dialect.name)
+    """By the URL, as `Database` goes: a dialect may keep the name of the one that it extends."""
+    return server_named(connection.engine.url.get_backend_name())

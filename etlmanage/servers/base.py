@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -15,6 +16,7 @@ from sqlalchemy import (
     ColumnClause,
     Connection,
     CursorResult,
+    Dialect,
     Index,
     Insert,
     Table,
@@ -23,14 +25,17 @@ from sqlalchemy import (
     insert,
     inspect,
     literal_column,
+    make_url,
     select,
     text,
     tuple_,
     update,
 )
 from sqlalchemy.engine.interfaces import ReflectedForeignKeyConstraint
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import DBAPIError, IntegrityError, NoSuchModuleError
+from sqlalchemy.schema import CreateIndex, CreateTable
 
+from etlmanage.errors import UsageError
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
@@ -94,6 +99,14 @@ class Loading(ABC):
     """Whether a query that fails takes the transaction with it."""
     has_search_path: ClassVar[bool] = False
     has_row_locks: ClassVar[bool] = True
+    has_scratch_tables: ClassVar[bool] = True
+    takes_any_text: ClassVar[bool] = True
+    """Whether long text can be compared, and comes back as it was even if it is empty."""
+    longest_list: ClassVar[int] = 10_000
+    """Of values after IN."""
+    needs_trial: ClassVar[bool] = False
+    own_tables: ClassVar[tuple[Table, ...]] = ()
+    """What it needs beside the receipts."""
     enforces_foreign_keys: ClassVar[str] = "SELECT true"
     row_address: ClassVar[tuple[str, ...]] = ()
     """What tells rows apart in a table without a primary key."""
@@ -110,6 +123,22 @@ class Loading(ABC):
 
     @abstractmethod
     def inserter(self, connection: Connection, table: TableClause) -> Inserter: ...
+
+    def create(self, connection: Connection, item: Table | Index) -> None:
+        """Unless it is there: even IF NOT EXISTS needs the right to create."""
+        if isinstance(item, Index):
+            if not self.has_index(connection, item):
+                connection.execute(CreateIndex(item))
+        elif not inspect(connection).has_table(item.name, connection.schema_for_object(item)):
+            connection.execute(CreateTable(item, if_not_exists=True))
+
+    def try_out(self, connection: Connection, table: Table, row: Mapping[str, Any]) -> None:
+        """Raise unless the server can keep receipts, if it `needs_trial`."""
+
+    def add_if_absent(
+        self, connection: Connection, server: Server, table: Table, row: Mapping[str, Any]
+    ) -> None:
+        connection.execute(server.insert_if_absent(table).values(row))
 
     def has_index(self, connection: Connection, index: Index) -> bool:
         assert index.table is not None
@@ -222,9 +251,13 @@ class Server:
     def indexes(self, connection: Connection, table: TableClause) -> Indexes | None:
         """None where a scan does as well."""
         found, name, schema = inspect(connection), table.name, table.schema
+        try:
+            unique = found.get_unique_constraints(name, schema)
+        except NotImplementedError:  # SQL Server's are among its indexes
+            unique = []
         return [
             (found.get_pk_constraint(name, schema)["constrained_columns"], True),
-            *((one["column_names"], True) for one in found.get_unique_constraints(name, schema)),
+            *((one["column_names"], True) for one in unique),
             *(
                 (list(map(str, one["column_names"])), bool(one["unique"]))
                 for one in found.get_indexes(name, schema)
@@ -246,6 +279,18 @@ class Server:
     def fault(self, error: BaseException) -> Fault:
         """Classify the driver's own exception."""
         return Fault.OTHER
+
+    def breaks_constraint(self, error: DBAPIError) -> bool:
+        """Not every driver raises IntegrityError."""
+        fault = self.fault(error.orig or error)
+        return isinstance(error, IntegrityError) or fault is Fault.CONSTRAINT
+
+    def offline_dialect(self) -> Dialect:
+        """For SQL that is only printed."""
+        try:
+            return make_url(f"{self.name}://").get_dialect()()
+        except NoSuchModuleError:
+            raise UsageError(f"Install the SQLAlchemy dialect for {self.name} first.") from None
 
     def prepare(self, connection: Connection) -> None:
         """Called once for each new driver connection, outside any transaction."""

@@ -26,7 +26,7 @@ def ended(error: BaseException | None = None) -> UsageError:
 class LoadTransaction:
     """One transaction after another on a connection. Only `commit` can commit them.
 
-    What it says of their state comes from the server or its driver, never from the text of SQL.
+    What it says of their state comes from the server or its driver, wherever they can be asked.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -43,6 +43,20 @@ class LoadTransaction:
     def commit(self) -> None:
         """Commit, or raise if this is no longer the transaction that `begin` started."""
         raise NotImplementedError
+
+    def work_for(self, increment_id: int, epoch: int) -> None:
+        """From now on these transactions hold the work of that attempt."""
+
+    def committed_early(self, increment_id: int, *, forget: bool) -> bool:
+        """Whether an attempt at it got a commit past the guard, and then did not finish."""
+        return False
+
+    def handed_out(self) -> Any:
+        """The driver's connection, for the script."""
+        return self.driver
+
+    def may_have_written(self) -> None:
+        """The script has reached past SQLAlchemy, and past `handed_out`."""
 
     def unguard(self) -> None:
         """Let the connection be rolled back, and used as before."""

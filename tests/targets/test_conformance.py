@@ -51,6 +51,7 @@ KINDS = {
     "postgresql": lambda new, folder: Sql(new("postgres")),
     "mariadb": lambda new, folder: Sql(new("mariadb")),
     "duckdb": lambda new, folder: Sql(f"duckdb:///{folder}/warehouse.duckdb"),
+    "firebird": lambda new, folder: Sql(new("firebird")),
     "folder": lambda new, folder: Folder(f"folder+file://{folder}"),
 }
 

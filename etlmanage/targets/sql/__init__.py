@@ -27,7 +27,7 @@ from etlmanage.targets.base import (
     Write,
 )
 from etlmanage.targets.sql import looks, receipts
-from etlmanage.targets.sql.connection import no_transactions
+from etlmanage.targets.sql.connection import TargetConnection, no_transactions
 from etlmanage.targets.sql.load import Load
 from etlmanage.targets.sql.write import SqlWrite, commit_load
 
@@ -48,7 +48,15 @@ class SqlTarget(Target):
         return SqlWrite(assignment, self.database)
 
     def take_over(self, blank: Receipt, record: IncrementRecord, wait: float | None) -> Receipt:
-        return self._change("takeover", lambda db: receipts.take_over(db, blank), wait)
+        def work(db: Connection) -> Receipt:
+            assert isinstance(db, TargetConnection)
+            found = receipts.take_over(db, blank)
+            loads_on = record.action is Action.LOAD and not record.is_closed
+            if db.load_transaction.committed_early(record.id, forget=not loads_on) and loads_on:
+                raise _committed_early(record)
+            return found
+
+        return self._change("takeover", work, wait)
 
     def owner(self, control_guid: str, wait: float | None = None) -> str:
         database = self.database
@@ -57,9 +65,11 @@ class SqlTarget(Target):
             try:
                 return self.read(receipts.read_owner, wait)
             except DatabaseError as error:
-                if database.fault(error) is not Fault.NO_TABLE:
-                    raise
-                return None
+                fault = database.fault(error)
+                is_unclear = fault is Fault.OTHER  # not every driver's errors are known
+                if fault is Fault.NO_TABLE or (is_unclear and not self.read(receipts.are_there)):
+                    return None
+                raise
 
         def create() -> None:
             with faults.around("target receipt tables"), database.connection() as connection:
@@ -71,14 +81,17 @@ class SqlTarget(Target):
             if (found := find()) is None:
                 database.retry(create, outage=2, lock=wait or TURN_WAIT)
                 found = find()
+            elif found[1] <= receipts.FORMAT and not database.facts.get("was_tried"):
+                self._try_out(wait)
+            database.facts["was_tried"] = True
         except DatabaseError as error:
             if database.path or database.fault(error) is not Fault.NO_RIGHT:
                 raise
             raise DatabaseError(
                 f"Cannot make or use the receipts, etl_receipt and etl_receipt_owner, in {self}: "
                 f"{database.reason(error.__context__ or error)}. Let this user create tables "
-                "there, or have a DBA create those two and grant SELECT, INSERT and UPDATE on "
-                f"them: etlmanage db sql --receipts --dialect {database.server.name}"
+                f"there, or have a DBA create them and grant {receipts.rights(database.server)}: "
+                f"etlmanage db sql --receipts --dialect {database.server.name}"
             ) from None
         assert found
         if found[1] > receipts.FORMAT:
@@ -167,6 +180,11 @@ class SqlTarget(Target):
         lock = (wait or TURN_WAIT) if database.path else TAKEOVER_WAIT
         return database.retry(once, outage=2, lock=lock)
 
+    def _try_out(self, wait: float | None) -> None:
+        """Once in each process, because a URL or an engine may turn transactions off."""
+        if self.database.server.target.needs_trial:
+            self.read(receipts.try_out, wait)
+
     def _change(self, name: str, work: Callable[[Connection], T], wait: float | None) -> T:
         """In a short transaction of its own. `work` may be repeated."""
 
@@ -181,6 +199,16 @@ class SqlTarget(Target):
                 load.close()
 
         return self.database.retry(once, outage=2, lock=0)
+
+
+def _committed_early(record: IncrementRecord) -> UsageError:
+    item = f" --work-item {record.work_item}" if record.work_item else ""
+    return UsageError(
+        f"An earlier attempt at increment {record.id} of {record.job} committed in the target "
+        "without its receipt, so going on could load rows twice. Take what commits by itself out "
+        "of the load, such as a procedure or DDL. Then have the increment's rows replaced: "
+        f"etlmanage replay {record.job}{item} --increment {record.id}"
+    )
 
 
 class AtomicTarget(SqlTarget, SharedTarget):

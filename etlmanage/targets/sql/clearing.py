@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, FromClause, Select, delete
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import DBAPIError
 
 from etlmanage.db import Database
 from etlmanage.errors import ReplayRefused
+from etlmanage.servers import server_of
 from etlmanage.targets.base import Assignment, RowCounts, TableName
 from etlmanage.targets.sql import tables
 from etlmanage.targets.sql.foreign_keys import Condition, ForeignKeys
@@ -85,7 +86,9 @@ class Cleared:
             for name in keys.children_first():
                 rows = tables.clause(name, *which[name][0])
                 connection.execute(delete(rows).where(is_deleted(name, rows)))
-        except IntegrityError as error:
+        except DBAPIError as error:
+            if not server_of(connection).breaks_constraint(error):
+                raise
             raise ReplayRefused(
                 f"Increment {self._id} was not cleared: other rows refer to its rows "
                 f"({Database.reason(error)}). List their table in tables=, retract them first, or "

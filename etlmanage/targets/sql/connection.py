@@ -41,8 +41,8 @@ class TargetConnection(Connection):
     __module__ = Connection.__module__  # Polars knows a connection by its class's module
 
     def __init__(self, engine: Engine, connection: PoolProxiedConnection | None = None) -> None:
-        super().__init__(engine, connection)
         self.guarded = False
+        super().__init__(engine, connection)
         self._server = server_of(self).target
         self.load_transaction = self._server.transaction(self)
         self.sessions = Sessions(lambda: self.changed_rows is False)
@@ -63,7 +63,14 @@ class TargetConnection(Connection):
     def dbapi(self) -> Any:
         """The driver's own connection, in the same transaction: for COPY and the like."""
         self.was_written = True
-        return self.connection.driver_connection
+        super().connection  # noqa: B018 - it raises once the connection is closed
+        return self.load_transaction.handed_out()
+
+    @property
+    def connection(self) -> PoolProxiedConnection:
+        if self.guarded:
+            self.load_transaction.may_have_written()
+        return super().connection
 
     def begin(self) -> Any:
         return self._refuse("begin()") if self.guarded else super().begin()
@@ -180,6 +187,6 @@ def no_transactions(table: str) -> UsageError:
 def inserts_into(names: Iterable[str]) -> re.Pattern[str]:
     """Each name is `table` or `schema.table`."""
     parts = (map(re.escape, name.split(".")) for name in names)
-    either = "|".join(r'["`]?\.["`]?'.join(one) for one in parts)
+    either = "|".join(r'["`\]]?\.["`[]?'.join(one) for one in parts)
     verb = r"(?:insert|replace|merge)\s+(?:(?:or\s+\w+|ignore)\s+)?into"
-    return re.compile(rf'\b{verb}\s+["`]?({either})["`]?[\s(]', re.IGNORECASE)
+    return re.compile(rf'\b{verb}\s+["`[]?({either})["`\]]?[\s(]', re.IGNORECASE)

@@ -40,6 +40,10 @@ class Load:
             self._turn = turn.pop_all()
         self._transaction = self.connection.load_transaction
 
+    def work_for(self, increment_id: int, epoch: int) -> None:
+        with self.own():
+            self._transaction.work_for(increment_id, epoch)
+
     def is_dirty(self) -> bool:
         """Whether a rollback may lose work."""
         with self._asking():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,14 +23,13 @@ from sqlalchemy import (
     func,
     insert,
     inspect,
-    make_url,
     select,
     update,
 )
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateIndex, CreateTable
 
-from etlmanage.db.types import UtcTime, for_ddl, now
+from etlmanage.db.types import AnyLongText, AnyText, LongText, UtcTime, for_ddl, is_about, now
 from etlmanage.ledger.rows import (
     Values,
     batches,
@@ -42,6 +42,7 @@ from etlmanage.ledger.rows import (
 from etlmanage.ledger.tables import Hash, number, piece_columns, progress_columns
 from etlmanage.records import IncrementStatus, Label, Receipt, SourceKind, SourceRecord, bound_text
 from etlmanage.servers import server_of
+from etlmanage.servers.base import Server
 from etlmanage.values import digest
 
 FORMAT = 1
@@ -83,6 +84,9 @@ receipt = Table(
     Index("etl_receipt_by_epoch", "family_hash", "epoch"),
 )
 c = receipt.c
+for _column in c:
+    if isinstance(_column.type, Text):
+        _column.type = AnyLongText() if isinstance(_column.type, LongText) else AnyText()
 
 _LABEL = ("control_guid", "family", "job", "work_item")
 _SETTINGS = ("tracked_by", "timezone", "size")
@@ -152,15 +156,17 @@ def write(connection: Connection, new: Receipt, *, exists: bool) -> bool:
         return server_of(connection).target.rows_changed(result) == 1
     try:
         connection.execute(_INSERT, _new_row(new))
-    except IntegrityError:
+    except DBAPIError as error:
+        if not server_of(connection).breaks_constraint(error):
+            raise
         return False
     return True
 
 
 def take_over(connection: Connection, blank: Receipt) -> Receipt:
     """Raise the epoch, so that no earlier attempt can commit again, and read what they left."""
-    absent = server_of(connection).insert_if_absent(receipt).values(written_at=now())
-    connection.execute(absent, _new_row(blank))
+    server, row = server_of(connection), {**_new_row(blank), "written_at": now()}
+    server.target.add_if_absent(connection, server, receipt, row)
     mine = c.increment_id == blank.increment_id
     connection.execute(update(receipt).where(mine, c.epoch < blank.epoch).values(epoch=blank.epoch))
     return read(connection, [blank.increment_id])[blank.increment_id]
@@ -190,8 +196,8 @@ def newest(connection: Connection, family: str, work_item: str | None) -> Receip
 
 def of_family(connection: Connection, family: str) -> list[Receipt]:
     """Every receipt of a job and its steps, under all work items, oldest first."""
-    query = select(receipt).where(c.family == family).order_by(c.increment_id)
-    found = map(_receipt, connection.execute(query).mappings())
+    query = select(receipt).where(is_about(c.family, family, connection.dialect))
+    found = map(_receipt, connection.execute(query.order_by(c.increment_id)).mappings())
     return [one for one in found if one.label.family == family]  # the server may ignore case
 
 
@@ -210,29 +216,42 @@ def read_owner(connection: Connection) -> tuple[str, int] | None:
     return (row[0], row[1]) if row else None
 
 
+def are_there(connection: Connection) -> bool:
+    return inspect(connection).has_table(owner.name, connection.schema_for_object(owner))
+
+
 def create_tables(connection: Connection, control_guid: str) -> None:
-    """The owner's row comes last: where it is, the rest is complete.
-
-    What a DBA has made is not made again, because even IF NOT EXISTS needs the right to create.
-    """
+    """The owner's row comes last: where it is, the rest is complete."""
     server = server_of(connection)
-    for table in for_ddl(metadata).sorted_tables:
-        if not inspect(connection).has_table(table.name, connection.schema_for_object(table)):
-            connection.execute(CreateTable(table, if_not_exists=True))
-    for index in receipt.indexes:
-        if not server.target.has_index(connection, index):
-            connection.execute(CreateIndex(index))
+    for item in (*_tables(server), *receipt.indexes):
+        server.target.create(connection, item)
+    try_out(connection)
     row = {"id": 1, "control_guid": control_guid, "format": FORMAT}
-    connection.execute(server.insert_if_absent(owner), row)
+    server.target.add_if_absent(connection, server, owner, row)
 
 
-def tables_sql(server: str) -> str:
+def try_out(connection: Connection) -> None:
+    """With an id that no increment has, and no other process's trial."""
+    names = dict.fromkeys(("control_guid", "family_hash", "family", "job"), "trial")
+    row = {"increment_id": -1 - secrets.randbits(60), "epoch": 1, "written_at": now(), **names}
+    server_of(connection).target.try_out(connection, receipt, row)
+
+
+def tables_sql(server: Server) -> str:
     """For a DBA, where jobs may not create tables."""
-    dialect = make_url(f"{server}://").get_dialect()()
-    tables = [CreateTable(table) for table in for_ddl(metadata).sorted_tables]
-    statements: list[Any] = [*tables, *map(CreateIndex, receipt.indexes)]
+    dialect = server.offline_dialect()
+    statements: list[Any] = [*map(CreateTable, _tables(server)), *map(CreateIndex, receipt.indexes)]
     text = "".join(f"{str(one.compile(dialect=dialect)).strip()};\n\n" for one in statements)
-    return f"{text}-- Jobs need SELECT, INSERT and UPDATE on both tables.\n"
+    return f"{text}-- Jobs need {rights(server)}.\n"
+
+
+def rights(server: Server) -> str:
+    own = "".join(f", and DELETE too on {one.name}" for one in server.target.own_tables)
+    return f"SELECT, INSERT and UPDATE on {'these' if own else 'both'} tables{own}"
+
+
+def _tables(server: Server) -> list[Table]:
+    return [*for_ddl(metadata).sorted_tables, *server.target.own_tables]
 
 
 def relabel(connection: Connection, labels: Mapping[int, Label]) -> None:
@@ -250,5 +269,6 @@ def adopt(
 ) -> None:
     connection.execute(update(owner).values(control_guid=control_guid))
     hashes = [digest(family, item) for item in work_items]
-    foreign = (c.family_hash.in_(hashes), c.control_guid != control_guid)
-    connection.execute(update(receipt).where(*foreign).values(control_guid=control_guid))
+    for some in batches(hashes):
+        foreign = (c.family_hash.in_(some), c.control_guid != control_guid)
+        connection.execute(update(receipt).where(*foreign).values(control_guid=control_guid))

@@ -80,9 +80,8 @@ class SqlWrite(Write):
     def clear(self, *, required: bool, in_place: bool = False) -> RowCounts:
         if not self.assignment.tables:
             return {}
-        if in_place and self.assignment.keys:
-            self._writing.begin_replay(self._used(), self.assignment.keys)
-        spared = self._writing.unwritten() if in_place and self.assignment.keys else ()
+        keyed = self.assignment.keys if in_place else None
+        spared = self._writing.begin_replay(self._used(), keyed) if keyed else ()
         with self.own() as connection:
             self._cleared = Cleared(connection, self.assignment, required=required, spared=spared)
         if any(self._cleared.rows.values()):
@@ -96,7 +95,8 @@ class SqlWrite(Write):
         with self.own() as connection:
             left = self._writing.count_unwritten(connection)
             if left and delete:
-                self._cleared.delete(connection, self._writing.unwritten())
+                for some in self._writing.unwritten(connection):
+                    self._cleared.delete(connection, some)
         self._writing.end_replay()
         return left
 
@@ -184,6 +184,10 @@ class SqlWrite(Write):
 
     @cached_property
     def _writing(self) -> Writing:
+        if not self._database.server.target.has_scratch_tables:
+            from etlmanage.targets.sql.unstaged import UnstagedWriting
+
+            return UnstagedWriting(self.assignment)
         from etlmanage.targets.sql.writing import Writing
 
         return Writing(self.assignment)
@@ -206,6 +210,11 @@ class SqlWrite(Write):
     def _used(self) -> Load:
         if self._load is None:
             self._load, self.was_used = self._open(), True
+            try:
+                self._load.work_for(self.assignment.record.id, self.assignment.record.epoch)
+            except BaseException:
+                self.close()
+                raise
         return self._load
 
     def _open(self) -> Load:

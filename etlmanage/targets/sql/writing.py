@@ -19,6 +19,9 @@ from etlmanage.targets.sql.foreign_keys import Condition, ForeignKeys
 from etlmanage.targets.sql.keyed import Keyed, number
 from etlmanage.targets.sql.load import Load
 
+Unwritten = dict[TableName, tuple[list[str], Condition]]
+"""By table, its key and rows that a replay has not written again."""
+
 
 class Writing:
     """What one attempt writes in that way."""
@@ -46,13 +49,18 @@ class Writing:
             rows += send(to.table, {to.id: self._id}) or 0
         return Written(rows=rows, added=rows)
 
-    def begin_replay(self, load: Load, names: Collection[TableName]) -> None:
+    def begin_replay(self, load: Load, names: Collection[TableName]) -> list[TableName]:
+        """Returns the names as the target spells them."""
         for name in names:
             self._replayed[name] = keyed = self._keyed(Destination.of(load, name), name)
             keyed.remember_keys(self._until_end)
+        return list(self._unwritten())
 
-    def unwritten(self) -> dict[TableName, tuple[list[str], Condition]]:
-        """By table, its key and the rows that the replay has not written again."""
+    def unwritten(self, db: sa.Connection) -> Iterator[Unwritten]:
+        """In parts, to be deleted in this order."""
+        yield self._unwritten()
+
+    def _unwritten(self) -> Unwritten:
         return {
             one.to.name: (one.key, one.lacking_from(one.written))
             for one in self._replayed.values()
@@ -61,7 +69,7 @@ class Writing:
 
     def count_unwritten(self, db: sa.Connection) -> int:
         total = 0
-        for name, (key, is_unwritten) in self.unwritten().items():
+        for name, (key, is_unwritten) in self._unwritten().items():
             rows = tables.clause(name, *key)
             mine = sa.select(sa.func.count()).where(rows.c.increment_id == self._id)
             total += db.execute(mine.where(is_unwritten(rows))).scalar_one()
@@ -97,7 +105,7 @@ class Writing:
                 self.sends += 1
                 db.execute(sa.delete(table).where(is_gone(table)))
                 along.update(taken)
-                return Written(rows=taken.total(), taken=_by_generation(db, along))
+                return Written(rows=taken.total(), taken=by_generation(db, along))
 
     def _keyed(self, to: Destination, name: TableName) -> Keyed:
         keyed = Keyed(to, self._assignment.keys[name], self._id)
@@ -128,7 +136,7 @@ class Writing:
                 rows += size
         again = held.pop(self._id, 0)
         with to.load.own() as db:
-            taken = _by_generation(db, {id: n for id, n in held.items() if id is not None})
+            taken = by_generation(db, {id: n for id, n in held.items() if id is not None})
         return Written(rows=rows, added=rows - again, taken=taken, yielded_to=later)
 
     def _move(self, to: Destination, staged: sa.TableClause, names: Sequence[str]) -> None:
@@ -137,7 +145,7 @@ class Writing:
             to.inserter.insert_from([*names, to.id], rows.order_by(staged.c[PLACE]))
 
 
-def _by_generation(db: sa.Connection, rows: Mapping[int, int]) -> dict[tuple[int, int], int]:
+def by_generation(db: sa.Connection, rows: Mapping[int, int]) -> dict[tuple[int, int], int]:
     """From the receipts, which the ledger may lag behind. Rows without one were nobody's."""
     found = receipts.generations(db, rows)
     return {(id, max(generation, 1)): rows[id] for id, generation in found.items()}

@@ -1,0 +1,179 @@
+"""Any other SQLAlchemy dialect: plain SQL through Core, and nothing taken on trust.
+
+firebird.py, mssql.py and oracle.py add what is known of those.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import sqlalchemy as sa
+from sqlalchemy.engine.cursor import FullyBufferedCursorFetchStrategy
+from sqlalchemy.engine.interfaces import ReflectedForeignKeyConstraint
+from sqlalchemy.exc import DBAPIError
+
+from etlmanage.errors import Locked, UsageError
+from etlmanage.servers.base import Fault, Loading, Server
+from etlmanage.servers.portable import trial
+from etlmanage.servers.portable.transaction import MarkedTransaction, marks
+
+if TYPE_CHECKING:
+    from etlmanage.servers.inserts import Inserter
+
+ENDINGS = (
+    r"(commit|abort|(begin|start)\s+(distributed\s+)?tran(saction)?|(begin|end)(?=\s*(;|$))"
+    r"|rollback(?!\s+(work\s+|transaction\s+)?to\b))\b"
+)
+DDL = r"(create|alter(?!\s+session)|drop|truncate|rename|grant|revoke|comment|analyze|purge)\b"
+
+_STATES = {
+    "08": Fault.OUTAGE,
+    "23": Fault.CONSTRAINT,
+    "25P02": Fault.ABORTED,
+    "28": Fault.NO_LOGIN,
+    "40001": Fault.CONFLICT,
+    "40P01": Fault.CONFLICT,
+    "42501": Fault.NO_RIGHT,
+    "42S02": Fault.NO_TABLE,
+    **dict.fromkeys(("53", "57", "58", "HY001", "HY008"), Fault.OUTAGE),
+}
+"""By SQLSTATE, or by its class."""
+
+
+class PortableLoading(Loading):
+    errors_abort: ClassVar[bool] = True  # some do
+    has_scratch_tables = takes_any_text = False
+    longest_list = 1000  # Oracle's
+    needs_trial = True
+    own_tables = (marks,)
+    ends_transaction = re.compile(f"{ENDINGS}|{DDL}", re.IGNORECASE)
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    def transaction(self, connection: sa.Connection) -> MarkedTransaction:
+        return MarkedTransaction(connection, self._server)
+
+    def inserter(self, connection: sa.Connection, table: sa.TableClause) -> Inserter:
+        from etlmanage.servers.portable.inserts import PortableInserter
+
+        return PortableInserter(connection, table, self._server)
+
+    def create(self, connection: sa.Connection, item: sa.Table | sa.Index) -> None:
+        """With no lock and no IF NOT EXISTS. Some servers use a table only once it is committed."""
+        try:
+            if not self.has(connection, item):
+                item.create(connection)
+            connection.commit()
+        except DBAPIError:
+            connection.rollback()
+            if not self.has(connection, item):  # else another process was faster
+                raise
+
+    def has(self, connection: sa.Connection, item: sa.Table | sa.Index) -> bool:
+        if isinstance(item, sa.Index):
+            return self.has_index(connection, item)
+        return sa.inspect(connection).has_table(item.name, connection.schema_for_object(item))
+
+    def try_out(self, connection: sa.Connection, table: sa.Table, row: Mapping[str, Any]) -> None:
+        for one in (table, marks):
+            given = {name: value for name, value in row.items() if name in one.c}
+            trial.run(connection, self._server, one, given)
+
+    def add_if_absent(
+        self, connection: sa.Connection, server: Server, table: sa.Table, row: Mapping[str, Any]
+    ) -> None:
+        there = sa.select(*table.primary_key).where(*(c == row[c.name] for c in table.primary_key))
+        if connection.execute(there).all():
+            return
+        try:
+            with connection.begin_nested():
+                connection.execute(sa.insert(table).values(row))
+        except DBAPIError as error:
+            if not server.breaks_constraint(error):
+                raise
+            if not connection.execute(there).all():
+                raise Locked(
+                    f"Another process is writing the same row of {table.name}. Wait for it to "
+                    "finish, or end it if it is frozen, then run again."
+                ) from None
+
+    def kept(self, result: sa.CursorResult[Any]) -> sa.CursorResult[Any]:
+        # Firebird ends a result at a commit, and SQL Server allows no statement beside one.
+        is_open = getattr(result, "cursor", None) is not None and result.returns_rows
+        if is_open and not isinstance(result.cursor_strategy, FullyBufferedCursorFetchStrategy):
+            ahead = getattr(result.cursor_strategy, "_rowbuffer", ())  # as of a streamed one
+            rows = [*ahead, *result.cursor.fetchall()]
+            result.cursor_strategy = FullyBufferedCursorFetchStrategy(result.cursor, None, rows)
+        return result
+
+    def tables_without_transactions(self, connection: sa.Connection) -> frozenset[str]:
+        """Where each table has its own engine, the trial speaks only for the receipts'."""
+        if all(kind.__name__ != "MySQLDialect" for kind in type(connection.dialect).__mro__):
+            return frozenset()
+        engine = f"{connection.dialect.name}_engine"
+        found = sa.inspect(connection).get_multi_table_options()
+        engines = {name.lower(): options.get(engine) for (_, name), options in found.items()}
+        return frozenset(name for name, one in engines.items() if one != engines.get(marks.name))
+
+    def stamp(
+        self,
+        connection: sa.Connection,
+        table: sa.TableClause,
+        column: sa.ColumnClause[Any],
+        id: int,
+        rows: int,
+    ) -> None:
+        found = sa.inspect(connection).get_pk_constraint(table.name, table.schema)
+        if not (names := found["constrained_columns"]):
+            raise UsageError(
+                f"On this server unmarked_rows() tells the rows of {table.name} apart by their "
+                "primary key. Give the table one."
+            )
+        key, free = [sa.column(name) for name in names], column.is_(None)
+        chosen = sa.select(*key).select_from(table).where(free).order_by(*key).limit(rows)
+        given = [{f"k{n}": v for n, v in enumerate(row)} for row in connection.execute(chosen)]
+        same = (one == sa.bindparam(f"k{n}") for n, one in enumerate(key))
+        if given:
+            connection.execute(sa.update(table).where(free, *same).values({column: id}), given)
+
+    def foreign_keys(
+        self, connection: sa.Connection, schema: str | None
+    ) -> dict[str, list[ReflectedForeignKeyConstraint]]:
+        found = sa.inspect(connection).get_multi_foreign_keys(schema)
+        return {name: keys for (_, name), keys in found.items()}
+
+    def namesakes(self, connection: sa.Connection, table: str) -> list[str]:
+        return []
+
+
+class Portable(Server):
+    loading: ClassVar[type[PortableLoading]] = PortableLoading
+
+    def __init__(self) -> None:
+        self.target = self.loading(self)
+
+    def engine_options(self, url: sa.URL, *, writes: bool) -> dict[str, Any]:
+        options = super().engine_options(url, writes=writes)
+        dialect: Any = url.get_dialect()
+        if writes and issubclass(dialect.get_pool_class(url), sa.QueuePool):
+            options["max_overflow"] = -1  # each worker holds a connection
+        return options
+
+    def fault(self, error: BaseException) -> Fault:
+        state = str(getattr(error, "sqlstate", None) or next(iter(error.args), ""))
+        return (len(state) == 5 and (_STATES.get(state) or _STATES.get(state[:2]))) or Fault.OTHER
+
+    def autocommits(self, driver: Any) -> bool:
+        return getattr(driver, "autocommit", None) is True  # the trial finds the others
+
+    @contextmanager
+    def schema_lock(self, connection: sa.Connection, *, control: bool) -> Iterator[None]:
+        yield
+        connection.commit()
+
+
+server = Portable()

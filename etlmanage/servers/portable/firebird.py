@@ -1,0 +1,91 @@
+"""What the portable path knows of Firebird and of firebird-driver."""
+
+from __future__ import annotations
+
+import re
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from etlmanage.servers.base import LOCK_WAIT, Fault
+from etlmanage.servers.portable import ENDINGS, Portable, PortableLoading
+from etlmanage.servers.portable.transaction import MarkedTransaction
+
+if TYPE_CHECKING:
+    from etlmanage.servers.inserts import Inserter
+
+_CODES = {335544510: Fault.LOCKED, 335544352: Fault.NO_RIGHT}
+
+
+def _start(driver: Any, lock_wait: float | None) -> None:
+    """The driver's default is a snapshot, which cannot update a row that was just committed."""
+    api = import_module("firebird.driver")
+    # By default it commits a transaction that is garbage collected, or that a begin() follows.
+    driver.main_transaction.default_action = api.DefaultAction.ROLLBACK
+    wait = max(1, int(lock_wait)) if lock_wait else -1
+    driver.begin(api.tpb(api.Isolation.READ_COMMITTED_RECORD_VERSION, wait))
+
+
+class _Transaction(MarkedTransaction):
+    """A SELECT from a procedure may write, so the server's counts of rows are asked as well."""
+
+    def start(self, lock_wait: float | None) -> None:
+        _start(self.driver, lock_wait)
+
+    def begin(self, lock_wait: float | None) -> None:
+        super().begin(lock_wait)
+        self._changes_at_begin = self._changes()
+
+    def is_dirty(self) -> bool:
+        return super().is_dirty() or self._changes() != self._changes_at_begin
+
+    def _changes(self) -> int:
+        codes = import_module("firebird.driver").DbInfoCode
+        kinds = (codes.INSERT_COUNT, codes.UPDATE_COUNT, codes.DELETE_COUNT)
+        rows: int = sum(sum(self.driver.info.get_info(kind).values()) for kind in kinds)
+        return rows - len(self._attempts)
+
+
+class _Loading(PortableLoading):
+    errors_abort = False
+    ends_transaction = re.compile(rf"{ENDINGS}|set\s+transaction\b", re.IGNORECASE)
+
+    def transaction(self, connection: sa.Connection) -> MarkedTransaction:
+        return _Transaction(connection, self._server)
+
+    def inserter(self, connection: sa.Connection, table: sa.TableClause) -> Inserter:
+        from etlmanage.servers.portable.inserts import PortableInserter
+
+        # The dialect would cast each value to the reflected type, which lacks a NUMERIC's scale.
+        return PortableInserter(connection, table, self._server, is_typed=False)
+
+    def keeps_snapshot(self, connection: sa.Connection) -> bool:
+        return False
+
+
+class Firebird(Portable):
+    name = "firebird"
+    loading = _Loading
+
+    def fault(self, error: BaseException) -> Fault:
+        known = (_CODES[one] for one in getattr(error, "gds_codes", ()) if one in _CODES)
+        return next(known, None) or super().fault(error)
+
+    def prepare(self, connection: sa.Connection) -> None:
+        driver: Any = connection.connection.driver_connection
+        if not hasattr(driver, "terminate"):  # the dialect calls it to discard a connection
+            type(driver).terminate = type(driver).close
+
+    def begin_read(self, connection: sa.Connection) -> None:
+        _start(connection.connection.driver_connection, LOCK_WAIT)
+
+    def offline_dialect(self) -> sa.Dialect:
+        dialect: Any = super().offline_dialect()
+        dialect.server_version_info = (3, 0)  # it learns these two by connecting
+        words = import_module("sqlalchemy_firebird.fb_info30").RESERVED_WORDS
+        dialect.identifier_preparer.reserved_words = words
+        return dialect  # type: ignore[no-any-return]
+
+
+server = Firebird()

@@ -1,0 +1,112 @@
+"""Finding and writing rows by their key, without MERGE, temporary tables or locking reads.
+
+Only the server compares a given key with a stored one. Python compares stored ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError
+
+from etlmanage.servers.portable.inserts import PortableInserter, Row
+
+Key = tuple[Any, ...]
+
+
+class Stored(NamedTuple):
+    key: Key
+    """As the table has it, and so equal for all spellings that the server takes for one."""
+    holder: int | None
+
+
+class KeyedRows:
+    def __init__(self, inserter: PortableInserter, key: Sequence[str], holder: str) -> None:
+        self._inserter, self._db, self._table = inserter, inserter.db, inserter.rows
+        self._key = [self._table.c[name] for name in key]
+        self._holder = self._table.c[holder]
+        self.at_once = min(100, 1000 // len(key))
+        """Keys in a statement. Firebird allows 255 selects, and SQL Server 2,100 parameters."""
+        self._lookups: dict[int, Any] = {}
+
+    def find(self, keys: Sequence[Key]) -> list[Stored | None]:
+        """For up to `at_once`."""
+        found: list[Stored | None] = [None] * len(keys)
+        if keys:
+            size = min(self.at_once, 1 << (len(keys) - 1).bit_length())  # for few distinct texts
+            given = {
+                f"etl_k{place}_{n}": value
+                for place in range(size)
+                for n, value in enumerate(keys[min(place, len(keys) - 1)])
+            }
+            for place, *row in self._db.execute(self._lookup(size), given):
+                if place < len(keys):
+                    found[int(place)] = _stored(row)
+        return found
+
+    def scan(self, holder: int | None = None) -> Iterator[Stored]:
+        """The rows of that increment, or of any."""
+        whose = self._holder.is_not(None) if holder is None else self._holder == holder
+        return map(_stored, self._db.execute(sa.select(*self._key, self._holder).where(whose)))
+
+    def among(self, keys: Sequence[Key], rows: sa.FromClause) -> sa.ColumnElement[bool]:
+        """For up to `at_once`."""
+
+        def is_one(key: Key) -> sa.ColumnElement[bool]:
+            pairs = zip(self._key, key, strict=True)
+            return sa.and_(*(rows.c[c.name] == sa.type_coerce(v, c.type) for c, v in pairs))
+
+        return sa.or_(*map(is_one, keys))
+
+    def update(self, names: Sequence[str], rows: Sequence[tuple[Stored, Row]], id: int) -> None:
+        """Those that no other increment has taken since they were found."""
+        if not rows:
+            return
+        table, holder = self._table, self._holder
+        values = {table.c[name]: _given(f"v{n}", table.c[name]) for n, name in enumerate(names)}
+        is_free = sa.or_(holder.is_(None), holder == _given("was", holder), holder == id)
+        change = sa.update(table).where(*self._is("k"), is_free).values({**values, holder: id})
+        given = [
+            {"etl_was": found.holder or 0}
+            | {f"etl_v{n}": value for n, value in enumerate(row)}
+            | {f"etl_k{n}": value for n, value in enumerate(found.key)}
+            for found, row in rows
+        ]
+        self._db.execute(change, given)
+
+    def insert(self, names: Sequence[str], rows: Sequence[Row], id: int) -> DBAPIError | None:
+        """All or, if they break a constraint, none. Then it returns the error."""
+        try:
+            if rows:
+                with self._db.begin_nested():
+                    self._inserter.add([*names, self._holder.name], [(*row, id) for row in rows])
+        except DBAPIError as error:
+            if not self._inserter.server.breaks_constraint(error):
+                raise
+            return error
+        return None
+
+    def _is(self, prefix: str) -> list[sa.ColumnElement[bool]]:
+        return [one == _given(f"{prefix}{n}", one) for n, one in enumerate(self._key)]
+
+    def _lookup(self, size: int) -> Any:
+        if size not in self._lookups:
+            each = [
+                sa.select(
+                    sa.literal_column(str(n)).label("etl_place"), *self._key, self._holder
+                ).where(*self._is(f"k{n}_"))
+                for n in range(size)
+            ]
+            self._lookups[size] = sa.union_all(*each) if size > 1 else each[0]
+        return self._lookups[size]
+
+
+def _given(name: str, column: sa.Column[Any]) -> sa.BindParameter[Any]:
+    return sa.bindparam(f"etl_{name}", type_=column.type)
+
+
+def _stored(row: Sequence[Any]) -> Stored:
+    *key, holder = row
+    return Stored(tuple(key), None if holder is None else int(holder))

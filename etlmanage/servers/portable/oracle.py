@@ -1,0 +1,34 @@
+"""What the portable path knows of Oracle, from its manual. No test has run it."""
+
+from __future__ import annotations
+
+import re
+
+from etlmanage.servers.base import Fault
+from etlmanage.servers.portable import Portable, PortableLoading
+
+_CODES = {
+    **dict.fromkeys((54, 30006), Fault.LOCKED),
+    **dict.fromkeys((60, 8177), Fault.CONFLICT),
+    942: Fault.NO_TABLE,
+    1017: Fault.NO_LOGIN,
+    **dict.fromkeys((1031, 1950), Fault.NO_RIGHT),
+    **dict.fromkeys((1013, 1536, 1652, 1653, 1654, 1688, 1691, 30036), Fault.OUTAGE),
+}
+
+
+class _Loading(PortableLoading):
+    errors_abort = False
+
+
+class Oracle(Portable):
+    name = "oracle"
+    now = "SYS_EXTRACT_UTC(SYSTIMESTAMP)", "(SYS_EXTRACT_UTC(SYSTIMESTAMP) + {} / 86400)"
+    loading = _Loading
+
+    def fault(self, error: BaseException) -> Fault:
+        found = re.match(r"ORA-(\d+)", str(error))
+        return _CODES.get(int(found[1]), Fault.OTHER) if found else Fault.OTHER
+
+
+server = Oracle()
