@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 
 from etlmanage.errors import UsageError
 
+T = TypeVar("T")
 OWNED = "etlmanage owns this transaction, so do not commit it or roll it back"
 
 
@@ -51,12 +52,9 @@ class LoadTransaction:
         """Whether an attempt at it got a commit past the guard, and then did not finish."""
         return False
 
-    def handed_out(self) -> Any:
-        """The driver's connection, for the script."""
-        return self.driver
-
-    def may_have_written(self) -> None:
-        """The script has reached past SQLAlchemy, and past `handed_out`."""
+    def handed_out(self, connection: T) -> T:
+        """The driver's or the pool's connection, as the script gets it."""
+        return connection
 
     def unguard(self) -> None:
         """Let the connection be rolled back, and used as before."""

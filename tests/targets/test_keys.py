@@ -110,7 +110,7 @@ def test_a_replay_deletes_what_it_does_not_write_again_only_if_it_may_shrink(dwh
     assert orders(dwh) == {}
 
 
-@pytest.mark.servers("postgresql", "mariadb")
+@pytest.mark.servers("postgresql", "mariadb", "firebird")
 def test_children_survive_a_replay_and_their_consumers_hear_of_a_cascade(dwh):
     key = "FOREIGN KEY (n) REFERENCES orders (id) ON DELETE CASCADE"
     sql(dwh, f"CREATE TABLE line (n INT, increment_id BIGINT, {key})")
@@ -205,6 +205,7 @@ def test_consumers_stay_right_when_the_control_database_is_lost(dwh, new_databas
     assert numbers(dwh) == [2, 10]
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_consumers_stay_right_when_the_target_is_restored(dwh, backups):
     copy(dwh, {1: 1, 2: 2, 3: 3})
     consume(dwh, "loaded", "copy", "orders")

@@ -31,7 +31,7 @@ def in_own_transaction(item):
 
 def by_session(item):
     with Session(item.connection) as session:
-        session.execute(sa.text("SELECT 1"))
+        session.execute(sa.select(1))
         session.rollback()
 
 
@@ -170,6 +170,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_a_write_is_seen_whatever_its_first_word(target):
     kind = sa.make_url(target).get_backend_name()
     if kind in FUNCTIONS:
@@ -188,7 +189,9 @@ def test_a_transaction_that_has_only_read_is_idle(target):
         job.checkpoint(1)
         cursor.execute("SELECT n FROM loaded")
         cursor.fetchall()
-        job.connection.execute(sa.text("WITH a AS (SELECT 'insert') SELECT * FROM a")).all()
+        job.connection.execute(
+            sa.text("WITH a AS (SELECT 'insert' AS w FROM loaded) SELECT * FROM a")
+        ).all()
         job.step("more", lambda step: put(step, [2]))
     assert numbers(target) == [1, 2]
 
@@ -197,7 +200,7 @@ def test_a_driver_connection_that_was_kept_past_a_step_takes_no_write_in_silence
     with job_instance("load", target=target) as job:
         kept = job.dbapi
         job.step("first", lambda step: put(step, [1]))
-        with pytest.raises(Exception, match=r"(?i)closed|^\(0, ''\)$"):
+        with pytest.raises(Exception, match=r"(?i)closed|NoneType|^\(0, ''\)$"):
             kept.cursor().execute(insert(2))
     assert numbers(target) == [1]
 

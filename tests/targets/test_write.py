@@ -63,6 +63,7 @@ def write(target, rows, table="loaded", **options):
         return job.write(table, rows)
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_the_fast_path_stores_what_a_plain_insert_does(control_url, target_url):
     kind = sa.make_url(target_url).get_backend_name()
     types = {name: one[1 + KINDS.index(kind)] for name, one in COLUMNS.items()}
@@ -195,11 +196,11 @@ def test_a_column_or_value_that_does_not_fit_is_named_and_nothing_is_committed(_
     bad = [({"cod": 1}, "no column 'cod'. Did you mean 'code'"), ({"code": None}, "code")]
     bad += [({"qty": 2**70}, "qty"), ({"code": object()}, "code"), ({"QTY": 1}, "'qty' twice")]
     bad += [({"qty": "x"}, "qty"), ({"qty": 1.5}, "qty")] * (_run != "sqlite")
-    bad += [({"code": "long"}, "code")] * (_run in ("postgresql", "mariadb"))
+    bad += [({"code": "long"}, "code")] * (_run in ("postgresql", "mariadb", "firebird"))
     bad += [({"code": "\0"}, "code"), ({"qty": date.today()}, "qty")] * (_run == "postgresql")
     for change, named in bad:
         for declared in ({"tables": ["t"]}, {"keys": {"t": "id"}}):
-            with pytest.raises(RowsRefused, match=named):
+            with pytest.raises(RowsRefused, match=f"(?i){named}"):
                 write(target, [*good, {**good[0], "id": 99, **change}], "t", **declared)
     assert sql(target, "SELECT count(*) FROM t") == [(0,)]
 

@@ -27,7 +27,10 @@ ENDINGS = (
     r"(commit|abort|(begin|start)\s+(distributed\s+)?tran(saction)?|(begin|end)(?=\s*(;|$))"
     r"|rollback(?!\s+(work\s+|transaction\s+)?to\b))\b"
 )
-DDL = r"(create|alter(?!\s+session)|drop|truncate|rename|grant|revoke|comment|analyze|purge)\b"
+DDL = (
+    r"(create|alter(?!\s+session)|drop|truncate|rename|grant|revoke|comment|analyze|purge"
+    r"|flashback|(no)?audit|(dis)?associate)\b"
+)
 
 _STATES = {
     "08": Fault.OUTAGE,
@@ -133,7 +136,8 @@ class PortableLoading(Loading):
                 f"On this server unmarked_rows() tells the rows of {table.name} apart by their "
                 "primary key. Give the table one."
             )
-        key, free = [sa.column(name) for name in names], column.is_(None)
+        key: list[sa.ColumnClause[Any]] = [sa.column(name) for name in names]
+        free = column.is_(None)
         chosen = sa.select(*key).select_from(table).where(free).order_by(*key).limit(rows)
         given = [{f"k{n}": v for n, v in enumerate(row)} for row in connection.execute(chosen)]
         same = (one == sa.bindparam(f"k{n}") for n, one in enumerate(key))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from datetime import datetime, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from etlmanage.feeds import Columns
 from etlmanage.servers.base import Server
 from etlmanage.servers.inserts import (
+    BadValue,
     Constants,
     Field,
     Holds,
@@ -69,6 +70,7 @@ class PortableInserter(Inserter):
 
     def convert(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
         values, kind = super().convert(field, values), field.type
+        _check(field, values)
         if isinstance(kind, sa.Time):
             values = [time_of_day(one) if isinstance(one, timedelta) else one for one in values]
         if isinstance(kind, (sa.DateTime, sa.Time)) and not _has_zone(kind):
@@ -78,6 +80,12 @@ class PortableInserter(Inserter):
         if isinstance(kind, sa.Numeric) and not isinstance(kind, sa.Float):
             return [_decimal(one, kind.scale) for one in values]
         return values
+
+    def adapt(self, field: Field, value: Any) -> Any:
+        value = super().adapt(field, value)
+        if isinstance(field.type, sa.String) and not isinstance(value, (str, bytes, date, int)):
+            raise TypeError(f"it cannot hold a {type(value).__name__}")  # a driver may take str()
+        return value
 
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
@@ -98,6 +106,18 @@ def _column(described: Any, is_typed: bool) -> sa.Column[Any]:
     return sa.Column(
         described["name"], kind if is_typed and not isinstance(kind, _UNTYPED) else None
     )
+
+
+def _check(field: Field, values: Sequence[Any]) -> None:
+    """A server may not name the column, or may cut the text short."""
+    length = getattr(field.type, "length", None) if isinstance(field.type, sa.String) else None
+    for value in values:
+        if not isinstance(value, str):
+            continue
+        if field.holds is Holds.INTEGERS and not value.strip().lstrip("+-").isdigit():
+            raise BadValue(field, "it holds whole numbers, and was given other text")
+        if length and len(value.rstrip(" ")) > length:
+            raise BadValue(field, f"it holds {length} characters, and was given {len(value)}")
 
 
 def _has_zone(kind: sa.DateTime | sa.Time) -> bool:

@@ -93,7 +93,7 @@ class KeyedRows:
 
     def _lookup(self, size: int) -> Any:
         if size not in self._lookups:
-            each = [
+            each: list[Any] = [
                 sa.select(
                     sa.literal_column(str(n)).label("etl_place"), *self._key, self._holder
                 ).where(*self._is(f"k{n}_"))

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.servers.base import Server
+from etlmanage.servers.portable.watched import Watched
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
 marks = sa.Table(
@@ -27,6 +28,7 @@ _CHANGES_NOTHING = re.compile(
     r"(?is)[\s(]*((select|with)\b(?=.*\bfrom\b)(?!.*\b(into|insert|update|delete|merge|exec\w*)\b)"
     r"|(show|savepoint|release|rollback|save\s+transaction)\b|if @@trancount = 0 begin)"
 )
+_LITERAL = re.compile(r"'[^'\n]*'")
 _NAME = r"""(?:"[^"]+"|`[^`]+`|\[[^]]+]|[\w$]+)"""
 _WRITTEN = re.compile(
     r"(?is)(?:\s|--[^\n]*\n|/\*.*?\*/)*(?:insert|update(?:\s+or\s+insert)?|delete|merge)\s+"
@@ -45,12 +47,13 @@ class MarkedTransaction(LoadTransaction):
         super().__init__(connection)
         self._server = server
         self._attempts: list[dict[str, int]] = []
-        self._is_dirty = self._is_unwatched = False
+        self._is_dirty = self._is_unwatched = self._is_rolled_back = False
         self._written: Counter[tuple[str | None, str]] = Counter()
         self._lasting: dict[str | None, set[str]] = {}
         sa.event.listen(connection, "before_cursor_execute", self._before_statement)
 
     def begin(self, lock_wait: float | None) -> None:
+        self._is_rolled_back = False
         self.start(lock_wait)
         for attempt in self._attempts:
             self._mark(attempt)
@@ -81,8 +84,14 @@ class MarkedTransaction(LoadTransaction):
                 raise self.spoiled
         self.connection.commit()
 
-    def handed_out(self) -> Any:
-        return _Watched(self.driver, self)
+    def allow_rollback(self) -> None:
+        self._is_rolled_back = True
+
+    def is_open(self) -> bool:
+        return not self._is_rolled_back
+
+    def handed_out(self, connection: Any) -> Any:
+        return connection if self._is_rolled_back else Watched(connection, self)
 
     def may_have_written(self) -> None:
         self._is_dirty = True
@@ -94,7 +103,7 @@ class MarkedTransaction(LoadTransaction):
         return sum(number for name, number in list(self._written.items()) if self._lasts(*name))
 
     def sending(self, sql: str) -> None:
-        if not _CHANGES_NOTHING.match(sql):
+        if not _CHANGES_NOTHING.match(_LITERAL.sub("''", sql)):
             self._is_dirty = True
             if found := _WRITTEN.match(sql):
                 schema, name = (one and one.strip('"`[]').lower() for one in found.groups())
@@ -139,49 +148,3 @@ class MarkedTransaction(LoadTransaction):
                 found = sa.inspect(self.connection).get_table_names(schema)
             self._lasting[schema] = set(map(str.lower, found))
         return name in self._lasting[schema]
-
-
-class _Watched:
-    """The driver's connection or one of its cursors, as the script gets it."""
-
-    def __init__(self, inner: Any, transaction: MarkedTransaction) -> None:
-        vars(self).update(_inner=inner, _transaction=transaction)
-
-    def __getattr__(self, name: str) -> Any:
-        found, transaction = getattr(self._inner, name), self._transaction
-        is_connection = self._inner is transaction.driver
-        if name == "connection":
-            return _Watched(found, transaction)
-        if name.startswith("fetch") or name in ("description", "rowcount"):
-            return found
-        if not callable(found):
-            transaction.may_have_written()  # it may lead to the driver by another way
-            return found
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if name in ("commit", "rollback", "begin") or (is_connection and name == "close"):
-                transaction.refuse(f"{name}()")
-            if name.startswith("execute") and args and isinstance(args[0], str):
-                transaction.screen(args[0])
-                transaction.sending(args[0])
-            elif name not in ("cursor", "close"):
-                transaction.may_have_written()
-            result = found(*args, **kwargs)
-            return _Watched(result, transaction) if hasattr(result, "executemany") else result
-
-        return call
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "autocommit":
-            self._transaction.refuse(name)
-        setattr(self._inner, name, value)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._inner)
-
-    def __enter__(self) -> _Watched:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._inner is not self._transaction.driver:  # a driver's own would commit or close
-            self._inner.close()

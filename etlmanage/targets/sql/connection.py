@@ -63,14 +63,12 @@ class TargetConnection(Connection):
     def dbapi(self) -> Any:
         """The driver's own connection, in the same transaction: for COPY and the like."""
         self.was_written = True
-        super().connection  # noqa: B018 - it raises once the connection is closed
-        return self.load_transaction.handed_out()
+        return self.load_transaction.handed_out(super().connection.driver_connection)
 
     @property
     def connection(self) -> PoolProxiedConnection:
-        if self.guarded:
-            self.load_transaction.may_have_written()
-        return super().connection
+        pooled = super().connection
+        return self.load_transaction.handed_out(pooled) if self.guarded else pooled
 
     def begin(self) -> Any:
         return self._refuse("begin()") if self.guarded else super().begin()

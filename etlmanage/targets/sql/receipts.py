@@ -223,7 +223,8 @@ def are_there(connection: Connection) -> bool:
 def create_tables(connection: Connection, control_guid: str) -> None:
     """The owner's row comes last: where it is, the rest is complete."""
     server = server_of(connection)
-    for item in (*_tables(server), *receipt.indexes):
+    items: list[Table | Index] = [*_tables(server), *receipt.indexes]
+    for item in items:
         server.target.create(connection, item)
     try_out(connection)
     row = {"id": 1, "control_guid": control_guid, "format": FORMAT}
