@@ -106,6 +106,8 @@ def reset(program: tuple[str, ...], dry_run: bool, yes: bool, **request: Any) ->
         what = f"{columns.amount(going)}, and {rows}" if going else "nothing"
         say(f"Source {shown(source.name)!r} starts over. It gives up {what}.")
     say_who_follows(touched, may_shrink=request["allow_shrink"])
+    for one in touched.repeaters:
+        say(f"{one.label} has follow_replays=False. It keeps its rows, and takes all input again.")
     if dry_run:
         say("Nothing was changed.")
         return

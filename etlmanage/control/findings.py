@@ -12,10 +12,10 @@ from etlmanage import process, values
 from etlmanage.control.base import Base, find_job, find_source, find_sources, find_with_steps
 from etlmanage.control.selection import Selector
 from etlmanage.errors import NotFound, UsageError
-from etlmanage.ledger import findings, ids, jobs, reports, requests, sources, views
+from etlmanage.ledger import findings, ids, increments, jobs, reports, requests, sources, views
 from etlmanage.ledger.reports import Row
 from etlmanage.masking import shown
-from etlmanage.records import bound_text
+from etlmanage.records import Cause, bound_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class Verified:
     findings: list[Row]
     """Rows of `etl_findings`: all that are open for the job."""
     waiting: list[str]
-    """The sources that no run has checked yet."""
+    """The sources that no run has checked yet, and late rows that none has loaded."""
 
 
 class Findings(Base):
@@ -111,11 +111,14 @@ class Findings(Base):
             mine, view = find_with_steps(connection, job, work_item), views.increments
             checked = (reports.of_jobs(view, [one.id for one in mine]), view.c.verified_at >= since)
             known = (one for each in mine for one in sources.of_job(connection, each.id))
+            i = increments.c
+            late = (i.family_id == mine[0].family_id, increments.OPEN, i.cause == Cause.GROWN.value)
             return Verified(
                 increments=reports.rows(connection, view, *checked, order=[view.c.id]),
                 findings=_open(connection, job, work_item),
                 waiting=[shown(one.name) for one in known if one.verify]
-                + [one.label for one in mine if one.verify],
+                + [one.label for one in mine if one.verify]
+                + [f"the late rows of {one.label}" for one in increments.where(connection, *late)],
             )
 
         return self._read(work)

@@ -44,6 +44,8 @@ class Touched:
     """Those of other jobs that follow in their next runs, at any depth."""
     sources: list[SourceRecord] = field(default_factory=list)
     """Those that a reset concerns."""
+    repeaters: list[JobRecord] = field(default_factory=list)
+    """Consumers that do not follow a reset, and so take all of the input a second time."""
     jobs: dict[int, JobRecord] = field(default_factory=dict)
     """By `job_id`: how each job clears (`clearing`, `tables`)."""
 

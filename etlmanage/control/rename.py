@@ -18,7 +18,7 @@ from etlmanage.control.base import (
     keep_from_starting,
 )
 from etlmanage.errors import NotFound, UsageError
-from etlmanage.ledger import increments, jobs, renames, requests, sources
+from etlmanage.ledger import ids, increments, jobs, renames, requests, sources
 from etlmanage.ledger.increments import c
 from etlmanage.records import JobRecord, SourceRecord, job_label
 from etlmanage.values import nearest
@@ -146,7 +146,7 @@ def _rename_source(
     for other in (one for one in sources.of_job(connection, job.id) if one.name == name):
         mine = (c.job_id == job.id) & (c.source_id == other.id)
         _require_unused(connection, f"The source {name!r} of {job.label}", [mine])
-        renames.set_aside(connection, other)
+        renames.set_aside(connection, other, ids.next_id(connection))
     renames.rename_source(connection, source, name, **settings)
     was, now = (renames.source_key(job.id, one) for one in (source.name, name))
     renames.leave_word(connection, was, now, told)

@@ -12,7 +12,7 @@ from etlmanage.control import queueing
 from etlmanage.control.base import Base, find_job, find_sources, keep_from_starting
 from etlmanage.control.queueing import Touched
 from etlmanage.errors import NotFound, UsageError
-from etlmanage.ledger import increments, jobs, requests, sources
+from etlmanage.ledger import increments, jobs, renames, requests, sources
 from etlmanage.records import Action, SourceKind
 
 
@@ -57,7 +57,10 @@ class Resets(Base):
                 sources.change(connection, one.id, reset=None if cancel else json.dumps(order))
                 action, why = "cancel" if cancel else "reset", reason or f"Source {one.name}"
                 requests.add(connection, one.job_id, action, process.actor(), why)
-            return replace(queueing.touching(connection, going), sources=chosen)
+            names = {jobs.get(connection, one.job_id).name for one in chosen} | {found.name}
+            deaf = (one for one in renames.consumers(connection) if one.ignores_replays)
+            again = [jobs.get(connection, one.job_id) for one in deaf if one.upstream_job in names]
+            return replace(queueing.touching(connection, going), sources=chosen, repeaters=again)
 
         self._see_deaths()
         return self._read(work) if dry_run else self._write(work)

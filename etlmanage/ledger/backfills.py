@@ -11,9 +11,16 @@ from sqlalchemy import Connection
 
 from etlmanage import windows
 from etlmanage.errors import UsageError
-from etlmanage.ledger import increments, moves, requests, sources
+from etlmanage.ledger import increments, jobs, moves, requests, sources
 from etlmanage.ledger.increments import c
-from etlmanage.records import IncrementRecord, IncrementStatus, JobRecord, SourceRecord, bound_text
+from etlmanage.records import (
+    Action,
+    IncrementRecord,
+    IncrementStatus,
+    JobRecord,
+    SourceRecord,
+    bound_text,
+)
 
 MAX_WINDOWS = 100_000
 
@@ -54,7 +61,16 @@ def add(
         for one in missing(connection, chosen._replace(source=source))
     ]
     requests.about(connection, added, "backfill", by, reason)
+    if added:
+        sources.look_again(connection, source.job_id, source.name)
     return added
+
+
+def waiting(connection: Connection, of: SourceRecord) -> list[IncrementRecord]:
+    """The windows that were added, and that no run has tried."""
+    mine = (c.family_id == jobs.get(connection, of.job_id).family_id, c.source_id == of.id)
+    untried = (c.action == Action.REPLAY.value, c.attempts == 0, ~c.keep_rows, increments.OPEN)
+    return [one for one in increments.where(connection, *mine, *untried) if one.is_open]
 
 
 def behind_mark(connection: Connection, records: Iterable[IncrementRecord]) -> str | None:

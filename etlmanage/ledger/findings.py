@@ -102,8 +102,17 @@ def accept(connection: Connection, ids: list[int]) -> None:
     connection.execute(update(finding).where(c.id.in_(ids)).values(accepted_at=now()))
 
 
-def late_rows(job: JobRecord, record: IncrementRecord, rows: int, why: str) -> Finding:
-    """`rows` is what the window holds now."""
+def late_rows(
+    job: JobRecord, record: IncrementRecord, rows: int, why: str, shrunk: int | None = None
+) -> Finding:
+    """`rows` is what the window holds now, and `shrunk` a window that has lost some."""
+    replay = f"etlmanage replay {job.arguments} --increment {record.id}"
+    move = f"To load them: {replay}."
+    if shrunk:
+        move = (
+            f"If they have moved: {replay} --increment {shrunk} --allow-shrink. If they are new, "
+            f"and the target is to keep what the source has lost: {replay}."
+        )
     return Finding(
         kind=Kind.LATE_ROWS,
         job_id=record.job_id,
@@ -112,8 +121,7 @@ def late_rows(job: JobRecord, record: IncrementRecord, rows: int, why: str) -> F
         seen=str(rows),
         message=f"The source has {rows - (record.expected_rows or 0):,} more rows in "
         f"{record.label} than were loaded. It was not loaded again: {why.removesuffix('.')}.",
-        move=f"To load them: etlmanage replay {job.arguments} --increment {record.id}. To go on "
-        f"without them: {accepting(job, record.source)}",
+        move=f"{move} To go on without them: {accepting(job, record.source)}",
     )
 
 

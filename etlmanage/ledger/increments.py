@@ -126,6 +126,14 @@ def has_any(connection: Connection, of: SourceRecord, *conditions: ColumnElement
     return connection.scalar(found.limit(1)) is not None
 
 
+def done_before(connection: Connection, record: IncrementRecord, ids: Iterable[int]) -> set[int]:
+    """Those of its source that were done before its latest attempt began."""
+    began = connection.scalar(select(c.started_at).where(c.id == record.id))
+    done = (c.source_id == record.source_id, c.status == "done", c.ended_at <= began)
+    each = (select(c.id).where(c.id.in_(some), *done) for some in batches(ids))
+    return {id for query in each for id in connection.scalars(query)}
+
+
 def worked_on_by(connection: Connection, instance_ids: Iterable[int]) -> list[IncrementRecord]:
     """The increments whose latest attempt these instances made, or that they once finished."""
     ids: set[int] = set()

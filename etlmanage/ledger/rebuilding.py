@@ -51,6 +51,7 @@ class Rebuilding:
         self._added: set[int] = set()
 
     def follow(self, found: list[Receipt]) -> None:
+        self._follow_names(found)
         placed: set[int] = set()
         for receipt in reversed(found):  # a source's settings are those of its newest receipt
             source = self._owner(receipt.label)[1]
@@ -77,9 +78,30 @@ class Rebuilding:
                 and not source.was_named
             ):
                 self._close_gaps(job, sources.get(self._db, source.id))
+        for _, source in self._owners.values():
+            if source and source.was_named:  # its successor's next run sees to its retractions
+                sources.look_again(self._db, source.job_id, source.was_named)
         self._follow_takings(found, known)
         self._reopen_runs()
         rebuild.close_runs(self._db, self._job.id)
+
+    def _follow_names(self, found: list[Receipt]) -> None:
+        """For a ledger from before a source was renamed or reset."""
+        by_id = {one.increment_id: one for one in found}
+        names: dict[int, str] = {}
+        for record in increments.by_ids(self._db, by_id):
+            label = (receipt := by_id[record.id]).label
+            is_same = Difference.OTHER_WORK not in compare(record, receipt, by_name=False)
+            is_mine = (label.job, label.work_item) == (record.job, record.work_item)
+            if is_same and is_mine and record.source_id and label.source:
+                names[record.source_id] = label.source.name
+        for id, name in sorted(names.items()):
+            source = sources.get(self._db, id)
+            taken = (sources.c.job_id == source.job_id, sources.c.name == name)
+            if not sources.where(self._db, *taken):
+                was_named = renames.name_before_reset(name)
+                reset = None if was_named else source.reset
+                renames.rename_source(self._db, source, name, was_named=was_named, reset=reset)
 
     def _follow_takings(self, found: list[Receipt], known: dict[int, IncrementRecord]) -> None:
         db = self._db

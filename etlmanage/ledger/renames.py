@@ -53,9 +53,9 @@ def rename_job(connection: Connection, one: JobRecord, name: str, work_item: str
     names = {"name": name, "shown_name": shown_if_other(name), "work_item": work_item}
     jobs.change(connection, one.id, key_hash=digest(name, work_item), **names)
     must_relabel(connection, one.family_id)
-    findings.close(
-        connection, findings.c.job_id == one.id, findings.c.stops, findings.c.accepted_at.is_(None)
-    )
+    f = findings.c
+    twins = (f.kind == findings.Kind.ALREADY_LOADED.value, f.accepted_at.is_(None))
+    findings.close(connection, f.job_id == one.id, *twins)
 
 
 def rename_partitions(connection: Connection, old: str, new: str) -> None:
@@ -71,9 +71,12 @@ def rename_source(connection: Connection, one: SourceRecord, name: str, **more: 
     must_relabel(connection, jobs.get(connection, one.job_id).family_id)
 
 
-def set_aside(connection: Connection, one: SourceRecord) -> None:
-    """Retire a source, and free its name. Its increments stay, so that consumers can follow."""
-    suffix = f" (until reset {one.id})"
+def set_aside(connection: Connection, one: SourceRecord, id: int) -> None:
+    """Retire a source, and free its name. Its increments stay, so that consumers can follow.
+
+    `id` is from the counter, so that the name is new also in a ledger that was rebuilt.
+    """
+    suffix = f" (until reset {id})"
     aside = one.name[: MAX_NAME - len(suffix)] + suffix
     idle = dict.fromkeys(("reset", "verify", "asked_by", "held_by", "held_since", "wait_for"))
     rename_source(connection, one, aside, was_named=one.name, **idle)

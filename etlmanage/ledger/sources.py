@@ -99,3 +99,9 @@ def cut(of: SourceRecord, start: Any, end: Any) -> Iterator[Piece]:
         size = windows.parse_size(of.size) if of.size else None
         cuts = windows.cut_time(start, end, size, windows.parse_zone(of.timezone))
     return (Piece(start=start, end=end) for start, end in cuts)
+
+
+def look_again(connection: Connection, job_id: int, name: str) -> None:
+    """Have the source's next run make the checks of a first one."""
+    named = update(source).where(c.job_id == job_id, c.name == name)
+    connection.execute(named.values(has_loaded=False))

@@ -139,9 +139,9 @@ class _Table:
             seen=known.seen if known else str(newest),  # a run that was stopped may have added one
             message=f"None of the rows that {job.label} has left in {self._table} is there: the "
             "table was emptied, dropped or made anew.",
-            move=f"To load it all again: etlmanage replay {job.arguments} --all, or etlmanage "
-            f"reset {job.arguments}. If others delete from it, as from a staging table, pass "
-            f'transient=["{self._table}"] to job_instance. To go on without the old rows: '
+            move=f"To load what the source still has: etlmanage replay {job.arguments} --all, or "
+            f"etlmanage reset {job.arguments}. If others delete from it, as from a staging table, "
+            f'pass transient=["{self._table}"] to job_instance. To go on without the old rows: '
             f"{accepting(job)}",
         )
         self._run.findings.stop(seen, LedgerMismatch)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from etlmanage.errors import UsageError
-from etlmanage.ledger import increments, instances, liveness, replays
+from etlmanage.ledger import backfills, increments, instances, liveness, replays
 from etlmanage.ledger.rows import read_bound
 from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece
 from etlmanage.runtime import audit, emptied, resets
@@ -35,24 +35,40 @@ class Handout:
         if (record := source.find(run)).reset:
             resets.start_over(run, source, record)
             record = source.find(run)
-        # Nothing can look into a file while this run itself is writing to it.
-        is_writing = run.output.target.file and run.own and run.own.write.is_dirty()
-        can_look = run.unit.target or not is_writing
-        if run.output.tables and can_look and not run.has_seen_tables:
-            emptied.check_tables(run)
-            run.has_seen_tables = True
+        if not record.has_loaded:
+            resets.redo(run, record)
+        self._check_tables()
         source.open(run, record)
         run.give_back_unentered(source.record.id)
-        if not source.record.has_loaded:
-            if run.ledger.read(increments.has_any, source.record, increments.c.attempts > 0):
-                source.change(run, has_loaded=True)
-            elif can_look:
-                self._twins = Twins(run, source)
+        self._check_twins()
         self._was_recounted = False
         asked = source.record.verify
         self._audited = None if asked is None else list(map(read_bound, json.loads(asked)))
         """The range of an audit that is asked for, which is empty for all."""
         run.use_source(source.name, self._before_end)
+
+    @property
+    def _can_look(self) -> bool:
+        """Nothing can look into a file while this run itself is writing to it."""
+        run = self.run
+        is_writing = run.output.target.file and run.own and run.own.write.is_dirty()
+        return bool(run.unit.target or not is_writing)
+
+    def _check_tables(self) -> None:
+        run = self.run
+        if run.output.tables and not run.has_seen_tables and self._can_look:
+            emptied.check_tables(run)
+            run.has_seen_tables = True
+
+    def _check_twins(self) -> None:
+        me, source = self.run.ledger, self.source
+        if source.record.has_loaded or self._twins:
+            return
+        has_begun = me.read(increments.has_any, source.record, increments.c.attempts > 0)
+        if has_begun and not me.read(backfills.waiting, source.record):
+            source.change(self.run, has_loaded=True)
+        elif self._can_look:
+            self._twins = Twins(self.run, source, can_wait=not has_begun)
 
     def left(self) -> Iterator[tuple[int | None, bool, Piece]]:
         """The id, whether it is a replay, and the piece of each. Changes nothing."""
@@ -82,6 +98,8 @@ class Handout:
         self._was_started = True
         self.run.check()
         self.run.give_back_unentered(self.source.record.id)
+        self._check_tables()
+        self._check_twins()
         self._see_dead_workers()
         self.source.begin_look()
         self.source.begin_pass(self.run)
@@ -168,13 +186,14 @@ class Handout:
         if self._twins:
             self._twins.settle()
         if (audited := self._audited) is not None:
-            records = run.ledger.read(increments.of_source, source.record)
+            mine = [source.record, *([] if audited else resets.before(run, source.record))]
+            records = [one for each in mine for one in run.ledger.read(increments.of_source, each)]
             start, end = audited or (None, None)
-            audit.audit(
-                run,
-                [one for one in records if not audited or (one.end > start and one.start < end)],
-            )
-            source.change(run, verify=None)
+            within = [
+                one for one in records if not audited or (one.end > start and one.start < end)
+            ]
+            if audit.audit(run, within):
+                source.change(run, verify=None)
 
     def _see_dead_workers(self) -> None:
         me = self.run.ledger

@@ -10,13 +10,13 @@ from typing import Any
 from sqlalchemy import Connection
 
 from etlmanage.errors import LedgerMismatch
-from etlmanage.ledger import entries, ids, increments, instances, jobs
+from etlmanage.ledger import entries, ids, increments, instances, jobs, renames
 from etlmanage.ledger.compare import LEDGER_LOST, UNHEARD, Difference, compare
 from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.run_findings import Findings
 from etlmanage.places import Places
-from etlmanage.records import IncrementRecord
+from etlmanage.records import IncrementRecord, Label
 from etlmanage.runtime.claims import Claims
 from etlmanage.targets.base import Survey, Target
 
@@ -75,6 +75,8 @@ def relabel(ledger: Ledger, target: Target, family_id: int, wait: float | None =
             receipt = receipts.get(one.id)
             if receipt and compare(one, receipt) != compare(one, receipt, by_name=False):
                 old = receipt.label
+                if not job.relabel and ledger.read(_has_newer_name, one, old):
+                    continue
                 source = old.source and replace(old.source, name=str(one.source))
                 names: Any = {"family": family.name, "job": one.job, "work_item": one.work_item}
                 labels[one.id] = replace(old, source=source, **names)
@@ -82,6 +84,15 @@ def relabel(ledger: Ledger, target: Target, family_id: int, wait: float | None =
         target.relabel(labels, wait)
     if target.promises.checkpoints:  # an atomic job may yet roll back
         ledger.write(jobs.change, family_id, relabel=None)
+
+
+def _has_newer_name(connection: Connection, record: IncrementRecord, label: Label) -> bool:
+    """Whether the receipt's source was renamed or reset in a time that the ledger has lost."""
+    if not label.source or (label.job, label.work_item) != (record.job, record.work_item):
+        return False
+    name = label.source.name
+    is_reset = renames.name_before_reset(str(record.source))
+    return not (is_reset or renames.successor(connection, renames.source_key(record.job_id, name)))
 
 
 def _check_place(claims: Claims, findings: Findings) -> None:

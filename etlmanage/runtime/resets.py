@@ -5,8 +5,16 @@ from __future__ import annotations
 import json
 
 from etlmanage.errors import AlreadyRunning, ReplayRefused, UsageError
-from etlmanage.ledger import increments, renames, replays
-from etlmanage.records import Action, Cause, IncrementStatus, Order, SourceRecord, bound_text
+from etlmanage.ledger import increments, renames, replays, sources
+from etlmanage.records import (
+    Action,
+    Cause,
+    IncrementRecord,
+    IncrementStatus,
+    Order,
+    SourceRecord,
+    bound_text,
+)
 from etlmanage.runtime import recovery
 from etlmanage.runtime.attempt import Attempt
 from etlmanage.runtime.run import Run
@@ -16,11 +24,7 @@ from etlmanage.sources.base import Reading, Source
 def start_over(run: Run, source: Source, old: SourceRecord) -> None:
     """Each part may be done again after a kill."""
     me, asked = run.ledger, json.loads(old.reset or "{}")
-    if run.unit.target:
-        raise UsageError(
-            f"Source {old.name!r} of {me.job.label} is to be reset, which commits as it goes, and "
-            "this run is atomic. Run the job once with atomic=False."
-        )
+    _require_commits(run, old)
     records = me.read(increments.of_source, old)
     starts = [one.start for one in records if one.start is not None and one.may_have_output]
     is_later = starts and source.kind is old.kind and source.start > min(starts)
@@ -42,9 +46,7 @@ def start_over(run: Run, source: Source, old: SourceRecord) -> None:
     for record in reversed([one for one in records if one.may_have_output or one.is_open]):
         run.free_target("a reset")
         me.write_if_alive(replays.queue, [record], order, f"instance {me.id}")
-        if claim := run.claims.again(old, record.id, record.piece):
-            with Attempt(run, claim, Reading()):
-                pass
+        _retract(run, old, record)
     if busy := [
         one
         for one in me.read(increments.of_source, old)
@@ -54,5 +56,36 @@ def start_over(run: Run, source: Source, old: SourceRecord) -> None:
             f"Instance {busy[0].instance_id} is at work on the reset of {old.name!r}. Run again "
             "when it has ended."
         )
-    me.write_if_alive(renames.set_aside, old)
+    me.write_if_alive(renames.set_aside, old, me.id)
     recovery.relabel(me, run.output.target, me.job.family_id, run.lock_wait())
+
+
+def before(run: Run, new: SourceRecord) -> list[SourceRecord]:
+    """The sources that had this one's name until they were reset."""
+    c = sources.c
+    return run.ledger.read(sources.where, c.job_id == new.job_id, c.was_named == new.name)
+
+
+def redo(run: Run, new: SourceRecord) -> None:
+    """The retractions of an earlier reset, which a restored target lacks."""
+    me = run.ledger
+    for old in before(run, new):
+        found = me.read(increments.open_ones, me.job.family_id, old.id)
+        for record in reversed([one for one in found if one.action is Action.RETRACT]):
+            _require_commits(run, new)
+            run.free_target("a reset")
+            _retract(run, old, record)
+
+
+def _retract(run: Run, old: SourceRecord, record: IncrementRecord) -> None:
+    if claim := run.claims.again(old, record.id, record.piece):
+        with Attempt(run, claim, Reading()):
+            pass
+
+
+def _require_commits(run: Run, source: SourceRecord) -> None:
+    if run.unit.target:
+        raise UsageError(
+            f"Source {source.name!r} of {run.ledger.job.label} is to be reset, which commits as it "
+            "goes, and this run is atomic. Run the job once with atomic=False."
+        )

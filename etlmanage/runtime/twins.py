@@ -7,14 +7,24 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection
 
-from etlmanage.errors import SourceError
-from etlmanage.ledger import findings, instances, jobs, sources, steps, tables
+from etlmanage.errors import LedgerMismatch, SourceError
+from etlmanage.ledger import (
+    backfills,
+    findings,
+    increments,
+    instances,
+    jobs,
+    sources,
+    steps,
+    tables,
+)
 from etlmanage.ledger.findings import Finding, Kind
 from etlmanage.ledger.rows import batches
-from etlmanage.records import JobRecord, SourceRecord
+from etlmanage.records import JobRecord, SourceRecord, bound_text
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
 from etlmanage.targets.base import TableName, Unreadable
@@ -27,17 +37,20 @@ Twin = tuple[JobRecord, SourceRecord, TableName]
 class Twins:
     """Making one raises SourceError, or finds that the source must wait for the run's end."""
 
-    def __init__(self, run: Run, source: Source) -> None:
+    def __init__(self, run: Run, source: Source, *, can_wait: bool) -> None:
         self._run, self._source = run, source
         mine = source.record
         self._about = Finding(kind=Kind.ALREADY_LOADED, job_id=mine.job_id, source_id=mine.id)
-        self._found = list(self._look()) if run.output.tables else []
+        self._found: list[Twin] = []
+        if run.output.tables:
+            self._refuse_lost_twin()
+            self._found = list(self._look())
         known = run.findings.get(self._about)
         if not self._found:
             run.findings.close(self._about)
         elif known and known.accepted_at and known.seen == self._seen:
             self._found = []
-        elif known or any(job.id != mine.job_id for job, _, _ in self._found):
+        elif known or not can_wait or any(job.id != mine.job_id for job, _, _ in self._found):
             self._stop()
 
     @property
@@ -62,15 +75,36 @@ class Twins:
         return " ".join(str(other.id) for _, other, _ in self._found)
 
     def _look(self) -> Iterator[Twin]:
-        run, target = self._run, self._run.output.target
+        run, mine = self._run, self._source.record
         for job, other in run.ledger.read(self._others):
-            ids = self._source.same_input(run, other)
-            if ids and not self._is_used_beside(job, other):
-                for table in run.output.tables:
-                    with suppress(Unreadable):
-                        if any(target.holder(table, some) for some in batches(ids, 10_000)):
-                            yield job, other, table
-                            break
+            if other.reset and other.job_id == mine.job_id:  # whatever its column or kind
+                ids = [one.id for one in run.ledger.read(increments.of_source, other)]
+            else:
+                ids = self._source.same_input(run, other) if other.kind is mine.kind else []
+            if ids and not self._is_used_beside(job, other) and (table := self._holding(ids)):
+                yield job, other, table
+
+    def _holding(self, ids: list[int]) -> TableName | None:
+        output = self._run.output
+        for table in output.tables:
+            with suppress(Unreadable):
+                if any(output.target.holder(table, some) for some in batches(ids, 10_000)):
+                    return table
+        return None
+
+    def _refuse_lost_twin(self) -> None:
+        """A job that was renamed just before the ledger was lost has its receipts as they were."""
+        me, target = self._run.ledger, self._run.output.target
+        for name in sorted(target.families() - set(me.read(jobs.names))):
+            said = ((one.increment_id, one.label.source) for one in target.receipts_of(name))
+            ids = [id for id, source in said if source and source.name == self._source.name]
+            # The ledger knows the ids of a job that has yet to relabel its receipts.
+            if ids and not me.read(increments.get, ids[-1]) and (table := self._holding(ids)):
+                raise LedgerMismatch(
+                    f"{table} has rows from a source {self._source.name!r} of the job {name}, "
+                    "which this control database does not know. Nothing was loaded. First: "
+                    f"etlmanage reconcile {shlex.quote(name)} --target {shlex.quote(str(target.name))}"
+                )
 
     def _others(self, connection: Connection) -> list[tuple[JobRecord, SourceRecord]]:
         """Without those that are separate work by their names."""
@@ -82,8 +116,9 @@ class Twins:
             if me.name.startswith(f"{name}/"):
                 is_sibling = j.name.startswith(f"{name}/", autoescape=True) & (j.id != me.id)
                 alike.append(~is_sibling)
-        same_kind = (sources.c.kind == mine.kind.value, sources.c.id != mine.id, sources.LIVE)
-        found = sources.where(connection, sources.c.job_id == j.id, *same_kind, *alike)
+        s = sources.c
+        alike += [(s.kind == mine.kind.value) | s.reset.is_not(None), s.id != mine.id, sources.LIVE]
+        found = sources.where(connection, s.job_id == j.id, *alike)
         owners = (
             jobs.where(connection, j.id.in_(some))
             for some in batches({one.job_id for one in found})
@@ -93,26 +128,39 @@ class Twins:
 
     def _is_used_beside(self, job: JobRecord, other: SourceRecord) -> bool:
         me, i = self._run.ledger, instances.c
-        if job.id == me.job.id:
-            return self._run.uses_source(other.name)
+        run: Run | None = self._run
+        while run and run.ledger.job.id != job.id:
+            run = run.outer
+        if run:
+            return run.uses_source(other.name)
         together = (i.job_id == job.id, i.id >= me.link.root_id, i.root_id == me.link.root_id)
         return bool(me.read(instances.where, *together, limit=1))
 
     def _stop(self) -> None:
         (job, other, table), me, name = self._found[0], self._run.ledger.job, self._source.name
-        if job.name != me.name:
+        theirs, mine = (self._run.ledger.read(jobs.get, one.family_id) for one in (job, me))
+        if theirs.name != mine.name:
+            rename = ["job", theirs.shown, mine.shown]
+        elif job.name != me.name:
             rename = ["job", job.shown, me.shown]
         elif job.work_item != me.work_item:
             rename = ["work-item", me.shown, job.work_item or "", me.work_item or ""]
         else:
             rename = ["source", me.shown, other.name, name]
+        move = f"If it was renamed: etlmanage rename {shlex.join(rename)}."
+        if added := self._run.ledger.read(backfills.waiting, self._source.record):
+            ends: Any = [one for each in added for one in (each.start, each.end)]
+            stretch = f"--from {bound_text(min(ends))} --to {bound_text(max(ends))} --cancel"
+            move = f"To drop this backfill: etlmanage replay {me.with_source(name)} {stretch}."
+        elif (job.owner_id is None) != (me.owner_id is None):
+            move = "A source cannot move between a job and a step with its ledger. Move it back."
         seen = replace(
             self._about,
             seen=self._seen,
             message=f"Source {other.name!r} of {job.label} has already loaded input of the new "
             f"source {name!r} into {table}, and those rows are still there.",
-            move=f"If it was renamed: etlmanage rename {shlex.join(rename)}. If they are separate "
-            f"work, give each a work_item, or: {findings.accepting(me, name)}",
+            move=f"{move} If they are separate work, give each a work_item, or: "
+            + findings.accepting(me, name),
         )
         self._run.findings.stop(seen, SourceError)
         self._found = []

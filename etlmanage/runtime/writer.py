@@ -36,7 +36,7 @@ class Writer:
         declared = table if isinstance(table, Table) else None
         done = self._write.put(name, feed_of(rows), declared, lambda ids: self._earlier(name, ids))
         keys = self._assignment.keys
-        unique = [one for one in keys if done.taken and self._reading.is_unique_by(keys[one])]
+        unique = [one for one in keys if done.taken and self._has_key_of_source(one)]
 
         def taking(id: int, generation: int, rows: int) -> Taking:
             holder = self._holders.get(id)
@@ -51,6 +51,10 @@ class Writer:
         yielded = tuple(sorted({*self.evidence.yielded_to, *done.yielded_to}))
         self.note(target_rows=left, yielded_to=yielded)
         return done.rows
+
+    def _has_key_of_source(self, name: TableName) -> bool:
+        among_others = name.name if len(self._assignment.tables) > 1 else None
+        return self._reading.is_unique_by(self._assignment.keys[name], among_others)
 
     def count_left(self, after_replay: RowCounts | None) -> None:
         """Before the last commit. What `write()` has counted holds if nothing else has written."""
@@ -143,6 +147,10 @@ class Writer:
             return _is_later((stems[one.id], one.id), (stems[me.id], me.id))
 
         later = [one for one in known if is_later(one)]
+        if later and self._reading.is_current and self._has_key_of_source(name):
+            # The source has each key once, so a row that is in this window now has moved back.
+            older = self._me.read(increments.done_before, me, [one.id for one in later])
+            later = [one for one in later if one.id not in older]
         if later and me.source_id is None:  # its id is older than those of its own run's parts
             runs = self._me.read(
                 instances.where, instances.c.id.in_({one.instance_id for one in later})

@@ -53,8 +53,16 @@ class Reading:
         """The input's rows, whatever that costs."""
         return None
 
-    def is_unique_by(self, key: Sequence[str]) -> bool:
-        """Whether these columns are known to be the key of the input, in all of its increments."""
+    @property
+    def is_current(self) -> bool:
+        """Whether this attempt has read the tracked source itself."""
+        return False
+
+    def is_unique_by(self, key: Sequence[str], table: str | None) -> bool:
+        """Whether these columns are known to be the key of the input, in all of its increments.
+
+        `table` is theirs, if the job has several: another's `id` is not the input's.
+        """
         return False
 
     def require_replayable(self, others: list[IncrementRecord]) -> None:

@@ -143,17 +143,23 @@ class Recount:
             known = self._run.findings.get(self._about(window.id))
             if record.generation != window.generation or (known and known.seen == str(rows)):
                 continue
-            why = self._hindrance(record, rows)
+            why, shrunk = self._hindrance(record, rows), None
             if not why and not self._run.output.overwrites:
                 is_whole = is_whole or self._count_all()
-                why = self._shrunk() if is_whole else "the source could not be counted whole"
+                shrunk = self._shrunk() if is_whole else None
+                why = None if is_whole else "the source could not be counted whole"
+                if shrunk:
+                    why = (
+                        f"increment {shrunk} has fewer rows than it had, so a row may have moved "
+                        "from there, and would be loaded twice"
+                    )
             if not why:
                 more = rows - (window.expected or 0)
                 reason = f"The source has {more:,} more rows in it than were loaded."
                 log.warning("%s is loaded again. %s", record.label, reason)
                 dues.append((Due(record, Order(cause=Cause.GROWN, reason=reason)), rows))
             elif not self._is_looked_back_at(window):
-                late.append(findings.late_rows(self._me.job, record, rows, why))
+                late.append(findings.late_rows(self._me.job, record, rows, why, shrunk))
         self._me.write_if_alive(self._note_counts, dues, of_source)
         for one in late:
             self._run.findings.report(one)
@@ -202,13 +208,14 @@ class Recount:
             return "others delete from the job's tables"
         return self._me.read(lambda db: next(counts.hindrances(db, record.id), None))
 
-    def _shrunk(self) -> str | None:
-        for one, rows in self._seen.values():
-            if rows < (one.expected or 0) and not self._table.begins_before_oldest_row(one):
-                return (
-                    f"increment {one.id} has fewer rows than it had, so a row may have moved from "
-                    "there, and would be loaded twice"
-                )
+    def _shrunk(self) -> int | None:
+        """Not by retention, which has emptied a window before it eats into the next."""
+        has_emptied = False
+        for one, rows in sorted(self._seen.values(), key=lambda seen: seen[0].start):
+            if rows < (one.expected or 0):
+                if (rows and not has_emptied) or not self._table.begins_before_oldest_row(one):
+                    return one.id
+                has_emptied = True
         return None
 
     def _is_looked_back_at(self, window: Counted) -> bool:

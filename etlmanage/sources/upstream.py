@@ -45,7 +45,7 @@ class _Taking(Reading):
         found = self._run.output.target.uncommitted().get(self._id)
         return found or self._run.ledger.read(increments.get, self._id)
 
-    def is_unique_by(self, key: Sequence[str]) -> bool:
+    def is_unique_by(self, key: Sequence[str], table: str | None) -> bool:
         if self._keys is None:
             theirs = self.upstream()
             declared = theirs and self._run.ledger.read(jobs.get, theirs.job_id).table_keys

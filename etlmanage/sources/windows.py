@@ -109,9 +109,15 @@ class Interval(Reading):
         found = tracked and tracked.count([self._windows.bounds(self._piece)], None)
         return found[0] if found else None
 
-    def is_unique_by(self, key: Sequence[str]) -> bool:
+    @property
+    def is_current(self) -> bool:
+        return self._connection is not None
+
+    def is_unique_by(self, key: Sequence[str], table: str | None) -> bool:
         tracked = self._windows.tracked
         if tracked is None or self._windows.lookback:
+            return False
+        if table and str(getattr(tracked.table, "name", "")).lower() not in table.lower():
             return False
         return set(map(str.lower, key)) == set(map(str.lower, tracked.primary_key))
 
@@ -207,6 +213,9 @@ class Windows(Source):
             return []
         start: Any = self.record.frontier
         end: Any = other.frontier if self.record.end is None else self.record.end
+        spans: list[Any] = run.ledger.read(backfills.waiting, self.record)
+        if spans:
+            start, end = min(one.start for one in spans), max(one.end for one in spans)
         if start is None or end is None or start >= end:
             return []
         return [one.id for one in run.ledger.read(increments.overlapping, other.id, start, end)]

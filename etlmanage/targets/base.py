@@ -220,6 +220,10 @@ class Target(ABC):
     def receipts(self, ids: Collection[int], wait: float | None = None) -> dict[int, Receipt]:
         raise NotImplementedError
 
+    def families(self) -> set[str]:
+        """The jobs that have receipts. Only a source's first run asks."""
+        return set()
+
     def receipts_of(self, family: str) -> list[Receipt]:
         """Those of a job and its steps, under all work items, oldest first."""
         raise NotImplementedError

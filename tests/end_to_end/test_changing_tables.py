@@ -86,7 +86,11 @@ def test_once_all_have_caught_up_the_copy_is_the_source_and_each_sum_is_true(
         return id
 
     def catch_up():
-        for job in JOBS:
+        ControlDb().verify("copy") if len(orders) > 1 else None
+        for job in (
+            copy,
+            *JOBS,
+        ):  # a row of a window that it has just replayed is deleted next time
             helper(warm_up, job, places)
         helper(close_all)
         for name in ("copy", "core"):

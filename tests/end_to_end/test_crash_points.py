@@ -41,11 +41,14 @@ class Scene:
     target: str | None
     folder: Path
     job: str = "warm_up"
+    item: str = "warm_up"
+    """A work item, or jobs that load the same input into one table would stop each other."""
     version: int = 1
     """Of the source's data."""
 
     def instance(self, **options):
-        return job_instance(self.job, url=self.control, target=self.target, version="1", **options)
+        where = {"url": self.control, "target": self.target, "work_item": self.item}
+        return job_instance(self.job, version="1", **where, **options)
 
     def put(self, job, holder, numbers):
         id = job.increment_id if holder is job else holder.id
@@ -105,7 +108,7 @@ def kills(helper):
             least, side = commits[1], "target"
         helper(warm_up, script, prepare(scene))
         for point in itertools.count(1):
-            here = prepare(replace(scene, job=f"point{point}"))
+            here = prepare(replace(scene, job=f"point{point}", item=str(point)))
             code = helper(run_in_fork, script, here, point, side)
             if code != -signal.SIGKILL:
                 break

@@ -2,7 +2,9 @@
 
 import signal
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -244,3 +246,11 @@ def test_a_stop_rolls_back(nightly, control_url, target_url, script):
     assert rows.numbers(target_url) == running(control_url) == []
     found = statuses(control_url)
     assert (found.pop("nightly"), set(found.values())) == ("stopped", {"rolled_back"})
+
+
+def test_its_steps_have_their_own_durations(target):
+    with job_instance("load", target=target, atomic=True) as job:
+        job.step("first", lambda step: None)
+        job.step("second", lambda step: time.sleep(0.05))
+    [first], [second] = (list(ControlDb().instances(f"load/{one}")) for one in ("first", "second"))
+    assert first["started_at"] <= first["ended_at"] < second["ended_at"] - timedelta(seconds=0.02)

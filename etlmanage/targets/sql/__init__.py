@@ -91,6 +91,9 @@ class SqlTarget(Target):
     def receipts(self, ids: Collection[int], wait: float | None = None) -> dict[int, Receipt]:
         return self.read(lambda db: receipts.read(db, ids), wait)
 
+    def families(self) -> set[str]:
+        return self.read(receipts.families)
+
     def receipts_of(self, family: str) -> list[Receipt]:
         return self.read(lambda db: receipts.of_family(db, family))
 

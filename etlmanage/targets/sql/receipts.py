@@ -188,6 +188,10 @@ def newest(connection: Connection, family: str, work_item: str | None) -> Receip
     return _receipt(row) if row else None
 
 
+def families(connection: Connection) -> set[str]:
+    return set(connection.scalars(select(c.family).distinct()))
+
+
 def of_family(connection: Connection, family: str) -> list[Receipt]:
     """Every receipt of a job and its steps, under all work items, oldest first."""
     query = select(receipt).where(c.family == family).order_by(c.increment_id)

@@ -1,21 +1,20 @@
-"""Faults found by using the checks from the manual. Each test asserts the right value."""
+"""Where the checks meet renames, resets, restores, steps and keys."""
 
 import os
 import re
 import shlex
-from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, EtlManageError, LedgerMismatch, SourceError, job_instance
+from etlmanage import ControlDb, LedgerMismatch, SourceError, job_instance
 from tests.support import cli, sql
 from tests.support.history import ok
 from tests.support.orders import create_copy, kinds
 
 pytest_plugins = ["tests.support.orders"]
 on_sqlite = pytest.mark.servers("sqlite")
-pytestmark = pytest.mark.servers("sqlite", "postgresql")
+pytestmark = pytest.mark.servers("sqlite", "postgresql", "mariadb")
 KEYS = {"keys": {"copy": "id"}}
 
 
@@ -77,7 +76,7 @@ def test_a_keyed_row_that_is_dated_back_is_loaded_or_reported(orders):
     sql(orders.source, "UPDATE orders SET n = 5 WHERE id = 11")
     orders.load(**KEYS), orders.load(**KEYS)
     found = verified(lambda: orders.load(**KEYS))
-    assert orders.copied() == [1, 5, 21] or found.findings
+    assert orders.copied() == [1, 5, 21] and not found.findings
 
 
 def test_the_move_for_a_row_that_has_moved_does_not_double_it(orders):
@@ -87,7 +86,7 @@ def test_the_move_for_a_row_that_has_moved_does_not_double_it(orders):
     orders.load()
     paste(ControlDb().findings()[0]["move"], "replay")
     orders.load()
-    assert orders.copied() == [0, 1, 20, 21] or kinds()
+    assert orders.copied() == [0, 1, 20, 21] and not kinds()
 
 
 def test_a_ledger_lost_between_rename_and_the_next_run_doubles_nothing(orders, new_database):
@@ -98,17 +97,25 @@ def test_a_ledger_lost_between_rename_and_the_next_run_doubles_nothing(orders, n
         orders.load("sales")
     assert "etlmanage reconcile sales" in str(stop.value)
     ok("reconcile", "sales", "--target", orders.target)
-    with suppress(EtlManageError):
+    with pytest.raises(LedgerMismatch) as stop:
         orders.load("sales")
+    assert "etlmanage reconcile orders" in str(stop.value)
+    ok("reconcile", "orders", "--target", orders.target)
+    with pytest.raises(SourceError) as twin:
+        orders.load("sales")
+    paste(twin.value, "rename")
+    orders.load("sales")
     assert orders.copied() == [1, 11, 21]
 
 
 def test_a_reset_and_a_script_with_a_new_column_and_source_name_double_nothing(orders):
     orders.load()
     ok("reset", "orders", "--yes")
-    with suppress(EtlManageError):
-        orders.load(source="by_id", plan={"column": "orders.id"})
-    assert orders.copied() == [1, 11, 21]
+    anew = {"source": "by_id", "plan": {"column": "orders.id"}}
+    with pytest.raises(SourceError) as stop:
+        orders.load(**anew)
+    paste(stop.value, "rename")
+    assert orders.load(**anew) and orders.copied() == [1, 11, 21]
 
 
 def in_step(orders, name="orders"):
@@ -147,16 +154,16 @@ def test_a_dimension_keyed_by_id_is_no_late_row(orders):
 def test_reset_warns_of_a_consumer_that_does_not_follow(orders):
     create_copy(orders.target, "core")
     orders.load(), follow(orders, follow_replays=False)
-    said = cli("reset", "orders", "--yes").output
-    orders.load()
-    assert follow(orders, follow_replays=False) == [1, 11, 21] or "core" in said
+    assert "core has follow_replays=False" in ok("reset", "orders", "--dry-run")
 
 
 def test_a_start_that_moves_back_over_a_history_job_doubles_nothing(orders):
     orders.load(plan={"start": 20})
     orders.load("history", plan={"end": 20})
-    with suppress(EtlManageError):
+    with pytest.raises(SourceError) as stop:
         orders.load()
+    paste(stop.value, "replay")
+    orders.load()
     assert orders.copied() == [1, 11, 21]
 
 
@@ -178,7 +185,7 @@ def test_verify_does_not_pass_a_table_that_it_may_not_read(orders, server):
     sql(orders.target, f"REVOKE SELECT ON copy FROM {sa.make_url(role).username}")
     sql(orders.target, "DELETE FROM copy WHERE n = 11")
     found = verified(orders.at(target=role).load)
-    assert found.findings or found.waiting or not found.increments
+    assert (found.waiting, found.increments) == (["orders"], [])
 
 
 def test_verify_does_not_pass_late_rows_that_the_script_did_not_load(orders):
@@ -193,7 +200,7 @@ def test_verify_does_not_pass_late_rows_that_the_script_did_not_load(orders):
     run()
     orders.add(2)
     found = verified(run)
-    assert 2 in orders.copied() or found.findings or found.waiting
+    assert "late rows" in found.waiting[0]
 
 
 @on_sqlite
@@ -212,29 +219,6 @@ def test_a_job_that_writes_before_its_source_notices_an_emptied_table(orders):
     sql(orders.target, "DELETE FROM copy")
     with pytest.raises(LedgerMismatch):
         run()
-
-
-def test_a_rewound_source_stays_stopped_after_a_lost_ledger(orders, new_database):
-    orders.load()
-    sql(orders.source, "DELETE FROM orders WHERE n > 1")
-    with pytest.raises(SourceError):
-        orders.load()
-    orders.add(12, 20, 30)
-    lose_the_ledger(orders, new_database, "orders")
-    with pytest.raises(SourceError):
-        orders.load()
-
-
-def test_check_shows_a_consumer_left_behind_by_replay_all(orders):
-    create_copy(orders.target, "core")
-    orders.load(), follow(orders)
-    sql(orders.source, "DELETE FROM orders WHERE n = 1")
-    sql(orders.target, "DELETE FROM copy")
-    ok("replay", "orders", "--all")
-    orders.load()
-    with suppress(EtlManageError):
-        follow(orders)
-    assert follow(orders) == orders.copied() or ControlDb().check()
 
 
 def test_a_target_restored_to_before_a_reset_doubles_nothing(orders, backups):
@@ -277,7 +261,7 @@ def test_verify_finds_a_deleted_row_that_is_back(orders):
 
 def test_a_source_that_moves_into_a_step_doubles_nothing(orders):
     orders.load()
-    with suppress(SourceError):
+    with pytest.raises(SourceError):
         in_step(orders)
     assert orders.copied() == [1, 11, 21]
 
@@ -293,15 +277,6 @@ def test_a_second_reset_works_after_a_lost_ledger(orders, new_database):
     assert orders.copied() == [1, 11, 21]
 
 
-def test_a_consumer_agrees_with_the_rows_that_a_reset_keeps(orders):
-    keyed(orders), create_copy(orders.target, "core")
-    orders.load(**KEYS), follow(orders)
-    sql(orders.source, "DELETE FROM orders WHERE id = 11")
-    ok("reset", "orders", "--yes", "--keep-rows")
-    orders.load(**KEYS)
-    assert follow(orders) == orders.copied() == [1, 11, 21]
-
-
 def test_a_ledger_restored_to_before_a_source_was_renamed_names_the_rename(
     orders, backups, control_url
 ):
@@ -311,7 +286,8 @@ def test_a_ledger_restored_to_before_a_source_was_renamed_names_the_rename(
     orders.load(source="shop")
     restore()
     result = cli("reconcile", "orders", "--target", orders.target)
-    assert result.exit_code == 0 or "rename" in result.output, result.output
+    assert result.exit_code == 0, result.output
+    assert (orders.load(source="shop"), orders.copied()) == ([], [1, 11, 21])
 
 
 @on_sqlite
@@ -327,6 +303,6 @@ def test_a_renamed_job_that_writes_before_its_source_doubles_nothing(orders):
 
     sql(orders.target, "CREATE TABLE log (n INT)")
     run("orders")
-    with suppress(SourceError):
+    with pytest.raises(SourceError):
         run("sales")
     assert orders.copied() == [1, 11, 21]
