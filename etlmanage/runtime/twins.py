@@ -103,7 +103,7 @@ class Twins:
                 raise LedgerMismatch(
                     f"{table} has rows from a source {self._source.name!r} of the job {name}, "
                     "which this control database does not know. Nothing was loaded. First: "
-                    f"etlmanage reconcile {shlex.quote(name)} --target {shlex.quote(str(target.name))}"
+                    + shlex.join(["etlmanage", "reconcile", name, "--target", str(target.name)])
                 )
 
     def _others(self, connection: Connection) -> list[tuple[JobRecord, SourceRecord]]:

@@ -65,6 +65,8 @@ class Inserter:
     def __init__(self, connection: sa.Connection, table: sa.TableClause) -> None:
         self.db, self.table = connection, table
         self.fields = {one.name: one for one in self.describe()}
+        self.refuses_known_keys = False
+        """Whether rows that are piped in fail at once, and as a whole, for a key that is there."""
         self.takes_rows = True
         """False if rows can reach it only by way of a scratch table."""
 

@@ -60,7 +60,8 @@ class WindowRows(feeds.Feed):
         self._require_unused()
         if any(isinstance(one.type, sa.TypeDecorator) for one in self._query.selected_columns):
             return None  # the script's own code must see each value
-        return self._connect(), self._query
+        # The order of a whole table's rows matters only to chunks().
+        return self._connect(), self._query.order_by(None) if self.unique_by else self._query
 
     def fetched(self, rows: int) -> None:
         self._is_used = True

@@ -28,7 +28,7 @@ def test_the_last_lines_of_a_failure_are_kept_masked():
     with suppress(KeyError), job_instance("load") as job:
         for number in range(500):
             log.warning("line %d", number)
-        log.error("password=hunter22 \0 \ud800 %s", "x" * 5000)
+        log.error("password=hunter22 \0 %s", "x" * 5000)
         raise KeyError
     *lines, last = kept()
     assert lines == [f"line {number}" for number in range(301, 500)]

@@ -10,9 +10,18 @@ import pyarrow as pa
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, ReplayRefused, RowsRefused, SourceError, UsageError, job_instance
+from etlmanage import (
+    ControlDb,
+    DatabaseError,
+    ReplayRefused,
+    RowsRefused,
+    SourceError,
+    UsageError,
+    job_instance,
+)
 from tests.support import sql
 from tests.support.loads import Boom, consume, ledger, statuses
+from tests.support.orders import Orders, create_copy, create_source
 from tests.support.rows import create_table, numbers
 
 KEYS = {"orders": "id"}
@@ -325,3 +334,29 @@ def test_workers_that_insert_the_same_keys_at_once_keep_the_later_rows(dwh):
             load, job.offset_windows("versions", start=0, end=6, size=1), executor=pool, workers=2
         )
     assert orders(dwh) == {id: id // 500 * 2 + 1 for id in range(1500)}
+
+
+@pytest.mark.servers("postgresql")
+@pytest.mark.parametrize("key", ["PRIMARY KEY", "UNIQUE DEFERRABLE INITIALLY DEFERRED"])
+def test_a_row_that_is_updated_during_the_first_load_is_there_once(control_url, new_database, key):
+    orders = Orders(create_source(new_database()), new_database())
+    create_copy(orders.target, key=key)
+    orders.add(1, 2, 11, 21)
+
+    def body(window):
+        window.write("copy", window.read())
+        sql(orders.source, "UPDATE orders SET n = 12 WHERE id = 1")
+
+    orders.load(keys={"copy": "id"}, body=body)
+    assert (orders.copied(), ControlDb().check()) == ([2, 11, 12, 21], [])
+
+
+@pytest.mark.servers("postgresql")
+def test_a_source_that_fails_partway_loads_nothing(control_url, new_database):
+    orders = Orders(create_source(new_database()), new_database())
+    create_copy(orders.target)
+    sql(orders.source, "INSERT INTO orders SELECT id, 1 FROM generate_series(1, 30000) id")
+    odd = sa.select(sa.literal_column("id / (id - 20000)").label("id"), sa.column("n"))
+    with pytest.raises(DatabaseError, match="Cannot read the source: division by zero"):
+        orders.load(body=lambda w: w.write("copy", w.read(odd.select_from(sa.table("orders")))))
+    assert orders.copied() == []

@@ -32,7 +32,7 @@ from etlmanage.servers.inserts import (
 # COPY ignores rules, and refuses views and row security.
 _COLUMNS = """
     SELECT a.attname, t.typname, t.oid::bigint, format_type(t.oid, -1), t.typcategory,
-           a.attgenerated <> '',
+           a.attgenerated <> '', c.relhastriggers,
            c.relkind IN ('r', 'p', 'f') AND NOT c.relhasrules AND NOT row_security_active(c.oid)
     FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid
     JOIN pg_type declared ON declared.oid = a.atttypid
@@ -90,9 +90,11 @@ class PostgresInserter(Inserter):
         self._columns = connection.exec_driver_sql(_COLUMNS, self._me).all()
         super().__init__(connection, table)
         self.takes_rows = all(one[-1] for one in self._columns)
+        # A deferred key is kept by a trigger.
+        self.refuses_known_keys = self.takes_rows and not any(one[-2] for one in self._columns)
 
     def describe(self) -> Iterable[Field]:
-        for name, kind, oid, sql, category, is_computed, _ in self._columns:
+        for name, kind, oid, sql, category, is_computed, *_ in self._columns:
             holds = Holds.COLLECTIONS if category == "A" else _HOLDS.get(kind, Holds.OTHER)
             yield Field(
                 name=name,
@@ -212,11 +214,19 @@ def _blocks(source: Any, copy_to: str, parameters: Any) -> Generator[bytearray, 
     block = bytearray()
     try:
         with source.cursor() as cursor, cursor.copy(copy_to, parameters) as rows:
-            for row in rows:
-                block += row
-                if len(block) > _BUFFER:
-                    yield block
-                    block = bytearray()
+            # Past psycopg while rows are at hand, since that would take most of the time.
+            at_hand, size = source.pgconn.get_copy_data, 0
+            while size >= 0 and (row := rows.read()):
+                size = 1
+                while size > 0:
+                    block += row
+                    if len(block) > _BUFFER:
+                        yield block
+                        block = bytearray()
+                    size, row = at_hand(1)
+            for result in list(iter(source.pgconn.get_result, None)):
+                if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
+                    raise psycopg.errors.error_from_result(result, source.info.encoding)
     except psycopg.Error as error:
         raise DatabaseError(
             f"Cannot read the source: {mask(str(error).splitlines()[0])}. Mend what that message "

@@ -102,7 +102,7 @@ class SqlTarget(Target):
     ) -> Survey:
         def look(connection: Connection) -> Survey:
             unsafe = self.database.server.target.tables_without_transactions(connection)
-            self.database.facts.update(unsafe_tables=unsafe, indexed={})
+            self.database.facts.update(unsafe_tables=unsafe, indexed={}, new_tables={})
             self._unsafe = unsafe
             return Survey(
                 receipts=receipts.read(connection, ids),

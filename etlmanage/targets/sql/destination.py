@@ -95,23 +95,18 @@ class Destination:
         self, feed: Feed, declared: sa.Table | None = None, only: Sequence[str] | None = None
     ) -> Iterator[tuple[list[str], Send]]:
         """The columns of each part of the rows, and how to send it. It runs the script's code."""
-        own = [one for one in (declared.c if declared is not None else ()) if _is_own(one)]
-        own = [one for one in own if only is None or one.name in only]
-        origin = None if own else feed.query()
-        if origin and (pipe := self.inserter.pipe(*origin)):
-            names, fetch = pipe
-            fields, rows = self._fields(names, only), None
+        if piped := self.piped(feed, declared, only):
+            sent: list[int | None] = []
 
             def send(into: sa.TableClause, more: Constants) -> int | None:
-                nonlocal rows
-                with self.refusing(into):
-                    rows = fetch(into, fields, more)
-                return rows
+                sent.append(piped[1](into, more))
+                return sent[0]
 
-            yield [one.name for one in fields.values()], send
-            if rows is not None:
-                feed.fetched(rows)
+            yield piped[0], send
+            if sent and sent[0] is not None:
+                feed.fetched(sent[0])
                 return
+        own = _own_columns(declared, only)
         for batch in feed.batches():
             if only and len(batch.names) == len(only):
                 batch.names = tuple(_as_key(batch.names, only))
@@ -119,6 +114,22 @@ class Destination:
             fields = self._fields(batch.names, only)
             fields |= {at: replace(fields[at], holds=Holds.OTHER) for at in ready if at in fields}
             yield [one.name for one in fields.values()], partial(self._send, fields, batch)
+
+    def piped(
+        self, feed: Feed, declared: sa.Table | None, only: Sequence[str] | None = None
+    ) -> tuple[list[str], Send] | None:
+        """All the rows as one part that bypasses Python, where that can be done."""
+        origin = None if _own_columns(declared, only) else feed.query()
+        if not (pipe := origin and self.inserter.pipe(*origin)):
+            return None
+        names, fetch = pipe
+        fields = self._fields(names, only)
+
+        def send(into: sa.TableClause, more: Constants) -> int | None:
+            with self.refusing(into):
+                return fetch(into, fields, more)
+
+        return [one.name for one in fields.values()], send
 
     @contextmanager
     def scratch(
@@ -241,6 +252,11 @@ class Destination:
 def _as_key(names: Sequence[str], key: Sequence[str]) -> Sequence[str]:
     """The source may call its columns otherwise."""
     return names if {one.lower() for one in names} & {one.lower() for one in key} else key
+
+
+def _own_columns(declared: sa.Table | None, only: Sequence[str] | None) -> list[sa.Column[Any]]:
+    own = (one for one in (declared.c if declared is not None else ()) if _is_own(one))
+    return [one for one in own if only is None or one.name in only]
 
 
 def _is_own(column: sa.Column[Any]) -> bool:

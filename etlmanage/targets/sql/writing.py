@@ -10,6 +10,7 @@ from operator import itemgetter
 
 import sqlalchemy as sa
 
+from etlmanage.errors import RowsRefused
 from etlmanage.feeds import Feed
 from etlmanage.servers.inserts import PLACE
 from etlmanage.targets.base import Assignment, Choose, MayTake, TableName, Written
@@ -39,6 +40,8 @@ class Writing:
             keyed = self._keyed(to, name) if key else None
             if keyed and set(feed.unique_by) == set(map(str.lower, keyed.key)):
                 keyed.is_whole, keyed.is_exact = True, not feed.folds_case
+                if (rows := self._put_as_new(keyed, feed, declared)) is not None:
+                    return Written(rows=rows, added=rows)
             return self._put_staged(to, keyed, to.parts(feed, declared), may_take)
         rows = 0
         for _, send in to.parts(feed, declared):
@@ -103,6 +106,30 @@ class Writing:
         keyed = Keyed(to, self._assignment.keys[name], self._id)
         keyed.written = self._replayed[name].written if name in self._replayed else None
         return keyed
+
+    def _put_as_new(self, keyed: Keyed, feed: Feed, declared: sa.Table | None) -> int | None:
+        """A first load goes straight into the table, until a key turns out to be there."""
+        to = keyed.to
+        if keyed.written is not None or not to.inserter.refuses_known_keys:
+            return None
+        is_new = to.load.database.facts.setdefault("new_tables", {})
+        with to.load.own() as db:
+            if to.name not in is_new:
+                is_new[to.name] = (
+                    db.scalar(sa.select(number(1)).select_from(to.table).limit(1)) is None
+                )
+            if not is_new[to.name] or not (piped := to.piped(feed, declared)):
+                return None
+            try:
+                with db.begin_nested():
+                    rows = piped[1](to.table, {to.id: self._id})
+            except RowsRefused:  # the other way says why, if it is no known key
+                rows = None
+        is_new[to.name] = rows is not None
+        if rows is not None:
+            self.sends += 1
+            feed.fetched(rows)
+        return rows
 
     def _put_staged(
         self,
