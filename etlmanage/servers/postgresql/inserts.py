@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
@@ -162,7 +162,7 @@ class PostgresInserter(Inserter):
         # Asked for no rows, to learn its types and how SQLAlchemy spells it and its parameters.
         is_wanted = sa.bindparam("etl_wanted", False, sa.Boolean)
         whole = sa.select(sa.text("*")).select_from(query.subquery()).where(is_wanted)
-        with source.execute(whole) as result:
+        with _reading(), source.execute(whole) as result:
             sent: Any = result.context
             described: list[Any] = [(one[0], one[1]) for one in result.cursor.description]
         given = {**sent.parameters[0], "etl_wanted": True}
@@ -212,27 +212,32 @@ class PostgresInserter(Inserter):
 def _blocks(source: Any, copy_to: str, parameters: Any) -> Generator[bytearray, None, None]:
     """The server sends each row apart."""
     block = bytearray()
-    try:
-        with source.cursor() as cursor, cursor.copy(copy_to, parameters) as rows:
-            # Past psycopg while rows are at hand, since that would take most of the time.
-            at_hand, size = source.pgconn.get_copy_data, 0
-            while size >= 0 and (row := rows.read()):
-                size = 1
-                while size > 0:
-                    block += row
-                    if len(block) > _BUFFER:
-                        yield block
-                        block = bytearray()
-                    size, row = at_hand(1)
-            for result in list(iter(source.pgconn.get_result, None)):
-                if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
-                    raise psycopg.errors.error_from_result(result, source.info.encoding)
-    except psycopg.Error as error:
-        raise DatabaseError(
-            f"Cannot read the source: {mask(str(error).splitlines()[0])}. Mend what that message "
-            "names, then run again."
-        ) from None
+    with _reading(), source.cursor() as cursor, cursor.copy(copy_to, parameters) as rows:
+        # Past psycopg while rows are at hand, since that would take most of the time.
+        at_hand, size = source.pgconn.get_copy_data, 0
+        while size >= 0 and (row := rows.read()):
+            size = 1
+            while size > 0:
+                block += row
+                if len(block) > _BUFFER:
+                    yield block
+                    block = bytearray()
+                size, row = at_hand(1)
+        for result in list(iter(source.pgconn.get_result, None)):
+            if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
+                raise psycopg.errors.error_from_result(result, source.info.encoding)
     yield block
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (psycopg.Error, sa.exc.DBAPIError) as error:
+        why = mask(str(getattr(error, "orig", error)).splitlines()[0])
+        raise DatabaseError(
+            f"Cannot read the source: {why}. Mend what that message names, then run again."
+        ) from None
 
 
 def _lines(rows: Iterable[Sequence[Any]]) -> Iterator[bytes]:
