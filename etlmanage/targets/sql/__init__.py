@@ -104,6 +104,9 @@ class SqlTarget(Target):
     def receipts(self, ids: Collection[int], wait: float | None = None) -> dict[int, Receipt]:
         return self.read(lambda db: receipts.read(db, ids), wait)
 
+    def families(self) -> set[str]:
+        return self.read(receipts.families)
+
     def receipts_of(self, family: str) -> list[Receipt]:
         return self.read(lambda db: receipts.of_family(db, family))
 
@@ -112,7 +115,7 @@ class SqlTarget(Target):
     ) -> Survey:
         def look(connection: Connection) -> Survey:
             unsafe = self.database.server.target.tables_without_transactions(connection)
-            self.database.facts.update(unsafe_tables=unsafe, indexed={})
+            self.database.facts.update(unsafe_tables=unsafe, indexed={}, new_tables={})
             self._unsafe = unsafe
             return Survey(
                 receipts=receipts.read(connection, ids),
