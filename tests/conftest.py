@@ -56,7 +56,7 @@ FIXTURE_OF_RUN = {
 }
 NOT_QUICK = {
     *("postgres", "postgresql", "mariadb", "pgbouncer", "duckdb", "sftp", "ftp", "s3", "http"),
-    *("script", "browser", "release", "broker", "end_to_end", "firebird"),
+    *("script", "browser", "release", "broker", "end_to_end", "firebird", "unknown"),
 }
 """Names of fixtures, parameters and folders."""
 

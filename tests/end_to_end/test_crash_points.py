@@ -182,13 +182,20 @@ def test_a_killed_load_resumes_without_gaps_or_duplicates(scene, kills, script, 
         assert_loaded_once(script, killed)
 
 
-def test_a_kill_while_the_receipt_tables_are_made_does_no_harm(scene, kills):
+def test_a_kill_while_the_receipt_tables_are_made_does_no_harm(scene, kills, request):
     def drop_them(scene):
+        if is_firebird:  # it drops no table that an open connection has used
+            return replace(scene, target=new_firebird())
         for table in ("etl_receipt", "etl_receipt_owner"):
             sql(scene.target, f"DROP TABLE IF EXISTS {table}")
         return scene
 
-    for killed in kills(load, scene, commits=(0, 3), prepare=drop_them):
+    def new_firebird():
+        create_table(url := request.getfixturevalue("firebird").new_database())
+        return url
+
+    is_firebird = scene.target.startswith("firebird")
+    for killed in kills(load, scene, commits=(0, 3 + is_firebird), prepare=drop_them):
         assert_loaded_once(load, killed)
 
 

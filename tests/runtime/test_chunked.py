@@ -83,7 +83,8 @@ def test_a_retried_write_leaves_neither_rows_nor_counts_behind(clean, control_ur
 
 def test_the_reader_may_stream_from_the_target(clean, target_url):
     rows.create_table(target_url, "raw")
-    sql(target_url, f"INSERT INTO raw (n) VALUES {', '.join(f'({n})' for n in range(20, 30))}")
+    for n in range(20, 30):
+        sql(target_url, f"INSERT INTO raw (n) VALUES ({n})")
 
     clean((), read=lambda step: step.connection.scalars(sa.text("SELECT n FROM raw ORDER BY n")))
 

@@ -247,6 +247,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 @pytest.mark.parametrize("how", ["lookup", "temporary table"])
 def test_a_chunk_that_reaches_no_lasting_table_is_no_checkpoint(target, how):
     kind = sa.make_url(target).get_backend_name()

@@ -16,6 +16,8 @@ from etlmanage import faults
 
 WRITES = re.compile(r"\s*(insert|update|delete|create|alter|drop)\b", re.IGNORECASE)
 DDL = re.compile(r"\s*(create|alter|drop)\b(?! temporary)", re.IGNORECASE)
+COMMITS_DDL = ("mysql", "firebird")
+"""There each such statement is a commit of its own."""
 
 
 class Tripwire:
@@ -44,7 +46,7 @@ class Tripwire:
     def _before_statement(self, connection, cursor, statement, *_):
         if WRITES.match(statement):
             self._written.add(connection)
-        if connection.dialect.name == "mysql" and DDL.match(statement):  # it commits by itself
+        if connection.dialect.name.startswith(COMMITS_DDL) and DDL.match(statement):
             self._passing("after target DDL")
             self._passing("before target DDL")
 

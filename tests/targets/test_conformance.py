@@ -4,9 +4,11 @@ import pickle
 from dataclasses import replace
 
 import pytest
+import sqlalchemy as sa
 
 import tests.support.targets  # noqa: F401
 from etlmanage import ControlDb, LedgerMismatch, ReplayRefused, Superseded, UsageError, job_instance
+from etlmanage.db import close_all
 from etlmanage.records import (
     IncrementRecord,
     IncrementStatus,
@@ -19,13 +21,17 @@ from etlmanage.records import (
 )
 from etlmanage.targets import open_target
 from etlmanage.targets.base import Assignment, TableName
-from tests.support import rows
+from tests.support import engine, rows, sql
+from tests.support.dialects import unknown
+
+OURS = ("loaded", "etl_receipt", "etl_receipt_owner", "etl_receipt_open")
 
 
 class Sql:
     def __init__(self, url):
         self.url = url
-        rows.create_table(url)
+        columns = (sa.Column(name, sa.BigInteger) for name in ("n", "increment_id"))
+        sql(url, sa.schema.CreateTable(sa.Table("loaded", sa.MetaData(), *columns)))
 
     def put(self, connection, id, numbers):
         for n in numbers:
@@ -52,11 +58,38 @@ KINDS = {
     "mariadb": lambda new, folder: Sql(new("mariadb")),
     "duckdb": lambda new, folder: Sql(f"duckdb:///{folder}/warehouse.duckdb"),
     "firebird": lambda new, folder: Sql(new("firebird")),
+    "unknown": lambda new, folder: Sql(unknown(new("postgres"))),
     "folder": lambda new, folder: Folder(f"folder+file://{folder}"),
 }
 
 
-@pytest.fixture(params=KINDS)
+def pytest_generate_tests(metafunc):
+    named = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "place" in metafunc.fixturenames and "place" not in named:
+        kinds = ["yours"] if metafunc.config.getoption("target_url") else list(KINDS)
+        metafunc.parametrize("place", kinds, indirect=True)
+
+
+def yours(request):
+    """The database of --target-url, from which it drops only tables that it has made."""
+    url = request.config.getoption("target_url")
+
+    def there():
+        with engine(url).connect() as db:
+            return [name for name in OURS if sa.inspect(db).has_table(name)]
+
+    def drop():
+        close_all()
+        for name in there():
+            sql(url, f"DROP TABLE {name}")
+
+    if found := there():
+        pytest.exit(f"--target-url has the table {found[0]}. Name an empty database or schema.", 2)
+    request.addfinalizer(drop)
+    return Sql(url)
+
+
+@pytest.fixture
 def place(request, tmp_path, monkeypatch, _databases_to_drop):
     def new(name):
         server = request.getfixturevalue(name)
@@ -64,7 +97,7 @@ def place(request, tmp_path, monkeypatch, _databases_to_drop):
         return url
 
     monkeypatch.setenv("ETLMANAGE_URL", f"sqlite:///{tmp_path}/control.db")
-    return KINDS[request.param](new, tmp_path)
+    return yours(request) if request.param == "yours" else KINDS[request.param](new, tmp_path)
 
 
 # The interface.
@@ -140,6 +173,13 @@ def test_a_receipt_comes_back_whole_and_with_its_rows(place, target, commit):
     commit(one, [1, 2])
     assert pickle.loads(pickle.dumps(target)).receipts([5, 6]) == {5: one}
     assert place.numbers() == [1, 2]
+
+
+def test_names_and_keys_come_back_whatever_their_text(target, commit):
+    label = replace(LABEL, family="lo'ad_%[漢]", job="😀", work_item="north ")
+    one = receipt(label=label, piece=Piece(item_key=""), progress=Progress(position="é" * 40_000))
+    commit(one)
+    assert (target.receipts_of(label.family), target.receipts_of("lo'ad")) == ([one], [])
 
 
 def test_what_is_not_committed_is_dropped(place, target, begin):

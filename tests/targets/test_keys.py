@@ -98,7 +98,8 @@ def test_a_consumers_increments_rank_as_their_upstreams_do(target, dwh):
 
 
 def test_a_row_of_another_job_or_work_item_is_not_overwritten_and_nobodys_is(dwh):
-    sql(dwh, "INSERT INTO orders VALUES (1, 0, NULL), (2, 0, 987654)")
+    for row in ("1, 0, NULL", "2, 0, 987654"):
+        sql(dwh, f"INSERT INTO orders VALUES ({row})")
     copy(dwh, {1: 1, 2: 1}, work_item="north")
     for other in ({"work_item": "south"}, {"name": "other"}):
         with pytest.raises(UsageError, match=r"would overwrite a row of copy \[north\] in orders"):

@@ -159,7 +159,8 @@ FORMS = {
 def test_it_takes_frames_and_their_gaps_as_null(control_url, target_url):
     sql(
         target_url,
-        "CREATE TABLE t (n BIGINT, note VARCHAR(9), increment_id BIGINT, stamp TIMESTAMP NULL)",
+        "CREATE TABLE t (n BIGINT, note VARCHAR(9), increment_id BIGINT, stamp TIMESTAMP"
+        + (")" if target_url.startswith("firebird") else " NULL)"),
     )
     table = sa.Table("t", sa.MetaData(), sa.Column("stamp", key="at"))
     stored = sa.select(*map(sa.column, ("n", "note")), sa.column("stamp", sa.DateTime))

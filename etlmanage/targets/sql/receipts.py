@@ -195,7 +195,10 @@ def newest(connection: Connection, family: str, work_item: str | None) -> Receip
 
 
 def families(connection: Connection) -> set[str]:
-    return set(connection.scalars(select(c.family).distinct()))
+    if server_of(connection).target.takes_any_text:
+        return set(connection.scalars(select(c.family).distinct()))
+    one_each = select(func.max(c.increment_id)).group_by(c.family_hash).correlate(None)
+    return set(connection.scalars(select(c.family).where(c.increment_id.in_(one_each))))
 
 
 def of_family(connection: Connection, family: str) -> list[Receipt]:
