@@ -202,6 +202,8 @@ class Attempt:
                 self.rows.refuse_shrunk(self.reading.count if counted is None else lambda: counted)
             if self._claim.outdated:
                 self.start_over("its content changed after a checkpoint")
+            elif self._claim.has_receipt and not self.is_replay and self.write.committed_early():
+                self.start_over("an earlier attempt committed by itself, without its receipt")
             else:
                 self.rows.clear_for_attempt()
             self.reading.prepare(self.write)

@@ -104,6 +104,8 @@ class Loading(ABC):
     """Whether long text can be compared, and comes back as it was even if it is empty."""
     longest_list: ClassVar[int] = 10_000
     """Of values after IN."""
+    stops_commits: ClassVar[bool] = True
+    """Whether its `LoadTransaction` can keep a script from committing, whatever that sends."""
     needs_trial: ClassVar[bool] = False
     own_tables: ClassVar[tuple[Table, ...]] = ()
     """What it needs beside the receipts."""

@@ -48,8 +48,8 @@ class LoadTransaction:
     def work_for(self, increment_id: int, epoch: int) -> None:
         """From now on these transactions hold the work of that attempt."""
 
-    def committed_early(self, increment_id: int, *, forget: bool) -> bool:
-        """Whether an attempt at it got a commit past the guard, and then did not finish."""
+    def committed_early(self, increment_id: int) -> bool:
+        """Whether an attempt at it got a commit past the guard. The next commit forgets that."""
         return False
 
     def handed_out(self, connection: T) -> T:

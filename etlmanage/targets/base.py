@@ -124,6 +124,13 @@ class Write(ABC):
         """
         return {}
 
+    def committed_early(self) -> bool:
+        """Whether an earlier attempt has committed output that its receipt does not cover.
+
+        The next commit forgets that, so the caller clears first.
+        """
+        return False
+
     def end_in_place(self, *, delete: bool) -> int:
         """Count, and perhaps delete, the rows that stayed and were not written again."""
         return 0

@@ -2,7 +2,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, UsageError, job_instance
-from tests.support import sql
+from tests.support import engine, sql
 from tests.support.loads import Boom, ledger, read
 from tests.support.rows import numbers, put
 
@@ -19,7 +19,8 @@ def inbox(target):
     sql(target, sa.schema.CreateTable(INBOX))
 
     def arrive(*ns):
-        sql(target, sa.insert(INBOX).values([{"n": n} for n in ns]))
+        with engine(target).begin() as db:
+            db.execute(sa.insert(INBOX), [{"n": n} for n in ns])
 
     return arrive
 

@@ -53,6 +53,8 @@ class Backups:
         shutil.copy(url.database, file)
         return lambda: shutil.copy(file, url.database)
 
+    _firebird = _duckdb  # the server closes a file with its last connection
+
     def _postgresql(self, url, file):
         def copy(source, to):
             admin = engine(self._server.admin_url(), isolation_level="AUTOCOMMIT")

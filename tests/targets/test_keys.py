@@ -215,7 +215,6 @@ def test_consumers_stay_right_when_the_control_database_is_lost(dwh, new_databas
     assert numbers(dwh) == [2, 10]
 
 
-@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_consumers_stay_right_when_the_target_is_restored(dwh, backups):
     copy(dwh, {1: 1, 2: 2, 3: 3})
     consume(dwh, "loaded", "copy", "orders")

@@ -12,7 +12,7 @@ from decimal import Decimal
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, Locked, RowsRefused, UsageError, job_instance
+from etlmanage import CannotClear, ControlDb, Locked, RowsRefused, UsageError, job_instance
 from etlmanage.db import close_all
 from etlmanage.targets import sql as sql_target
 from tests.support import ROOT, cli, engine, sql
@@ -78,10 +78,10 @@ def test_a_rollback_that_nothing_could_refuse_fails_the_increment(target):
 
 
 @pytest.mark.servers("mariadb")
-def test_a_commit_that_nothing_could_refuse_stops_the_next_run_until_a_replay(target):
+def test_a_commit_that_nothing_could_refuse_starts_the_increment_over(target):
     sql(target, "CREATE PROCEDURE commits() COMMIT")
 
-    def load(fails=False):
+    def load(fails=False, **options):
         def body(item):
             if item.position is None:
                 put(item, [1])
@@ -93,15 +93,14 @@ def test_a_commit_that_nothing_could_refuse_stops_the_next_run_until_a_replay(ta
                 item.connection.exec_driver_sql("CALL commits()")
                 raise Boom
 
-        load_one(unknown(target), body, tables=["loaded"])
+        load_one(unknown(target), body, **options)
 
     with pytest.raises(Boom):
         load(fails=True)
     for _ in range(2):
-        with pytest.raises(UsageError, match="without its receipt") as raised:
+        with pytest.raises(CannotClear, match="without its receipt"):
             load()
-    cli(*str(raised.value).partition(": etlmanage ")[2].split())
-    load()
+    load(tables=["loaded"])
     assert (numbers(target), statuses("load")) == ([1, 2], ["done"])
     assert sql(target, "SELECT * FROM etl_receipt_open") == []
 

@@ -37,16 +37,13 @@ LACKED = {
 
 @pytest.fixture
 def sent():
-    """What SQLAlchemy is asked to send to Firebird, but for the dialect's own reflection."""
+    """What the jobs ask SQLAlchemy to send to Firebird."""
     found = []
 
     def note(connection, statement, many, one, _):
-        is_ours = "rdb$" not in str(
-            getattr(statement, "text", "") or (isinstance(statement, str) and statement)
-        )
-        if connection.dialect.name.startswith("firebird") and is_ours:
-            if not isinstance(connection.engine.pool, sa.NullPool):  # the test's own
-                found.append((statement, many[0] if many else one))
+        is_tests_own = isinstance(connection.engine.pool, sa.NullPool)
+        if connection.dialect.name.startswith("firebird") and not is_tests_own:
+            found.append((statement, many[0] if many else one))
 
     sa.event.listen(sa.Engine, "before_execute", note)
     yield found
@@ -65,7 +62,8 @@ def use_everything(target, monkeypatch, tmp_path):
                         raise Boom
             if present:
                 job.delete_missing("orders", [(1, n) for n in present])
-        consume(target, "loaded", name, "orders") if name == "copy" else None
+        if name == "copy":
+            consume(target, "loaded", name, "orders")
 
     def both():
         return numbers(target, "orders"), numbers(target)
@@ -85,13 +83,13 @@ def use_everything(target, monkeypatch, tmp_path):
     for _ in range(2):
         copy([2, 3], [1, 200])
     assert both() == ([2, 3],) * 2
-    since = ControlDb().verify("loaded")
+    ControlDb().verify("loaded")
     sql(target, "DELETE FROM loaded WHERE n = 3")
     copy((), ())
-    assert ControlDb().verified("loaded", since) and len(ControlDb().findings()) == 1
+    assert len(ControlDb().findings()) == 1
     sql(target, "INSERT INTO inbox VALUES (1, NULL)")
     with job_instance("inbox", target=target, atomic=True) as job:
-        for batch in job.unmarked_rows("inbox", column="inbox.increment_id"):
+        for batch in job.unmarked_rows("inbox", column="inbox.increment_id", size=5):
             with batch:
                 pass
     assert sql(target, "SELECT * FROM inbox") == [(1, batch.id)]
@@ -140,15 +138,16 @@ def faults(statement, values, name):
 @pytest.mark.servers("firebird")
 def test_every_statement_of_every_feature_suits_both(target, sent, monkeypatch, tmp_path):
     use_everything(target, monkeypatch, tmp_path)
-    assert not [
-        one for one, _ in sent if isinstance(one, (str, sa.TextClause)) and "loaded" not in str(one)
-    ]
-    kinds = {(str(one), tuple(values)): (one, values) for one, values in sent}
-    assert len(kinds) > 50
-    for statement, values in kinds.values():
+    built = {}
+    for statement, values in sent:
+        if isinstance(statement, (str, sa.TextClause)):  # the dialect's, or the consumer's own
+            assert re.search(r"rdb\$|INSERT INTO loaded VALUES", str(statement))
+        else:
+            built[str(statement), tuple(values)] = statement, values
+    assert len(built) > 50
+    for statement, values in built.values():
         for name in LACKED:
-            if not isinstance(statement, sa.TextClause):  # those are the consumer's own
-                assert list(faults(statement, values, name)) == [], f"{name}: {statement}"
+            assert list(faults(statement, values, name)) == [], f"{name}: {statement}"
 
 
 def test_the_checks_find_what_they_are_for():

@@ -48,7 +48,7 @@ _STATES = {
 
 class PortableLoading(Loading):
     errors_abort: ClassVar[bool] = True  # some do
-    has_scratch_tables = takes_any_text = False
+    has_scratch_tables = takes_any_text = stops_commits = False
     longest_list = 1000  # Oracle's
     needs_trial = True
     own_tables = (marks,)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import signal
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +17,8 @@ from etlmanage.servers.portable.transaction import MarkedTransaction
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
 
-_CODES = {335544510: Fault.LOCKED, 335544352: Fault.NO_RIGHT}
+_CODES = {335544510: Fault.LOCKED, 335544451: Fault.LOCKED, 335544352: Fault.NO_RIGHT}
+"""The second is "update conflicts", which is also how a wait for a row times out."""
 
 
 def _start(driver: Any, lock_wait: float | None) -> None:
@@ -76,6 +79,11 @@ class Firebird(Portable):
         driver: Any = connection.connection.driver_connection
         if not hasattr(driver, "terminate"):  # the dialect calls it to discard a connection
             type(driver).terminate = type(driver).close
+        # On its first connection the client library takes these, to close all connections.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            if callable(handler := signal.getsignal(number)):
+                with suppress(ValueError):  # not on the main thread
+                    signal.signal(number, handler)
 
     def begin_read(self, connection: sa.Connection) -> None:
         _start(connection.connection.driver_connection, LOCK_WAIT)

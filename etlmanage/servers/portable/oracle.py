@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from sqlalchemy import Dialect
+
 from etlmanage.servers.base import Fault
 from etlmanage.servers.portable import Portable, PortableLoading
 
@@ -29,6 +31,11 @@ class Oracle(Portable):
     def fault(self, error: BaseException) -> Fault:
         found = re.match(r"ORA-(\d+)", str(error))
         return _CODES.get(int(found[1]), Fault.OTHER) if found else Fault.OTHER
+
+    def offline_dialect(self) -> Dialect:
+        dialect = super().offline_dialect()
+        dialect.supports_native_boolean = False  # before version 23
+        return dialect
 
 
 server = Oracle()

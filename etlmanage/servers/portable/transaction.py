@@ -68,12 +68,12 @@ class MarkedTransaction(LoadTransaction):
             self._mark(attempt)
             self._attempts.append(attempt)
 
-    def committed_early(self, increment_id: int, *, forget: bool) -> bool:
+    def committed_early(self, increment_id: int) -> bool:
         own = [one["epoch"] for one in self._attempts if one["increment_id"] == increment_id]
         found = sa.select(marks).where(marks.c.increment_id == increment_id)
         left = [dict(one) for one in self.connection.execute(found).mappings()]
         left = [one for one in left if one["epoch"] not in own]
-        if left and forget:
+        if left:
             self.connection.execute(_UNMARK, left)
         return bool(left)
 

@@ -27,7 +27,7 @@ from etlmanage.targets.base import (
     Write,
 )
 from etlmanage.targets.sql import looks, receipts
-from etlmanage.targets.sql.connection import TargetConnection, no_transactions
+from etlmanage.targets.sql.connection import no_transactions
 from etlmanage.targets.sql.load import Load
 from etlmanage.targets.sql.write import SqlWrite, commit_load
 
@@ -48,15 +48,7 @@ class SqlTarget(Target):
         return SqlWrite(assignment, self.database)
 
     def take_over(self, blank: Receipt, record: IncrementRecord, wait: float | None) -> Receipt:
-        def work(db: Connection) -> Receipt:
-            assert isinstance(db, TargetConnection)
-            found = receipts.take_over(db, blank)
-            loads_on = record.action is Action.LOAD and not record.is_closed
-            if db.load_transaction.committed_early(record.id, forget=not loads_on) and loads_on:
-                raise _committed_early(record)
-            return found
-
-        return self._change("takeover", work, wait)
+        return self._change("takeover", lambda db: receipts.take_over(db, blank), wait)
 
     def owner(self, control_guid: str, wait: float | None = None) -> str:
         database = self.database
@@ -202,16 +194,6 @@ class SqlTarget(Target):
                 load.close()
 
         return self.database.retry(once, outage=2, lock=0)
-
-
-def _committed_early(record: IncrementRecord) -> UsageError:
-    item = f" --work-item {record.work_item}" if record.work_item else ""
-    return UsageError(
-        f"An earlier attempt at increment {record.id} of {record.job} committed in the target "
-        "without its receipt, so going on could load rows twice. Take what commits by itself out "
-        "of the load, such as a procedure or DDL. Then have the increment's rows replaced: "
-        f"etlmanage replay {record.job}{item} --increment {record.id}"
-    )
 
 
 class AtomicTarget(SqlTarget, SharedTarget):

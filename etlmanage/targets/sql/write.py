@@ -88,6 +88,12 @@ class SqlWrite(Write):
             self._used().watch_locks(f"increment {self.assignment.record.id}")
         return self._cleared.rows
 
+    def committed_early(self) -> bool:
+        if self._database.server.target.stops_commits:
+            return False
+        with self.own():
+            return self._used().connection.load_transaction.committed_early(self.assignment.record.id)
+
     def end_in_place(self, *, delete: bool) -> int:
         if not self.assignment.keys or not self._cleared:
             return 0
