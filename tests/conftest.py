@@ -33,6 +33,7 @@ bin folder of another MariaDB or MySQL installation to test on.
 import gc
 import os
 import signal
+from collections import Counter
 from contextlib import contextmanager
 
 import pytest
@@ -206,3 +207,12 @@ def backups(server, tmp_path):
 def script(tmp_path):
     with Scripts(tmp_path) as scripts:
         yield scripts
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if skipped and not config.getoption("quick"):
+        reasons = Counter(one.longrepr[2].removeprefix("Skipped: ") for one in skipped)
+        for reason, count in reasons.most_common():
+            terminalreporter.line(f"{count:,} skipped: {reason}")
+        terminalreporter.line("On Debian, .ci/run installs what is missing and runs them all.")

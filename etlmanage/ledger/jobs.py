@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, func, or_, select, update
 
 from etlmanage.db.types import now
+from etlmanage.ledger.rows import among
 from etlmanage.ledger.tables import job
 from etlmanage.masking import shown_if_other
 from etlmanage.records import Clearing, JobRecord
@@ -64,9 +65,22 @@ def names(connection: Connection) -> list[str]:
 
 def with_steps(connection: Connection, name: str) -> list[JobRecord]:
     """The job or step of that name and every step below it, under each work item."""
+    return [one for one in where(connection, _under(name)) if _is_under(one.name, name)]
+
+
+def ids_with_steps(connection: Connection, name: str, work_item: str | None) -> list[int]:
+    """The same, under one work item or each, without the cost of a record for every partition."""
+    found = connection.execute(select(job.c.id, job.c.name, job.c.work_item).where(_under(name)))
+    return [id for id, one, item in found if _is_under(one, name) and work_item in (None, item)]
+
+
+def _under(name: str) -> ColumnElement[bool]:
     below = job.c.owner_id.is_not(None) & job.c.name.startswith(f"{name}/", autoescape=True)
-    found = where(connection, or_(job.c.name == name, below))
-    return [one for one in found if f"{one.name}/".startswith(f"{name}/")]  # LIKE may ignore case
+    return or_(job.c.name == name, below)
+
+
+def _is_under(one: str, name: str) -> bool:
+    return f"{one}/".startswith(f"{name}/")  # LIKE may ignore case
 
 
 def create(
@@ -111,5 +125,5 @@ def change(connection: Connection, /, id: int, **values: Any) -> None:
 
 def await_starts(connection: Connection, ids: list[int]) -> None:
     """Wait for every start of these jobs that has drawn its id and not yet committed."""
-    locked = select(job.c.id).where(job.c.id.in_(ids)).order_by(job.c.id)
+    locked = select(job.c.id).where(among(job.c.id, ids)).order_by(job.c.id)
     connection.execute(locked.with_for_update(key_share=True))

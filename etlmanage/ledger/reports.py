@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, TableClause, bindparam, select
+from sqlalchemy import ColumnElement, Connection, TableClause, select
 
 from etlmanage.ledger import views
-from etlmanage.ledger.rows import batches
+from etlmanage.ledger.rows import among, batches
 from etlmanage.ledger.tables import increment, talend_instance
 
 Row = dict[str, Any]
@@ -41,8 +41,7 @@ def having(
 
 
 def of_jobs(view: TableClause, ids: list[int]) -> ColumnElement[bool]:
-    """Written out, because a job may have more steps than a statement may have parameters."""
-    return view.c.job_id.in_(bindparam(None, ids, expanding=True, literal_execute=True))
+    return among(view.c.job_id, ids)
 
 
 def by_ids(connection: Connection, view: TableClause, ids: Collection[int]) -> list[Row]:

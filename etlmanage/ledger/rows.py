@@ -9,7 +9,7 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, TypeVar
 
-from sqlalchemy import RowMapping
+from sqlalchemy import ColumnElement, RowMapping, bindparam
 
 from etlmanage.evidence import Evidence
 from etlmanage.masking import shown_if_other
@@ -123,3 +123,8 @@ def _progress_values(progress: Progress, more: Values) -> Values:
         **count_values(progress.counts),
         "counters": json.dumps(named) if named else None,
     }
+
+
+def among(column: ColumnElement[int], ids: list[int]) -> ColumnElement[bool]:
+    """Written out, because a job may have more steps than a statement may have parameters."""
+    return column.in_(bindparam(None, ids, expanding=True, literal_execute=True))

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Select, case, func, select
 
 from etlmanage.ledger import increments, instances, jobs, sources
 from etlmanage.ledger.increments import OPEN, c
-from etlmanage.ledger.rows import batches
+from etlmanage.ledger.rows import among, batches
 from etlmanage.ledger.tables import increment, job, source
 from etlmanage.records import IncrementRecord, IncrementStatus, SourceRecord
 
@@ -46,7 +46,7 @@ class Scope(NamedTuple):
         if self.source_name is not None:
             named = (source.c.id == c.source_id) & (self.source_name == _NAME)
             query = query.join(source, named)
-        return query.where(c.job_id.in_(self.job_ids))
+        return query.where(among(c.job_id, self.job_ids))
 
     def untaken(
         self, done: ColumnElement[bool], generation: ColumnElement[int]
@@ -113,7 +113,7 @@ def move_scan(connection: Connection, scope: Scope, ceiling: int) -> int:
     i = instances.c
     # "+ 0" keeps the planner from walking the whole history in search of the first match.
     running = select(func.min(i.id + 0)).where(
-        i.job_id.in_(scope.job_ids), instances.OPEN, instances.RUNNING
+        among(i.job_id, scope.job_ids), instances.OPEN, instances.RUNNING
     )
     live = connection.scalar(running)
     # Only then, and in one statement: between two, a queued and cancelled replay could hide.

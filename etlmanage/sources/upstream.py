@@ -13,11 +13,11 @@ from sqlalchemy import ColumnElement, Connection
 
 from etlmanage import values
 from etlmanage.errors import LedgerMismatch, SourceError, UsageError
-from etlmanage.ledger import increments, jobs, renames, sources, upstream
+from etlmanage.ledger import increments, jobs, renames, sources, tables, upstream
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.ledger.replays import Due
-from etlmanage.ledger.rows import batches
+from etlmanage.ledger.rows import among, batches
 from etlmanage.records import (
     Action,
     IncrementRecord,
@@ -175,26 +175,19 @@ class Upstream(Source):
         return _Taking(run, record.piece.upstream_id or 0)
 
     def _scope(self, connection: Connection) -> upstream.Scope:
-        return upstream.Scope(self.record, [one.id for one in self._jobs(connection)], self._source)
-
-    def _jobs(self, connection: Connection) -> list[JobRecord]:
-        return [
-            one
-            for one in jobs.with_steps(connection, self._job)
-            if self._work_item in (None, one.work_item)
-            # A step that consumes its own job must not be offered what it has loaded itself.
-            and (one.id != self.record.job_id or self._source)
-        ]
+        ids = jobs.ids_with_steps(connection, self._job, self._work_item)
+        # A step that consumes its own job must not be offered what it has loaded itself.
+        others = [id for id in ids if id != self.record.job_id or self._source]
+        return upstream.Scope(self.record, others, self._source)
 
     def _producers(self, connection: Connection) -> tuple[bool, JobRecord | None]:
         """Whether any has run, and one that upserts by hand into a target."""
-        found = [
-            one
-            for one in self._jobs(connection)
-            if self._source is None or sources.find(connection, one.id, self._source)
-        ]
-        by_hand = (one for one in found if one.upserts and one.target and not one.table_keys)
-        return bool(found), next(by_hand, None)
+        ids, j = self._scope(connection).job_ids, tables.job.c
+        if self._source is not None:
+            named = sources.where(connection, sources.c.name == self._source)
+            ids = sorted({one.job_id for one in named if one.name == self._source} & set(ids))
+        by_hand = (j.upserts, j.target.is_not(None), j.table_keys.is_(None), among(j.id, ids))
+        return bool(ids), next(iter(jobs.where(connection, *by_hand)), None)
 
     def _check_upserts(self, run: Run, producer: JobRecord | None) -> None:
         output, mine = run.output, self.record

@@ -12,7 +12,7 @@ from etlmanage import (
     job_instance,
 )
 from etlmanage.db import close_all
-from tests.support import sql
+from tests.support import history, sql
 from tests.support.loads import Boom, consume, failing_at, ledger, load_windows, read, statuses
 from tests.support.rows import create_table, increment_ids, numbers, put
 
@@ -295,3 +295,15 @@ def test_a_half_consumed_increment_follows_what_became_of_its_input(target):
     load_windows(target, 20, rows=lambda start, end: range(50, 60))
     use(fail=False)
     assert numbers(target, "core") == list(range(50, 60))
+
+
+@pytest.mark.servers("postgresql")
+def test_a_producer_may_have_more_steps_than_a_statement_has_parameters(control_url):
+    history.load_days("load", 3)
+    sql(
+        control_url,
+        "INSERT INTO etl_job (key_hash, name, owner_id, clearing, created_at)"
+        " SELECT n, 'load/' || n, 1, 'none', now() FROM generate_series(1, 66000) n",
+    )
+    history.consume("report", "load")
+    assert len(list(ControlDb().increments("report", status="done"))) == 2
