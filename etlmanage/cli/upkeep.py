@@ -66,7 +66,7 @@ def say_if_talend_view_is_missing(done: Upgraded) -> None:
 @click.option(
     "--dialect",
     metavar="NAME",
-    help="sqlite, postgresql or mariadb; with --receipts also firebird, mssql or oracle. "
+    help="sqlite, postgresql or mariadb; with --receipts any SQLAlchemy dialect. "
     "Default: the URL's.",
 )
 @click.option("--talend", is_flag=True, help="Only the view job_instance_status.")

@@ -65,12 +65,11 @@ class Upkeep(Base):
         from etlmanage.ledger import migrate
 
         kind = self._locate().server if server is None else server_named(server.strip().lower())
-        if receipts and kind.name != "other":
-            return tables_sql(kind)
+        if receipts:
+            return tables_sql(kind.backend_for((server or "").strip().lower()))
         if not hasattr(kind, "control"):
-            more = ", firebird, mssql, oracle" if receipts else ""
             raise UsageError(
-                f"There is no schema for {server!r}. Use one of: sqlite, postgresql, mariadb{more}."
+                f"There is no schema for {server!r}. Use one of: sqlite, postgresql, mariadb."
             )
         return migrate.shipped_sql(kind.name, *([] if talend else ["tables", "views"]), "talend")
 

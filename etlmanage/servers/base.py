@@ -32,7 +32,7 @@ from sqlalchemy import (
     update,
 )
 from sqlalchemy.engine.interfaces import ReflectedForeignKeyConstraint
-from sqlalchemy.exc import DBAPIError, IntegrityError, NoSuchModuleError
+from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
 from sqlalchemy.schema import CreateIndex, CreateTable
 
 from etlmanage.errors import UsageError
@@ -287,12 +287,18 @@ class Server:
         fault = self.fault(error.orig or error)
         return isinstance(error, IntegrityError) or fault is Fault.CONSTRAINT
 
-    def offline_dialect(self) -> Dialect:
+    def backend_for(self, given: str) -> str:
+        """Its name in a URL, if `given` is the one that led to it."""
+        return given if self.name == Server.name else self.name
+
+    def offline_dialect(self, backend: str) -> Dialect:
         """For SQL that is only printed."""
         try:
-            return make_url(f"{self.name}://").get_dialect()()
-        except NoSuchModuleError:
-            raise UsageError(f"Install the SQLAlchemy dialect for {self.name} first.") from None
+            return make_url(f"{backend}://").get_dialect()()
+        except ArgumentError:
+            raise UsageError(
+                f"There is no SQLAlchemy dialect {backend!r}. Install it, or correct the name."
+            ) from None
 
     def prepare(self, connection: Connection) -> None:
         """Called once for each new driver connection, outside any transaction."""

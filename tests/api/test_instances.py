@@ -151,6 +151,7 @@ def test_a_caught_failure_of_an_increment_fails_the_run_at_its_end(control_url):
     assert (done, run.status, run.return_code, run.count_output) == (["y"], "failed", 1, 1)
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb", "firebird")
 @pytest.mark.parametrize("atomic", ["0", "1"], ids=["plain", "atomic"])
 def test_sigterm_rolls_open_work_back(control_url, target_url, script, atomic):
     create_table(target_url)

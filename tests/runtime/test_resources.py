@@ -144,9 +144,9 @@ FORKS = """
 """
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_a_forked_child_that_exits_normally_leaves_the_parents_work_alone(target, script):
-    text = "BLOB SUB_TYPE TEXT" if target.startswith("firebird") else "TEXT"
-    sql(target, f"CREATE TABLE wide (n INTEGER, pad {text})")
+    sql(target, "CREATE TABLE wide (n INTEGER, pad TEXT)")
     assert script.run(FORKS, target).lines == []
     assert numbers(target, "wide") == list(range(400))
 

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, DatabaseError, UsageError, job_instance
-from tests.support import sql
+from tests.support import engine, sql
 from tests.support.loads import Boom, ledger
 from tests.support.rows import numbers
 
@@ -60,7 +60,8 @@ def test_a_query_gets_the_condition_and_may_sum(source, target):
 
 def test_chunks_of_it_resume_also_where_source_and_target_are_one_database(target):
     sql(target, "CREATE TABLE numbers (n INT PRIMARY KEY, step INT)")
-    sql(target, TABLE.insert().values([{"n": n, "step": 0} for n in range(200)]))
+    with engine(target).begin() as db:
+        db.execute(TABLE.insert(), [{"n": n, "step": 0} for n in range(200)])
 
     def load(fail_at):
         with job_instance("load", target=target, tables=["loaded"]) as job:

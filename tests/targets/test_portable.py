@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from etlmanage import CannotClear, ControlDb, Locked, RowsRefused, UsageError, job_instance
 from etlmanage.db import close_all
 from etlmanage.targets import sql as sql_target
-from tests.support import ROOT, cli, engine, sql
+from tests.support import ROOT, engine, sql
 from tests.support.dialects import unknown
 from tests.support.loads import Boom, load_one, load_windows, statuses
 from tests.support.rows import create_table, numbers, put

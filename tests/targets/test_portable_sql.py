@@ -27,7 +27,7 @@ TABLES = (
 )
 LACKED_BY_BOTH = re.compile(
     r"(?i)\b(true|false|limit|if not exists|on conflict|returning|output|for update|temporary"
-    r"|release savepoint|now\(\))(?!\w)|\) IN \(SELECT [^()]*,|SELECT EXISTS"
+    r"|now\(\))(?!\w)|\) IN \(SELECT [^()]*,|SELECT EXISTS"
 )
 LACKED = {
     "mssql": re.compile(r"\bN?TEXT\b|\bBOOLEAN\b|\bTIMESTAMP\b|\|\|"),
@@ -103,7 +103,7 @@ def use_everything(target, monkeypatch, tmp_path):
 
 
 def faults(statement, values, name):
-    dialect = server_named(name).offline_dialect()
+    dialect = server_named(name).offline_dialect(name)
     options = {}
     if not isinstance(statement, sa.schema.ExecutableDDLElement):
         is_dml = statement.is_insert or statement.is_update
@@ -136,13 +136,14 @@ def faults(statement, values, name):
 
 
 @pytest.mark.servers("firebird")
+@pytest.mark.filterwarnings("ignore:Column .* is marked as a member")  # str() has no values
 def test_every_statement_of_every_feature_suits_both(target, sent, monkeypatch, tmp_path):
     use_everything(target, monkeypatch, tmp_path)
     built = {}
     for statement, values in sent:
         if isinstance(statement, (str, sa.TextClause)):  # the dialect's, or the consumer's own
             assert re.search(r"rdb\$|INSERT INTO loaded VALUES", str(statement))
-        else:
+        elif not isinstance(statement, sa.ReleaseSavepointClause):  # both dialects leave it out
             built[str(statement), tuple(values)] = statement, values
     assert len(built) > 50
     for statement, values in built.values():
@@ -165,7 +166,7 @@ def test_the_checks_find_what_they_are_for():
 
 @pytest.mark.parametrize("name", LACKED)
 def test_receipts_hold_only_ascii_and_nothing_empty_and_a_dba_gets_their_tables(name):
-    dialect = server_named(name).offline_dialect()
+    dialect = server_named(name).offline_dialect(name)
     kind = AnyText().dialect_impl(dialect)
     for text in ("", "é😀", "a "):
         stored = kind.bind_processor(dialect)(text)

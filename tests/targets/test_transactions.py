@@ -53,6 +53,7 @@ ROLLBACKS = {
 }
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb", "firebird")
 def test_a_script_that_commits_is_told_not_to_and_commits_nothing(target):
     for name, commit in COMMITS.items():
         with pytest.raises(UsageError, match=f"{NOT_YOURS}.*checkpoint"):
@@ -63,6 +64,7 @@ def test_a_script_that_commits_is_told_not_to_and_commits_nothing(target):
     assert numbers(target) == []
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb", "firebird")
 def test_a_script_that_rolls_back_is_never_done_and_commits_nothing_afterwards(target):
     for name, rollback in ROLLBACKS.items():
         if (target[:5], name) in (("mysql", "dbapi"), ("mysql", "cursor"), ("postg", "dbapi")):

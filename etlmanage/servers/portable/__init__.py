@@ -18,7 +18,7 @@ from sqlalchemy.exc import DBAPIError
 from etlmanage.errors import Locked, UsageError
 from etlmanage.servers.base import Fault, Loading, Server
 from etlmanage.servers.portable import trial
-from etlmanage.servers.portable.transaction import MarkedTransaction, marks
+from etlmanage.servers.portable.transaction import FlaggedTransaction, flags
 
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
@@ -51,14 +51,14 @@ class PortableLoading(Loading):
     has_scratch_tables = takes_any_text = stops_commits = False
     longest_list = 1000  # Oracle's
     needs_trial = True
-    own_tables = (marks,)
+    own_tables = (flags,)
     ends_transaction = re.compile(f"{ENDINGS}|{DDL}", re.IGNORECASE)
 
     def __init__(self, server: Server) -> None:
         self._server = server
 
-    def transaction(self, connection: sa.Connection) -> MarkedTransaction:
-        return MarkedTransaction(connection, self._server)
+    def transaction(self, connection: sa.Connection) -> FlaggedTransaction:
+        return FlaggedTransaction(connection, self._server)
 
     def inserter(self, connection: sa.Connection, table: sa.TableClause) -> Inserter:
         from etlmanage.servers.portable.inserts import PortableInserter
@@ -82,7 +82,7 @@ class PortableLoading(Loading):
         return sa.inspect(connection).has_table(item.name, connection.schema_for_object(item))
 
     def try_out(self, connection: sa.Connection, table: sa.Table, row: Mapping[str, Any]) -> None:
-        for one in (table, marks):
+        for one in (table, flags):
             given = {name: value for name, value in row.items() if name in one.c}
             trial.run(connection, self._server, one, given)
 
@@ -120,7 +120,7 @@ class PortableLoading(Loading):
         engine = f"{connection.dialect.name}_engine"
         found = sa.inspect(connection).get_multi_table_options()
         engines = {name.lower(): options.get(engine) for (_, name), options in found.items()}
-        return frozenset(name for name, one in engines.items() if one != engines.get(marks.name))
+        return frozenset(name for name, one in engines.items() if one != engines.get(flags.name))
 
     def stamp(
         self,

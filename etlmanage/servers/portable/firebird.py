@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from etlmanage.servers.base import LOCK_WAIT, Fault
 from etlmanage.servers.portable import ENDINGS, Portable, PortableLoading
-from etlmanage.servers.portable.transaction import MarkedTransaction
+from etlmanage.servers.portable.transaction import FlaggedTransaction
 
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
@@ -30,7 +30,7 @@ def _start(driver: Any, lock_wait: float | None) -> None:
     driver.begin(api.tpb(api.Isolation.READ_COMMITTED_RECORD_VERSION, wait))
 
 
-class _Transaction(MarkedTransaction):
+class _Transaction(FlaggedTransaction):
     """A SELECT from a procedure may write, so the server's counts of rows are asked as well."""
 
     def start(self, lock_wait: float | None) -> None:
@@ -54,7 +54,7 @@ class _Loading(PortableLoading):
     errors_abort = False
     ends_transaction = re.compile(rf"{ENDINGS}|set\s+transaction\b", re.IGNORECASE)
 
-    def transaction(self, connection: sa.Connection) -> MarkedTransaction:
+    def transaction(self, connection: sa.Connection) -> FlaggedTransaction:
         return _Transaction(connection, self._server)
 
     def inserter(self, connection: sa.Connection, table: sa.TableClause) -> Inserter:
@@ -88,8 +88,8 @@ class Firebird(Portable):
     def begin_read(self, connection: sa.Connection) -> None:
         _start(connection.connection.driver_connection, LOCK_WAIT)
 
-    def offline_dialect(self) -> sa.Dialect:
-        dialect: Any = super().offline_dialect()
+    def offline_dialect(self, backend: str) -> sa.Dialect:
+        dialect: Any = super().offline_dialect(backend)
         dialect.server_version_info = (3, 0)  # it learns these two by connecting
         words = import_module("sqlalchemy_firebird.fb_info30").RESERVED_WORDS
         dialect.identifier_preparer.reserved_words = words

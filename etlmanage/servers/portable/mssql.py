@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from etlmanage.servers.base import LOCK_WAIT, Fault
 from etlmanage.servers.portable import ENDINGS, Portable, PortableLoading
-from etlmanage.servers.portable.transaction import MarkedTransaction
+from etlmanage.servers.portable.transaction import FlaggedTransaction
 
 _CODES = {
     1222: Fault.LOCKED,
@@ -28,7 +28,7 @@ def _bound(connection: sa.Connection, seconds: float | None) -> None:
         connection.info["etlmanage.wait"] = seconds
 
 
-class _Transaction(MarkedTransaction):
+class _Transaction(FlaggedTransaction):
     def start(self, lock_wait: float | None) -> None:
         _bound(self.connection, lock_wait)
 
@@ -37,7 +37,7 @@ class _Loading(PortableLoading):
     errors_abort = False
     ends_transaction = re.compile(ENDINGS, re.IGNORECASE)  # its DDL is part of the transaction
 
-    def transaction(self, connection: sa.Connection) -> MarkedTransaction:
+    def transaction(self, connection: sa.Connection) -> FlaggedTransaction:
         return _Transaction(connection, self._server)
 
 
@@ -58,8 +58,8 @@ class SqlServer(Portable):
         if borrowed:
             _bound(connection, None)
 
-    def offline_dialect(self) -> sa.Dialect:
-        dialect = super().offline_dialect()
+    def offline_dialect(self, backend: str) -> sa.Dialect:
+        dialect = super().offline_dialect(backend)
         dialect.server_version_info = (13,)
         vars(dialect).update(deprecate_large_types=True, _supports_offset_fetch=True)
         return dialect

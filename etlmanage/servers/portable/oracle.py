@@ -32,8 +32,8 @@ class Oracle(Portable):
         found = re.match(r"ORA-(\d+)", str(error))
         return _CODES.get(int(found[1]), Fault.OTHER) if found else Fault.OTHER
 
-    def offline_dialect(self) -> Dialect:
-        dialect = super().offline_dialect()
+    def offline_dialect(self, backend: str) -> Dialect:
+        dialect = super().offline_dialect(backend)
         dialect.supports_native_boolean = False  # before version 23
         return dialect
 

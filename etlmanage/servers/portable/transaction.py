@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
@@ -15,14 +15,14 @@ from etlmanage.servers.base import Server
 from etlmanage.servers.portable.watched import Watched
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
-marks = sa.Table(
+flags = sa.Table(
     "etl_receipt_open",
     sa.MetaData(),
     sa.Column("increment_id", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("epoch", sa.BigInteger, primary_key=True, autoincrement=False),
 )
-_MARK = sa.insert(marks)
-_UNMARK = sa.delete(marks).where(*(one == sa.bindparam(one.name) for one in marks.c))
+_RAISE = sa.insert(flags)
+_LOWER = sa.delete(flags).where(*(one == sa.bindparam(one.name) for one in flags.c))
 
 _CHANGES_NOTHING = re.compile(
     r"(?is)[\s(]*((select|with)\b(?=.*\bfrom\b)(?!.*\b(into|insert|update|delete|merge|exec\w*)\b)"
@@ -36,10 +36,10 @@ _WRITTEN = re.compile(
 )
 
 
-class MarkedTransaction(LoadTransaction):
-    """Each begins by inserting a mark for the attempt, and deletes it just before it commits.
+class FlaggedTransaction(LoadTransaction):
+    """Each begins by inserting a flag for the attempt, and deletes it just before it commits.
 
-    So a mark that is missing then proves a rollback, and one that others can see proves a commit
+    So a flag that is missing then proves a rollback, and one that others can see proves a commit
     without the receipt. What was written is judged by the text of the statements.
     """
 
@@ -56,7 +56,7 @@ class MarkedTransaction(LoadTransaction):
         self._is_rolled_back = False
         self.start(lock_wait)
         for attempt in self._attempts:
-            self._mark(attempt)
+            self._flag(attempt)
         self._is_dirty, self.writes_at_begin = False, 0
         self._written.clear()
 
@@ -65,21 +65,21 @@ class MarkedTransaction(LoadTransaction):
 
     def work_for(self, increment_id: int, epoch: int) -> None:
         if (attempt := {"increment_id": increment_id, "epoch": epoch}) not in self._attempts:
-            self._mark(attempt)
+            self._flag(attempt)
             self._attempts.append(attempt)
 
     def committed_early(self, increment_id: int) -> bool:
         own = [one["epoch"] for one in self._attempts if one["increment_id"] == increment_id]
-        found = sa.select(marks).where(marks.c.increment_id == increment_id)
+        found = sa.select(flags).where(flags.c.increment_id == increment_id)
         left = [dict(one) for one in self.connection.execute(found).mappings()]
         left = [one for one in left if one["epoch"] not in own]
         if left:
-            self.connection.execute(_UNMARK, left)
+            self.connection.execute(_LOWER, left)
         return bool(left)
 
     def commit(self) -> None:
         for attempt in self._attempts:
-            if self.connection.execute(_UNMARK, attempt).rowcount != 1:
+            if self.connection.execute(_LOWER, attempt).rowcount != 1:
                 self.spoiled = ended()
                 raise self.spoiled
         self.connection.commit()
@@ -91,7 +91,7 @@ class MarkedTransaction(LoadTransaction):
         return not self._is_rolled_back
 
     def handed_out(self, connection: Any) -> Any:
-        return connection if self._is_rolled_back else Watched(connection, self)
+        return Watched(connection, self)
 
     def may_have_written(self) -> None:
         self._is_dirty = True
@@ -110,10 +110,14 @@ class MarkedTransaction(LoadTransaction):
                 self._written[schema, name] += 1
 
     def screen(self, sql: str) -> None:
+        if self._is_rolled_back:
+            raise ended()
         if found := self._server.target.ends_transaction.match(sql.lstrip()):
             self.refuse(found[0].split()[0].upper())
 
-    def refuse(self, what: str) -> NoReturn:
+    def refuse(self, what: str) -> None:
+        if self._is_rolled_back and what == "rollback()":  # SQLAlchemy's, after `allow_rollback`
+            return
         error = refusal(f"{what} would end the target's transaction")
         if what.lower().startswith(("rollback", "abort")):  # the script believes its work undone
             self.spoiled = error
@@ -131,10 +135,10 @@ class MarkedTransaction(LoadTransaction):
         if not self._is_unwatched:
             self.sending(sql)
 
-    def _mark(self, attempt: dict[str, int]) -> None:
+    def _flag(self, attempt: dict[str, int]) -> None:
         try:
             with self._unwatched():
-                self.connection.execute(_MARK, attempt)
+                self.connection.execute(_RAISE, attempt)
         except DBAPIError as error:
             if not self._server.breaks_constraint(error):
                 raise

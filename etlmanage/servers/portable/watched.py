@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 _LEADS_TO_DRIVER = ("connection", "driver_connection", "dbapi_connection")
 _HARMLESS = ("description", "rowcount", "info", "is_valid", "is_active", "cursor", "close")
@@ -12,7 +12,7 @@ class Watcher(Protocol):
     def sending(self, sql: str) -> None: ...
     def screen(self, sql: str) -> None: ...
     def may_have_written(self) -> None: ...
-    def refuse(self, what: str) -> NoReturn: ...
+    def refuse(self, what: str) -> None: ...
 
 
 class Watched:

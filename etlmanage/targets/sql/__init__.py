@@ -79,11 +79,12 @@ class SqlTarget(Target):
         except DatabaseError as error:
             if database.path or database.fault(error) is not Fault.NO_RIGHT:
                 raise
+            backend = database.server.backend_for(database.url.get_backend_name())
             raise DatabaseError(
                 f"Cannot make or use the receipts, etl_receipt and etl_receipt_owner, in {self}: "
                 f"{database.reason(error.__context__ or error)}. Let this user create tables "
                 f"there, or have a DBA create them and grant {receipts.rights(database.server)}: "
-                f"etlmanage db sql --receipts --dialect {database.server.name}"
+                f"etlmanage db sql --receipts --dialect {backend}"
             ) from None
         assert found
         if found[1] > receipts.FORMAT:

@@ -41,7 +41,7 @@ from etlmanage.ledger.rows import (
 )
 from etlmanage.ledger.tables import Hash, number, piece_columns, progress_columns
 from etlmanage.records import IncrementStatus, Label, Receipt, SourceKind, SourceRecord, bound_text
-from etlmanage.servers import server_of
+from etlmanage.servers import server_named, server_of
 from etlmanage.servers.base import Server
 from etlmanage.values import digest
 
@@ -245,9 +245,10 @@ def try_out(connection: Connection) -> None:
     server_of(connection).target.try_out(connection, receipt, row)
 
 
-def tables_sql(server: Server) -> str:
+def tables_sql(backend: str) -> str:
     """For a DBA, where jobs may not create tables."""
-    dialect = server.offline_dialect()
+    server = server_named(backend)
+    dialect = server.offline_dialect(backend)
     statements: list[Any] = [*map(CreateTable, _tables(server)), *map(CreateIndex, receipt.indexes)]
     text = "".join(f"{str(one.compile(dialect=dialect)).strip()};\n\n" for one in statements)
     return f"{text}-- Jobs need {rights(server)}.\n"

@@ -92,7 +92,9 @@ class SqlWrite(Write):
         if self._database.server.target.stops_commits:
             return False
         with self.own():
-            return self._used().connection.load_transaction.committed_early(self.assignment.record.id)
+            return self._used().connection.load_transaction.committed_early(
+                self.assignment.record.id
+            )
 
     def end_in_place(self, *, delete: bool) -> int:
         if not self.assignment.keys or not self._cleared:
