@@ -64,6 +64,7 @@ def clone(server, url, new_database, tmp_path):
     return copy
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_a_run_on_a_copy_of_the_warehouse_stops_and_the_real_job_goes_on(
     orders, server, new_database, tmp_path
 ):

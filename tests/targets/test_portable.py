@@ -9,6 +9,9 @@ from contextlib import suppress
 from datetime import date, datetime, timezone
 from decimal import Decimal
 
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
 import pytest
 import sqlalchemy as sa
 
@@ -58,6 +61,18 @@ def test_a_server_that_does_not_enforce_a_primary_key_is_refused(target, table):
     with pytest.raises(UsageError, match=f"not enforce the primary key of {table}:.*{RECIPE}"):
         load_windows(unknown(target))
     assert numbers(target) == list(range(10))
+
+
+@on_firebird
+def test_first_uses_at_the_same_moment_agree_on_one_owner(target_url):
+    targets, together = [sql_target.open_target(engine(target_url)) for _ in "abcd"], Barrier(4)
+
+    def own(target, guid):
+        together.wait(30)
+        return target.owner(guid)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(own, targets, "abcd"))) == 1
 
 
 # A transaction that ends behind etlmanage's back.

@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 
 from etlmanage import faults
 from etlmanage.db import Database, DatabaseSpec, Fault, Role, open_database
-from etlmanage.errors import DatabaseError, NotFound, UsageError
+from etlmanage.errors import DatabaseError, Locked, NotFound, UsageError
 from etlmanage.places import Place
 from etlmanage.records import Action, IncrementRecord, IncrementStatus, Label, Receipt
 from etlmanage.servers.base import TURN_WAIT
@@ -71,7 +71,11 @@ class SqlTarget(Target):
         database.refresh()
         try:
             if (found := find()) is None:
-                database.retry(create, outage=2, lock=wait or TURN_WAIT)
+                try:
+                    database.retry(create, outage=2, lock=wait or TURN_WAIT)
+                except Locked:  # a snapshot does not show the row of a process that was faster
+                    if find() is None:
+                        raise
                 found = find()
             elif found[1] <= receipts.FORMAT and not database.facts.get("was_tried"):
                 self._try_out(wait)
