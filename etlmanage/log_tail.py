@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 
 from etlmanage.error_text import safe_text
@@ -9,6 +10,7 @@ from etlmanage.error_text import safe_text
 LINES, WIDTH = 200, 500
 # More is held than is kept, so that no cut splits a secret before it is masked.
 _HELD_LINES, HELD_WIDTH = 300, 2000
+_COLOURS = r"\x1b\[[0-9;?]*[a-zA-Z]"
 
 
 class Tail:
@@ -28,5 +30,5 @@ class Tail:
         self.is_new = False
         if not (held := "\n".join(self._lines.copy())):
             return None
-        lines = safe_text(held, 2 * len(held) + 100).split("\n")[-LINES:]
+        lines = safe_text(re.sub(_COLOURS, "", held), 2 * len(held) + 100).split("\n")[-LINES:]
         return "\n".join(one if len(one) <= WIDTH else f"{one[:WIDTH]} ..." for one in lines)

@@ -16,6 +16,7 @@ from etlmanage.ledger import instances
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.masking import mask_command
 from etlmanage.runtime import context, logs
+from etlmanage.runtime.exits import ProgramEnded
 from etlmanage.values import storable
 from etlmanage.windows import Duration
 
@@ -67,21 +68,19 @@ class Programs(Base):
 def _run(recorded: job_instance, command: Sequence[str]) -> int:
     from etlmanage.runtime import program  # with psutil, which other commands need not load
 
-    # The traceback and the memory would be the wrapper's, which say nothing of the job.
-    facts: dict[str, Any] = {"traceback": None, "peak_memory_bytes": None}
     run = None
     try:
         with recorded as job:
             try:
-                with logs.passed_on((run := job.__inner__()).ledger.log) as stderr:
-                    code = program.run(command, context.environ(run), stderr)
+                with logs.passed_on((run := job.__inner__()).ledger.log) as streams:
+                    code = program.run(command, context.environ(run), **streams)
             except program.CannotStart as error:
-                facts["message"] = storable(str(error))
-                raise SystemExit(error.code) from error
+                raise ProgramEnded(error.code, str(error)) from error
             if code < 0:
-                facts["message"] = f"Ended by signal {-code} ({signal.strsignal(-code)})."
+                why = f"Ended by signal {-code} ({signal.strsignal(-code)})."
+                raise ProgramEnded(program.exit_code(code), why)
             if code:
-                raise SystemExit(program.exit_code(code))
+                raise ProgramEnded(code, f"Exited with {code}.")
     except KeyboardInterrupt:
         return 130
     except SystemExit as ending:
@@ -90,6 +89,8 @@ def _run(recorded: job_instance, command: Sequence[str]) -> int:
         return int(ending.code or 0)
     finally:
         if run and not run.ledger.is_superseded:
+            # The traceback and the memory would be the wrapper's, which say nothing of the job.
+            facts = {"traceback": None, "peak_memory_bytes": None}
             with suppress(DatabaseError):  # how it ended is on record already
                 Ledger(run.spec.control).write(instances.change, [run.ledger.id], **facts)
     return 0

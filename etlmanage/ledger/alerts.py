@@ -13,11 +13,11 @@ from typing import Any
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from etlmanage.db.types import now
-from etlmanage.ledger import instances, jobs, problems, reports, views
+from etlmanage.ledger import findings, instances, jobs, problems, reports, views
 from etlmanage.ledger.problems import Problem
 from etlmanage.ledger.reports import Row
 from etlmanage.ledger.rows import batches
-from etlmanage.ledger.tables import alert, job
+from etlmanage.ledger.tables import alert, job, request
 from etlmanage.records import job_label
 
 CLAIM_SECONDS = 60
@@ -25,7 +25,7 @@ KEPT_SECONDS = 7 * 86_400
 
 c = alert.c
 Told = dict[str, list[Any]]
-"""By a problem's topic: its text, and the job's last instance when it was last seen anew."""
+"""By a problem's topic: its text, the job's last instance then, and `_since`."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ def note(connection: Connection, job_id: int) -> None:
     for news in _news(connection, [job_id]):
         jobs.change(connection, job_id, told=json.dumps(news.told) if news.told else None)
         state = "has a problem" if news.begun else "has one less" if news.told else "is well again"
+        state = "is retired" if news.status["retired_at"] else state
         title = f"{job_label(news.status['job'], news.status['work_item'])} {state}"
         parts = [f"{one.text}\n{one.move}" for one in news.begun]
         parts += [f"This is over: {text}" for text in news.over]
@@ -81,29 +82,34 @@ def _news(connection: Connection, job_ids: Collection[int]) -> list[_News]:
 
 
 def _compare(connection: Connection, status: Row, found: dict[str, Problem], told: Told) -> _News:
-    begun = {topic: one for topic, one in found.items() if topic not in told}
-    # Failures in a row are one problem. One after a success is new, though an older one is open.
-    if (run := found.get(problems.RUNS)) and problems.RUNS in told:
-        i = instances.c
-        since = (
-            i.job_id == status["job_id"],
-            i.id.between(told[problems.RUNS][1], run.instance_id),
-        )
-        if connection.scalar(select(func.max(i.id)).where(*since, i.status == "succeeded")):
-            begun[problems.RUNS] = run
+    since = {topic: _since(connection, status["job_id"], one) for topic, one in found.items()}
+    begun = {t: one for t, one in found.items() if t not in told or since[t] > told[t][2]}
     # A run that has taken up failed work has not mended it yet.
     success = status["last_success_id"] or 0
     is_trying = status["status"] == "running"
-    kept = {
-        topic: [text, seen]
-        for topic, (text, seen) in told.items()
-        if topic in found or (is_trying and success <= seen)
-    }
-    over = [text for topic, (text, _) in told.items() if topic not in kept]
-    for topic, one in begun.items():
-        seen = one.instance_id if topic == problems.RUNS else status["last_instance_id"]
-        kept[topic] = [one.text, seen or 0]
+    kept = {t: one for t, one in told.items() if t in found or (is_trying and success <= one[1])}
+    over = [one[0] for topic, one in told.items() if topic not in kept]
+    kept |= {t: [one.text, status["last_instance_id"] or 0, since[t]] for t, one in begun.items()}
     return _News(status, list(begun.values()), over, kept)
+
+
+def _since(connection: Connection, job_id: int, problem: Problem) -> float:
+    """A time that moves on only when the problem begins anew, perhaps with nobody looking between.
+
+    Failures in a row are one problem. A success or an operator's answer ends the row.
+    """
+    f, i, r = findings.c, instances.c, request.c
+    found: list[Any] = []
+    if problem.kind in map(str, findings.Kind):
+        mine = (f.family_id == job_id, f.kind == problem.kind, f.accepted_at.is_(None))
+        found = [connection.scalar(select(func.max(f.found_at)).where(*mine))]
+    elif problem.kind in problems.OF_RUNS:
+        ended = connection.scalar(select(i.ended_at).where(i.id == problem.instance_id))
+        good = select(i.ended_at).where(i.job_id == job_id, i.status == "succeeded")
+        asked = select(r.requested_at).where(r.job_id == job_id, r.action.in_(["abandon", "skip"]))
+        each = (good.order_by(i.id.desc()).limit(20), asked.order_by(r.id.desc()).limit(20))
+        found = [at for one in each for at in connection.scalars(one) if not ended or at <= ended]
+    return float(max((at.timestamp() for at in found if at), default=0))
 
 
 def waiting(connection: Connection, job_ids: Collection[int]) -> list[int]:

@@ -16,9 +16,8 @@ from etlmanage.ledger.inputs import missing_inputs
 from etlmanage.ledger.reports import Row
 from etlmanage.records import InstanceRecord, InstanceStatus
 
-RUNS = "runs"
-_OF_RUNS = ("failed", "dead", "stopped", "rolled_back")
-KINDS = (*_OF_RUNS, "increments", "held_back", "no_input", "overdue", *map(str, Kind))
+OF_RUNS = ("failed", "dead", "stopped", "rolled_back")
+KINDS = (*OF_RUNS, "increments", "held_back", "no_input", "overdue", *map(str, Kind))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +37,7 @@ def of_jobs(connection: Connection, statuses: list[Row]) -> list[Problem]:
 
 
 def by_job(connection: Connection, statuses: list[Row]) -> dict[int, dict[str, Problem]]:
-    """By a topic that stays the same while a problem lasts. Of `RUNS` it is the newest."""
+    """By a topic that stays the same while a problem lasts. Of runs it is the newest."""
     found: dict[int, dict[str, Problem]] = defaultdict(dict)
     for job_id, topic, one in _all(connection, statuses):
         found[job_id][topic] = one
@@ -62,7 +61,11 @@ def _all(connection: Connection, statuses: list[Row]) -> Iterator[tuple[int, str
         id = status["job_id"]
         stopped = {one["instance_id"] for one in seen[id] if one["is_stop"]}
         runs = _of_runs(connection, status)
-        yield from ((id, RUNS, one) for one in runs if one.instance_id not in stopped)
+        yield from (
+            (id, one.kind if one.kind == "stopped" else "failed", one)
+            for one in runs
+            if one.instance_id not in stopped
+        )
         yield from ((id, topic, one) for topic, one in _of_findings(status, seen[id]))
         for source in troubled[id]:
             for one in _of_source(connection, status, source):
@@ -92,7 +95,7 @@ def _of_runs(connection: Connection, status: Row) -> Iterator[Problem]:
             ids.add(last)
     for id in sorted(ids):
         for run in reports.by_ids(connection, views.instances, [id]):
-            if run["status"] in _OF_RUNS:
+            if run["status"] in OF_RUNS:
                 yield _unsuccessful(run)
 
 

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, delete, insert, select, update
 
 from etlmanage.db.types import now
 from etlmanage.ledger import findings, jobs, sources
-from etlmanage.ledger.tables import former_name, job, partition, source
+from etlmanage.ledger.tables import finding, former_name, job, partition, source
 from etlmanage.masking import shown_if_other
 from etlmanage.records import JobRecord, SourceRecord, upstream_name
 from etlmanage.values import MAX_NAME, digest
@@ -53,7 +53,11 @@ def rename_job(connection: Connection, one: JobRecord, name: str, work_item: str
     names = {"name": name, "shown_name": shown_if_other(name), "work_item": work_item}
     jobs.change(connection, one.id, key_hash=digest(name, work_item), **names)
     must_relabel(connection, one.family_id)
-    f = findings.c
+    f, new = findings.c, jobs.get(connection, one.id).arguments
+    for seen in findings.where(connection, f.job_id == one.id):
+        named = rf"(?<=etlmanage )(\w+ ){re.escape(one.arguments)}(?=[ ,.]|$)"
+        move = re.sub(named, lambda found: found[1] + new, seen.move)
+        connection.execute(update(finding).where(f.key_hash == seen.key).values(move=move))
     twins = (f.kind == findings.Kind.ALREADY_LOADED.value, f.accepted_at.is_(None))
     findings.close(connection, f.job_id == one.id, *twins)
 

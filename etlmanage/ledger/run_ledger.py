@@ -283,7 +283,7 @@ class RunLedger(Ledger):
             replays.drop_unreached(connection, self.job.id, closing.resumed, id)
         if not is_success or ending.is_skip:
             moves.fail_all(connection, id, ending.message or "", contested=False)
-        elif self._expected or self.has_findings:
+        elif self._expected:
             volume.judge(connection, self.job, id, self._expected)
         if ending.is_skip and self.job.owner_id is None:
             below = instances.descendants(connection, id)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from statistics import median
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from etlmanage.ledger import findings, increments, instances
 from etlmanage.ledger.findings import Finding, Kind
@@ -14,7 +14,7 @@ from etlmanage.records import JobRecord
 RECENT, FEWEST = 20, 5
 """A multiple is of the median of so many runs with rows, and holds once there are so many."""
 
-c = instances.c
+c, i = instances.c, increments.c
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,10 @@ class Bound:
 Expected = tuple[Bound | None, Bound | None]
 
 
-def judge(connection: Connection, job: JobRecord, id: int, expected: Expected | None) -> None:
+def judge(connection: Connection, job: JobRecord, id: int, expected: Expected) -> None:
     """In the commit that ends the run `id`. A run that is normal closes the finding."""
     about = Finding(kind=Kind.VOLUME, job_id=job.id)
-    if not (why := expected and _surprise(connection, job, id, expected)):
+    if not (why := _surprise(connection, job, id, expected)):
         findings.close(connection, findings.c.key_hash == about.key)
         return
     seen = Finding(
@@ -53,20 +53,17 @@ def _surprise(connection: Connection, job: JobRecord, id: int, expected: Expecte
         of = f" ({bound.number:g} times the median of recent runs)" * bound.is_multiple
         return rows, f"{rows:,.10g}{of}"
 
-    # Each side has the benefit of the doubt: earlier tries count for the one, replays for neither.
+    def in_increments(since: int, *wanted: ColumnElement[bool]) -> int:
+        """Of the tries at this work from that one on, and of their steps."""
+        runs = select(c.id).where(c.id >= since, (c.origin_id == origin) | (c.scope_id == origin))
+        theirs = (i.family_id == job.family_id, i.instance_id.in_(runs), i.status == "done")
+        return int(connection.scalar(select(func.sum(i.count_output)).where(*theirs, *wanted)) or 0)
+
     low, high = map(limit, expected)
-    if low and own < low[0]:
-        tries = (c.job_id == job.id, c.id >= origin, c.origin_id == origin)
-        if (rows := int(connection.scalar(select(func.sum(c.count_output)).where(*tries)))) < low[
-            0
-        ]:
-            return f"an output of {rows:,}, where at least {low[1]} rows are expected"
-    if high and own > high[0]:
-        i, runs = increments.c, [id, *(one.id for one in instances.descendants(connection, id))]
-        again = (i.family_id == job.id, i.instance_id.in_(runs[:10_000]), i.generation > 1)
-        rows = own - int(connection.scalar(select(func.sum(i.count_output)).where(*again)) or 0)
-        if rows > high[0]:
-            return f"an output of {rows:,}, where at most {high[1]} rows are expected"
+    if low and own < low[0] and (rows := max(own, in_increments(origin))) < low[0]:
+        return f"an output of {rows:,}, and the least expected is {low[1]}"
+    if high and own > high[0] and (rows := own - in_increments(id, i.generation > 1)) > high[0]:
+        return f"an output of {rows:,}, and the most expected is {high[1]}"
     return None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from importlib.util import find_spec
 
 from etlmanage.errors import DatabaseError
-from etlmanage.ledger import alerts, instances, run_ledger
+from etlmanage.ledger import alerts, instances
 from etlmanage.ledger.events import Event, EventKind
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.records import InstanceStatus
@@ -35,19 +35,18 @@ def hear(event: Event) -> None:
             return
         due.update(_note(ledger, [run.job_id]))
         # A death is found by a start that no heartbeat tends yet, or by a command.
-        is_nested = any(one.id == run.parent_id for one in list(run_ledger.live.values()))
-        if event.status == InstanceStatus.DEAD or is_nested:
+        if event.status == InstanceStatus.DEAD:
             return
     if job_ids := set(due):
         due -= job_ids
-        _deliver(ledger, job_ids, RUN_SECONDS)
+        _deliver(ledger, job_ids, RUN_SECONDS, is_run=True)
 
 
 def tell_all(ledger: Ledger, job_ids: Collection[int]) -> None:
     """For `etlmanage check`, which also sends what others could not."""
     try:
         _note(ledger, job_ids)
-        _deliver(ledger, job_ids, CHECK_SECONDS)
+        _deliver(ledger, job_ids, CHECK_SECONDS, is_run=False)
     except DatabaseError as error:
         log.warning("No alert was sent, since it could not be put on record. %s", error)
 
@@ -58,10 +57,10 @@ def _note(ledger: Ledger, job_ids: Collection[int]) -> list[int]:
     return found
 
 
-def _deliver(ledger: Ledger, job_ids: Collection[int], seconds: float) -> None:
+def _deliver(ledger: Ledger, job_ids: Collection[int], seconds: float, *, is_run: bool) -> None:
     from etlmanage.listeners.notify_receivers import Receivers
 
-    receivers, began = Receivers(), time.monotonic()
+    receivers, began = Receivers(is_run=is_run), time.monotonic()
     for id in ledger.read(alerts.waiting, job_ids):
         if time.monotonic() - began > seconds or not receivers.any_left:
             return

@@ -28,13 +28,16 @@ _HERE = apprise.AppriseAsset(async_mode=False, service_timeout=0)
 
 log = logging.getLogger("etlmanage")
 
+_hung_until: dict[str, float] = {}
+"""So that a process with many runs does not wait in each."""
 _is_sending = ContextVar("etlmanage_is_sending", default=False)
 
 
 class Receivers:
-    """One that fails is left out from then on, so that it gets its messages in order."""
+    """One that fails gets no further message of that job, for the order; one that hangs, none."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_run: bool) -> None:
+        self._behind: set[tuple[str, int]] = set()
         self._left: dict[str, tuple[int, Any]] = {}
         self._names: set[str] = set()
         urls = dict.fromkeys(notify_urls(os.environ["ETLMANAGE_NOTIFY"]))
@@ -45,9 +48,10 @@ class Receivers:
             while name in self._names:
                 name += "+"
             self._names.add(name)
-            if service:
+            is_resting = is_run and time.monotonic() < _hung_until.get(name, 0)
+            if service and not is_resting:
                 self._left[name] = (place, service)
-            else:
+            elif not service:
                 log.warning(
                     "URL %d of ETLMANAGE_NOTIFY is not one that Apprise knows, so it gets no "
                     "alerts. To see why: apprise --dry-run -vv URL",
@@ -73,7 +77,8 @@ class Receivers:
                 sent.append(name)
 
         # Side by side, and as daemons: a receiver may hang beyond any timeout of its own.
-        lacking = {name: one for name, one in self._left.items() if name not in sent}
+        skipped = {*sent, *(name for name, id in self._behind if id == message.job_id)}
+        lacking = {name: one for name, one in self._left.items() if name not in skipped}
         threads = [
             threading.Thread(target=send, args=(name, service), daemon=True)
             for name, (_, service) in lacking.items()
@@ -85,7 +90,11 @@ class Receivers:
             thread.join(max(deadline - time.monotonic(), 0))
         has_it = list(sent)
         for name in lacking.keys() - has_it:
-            place, service = self._left.pop(name)
+            place, service = lacking[name]
+            self._behind.add((name, message.job_id))
+            if time.monotonic() > deadline - SECONDS / 2:
+                del self._left[name]
+                _hung_until[name] = time.monotonic() + 60
             log.warning(
                 "URL %d of ETLMANAGE_NOTIFY (%s) did not take an alert. The next etlmanage check "
                 "tries again. To see why: apprise -vv -b test URL",

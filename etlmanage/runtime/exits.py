@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
-from etlmanage.error_text import describe, trace_of
+from etlmanage.error_text import describe, safe_text, trace_of
 from etlmanage.errors import Stopped, WorkFailed
 from etlmanage.records import Ending, InstanceStatus
 from etlmanage.runtime.signals import stop_code_behind
 from etlmanage.values import MAX_INTEGER
 
 SUCCESS = Ending(status=InstanceStatus.SUCCEEDED, code=0)
+
+
+class ProgramEnded(SystemExit):
+    """How a program under `etlmanage run` has failed."""
+
+    def __init__(self, code: int, why: str) -> None:
+        super().__init__(code)
+        self.why = safe_text(why)
 
 
 def is_clean(error: BaseException | None) -> bool:
@@ -38,7 +46,7 @@ def ending_of(error: BaseException, stop_code: int | None) -> Ending:
     return Ending(
         status=InstanceStatus.FAILED,
         code=_exit_code(error) or 1,
-        message=describe(error),
+        message=error.why if isinstance(error, ProgramEnded) else describe(error),
         traceback=trace,
     )
 

@@ -12,7 +12,6 @@ from etlmanage.db import Database
 from etlmanage.ledger import instances, run_ledger
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.run_ledger import RunLedger
-from etlmanage.runtime import logs
 
 POLL = 1.0
 """Seconds between looks for a stop request, unless the lease is short."""
@@ -62,7 +61,6 @@ def _beat(database: Database | None) -> float | None:
             _tended.discard(database)
             return None
     with _surviving():
-        logs.settle(is_over=False)
         orders = Ledger(database, 0.5).read(instances.orders, [one.id for one in runs])
         for one in runs:
             with _surviving():

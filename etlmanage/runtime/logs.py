@@ -1,7 +1,4 @@
-"""Gives each run the lines that are logged in it, or that its program writes to standard error.
-
-It takes no handler: one on the root logger would switch off `basicConfig` and the last resort.
-"""
+"""Gives each run the lines that are logged in it, or that its program writes to standard error."""
 
 from __future__ import annotations
 
@@ -10,64 +7,54 @@ import logging
 import os
 import select
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from weakref import WeakSet
 
 from etlmanage.log_tail import HELD_WIDTH, Tail
-
-_newest: dict[int, tuple[logging.LogRecord, list[Tail]]] = {}
-"""By thread. A record is read after its handlers, since a filter may redact or drop it."""
 
 
 @cache
 def listen(tails: Callable[[], list[Tail]]) -> None:
-    """`tails` gives those of the runs that the caller is in."""
-    make = logging.getLogRecordFactory()
+    """`tails` gives those of the runs that the caller is in.
 
-    def make_and_keep(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record, thread = make(*args, **kwargs), threading.get_ident()
-        _read(thread)
-        if mine := tails():
-            _newest[thread] = (record, mine)
-        return record
+    It looks on as handlers format, and so gets what the script's filters and formatters let out.
+    A handler of its own would miss those, and switch off `basicConfig` and the last resort.
+    """
+    plain, seen = logging.Handler.format, WeakSet[logging.LogRecord]()
 
-    logging.setLogRecordFactory(make_and_keep)
+    @wraps(plain)
+    def format(handler: logging.Handler, record: logging.LogRecord) -> str:
+        text = plain(handler, record)
+        if (mine := tails()) and isinstance(text, str) and record not in seen:
+            seen.add(record)
+            for tail in mine:
+                tail.add(text)
+        return text
 
-
-def settle(*, is_over: bool = True) -> None:
-    """Hand the newest records over. Unless a run `is_over`, only those that are a second old."""
-    for thread, (record, _) in sorted(_newest.copy().items(), key=lambda one: one[1][0].created):
-        if is_over or time.time() - record.created > 1:
-            _read(thread)
-
-
-def _read(thread: int) -> None:
-    record, tails = _newest.pop(thread, (None, []))
-    if record and hasattr(record, "message"):  # a handler has formatted it
-        with suppress(Exception):
-            when = time.strftime("%H:%M:%S", time.gmtime(record.created))
-            line = f"{when} {record.levelname} {record.name}: {record.message}\n"
-            for tail in tails:
-                tail.add(line + (record.exc_text or ""))
+    logging.Handler.format = format  # type: ignore[method-assign,assignment]
 
 
 @contextmanager
-def passed_on(tail: Tail) -> Iterator[int]:
-    """A pipe for a program's standard error, which goes on to ours and into `tail`."""
+def passed_on(tail: Tail) -> Iterator[dict[str, int]]:
+    """Arguments for `Popen`, by which its standard error goes to ours and into `tail`."""
     (out, into), (wake, wakes) = os.pipe(), os.pipe()
     pump = threading.Thread(target=_pump, args=(out, wake, tail), daemon=True)
     pump.start()
+    streams, patience = {"stderr": into}, None
+    with suppress(OSError):
+        if os.path.sameopenfile(1, 2) and not os.isatty(1):  # so that 2>&1 keeps its order
+            streams["stdout"] = into
     try:
-        yield into
+        yield streams
+    except BaseException:
+        patience = 1  # a stop must not wait for a reader that has stalled
+        raise
     finally:
         os.close(into)
-        os.write(wakes, b".")
-        pump.join()
-        for one in (out, wake, wakes):
-            os.close(one)
+        os.close(wakes)
+        pump.join(patience)
 
 
 def _pump(out: int, wake: int, tail: Tail) -> None:
@@ -79,17 +66,26 @@ def _pump(out: int, wake: int, tail: Tail) -> None:
         if newline:
             tail.add(lines + newline)
         rest = rest[rest.rfind("\r", 0, -1) + 1 :][:HELD_WIDTH]
-        with suppress(OSError), open(2, "wb", closefd=False) as ours:
-            ours.write(data or b"")
+        if data and not _write(data):
+            data = b""  # so that the program sees the broken pipe too
         if is_last or data == b"":
             break
         is_last = wake in ready
     if rest:
         tail.add(rest)
     if data != b"":  # the program has left a process behind, which a closed pipe would kill
-        os.posix_spawnp(
-            "cat",
-            ["cat"],
-            os.environ,
-            file_actions=[(os.POSIX_SPAWN_DUP2, out, 0), (os.POSIX_SPAWN_DUP2, 2, 1)],
-        )
+        joined = [(os.POSIX_SPAWN_DUP2, out, 0), (os.POSIX_SPAWN_DUP2, 2, 1)]
+        with suppress(OSError):
+            os.posix_spawnp("cat", ["cat"], os.environ, file_actions=joined)
+    os.close(out)
+    os.close(wake)
+
+
+def _write(data: bytes) -> bool:
+    """False if the reader has gone."""
+    try:
+        while data:
+            data = data[os.write(2, data) :]
+    except OSError as error:
+        return not isinstance(error, BrokenPipeError)
+    return True

@@ -42,7 +42,7 @@ def require(command: Sequence[str]) -> None:
     raise CannotStart(f"There is no program {name!r}. {move}", 127)
 
 
-def run(command: Sequence[str], environ: Mapping[str, str], stderr: int | None = None) -> int:
+def run(command: Sequence[str], environ: Mapping[str, str], **streams: int) -> int:
     """Its exit code, or minus the signal that ended it.
 
     A stop is passed on, and raised again once the program has ended. The program stays in our
@@ -54,7 +54,7 @@ def run(command: Sequence[str], environ: Mapping[str, str], stderr: int | None =
         try:
             listener.listen()
             with signals.shielded():
-                child = _start(command, environ, pipe, stderr)
+                child = _start(command, environ, pipe, streams)
             return child.wait()
         except (Stopped, KeyboardInterrupt) as stop:
             if child and child.poll() is None:
@@ -69,13 +69,14 @@ def exit_code(returncode: int) -> int:
 
 
 def _start(
-    command: Sequence[str], environ: Mapping[str, str], pipe: int, stderr: int | None
+    command: Sequence[str], environ: Mapping[str, str], pipe: int, streams: Mapping[str, int]
 ) -> subprocess.Popen[bytes]:
     try:
         return subprocess.Popen(
             command,
             env={**os.environ, **environ},
-            stderr=stderr,
+            stdout=streams.get("stdout"),
+            stderr=streams.get("stderr"),
             close_fds=False,  # it gets those that we were given, such as a shell's <(...)
             # The child reports to the watchdog itself, so that it is never without one.
             preexec_fn=lambda: _report(pipe, os.getpid()),

@@ -23,7 +23,7 @@ from etlmanage.ledger.run_findings import Findings
 from etlmanage.ledger.run_ledger import Closing, RunLedger
 from etlmanage.ledger.starts import Start
 from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece
-from etlmanage.runtime import heartbeat, logs, recovery, signals
+from etlmanage.runtime import heartbeat, recovery, signals
 from etlmanage.runtime.attempt import Attempt, Phase
 from etlmanage.runtime.claims import Claim, Claims
 from etlmanage.runtime.exits import SUCCESS, ending_of, is_clean
@@ -344,7 +344,6 @@ class Run:
                     attempt.fail(error, on_purpose=True)
             if self._attempts:  # other threads are in them, and must commit nothing more
                 me.lost()
-            logs.settle()
             has_work = self.phase is RunPhase.WORKING or self.is_resumed
             closing = Closing(
                 ledger=me,

@@ -18,10 +18,10 @@ def problems_after(rows, expected):
 
 def test_a_run_outside_the_bounds_is_reported_until_accepted_or_normal():
     assert [problems_after(rows, (1, 100)) for rows in (1, 0, 100, 101)] == [[], ["volume"]] * 2
-    assert "an output of 101, where at most 100 rows" in cli("check").stdout
+    assert "an output of 101, and the most expected is 100" in cli("check").stdout
     ok("accept", "load", "--reason", "a sale")
     ok("check")
-    assert (problems_after(101, (1, 100)), problems_after(101, None)) == (["volume"], [])
+    assert (problems_after(101, (1, 100)), problems_after(101, None)) == (["volume"], ["volume"])
 
 
 def test_a_multiple_is_of_the_median_of_recent_runs_with_rows():
@@ -29,7 +29,7 @@ def test_a_multiple_is_of_the_median_of_recent_runs_with_rows():
     assert not any(problems_after(rows, expected) for rows in (0, 10, 90_000, 100, 100, 100))
     assert [bool(problems_after(rows, expected)) for rows in (500, 501, 49, 50)] == [0, 1, 1, 0]
     assert all(problems_after(0, expected) for _ in range(12))
-    assert "at least 50 (0.5 times the median" in cli("check").stdout
+    assert "least expected is 50 (0.5 times the median" in cli("check").stdout
 
 
 def test_neither_a_resumed_run_nor_a_replay_is_a_surprise():
@@ -59,3 +59,11 @@ def test_prometheus_has_the_rows_and_the_duration():
     assert f"etlmanage_last_success_output_rows{labels} 7.0" in text
     assert f"etlmanage_last_success_rejected_rows{labels} 2.0" in text
     assert f"etlmanage_last_success_duration_seconds{labels}" in text
+
+
+def test_an_empty_load_after_a_failed_try_is_reported():
+    """A job without a source starts over, so the failed try's rows say nothing of this one."""
+    with suppress(KeyError), job_instance("load", expect_rows=(1, None)) as job:
+        job.count(output=100)
+        raise KeyError
+    assert problems_after(0, (1, None)) == ["volume"]

@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import threading
+from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
@@ -206,3 +208,87 @@ def test_a_check_that_may_only_read_says_that_it_sent_nothing(receiver, server, 
     os.environ.update(ETLMANAGE_NOTIFY=address, ETLMANAGE_URL=server.new_role(url, "SELECT"))
     assert (cli("check").exit_code, receiver.bodies) == (1, [])
     assert "No alert was sent" in caplog.text
+
+
+def test_a_failure_that_was_abandoned_does_not_hide_the_next(receiver):
+    ok("abandon", fail("load", "first"))
+    fail("load", "second")
+    assert "second" in receiver.last
+
+
+def test_a_volume_that_was_accepted_does_not_hide_the_next(receiver):
+    succeed("load", {"output": 0}, expect_rows=(1, None))
+    ok("accept", "load", "--reason", "a holiday")
+    second = succeed("load", {"output": 0}, expect_rows=(1, None))
+    assert f"Instance {second}" in receiver.last
+
+
+def test_a_concurrent_run_that_fails_after_a_success_is_new(receiver):
+    fail("load", "first", params={"n": 0}, concurrent=True)
+    with suppress(KeyError), job_instance("load", params={"n": 1}, concurrent=True):
+        (
+            thread := threading.Thread(
+                target=succeed, args=["load"], kwargs={"params": {"n": 2}, "concurrent": True}
+            )
+        ).start()
+        thread.join()
+        raise KeyError("late")
+    assert "late" in receiver.last
+
+
+@only_sqlite
+def test_a_run_that_is_stopped_by_its_user_does_not_hide_a_later_failure(receiver):
+    with suppress(KeyboardInterrupt), job_instance("load"):
+        raise KeyboardInterrupt
+    fail("load", "disk full")
+    assert "disk full" in receiver.last
+
+
+@only_sqlite
+def test_a_findings_move_has_the_new_name_after_a_rename(receiver):
+    succeed("load", {"output": 0}, expect_rows=(1, None))
+    ok("rename", "job", "load", "orders")
+    out = cli("check").output
+    assert len(receiver.titles) == 1 and "accept orders" in out
+
+
+@only_sqlite
+def test_a_failed_nested_job_is_told_while_its_parent_goes_on(receiver):
+    with job_instance("outer"):
+        fail("inner")
+        assert receiver.titles == ["inner has a problem"]
+
+
+@only_sqlite
+def test_a_failed_program_is_told_with_its_cause(receiver, script):
+    script.command("etlmanage", "run", "load", "--", "no-such-program").wait()
+    script.command("etlmanage", "run", "other", "--", "sh", "-c", "kill -9 $$").wait()
+    assert "no program" in receiver.bodies[0] and "signal 9" in receiver.last
+
+
+@only_sqlite
+def test_a_message_that_is_refused_does_not_block_those_of_other_jobs(
+    receiver, control_url, monkeypatch
+):
+    class Picky(list):
+        """As a filter on content would, it refuses one message and takes all others."""
+
+        def append(self, body):
+            receiver.status = 403 if "DROP TABLE" in body else 200
+            if receiver.status == 200:
+                super().append(body)
+
+    receiver.bodies = Picky()
+    fail("load", "error near DROP TABLE")
+    backdate(control_url, [succeed("other", expect_every="1h")], days=3)
+    for _ in range(3):
+        cli("check")
+    assert receiver.titles == ["other has a problem"]
+
+
+@only_sqlite
+def test_a_retired_job_is_not_called_well(receiver):
+    fail("load")
+    ok("retire", "load")
+    cli("check")
+    assert receiver.titles[1:] == ["load is retired"]

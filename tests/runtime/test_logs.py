@@ -1,8 +1,13 @@
 """The log that an unsuccessful run keeps."""
 
 import logging
+import os
+import re
+import signal
+import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import pytest
@@ -14,11 +19,12 @@ from tests.support.history import ok
 pytestmark = pytest.mark.usefixtures("control_url")
 only_sqlite = pytest.mark.servers("sqlite")
 log = logging.getLogger("shop")
+COMMAND = os.path.join(os.path.dirname(sys.executable), "etlmanage")
 
 
 def kept(name="load"):
     text = next(ControlDb().instances(name))["log"]
-    return text and [line.partition("shop: ")[2] or line for line in text.split("\n")]
+    return text and [re.sub(r"^[A-Z]+ +shop:\S+ ", "", line) for line in text.split("\n")]
 
 
 def test_the_last_lines_of_a_failure_are_kept_masked():
@@ -76,7 +82,7 @@ def test_the_scripts_logging_is_as_it_was_and_its_filters_hold(script):
             raise SystemExit(3)
     """
     assert script.run(source, check=False).stderr.startswith("before\n> card ****\n> Instance")
-    assert kept() == ["before", "card ****"]
+    assert kept() == ["before", "> card ****"]
 
 
 def test_a_killed_run_has_the_log_of_its_last_heartbeat(script):
@@ -115,3 +121,74 @@ def test_a_process_that_the_program_leaves_behind_can_still_write(script, tmp_pa
     assert ran.wait() == 0
     (tmp_path / "go").touch()
     wait_until(lambda: ran.stderr == "later\n")
+
+
+@only_sqlite
+def test_what_a_formatter_redacts_is_not_stored(script):
+    source = """
+        import logging
+        from etlmanage import job_instance
+
+        class Redacting(logging.Formatter):
+            def format(self, record):
+                return record.getMessage().replace("4111111111111111", "****")
+
+        handler = logging.StreamHandler()
+        handler.setFormatter(Redacting())
+        logging.basicConfig(handlers=[handler])
+        with job_instance("load"):
+            logging.getLogger("shop").warning("card 4111111111111111")
+            raise KeyError
+    """
+    assert "4111" not in script.run(source, check=False).stderr
+    assert kept() == ["card ****"]
+
+
+@only_sqlite
+def test_a_buffering_handler_leaves_a_log(script):
+    source = """
+        import logging, logging.handlers
+        from etlmanage import job_instance
+        logging.root.addHandler(logging.handlers.MemoryHandler(100, target=logging.StreamHandler()))
+        with job_instance("load"):
+            logging.getLogger("shop").warning("one")
+            logging.getLogger("shop").error("two")
+            raise KeyError
+    """
+    assert "one\ntwo" in script.run(source, check=False).stderr
+    assert kept() == ["one", "two"]
+
+
+@only_sqlite
+def test_a_program_under_run_keeps_the_order_of_its_output(script, tmp_path):
+    line = "for i in 1 2 3 4 5 6 7 8; do echo out$i; echo err$i >&2; done"
+    run = [COMMAND, "run", "load", "--", "sh", "-c", line]
+    got = subprocess.run(run, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    assert got.split() == [f"{w}{i}" for i in range(1, 9) for w in ("out", "err")]
+
+
+@only_sqlite
+def test_sigterm_ends_a_run_whose_standard_error_nobody_reads():
+    run = [COMMAND, "run", "load", "--", "sh", "-c", "echo in; yes >&2"]
+    with subprocess.Popen(run, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as ran:
+        try:
+            ran.stdout.readline()
+            time.sleep(0.5)
+            ran.send_signal(signal.SIGTERM)
+            assert ran.wait(60) == 143
+        finally:
+            ran.kill()
+
+
+@only_sqlite
+def test_colours_of_a_program_are_not_kept(script):
+    script.command(
+        "etlmanage", "run", "load", "--", "sh", "-c", r"printf '\033[31mbad\033[0m\n' >&2; exit 1"
+    ).wait()
+    assert kept() == ["bad"]
+
+
+@only_sqlite
+def test_a_program_whose_reader_has_gone_gets_sigpipe(script):
+    assert script.command("sh", "-c", "etlmanage run load -- yes 2>&1 | head -1").wait() == 0
+    assert "signal 13" in ControlDb().status()[0]["message"]

@@ -6,6 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, SourceError, job_instance
+from tests.dashboard.visits import get, job_path
 from tests.support import sql
 from tests.support.history import ok
 from tests.support.loads import consume, load_windows
@@ -86,3 +87,12 @@ def test_both_sides_need_time_windows(dwh):
         revenue(dwh, "core", "orders")
     with pytest.raises(SourceError, match="core, which has no time windows"):
         revenue(dwh, "orders", "core")
+
+
+@pytest.mark.servers("sqlite")
+def test_the_dashboard_says_what_it_waits_for(dwh):
+    load(dwh, "orders", 4)
+    load(dwh, "fx", 2)
+    revenue(dwh)
+    for path in ("/", job_path("revenue")):
+        assert "It waits for fx to reach 2024-03-03 00:00 UTC." in get(path)

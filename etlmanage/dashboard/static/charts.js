@@ -20,6 +20,7 @@ function trace(name, tone, points, value, says, more = {}) {
     hovertext: points.map((point) => `${point.title}<br>${says(point)}`),
     hoverinfo: "text",
     mode: points.length > 40 ? "lines" : "lines+markers",
+    cliponaxis: false,
     line: { color: colour(tone), width: 1.75 },
     marker: { color: colour(tone), size: 6 },
     ...more,
