@@ -94,5 +94,5 @@ def test_the_dashboard_says_what_it_waits_for(dwh):
     load(dwh, "orders", 4)
     load(dwh, "fx", 2)
     revenue(dwh)
-    for path in ("/", job_path("revenue")):
+    for path in ("/", job_path(os.environ["ETLMANAGE_URL"], "revenue")):
         assert "It waits for fx to reach 2024-03-03 00:00 UTC." in get(path)
