@@ -5,11 +5,10 @@ The conformance suite runs on it too, and `--firebird` adds every test that take
 
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import date, datetime, timezone
 from decimal import Decimal
-
-from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import pytest
