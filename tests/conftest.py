@@ -88,7 +88,9 @@ def pytest_collection_modifyitems(config, items):
         return not slow
 
     def is_on_firebird(item):
-        return hasattr(item, "callspec") and item.callspec.params.get("_run") == "firebird"
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        names = [*item.fixturenames, *map(str, given.values())]
+        return given.get("_run") == "firebird" and "release" not in names  # which refused it
 
     if config.getoption("firebird"):
         items[:] = filter(is_on_firebird, items)

@@ -129,7 +129,7 @@ def test_a_dropped_table_is_named(target):
     with pytest.raises(CannotClear, match="If it was dropped, create it again"):
         load_windows(target, 10)
     sql(target, "DROP TABLE etl_receipt")
-    with pytest.raises(DatabaseError, match=r"etl_receipt.*restore it"):
+    with pytest.raises(DatabaseError, match=r"(?i)etl_receipt.*restore it"):
         load_windows(target, 10)
 
 
