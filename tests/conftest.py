@@ -3,8 +3,9 @@
 Databases
     server        Runs the test on sqlite, postgresql and mariadb. Has `.name`, `.new_database()`.
     new_database  `new_database()` is the URL of an empty database there, dropped after the test.
-    control_url   One such database, also exported as ETLMANAGE_URL.
-    target_url    A second one. Adds a fourth run, "duckdb": a DuckDB target, with SQLite as server.
+    control_url   One with the schema, also exported as ETLMANAGE_URL. With
+                  `@pytest.mark.empty_control` it is empty.
+    target_url    An empty one. Adds a fourth run, "duckdb": a DuckDB target, with SQLite as server.
     target        `target_url` with the table of tests/support/rows.py, and `control_url` set.
     backups       `restore = backups.take(url)` takes a real backup.
 
@@ -35,6 +36,7 @@ import os
 import signal
 from collections import Counter
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -42,6 +44,7 @@ from hypothesis import HealthCheck, settings
 from etlmanage.db import close_all
 from tests.support import MariaDb, MissingProgram, PgBouncer, Postgres, Scripts, Sqlite
 from tests.support.backups import Backups
+from tests.support.controls import Controls
 from tests.support.rows import create_table
 
 SERVERS = ["sqlite", "postgresql", "mariadb"]
@@ -68,6 +71,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 _running = []
+_controls = cache(Controls)
 
 
 def pytest_addoption(parser):
@@ -89,6 +93,7 @@ def pytest_configure(config):
     # No test server has a certificate, and PyMySQL reads the system's store for each connection.
     os.environ.update(SSL_CERT_FILE=os.devnull, SSL_CERT_DIR=os.devnull)
     config.addinivalue_line("markers", "servers(*names): run only on these databases")
+    config.addinivalue_line("markers", "empty_control: control_url has no schema yet")
     # A shell starts background commands with SIGINT ignored, and scripts would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -181,8 +186,13 @@ def new_database(server, _databases_to_drop):
 
 
 @pytest.fixture
-def control_url(new_database):
-    url = os.environ["ETLMANAGE_URL"] = new_database()
+def control_url(request, server, new_database, _databases_to_drop):
+    if request.node.get_closest_marker("empty_control"):
+        url = new_database()
+    else:
+        controls = _controls(server)
+        _databases_to_drop.append((controls, url := controls.take()))
+    os.environ["ETLMANAGE_URL"] = url
     return url
 
 

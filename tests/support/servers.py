@@ -158,10 +158,10 @@ class Server:
         """The superuser's URL for the database of `url`."""
         return self.url(sa.make_url(url).database if url else self.admin_database, ADMIN)
 
-    def new_database(self):
+    def new_database(self, **how):
         """The URL of an empty database, for an ordinary role that owns it."""
         database = f"db_{next(self._numbers)}"
-        self._create_database(database)
+        self._create_database(database, **how)
         return self.url(database)
 
     def new_role(self, url, privileges="SELECT"):
@@ -249,9 +249,9 @@ class Postgres(Server):
         with self._admin() as execute:
             execute(f"CREATE ROLE {OWNER} LOGIN PASSWORD '{PASSWORD}'")
 
-    def _create_database(self, database):
+    def _create_database(self, database, like="template1"):
         with self._admin() as execute:
-            execute(f"CREATE DATABASE {database} OWNER {OWNER}")
+            execute(f"CREATE DATABASE {database} OWNER {OWNER} TEMPLATE {like}")
 
     def _create_role(self, role, database, privileges):
         with self._admin(database) as execute:
@@ -336,15 +336,19 @@ class MariaDb(Server):
             execute(f"CREATE USER {role} IDENTIFIED BY '{PASSWORD}'")
             execute(f"GRANT {privileges} ON {database}.* TO {role}")
 
-    def drop_database(self, url):
+    def end_sessions(self, url):
         database = sa.make_url(url).database
         with self._admin() as execute:
             sessions = f"SELECT id FROM information_schema.processlist WHERE db = '{database}'"
             for session in execute(sessions).scalars().all():
                 with suppress(sa.exc.OperationalError):  # it has ended by itself
                     execute(f"KILL {session}")
+
+    def drop_database(self, url):
+        self.end_sessions(url)
+        with self._admin() as execute:
             execute("SET SESSION lock_wait_timeout = 20")
-            execute(f"DROP DATABASE IF EXISTS {database}")
+            execute(f"DROP DATABASE IF EXISTS {sa.make_url(url).database}")
 
 
 class PgBouncer(Server):
