@@ -140,7 +140,7 @@ def faults(statement, values, name):
 def test_every_statement_of_every_feature_suits_both(target, sent, monkeypatch, tmp_path):
     use_everything(target, monkeypatch, tmp_path)
     built = {}
-    for statement, values in sent:
+    for statement, values in {(id(one[0]), *one[1]): one for one in sent}.values():
         if isinstance(statement, (str, sa.TextClause)):  # the dialect's, or the consumer's own
             assert re.search(r"rdb\$|INSERT INTO loaded VALUES", str(statement))
         elif not isinstance(statement, sa.ReleaseSavepointClause):  # both dialects leave it out
