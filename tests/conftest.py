@@ -6,6 +6,7 @@ Databases
     control_url   One such database, also exported as ETLMANAGE_URL.
     target_url    A second one. Adds a fourth run, "duckdb": a DuckDB target, with SQLite as server.
     target        `target_url` with the table of tests/support/rows.py, and `control_url` set.
+    lake          A folder of Delta tables, with a control database. See tests/support/lakes.py.
     backups       `restore = backups.take(url)` takes a real backup.
 
     `@pytest.mark.servers("postgresql", "duckdb")` picks among those runs. "pgbouncer" is
@@ -53,7 +54,7 @@ FIXTURE_OF_RUN = {
 }
 NOT_QUICK = {
     *("postgres", "postgresql", "mariadb", "pgbouncer", "duckdb", "sftp", "ftp", "s3", "http"),
-    *("script", "browser", "release", "broker", "end_to_end"),
+    *("script", "browser", "release", "broker", "end_to_end", "lake", "delta", "delta-s3"),
 }
 """Names of fixtures, parameters and folders."""
 
@@ -71,6 +72,7 @@ _running = []
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only what needs no server or process")
+    parser.addoption("--exhaustive", action="store_true", help="also the sweeps that take minutes")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -79,6 +81,10 @@ def pytest_collection_modifyitems(config, items):
         slow = NOT_QUICK.intersection([*item.fixturenames, *choices, item.path.parent.name])
         return not slow
 
+    if not config.getoption("exhaustive"):
+        long = {item for item in items if item.get_closest_marker("exhaustive")}
+        config.hook.pytest_deselected(items=list(long))
+        items[:] = (item for item in items if item not in long)
     if config.getoption("quick"):
         config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
         items[:] = filter(is_quick, items)
@@ -88,6 +94,7 @@ def pytest_configure(config):
     # No test server has a certificate, and PyMySQL reads the system's store for each connection.
     os.environ.update(SSL_CERT_FILE=os.devnull, SSL_CERT_DIR=os.devnull)
     config.addinivalue_line("markers", "servers(*names): run only on these databases")
+    config.addinivalue_line("markers", "exhaustive: run only with --exhaustive")
     # A shell starts background commands with SIGINT ignored, and scripts would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -206,3 +213,29 @@ def backups(server, tmp_path):
 def script(tmp_path):
     with Scripts(tmp_path) as scripts:
         yield scripts
+
+
+@pytest.fixture(scope="session")
+def moto():
+    from tests.support.file_servers import Moto
+
+    with Moto() as server:
+        yield server
+
+
+@pytest.fixture
+def s3_lake(moto):
+    from tests.support.lakes import on_s3
+
+    with on_s3(moto) as made:
+        yield made
+
+
+@pytest.fixture
+def lake(request, tmp_path):
+    from tests.support.lakes import Lake
+
+    os.environ["ETLMANAGE_URL"] = f"sqlite:///{tmp_path}/control.db"
+    if getattr(request, "param", None) == "s3":
+        return request.getfixturevalue("s3_lake")
+    return Lake(f"delta+file://{tmp_path}/the lake")

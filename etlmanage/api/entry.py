@@ -100,10 +100,11 @@ class job_instance:
         self._params = dict(params or {})
         keyed = arguments.table_keys(keys)
         names = tuple(dict.fromkeys((*arguments.table_names(tables), *keyed)))
+        loose = arguments.among(names, transient)
         self._output = output = Output(
-            target=open_target(target),
+            target=open_target(target).for_tables(names, loose),
             tables=names,
-            transient=arguments.among(names, transient),
+            transient=loose,
             keys=keyed,
             cleanup=None if cleanup is None else Callback(cleanup, "cleanup=", increment_for),
             upserts=bool(upserts),

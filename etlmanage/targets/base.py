@@ -268,6 +268,10 @@ class Target(ABC):
     def require_there(self) -> None:
         """Raise NotFound if using the target would make a new, empty one."""
 
+    def for_tables(self, tables: tuple[TableName, ...], transient: Collection[TableName]) -> Target:
+        """As a job that declares these uses it. For a kind whose tables each keep receipts."""
+        return self
+
     def check_tables(self, tables: tuple[TableName, ...], keys: Keys) -> None:
         """Raise UsageError if a job cannot declare these. Called again after `survey`."""
         if keys:

@@ -16,6 +16,8 @@ from tests.chaos.conductor import WEIGHTS, Conductor
 from tests.support import MariaDb, Postgres, Sqlite
 
 SERVERS = {"postgresql": Postgres, "mariadb": MariaDb, "sqlite": Sqlite, "duckdb": Sqlite}
+LAKES = ("delta", "delta-s3")
+"""Targets whose control database is PostgreSQL."""
 MOMENTS = {"launch": "starting", "start": "planning", "done": "planning", "finish": "ending"}
 MOST_SHOWN = 10
 
@@ -23,7 +25,7 @@ MOST_SHOWN = 10
 def parse():
     parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
     add = parser.add_argument
-    add("--server", choices=SERVERS, default="postgresql")
+    add("--server", choices=[*SERVERS, *LAKES], default="postgresql")
     add("--seed", type=int, default=1)
     add("--faults", type=int, default=1000)
     add("--kinds", nargs="+", choices=WEIGHTS, default=list(WEIGHTS), help="deal only these")
@@ -32,7 +34,19 @@ def parse():
     )
     add("--no-fencing", action="store_true", help="show that the check can fail")
     add("--keep", type=Path, metavar="FOLDER", help="keep the journal and the evidence there")
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.no_fencing and options.server in LAKES:
+        parser.error("--no-fencing is for SQL targets")
+    return options
+
+
+def open_lake(server, folder, stack):
+    from tests.support.file_servers import Moto
+    from tests.support.lakes import Lake, on_s3
+
+    if server == "delta":
+        return Lake(f"delta+file://{folder.resolve()}/lake")
+    return stack.enter_context(on_s3(stack.enter_context(Moto())))
 
 
 def gather(options, folder):
@@ -41,20 +55,25 @@ def gather(options, folder):
             print(f"{count} of {options.faults} faults", end="\r", file=sys.stderr)
 
     with ExitStack() as stack:
-        kind = SERVERS[options.server]
-        # A server each, so that one goes on while the other is down.
-        control, warehouse = stack.enter_context(kind()), stack.enter_context(kind())
-        url, target = control.new_database(), warehouse.new_database()
+        kind = SERVERS.get(options.server, Postgres)
+        servers = {"control": (control := stack.enter_context(kind()))}
+        url = control.new_database()
+        if options.server in LAKES:
+            jobs.move_to(open_lake(options.server, folder, stack))
+            target = jobs.lake.url
+        else:  # a server each, so that one goes on while the other is down
+            servers["target"] = warehouse = stack.enter_context(kind())
+            target = warehouse.new_database()
         if options.server == "duckdb":
             target = f"duckdb:///{warehouse.folder}/warehouse.duckdb"
         conductor = Conductor(
             url,
             target,
-            {} if kind is Sqlite else {"control": control, "target": warehouse},
+            {} if kind is Sqlite else servers,
             folder,
             seed=options.seed,
             kinds=options.kinds,
-            names=options.jobs,
+            names=[name for name in options.jobs if name in jobs.SCRIPTS],
             fencing=not options.no_fencing,
         )
         with conductor:
@@ -62,7 +81,8 @@ def gather(options, folder):
             conductor.rage(options.faults, progress)
             conductor.calm(control.new_database())
         events = conductor.journal.events
-        return Evidence.gather(url, target, jobs.TABLES, events, size=jobs.SIZE, batch=jobs.BATCH)
+        sizes = {"size": jobs.SIZE, "batch": jobs.BATCH}
+        return Evidence.gather(url, target, jobs.TABLES, events, jobs.lake, **sizes)
 
 
 def tally(title, names):

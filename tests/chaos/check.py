@@ -42,13 +42,16 @@ class Evidence:
     increments: list
 
     @classmethod
-    def gather(cls, url, target, tables, events, **sizes):
+    def gather(cls, url, target, tables, events, lake=None, **sizes):
         def read(url, table):
             return [row._asdict() for row in sql(url, f"SELECT * FROM {table}")]
 
         return cls(
             events=events,
-            rows={job: read(target, table.name) for job, table in tables.items()},
+            rows={
+                job: lake.rows(table.name) if lake else read(target, table.name)
+                for job, table in tables.items()
+            },
             instances=read(url, "etl_instance"),
             increments=read(url, "etl_increment"),
             **sizes,
@@ -101,10 +104,12 @@ class Evidence:
         late = {e["n"] for e in self.noted("fault", kind="backdate")}
         there = (n for n in self.input_of("tracked") if n % self.size != 1 or n in late)
         yield "tracked", Counter((n,) for n in there), held("tracked", "n")
-        yield "keyed", Counter(self.latest_versions()), held("keyed", "n", "batch")
+        if "keyed" in self.rows:
+            yield "keyed", Counter(self.latest_versions()), held("keyed", "n", "batch")
         for job, producer in CONSUMERS.items():
-            yield job, held(producer, "n", "stamp"), held(job, "n", "stamp")
-        for job in BATCHED:
+            if job in self.rows:
+                yield job, held(producer, "n", "stamp"), held(job, "n", "stamp")
+        for job in (one for one in BATCHED if one in self.rows):
             batches = {one["batch"] for one in (*self.rows[job], *self.noted("batch", job=job))}
             whole = Counter((batch, n) for batch in batches - {0} for n in range(self.batch))
             if job == "atomic":
@@ -171,14 +176,15 @@ def _statuses_match_the_workers(evidence):
 
 def _statuses_match_the_rows(evidence):
     status = {run["id"]: run["status"] for run in evidence.instances}
-    rows = [row for job in BATCHED for row in evidence.rows[job]]
+    rows = [row for job in BATCHED for row in evidence.rows.get(job, ())]
     written = {(row["run"], row["n"]) for row in rows if row["batch"]}
     for event in evidence.noted("closing"):
         id, there = event["id"], (event["id"], event["n"]) in written
         if there != (status[id] == "succeeded"):
             row = "there" if there else "missing"
             yield f"instance {id} is {status[id]}, and its last row is {row}"
-    committed = {row[writer] for row in evidence.rows["atomic"] for writer in ("run", "root")}
+    atomic = evidence.rows.get("atomic", ())
+    committed = {row[writer] for row in atomic for writer in ("run", "root")}
     for id in {id for id in committed if status[id] != "succeeded"}:
         yield f"the atomic instance {id} is {status[id]}, and some of its rows are there"
     instance_of = {worker: e["id"] for worker, e in evidence.by_worker("start").items()}

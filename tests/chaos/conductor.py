@@ -13,10 +13,11 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, EtlManageError
+from etlmanage import ControlDb, EtlManageError, job_instance
 from tests.chaos import jobs, worker
 from tests.chaos.journal import Journal
 from tests.support import engine, sql, wait_until
@@ -120,6 +121,8 @@ class Conductor:
             "WITH RECURSIVE r (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM r WHERE n < 99999)"
             f" INSERT INTO numbers SELECT n FROM r WHERE n % {jobs.SIZE} <> 1",
         )
+        if jobs.lake:
+            return self._warm_up_for_a_lake()
         for name, table in jobs.TABLES.items():
             columns = ", ".join(f"{column.name} BIGINT" for column in table.c)
             sql(self.target, f"CREATE TABLE {table.name} ({columns})")
@@ -133,6 +136,22 @@ class Conductor:
         self.journal.author = {}
         wait_until(lambda: threading.active_count() == 1)
         gc.freeze()
+        return None
+
+    def _warm_up_for_a_lake(self):
+        """In forks, because the forks of a process that has used deltalake are slow to use it."""
+        import_module("etlmanage.targets.delta.write")
+        import_module("pandas")  # or pyarrow does, in each fork
+        with job_instance("warm", url=f"{jobs.source_url}.warm") as job:
+            for window in job.offset_windows("numbers", start=0, end=1):
+                with window:
+                    pass
+        wait_until(lambda: threading.active_count() == 1)
+        gc.freeze()
+        for name in jobs.SCRIPTS:
+            self._launch(name, role="first")
+            self._wait_for_all(linger=0)
+        self._is_calm = False
 
     def rage(self, faults, progress):
         kind = next(self._deck)
@@ -149,7 +168,8 @@ class Conductor:
         self._wait_for_all()
         time.sleep(worker.LEASE)  # concurrent workers do not wait for a lease to run out
         self._settle_tracked()
-        for name in ("keyed", *jobs.SCRIPTS):  # a row is deleted only by a run after its own
+        twice = {"keyed"} & set(jobs.SCRIPTS)  # a row is deleted only by a run after its own
+        for name in (*twice, *jobs.SCRIPTS):
             self._launch(name, role="last")
             self._wait_for_all(linger=0)
         self._launch("chunks", role="stranger", url=other_url)
@@ -354,7 +374,12 @@ class Conductor:
         )
 
     def _truncate(self):
-        if is_idle := self._is_tracked_idle:
+        if (is_idle := self._is_tracked_idle) and jobs.lake:
+            self._count("truncate")
+            emptying = worker.Fork(lambda: jobs.lake.table("rows_tracked").delete(), self._log)
+            wait_until(lambda: emptying.has_ended)
+            emptying.reap()
+        elif is_idle:
             with suppress(sa.exc.OperationalError):  # a frozen worker holds the file
                 with engine(self.target, **self._impatient).begin() as connection:
                     connection.exec_driver_sql("DELETE FROM rows_tracked")

@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import sqlalchemy as sa
@@ -22,7 +22,7 @@ SIZE = 6
 BATCH = 8
 """Rows that each piece of work without a source writes."""
 
-journal = source_url = None
+journal = source_url = lake = None
 """Globals, so that the processes of a pool inherit them."""
 
 
@@ -55,13 +55,18 @@ def write(job, holder, numbers, **columns):
         **columns,
     }
     into = TABLES[job.name.partition("/")[0]]
-    holder.connection.execute(sa.insert(into), [{"n": n, **same} for n in numbers])
+    rows = [{"n": n, **same} for n in numbers]
+    if lake:
+        holder.write(into.name, rows)
+    else:
+        holder.connection.execute(sa.insert(into), rows)
     dawdle()
 
 
 def put(job, holder, numbers, **columns):
     write(job, holder, numbers, **columns)
-    holder.count(output=len(numbers))
+    if not lake:  # where write() has counted them
+        holder.count(output=len(numbers))
 
 
 def numbers_of(key):
@@ -127,10 +132,16 @@ def mapped(job, end):
 
 
 def consume(producer, job, end):
-    def load(taken):
+    def read(taken):
+        if lake:
+            found = lake.rows(TABLES[producer].name, f"increment_id = {taken.key}")
+            return sorted((row["n"], row["stamp"]) for row in found)
         c = TABLES[producer].c
         query = sa.select(c.n, c.stamp).where(taken.where(c.increment_id)).order_by(c.n)
-        for chunk in taken.chunks(taken.connection.execute(query).all(), SIZE // 2):
+        return taken.connection.execute(query).all()
+
+    def load(taken):
+        for chunk in taken.chunks(read(taken), SIZE // 2):
             for n, stamp in chunk:
                 put(job, taken, [n], stamp=stamp)
 
@@ -261,3 +272,14 @@ SCRIPTS = {
 }
 TABLES = {name: table(name) for name in SCRIPTS}
 REPLAYED = ("windows", "items")
+
+
+def move_to(delta_lake):
+    """Keep the jobs that Delta can take, each with its table declared, as it requires."""
+    global lake
+    lake = delta_lake
+    for name in ("keyed", "follower", "atomic"):
+        del SCRIPTS[name], TABLES[name]
+    for name, script in SCRIPTS.items():
+        if name != "untargeted":
+            SCRIPTS[name] = replace(script, options=script.options | cleared(name))

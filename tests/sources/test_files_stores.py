@@ -19,7 +19,7 @@ from etlmanage import ControlDb, SourceError, UsageError, job_instance
 from etlmanage.ledger.tables import sighting
 from tests.support import sql, wait_until
 from tests.support.file_loads import load, names
-from tests.support.file_servers import HOST, PASSWORD, USER, Disk, Ftp, Moto, Sftp
+from tests.support.file_servers import HOST, PASSWORD, USER, Disk, Ftp, Sftp
 from tests.support.loads import Boom, ledger, statuses
 from tests.support.rows import numbers, put
 
@@ -42,12 +42,6 @@ ALL = (*FOLDERS, "s3")
 
 def on(*kinds):
     return pytest.mark.parametrize("store", kinds, indirect=True)
-
-
-@pytest.fixture(scope="module")
-def moto():
-    with Moto() as server:
-        yield server
 
 
 @pytest.fixture

@@ -229,7 +229,7 @@ class Bucket:
     def __init__(self, endpoint):
         self.name = f"bucket-{uuid4().hex}"
         self.url = f"s3://{self.name}"
-        self._endpoint = endpoint
+        self.endpoint = endpoint
 
     def __enter__(self):
         self._environment = {name: os.environ.get(name) for name in self.ENVIRONMENT}
@@ -237,7 +237,7 @@ class Bucket:
         fsspec.config.conf["s3"] = {
             "key": "dummy",
             "secret": "dummy",
-            "endpoint_url": self._endpoint,
+            "endpoint_url": self.endpoint,
             "client_kwargs": {"region_name": "us-east-1"},
         }
         self._call("create_bucket")

@@ -7,6 +7,7 @@ import pytest
 
 import tests.support.targets  # noqa: F401
 from etlmanage import ControlDb, LedgerMismatch, ReplayRefused, Superseded, UsageError, job_instance
+from etlmanage.feeds import Feed
 from etlmanage.records import (
     IncrementRecord,
     IncrementStatus,
@@ -18,8 +19,19 @@ from etlmanage.records import (
     SourceRecord,
 )
 from etlmanage.targets import open_target
-from etlmanage.targets.base import Assignment, TableName
+from etlmanage.targets.base import Assignment, TableName, Write
 from tests.support import rows
+from tests.support.lakes import Lake
+
+LOADED = TableName(None, "loaded")
+
+
+def by_hand(holder, numbers):
+    """The connection of a `Write`, or of a script's increment, which has to count its rows."""
+    if isinstance(holder, Write):
+        return holder.connection()
+    holder.count(output=len(numbers))
+    return holder.connection
 
 
 class Sql:
@@ -27,7 +39,8 @@ class Sql:
         self.url = url
         rows.create_table(url)
 
-    def put(self, connection, id, numbers):
+    def put(self, holder, id, numbers):
+        connection = by_hand(holder, numbers)
         for n in numbers:
             connection.exec_driver_sql(f"INSERT INTO loaded VALUES ({n}, {id})")
 
@@ -39,11 +52,20 @@ class Folder:
     def __init__(self, url):
         self.url = url
 
-    def put(self, connection, id, numbers):
-        connection.extend({"n": n, "increment_id": id} for n in numbers)
+    def put(self, holder, id, numbers):
+        by_hand(holder, numbers).extend({"n": n, "increment_id": id} for n in numbers)
 
     def numbers(self):
         return sorted(row["n"] for row in open_target(self.url).state().rows)
+
+
+class Delta(Lake):
+    def put(self, holder, id, numbers):
+        rows = [{"n": n} for n in numbers]
+        if isinstance(holder, Write):
+            holder.put(LOADED, Feed(rows), None, set)
+        else:
+            holder.write("loaded", rows)
 
 
 KINDS = {
@@ -52,6 +74,8 @@ KINDS = {
     "mariadb": lambda new, folder: Sql(new("mariadb")),
     "duckdb": lambda new, folder: Sql(f"duckdb:///{folder}/warehouse.duckdb"),
     "folder": lambda new, folder: Folder(f"folder+file://{folder}"),
+    "delta": lambda new, folder: Delta(f"delta+file://{folder}/lake"),
+    "delta-s3": lambda new, folder: Delta(new("s3_lake")),
 }
 
 
@@ -59,6 +83,8 @@ KINDS = {
 def place(request, tmp_path, monkeypatch, _databases_to_drop):
     def new(name):
         server = request.getfixturevalue(name)
+        if isinstance(server, Lake):
+            return server.url
         _databases_to_drop.append((server, url := server.new_database()))
         return url
 
@@ -86,7 +112,7 @@ def record_of(one):
 
 @pytest.fixture
 def target(place):
-    found = open_target(place.url)
+    found = open_target(place.url).for_tables((LOADED,), ())
     assert found.owner("ours") == "ours"
     return found
 
@@ -100,7 +126,7 @@ def begin(target):
         assignment = Assignment(
             record=record_of(one),
             ledger=None,
-            tables=(TableName(None, "loaded"),),
+            tables=(LOADED,),
             has_receipt=one.increment_id in target.receipts([one.increment_id]),
         )
         writes.append(target.write(assignment))
@@ -116,7 +142,7 @@ def commit(place, begin):
     def load(one, numbers=()):
         write = begin(one)
         try:
-            place.put(write.connection(), one.increment_id, numbers)
+            place.put(write, one.increment_id, numbers)
             write.commit(one)
         finally:
             write.close()
@@ -143,12 +169,12 @@ def test_a_receipt_comes_back_whole_and_with_its_rows(place, target, commit):
 
 def test_what_is_not_committed_is_dropped(place, target, begin):
     write = begin(receipt())
-    place.put(write.connection(), 5, [1])
+    place.put(write, 5, [1])
     write.roll_back()
-    place.put(write.connection(), 5, [2])
+    place.put(write, 5, [2])
     write.commit(checkpoint := receipt(progress=Progress(position="2")))
     write.begin()
-    place.put(write.connection(), 5, [3])
+    place.put(write, 5, [3])
     write.close()
     assert (place.numbers(), target.receipts([5])) == ([2], {5: checkpoint})
 
@@ -157,7 +183,7 @@ def test_it_says_when_a_rollback_would_lose_work(place, begin):
     write = begin(receipt())
     mark = write.mark()
     assert not write.wrote_since(mark)
-    place.put(write.connection(), 5, [1])
+    place.put(write, 5, [1])
     assert write.wrote_since(mark) and write.is_dirty() and write.has_output()
     assert not write.close_if_idle()
 
@@ -169,7 +195,7 @@ def test_a_takeover_shuts_the_older_attempt_out(place, target, begin, commit, ha
         commit(receipt(progress=progress), [1])
     old, new = begin(receipt()), receipt(epoch=8)
     assert target.take_over(new, record_of(new), None) == replace(new, progress=progress)
-    place.put(old.connection(), 5, [2])
+    place.put(old, 5, [2])
     with pytest.raises(Superseded):
         old.commit(receipt(**DONE))
     old.close()
@@ -188,7 +214,7 @@ def test_clearing_takes_only_its_own_rows_and_only_with_the_commit(place, begin,
     commit(receipt(6, **DONE), [3])
     write = begin(receipt(5))
     assert write.clear(required=False) == {"loaded": 2}
-    place.put(write.connection(), 5, [4])
+    place.put(write, 5, [4])
     assert write.count_rows() == {"loaded": 1}
     if commits:
         write.commit(receipt(5, **DONE))
@@ -215,8 +241,7 @@ def load(place, *, fail_at=None, shift=0, every=1):
         for window in job.offset_windows("ids", start=0, end=8, size=4):
             with window:
                 for chunk in window.chunks(range(window.start, window.end, every), 2):
-                    place.put(window.connection, window.id, [n + shift for n in chunk])
-                    window.count(output=len(chunk))
+                    place.put(window, window.id, [n + shift for n in chunk])
                     if fail_at in chunk:
                         raise KeyError
 
@@ -267,8 +292,8 @@ def test_its_receipts_rebuild_a_lost_ledger(place, tmp_path, monkeypatch):
     assert place.numbers() == list(range(8))
 
 
-@pytest.mark.parametrize("place", ["folder"], indirect=True)
+@pytest.mark.parametrize("place", ["folder", "delta"], indirect=True)
 def test_a_kind_without_a_shared_transaction_says_so(place):
     with pytest.raises(UsageError, match="Pass atomic=False"):
-        with job_instance("load", target=place.url, atomic=True):
+        with job_instance("load", target=place.url, tables=["loaded"], atomic=True):
             pass

@@ -1,0 +1,110 @@
+"""The work of one attempt in a Delta table. Its rows wait in a spool for the commit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from etlmanage.errors import UsageError
+from etlmanage.feeds import Feed
+from etlmanage.records import Receipt
+from etlmanage.targets.base import (
+    Assignment,
+    MayTake,
+    RowCounts,
+    TableName,
+    Write,
+    Written,
+    taken_over,
+)
+from etlmanage.targets.delta.access import Access
+from etlmanage.targets.delta.spool import Spool
+
+
+class DeltaWrite(Write):
+    def __init__(
+        self,
+        assignment: Assignment,
+        access: Access,
+        table: str,
+        mended: int | None,
+        *,
+        is_transient: bool,
+    ) -> None:
+        super().__init__(assignment)
+        self._access, self._table, self._id = access, table, assignment.record.id
+        self._mended, self._is_transient = mended, is_transient
+        self._spool = Spool()
+        self._clears, self._puts = False, 0
+
+    def connection(self) -> Any:
+        raise UsageError(
+            "A Delta target has no connection. Use write() for output, and read its tables with "
+            "deltalake, Polars or DuckDB."
+        )
+
+    def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
+        self.was_used = True
+        columns, before = self._access.lake().columns(self._table), self._spool.rows
+        with self.undoable():
+            for batch in feed.batches():
+                self._spool.add(columns.convert(batch, self._id, declared))
+            columns.schema_for(self._spool.schemas())  # so that this call raises, not the commit
+        rows = self._spool.rows - before
+        self._puts += bool(rows)
+        return Written(rows=rows, added=rows)
+
+    def commit(self, receipt: Receipt) -> None:
+        if not self._access.lake().commit(
+            self._table,
+            receipt,
+            self._spool,
+            clears=self._clears,
+            is_transient=self._is_transient,
+            mended=self._mended,
+        ):
+            raise taken_over(self.assignment.record)
+        self.roll_back()
+
+    def clear(self, *, required: bool, in_place: bool = False) -> RowCounts:
+        rows = self._committed() if not self._clears else 0
+        found = {self._table: rows + self._spool.rows}
+        self._spool.cut(0)
+        self._clears, self.was_used = self._clears or rows > 0, True
+        return found
+
+    def count_rows(self) -> RowCounts:
+        return {self._table: self._spool.rows + (0 if self._clears else self._committed())}
+
+    def roll_back(self) -> None:
+        self._spool.cut(0)
+        self._clears = False
+
+    def close(self) -> None:
+        self.roll_back()
+
+    def is_dirty(self) -> bool:
+        return self._clears or self.has_output()
+
+    def has_output(self) -> bool:
+        return self._spool.rows > 0
+
+    def mark(self) -> object:
+        return self._puts
+
+    def wrote_since(self, mark: object) -> bool:
+        return mark != self._puts
+
+    @contextmanager
+    def undoable(self) -> Iterator[None]:
+        length = len(self._spool)
+        try:
+            yield
+        except BaseException:
+            self._spool.cut(length)
+            raise
+
+    def _committed(self) -> int:
+        found = self._access.lake().rows_by_increment(self._table, self._id, self._id)
+        return found.get(self._id, 0)
