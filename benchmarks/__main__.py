@@ -4,13 +4,35 @@ import platform
 import sqlite3
 from importlib.metadata import version
 
-from benchmarks import copying, counting, crowd, dashboard, faults, flights, memory, overhead, scale
+from benchmarks import (
+    copying,
+    counting,
+    crowd,
+    dashboard,
+    delta,
+    faults,
+    flights,
+    memory,
+    overhead,
+    scale,
+)
 from benchmarks.harness import Bench
 from tests.support import Postgres, Sqlite, sql
 
 PARTS = {
     part.__name__.split(".")[1]: part
-    for part in (overhead, flights, scale, dashboard, memory, crowd, counting, copying, faults)
+    for part in (
+        overhead,
+        flights,
+        scale,
+        dashboard,
+        memory,
+        crowd,
+        counting,
+        copying,
+        delta,
+        faults,
+    )
 }
 
 parser = argparse.ArgumentParser(prog="make bench")

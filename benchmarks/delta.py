@@ -1,0 +1,48 @@
+"""The flights by month into a Delta table, against bare `write_deltalake` calls."""
+
+import shutil
+from functools import partial
+
+from deltalake import DeltaTable
+
+from benchmarks.flights import FLIGHTS
+from benchmarks.harness import finished, medians, new_database, ratio, table, timed
+from tests.support import sql
+
+GOALS = {
+    "The flights by month into Delta, from the database": "1.20",
+    "The same from Arrow data in memory, the loop alone": "",
+    "Peak memory of one Delta commit of 40 times the flights, against 10 times": "flat",
+}
+
+
+def run(bench):
+    table(GOALS, [measure(bench, server) for server in bench.servers])
+
+
+def measure(bench, server):
+    source, lake = new_database(server), bench.folder / "lake"
+    finished(bench.program("flights_load.py", "fill", source, source))
+    sql(source, "ANALYZE")
+
+    def load(how, copies=1):
+        """The seconds of the whole process, and the figure that it prints."""
+        control, said = new_database(server), []
+        finished(bench.program("instance.py", control, "once"))  # migrated beforehand
+        program = partial(bench.program, "to_delta.py", how, source, lake, control, copies)
+        seconds = timed(lambda: said.extend(finished(program()).lines))
+        files = DeltaTable(lake / "flights").get_add_actions()
+        assert sum(files["num_records"].to_pylist()) == FLIGHTS * copies
+        shutil.rmtree(lake)
+        return seconds, float(said[-1])
+
+    def compared(bare, wrapped, figure):
+        found = medians({how: lambda how=how: load(how)[figure] for how in (bare, wrapped)}, 3)
+        return f"{ratio(found[wrapped], found[bare])} (of {found[bare]:.1f} s)"
+
+    large, small = (load("one_commit", copies)[1] for copies in (40, 10))
+    return [
+        compared("bare", "wrapped", 0),
+        compared("bare_arrow", "wrapped_arrow", 1),
+        f"{ratio(large, small)} (of {small / 1024:.0f} MB)",
+    ]
