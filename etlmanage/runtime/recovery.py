@@ -38,6 +38,10 @@ def recover(claims: Claims, findings: Findings) -> None:
     survey = target.survey(
         claims.family, me.job.work_item, [one.id for one in known], claims.lock_wait()
     )
+    if survey.set_back:
+        lost = me.read(lambda db: list(increments.by_ids(db, survey.set_back)))
+        latest += [one for one in lost if one.receipted_at]
+        known = [*doubtful, *latest]
     differences = {one.id: compare(one, survey.receipts.get(one.id)) for one in known}
     for record in latest:
         if Difference.FINISH_LOST in differences[record.id]:

@@ -75,6 +75,8 @@ class Survey:
     newest: Receipt | None
     """That of the job's attempt with the highest epoch."""
     highest_increment: int
+    set_back: Collection[int] = ()
+    """Further increments, of any age, that the target may have lost. `receipts` has theirs too."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+from contextlib import suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from etlmanage import (
     NotFound,
     RowsRefused,
     UsageError,
+    faults,
     job_instance,
 )
 from etlmanage.targets import open_target
@@ -247,6 +249,28 @@ def test_a_frozen_writer_that_wakes_up_commits_nothing(lake, script, point, is_r
     assert lake.numbers() == [0, 1]
 
 
+@pytest.mark.parametrize("point", ["before target checkpoint", "after target checkpoint"])
+def test_a_commit_that_reports_an_error_is_not_repeated(lake, monkeypatch, point):
+    def fail_once(passing):
+        if passing == point:
+            faults.hooks.clear()
+            raise OSError("no answer")
+
+    def run():
+        with job_instance("load", target=lake.url, tables=["loaded"]) as job:
+            if job.position is None:
+                job.write("loaded", [{"n": 1}])
+                with suppress(DatabaseError):
+                    job.checkpoint("written")
+
+    monkeypatch.setattr(faults, "hooks", [fail_once])
+    if point.startswith("before"):
+        with pytest.raises(DatabaseError, match="may yet arrive"):
+            run()
+    run()
+    assert lake.numbers() == [1]
+
+
 # What others do to the table.
 
 
@@ -324,10 +348,12 @@ def test_an_overwrite_is_noticed_unless_it_keeps_the_rows(lake, has_log):
     load(lake, 4)
     overwrite("true")
     assert load(lake) == [4]
-    overwrite("n < 3")
+    overwrite("n > 2")  # the newest increment is whole
     assert stops_and_is_reconciled(lake) == 2
-    load(lake)
-    assert lake.numbers() == list(range(6))
+    ControlDb().skip("load", start=0, end=2, reason="They have expired.")
+    assert (load(lake), load(lake)) == ([2], [])
+    assert lake.numbers() == [2, 3, 4, 5]
+    assert not any(Path(lake.path("loaded/_etlmanage/set_back")).iterdir())
 
 
 def test_an_emptied_or_dropped_table_stops_the_run_unless_it_is_transient(lake):

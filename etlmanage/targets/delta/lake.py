@@ -84,12 +84,14 @@ class Lake:
                     f"so it cannot go on in {name}. Put tables= back, or give the job another name "
                     "to load that table from the start. To rename a table, move its folder."
                 )
+        table.save_history()
+        lost = [one for one in table.set_back() if _is_of(one, family, work_item)]
+        highest = next(_read(table, table.files.ids()), None)
         found = Survey(
-            receipts={one.increment_id: one for one in _read(table, ids)},
+            receipts={one.increment_id: one for one in (*_read(table, ids), *lost)},
             newest=newest,
-            highest_increment=next(
-                (one.increment_id for one in _read(table, table.files.ids())), 0
-            ),
+            highest_increment=highest.increment_id if highest else 0,
+            set_back=[one.increment_id for one in lost],
         )
         return found, table.mended
 
@@ -214,12 +216,13 @@ def _read(table: Table, ids: Iterable[int]) -> Iterator[Receipt]:
     return (one.receipt for one in map(table.filed, ids) if one)
 
 
+def _is_of(receipt: Receipt, family: str, work_item: str | None) -> bool:
+    return (receipt.label.family, receipt.label.work_item) == (family, work_item)
+
+
 def _newest(table: Table, family: str, work_item: str | None) -> Receipt | None:
     for epoch, id in table.files.attempts(family, work_item):
         for one in _read(table, [id]):
-            if one.epoch >= epoch and (one.label.family, one.label.work_item) == (
-                family,
-                work_item,
-            ):
+            if one.epoch >= epoch and _is_of(one, family, work_item):
                 return one
     return None

@@ -73,6 +73,12 @@ class ReceiptFiles:
         self._store.write(self._path(new.increment_id, token), text)
         return token
 
+    def note_set_back(self, of: Receipt) -> None:
+        self._store.write(f"{self._folder}/set_back/{of.increment_id}-{of.epoch}", "\n")
+
+    def forget_set_back(self, id: int, epoch: int) -> None:
+        self._store.delete(f"{self._folder}/set_back/{id}-{epoch}")
+
     # What follows may also name increments that have never committed, or have been relabelled.
 
     def ids(self) -> Iterator[int]:
@@ -87,6 +93,10 @@ class ReceiptFiles:
     def attempts(self, family: str, work_item: str | None) -> Iterator[list[int]]:
         """The epoch and increment of each, the newest first."""
         return self._store.descending(self._job(family, work_item))
+
+    def set_back(self) -> Iterator[list[int]]:
+        """The id of each that a restore or an overwrite has undone, and its epoch then."""
+        return self._store.descending(f"{self._folder}/set_back", depth=1)
 
     def ids_of(self, family: str) -> set[int]:
         folder = f"{self._folder}/jobs/{digest(family)}"

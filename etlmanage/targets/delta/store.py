@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +44,10 @@ class Store:
         """The file appears whole, or not at all."""
         with closing(self._files.open_output_stream(path)) as file:
             file.write(text.encode())
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.delete_file(path)
 
     def names(self, folder: str = "") -> list[str]:
         return [one.base_name for one in self._list(folder)]

@@ -77,6 +77,19 @@ class Table:
         token = delta.transaction_version(app_id(id)) if delta else None
         return None if token is None else self.files.read(id, token)
 
+    def set_back(self) -> Iterator[Receipt]:
+        """Those that a restore or an overwrite has undone, until they are taken up again."""
+        for id, epoch in self.files.set_back():
+            if (found := self.filed(id)) and found.receipt.epoch <= epoch:
+                yield found.receipt
+            else:
+                self.files.forget_set_back(id, epoch)
+
+    def save_history(self) -> None:
+        if self._history:
+            with suppress(OSError):  # it only saves time
+                self._history.save()
+
     def columns(self) -> Columns:
         if not self._delta:
             self._load()
@@ -187,8 +200,7 @@ class Table:
         if delta.version() == version + 1:
             history.checked = version + 1
             history.mended = int(change.notes.get(MENDED, history.mended))
-        with suppress(OSError):
-            history.save()
+        self.save_history()
         return True
 
     def _has_moved_on(self, version: int) -> bool:
@@ -205,6 +217,7 @@ class Table:
             if restored and len(rewrites) == 1 and then == now:
                 continue  # whatever it lacks, the restore has not taken
             if (true := true_receipt(now, then, has)) != now.receipt:
+                self.files.note_set_back(true)
                 changed.append((true, None if now.rows is None else has, now))
         mended = self._delta.version() + 1 if changed else self.mended
         if not self._commit("mending", Change([*changed], notes={MENDED: str(mended)})):

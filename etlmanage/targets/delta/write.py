@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from etlmanage.errors import UsageError
+from etlmanage.errors import DatabaseError, LedgerMismatch, UsageError
 from etlmanage.feeds import Feed
 from etlmanage.records import Receipt
 from etlmanage.targets.base import (
@@ -36,7 +36,7 @@ class DeltaWrite(Write):
         self._access, self._table, self._id = access, table, assignment.record.id
         self._mended, self._is_transient = mended, is_transient
         self._spool = Spool()
-        self._clears, self._puts = False, 0
+        self._clears, self._puts, self._is_in_doubt = False, 0, False
 
     def connection(self) -> Any:
         raise UsageError(
@@ -56,14 +56,20 @@ class DeltaWrite(Write):
         return Written(rows=rows, added=rows)
 
     def commit(self, receipt: Receipt) -> None:
-        if not self._access.lake().commit(
-            self._table,
-            receipt,
-            self._spool,
-            clears=self._clears,
-            is_transient=self._is_transient,
-            mended=self._mended,
-        ):
+        if self._is_in_doubt:
+            raise DatabaseError(
+                f"An earlier commit of increment {self._id} failed and may yet arrive, so nothing "
+                "more was committed. Let that error leave the block, and run again."
+            )
+        state: Any = {"is_transient": self._is_transient, "mended": self._mended}
+        try:
+            is_ours = self._access.lake().commit(
+                self._table, receipt, self._spool, clears=self._clears, **state
+            )
+        except BaseException as error:
+            self._is_in_doubt = not isinstance(error, (UsageError, LedgerMismatch))
+            raise
+        if not is_ours:
             raise taken_over(self.assignment.record)
         self.roll_back()
 
