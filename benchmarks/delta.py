@@ -10,7 +10,8 @@ from benchmarks.harness import finished, medians, new_database, ratio, table, ti
 from tests.support import sql
 
 GOALS = {
-    "The flights by month into Delta, from the database": "1.20",
+    "The flights by month into Delta, both reading alike": "1.20",
+    "The same with a tracked column and `read()`": "",
     "The same from Arrow data in memory, the loop alone": "",
     "Peak memory of one Delta commit of 40 times the flights, against 10 times": "flat",
 }
@@ -36,13 +37,13 @@ def measure(bench, server):
         shutil.rmtree(lake)
         return seconds, float(said[-1])
 
-    def compared(bare, wrapped, figure):
-        found = medians({how: lambda how=how: load(how)[figure] for how in (bare, wrapped)}, 3)
-        return f"{ratio(found[wrapped], found[bare])} (of {found[bare]:.1f} s)"
+    def compared(figure, bare, *others):
+        found = medians({how: lambda how=how: load(how)[figure] for how in (bare, *others)}, 3)
+        return [f"{ratio(found[how], found[bare])} (of {found[bare]:.1f} s)" for how in others]
 
     large, small = (load("one_commit", copies)[1] for copies in (40, 10))
     return [
-        compared("bare", "wrapped", 0),
-        compared("bare_arrow", "wrapped_arrow", 1),
+        *compared(0, "bare", "wrapped", "tracked"),
+        *compared(1, "bare_arrow", "wrapped_arrow"),
         f"{ratio(large, small)} (of {small / 1024:.0f} MB)",
     ]

@@ -42,6 +42,14 @@ def bare():
 
 def wrapped():
     with instance() as job:
+        for window, month in zip(windows(job), pairwise(MONTHS), strict=True):
+            with window:
+                window.write("flights", read(*month))
+    return 0
+
+
+def tracked():
+    with instance() as job:
         for window in windows(job, db=source, column=flights.c.time_hour):
             with window:
                 window.write("flights", window.read())

@@ -142,11 +142,12 @@ class Conductor:
         """In forks, because the forks of a process that has used deltalake are slow to use it."""
         import_module("etlmanage.targets.delta.write")
         import_module("pandas")  # or pyarrow does, in each fork
+        idle = threading.active_count()  # those that wait on moto
         with job_instance("warm", url=f"{jobs.source_url}.warm") as job:
             for window in job.offset_windows("numbers", start=0, end=1):
                 with window:
                     pass
-        wait_until(lambda: threading.active_count() == 1)
+        wait_until(lambda: threading.active_count() <= idle)
         gc.freeze()
         for name in jobs.SCRIPTS:
             self._launch(name, role="first")
