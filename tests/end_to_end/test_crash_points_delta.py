@@ -33,9 +33,9 @@ class Scene(sweep.Scene):
 def warm_up_without_deltalake(script, scene):
     """The forks of a process that has used it would leave their commits to yet another process."""
     import_module("etlmanage.targets.delta.write")
-    import_module("etlmanage.targets.delta.access")
+    import_module("pandas")  # or pyarrow does, in each fork
     (folder := scene.folder / "warm").mkdir(exist_ok=True)
-    sweep.chunked_load(sweep.Scene(f"sqlite:///{folder}/c.db", f"folder+file://{folder}", folder))
+    sweep.chunked_load(sweep.Scene(scene.control, f"folder+file://{folder}", folder, "elsewhere"))
     assert run_in_fork(script, scene, 0) == 0
 
 
