@@ -3,8 +3,9 @@
 Databases
     server        Runs the test on sqlite, postgresql and mariadb. Has `.name`, `.new_database()`.
     new_database  `new_database()` is the URL of an empty database there, dropped after the test.
-    control_url   One such database, also exported as ETLMANAGE_URL.
-    target_url    A second one. Adds a fourth run, "duckdb": a DuckDB target, with SQLite as server.
+    control_url   One with the schema, also exported as ETLMANAGE_URL. With
+                  `@pytest.mark.empty_control` it is empty.
+    target_url    An empty one. Adds a fourth run, "duckdb": a DuckDB target, with SQLite as server.
     target        `target_url` with the table of tests/support/rows.py, and `control_url` set.
     lake          A folder of Delta tables, with a control database. See tests/support/lakes.py.
     backups       `restore = backups.take(url)` takes a real backup.
@@ -34,7 +35,9 @@ bin folder of another MariaDB or MySQL installation to test on.
 import gc
 import os
 import signal
+from collections import Counter
 from contextlib import contextmanager
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -42,6 +45,7 @@ from hypothesis import HealthCheck, settings
 from etlmanage.db import close_all
 from tests.support import MariaDb, MissingProgram, PgBouncer, Postgres, Scripts, Sqlite
 from tests.support.backups import Backups
+from tests.support.controls import Controls
 from tests.support.rows import create_table
 
 SERVERS = ["sqlite", "postgresql", "mariadb"]
@@ -68,6 +72,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 _running = []
+_controls = cache(Controls)
 
 
 def pytest_addoption(parser):
@@ -95,6 +100,7 @@ def pytest_configure(config):
     os.environ.update(SSL_CERT_FILE=os.devnull, SSL_CERT_DIR=os.devnull)
     config.addinivalue_line("markers", "servers(*names): run only on these databases")
     config.addinivalue_line("markers", "exhaustive: run only with --exhaustive")
+    config.addinivalue_line("markers", "empty_control: control_url has no schema yet")
     # A shell starts background commands with SIGINT ignored, and scripts would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -187,8 +193,13 @@ def new_database(server, _databases_to_drop):
 
 
 @pytest.fixture
-def control_url(new_database):
-    url = os.environ["ETLMANAGE_URL"] = new_database()
+def control_url(request, server, new_database, _databases_to_drop):
+    if request.node.get_closest_marker("empty_control"):
+        url = new_database()
+    else:
+        controls = _controls(server)
+        _databases_to_drop.append((controls, url := controls.take()))
+    os.environ["ETLMANAGE_URL"] = url
     return url
 
 
@@ -239,3 +250,12 @@ def lake(request, tmp_path):
     if getattr(request, "param", None) == "s3":
         return request.getfixturevalue("s3_lake")
     return Lake(f"delta+file://{tmp_path}/the lake")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if skipped and not config.getoption("quick"):
+        reasons = Counter(one.longrepr[2].removeprefix("Skipped: ") for one in skipped)
+        for reason, count in reasons.most_common():
+            terminalreporter.line(f"{count:,} skipped: {reason}")
+        terminalreporter.line("On Debian, .ci/run installs what is missing and runs them all.")

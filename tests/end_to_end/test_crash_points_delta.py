@@ -19,15 +19,21 @@ kills = sweep.kills
 
 
 class Scene(sweep.Scene):
+    @property
+    def table(self):
+        """One for each job, as a second that loads the same input into a table is refused."""
+        return self.job.removeprefix("old ")
+
     def instance(self, **options):
-        return super().instance(**{**options, "tables": ["loaded"]})
+        return super().instance(**{**options, "tables": [self.table]})
 
     def put(self, job, holder, numbers):
         same = {"job": self.job, "version": self.version, "run": job.id}
-        holder.write("loaded", [{"n": n, **same} for n in numbers])
+        holder.write(self.table, [{"n": n, **same} for n in numbers])
 
     def rows(self):
-        return [sweep.Loaded(**one) for one in Lake(self.target).rows() if one["job"] == self.job]
+        found = Lake(self.target).rows(self.table)
+        return [sweep.Loaded(**one) for one in found if one["job"] == self.job]
 
 
 def warm_up_without_deltalake(script, scene):
@@ -85,7 +91,7 @@ def test_a_kill_while_the_lake_and_its_table_are_made_does_no_harm(scene, kills)
 @exhaustive
 def test_a_killed_recovery_is_recovered(scene, kills, helper):
     def kill_after_the_first_chunk(scene):
-        assert helper(run_in_fork, sweep.chunked_load, scene, 4, "target") == -signal.SIGKILL
+        assert helper(run_in_fork, sweep.chunked_load, scene, 6, "target") == -signal.SIGKILL
         return scene
 
     script = sweep.chunked_load
@@ -128,9 +134,8 @@ def stop_at_the_restore(scene):
 @exhaustive
 def test_a_restore_is_noticed_though_the_run_that_finds_it_is_killed(scene, kills):
     def restore(scene):
-        scene = replace(scene, target=f"{scene.target}/{scene.job}")
         sweep.load(scene)
-        (table := Lake(scene.target).table()).restore(table.version() - 1)
+        (table := Lake(scene.target).table(scene.table)).restore(table.version() - 1)
         return scene
 
     for killed in kills(stop_at_the_restore, scene, commits=(0, 2), prepare=restore):

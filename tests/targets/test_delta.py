@@ -188,6 +188,22 @@ def test_partitions_share_a_new_table(lake, script, kind):
     assert lake.numbers() == list(range(400))
 
 
+def test_a_job_runs_in_a_fork_of_a_script_that_has_used_deltalake_itself(lake, script):
+    source = """
+        import os, sys
+        from deltalake import DeltaTable
+        from etlmanage import job_instance
+
+        DeltaTable.is_deltatable(".")
+        if os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        with job_instance("load", target=sys.argv[1], tables=["loaded"]) as job:
+            job.write("loaded", [{"n": 1}])
+    """
+    script.run(source, lake.url)
+    assert lake.numbers() == [1]
+
+
 def test_a_job_on_another_target_imports_none_of_it(script):
     source = """
         import sys
