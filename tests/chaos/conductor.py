@@ -46,7 +46,7 @@ LONGEST_FREEZE = {"pause": 0.3, "force": 1.5, "overtake": 2.5, "expire": 2.5, "s
 """Seconds. A stall outlasts etlmanage's waits for a lock, and its limit on idle transactions."""
 ORPHANS_LINGER = 1.0
 HANG = 240
-"""Seconds after which a worker counts as hung."""
+"""Seconds without a note after which a worker counts as hung."""
 
 
 def deal(seed, kinds):
@@ -65,6 +65,7 @@ class Worker:
     fork: worker.Fork
     remote: bool = False
     began: float = field(default_factory=time.monotonic)
+    heard: float = field(default_factory=time.monotonic)
     ended: float | None = None
     seen: Counter = field(default_factory=Counter)
     last: str | None = None
@@ -244,7 +245,7 @@ class Conductor:
                 one.thaw = None
                 one.fork.signal(signal.SIGCONT)
                 self.journal.note("thaw", worker=one.number)
-            elif not one.ended and now - one.began > HANG:
+            elif not one.ended and now - one.heard > HANG:
                 self.journal.note("hang", worker=one.number, job=one.job)
                 one.fork.signal(signal.SIGUSR1)  # prints its stack
                 one.ended = now
@@ -261,7 +262,7 @@ class Conductor:
             if one is None or what in ("fork", "fault", "thaw"):
                 continue
             one.seen[what] += 1
-            one.last = what
+            one.last, one.heard = what, time.monotonic()
             self._until_fault -= 1
             if what == "start":
                 one.instance = event["id"]
