@@ -44,7 +44,8 @@ class job_instance:
         external_id: A scheduler's id for the run.
         url: The control database. Defaults to the enclosing instance's, ETLMANAGE_URL, or the
             nearest etlmanage.db at or above the script.
-        target: The database that the job writes to, through `connection`.
+        target: The database that the job writes to, through `connection`, or the URL of a
+            folder of Delta tables, such as "delta+s3://bucket/lake".
         tables: Target tables with an `increment_id` column, from which a replay deletes.
         keys: Such tables whose rows have a unique key, with its columns. `write` updates them.
         transient: Such tables that others delete from, so that an empty one is no finding.
@@ -100,10 +101,11 @@ class job_instance:
         self._params = dict(params or {})
         keyed = arguments.table_keys(keys)
         names = tuple(dict.fromkeys((*arguments.table_names(tables), *keyed)))
+        loose = arguments.among(names, transient)
         self._output = output = Output(
-            target=open_target(target),
+            target=open_target(target).for_tables(names, loose),
             tables=names,
-            transient=arguments.among(names, transient),
+            transient=loose,
             keys=keyed,
             cleanup=None if cleanup is None else Callback(cleanup, "cleanup=", increment_for),
             upserts=bool(upserts),

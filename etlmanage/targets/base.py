@@ -75,6 +75,8 @@ class Survey:
     newest: Receipt | None
     """That of the job's attempt with the highest epoch."""
     highest_increment: int
+    set_back: Collection[int] = ()
+    """Further increments, of any age, that the target may have lost. `receipts` has theirs too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -278,6 +280,10 @@ class Target(ABC):
 
     def require_there(self) -> None:
         """Raise NotFound if using the target would make a new, empty one."""
+
+    def for_tables(self, tables: tuple[TableName, ...], transient: Collection[TableName]) -> Target:
+        """As a job that declares these uses it. For a kind whose tables each keep receipts."""
+        return self
 
     def check_tables(self, tables: tuple[TableName, ...], keys: Keys) -> None:
         """Raise UsageError if a job cannot declare these. Called again after `survey`."""
