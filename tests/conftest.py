@@ -219,7 +219,7 @@ def new_database(server, _databases_to_drop):
 
 @pytest.fixture
 def control_url(request, server, new_database, _databases_to_drop):
-    if request.node.get_closest_marker("empty_control"):
+    if request.node.get_closest_marker("empty_control") or "release" in request.fixturenames:
         url = new_database()
     else:
         controls = _controls(server)

@@ -154,6 +154,7 @@ def test_prometheus_gets_each_job_with_its_name_intact(control_url):
 
 
 @pytest.mark.servers("sqlite")
+@pytest.mark.empty_control
 def test_a_check_that_cannot_be_made_exits_with_2(control_url, monkeypatch):
     assert "holds no control database" in refused("check", code=2)
     succeed("load")

@@ -25,6 +25,7 @@ def test_a_role_that_may_only_select_is_enough(server, control_url):
         get(path, client=client)
 
 
+@pytest.mark.empty_control
 def test_database_is_neither_created_nor_migrated(control_url):
     with pytest.raises(EtlManageError, match="holds no control database"):
         create_app()
@@ -128,6 +129,7 @@ def test_only_its_own_names_are_answered(control_url):
 
 
 @only_sqlite
+@pytest.mark.empty_control
 def test_command_names_what_keeps_it_from_starting(control_url, script):
     assert "holds no control database" in cli("dashboard", "--port", 0).stderr
     load("a", lambda job: [])

@@ -92,6 +92,7 @@ def test_the_manual_names_every_table_and_view_and_only_real_columns():
 
 
 @pytest.mark.parametrize("at", ["CREATE TABLE etl_source", "CREATE VIEW etl_lineage"])
+@pytest.mark.empty_control
 def test_the_next_start_finishes_a_killed_migration(control_url, script, at):
     killed = script.run(
         """
@@ -125,6 +126,7 @@ def test_upgrade_restores_a_dropped_view_and_keeps_the_records(control_url):
 
 
 @pytest.mark.parametrize("kind", ["TABLE", "VIEW"])
+@pytest.mark.empty_control
 def test_someone_elses_job_instance_status_is_left_alone(control_url, kind):
     sql(control_url, f"CREATE {kind} job_instance_status AS SELECT 7 AS theirs")
     assert "db sql --talend" in ok("db", "upgrade")
