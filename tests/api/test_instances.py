@@ -323,6 +323,7 @@ RACE = """
 
 
 @pytest.mark.servers("sqlite", "postgresql", "mariadb", "pgbouncer")
+@pytest.mark.empty_control
 def test_of_ten_first_starts_one_runs(control_url, script):
     assert script.run(RACE, *["same"] * 10).stdout.split() == ["ran"] + ["refused"] * 9
     assert endings(control_url) == [("succeeded", 0)]
@@ -428,6 +429,7 @@ def test_a_schema_that_is_too_new_is_refused(control_url):
     assert len(runs(control_url)) == 1
 
 
+@pytest.mark.empty_control
 def test_a_migration_that_is_killed_again_and_again_is_completed(control_url, new_database, script):
     source = """
         import os, signal

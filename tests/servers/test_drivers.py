@@ -91,6 +91,7 @@ def test_a_role_that_may_not_create_the_receipts_is_told_how_a_dba_can(target, s
 
 
 @on_servers
+@pytest.mark.empty_control
 def test_a_role_that_may_not_migrate_is_told_who_can(control_url, server):
     with pytest.raises(DatabaseError, match="owner run: etlmanage db upgrade"):
         with job_instance("load", url=server.new_role(control_url, "SELECT, INSERT")):
