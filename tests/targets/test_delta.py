@@ -443,3 +443,15 @@ def test_credentials_are_not_stored_and_an_unsafe_setting_is_refused(lake, tmp_p
     monkeypatch.setenv("AWS_S3_ALLOW_UNSAFE_RENAME", "true")
     with pytest.raises(UsageError, match="Unset it"):
         load(lake)
+
+
+def test_a_job_that_was_renamed_just_before_the_ledger_was_lost_stops(lake, tmp_path):
+    load(lake)
+    ControlDb().rename_job("load", "sales")
+    os.environ["ETLMANAGE_URL"] = f"sqlite:///{tmp_path}/new.db"
+    with pytest.raises(LedgerMismatch):
+        load(lake, name="sales")
+    ControlDb().reconcile("sales", lake.url)
+    with pytest.raises(LedgerMismatch, match="etlmanage reconcile load"):
+        load(lake, name="sales")
+    assert lake.numbers() == list(range(6))

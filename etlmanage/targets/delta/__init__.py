@@ -94,6 +94,9 @@ class DeltaTarget(Target):
     def receipts(self, ids: Collection[int], wait: float | None = None) -> dict[int, Receipt]:
         return self._lake.receipts(list(ids), self._table)
 
+    def families(self) -> set[str]:
+        return self._lake.families(self._own)
+
     def receipts_of(self, family: str) -> list[Receipt]:
         return self._lake.receipts_of(family)
 

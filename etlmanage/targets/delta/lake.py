@@ -149,6 +149,11 @@ class Lake:
             known |= {one.increment_id: one for one in _read(table.refresh(), some)}
         return known
 
+    def families(self, name: str) -> set[str]:
+        table = self._table(name).refresh()
+        each = (next(_read(table, ids), None) for ids in table.files.of_each_job())
+        return {one.label.family for one in each if one}
+
     def receipts_of(self, family: str) -> list[Receipt]:
         found: list[Receipt] = []
         for name in self._names():

@@ -12,6 +12,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from etlmanage.errors import DatabaseError
@@ -103,10 +104,17 @@ class ReceiptFiles:
         items = self._store.names(folder)
         return {id for item in items for _, id in self._store.descending(f"{folder}/{item}")}
 
-    def highest_epoch(self) -> int:
+    def of_each_job(self) -> Iterator[list[int]]:
+        """For each job and work item, the increments of its last few attempts."""
+        for folder in self._jobs():
+            yield [id for _, id in islice(self._store.descending(folder), 3)]
+
+    def _jobs(self) -> Iterator[str]:
         jobs, names = f"{self._folder}/jobs", self._store.names
-        items = (f"{jobs}/{job}/{item}" for job in names(jobs) for item in names(f"{jobs}/{job}"))
-        return max((next(self._store.descending(one), [0])[0] for one in items), default=0)
+        return (f"{jobs}/{job}/{item}" for job in names(jobs) for item in names(f"{jobs}/{job}"))
+
+    def highest_epoch(self) -> int:
+        return max((next(self._store.descending(one), [0])[0] for one in self._jobs()), default=0)
 
     def _job(self, family: str, work_item: str | None) -> str:
         return f"{self._folder}/jobs/{digest(family)}/{digest(work_item)}"
