@@ -8,6 +8,7 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
 import sqlalchemy as sa
+from dateutil.parser import isoparse
 
 from etlmanage.feeds import Columns
 from etlmanage.servers.base import Server
@@ -71,6 +72,8 @@ class PortableInserter(Inserter):
     def convert(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
         values, kind = super().convert(field, values), field.type
         _check(field, values)
+        if isinstance(kind, sa.DateTime):  # SQLite keeps times as text
+            values = [_moment(one) if isinstance(one, str) else one for one in values]
         if isinstance(kind, sa.Time):
             values = [time_of_day(one) if isinstance(one, timedelta) else one for one in values]
         if isinstance(kind, (sa.DateTime, sa.Time)) and not _has_zone(kind):
@@ -118,6 +121,14 @@ def _check(field: Field, values: Sequence[Any]) -> None:
             raise BadValue(field, "it holds whole numbers, and was given other text")
         if length and len(value.rstrip(" ")) > length:
             raise BadValue(field, f"it holds {length} characters, and was given {len(value)}")
+
+
+def _moment(text: str) -> datetime | str:
+    """Other text than ISO's is left to the server."""
+    try:
+        return isoparse(text)
+    except ValueError:
+        return text
 
 
 def _has_zone(kind: sa.DateTime | sa.Time) -> bool:

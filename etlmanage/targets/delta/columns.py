@@ -29,7 +29,10 @@ _GENERATED = b"delta.generationExpression"
 class Columns:
     """A table's. With `may_add`, it gets a further one when that has its first value."""
 
-    def __init__(self, table: str, schema: Any, *, may_add: bool) -> None:
+    def __init__(
+        self, table: str, schema: Any, partitions: Sequence[str] = (), *, may_add: bool
+    ) -> None:
+        self._partitions = partitions
         self._table, self._schema, self._may_add = table, schema, may_add
         self._fields = {one.name.lower(): one for one in schema}
         self.id_name: str | None = self._fields[ID].name if ID in self._fields else None
@@ -58,6 +61,12 @@ class Columns:
                     arrays[field.name if field else name] = _cast(
                         array, kind or _stored(array.type)
                     )
+        for name in (one for one in self._partitions if one in arrays):
+            if types.is_string(arrays[name].type) and "" in pc.unique(arrays[name]).to_pylist():
+                raise RowsRefused(
+                    f"Column {name} partitions {self._table}, and Delta takes an empty text there "
+                    "for NULL. Give None, or another value."
+                )
         for field in self._schema:
             has_gaps = field.name not in arrays or arrays[field.name].null_count
             if not field.nullable and has_gaps and not _is_generated(field):
@@ -139,6 +148,9 @@ def _declared_type(table: sa.Table | None, name: str) -> Any:
 
 def _array(values: Sequence[Any], kind: Any) -> Any:
     """Of the values' own type if they have one, because Arrow cuts what it is told to convert."""
+    if kind and types.is_map(kind):
+        items = [item for one in values if one for item in dict(one).values()]
+        _cast(_array(items, kind.item_type), kind.item_type)
     if kind and types.is_nested(kind):
         return pa.array(values, kind if types.is_map(kind) else None)
     if not (kinds := kinds_in(values)) <= _NATIVE:
@@ -175,7 +187,7 @@ def _cast(array: Any, kind: Any) -> Any:
     is_unlike = types.is_temporal(kind) != types.is_temporal(array.type)
     if is_unlike and not is_text and not types.is_string(kind):
         raise TypeError(f"it is of type {array.type}")
-    _require_fields(array.type, kind)
+    _require_parts(array, kind)
     if is_text and types.is_timestamp(kind):  # with an offset or without, whichever the column has
         has_zone = pc.match_substring_regex(array, r":\d\d(\.\d+)?(Z|[+-]\d\d(:?\d\d)?)$")
         zoned = pc.if_else(has_zone, array, None).cast(pa.timestamp("us", "UTC"))
@@ -183,21 +195,37 @@ def _cast(array: Any, kind: Any) -> Any:
         return pc.coalesce(zoned.cast(kind), naive.cast(kind))
     if types.is_integer(array.type) and types.is_decimal(kind):  # or it asks room for 19 digits
         array = array.cast(pa.decimal128(38, 0))
-    result = array.cast(kind)
+    if types.is_floating(array.type) and types.is_decimal(kind):  # 19.99, not 19.98999...
+        array = array.cast(pa.string())
+    if types.is_decimal(array.type) and types.is_floating(kind):  # Arrow's own way is inexact
+        result = array.cast(pa.string()).cast(kind)
+    else:
+        result = array.cast(kind)
+    if types.is_floating(kind):
+        _require_digits(array, result)
     is_narrowed = types.is_date(kind) or types.is_boolean(kind)
     if is_narrowed and not is_text and not result.cast(array.type).equals(array):
         raise ValueError(f"a {array.type} would be cut")
     return result
 
 
-def _require_fields(given: Any, kind: Any) -> None:
-    if types.is_struct(given) and types.is_struct(kind):
-        for field in given:
+def _require_parts(array: Any, kind: Any) -> None:
+    if types.is_struct(array.type) and types.is_struct(kind):
+        for field, part in zip(array.type, array.flatten(), strict=True):
             if kind.get_field_index(field.name) < 0:
                 raise ValueError(f"it has no field {field.name!r}")
-            _require_fields(field.type, kind.field(field.name).type)
-    elif hasattr(given, "value_type") and hasattr(kind, "value_type"):
-        _require_fields(given.value_type, kind.value_type)
+            _cast(part, kind.field(field.name).type)
+    elif hasattr(array.type, "value_type") and hasattr(kind, "value_type"):
+        _cast(pc.list_flatten(array), kind.value_type)
+
+
+def _require_digits(given: Any, floats: Any) -> None:
+    if types.is_decimal(given.type):
+        pairs = zip(given.to_pylist(), floats.cast(pa.string()).to_pylist(), strict=True)
+        if any(one is not None and one != Decimal(text) for one, text in pairs):
+            raise ValueError("a decimal would lose digits")
+    elif types.is_floating(given.type) and not pc.is_inf(floats).equals(pc.is_inf(given)):
+        raise ValueError("it is too large")
 
 
 def _stored(kind: Any) -> Any:
@@ -209,11 +237,11 @@ def _stored(kind: Any) -> Any:
     if types.is_decimal(kind):  # the first values do not show how large later ones are
         return pa.decimal128(38, max(kind.scale, _DECIMAL.scale))
     if types.is_struct(kind):
-        return pa.struct([(one.name, _stored(one.type)) for one in kind])
+        return pa.struct([(one.name, _part(one.type)) for one in kind])
     if types.is_map(kind):
-        return pa.map_(_stored(kind.key_type), _stored(kind.item_type))
+        return pa.map_(_part(kind.key_type), _part(kind.item_type))
     if hasattr(kind, "value_type"):
-        return pa.list_(_stored(kind.value_type))
+        return pa.list_(_part(kind.value_type))
     if types.is_unsigned_integer(kind):
         return pa.int64()
     if types.is_date(kind):
@@ -225,3 +253,9 @@ def _stored(kind: Any) -> Any:
     if types.is_signed_integer(kind) or kind in (pa.null(), pa.bool_(), pa.float32(), pa.float64()):
         return kind
     raise TypeError(f"Delta has no type for {kind}")
+
+
+def _part(kind: Any) -> Any:
+    if types.is_null(kind):  # the column could never take a value there
+        raise TypeError("a nested part has no value yet that would show its type")
+    return _stored(kind)

@@ -145,9 +145,7 @@ class Lake:
     def receipts(self, ids: list[int], likely: str | None) -> dict[int, Receipt]:
         found = _read(self._table(likely).refresh(), ids) if likely and ids else ()
         known = {one.increment_id: one for one in found}
-        for table, some in self._holding(set(ids) - set(known), but=likely):
-            known |= {one.increment_id: one for one in _read(table.refresh(), some)}
-        return known
+        return known | _originals(self._holding(set(ids) - set(known), but=likely))
 
     def families(self, name: str) -> set[str]:
         table = self._table(name).refresh()
@@ -155,10 +153,8 @@ class Lake:
         return {one.label.family for one in each if one}
 
     def receipts_of(self, family: str) -> list[Receipt]:
-        found: list[Receipt] = []
-        for name in self._names():
-            if ids := self._files(name).ids_of(family):
-                found += _read(self._table(name).refresh(), ids)
+        each = ((self._table(name), self._files(name).ids_of(family)) for name in self._names())
+        found = _originals(one for one in each if one[1]).values()
         mine = (one for one in found if one.label.family == family)
         return sorted(mine, key=lambda one: one.increment_id)
 
@@ -219,6 +215,13 @@ def _owned_by(control_guid: str) -> str:
 
 def _read(table: Table, ids: Iterable[int]) -> Iterator[Receipt]:
     return (one.receipt for one in map(table.filed, ids) if one)
+
+
+def _originals(where: Iterable[tuple[Table, Iterable[int]]]) -> dict[int, Receipt]:
+    """A backup of a table may lie beside it. A copy counts only for a folder that was renamed."""
+    found = [one for table, ids in where for one in map(table.refresh().filed, ids) if one]
+    found.sort(key=lambda one: (not one.is_copy, one.token))
+    return {one.receipt.increment_id: one.receipt for one in found}
 
 
 def _is_of(receipt: Receipt, family: str, work_item: str | None) -> bool:

@@ -41,6 +41,8 @@ class Filed:
     rows: int | None
     """How many the increment has left in the table. None where others may delete them."""
     token: int = 0
+    is_copy: bool = False
+    """Whether it was written under another table's name."""
 
 
 def app_id(increment_id: int) -> str:
@@ -51,7 +53,7 @@ class ReceiptFiles:
     """Those of one table, with a note of each attempt under its job, by which they are found."""
 
     def __init__(self, store: Store, table: str) -> None:
-        self._store, self._folder = store, f"{table}/{OURS}"
+        self._store, self._table, self._folder = store, table, f"{table}/{OURS}"
 
     def read(self, id: int, token: int) -> Filed:
         path = self._path(id, token)
@@ -62,7 +64,7 @@ class ReceiptFiles:
                 f"The receipt {self._store.root}/{path} is missing or damaged. Put it back from a "
                 f"backup. A copy of a table needs its folder {OURS} too."
             ) from None
-        return Filed(_receipt(stored), stored["rows"], token)
+        return Filed(_receipt(stored), stored["rows"], token, stored["table"] != self._table)
 
     def write(self, new: Receipt, rows: int | None, old: Filed | None) -> int:
         """Returns its token, which rises, and differs from that of a rival's file."""
@@ -70,7 +72,7 @@ class ReceiptFiles:
         if old is None or (old.receipt.epoch, old.receipt.label) != (new.epoch, new.label):
             job = self._job(new.label.family, new.label.work_item)
             self._store.write(f"{job}/{shelf(new.epoch)}/{new.epoch}-{new.increment_id}", "\n")
-        text = json.dumps({**_values(new), "rows": rows})
+        text = json.dumps({**_values(new), "rows": rows, "table": self._table})
         self._store.write(self._path(new.increment_id, token), text)
         return token
 

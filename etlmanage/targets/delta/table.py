@@ -96,7 +96,11 @@ class Table:
         if not self._delta:
             return Columns(self._name, pa.schema([(ID, pa.int64())]), may_add=True)
         may_add = self._delta.metadata().configuration.get(ADDS_COLUMNS) == "true"
-        return Columns(self._name, pa.schema(self._delta.schema().to_arrow()), may_add=may_add)
+        schema, parts = (
+            pa.schema(self._delta.schema().to_arrow()),
+            self._delta.metadata().partition_columns,
+        )
+        return Columns(self._name, schema, parts, may_add=may_add)
 
     def rows_by_increment(self, low: int, high: int) -> dict[int, int]:
         if not self._delta or not (id := self.columns().id_name):

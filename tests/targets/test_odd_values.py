@@ -1,7 +1,6 @@
-"""Faults found by using the Delta and Firebird targets from the manual. Each test fails."""
+"""Values that Delta or Firebird might change, and a backup that lies beside its table."""
 
 import shutil
-from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 
@@ -53,47 +52,52 @@ def test_a_copy_of_the_table_does_not_stop_a_consumer(lake):
 
 
 @pytest.mark.parametrize(
-    ("kind", "value", "stored"),
+    ("kind", "value"),
     [
-        (pa.map_(pa.string(), pa.int64()), {"a": 1.5}, [("a", 1.5)]),
-        (pa.decimal128(5, 2), 0.129, Decimal("0.129")),
-        (pa.decimal128(38, 18), 19.99, Decimal("19.99")),
-        (pa.float32(), 1e300, 1e300),
-        (pa.float64(), Decimal("12345678901234567.89"), Decimal("12345678901234567.89")),
-        (pa.list_(pa.date32()), [datetime(2025, 1, 2, 3)], [datetime(2025, 1, 2, 3)]),
+        (pa.map_(pa.string(), pa.int64()), {"a": 1.5}),
+        (pa.decimal128(5, 2), 0.129),
+        (pa.float32(), 1e300),
+        (pa.float64(), Decimal("12345678901234567.89")),
+        (pa.list_(pa.date32()), [datetime(2025, 1, 2, 3)]),
     ],
-    ids=["map", "rounded", "float_in_decimal", "infinite", "decimal_in_double", "list_of_dates"],
+    ids=["map", "rounded", "infinite", "decimal_in_double", "list_of_dates"],
 )
-def test_a_value_is_kept_or_refused(lake, kind, value, stored):
+def test_a_value_that_would_change_is_refused(lake, kind, value):
     make(lake, kind)
-    with suppress(RowsRefused):
+    with pytest.raises(RowsRefused):
         write(lake, [{"n": value}])
-    assert lake.numbers() in ([], [stored])
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "stored"),
+    [(pa.decimal128(38, 18), 19.99, Decimal("19.99")), (pa.float64(), Decimal("19.99"), 19.99)],
+)
+def test_floats_and_decimals_keep_their_digits(lake, kind, value, stored):
+    make(lake, kind)
+    write(lake, [{"n": value}])
+    assert lake.numbers() == [stored]
 
 
 def test_a_float_in_another_write_does_not_change_a_decimal_of_a_new_table(lake):
     exact = Decimal("12345678901234567.89")
-    with suppress(RowsRefused):
+    with pytest.raises(RowsRefused):
         write(lake, [{"n": exact}], [{"n": 0.5}])
-    assert lake.numbers() in ([], [0.5, exact])
 
 
 @pytest.mark.parametrize(
     ("first", "later"), [([], [1]), ({"x": 1, "y": None}, {"x": 1, "y": 2})], ids=["list", "struct"]
 )
 def test_a_nested_part_without_a_value_yet_does_not_block_the_table(lake, first, later):
-    for value in first, later:
-        write(lake, pa.table({"n": [value]}))
+    with pytest.raises(RowsRefused, match="no value yet"):
+        write(lake, pa.table({"n": [first]}))
+    write(lake, pa.table({"n": [later]}))
     assert later in [row["n"] for row in lake.rows()]
 
 
-def test_an_empty_text_in_a_partition_column_is_kept_or_refused(lake):
+def test_an_empty_text_in_a_partition_column_is_refused(lake):
     make(lake, pa.string(), partition_by=["n"])
-    with suppress(RowsRefused):
+    with pytest.raises(RowsRefused):
         write(lake, [{"n": ""}], [{"n": "a"}])
-        write(lake, [{"n": ""}])
-        lake.table().optimize.compact()
-    assert None not in [row["n"] for row in lake.rows()]
 
 
 @pytest.mark.servers("firebird")
