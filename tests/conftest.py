@@ -94,6 +94,10 @@ def pytest_collection_modifyitems(config, items):
         slow = NOT_QUICK.intersection([*item.fixturenames, *choices, item.path.parent.name])
         return not slow
 
+    def is_exhaustive(item):
+        marker = item.get_closest_marker("exhaustive")
+        return marker and (not marker.args or item.callspec.params["_run"] in marker.args)
+
     def is_on_firebird(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         names = [*item.fixturenames, *map(str, given.values())]
@@ -102,7 +106,7 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("firebird"):
         items[:] = filter(is_on_firebird, items)
     if not config.getoption("exhaustive"):
-        long = {item for item in items if item.get_closest_marker("exhaustive")}
+        long = set(filter(is_exhaustive, items))
         config.hook.pytest_deselected(items=list(long))
         items[:] = (item for item in items if item not in long)
     if config.getoption("quick"):
@@ -114,10 +118,16 @@ def pytest_configure(config):
     # No test server has a certificate, and PyMySQL reads the system's store for each connection.
     os.environ.update(SSL_CERT_FILE=os.devnull, SSL_CERT_DIR=os.devnull)
     config.addinivalue_line("markers", "servers(*names): run only on these databases")
-    config.addinivalue_line("markers", "exhaustive: run only with --exhaustive")
+    config.addinivalue_line(
+        "markers", "exhaustive(*servers): on these or all, only with --exhaustive"
+    )
     config.addinivalue_line("markers", "empty_control: control_url has no schema yet")
     # A shell starts background commands with SIGINT ignored, and scripts would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_xdist_auto_num_workers():
+    return os.cpu_count() + 1  # many tests wait for a lease, a lock or a server
 
 
 def pytest_collection_finish():

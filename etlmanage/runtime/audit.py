@@ -43,6 +43,7 @@ def audit(run: Run, records: list[IncrementRecord]) -> bool:
         for id in both:
             found[id][str(table).lower()] = rows.get(id, 0)
     receipts = target.receipts(ids, run.lock_wait()) if target.promises.receipts else None
+    done = _with_untold_takings(run, done) if run.output.keys else done
     changes = [_counts(run, one, found[one.id]) for one in done if found[one.id]]
 
     def note_audit(connection: Connection) -> None:
@@ -67,6 +68,19 @@ def audit(run: Run, records: list[IncrementRecord]) -> bool:
         else:
             run.findings.close(about)
     return True
+
+
+def _with_untold_takings(run: Run, records: list[IncrementRecord]) -> list[IncrementRecord]:
+    """The ledger may not have heard of a checkpoint yet, such as this run's `delete_missing`."""
+    me, by_id = run.ledger, {one.id: one for one in records}
+    takers = me.read(increments.where, increments.c.family_id == me.job.family_id, increments.OPEN)
+    receipts = run.output.target.receipts([one.id for one in takers], run.lock_wait())
+    for taker in (one for one in takers if one.id in receipts):
+        for id, taking in receipts[taker.id].progress.evidence.taken.items():
+            if (one := by_id.get(id)) and taking.generation == one.generation:
+                rows = one.rows_taken + taking.since(taker.progress.evidence.taken.get(id)).rows
+                by_id[id] = replace(one, rows_lost=rows, lost_generation=one.generation)
+    return list(by_id.values())
 
 
 def _counts(run: Run, record: IncrementRecord, now: dict[str, int]) -> dict[str, Any]:

@@ -306,3 +306,14 @@ def test_a_renamed_job_that_writes_before_its_source_doubles_nothing(orders):
     with pytest.raises(SourceError):
         run("sales")
     assert orders.copied() == [1, 11, 21]
+
+
+def test_verify_allows_for_what_its_own_run_deletes(orders):
+    def run():
+        with job_instance("orders", target=orders.target, **KEYS) as job:
+            copy(job, orders)
+            job.delete_missing("copy", [1, 21])
+
+    keyed(orders)
+    orders.load(**KEYS)
+    assert (verified(run).findings, orders.copied()) == ([], [1, 21])
