@@ -35,6 +35,7 @@ bin folder of another MariaDB or MySQL installation to test on.
 
 import gc
 import os
+import re
 import signal
 from collections import Counter
 from contextlib import contextmanager
@@ -66,6 +67,13 @@ NOT_QUICK = {
 }
 """Names of fixtures, parameters and folders."""
 
+ONLY_EXHAUSTIVE = {
+    "duckdb": r"(?!targets/|servers/)",
+    "mariadb": r"end_to_end/test_(crash_points|chaos)|control/test_reconcile",
+    "sqlite": r"end_to_end/test_flights",
+}
+"""By server, the files whose runs on it do not fit into CI's 20 minutes."""
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -95,8 +103,11 @@ def pytest_collection_modifyitems(config, items):
         return not slow
 
     def is_exhaustive(item):
-        marker = item.get_closest_marker("exhaustive")
-        return marker and (not marker.args or item.callspec.params["_run"] in marker.args)
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        run = given.get("_run") or given.get("name")
+        place = f"{item.path.parent.name}/{item.path.name}"
+        is_left_out = isinstance(run, str) and re.match(ONLY_EXHAUSTIVE.get(run, "(?!)"), place)
+        return is_left_out or item.get_closest_marker("exhaustive")
 
     def is_on_firebird(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
@@ -118,9 +129,7 @@ def pytest_configure(config):
     # No test server has a certificate, and PyMySQL reads the system's store for each connection.
     os.environ.update(SSL_CERT_FILE=os.devnull, SSL_CERT_DIR=os.devnull)
     config.addinivalue_line("markers", "servers(*names): run only on these databases")
-    config.addinivalue_line(
-        "markers", "exhaustive(*servers): on these or all, only with --exhaustive"
-    )
+    config.addinivalue_line("markers", "exhaustive: run only with --exhaustive")
     config.addinivalue_line("markers", "empty_control: control_url has no schema yet")
     # A shell starts background commands with SIGINT ignored, and scripts would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)

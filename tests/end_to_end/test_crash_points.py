@@ -374,7 +374,6 @@ def summing(scene):
 
 
 @pytest.mark.parametrize("victim", [keyed_copy, summing])
-@pytest.mark.exhaustive("mariadb", "duckdb")
 def test_consumers_hear_of_taken_rows_whatever_is_killed(scene, kills, victim):
     columns = "job VARCHAR(40), n INT, version INT, increment_id BIGINT, PRIMARY KEY (job, n)"
     sql(scene.target, f"CREATE TABLE latest ({columns})")
@@ -404,7 +403,6 @@ def reset_load(scene):
                 scene.put(job, window, NUMBERS)
 
 
-@pytest.mark.exhaustive("mariadb", "duckdb")
 def test_a_killed_reset_is_finished(scene, kills):
     def prepare(scene):
         reset_load(scene)
@@ -428,7 +426,6 @@ def test_a_killed_relabelling_is_finished(scene, kills):
 
 
 @pytest.mark.servers("sqlite", "postgresql", "mariadb")
-@pytest.mark.exhaustive("mariadb", "duckdb")
 def test_a_killed_recount_loads_its_late_row_once(scene, kills):
     source = f"sqlite:///{scene.folder}/source.db"
     sql(source, "CREATE TABLE numbers (n INT)")
