@@ -67,7 +67,7 @@ def test_the_promises_hold_on_sqlite_and_the_check_sees_each_kind_of_breach(tmp_
     assert broken_by(lambda e: set_status(e, "dead", "running")) == {UNTRUE}
     assert broken_by(lambda e: set_status(e, "dead", "succeeded")) == {UNTRUE}
     assert broken_by(lambda e: set_status(e, "succeeded", "dead")) == {UNTRUE}
-    assert broken_by(lambda e: e.increments[0].update(count_output=0)) == {UNTRUE}
+    assert broken_by(lambda e: e.increments[0].update(count_output=-1)) == {UNTRUE}
     assert broken_by(lambda e: e.noted("exit")[-1].update(errors=[])) == {NO_CAUSE}
 
 
