@@ -9,16 +9,14 @@ from etlmanage.ledger import increments, renames, replays, sources
 from etlmanage.records import (
     Action,
     Cause,
-    IncrementRecord,
     IncrementStatus,
     Order,
     SourceRecord,
     bound_text,
 )
 from etlmanage.runtime import recovery
-from etlmanage.runtime.attempt import Attempt
 from etlmanage.runtime.run import Run
-from etlmanage.sources.base import Reading, Source
+from etlmanage.sources.base import Source
 
 
 def start_over(run: Run, source: Source, old: SourceRecord) -> None:
@@ -46,7 +44,7 @@ def start_over(run: Run, source: Source, old: SourceRecord) -> None:
     for record in reversed([one for one in records if one.may_have_output or one.is_open]):
         run.free_target("a reset")
         me.write_if_alive(replays.queue, [record], order, f"instance {me.id}")
-        _retract(run, old, record)
+        run.retract(old, record)
     if busy := [
         one
         for one in me.read(increments.of_source, old)
@@ -74,13 +72,7 @@ def redo(run: Run, new: SourceRecord) -> None:
         for record in reversed([one for one in found if one.action is Action.RETRACT]):
             _require_commits(run, new)
             run.free_target("a reset")
-            _retract(run, old, record)
-
-
-def _retract(run: Run, old: SourceRecord, record: IncrementRecord) -> None:
-    if claim := run.claims.again(old, record.id, record.piece):
-        with Attempt(run, claim, Reading()):
-            pass
+            run.retract(old, record)
 
 
 def _require_commits(run: Run, source: SourceRecord) -> None:

@@ -22,7 +22,7 @@ from etlmanage.ledger import increments, resume
 from etlmanage.ledger.run_findings import Findings
 from etlmanage.ledger.run_ledger import Closing, RunLedger
 from etlmanage.ledger.starts import Start
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece
+from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece, SourceRecord
 from etlmanage.runtime import heartbeat, recovery, signals
 from etlmanage.runtime.attempt import Attempt, Phase
 from etlmanage.runtime.claims import Claim, Claims
@@ -177,9 +177,13 @@ class Run:
     def clear_abandoned(self, records: Iterable[IncrementRecord]) -> None:
         """Carry out the retractions among these increments without a source."""
         for record in (one for one in records if one.action is Action.RETRACT):
-            if claim := self.claims.again(None, record.id, record.piece):
-                with Attempt(self, claim, Reading()):
-                    pass
+            self.retract(None, record)
+
+    def retract(self, source: SourceRecord | None, record: IncrementRecord) -> None:
+        """Carry out a queued retraction, unless another run has it."""
+        if claim := self.claims.again(source, record.id, record.piece):
+            with Attempt(self, claim, Reading()):
+                pass
 
     def own_attempt(self) -> Attempt:
         with self._lock:
