@@ -9,7 +9,7 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, RowMapping, bindparam
+from sqlalchemy import BigInteger, ColumnElement, RowMapping, bindparam
 
 from etlmanage.evidence import Evidence
 from etlmanage.masking import shown_if_other
@@ -125,6 +125,8 @@ def _progress_values(progress: Progress, more: Values) -> Values:
     }
 
 
-def among(column: ColumnElement[int], ids: list[int]) -> ColumnElement[bool]:
-    """Written out, because a job may have more steps than a statement may have parameters."""
-    return column.in_(bindparam(None, ids, expanding=True, literal_execute=True))
+def among(column: ColumnElement[int], ids: Iterable[int]) -> ColumnElement[bool]:
+    """Written out, because there may be more than a statement may have parameters."""
+    return column.in_(
+        bindparam(None, sorted(ids), BigInteger, expanding=True, literal_execute=True)
+    )

@@ -10,12 +10,12 @@ from typing import Any
 import sqlalchemy as sa
 
 from etlmanage.errors import RowsRefused
+from etlmanage.ledger.rows import among
 from etlmanage.servers import server_of
 from etlmanage.servers.inserts import PLACE
 from etlmanage.targets.base import MayTake
 from etlmanage.targets.sql.destination import Destination
 from etlmanage.targets.sql.foreign_keys import Condition
-from etlmanage.targets.sql.tables import one_of
 
 _TRIES = 4
 
@@ -133,7 +133,7 @@ class Keyed:
                 raise self._merging()
         values = {name: staged.c[name] for name in names if name not in self.key or name in folded}
         # Only then, or a planner without statistics might begin with this condition.
-        free = [holder.is_(None) | ~one_of(holder, later)] if later else []
+        free = [holder.is_(None) | ~among(holder, later)] if later else []
         if updates:
             check(
                 db.execute(sa.update(table).where(*same, *free).values({**values, holder: me})),

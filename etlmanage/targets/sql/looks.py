@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.ledger.rows import batches
+from etlmanage.ledger.rows import among, batches
 from etlmanage.servers import server_of
 from etlmanage.targets.base import TableName, Unreadable
 from etlmanage.targets.sql import tables
@@ -24,9 +24,7 @@ def holder(db: sa.Connection, name: TableName, ids: Sequence[int]) -> int | None
     # An aggregate, or a planner that expects a row early on would scan the table for it.
     def query(rows: sa.TableClause) -> Any:
         id = rows.c.increment_id
-        lists = [
-            tables.one_of(id, some) for some in batches(ids, server_of(db).target.longest_list)
-        ]
+        lists = [among(id, some) for some in batches(ids, server_of(db).target.longest_list)]
         return sa.select(sa.func.max(id)).where(
             id == ids[0] if len(ids) == 1 else sa.or_(sa.false(), *lists)
         )

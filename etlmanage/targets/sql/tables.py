@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
 from sqlalchemy import (
-    BigInteger,
-    ColumnElement,
     Connection,
     Select,
     TableClause,
-    bindparam,
     column,
     func,
     inspect,
@@ -120,10 +117,3 @@ def ask(connection: Connection, query: Select[Any]) -> Sequence[Any] | None:
 def may_pass(connection: Connection, error: DBAPIError) -> bool:
     fault = server_of(connection).fault(error.orig or error)
     return error.connection_invalidated or fault in (Fault.LOCKED, Fault.CONFLICT, Fault.OUTAGE)
-
-
-def one_of(column: ColumnElement[Any], ids: Iterable[int]) -> ColumnElement[bool]:
-    """Written out, because there may be more than a statement may have parameters."""
-    return column.in_(
-        bindparam(None, sorted(ids), BigInteger, expanding=True, literal_execute=True)
-    )

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from etlmanage.errors import RowsRefused
 from etlmanage.feeds import Feed
+from etlmanage.ledger.rows import among
 from etlmanage.servers.inserts import PLACE
 from etlmanage.targets.base import Assignment, Choose, MayTake, TableName, Written
 from etlmanage.targets.sql import receipts, tables
@@ -100,7 +101,7 @@ class Writing:
                 return Written(rows=0)
 
             def is_gone(rows: sa.FromClause) -> sa.ColumnElement[bool]:
-                return is_missing(rows) & tables.one_of(rows.c[to.id], chosen)
+                return is_missing(rows) & among(rows.c[to.id], chosen)
 
             taken = Counter({id: missing[id] for id in chosen})
             with to.refusing(table) as db:
