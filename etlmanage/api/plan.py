@@ -35,7 +35,7 @@ class Plan(Handle[Handout], Generic[Held]):
         return [Pending(id=id, is_replay=again, **describe(piece)) for id, again, piece in left]
 
     def __len__(self) -> int:
-        return sum(1 for _ in self._inner.left())
+        return self._inner.count_left()
 
     def __bool__(self) -> bool:
         return any(True for _ in self._inner.left())

@@ -22,6 +22,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from etlmanage.db import pools, urls
 from etlmanage.db.advice import next_move
+from etlmanage.db.statements import Batching
 from etlmanage.errors import DatabaseError, Locked, UsageError
 from etlmanage.masking import mask
 from etlmanage.places import Place
@@ -29,6 +30,7 @@ from etlmanage.retrying import retrying
 from etlmanage.servers.base import Fault
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Connection)
 DatabaseSpec = str | URL | Engine
 log = logging.getLogger("etlmanage")
 
@@ -123,7 +125,7 @@ class Database:
         self.engine.dispose()
         self.facts.clear()
 
-    def connect(self, kind: type[Connection] = Connection) -> Connection:
+    def connect(self, kind: type[C] = Connection) -> C:  # type: ignore[assignment]
         """A connection that is in a real transaction, even if its engine autocommits."""
         connection = pools.borrow(self.engine, kind) if self._borrowed else kind(self.engine)
         self._in_use.add(connection)
@@ -169,7 +171,7 @@ class Database:
     def connection(self) -> Iterator[Connection]:
         """A connection for reading or for DDL, with no retry."""
         with self.explained():
-            connection = self.connect()
+            connection: Connection = self.connect()
             try:
                 yield connection
             finally:
@@ -191,14 +193,14 @@ class Database:
         unsure: list[T] = []
 
         def once() -> T:
-            connection = self.connect()
+            connection = self.connect(Batching)
             try:
-                self.server.begin(connection, write=write)
+                connection.start(write=write)
                 if unsure and was_committed and was_committed(connection, unsure[-1]):
                     return unsure[-1]
                 result = work(connection)
                 unsure.append(result)
-                Connection.commit(connection)
+                connection.finish()
                 return result
             finally:
                 self.release(connection)

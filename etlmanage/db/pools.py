@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import Connection, Engine, Pool, QueuePool
@@ -12,13 +13,15 @@ from sqlalchemy import Connection, Engine, Pool, QueuePool
 from etlmanage.errors import Locked, UsageError
 from etlmanage.servers.base import TURN_WAIT
 
+C = TypeVar("C", bound=Connection)
+
 _turns: dict[str, threading.Lock] = {}
 _holders: dict[str, int] = {}
 _held: WeakKeyDictionary[Pool, WeakSet[Connection]] = WeakKeyDictionary()
 _connecting: WeakKeyDictionary[Pool, threading.Lock] = WeakKeyDictionary()
 
 
-def borrow(engine: Engine, kind: type[Connection]) -> Connection:
+def borrow(engine: Engine, kind: type[C]) -> C:
     """From the pool or, once etlmanage holds as many as that keeps, from outside it.
 
     A worker needs a connection to the source and one to the target. If many workers each held one

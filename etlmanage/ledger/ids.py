@@ -6,6 +6,7 @@ from datetime import datetime
 
 from sqlalchemy import Connection, select
 
+from etlmanage.db.statements import send
 from etlmanage.db.types import now
 from etlmanage.ledger.tables import control, counter
 from etlmanage.servers import server_of
@@ -16,7 +17,7 @@ _GUID = select(control.c.guid)
 
 def next_id(connection: Connection) -> int:
     """An id for an instance or an increment, or an epoch: higher than all before it."""
-    return server_of(connection).control.next_id(connection, counter)
+    return send(connection, (server_of(connection).control.next_id(counter), None)).new_id
 
 
 def last_id(connection: Connection) -> int:

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, Select, func, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Select,
+    bindparam,
+    case,
+    func,
+    select,
+    update,
+)
 
-from etlmanage.ledger import views
+from etlmanage.db.statements import Statement
 from etlmanage.ledger.rows import batches, read_piece, read_progress, typed_bound
 from etlmanage.ledger.tables import attempt, increment, job, source
 from etlmanage.records import (
@@ -33,14 +43,21 @@ _WORDS = {
     "prior_status": IncrementStatus,
 }
 _PLAIN = [name for name in IncrementRecord.__dataclass_fields__ if name in c]
-_SELECT = (
-    select(increment, job.c.name.label("job"), job.c.work_item, source.c.name.label("source"))
-    .join_from(increment, job)
-    .outerjoin(source, source.c.id == c.source_id)
-)
 
 
-def _record(row: RowMapping) -> IncrementRecord:
+@cache
+def _select() -> Select[Any]:
+    names = (job.c.name.label("job"), job.c.work_item, source.c.name.label("source"))
+    named = select(increment, *names).join_from(increment, job)
+    return named.outerjoin(source, source.c.id == c.source_id)
+
+
+@Statement
+def _open_and_idle() -> Select[Any]:
+    return _select().where(c.family_id == bindparam("family"), OPEN, c.status != "running")
+
+
+def _record(row: Mapping[Any, Any]) -> IncrementRecord:
     values: dict[str, Any] = {name: row[name] for name in (*_PLAIN, "job", "work_item", "source")}
     values.update({name: kind(row[name]) for name, kind in _WORDS.items() if row[name]})
     return IncrementRecord(**values, piece=read_piece(row), progress=read_progress(row))
@@ -52,7 +69,7 @@ def _fetch(connection: Connection, query: Select[Any]) -> list[IncrementRecord]:
 
 def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[IncrementRecord]:
     """Oldest first: windows by their start, all others by id."""
-    return sorted(_fetch(connection, _SELECT.where(*conditions)), key=age)
+    return sorted(_fetch(connection, _select().where(*conditions)), key=age)
 
 
 def age(record: IncrementRecord) -> tuple[Any, ...]:
@@ -81,8 +98,7 @@ def open_ones(
     connection: Connection, family_id: int, source_id: int | None
 ) -> list[IncrementRecord]:
     """As `claimable`, with the stale."""
-    idle = c.status != IncrementStatus.RUNNING.value
-    found = _fetch(connection, _SELECT.where(c.family_id == family_id, OPEN, idle))
+    found = map(_record, _open_and_idle.send(connection, {"family": family_id}).rows)
     return sorted((one for one in found if one.source_id == source_id), key=age)
 
 
@@ -146,8 +162,8 @@ def worked_on_by(connection: Connection, instance_ids: Iterable[int]) -> list[In
 
 def in_doubt(connection: Connection, family_id: int) -> list[IncrementRecord]:
     """Increments that nobody holds, and of which the target may know more than the ledger."""
-    idle = c.status != IncrementStatus.RUNNING.value
-    return where(connection, c.family_id == family_id, OPEN, c.in_doubt, idle)
+    found = _open_and_idle.send(connection, {"family": family_id}).rows
+    return sorted((_record(row) for row in found if row["in_doubt"]), key=age)
 
 
 def last_receipted(connection: Connection, family_id: int) -> list[IncrementRecord]:
@@ -156,11 +172,16 @@ def last_receipted(connection: Connection, family_id: int) -> list[IncrementReco
     The one recorded last need not be it: another, in flight beside it, may have committed later.
     But that one was recorded after this one began.
     """
-    mine = (c.family_id == family_id, c.receipted_at.is_not(None))
-    newest = select(c.started_at, c.receipted_at).where(*mine).order_by(c.receipted_at.desc())
-    last = connection.execute(newest.limit(1)).first()
-    since = min(filter(None, last)) if last else None
-    return where(connection, *mine, c.receipted_at >= since) if since else []
+    found = _last_receipted.send(connection, {"family": family_id}).rows
+    return sorted(map(_record, found), key=age)
+
+
+@Statement
+def _last_receipted() -> Select[Any]:
+    mine = (c.family_id == bindparam("family"), c.receipted_at.is_not(None))
+    began = case((c.started_at < c.receipted_at, c.started_at), else_=c.receipted_at)
+    since = select(began).where(*mine).order_by(c.receipted_at.desc()).limit(1).correlate(None)
+    return _select().where(*mine, c.receipted_at >= since.scalar_subquery())
 
 
 def in_scope(connection: Connection, family_id: int, scope_id: int) -> list[IncrementRecord]:
@@ -192,15 +213,24 @@ def known_keys(connection: Connection, source_id: int, hashes: Collection[str]) 
     return set(connection.scalars(found))
 
 
+def keys_before(connection: Connection, of: SourceRecord, epoch: int, most: int) -> dict[str, int]:
+    """The epoch of each of the keys that were last worked on before that one, newest first."""
+    mine = (c.job_id == of.job_id, c.source_id + 0 == of.id, c.epoch < epoch)
+    found = select(c.key_hash, c.epoch).where(*mine).order_by(c.epoch.desc()).limit(most)
+    return dict(connection.execute(found).tuples().all())
+
+
 def newest_version(
     connection: Connection, source_id: int, key_hash: str, *conditions: ColumnElement[bool]
 ) -> IncrementRecord | None:
-    query = _SELECT.where(c.source_id == source_id, c.key_hash == key_hash, *conditions)
+    query = _select().where(c.source_id == source_id, c.key_hash == key_hash, *conditions)
     return next(iter(_fetch(connection, query.order_by(c.key_version.desc()).limit(1))), None)
 
 
 def mark(connection: Connection, of: SourceRecord) -> Any:
     """The point before which every window of the source is done or skipped, as reports show it."""
+    from etlmanage.ledger import views  # few runs need them
+
     s = views.sources.c
     column = s.time_mark if of.kind is SourceKind.TIME else s.offset_mark
     return connection.scalar(select(column).where(s.source_id == of.id))

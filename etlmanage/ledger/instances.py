@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from sqlalchemy import (
@@ -12,8 +13,8 @@ from sqlalchemy import (
     Connection,
     Float,
     RowMapping,
+    Select,
     bindparam,
-    exists,
     func,
     insert,
     or_,
@@ -21,10 +22,11 @@ from sqlalchemy import (
     update,
 )
 
+from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
 from etlmanage.ledger import events
 from etlmanage.ledger.rows import Values, count_values, named_counts, read_counts
-from etlmanage.ledger.tables import control, finding, increment, instance, job, named_counter
+from etlmanage.ledger.tables import instance, job, named_counter
 from etlmanage.records import (
     DEAD_CODE,
     STANDARD_COUNTS,
@@ -44,31 +46,23 @@ EXPIRED = c.lease_expires_at < now()
 
 _COUNTS = [c[f"count_{name}"] for name in STANDARD_COUNTS]
 _PLAIN = [name for name in InstanceRecord.__dataclass_fields__ if name in c]
-_SELECT = select(
-    *(c[name] for name in _PLAIN),
-    *_COUNTS,
-    job.c.name.label("job"),
-    job.c.work_item,
-    EXPIRED.label("lease_expired"),
-).join_from(instance, job)
 _LEASE = now(bindparam("lease", type_=Float))
 _MINE = (c.id == bindparam("me"), c.guid == bindparam("my_guid"), RUNNING)
 
-_INSERT = insert(instance).values(
-    status=InstanceStatus.RUNNING.value, started_at=now(), open_since=now(), lease_expires_at=_LEASE
+_INSERT = Statement(
+    lambda: insert(instance).values(started_at=now(), open_since=now(), lease_expires_at=_LEASE)
 )
-_BEFORE_START = select(
-    exists().where(c.job_id == bindparam("job"), OPEN)
-    | exists().where(
-        increment.c.family_id == bindparam("job"),
-        increment.c.open_since.is_not(None),
-        increment.c.source_id.is_(None),
-    ),
-    exists().where(finding.c.family_id == bindparam("family")),
-    control.c.guid,
+_RENEW = Statement(lambda: update(instance).where(*_MINE).values(lease_expires_at=_LEASE))
+_END = Statement(
+    lambda: update(instance).where(*_MINE).values(ended_at=now(bindparam("shift", type_=Float)))
 )
-_RENEW = update(instance).where(*_MINE).values(lease_expires_at=_LEASE)
-_END = update(instance).where(*_MINE).values(ended_at=now(bindparam("shift", type_=Float)))
+
+
+@cache
+def _select() -> Select[Any]:
+    names = (job.c.name.label("job"), job.c.work_item)
+    columns = (*(c[name] for name in _PLAIN), *_COUNTS, *names, EXPIRED.label("lease_expired"))
+    return select(*columns).join_from(instance, job)
 
 
 def _record(row: RowMapping) -> InstanceRecord:
@@ -83,7 +77,7 @@ def where(
     connection: Connection, *conditions: ColumnElement[bool], limit: int | None = None
 ) -> list[InstanceRecord]:
     """Newest first."""
-    query = _SELECT.where(*conditions)
+    query = _select().where(*conditions)
     if limit:
         query = query.order_by(c.id.desc()).limit(limit)
     # Sorted here, because ORDER BY would lure the planner away from the index of open rows.
@@ -109,12 +103,6 @@ def counters(connection: Connection, id: int) -> dict[str, int]:
     n = named_counter.c
     found = select(n.name, func.sum(n.value)).where(n.instance_id == id).group_by(n.name)
     return {name: int(value) for name, value in connection.execute(found)}
-
-
-def before_start(connection: Connection, of: JobRecord) -> tuple[bool, bool, str]:
-    """Whether it has a run that is open or to be replayed; any finding; the database's GUID."""
-    found = connection.execute(_BEFORE_START, {"job": of.id, "family": of.family_id}).one()
-    return bool(found[0]), bool(found[1]), found[2]
 
 
 def unresolved(connection: Connection, job_id: int, works: Collection[str]) -> list[InstanceRecord]:
@@ -143,15 +131,20 @@ def descendants(connection: Connection, id: int) -> list[InstanceRecord]:
 
 def start(connection: Connection, of: JobRecord, values: Values, lease: float) -> None:
     given = {name: value for name, value in values.items() if value is not None}
-    connection.execute(_INSERT, {**given, "job_id": of.id, "lease": lease})
+    _INSERT.send(connection, {**given, "status": "running", "job_id": of.id, "lease": lease})
 
 
 def renew(
-    connection: Connection, id: int, guid: str, lease: float, counts: Counts | None = None
-) -> bool:
+    connection: Connection,
+    id: int,
+    guid: str,
+    lease: float,
+    counts: Counts | None = None,
+    if_ended: Callable[[], Exception] | None = None,
+) -> None:
     """Extend the lease, and keep the instance from being declared dead until the commit."""
     values = {"me": id, "my_guid": guid, "lease": lease, **(count_values(counts) if counts else {})}
-    return connection.execute(_RENEW, values).rowcount == 1
+    _RENEW.send(connection, values, if_ended)
 
 
 def keep_log(connection: Connection, id: int, text: str | None) -> None:
@@ -181,7 +174,7 @@ def end(
     for name in filter(values.get, ("message", "traceback", "log")):
         values[name] = server_of(connection).control.storable(connection, values[name])
     values.update(count_values(counts) if counts else {})
-    if connection.execute(_END, {"me": me.id, "my_guid": me.guid, **values}).rowcount != 1:
+    if not _END.send(connection, {"me": me.id, "my_guid": me.guid, **values}).changed:
         return False
     if named := named_counts(counts):
         rows = [{"instance_id": me.id, "name": name, "value": n} for name, n in named.items()]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import count
+from collections.abc import Mapping
+from itertools import accumulate, count
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, func, or_, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, update
 
+from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
 from etlmanage.ledger.rows import among
 from etlmanage.ledger.tables import job
@@ -17,23 +19,35 @@ from etlmanage.values import digest
 
 SHOWN_NAME = func.coalesce(job.c.shown_name, job.c.name)
 
-_SELECT = select(*(job.c[name] for name in JobRecord.__dataclass_fields__))
-_BY_KEY = _SELECT.where(job.c.key_hash == bindparam("key"))
-_LOCK = _BY_KEY.with_for_update(key_share=True)  # FOR NO KEY UPDATE: foreign keys do not wait
+COLUMNS = [job.c[name] for name in JobRecord.__dataclass_fields__]
+BY_KEY = job.c.key_hash == bindparam("key")
+
+_FIND = Statement(lambda: select(*COLUMNS).where(BY_KEY))
+# FOR NO KEY UPDATE: foreign keys do not wait.
+_LOCK = Statement(lambda: select(job.c.id).where(BY_KEY).with_for_update(key_share=True))
 
 
-def _record(row: RowMapping) -> JobRecord:
-    values: dict[str, Any] = dict(row, clearing=Clearing(row["clearing"]))
-    return JobRecord(**values)
+def record(row: Mapping[Any, Any]) -> JobRecord:
+    values = {name: row[name] for name in JobRecord.__dataclass_fields__}
+    return JobRecord(**{**values, "clearing": Clearing(row["clearing"])})
 
 
 def find(
     connection: Connection, name: str, work_item: str | None, *, lock: bool = False
 ) -> JobRecord | None:
     """With `lock`, no other instance of this job can start until the transaction ends."""
-    found = connection.execute(_LOCK if lock else _BY_KEY, {"key": digest(name, work_item)})
-    row = found.mappings().first()
-    return _record(row) if row else None
+    row = ask(connection, _FIND, name, work_item, lock=lock)
+    return record(row) if row else None
+
+
+def ask(
+    connection: Connection, query: Statement, name: str, work_item: str | None, *, lock: bool
+) -> dict[str, Any] | None:
+    """The row of a query with `BY_KEY`. It sees what the lock has waited for."""
+    key = {"key": digest(name, work_item)}
+    locked = _LOCK.send(connection, key) if lock else None
+    rows = query.send(connection, key).rows
+    return rows[0] if rows and (locked is None or locked.rows) else None
 
 
 def get(connection: Connection, id: int) -> JobRecord:
@@ -41,8 +55,8 @@ def get(connection: Connection, id: int) -> JobRecord:
 
 
 def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[JobRecord]:
-    found = connection.execute(_SELECT.where(*conditions).order_by(job.c.id))
-    return [_record(row) for row in found.mappings()]
+    found = connection.execute(select(*COLUMNS).where(*conditions).order_by(job.c.id))
+    return [record(row) for row in found.mappings()]
 
 
 def named(connection: Connection, name: str) -> list[JobRecord]:
@@ -68,10 +82,9 @@ def with_steps(connection: Connection, name: str) -> list[JobRecord]:
     return [one for one in where(connection, _under(name)) if _is_under(one.name, name)]
 
 
-def ids_with_steps(connection: Connection, name: str, work_item: str | None) -> list[int]:
-    """The same, under one work item or each, without the cost of a record for every partition."""
-    found = connection.execute(select(job.c.id, job.c.name, job.c.work_item).where(_under(name)))
-    return [id for id, one, item in found if _is_under(one, name) and work_item in (None, item)]
+def with_owners(name: str) -> list[str]:
+    """The name, and those of the jobs and steps that it may be a step of."""
+    return list(accumulate(name.split("/"), "{}/{}".format))
 
 
 def _under(name: str) -> ColumnElement[bool]:

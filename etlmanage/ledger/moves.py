@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Insert, Update, bindparam, case, insert, or_, select, update
+from sqlalchemy import Connection, bindparam, case, insert, or_, select, update
 
+from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
 from etlmanage.evidence import Evidence
-from etlmanage.ledger import events, increments
+from etlmanage.ledger import events, increments, sources
 from etlmanage.ledger.ids import next_id
 from etlmanage.ledger.rows import Values, evidence_text, ledger_progress, piece_values, typed_bound
 from etlmanage.ledger.tables import attempt, increment
@@ -36,16 +37,17 @@ _PAST = ("epoch", "instance_id", "started_at", "ended_at", "message")
 
 
 @cache
-def _insert(*times: str) -> Insert:
-    return insert(increment).values(dict.fromkeys(("created_at", *times), now()))
+def _insert(*times: str) -> Statement:
+    return Statement(lambda: insert(increment).values(dict.fromkeys(("created_at", *times), now())))
 
 
 @cache
-def _update(move: Move, closes: bool, *times: str) -> Update:
+def _update(move: Move, closes: bool, *times: str) -> Statement:
     allowed = or_(*(c.status == status for status in move.starts))
     unchanged = (c.id == bindparam("me"), c.epoch == bindparam("my_epoch"), allowed)
     stays_open = {"open_since": case((c.stale.is_not(None), c.open_since))} if closes else {}
-    return update(increment).where(*unchanged).values(dict.fromkeys(times, now()) | stays_open)
+    values = dict.fromkeys(times, now()) | stays_open
+    return Statement(lambda: update(increment).where(*unchanged).values(values))
 
 
 def _move(
@@ -54,12 +56,19 @@ def _move(
     """False if the increment is no longer as `record` has it."""
     given = {**values, "me": record.id, "my_epoch": record.epoch}
     closes = given.pop("open_since", True) is None
-    moved = connection.execute(_update(move, closes, *times), given).rowcount == 1
+    moved = _update(move, closes, *times).send(connection, given).changed
     if moved and "status" in values and (move is Move.CLAIM or move in _ENDS):
         by = values.get("instance_id", record.instance_id)
         why = values.get("message") or values.get("reason")
         events.note(connection, record.job_id, values["status"], why, by, record.id)
+    if moved and move is not Move.FINISH and _is_offered(record, values):
+        sources.offer_again(connection, record.job, record.epoch)
     return moved
+
+
+def _is_offered(record: IncrementRecord, values: Values) -> bool:
+    status = values.get("status")
+    return status == DONE or (status == SKIPPED and values.get("retracted", record.retracted))
 
 
 def add(
@@ -71,7 +80,7 @@ def add(
     *times: str,
     id: int | None = None,
 ) -> int:
-    """A new line in the ledger, with `times` set to now. Returns its id."""
+    """A new line in the ledger, with `times` set to now. Returns its id. It may wait to be sent."""
     id = id or next_id(connection)
     row = {
         "id": id,
@@ -86,7 +95,7 @@ def add(
         **dict(zip(("stem_start", "stem_end"), piece.stem or (), strict=False)),
         **values,
     }
-    connection.execute(_insert(*times), row)
+    _insert(*times).send(connection, row)
     return id
 
 
@@ -134,7 +143,9 @@ def add_done(
 ) -> None:
     """The increment that a run without source or target is, written in one go as it ends."""
     values = {name: value for name, value in ledger_progress(progress).items() if value}
-    values.update(status=DONE, instance_id=by, epoch=by, attempts=1, generation=1)
+    # Consumers wait for a job's start. They may have passed the id of a step.
+    epoch = next_id(connection) if job.owner_id else by
+    values.update(status=DONE, instance_id=by, epoch=epoch, attempts=1, generation=1)
     add(connection, job, None, piece, values, "ended_at", id=id)
     for status in (RUNNING, DONE):
         events.note(connection, job.id, status, None, by, id)

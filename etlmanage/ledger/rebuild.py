@@ -7,6 +7,7 @@ from uuid import uuid4
 
 from sqlalchemy import Connection, insert, select, update
 
+from etlmanage.db.statements import flush
 from etlmanage.db.types import now
 from etlmanage.ledger import increments, instances, moves
 from etlmanage.ledger.ids import next_id
@@ -45,6 +46,7 @@ def add(connection: Connection, job: JobRecord, source_id: int | None, receipt: 
         values.update(status=moves.FAILED, in_doubt=True, contested=True, message=_LOST)
         times = ("ended_at", "open_since")
     moves.add(connection, job, source_id, receipt.piece, values, *times, id=receipt.increment_id)
+    flush(connection)  # its key may be taken
 
 
 def add_gap(connection: Connection, job: JobRecord, source_id: int, piece: Piece) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from datetime import datetime
 from itertools import islice
 from typing import Any, TypeVar
 
-from sqlalchemy import BigInteger, ColumnElement, RowMapping, bindparam
+from sqlalchemy import BigInteger, ColumnElement, bindparam
 
 from etlmanage.evidence import Evidence
 from etlmanage.masking import shown_if_other
@@ -44,7 +44,7 @@ def typed_bound(suffix: str, bound: Bound | None) -> Values:
     return {f"{'time' if isinstance(bound, datetime) else 'offset'}_{suffix}": bound}
 
 
-def read_piece(row: RowMapping) -> Piece:
+def read_piece(row: Mapping[Any, Any]) -> Piece:
     return Piece(
         start=read_bound(row["range_start"]),
         end=read_bound(row["range_end"]),
@@ -64,7 +64,7 @@ def piece_values(piece: Piece) -> Values:
     return values
 
 
-def read_counts(row: RowMapping) -> dict[str, int]:
+def read_counts(row: Mapping[Any, Any]) -> dict[str, int]:
     return {name: row[f"count_{name}"] for name in STANDARD_COUNTS if row[f"count_{name}"]}
 
 
@@ -76,7 +76,7 @@ def named_counts(counts: Counts) -> dict[str, int]:
     return {name: value for name, value in counts.items() if name not in STANDARD_COUNTS}
 
 
-def read_progress(row: RowMapping) -> Progress:
+def read_progress(row: Mapping[Any, Any]) -> Progress:
     named = json.loads(row["counters"] or "{}")
     evidence = Evidence.from_json(
         named.pop(_EVIDENCE, None) or json.loads(row.get("evidence") or "{}")

@@ -15,6 +15,7 @@ from sqlalchemy.exc import IntegrityError
 
 from etlmanage import process
 from etlmanage.db import Database
+from etlmanage.db.statements import flush
 from etlmanage.errors import DatabaseError, Superseded, UsageError
 from etlmanage.ledger import events, increments, instances, liveness, moves, replays, starts, volume
 from etlmanage.ledger.entries import Entry
@@ -120,8 +121,8 @@ class RunLedger(Ledger):
         return self.commit(change.__name__, work)
 
     def hold(self, connection: Connection, counts: Counts | None = None) -> None:
-        if not instances.renew(connection, self.id, self.guid, self.lease, counts):
-            raise self.lost()
+        """Keep this run alive on record until the commit, or have Superseded raised before it."""
+        instances.renew(connection, self.id, self.guid, self.lease, counts, self.lost)
 
     def commit_once(
         self, name: str, change: Callable[[Connection], T], look: Callable[[Connection, T], bool]
@@ -170,13 +171,16 @@ class RunLedger(Ledger):
             if reserve and not reserve(connection, piece):
                 raise _Taken
             try:
-                return moves.claim_new(
+                record = moves.claim_new(
                     connection, self.job, source, piece, self.id, in_doubt=in_doubt, id=id
                 )
+                if piece.key_hash:
+                    flush(connection)
             except IntegrityError:
                 if piece.key_hash is None:
                     raise
                 raise _Taken from None
+            return record
 
         with suppress(_Taken):
             return self.commit_once("claim", work, _is_claimed)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime
+from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, RowMapping, bindparam, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, case, select, update
 
 from etlmanage import windows
+from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
+from etlmanage.ledger import jobs
 from etlmanage.ledger.rows import typed_bound
 from etlmanage.ledger.tables import source
 from etlmanage.masking import shown_if_other
@@ -18,15 +21,22 @@ from etlmanage.servers import server_of
 
 c = source.c
 LIVE = c.was_named.is_(None)
-_ADVANCE = {
-    column.name: update(source)
-    .where(c.id == bindparam("me"), column == bindparam("old"))
-    .values({column: bindparam("new")})
-    for column in (c.time_frontier, c.offset_frontier)
-}
+_ME = c.id == bindparam("me")
+_GET = Statement(lambda: select(source).where(_ME))
+_LOCK = Statement(lambda: select(source).where(_ME).with_for_update(key_share=True))
 
 
-def _record(row: RowMapping) -> SourceRecord:
+@cache
+def _change(*times: str) -> Statement:
+    return Statement(lambda: update(source).where(_ME).values(dict.fromkeys(times, now())))
+
+
+@cache
+def _advance(name: str) -> Statement:
+    return Statement(lambda: update(source).where(_ME, c[name] == bindparam("old")))
+
+
+def _record(row: Mapping[Any, Any]) -> SourceRecord:
     values: dict[str, Any] = {
         name: row[name] for name in SourceRecord.__dataclass_fields__ if name in c
     }
@@ -42,9 +52,7 @@ def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[Sour
 
 
 def get(connection: Connection, id: int, *, lock: bool = False) -> SourceRecord:
-    if lock:
-        connection.execute(select(c.id).where(c.id == id).with_for_update(key_share=True))
-    return where(connection, c.id == id)[0]
+    return _record((_LOCK if lock else _GET).send(connection, {"me": id}).rows[0])
 
 
 def of_job(connection: Connection, job_id: int) -> list[SourceRecord]:
@@ -81,13 +89,22 @@ def change(
             {"time_end": None, "offset_end": None} | typed_bound("end", values.pop("end"))
         )
     values.update(typed_bound("start", start), **typed_bound("frontier", frontier))
-    connection.execute(update(source).where(c.id == id).values(values))
+    times = {name: values.pop(name) for name in list(values) if isinstance(values[name], now)}
+    _change(*times).send(connection, {**values, "me": id})
+
+
+def offer_again(connection: Connection, job: str, epoch: int) -> None:
+    """Have the consumers of a job look at an increment that is finished under an old epoch."""
+    # Each is changed, so that this waits for one that is just now moving past it.
+    lower = case((c.scan_from > epoch, epoch), else_=c.scan_from)
+    consumers = update(source).where(c.upstream_job.in_(jobs.with_owners(job)))
+    connection.execute(consumers.values(scan_from=lower))
 
 
 def advance(connection: Connection, id: int, old: Bound, new: Bound) -> bool:
     """Move the frontier. False if another instance has moved it since it was read."""
-    move = _ADVANCE["time_frontier" if isinstance(old, datetime) else "offset_frontier"]
-    return connection.execute(move, {"me": id, "old": old, "new": new}).rowcount == 1
+    name = "time_frontier" if isinstance(old, datetime) else "offset_frontier"
+    return _advance(name).send(connection, {"me": id, "old": old, name: new}).changed
 
 
 def cut(of: SourceRecord, start: Any, end: Any) -> Iterator[Piece]:

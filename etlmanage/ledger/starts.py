@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Select, exists, func, select
 
 from etlmanage import process
 from etlmanage.db import Fault
+from etlmanage.db.statements import Statement
 from etlmanage.errors import AlreadyRunning, DatabaseError, Superseded, UsageError
-from etlmanage.ledger import ids, instances, jobs, liveness, renames, schema
+from etlmanage.ledger import ids, instances, jobs, liveness, renames, schema, tables
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.volume import Expected
 from etlmanage.records import InstanceRecord, InstanceStatus, JobRecord, Link, job_label
@@ -53,6 +54,24 @@ class Started:
     has_findings: bool
 
 
+@Statement
+def _job_at_start() -> Select[Any]:
+    job, increment = tables.job.c, tables.increment.c
+    is_open = exists().where(instances.c.job_id == job.id, instances.OPEN)
+    to_replay = exists().where(
+        increment.family_id == job.id,
+        increment.open_since.is_not(None),
+        increment.source_id.is_(None),
+    )
+    has_findings = exists().where(tables.finding.c.family_id == func.coalesce(job.owner_id, job.id))
+    return select(
+        *jobs.COLUMNS,
+        (is_open | to_replay).label("has_history"),
+        has_findings.label("has_findings"),
+        select(tables.control.c.guid).label("control_guid"),
+    ).where(jobs.BY_KEY)
+
+
 def record(ledger: Ledger, start: Start, guid: str, lease: float) -> Started:
     """Raises AlreadyRunning once `start.wait` is over."""
     began = time.monotonic()
@@ -75,28 +94,23 @@ def _try(ledger: Ledger, start: Start, guid: str, lease: float) -> Started | Ins
     """The start, or the run that is in its way, or None if the job's row had to be made first."""
 
     def work(connection: Connection) -> Started | InstanceRecord | None:
-        job = jobs.find(connection, start.name, start.work_item, lock=True)
-        if job is None:
+        row = jobs.ask(connection, _job_at_start, start.name, start.work_item, lock=True)
+        if row is None:
             former = (renames.job_key(start.name), renames.item_key(start.name, start.work_item))
             if told := renames.successor(connection, *former):
                 raise UsageError(f"{told} Use that name in the script.")
             # In a transaction of its own: consumers wait for a job's starts by locking this row.
             jobs.create(connection, start.name, start.work_item, start.owner_id, start.shown_name)
             return None
+        job = jobs.record(row)
         if job.owner_id != start.owner_id:
             taken = "a job" if job.owner_id is None else "another job's step"
             raise UsageError(f"The name {job.shown!r} already belongs to {taken}. Choose another.")
-        has_history, has_findings, control_guid = instances.before_start(connection, job)
-        if has_history and (blocker := _blocker(connection, job, start)):
+        if row["has_history"] and (blocker := _blocker(connection, job, start)):
             return blocker
         job, link = _insert(connection, job, start, guid, lease)
-        return Started(
-            job=job,
-            link=link,
-            control_guid=control_guid,
-            has_history=has_history,
-            has_findings=has_findings,
-        )
+        facts = {name: row[name] for name in ("control_guid", "has_history", "has_findings")}
+        return Started(job=job, link=link, **facts)
 
     def was_committed(connection: Connection, found: object) -> bool:
         jobs.find(connection, start.name, start.work_item, lock=True)  # it may be on its way

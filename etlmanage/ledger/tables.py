@@ -255,7 +255,7 @@ source = _table(
     flag("ignores_replays"),
     Column("wait_for", Text),
     Column("waits_for", Text),
-    number("scan_from"),  # upstream increments of lower epochs have all been taken
+    number("scan_from"),  # finished upstream increments of lower epochs have all been taken
     Column("created_at", UtcTime, nullable=False),
     UniqueConstraint("job_id", "name"),
     info=_NEVER_REUSES,
@@ -315,6 +315,7 @@ increment = _table(
     Column("receipted_at", UtcTime),  # when its last finish in a target was recorded
     CheckConstraint("time_start <= time_end AND offset_start <= offset_end", name="range"),
     Index("etl_increment_by_epoch", "job_id", "epoch"),
+    Index("etl_increment_by_family", "family_id", "epoch"),
     sparse_index("etl_increment_open", "family_id", "open_since"),
     Index("etl_increment_all_open", "open_since").ddl_if(dialect=_MYSQL),
     sparse_index("etl_increment_receipted", "family_id", "receipted_at"),

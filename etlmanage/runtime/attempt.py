@@ -148,7 +148,7 @@ class Attempt:
         self._was_mixed = self._was_mixed or not is_alone
         if is_alone:
             self._commit(self.progress, {"deleted": gone})
-            self.write.begin()
+            self.write.go_on()
         return gone
 
     def total(self, name: str) -> int:
@@ -380,7 +380,7 @@ class Attempt:
             if self.write.assignment.tables and self.write.wrote_by_hand():
                 self.writer.note(by_hand=True)
             self._commit(progress)
-            self.write.begin()  # on the connection that the script holds
+            self.write.go_on()
 
     def _commit_finish(
         self, outcome: IncrementStatus, *, result: str | None = None, reason: str | None = None

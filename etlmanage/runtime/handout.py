@@ -72,18 +72,27 @@ class Handout:
 
     def left(self) -> Iterator[tuple[int | None, bool, Piece]]:
         """The id, whether it is a replay, and the piece of each. Changes nothing."""
+        yield from self._left_open()
+        for piece in self._new_pieces():
+            yield None, False, piece
+
+    def count_left(self) -> int:
+        again = len(self._left_open())
+        return again if self._must_wait else again + self.source.count_new(self.run)
+
+    def _left_open(self) -> list[tuple[int, bool, Piece]]:
         self.source.begin_look()
         found = self._found()
         stale = (one for one in found if one.status is IncrementStatus.DONE and one.stale)
         actions = {one.id: (one, one.action) for one in self._open(found)}
         actions |= {one.id: (one, Action.REPLAY) for one in stale if self.source.follows}
-        for due in self.source.due(self.run):
+        for due in self._due(found):
             actions[due.record.id] = due.record, due.order.action
-        for record, action in actions.values():
-            if action is not Action.RETRACT:
-                yield record.id, action is Action.REPLAY, record.piece
-        for piece in self._new_pieces():
-            yield None, False, piece
+        return [
+            (record.id, action is Action.REPLAY, record.piece)
+            for record, action in actions.values()
+            if action is not Action.RETRACT
+        ]
 
     def attempts(self) -> Iterator[Attempt]:
         for claim in self.claims():
@@ -106,16 +115,19 @@ class Handout:
         tried: set[int] = set()
         # With keys, a new increment should take a row over before the old one would delete it.
         has_keys = bool(self.run.output.keys)
-        yield from self._claim_open(tried, with_stale=not has_keys)
+        found = self._found()
+        yield from self._claim_open(tried, found, with_stale=not has_keys)
         for claim in self._claim_new():
             tried.add(claim.record.id)
             yield claim
         self._recount()
+        if not (found or tried or self.source.has_queued or self.run.concurrent):
+            return
         # What changed or was orphaned meanwhile: an upstream replay, a fellow worker's death.
         self._see_dead_workers()
-        yield from self._claim_open(tried)
+        yield from self._claim_open(tried, self._found())
         if has_keys and tried:  # what those have uncovered
-            yield from self._claim_open(tried)
+            yield from self._claim_open(tried, self._found())
 
     def _attempt(self, claim: Claim) -> Attempt:
         return Attempt(self.run, claim, self.source.reading(self.run, claim.record))
@@ -124,17 +136,24 @@ class Handout:
         me = self.run.ledger
         return me.read(increments.open_ones, me.job.family_id, self.source.record.id)
 
-    def _open(self, found: list[IncrementRecord] | None = None) -> list[IncrementRecord]:
-        records = self._found() if found is None else found
-        return self.source.unfinished([one for one in records if one.is_open])
+    def _open(self, found: list[IncrementRecord]) -> list[IncrementRecord]:
+        return self.source.unfinished([one for one in found if one.is_open])
+
+    def _due(self, found: list[IncrementRecord]) -> list[replays.Due]:
+        return self.source.due(self.run, [one for one in found if one.is_open])
 
     def _claim_open(
-        self, tried: set[int], only: Action | None = None, *, with_stale: bool = True
+        self,
+        tried: set[int],
+        found: list[IncrementRecord],
+        only: Action | None = None,
+        *,
+        with_stale: bool = True,
     ) -> Iterator[Claim]:
         run, me, source, upserts = self.run, self.run.ledger, self.source, self.run.output.upserts
-        if dues := source.due(run):
+        if dues := self._due(found):
             tried -= me.write_if_alive(replays.queue_due, dues, me.id, upserts=upserts)
-        found = self._found()
+            found = self._found()
         if with_stale and (stale := [one.id for one in found if one.stale and not one.is_loading]):
             how = {"upserts": upserts, "follows": source.follows}
             tried -= me.write_if_alive(replays.queue_stale, stale, me.id, **how)
@@ -154,7 +173,8 @@ class Handout:
             elif claim:
                 yield claim
                 if upserts and record.status is IncrementStatus.FAILED:
-                    waiting = deque(self._open())  # those that had overtaken it come again
+                    # Those that had overtaken it come again.
+                    waiting = deque(self._open(self._found()))
 
     def _claim_new(self) -> Iterator[Claim]:
         run, source = self.run, self.source
@@ -167,9 +187,12 @@ class Handout:
             elif source.is_sequence:
                 pieces = self._new_pieces()
 
+    @property
+    def _must_wait(self) -> bool:
+        return bool(self._twins and self._twins.must_wait)
+
     def _new_pieces(self) -> Iterator[Piece]:
-        must_wait = self._twins and self._twins.must_wait
-        return iter(()) if must_wait else self.source.new_pieces(self.run)
+        return iter(()) if self._must_wait else self.source.new_pieces(self.run)
 
     def _recount(self) -> None:
         if not self._was_recounted:
@@ -181,7 +204,7 @@ class Handout:
     def _before_end(self) -> None:
         run, source = self.run, self.source
         if not self._was_started:  # a script that saw an empty plan, and did not iterate
-            deque(self._claim_open(set(), only=Action.RETRACT))
+            deque(self._claim_open(set(), self._found(), only=Action.RETRACT))
         self._recount()
         if self._twins:
             self._twins.settle()

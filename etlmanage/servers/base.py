@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import (
@@ -70,13 +70,34 @@ class Fault(Enum):
     OTHER = auto()
 
 
+Sql = tuple[str, Any]
+"""A statement and its parameters, as the driver takes them."""
+
+
+class Answer(NamedTuple):
+    changed_rows: int
+    rows: Sequence[Any]
+    last_id: Any
+
+
 class Control:
     """The part of a server that can be the control database. Its counter is a table of ids."""
 
-    def next_id(self, connection: Connection, counter: Table) -> int:
-        return int(
-            connection.exec_driver_sql(f"INSERT INTO {counter.name} VALUES (NULL)").lastrowid
-        )
+    def begin_batch(self, connection: Connection, *, write: bool) -> list[str] | None:
+        """In place of `Server.begin`, the statements to go first. None if `send` takes only one."""
+        return None
+
+    def send(self, driver: Any, statements: Sequence[Sql]) -> list[Answer]:
+        [(text, parameters)], cursor = statements, driver.cursor()
+        cursor.execute(text, parameters or ())
+        rows = cursor.fetchall() if cursor.description else ()
+        answer = Answer(cursor.rowcount, rows, getattr(cursor, "lastrowid", None))
+        cursor.close()
+        return [answer]
+
+    def next_id(self, counter: Table) -> str:
+        """A statement that gives it as its row, or as the id of a new one."""
+        return f"INSERT INTO {counter.name} VALUES (NULL)"
 
     def last_id(self, connection: Connection, counter: Table) -> int:
         return connection.scalar(select(func.max(counter.c.id))) or 0

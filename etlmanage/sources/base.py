@@ -85,6 +85,8 @@ class Source:
 
     follows = True
     """Whether an increment is done again when its input changes."""
+    has_queued = False
+    """Whether its recount has queued a replay."""
     start: Any = None
     """For windows, the script's."""
     record: SourceRecord
@@ -102,18 +104,16 @@ class Source:
         me = run.ledger
 
         def open_source(connection: Connection) -> SourceRecord:
-            record = sources.find(connection, me.job.id, self.name)
-            if record is None:
-                if told := renames.successor(connection, *self.former_keys(me.job.id)):
-                    raise SourceError(f"{told} Use that name in the script.")
-                settings = {"tracked_by": self.tracked_by}
-                record = sources.create(connection, me.job.id, self.name, self.kind, **settings)
-            # `check` reports a missing input only while the script still asks for it.
-            if record.kind is SourceKind.UPSTREAM or record.missing_folder:
-                sources.change(connection, record.id, asked_by=me.id)
-            return record
+            if told := renames.successor(connection, *self.former_keys(me.job.id)):
+                raise SourceError(f"{told} Use that name in the script.")
+            settings = {"tracked_by": self.tracked_by}
+            return sources.create(connection, me.job.id, self.name, self.kind, **settings)
 
-        return me.write(open_source)
+        record = me.read(sources.find, me.job.id, self.name) or me.write(open_source)
+        # `check` reports a missing input only while the script still asks for it.
+        if record.kind is SourceKind.UPSTREAM or record.missing_folder:
+            me.commit("ask", lambda db: sources.change(db, record.id, asked_by=me.id))
+        return record
 
     def former_keys(self, job_id: int) -> list[str]:
         """Where to look whether this name was given up."""
@@ -150,6 +150,9 @@ class Source:
         """What has never been handed out, in order. Writes nothing."""
         raise NotImplementedError
 
+    def count_new(self, run: Run) -> int:
+        return sum(1 for _ in self.new_pieces(run))
+
     def complete(self, run: Run, piece: Piece) -> Piece | None:
         """A new piece as it is claimed; None if it must wait for a later run."""
         return piece
@@ -169,8 +172,8 @@ class Source:
         """
         return True
 
-    def due(self, run: Run) -> list[Due]:
-        """Finished increments to be loaded again. Writes nothing."""
+    def due(self, run: Run, waiting: list[IncrementRecord]) -> list[Due]:
+        """Increments to be loaded again or retracted. `waiting` are open. Writes nothing."""
         return []
 
     def unfinished(self, records: list[IncrementRecord]) -> list[IncrementRecord]:

@@ -132,7 +132,7 @@ class Files(Source):
         self._work.survey.settling.forget(connection, str(piece.path_hash))
         return True
 
-    def due(self, run: Run) -> list[Due]:
+    def due(self, run: Run, waiting: list[IncrementRecord]) -> list[Due]:
         work = self._surveyed(run)
         replaced, work.replaced = work.replaced, []  # each is queued once
         return [

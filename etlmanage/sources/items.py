@@ -13,6 +13,8 @@ from etlmanage.ledger.rows import batches
 from etlmanage.records import Piece, SourceKind, SourceRecord
 from etlmanage.sources.base import Run, Source
 
+_PAGE = 2000
+
 
 def keyed(text: str, key: Any) -> dict[str, Any]:
     """The fields of a piece that is known by `text`, and gives `key` back with its type."""
@@ -43,9 +45,16 @@ class Items(Source):
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         self._pieces, pieces = tee(self._pieces)
         seen: set[str | None] = set()
+        me, before = run.ledger, values.MAX_INTEGER
         for batch in batches(pieces, self._batch):
-            hashes = [str(piece.key_hash) for piece in batch]
-            seen |= run.ledger.read(increments.known_keys, source_id=self.record.id, hashes=hashes)
+            hashes = [str(piece.key_hash) for piece in batch if piece.key_hash not in seen]
+            known = me.read(increments.known_keys, self.record.id, hashes) if hashes else set()
+            seen |= known
+            if known and self._batch == 1 and before:
+                # A stream cannot be read ahead, so the ledger is: more known keys tend to follow.
+                more = me.read(increments.keys_before, self.record, before, _PAGE)
+                seen.update(more)
+                before = min(more.values(), default=0)
             for piece in batch:
                 if piece.key_hash not in seen:
                     seen.add(piece.key_hash)

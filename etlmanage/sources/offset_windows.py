@@ -89,6 +89,11 @@ class OffsetWindows(Windows):
             for start, end in cuts:
                 yield Piece(start=start, end=end)
 
+    def count_new(self, run: Run) -> int:
+        if self.database or not self._size or self._safe_end is None:
+            return super().count_new(run)  # only the source knows which stretches are empty
+        return len(range(self.frontier(run), self._safe_end, self._size))
+
     def complete(self, run: Run, piece: Piece) -> Piece | None:
         if self._reused:
             # In this order, because from now on only the new window's last row is watched.

@@ -66,6 +66,7 @@ class Recount:
     def __init__(self, run: Run, source: SourceRecord, table: Table) -> None:
         self._run, self._me, self._source, self._table = run, run.ledger, source, table
         self._seen: dict[int, tuple[Counted, int]] = {}
+        self.has_queued = False
 
     def in_turn(self, began: float) -> None:
         """The newest windows, and the next of the older ones. `began` is the run's start."""
@@ -161,6 +162,7 @@ class Recount:
             elif not self._is_looked_back_at(window):
                 late.append(findings.late_rows(self._me.job, record, rows, why, shrunk))
         self._me.write_if_alive(self._note_counts, dues, of_source)
+        self.has_queued = bool(dues)
         for one in late:
             self._run.findings.report(one)
         for window, rows in self._seen.values():

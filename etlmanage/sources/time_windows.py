@@ -110,6 +110,12 @@ class TimeWindows(Windows):
             cuts = self._cuts(self.frontier(run), self._safe_end)
             yield from (Piece(start=start, end=end) for start, end in cuts)
 
+    def count_new(self, run: Run) -> int:
+        if self._safe_end is None:
+            return 0
+        start, end = self.frontier(run), self._safe_end
+        return windows.count_time(start, end, self._size, self.zone, **self._how_cut)
+
     def bound(self, instant: datetime, shape: Shape) -> TimeBound:
         wall, local = windows.wall_time(instant, self.zone), instant.astimezone(self.zone)
         # A fixed offset, because Python subtracts two times of one zone by their wall clocks.
@@ -138,11 +144,12 @@ class TimeWindows(Windows):
         shape = declared or self.shape
         return time_between(column, self.bound(start, shape), self.bound(end, shape))
 
+    @property
+    def _how_cut(self) -> dict[str, bool]:
+        return {"whole": self._whole, "wall_clock": self.shape is Shape.NAIVE}
+
     def _cuts(self, start: datetime, end: datetime) -> Iterator[tuple[datetime, datetime]]:
-        is_naive = self.shape is Shape.NAIVE
-        return windows.cut_time(
-            start, end, self._size, self.zone, whole=self._whole, wall_clock=is_naive
-        )
+        return windows.cut_time(start, end, self._size, self.zone, **self._how_cut)
 
     def _declared_facts(self) -> ColumnFacts:
         shape = None if self.column is None else _declared_shape(self.column)

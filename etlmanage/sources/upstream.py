@@ -13,16 +13,15 @@ from sqlalchemy import ColumnElement, Connection
 
 from etlmanage import values
 from etlmanage.errors import LedgerMismatch, SourceError, UsageError
-from etlmanage.ledger import increments, jobs, renames, sources, tables, upstream
+from etlmanage.ledger import increments, jobs, renames, upstream
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.ledger.replays import Due
-from etlmanage.ledger.rows import among, batches
+from etlmanage.ledger.rows import batches
 from etlmanage.records import (
     Action,
     IncrementRecord,
     IncrementStatus,
-    JobRecord,
     Order,
     Piece,
     SourceKind,
@@ -80,6 +79,7 @@ class Upstream(Source):
         self.follows, self._gate = follows, Gate(wait_for)
         self._is_pass = False
         self._offered: list[int] = []
+        self._scope: upstream.Scope | None = None
 
     def look(self, run: Run) -> None:
         me = run.ledger.job
@@ -98,23 +98,22 @@ class Upstream(Source):
 
     def open(self, run: Run, record: SourceRecord) -> None:
         super().open(run, record)
-        if self.record.start is None and self._start is None:
-            self._refuse_overlap(run)
-        if self.record.start is None or self.record.upstream_job is None:
-            self.change(
-                run,
-                start=(self._start or 0) if self.record.start is None else None,
-                upstream_job=self._job,
-                upstream_work_item=self._work_item,
-                upstream_source=self._source,
-            )
+        named: Any = {
+            "upstream_job": self._job,
+            "upstream_work_item": self._work_item,
+            "upstream_source": self._source,
+        }
+        if record.start is None and self._start is None:
+            self._refuse_overlap(run, replace(record, **named))
+        if record.start is None or record.upstream_job is None:
+            self.change(run, start=(self._start or 0) if record.start is None else None, **named)
         if self.record.ignores_replays == self.follows:
             self.change(run, ignores_replays=not self.follows, scan_from=0)
         self.record = self._gate.open(run, self.record)
-        has_run, upserting = run.ledger.read(self._producers)
-        if not has_run:
+        scope = self._look(run)
+        if not scope.family_ids:
             log.warning("%s has never run, so it offers nothing. Check the names.", self.name)
-        self._check_upserts(run, upserting)
+        self._check_upserts(run, scope.upserting)
 
     def same_input(self, run: Run, other: SourceRecord) -> list[int]:
         self._offered = self._offered or [offer.id for offer in self._offers(run)]
@@ -122,20 +121,20 @@ class Upstream(Source):
         return [id for some in found for id in run.ledger.read(increments.ids_of, other, some)]
 
     def begin_look(self) -> None:
-        self._is_pass = False
+        self._is_pass, self._scope = False, None
 
     def begin_pass(self, run: Run) -> None:
         """Move `scan_from` up, so that a run looks only at recent work."""
-        me = run.ledger
-        lowest = me.commit("scan", lambda db: upstream.move_scan(db, self._scope(db), me.id))
-        self.record, self._is_pass = replace(self.record, scan_from=lowest), True
-        if run.output.target.promises.receipts:
-            self._check_receipts(run)
+        me, scope, self._is_pass = run.ledger, self._look(run), True
+        if scope.has_recent:
+            lowest = me.commit("scan", lambda db: upstream.move_scan(db, scope, me.id))
+            self._scope = scope._replace(consumer=replace(scope.consumer, scan_from=lowest))
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         new = [offer for offer in self._offers(run) if offer.taken_as is None]
         if new:
             self._refuse_cycle(run, [offer.id for offer in new])
+            self._check_receipts(run, [offer.id for offer in new])
         stems = self._gate.passing(run, self.record, [offer.id for offer in new])
         if self._is_pass and self._gate.waits_for != self.record.waits_for:
             self.change(run, waits_for=self._gate.waits_for)
@@ -149,18 +148,17 @@ class Upstream(Source):
                 stem=stems[offer.id],
             )
 
-    def due(self, run: Run) -> list[Due]:
+    def due(self, run: Run, waiting: list[IncrementRecord]) -> list[Due]:
         behind = {offer.taken_as: offer for offer in self._offers(run) if offer.taken_as}
+        rest = [one for one in waiting if one.id not in behind and (self.follows or one.is_loading)]
+        inputs = [offer.id for offer in behind.values()]
+        self._check_receipts(run, inputs + [one.piece.upstream_id or 0 for one in waiting])
 
         def read(connection: Connection) -> list[Due]:
             found = [_due(one, behind[one.id]) for one in increments.by_ids(connection, behind)]
-            waiting = increments.claimable(connection, run.ledger.job.family_id, self.record.id)
-            rest = [
-                one for one in waiting if one.id not in behind and (self.follows or one.is_loading)
-            ]
             return [*filter(None, found), *_left_without_input(connection, rest)]
 
-        return run.ledger.read(read)
+        return run.ledger.read(read) if behind or rest else []
 
     def current(self, run: Run, record: IncrementRecord) -> Piece | None:
         id, target = record.piece.upstream_id or 0, run.output.target
@@ -174,26 +172,16 @@ class Upstream(Source):
     def reading(self, run: Run, record: IncrementRecord) -> Reading:
         return _Taking(run, record.piece.upstream_id or 0)
 
-    def _scope(self, connection: Connection) -> upstream.Scope:
-        ids = jobs.ids_with_steps(connection, self._job, self._work_item)
-        # A step that consumes its own job must not be offered what it has loaded itself.
-        others = [id for id in ids if id != self.record.job_id or self._source]
-        return upstream.Scope(self.record, others, self._source)
+    def _look(self, run: Run) -> upstream.Scope:
+        self._scope = self._scope or run.ledger.read(upstream.scope, self.record)
+        return self._scope
 
-    def _producers(self, connection: Connection) -> tuple[bool, JobRecord | None]:
-        """Whether any has run, and one that upserts by hand into a target."""
-        ids, j = self._scope(connection).job_ids, tables.job.c
-        if self._source is not None:
-            named = sources.where(connection, sources.c.name == self._source)
-            ids = sorted({one.job_id for one in named if one.name == self._source} & set(ids))
-        by_hand = (j.upserts, j.target.is_not(None), j.table_keys.is_(None), among(j.id, ids))
-        return bool(ids), next(iter(jobs.where(connection, *by_hand)), None)
-
-    def _check_upserts(self, run: Run, producer: JobRecord | None) -> None:
+    def _check_upserts(self, run: Run, producer_id: int | None) -> None:
         output, mine = run.output, self.record
         about = Finding(kind=Kind.UPSERTED_INPUT, job_id=mine.job_id, source_id=mine.id)
-        if not producer or not output.tables or output.overwrites or not self.follows:
+        if not producer_id or not output.tables or output.overwrites or not self.follows:
             return run.findings.close(about)
+        producer = run.ledger.read(jobs.get, producer_id)
         seen = replace(
             about,
             message=f"{producer.label} upserts by hand, so a row that it updates comes in two of "
@@ -205,9 +193,11 @@ class Upstream(Source):
         is_old = run.ledger.job.is_from_release or run.ledger.read(increments.has_any, mine)
         return run.findings.report(seen) if is_old else run.findings.stop(seen, SourceError)
 
-    def _refuse_overlap(self, run: Run) -> None:
+    def _refuse_overlap(self, run: Run, new: SourceRecord) -> None:
         """Other arguments make another ledger, which would begin with the whole history again."""
-        last = run.ledger.read(lambda db: upstream.last_taken_elsewhere(db, self._scope(db)))
+        last = run.ledger.read(
+            lambda db: upstream.last_taken_elsewhere(db, upstream.scope(db, new))
+        )
         if last is not None:
             raise SourceError(
                 f"{run.ledger.job.label} has already taken increments of {self.name}, up to "
@@ -226,12 +216,10 @@ class Upstream(Source):
                 f"{shlex.quote(self._job)} --increment {id}"
             )
 
-    def _check_receipts(self, run: Run) -> None:
+    def _check_receipts(self, run: Run, ids: list[int]) -> None:
         """A restored target may lack upstream rows that the producer has yet to miss."""
         me, target = run.ledger, run.output.target
-        waiting = me.read(increments.claimable, me.job.family_id, self.record.id)
-        ids = {offer.id for offer in self._offers(run)}
-        for batch in batches(ids.union(one.piece.upstream_id or 0 for one in waiting)):
+        for batch in batches(set(ids) if self._is_pass and target.promises.receipts else ()):
             done = me.read(upstream.finished_in, batch, str(target.name), target.sees_until())
             found = target.receipts(batch, run.lock_wait()) if done else {}
             for one in done:
@@ -245,7 +233,7 @@ class Upstream(Source):
         target = run.output.target
         finished = {id: record.generation for id, record in target.uncommitted().items()}
         before = target.sees_until()
-        return run.ledger.read(lambda db: upstream.offers(db, self._scope(db), finished, before))
+        return run.ledger.read(upstream.offers, self._look(run), finished, before)
 
 
 def _not_in_target(connection: Connection, record: IncrementRecord, target: str) -> LedgerMismatch:

@@ -182,7 +182,9 @@ class Windows(Source):
         recount = self.recounting(run)
         if recount and audited is None:
             recount.in_turn(run.began)
-        return not recount or audited is None or recount.all_of(*audited)
+        has_counted = not recount or audited is None or recount.all_of(*audited)
+        self.has_queued = bool(recount and recount.has_queued)
+        return has_counted
 
     def has_row_up_to(self, window: Any) -> bool:
         """Whether the source's oldest row is no later than the window's start."""

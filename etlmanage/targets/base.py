@@ -106,7 +106,10 @@ class Write(ABC):
         """The work so far and the receipt, or neither. Raises Superseded for an old epoch."""
 
     def begin(self) -> None:
-        """Wait for whatever a commit would wait for. Called before one, and to go on after it."""
+        """Wait for whatever a commit would wait for. Called before each."""
+
+    def go_on(self) -> None:
+        """After a commit, on the connection that the script holds."""
 
     def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
         """Add the rows under the increment's id. `declared` is the script's `Table`, or None."""

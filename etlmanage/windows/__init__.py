@@ -1,6 +1,7 @@
 """Durations, times and the cutting of windows. Pure: no I/O, and always `start <= x < end`."""
 
 from etlmanage.windows.calendar import (
+    count_time,
     cut_offsets,
     cut_time,
     floor_time,
@@ -17,6 +18,7 @@ __all__ = [
     "Moment",
     "Span",
     "Unit",
+    "count_time",
     "cut_offsets",
     "cut_time",
     "floor_time",

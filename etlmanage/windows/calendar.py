@@ -11,6 +11,8 @@ from etlmanage.windows.durations import Span
 UTC = timezone.utc
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _DAY = timedelta(days=1)
+_REPEAT = timedelta(hours=3)
+"""The most that a clock change sets back."""
 
 
 def cut_time(
@@ -34,6 +36,24 @@ def cut_time(
         if cut > end and whole:
             return
         yield start, (start := min(cut, end))
+
+
+def count_time(start: datetime, end: datetime, size: Span | None, zone: tzinfo, **how: bool) -> int:
+    """How many windows `cut_time` gives. Between clock changes it takes a day's at once."""
+    count = 0
+    while window := next(cut_time(start, end, size, zone, **how), None):
+        start, count = window[1], count + 1
+        if size and not size.months and not size.days:
+            many = max(min(_DAY, end - start - _REPEAT) // size.length, 0)
+            while many and _changes(start, start + many * size.length, zone):
+                many //= 2
+            start, count = start + many * size.length, count + many
+    return count
+
+
+def _changes(start: datetime, end: datetime, zone: tzinfo) -> bool:
+    """Whether the clocks change by `end`, or soon enough after it to repeat it."""
+    return len({_offset(moment, zone) for moment in (start, end, end + _REPEAT)}) > 1
 
 
 def cut_offsets(

@@ -76,6 +76,7 @@ def upgrade() -> None:
         stem_start=TIME,
         stem_end=TIME,
     )
+    _add_index("etl_increment", "etl_increment_by_family", "family_id", "epoch")
     _add_sparse_index("etl_increment", "etl_increment_by_content", "source_id", "content_hash")
     _add_sparse_index("etl_increment", "etl_increment_by_stem", "source_id", "stem_end")
     _add_table(
@@ -103,8 +104,7 @@ def upgrade() -> None:
         sa.UniqueConstraint("key_hash", name="etl_finding_key_hash_uq"),
         sa.ForeignKeyConstraint(["job_id"], ["etl_job.id"], name="etl_finding_job_id_fk"),
     )
-    if "etl_finding_by_family" not in _names(lambda db: db.get_indexes("etl_finding")):
-        op.create_index("etl_finding_by_family", "etl_finding", ["family_id"])
+    _add_index("etl_finding", "etl_finding_by_family", "family_id")
     _add_table(
         "etl_alert",
         sa.Column("id", SERIAL),
@@ -155,10 +155,14 @@ def _column(name: str, kind: Any) -> sa.Column[Any]:
     return sa.Column(name, kind)
 
 
-def _add_sparse_index(table: str, name: str, *columns: str) -> None:
+def _add_index(table: str, name: str, *columns: str, **options: Any) -> None:
     if name not in _names(lambda db: db.get_indexes(table)):
-        where = sa.text(f"{columns[-1]} IS NOT NULL")
-        op.create_index(name, table, list(columns), postgresql_where=where, sqlite_where=where)
+        op.create_index(name, table, list(columns), **options)
+
+
+def _add_sparse_index(table: str, name: str, *columns: str) -> None:
+    where = sa.text(f"{columns[-1]} IS NOT NULL")
+    _add_index(table, name, *columns, postgresql_where=where, sqlite_where=where)
 
 
 def _name_causes() -> None:

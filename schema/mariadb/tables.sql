@@ -414,6 +414,8 @@ ALTER TABLE etl_increment ADD COLUMN stem_start DATETIME(6);
 
 ALTER TABLE etl_increment ADD COLUMN stem_end DATETIME(6);
 
+CREATE INDEX etl_increment_by_family ON etl_increment (family_id, epoch);
+
 CREATE INDEX etl_increment_by_content ON etl_increment (source_id, content_hash);
 
 CREATE INDEX etl_increment_by_stem ON etl_increment (source_id, stem_end);

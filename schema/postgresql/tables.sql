@@ -412,6 +412,8 @@ ALTER TABLE etl_increment ADD COLUMN stem_start TIMESTAMP WITH TIME ZONE;
 
 ALTER TABLE etl_increment ADD COLUMN stem_end TIMESTAMP WITH TIME ZONE;
 
+CREATE INDEX etl_increment_by_family ON etl_increment (family_id, epoch);
+
 CREATE INDEX etl_increment_by_content ON etl_increment (source_id, content_hash) WHERE content_hash IS NOT NULL;
 
 CREATE INDEX etl_increment_by_stem ON etl_increment (source_id, stem_end) WHERE stem_end IS NOT NULL;

@@ -21,8 +21,7 @@ from tests.support.runs import (
 
 def offers(connection):
     [consumer] = stored.where(connection, stored.c.upstream_job == "produce")
-    scope = upstream.Scope(consumer, [one.job_id for one in stored.where(connection)][:1], None)
-    return upstream.offers(connection, scope, {}, None)
+    return upstream.offers(connection, upstream.scope(connection, consumer), {}, None)
 
 
 @pytest.mark.parametrize("seed", range(2))

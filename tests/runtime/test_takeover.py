@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from etlmanage import ControlDb, Locked, job_instance
-from tests.support import sql
+from tests.support import ROOT, sql
 from tests.support.rows import create_table, increment_ids, numbers, put
 from tests.support.runs import (
     PAUSE,
@@ -32,15 +32,19 @@ def load(target_url, **options):
 def freezing_at(statement, nth, on):
     """PAUSING_LOAD without its pause: it freezes at the `nth` statement that starts so."""
     return f"""
-    import os, signal, sqlalchemy as sa
+    import os, signal, sys, sqlalchemy as sa
+    sys.path.append({str(ROOT)!r})
+    from tests.support.crashes import on_control_statements
     seen = []
 
-    @sa.event.listens_for(sa.Engine, {on!r})
+    @sa.event.listens_for(sa.Engine, "{on}_cursor_execute")
     def freeze(connection, cursor, statement, *_):
         if statement.startswith({statement!r}):
             seen.append(statement)
             if len(seen) == {nth}:
                 signal.raise_signal(signal.SIGSTOP)
+
+    on_control_statements({on}=freeze)
     """ + PAUSING_LOAD.replace(PAUSE, "pass")
 
 
@@ -55,7 +59,7 @@ def test_after_kill_9_the_next_start_resumes(control_url, target_url, script):
 
 def test_killed_between_target_and_ledger_the_increment_is_done(control_url, target_url, script):
     create_table(target_url)
-    source = freezing_at("UPDATE etl_increment SET status", 2, "before_cursor_execute")
+    source = freezing_at("UPDATE etl_increment SET status", 2, "before")
     process = script.spawn(source, target_url)
     wait_until_frozen(process)
     process.kill()
@@ -107,7 +111,7 @@ def test_a_frozen_holder_of_locks_in_the_target_gives_an_error_and_no_hang(
     def case(server, target_url, holds):
         url = server.new_database()
         sql(target_url, "CREATE TABLE loaded (n BIGINT PRIMARY KEY, increment_id BIGINT)")
-        source = freezing_at(f"INSERT INTO {holds}", 2, "after_cursor_execute")
+        source = freezing_at(f"INSERT INTO {holds}", 2, "after")
         frozen = script.spawn(source, target_url, env={"ETLMANAGE_URL": url})
         wait_until_frozen(frozen)
         ControlDb(url).stop(runs(url)[0].id, force=True)
@@ -138,7 +142,7 @@ def test_a_process_frozen_inside_a_control_transaction_holds_no_one_up_for_ever(
     ControlDb().upgrade()  # or a slow migration would meet the shorter limit
     # The real limits, 15 and 40 seconds, would only make the test slow.
     shorter = "\n    import etlmanage.servers.base\n    etlmanage.servers.base.IDLE_LIMIT = 1"
-    source = shorter + freezing_at("INSERT INTO etl_increment", 2, "after_cursor_execute")
+    source = shorter + freezing_at("UPDATE etl_source SET offset_frontier", 2, "after")
     frozen = script.spawn(source, target_url)
     wait_until_frozen(frozen)
     if server.name == "sqlite":  # there is no server that could end its transaction

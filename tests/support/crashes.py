@@ -13,11 +13,27 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import faults
+from etlmanage.db import statements
 
 WRITES = re.compile(r"\s*(insert|update|delete|create|alter|drop)\b", re.IGNORECASE)
 DDL = re.compile(r"\s*(create|alter|drop)\b(?! temporary)", re.IGNORECASE)
 COMMITS_DDL = ("mysql", "firebird")
 """There each such statement is a commit of its own."""
+
+
+def on_control_statements(before=lambda *_: None, after=lambda *_: None):
+    """As SQLAlchemy's events around a cursor, for the statements that go past it."""
+    exchange = statements._exchange
+
+    def watched(connection, waiting):
+        texts = [text for (text, _), _, _ in waiting]
+        for text in texts:
+            before(connection, None, text)
+        exchange(connection, waiting)
+        for text in texts:
+            after(connection, None, text)
+
+    statements._exchange = watched
 
 
 class Tripwire:
@@ -31,6 +47,7 @@ class Tripwire:
         self._written, self._committing = set(), set()
         faults.hooks.append(self._passing)
         sa.event.listen(sa.Engine, "before_cursor_execute", self._before_statement)
+        on_control_statements(before=self._before_statement)
         sa.event.listen(sa.Engine, "commit", self._before_commit)
 
     def _passing(self, name):

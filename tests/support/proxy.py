@@ -1,4 +1,4 @@
-"""A loopback proxy in front of a test's server, which breaks connections on cue."""
+"""A loopback proxy in front of a test's server. It counts round trips, and breaks connections."""
 
 import re
 import select
@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from tests.support.servers import HOST
 
 COMMIT = re.compile(rb"COMMIT\0?$")  # as psycopg and PyMySQL send it
-BEGINS_WRITING = b"SET TRANSACTION ISOLATION"
+BEGINS_WRITING = b"ISOLATION LEVEL READ COMMITTED"
 
 
 class Proxy:
@@ -25,6 +25,7 @@ class Proxy:
         self.url = url.set(port=self._listener.getsockname()[1]).render_as_string(False)
         self.down = False
         self.has_cut = False
+        self.round_trips = 0
         self._commits_left, self._how = 0, None
 
     def __enter__(self):
@@ -50,7 +51,7 @@ class Proxy:
                 threading.Thread(target=self._serve, args=[client], daemon=True).start()
 
     def _serve(self, client):
-        writing = False
+        writing, last = False, None
         with suppress(OSError), client, socket.create_connection((HOST, self._port)) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -59,6 +60,8 @@ class Proxy:
                 data = sender.recv(65536)
                 if self.down or not data:
                     return
+                self.round_trips += sender is client and last is not client
+                last = sender
                 writing = writing or BEGINS_WRITING in data
                 if sender is client and writing and COMMIT.search(data):
                     writing = False

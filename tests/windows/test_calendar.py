@@ -70,6 +70,15 @@ def test_any_history_of_runs_and_crashes_leaves_no_gap_and_no_overlap(history, w
 
 
 @settings(max_examples=200)
+@given(histories(), st.integers(0, 72), st.booleans(), st.booleans())
+def test_windows_are_counted_as_they_are_cut(history, more_hours, whole, naive):
+    zone, size, moments = history
+    start, end = moments[0] - more_hours * HOUR, moments[-1] + (72 - more_hours) * HOUR
+    how = {"whole": whole, "wall_clock": naive}
+    counted = windows.count_time(start, end, size and windows.parse_size(size), zone, **how)
+    assert counted == len(cut(start, end, size, zone, **how))
+
+
 @given(histories(), st.lists(st.integers(0, 1000), max_size=20))
 def test_a_wall_time_is_in_exactly_one_window_and_none_closes_before_it_is_written(history, picks):
     zone, size, (start, *runs) = history

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -13,11 +13,13 @@ from sqlalchemy import URL, Connection, Insert, Table, TableClause, text
 from etlmanage.servers.base import (
     IDLE_LIMIT,
     LOCK_WAIT,
+    Answer,
     Control,
     Fault,
     Indexes,
     Loading,
     Server,
+    Sql,
     within,
 )
 from etlmanage.servers.transaction import OWNED, LoadTransaction, ended
@@ -43,10 +45,10 @@ _OUTAGE_CLASSES = ("08", "53", "57P", "58")
 _REFUSALS = ("authentication failed", "does not exist", "no password", "pg_hba.conf")
 
 _BOUNDS = (
-    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
-    f"SET LOCAL lock_timeout = '{LOCK_WAIT}s';"
-    f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_LIMIT}s'"
+    f"SET LOCAL lock_timeout = '{LOCK_WAIT}s'",
+    f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_LIMIT}s'",
 )
+_BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED", *_BOUNDS)
 
 # A WITH HOLD cursor is evaluated at COMMIT, and this one fails then. So no commit can pass, however
 # it is sent, until `commit` has closed the cursor; and closing fails in any other transaction.
@@ -165,9 +167,38 @@ class _Transaction(LoadTransaction):
         return int(self.connection.exec_driver_sql("SELECT pg_backend_pid()").one()[0])
 
 
+def _begin_by_hand(connection: Connection) -> bool:
+    """Keep psycopg from spending a round trip on a BEGIN of its own. False for another driver."""
+    driver: Any = connection.connection.driver_connection
+    if not hasattr(driver, "pgconn") or driver.pgconn.transaction_status:
+        return False  # or a listener of the user's engine has begun it
+    driver.autocommit = connection.info["etlmanage.began"] = True
+    return True
+
+
 class _Control(Control):
-    def next_id(self, connection: Connection, counter: Table) -> int:
-        return int(connection.exec_driver_sql(f"SELECT nextval('{counter.name}_id_seq')").one()[0])
+    def begin_batch(self, connection: Connection, *, write: bool) -> list[str] | None:
+        # A reader needs no transaction: in one, too, each statement would see the latest commits.
+        return list(_BEGIN * write) if _begin_by_hand(connection) else None
+
+    def send(self, driver: Any, statements: Sequence[Sql]) -> list[Answer]:
+        if len(statements) == 1:
+            return super().send(driver, statements)
+        # One message. In a pipeline, no timeout would end a process that froze between its parts.
+        from psycopg import ClientCursor
+
+        cursor, answers = ClientCursor(driver), []
+        cursor.execute(";".join(cursor.mogrify(*one) if one[1] else one[0] for one in statements))
+        for _ in statements:
+            result: Any = cursor.pgresult
+            answers.append(
+                Answer(cursor.rowcount, cursor.fetchall() if result.ntuples else (), None)
+            )
+            cursor.nextset()
+        return answers
+
+    def next_id(self, counter: Table) -> str:
+        return f"SELECT nextval('{counter.name}_id_seq')"
 
     def last_id(self, connection: Connection, counter: Table) -> int:
         found = f"SELECT last_value - (NOT is_called)::int FROM {counter.name}_id_seq"
@@ -275,13 +306,9 @@ class PostgreSQL(Server):
             driver.rollback()
 
     def begin(self, connection: Connection, *, write: bool) -> None:
-        driver: Any = connection.connection.driver_connection
-        if write and hasattr(driver, "pgconn") and not driver.pgconn.transaction_status:
-            driver.autocommit = True  # or psycopg spends a round trip on a BEGIN of its own
-            connection.info["etlmanage.began"] = True
-            driver.execute(f"BEGIN; {_BOUNDS}", prepare=False)
-        elif write:
-            connection.exec_driver_sql(_BOUNDS)
+        if write:
+            joined = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", *_BOUNDS)
+            connection.exec_driver_sql(";".join(_BEGIN if _begin_by_hand(connection) else joined))
 
     def release(self, connection: Connection, *, borrowed: bool) -> None:
         if connection.info.pop("etlmanage.began", False):

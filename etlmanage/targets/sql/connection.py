@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from sqlalchemy import (
     Connection,
@@ -25,6 +25,8 @@ from etlmanage.errors import UsageError
 from etlmanage.servers import server_of
 from etlmanage.servers.transaction import ended, refusal
 from etlmanage.targets.sql.sessions import Sessions
+
+T = TypeVar("T")
 
 _SAVEPOINTS = (SavepointClause, RollbackToSavepointClause, ReleaseSavepointClause)
 _COMMENTS = re.compile(r"(\s+|--[^\n]*|/\*.*?\*/|\()*", re.DOTALL)
@@ -58,17 +60,39 @@ class TargetConnection(Connection):
         self._ended_by: BaseException | None = None
         self._stream: CursorResult[Any] | None = None
         self._pid = os.getpid()
+        self.on_wake: Callable[[], None] | None = None
+        self._gave_driver = False
 
     @property
     def dbapi(self) -> Any:
         """The driver's own connection, in the same transaction: for COPY and the like."""
         self.was_written = True
-        return self.load_transaction.handed_out(super().connection.driver_connection)
+        return self._hand_out(super().connection.driver_connection)
 
     @property
     def connection(self) -> PoolProxiedConnection:
         pooled = super().connection
-        return self.load_transaction.handed_out(pooled) if self.guarded else pooled
+        return self._hand_out(pooled) if self.guarded else pooled
+
+    def _hand_out(self, driver: T) -> T:
+        self._gave_driver = True
+        self.wake()
+        return self.load_transaction.handed_out(driver)
+
+    def sleep(self, on_wake: Callable[[], None]) -> None:
+        """Call that before the next use. At once if the script may use the driver unseen."""
+        self.on_wake = on_wake
+        if self._gave_driver:
+            self.wake()
+
+    def wake(self) -> None:
+        if on_wake := self.on_wake:
+            self.on_wake = None
+            try:
+                on_wake()
+            except BaseException:
+                self.on_wake = on_wake  # or what follows would run unguarded
+                raise
 
     def begin(self) -> Any:
         return self._refuse("begin()") if self.guarded else super().begin()
@@ -119,6 +143,7 @@ class TargetConnection(Connection):
                 "This connection belongs to the parent of this forked process. For work in other "
                 "processes, use job.map() or job.partitions() with an executor."
             )
+        self.wake()
         if not self.invalidated and not self.load_transaction.is_open():
             raise ended(self._ended_by)
 

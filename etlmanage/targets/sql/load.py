@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
@@ -16,6 +17,8 @@ from etlmanage.errors import DatabaseError, UsageError
 from etlmanage.servers.base import TURN_WAIT
 from etlmanage.servers.transaction import ended, refusal
 from etlmanage.targets.sql.connection import TargetConnection
+
+T = TypeVar("T")
 
 LOCK_WATCH = 5.0
 """Seconds between looks for sessions that wait for rows which a load has cleared."""
@@ -46,23 +49,21 @@ class Load:
 
     def is_dirty(self) -> bool:
         """Whether a rollback may lose work."""
-        with self._asking():
-            return self._transaction.is_dirty()
+        return self._is_begun and self._ask(self._transaction.is_dirty)
 
     def may_discard(self) -> bool:
         """As `is_dirty`, and exact. Afterwards the load may be fit only to be closed."""
         self.check()
-        with self._asking():
-            return self._transaction.may_discard()
+        return self._ask(self._transaction.may_discard)
 
     def writes(self) -> object:
         """A value that changes only when a statement writes to a lasting table, or tries to."""
-        with self._asking():
-            return self._transaction.writes()
+        return self._ask(self._transaction.writes) if self._is_begun else None
 
     def wrote_since(self, writes: object) -> bool:
         """Since that value of `writes` or, for None, in this transaction."""
-        return self.writes() != (self._transaction.writes_at_begin if writes is None else writes)
+        before = self._transaction.writes_at_begin if writes is None else writes
+        return self._is_begun and self.writes() != before
 
     def explain(self, error: BaseException) -> UsageError | None:
         """The error in plain words, if it is how the server refused a commit or a rollback."""
@@ -85,6 +86,7 @@ class Load:
     @contextmanager
     def own(self) -> Iterator[Connection]:
         """For etlmanage's own statements, with errors that name the target."""
+        self.connection.wake()
         was_guarded, self.connection.guarded = self.connection.guarded, False
         try:
             with self.database.explained():
@@ -114,15 +116,27 @@ class Load:
         self.connection.sessions.forget()
         self._is_begun = False
 
-    def begin(self) -> None:
-        """Go on after `commit` or `roll_back`, on the connection that the script holds."""
-        if self._is_begun:
-            return
+    def go_on(self) -> None:
+        """After `commit` or `roll_back`. The server hears of it at the next use.
+
+        Until then the script may wait for a slow source, and a server ends idle transactions.
+        """
         with self.own() as connection:
             connection.begin()
+        self.connection.changed_rows = None
+        self.connection.sleep(self._begin_again)
+
+    def begin(self) -> None:
+        """Have a transaction open on the server."""
+        if not self._is_begun and not self.connection.in_transaction():
+            self.go_on()
+        self.connection.wake()
+
+    def _begin_again(self) -> None:
+        with self.own():
             start = partial(self._transaction.begin, self.lock_wait)
             self.database.retry(start, outage=0, lock=self._turn_wait)
-        self.connection.changed_rows, self._is_begun = None, True
+        self._is_begun = True
 
     def close(self, *, disconnect: bool = False) -> None:
         """Roll back whatever is not committed. With `disconnect`, no pool gets the connection."""
@@ -130,11 +144,10 @@ class Load:
         with self._turn:
             self._release(self.connection, disconnect=disconnect or bool(self.scratch_tables))
 
-    @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _ask(self, question: Callable[[], T]) -> T:
         self.connection.require_transaction()
         with self.own():
-            yield
+            return question()
 
     def _watch(self, session: int, holder: str) -> None:
         told: set[str] = set()
@@ -153,7 +166,6 @@ class Load:
 
     def _connect(self) -> TargetConnection:
         connection = self.database.connect(TargetConnection)
-        assert isinstance(connection, TargetConnection)
         server, facts = self.database.server, self.database.facts
         try:
             connection.load_transaction.begin(self.lock_wait)
@@ -167,6 +179,6 @@ class Load:
         return connection
 
     def _release(self, connection: TargetConnection, *, disconnect: bool = False) -> None:
-        connection.guarded = False
+        connection.guarded, connection.on_wake = False, None
         unguard = connection.load_transaction.unguard
         self.database.release(connection, first=unguard, disconnect=disconnect)

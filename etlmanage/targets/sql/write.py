@@ -70,6 +70,9 @@ class SqlWrite(Write):
     def begin(self) -> None:
         self._used().begin()
 
+    def go_on(self) -> None:
+        self._used().go_on()
+
     def commit(self, receipt: Receipt) -> None:
         record = self.assignment.record
         self._write_receipt(receipt)
@@ -132,7 +135,7 @@ class SqlWrite(Write):
         if self._load:
             self._is_half_written = False
             self._load.roll_back()
-            self._load.begin()
+            self._load.go_on()
 
     def close(self, *, disconnect: bool = False) -> None:
         load, self._load = self._load, None
