@@ -182,7 +182,7 @@ class _Control(Control):
         return list(_BEGIN * write) if _begin_by_hand(connection) else None
 
     def send(self, driver: Any, statements: Sequence[Sql]) -> list[Answer]:
-        if len(statements) == 1:
+        if len(statements) == 1 and statements[0][1]:  # psycopg may prepare it
             return super().send(driver, statements)
         # One message. In a pipeline, no timeout would end a process that froze between its parts.
         from psycopg import ClientCursor
