@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from contextlib import closing
 
 import sqlalchemy as sa
 
 from etlmanage.servers.base import LOCK_WAIT, Fault
 from etlmanage.servers.portable import ENDINGS, Portable, PortableLoading
 from etlmanage.servers.portable.transaction import FlaggedTransaction
+from etlmanage.servers.transaction import ended
 
 _CODES = {
     1222: Fault.LOCKED,
@@ -16,13 +18,16 @@ _CODES = {
     208: Fault.NO_TABLE,
     **dict.fromkeys((4060, 18456), Fault.NO_LOGIN),
     **dict.fromkeys((229, 230, 262), Fault.NO_RIGHT),
-    **dict.fromkeys((1101, 1105, 9002), Fault.OUTAGE),
+    **dict.fromkeys((1101, 1105, 1204, 9002), Fault.OUTAGE),  # out of space, or of locks
+    **dict.fromkeys((20009, 40197, 40501, 40613), Fault.OUTAGE),  # FreeTDS's, and Azure's
 }
-_CODE = re.compile(r"\((\d+)\) \(SQL\w+\)")
-"""As pyodbc gives it. pymssql's is the first argument."""
+_CODE = re.compile(r"^\((\d+), |\((\d+)\) \(SQL\w+\)")
+"""In the text of pymssql's errors, and of pyodbc's."""
+_TO_SAVEPOINT = r"rollback\s+tran(saction)?[ \t]+[\w@\[]"
+"""T-SQL has no TO. The name is not a transaction's, because a script cannot begin one."""
 
 
-def _bound(connection: sa.Connection, seconds: float | None) -> None:
+def _limit_lock_waits(connection: sa.Connection, seconds: float | None) -> None:
     if connection.info.get("etlmanage.wait") != seconds:
         connection.exec_driver_sql(f"SET LOCK_TIMEOUT {int(seconds * 1000) if seconds else -1}")
         connection.info["etlmanage.wait"] = seconds
@@ -30,12 +35,24 @@ def _bound(connection: sa.Connection, seconds: float | None) -> None:
 
 class _Transaction(FlaggedTransaction):
     def start(self, lock_wait: float | None) -> None:
-        _bound(self.connection, lock_wait)
+        _limit_lock_waits(self.connection, lock_wait)
+
+    def sending(self, sql: str) -> None:
+        # Once the server has rolled back, as after a deadlock, pymssql begins no new transaction.
+        # Each statement would commit by itself, and so would a receipt for the rows that are lost.
+        if self.connection.dialect.driver == "pymssql":
+            with closing(self.driver.cursor()) as cursor:
+                cursor.execute("SELECT @@TRANCOUNT")
+                if not cursor.fetchall()[0][0]:
+                    self.spoiled = ended()
+                    raise self.spoiled
+        super().sending(sql)
 
 
 class _Loading(PortableLoading):
     errors_abort = False
-    ends_transaction = re.compile(ENDINGS, re.IGNORECASE)  # its DDL is part of the transaction
+    # Its DDL is part of the transaction.
+    ends_transaction = re.compile(f"(?!{_TO_SAVEPOINT}){ENDINGS}", re.IGNORECASE)
 
     def transaction(self, connection: sa.Connection) -> FlaggedTransaction:
         return _Transaction(connection, self._server)
@@ -48,15 +65,14 @@ class SqlServer(Portable):
 
     def fault(self, error: BaseException) -> Fault:
         found = _CODE.search(str(error))
-        code = int(found[1]) if found else next(iter(error.args), None)
-        return (_CODES.get(code) if isinstance(code, int) else None) or super().fault(error)
+        return (found and _CODES.get(int(found[1] or found[2]))) or super().fault(error)
 
     def begin_read(self, connection: sa.Connection) -> None:
-        _bound(connection, LOCK_WAIT)  # by default a reader waits for writers
+        _limit_lock_waits(connection, LOCK_WAIT)  # by default a reader waits for writers
 
     def release(self, connection: sa.Connection, *, borrowed: bool) -> None:
         if borrowed:
-            _bound(connection, None)
+            _limit_lock_waits(connection, None)
 
     def offline_dialect(self, backend: str) -> sa.Dialect:
         dialect = super().offline_dialect(backend)

@@ -10,12 +10,13 @@ from etlmanage.servers.base import Fault
 from etlmanage.servers.portable import Portable, PortableLoading
 
 _CODES = {
-    **dict.fromkeys((54, 30006), Fault.LOCKED),
+    **dict.fromkeys((54, 2049, 4021, 30006), Fault.LOCKED),
     **dict.fromkeys((60, 8177), Fault.CONFLICT),
     942: Fault.NO_TABLE,
     1017: Fault.NO_LOGIN,
-    **dict.fromkeys((1031, 1950), Fault.NO_RIGHT),
-    **dict.fromkeys((1013, 1536, 1652, 1653, 1654, 1688, 1691, 30036), Fault.OUTAGE),
+    **dict.fromkeys((1031, 1950, 41900), Fault.NO_RIGHT),
+    **dict.fromkeys((1536, 1652, 1653, 1654, 1688, 1691, 30036), Fault.OUTAGE),  # out of space
+    **dict.fromkeys((1013, 1033, 1034, 1090, 12514, 12541), Fault.OUTAGE),  # cancelled, or away
 }
 
 
@@ -29,6 +30,8 @@ class Oracle(Portable):
     loading = _Loading
 
     def fault(self, error: BaseException) -> Fault:
+        if str(error).startswith("DPY-6005"):  # python-oracledb could not connect
+            return Fault.OUTAGE
         found = re.match(r"ORA-(\d+)", str(error))
         return _CODES.get(int(found[1]), Fault.OTHER) if found else Fault.OTHER
 

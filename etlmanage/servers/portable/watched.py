@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 _LEADS_TO_DRIVER = ("connection", "driver_connection", "dbapi_connection")
+_ENDS_TRANSACTION = ("commit", "rollback", "begin", "autocommit")
+_WRITES = ("callproc", "bulk_copy")
+"""Statements that have no text."""
 _HARMLESS = ("description", "rowcount", "info", "is_valid", "is_active", "cursor", "close")
 
 
@@ -32,11 +35,13 @@ class Watched:
             return found
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if name in ("commit", "rollback", "begin") or (name == "close" and not self._is_cursor):
+            if name in _ENDS_TRANSACTION or (name == "close" and not self._is_cursor):
                 watcher.refuse(f"{name}()")
             if name.startswith("execute") and args and isinstance(args[0], str):
                 watcher.screen(args[0])
                 watcher.sending(args[0])
+            elif name in _WRITES:
+                watcher.sending("")
             elif not is_harmless:
                 watcher.may_have_written()
             result = found(*args, **kwargs)
