@@ -113,6 +113,15 @@ class PortableLoading(Loading):
             result.cursor_strategy = FullyBufferedCursorFetchStrategy(result.cursor, None, rows)
         return result
 
+    def rows_changed(self, result: sa.CursorResult[Any]) -> int:
+        if result.rowcount < 0:  # it did count in the trial
+            raise UsageError(
+                "The target has stopped reporting how many rows a statement changed, so nothing "
+                "was committed. If the script turns that off, as by SET NOCOUNT ON, have it turn "
+                "it on again."
+            )
+        return result.rowcount
+
     def tables_without_transactions(self, connection: sa.Connection) -> frozenset[str]:
         """Where each table has its own engine, the trial speaks only for the receipts'."""
         if all(kind.__name__ != "MySQLDialect" for kind in type(connection.dialect).__mro__):

@@ -113,7 +113,9 @@ def _column(described: Any, is_typed: bool) -> sa.Column[Any]:
 
 def _check(field: Field, values: Sequence[Any]) -> None:
     """A server may not name the column, or may cut the text short."""
-    length = getattr(field.type, "length", None) if isinstance(field.type, sa.String) else None
+    # A TEXT's length is no limit: SQL Server's catalog gives that of the pointer to it.
+    is_limited = isinstance(field.type, sa.String) and not isinstance(field.type, sa.Text)
+    length = getattr(field.type, "length", None) if is_limited else None
     for value in values:
         if not isinstance(value, str):
             continue

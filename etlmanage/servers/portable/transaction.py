@@ -79,7 +79,7 @@ class FlaggedTransaction(LoadTransaction):
 
     def commit(self) -> None:
         for attempt in self._attempts:
-            if self.connection.execute(_LOWER, attempt).rowcount != 1:
+            if self._server.target.rows_changed(self.connection.execute(_LOWER, attempt)) != 1:
                 self.spoiled = ended()
                 raise self.spoiled
         self.connection.commit()
