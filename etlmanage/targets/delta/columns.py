@@ -27,7 +27,7 @@ _GENERATED = b"delta.generationExpression"
 
 
 class Columns:
-    """A table's. With `may_add`, it gets a further one when that has its first value."""
+    """The columns of one table. With `may_add`, a new one is added with its first value."""
 
     def __init__(
         self, table: str, schema: Any, partitions: Sequence[str] = (), *, may_add: bool
@@ -94,6 +94,8 @@ class Columns:
 
     def complete(self, batch: Any, schema: Any) -> Any:
         """In the form of `schema_for`. Another writer may have added its columns meanwhile."""
+        if batch.schema == schema:
+            return batch
         given = {name.lower(): one for name, one in zip(batch.schema.names, batch, strict=True)}
         arrays = []
         for field in schema:
@@ -156,6 +158,8 @@ def _array(values: Sequence[Any], kind: Any) -> Any:
     if not (kinds := kinds_in(values)) <= _NATIVE:
         values = [_native(one) for one in values]
         kinds = kinds_in(values)
+    if kinds == {int}:  # the usual column, for which Arrow need not go through the values again
+        return pa.array(values, pa.int64())
     if len(kinds) < 2 or (not kind and kinds in ({int, float}, {int, Decimal})):
         return pa.array(values)
     if not kind:
@@ -193,7 +197,7 @@ def _cast(array: Any, kind: Any) -> Any:
         zoned = pc.if_else(has_zone, array, None).cast(pa.timestamp("us", "UTC"))
         naive = pc.if_else(has_zone, None, array).cast(pa.timestamp("us"))
         return pc.coalesce(zoned.cast(kind), naive.cast(kind))
-    if types.is_integer(array.type) and types.is_decimal(kind):  # or it asks room for 19 digits
+    if types.is_integer(array.type) and types.is_decimal(kind):  # else Arrow wants 19 digits
         array = array.cast(pa.decimal128(38, 0))
     if types.is_floating(array.type) and types.is_decimal(kind):  # 19.99, not 19.98999...
         array = array.cast(pa.string())
