@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import json
 import re
+import time
 from dataclasses import dataclass
 from urllib.parse import unquote
 
 from etlmanage import values
 from etlmanage.records import Piece
 from etlmanage.sources.items import keyed
+
+_SKEW = 24 * 3600
+"""A time further ahead than this was set by hand, and says nothing of when a file was written."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +79,11 @@ class Listed:
             file_stamp=str(self.stamp),
             content_hash=content_hash,
         )
+
+
+def age_of(written: float | None) -> float | None:
+    age = None if written is None else time.time() - written
+    return None if age is None or age < -_SKEW else age
 
 
 def stored(location: str) -> str:

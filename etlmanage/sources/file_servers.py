@@ -20,8 +20,8 @@ from tempfile import TemporaryFile
 from typing import IO, Any, TypeVar
 
 from etlmanage.errors import UsageError
-from etlmanage.sources.file_facts import Listed, Stamp
-from etlmanage.sources.file_urls import URL, age_of, without_password, without_server
+from etlmanage.sources.file_facts import Listed, Stamp, age_of
+from etlmanage.sources.file_urls import URL, without_password, without_server
 from etlmanage.sources.filesystems import FileSystem, OpenFile
 
 T = TypeVar("T")

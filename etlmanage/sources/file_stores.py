@@ -6,7 +6,8 @@ import re
 
 from etlmanage.errors import UsageError
 from etlmanage.masking import mask
-from etlmanage.sources.file_urls import S3, Remote, Web, protocols_of, without_password
+from etlmanage.sources.file_remote import S3, Remote, Web
+from etlmanage.sources.file_urls import protocols_of, without_password
 from etlmanage.sources.filesystems import FileSystem, Local
 
 
