@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -50,13 +50,9 @@ class _Transaction(LoadTransaction):
 
     def begin(self, lock_wait: float | None) -> None:
         self._id = self._ask("txid_current()")
-        driver = self.driver
-        vars(driver).update(
-            {name: partial(self._refuse, name) for name in _ENDINGS},
-            **{name: partial(self._run, getattr(driver, name)) for name in _RUNNERS},
-            cursor=partial(self._cursor, driver.cursor),
-        )
-        self.writes_at_begin, self._unknown_at_begin = self._writes, self._unknown()
+        self._guard(self.driver, _ENDINGS)
+        vars(self.driver)["cursor"] = partial(self._cursor, self.driver.cursor)
+        self.writes_at_begin, self._possible_writes_at_begin = self._writes, self._possible_writes()
 
     def commit(self) -> None:
         self.unguard()
@@ -72,7 +68,7 @@ class _Transaction(LoadTransaction):
         return self._writes
 
     def is_dirty(self) -> bool:
-        return self._unknown() != self._unknown_at_begin
+        return self._possible_writes() != self._possible_writes_at_begin
 
     def may_discard(self) -> bool:
         if not self.is_dirty():
@@ -86,7 +82,7 @@ class _Transaction(LoadTransaction):
             return False
         return True
 
-    def _unknown(self) -> int:
+    def _possible_writes(self) -> int:
         return self._ask("current_query_id()") - self._reads
 
     def _ask(self, what: str) -> int:
@@ -94,11 +90,15 @@ class _Transaction(LoadTransaction):
 
     def _cursor(self, make: Callable[[], Any]) -> Any:
         cursor = make()
-        vars(cursor).update(
-            {name: partial(self._refuse, name) for name in _ENDINGS if name != "close"},
-            **{name: partial(self._run, getattr(cursor, name)) for name in _RUNNERS},
-        )
+        self._guard(cursor, [name for name in _ENDINGS if name != "close"])
         return cursor
+
+    def _guard(self, handle: Any, refused: Iterable[str]) -> None:
+        """Hide the methods of a connection or cursor behind attributes of the instance."""
+        vars(handle).update(
+            {name: partial(self._refuse, name) for name in refused},
+            **{name: partial(self._run, getattr(handle, name)) for name in _RUNNERS},
+        )
 
     def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = args[0] if args else kwargs.get("query", "")

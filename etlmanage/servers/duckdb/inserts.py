@@ -39,10 +39,11 @@ _ROWS = "etl_rows"
 class DuckInserter(Inserter):
     def describe(self) -> Iterable[Field]:
         table = self.db.dialect.identifier_preparer.format_table(self.table)
+        quote = self.db.dialect.identifier_preparer.quote_identifier
         made = self.db.exec_driver_sql(_DEFINITION, (self.table.name, self.table.schema)).scalar()
         for name, kind, *_ in self.db.exec_driver_sql(f"DESCRIBE {table}"):
             holds = next((_HOLDS[one] for one in _HOLDS if re.fullmatch(one, kind)), Holds.OTHER)
-            spelled = "|".join(map(re.escape, (name, '"{}"'.format(name.replace('"', '""')))))
+            spelled = "|".join(map(re.escape, (name, quote(name))))
             generated = rf"[(,] ?({spelled}) {re.escape(kind)} GENERATED ALWAYS AS"
             is_computed = bool(re.search(generated, made or ""))
             yield Field(name=name, holds=holds, type=kind, is_computed=is_computed)
@@ -113,6 +114,5 @@ def _array(values: Sequence[Any]) -> Any:
         except OverflowError:
             if not isinstance(first, int):
                 raise
-    return pa.array(
-        [None if one is None else format(one, "f" * (type(one) is Decimal)) for one in values]
-    )
+    form = "f" if isinstance(first, Decimal) else ""  # without an exponent
+    return pa.array([None if one is None else format(one, form) for one in values])
