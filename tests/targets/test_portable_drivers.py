@@ -50,6 +50,7 @@ def test_nothing_is_sent_by_pymssql_once_the_server_has_rolled_back(db):
     load, add = MSSQL.target.transaction(db), "INSERT INTO t DEFAULT VALUES"
     dbapi = load.handed_out(load.driver)
     db.exec_driver_sql(add)
+    assert next(dbapi.cursor().execute("SELECT count(*) FROM t")) == (1,)
     with pytest.raises(UsageError, match="would end"):
         dbapi.autocommit(True)
     load.driver.rollback()  # as for the victim of a deadlock

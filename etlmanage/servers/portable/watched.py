@@ -58,6 +58,9 @@ class Watched:
     def __iter__(self) -> Any:
         return iter(self._inner)
 
+    def __next__(self) -> Any:
+        return next(self._inner)
+
     def __enter__(self) -> Watched:
         return self
 
