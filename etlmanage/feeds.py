@@ -63,10 +63,10 @@ class Feed:
         return None
 
     def fetched(self, rows: int) -> None:
-        """The target has done so."""
+        """Called by a target that has run `query` itself, with the number of rows."""
 
     def batches(self) -> Iterator[Batch]:
-        """None is empty."""
+        """No batch is empty."""
         return filter(len, self._batches(self._rows))
 
     def _batches(self, rows: Any) -> Iterator[Batch]:

@@ -47,6 +47,8 @@ _ANY_PASSWORD = (
 
 @dataclass(frozen=True, kw_only=True)
 class Identity:
+    """The digests of a run's params, by which it is compared with earlier runs."""
+
     work: str
     """A digest without credentials and doubtful values. Runs that differ here are separate."""
     exact: str | None = None

@@ -51,7 +51,7 @@ _SCHEME = r"(?:(?:bearer|basic|token|apikey) )?"
 _URL_PASSWORD = r"""://[^\s:/]{0,200}:(?!\d+(?:[/?\s]|['"][,\]}]|$))(\S{1,1000})@"""
 _SETTING = rf"(?:{_PASSWORD}) ?= ?{_VALUE}"
 _PREFIXES = r"gh[opsu]_|github_pat_|glpat-|xox[abp]-|sk_live_|AIza|eyJ"
-_FIXED = (_URL_PASSWORD, _SETTING)
+_CONNECTION_PASSWORDS = (_URL_PASSWORD, _SETTING)
 _BY_NAME = (
     # token=x, "token": "x"
     rf"{_NAME}{_KEY_END}(?:[ ]{{0,20}}=>?(?!=) ?{_VALUE}| ?: ?(?:{_QUOTED}))",
@@ -116,7 +116,7 @@ def remember(secret: object) -> None:
 
 def mask(text: str) -> str:
     secrets = _known | _from_environment()
-    return blank(text, [*_spans(text, _SHAPES), *_places(text, secrets)])
+    return blank(text, [*_spans(text, _SHAPES), *_occurrences(text, secrets)])
 
 
 def shown(text: str, of: object = None) -> str:
@@ -128,11 +128,11 @@ def shown(text: str, of: object = None) -> str:
         return f"{shown(text[:_LONGEST_SHOWN])[: _LONGEST_SHOWN // 2]} ..."
     named = with_field_names(of) if isinstance(of, (tuple, list, Mapping)) else None
     secrets = {form for one in _secrets_in("", named) for form in _spellings(one)}
-    return blank(text, [*_spans_in_key(text), *_places(text, secrets)])
+    return blank(text, [*_spans_in_key(text), *_occurrences(text, secrets)])
 
 
 def shown_if_other(text: str | None, of: object = None) -> str | None:
-    """For a column that views prefer to the text itself."""
+    """As `shown`, but None if nothing is masked: a view then falls back on the text itself."""
     return None if text is None or (hidden := shown(text, of)) == text else hidden
 
 
@@ -148,7 +148,7 @@ def _spans_in_key(text: str) -> list[tuple[int, int]]:
 
 def holds_password(text: str) -> bool:
     """Whether it is a URL or a connection string with one. The same in every process."""
-    return any(_spans(text, _FIXED))
+    return any(_spans(text, _CONNECTION_PASSWORDS))
 
 
 def names_secret(name: str) -> bool:
@@ -228,7 +228,7 @@ def _secrets_in(name: str, value: Any) -> Iterator[str]:
             yield from _secrets_in(option or name, item)
     elif value is not None:
         text = str(value)
-        found = [unquote(text[start:end]) for start, end in _spans(text, _FIXED)]
+        found = [unquote(text[start:end]) for start, end in _spans(text, _CONNECTION_PASSWORDS)]
         found += [one for key, one in ((name, text), _setting(text)) if _is_credential(key, one)]
         for one in found:
             # $PWD and $GOOGLE_APPLICATION_CREDENTIALS name places.
@@ -285,7 +285,7 @@ def _spans(text: str, shapes: Iterable[str]) -> Iterator[tuple[int, int]]:
                 yield start, end
 
 
-def _places(text: str, secrets: Iterable[str]) -> Iterator[tuple[int, int]]:
+def _occurrences(text: str, secrets: Iterable[str]) -> Iterator[tuple[int, int]]:
     for secret in (one for one in secrets if one in text):
         # The password "postgres" must not eat into "postgresql", nor 2024 into a longer number.
         edge = r"[^\W\d_]" if secret.isalpha() else r"\d" if secret.isdigit() else r"(?!)"

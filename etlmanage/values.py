@@ -164,7 +164,7 @@ def storable(text: str, limit: int | None = None) -> str:
 
 
 def blank(text: str, spans: Iterable[tuple[int, int]]) -> str:
-    """All spans are found in the original, or masking one secret could hide the name of another."""
+    """Mask all spans at once: masking one secret first could hide the name that shows another."""
     parts: list[str] = []
     done = 0
     for start, end in sorted(spans):

@@ -32,6 +32,8 @@ _short.maxdict = _short.maxlist = _short.maxtuple = 50
 
 @dataclass(frozen=True)
 class Chunked:
+    """The arguments of a chunked step, checked. `run` is the step's function."""
+
     read: Callable[[Any], Iterable[Any]]
     process: Callable[[Any], Any] | None
     write: Callable[[Any, list[Any]], object]
@@ -107,7 +109,7 @@ class _Chunk:
         After a failure the items go one by one, to find it. Each failure undoes the whole chunk,
         which is all that a target without savepoints can do, and the good items so far go again.
         """
-        good = len(kept)
+        good = len(kept)  # so many go in one call, and the rest one by one
         under_way: list[int] = []
 
         def write_all(places: list[int]) -> None:

@@ -147,7 +147,10 @@ def _chunks(attempt: Attempt, items: Iterable[T], size: int, watched: bool) -> I
 
 
 def _is_loop(asker: FrameType) -> bool:
-    """Whether a `for` statement of the script's asks: without a target there is no other sign."""
+    """Whether the script's own `for` asks for the next chunk, and so is done with the last.
+
+    Without a target there is no other sign of that.
+    """
     code = asker.f_code
     last = opname[code.co_code[: asker.f_lasti + 1 : 2].rstrip(b"\0")[-1]]  # 0 pads an instruction
     if code.co_flags & CO_GENERATOR:  # it hands the chunks on, as a progress bar does

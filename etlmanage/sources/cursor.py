@@ -30,6 +30,7 @@ class Cursor(Source):
         super().__init__(name)
         self._start = values.encode(start, "start")
         self._read_id: int | None = None
+        """The one increment that this run loads, once it has begun."""
 
     def unfinished(self, records: list[IncrementRecord]) -> list[IncrementRecord]:
         """Every retraction and one read. A restored target may have left several open."""

@@ -29,7 +29,7 @@ class Ftp(FileServer):
         super().__init__(url)
         self._lacks: set[str] = set()
         self._links: dict[str, str] = {}
-        """Where those that this listing has met lead to."""
+        """The target of each link that this listing has met."""
 
     def list(self) -> list[Listed]:
         self._links = {}

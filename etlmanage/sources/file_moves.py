@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 from etlmanage.ledger.files import KnownFile
 from etlmanage.records import Piece
 from etlmanage.sources.file_facts import Listed, Stamp, restored
-from etlmanage.sources.filesystems import BLURRED_SECONDS, FileSystem, hash_if_there, hash_of
+from etlmanage.sources.filesystems import COARSE_TICK, FileSystem, hash_if_there, hash_of
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def with_uniqueness(files: Sequence[Listed]) -> list[Listed]:
         replace(file, stamp=replace(file.stamp, is_unique=True))
         if file.stamp.time
         and not file.stamp.inode
-        and (file.age or 0) > BLURRED_SECONDS
+        and (file.age or 0) > COARSE_TICK
         and alike[file.size, file.stamp.time] == 1
         else file
         for file in files

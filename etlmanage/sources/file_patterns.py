@@ -59,7 +59,7 @@ class _Folder:
 
 def fixed_folder(system: Store, pattern: str) -> str:
     """The pattern up to the last slash before any wildcard."""
-    return pattern[: _stem(system, pattern).rfind("/") + 1]
+    return pattern[: _before_wildcard(system, pattern).rfind("/") + 1]
 
 
 def matches(system: Store, pattern: str) -> Iterator[Listed]:
@@ -67,7 +67,7 @@ def matches(system: Store, pattern: str) -> Iterator[Listed]:
     return _walk(system, _Folder(folder), pattern[len(folder) :].split("/"))
 
 
-def _stem(system: Store, text: str) -> str:
+def _before_wildcard(system: Store, text: str) -> str:
     first = system.wildcard.search(text)
     return text[: first.start()] if first else text
 
@@ -80,7 +80,7 @@ def _walk(
         yield from _descend(system, folder, rest or ["*"])
     elif entries is not None or system.wildcard.search(part):
         if entries is None:
-            entries = _entries(system, folder, _stem(system, part), deep="**" in rest)
+            entries = _entries(system, folder, _before_wildcard(system, part), deep="**" in rest)
         for name, found, by_name in _matching(system, folder, part, entries):
             if found.is_folder and rest:
                 yield from _walk(system, folder.enter(name, found, by_name=by_name), rest)

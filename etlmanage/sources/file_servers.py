@@ -77,7 +77,7 @@ class Connection:
 
     @contextmanager
     def listing(self) -> Iterator[None]:
-        """Without second tries, but on a connection that is known to work."""
+        """Around a listing. On a new connection no call is tried again, since none lay idle."""
         with self._lock:
             self._disconnect_if_unused()
             self._is_listing = self._system is None
@@ -114,6 +114,8 @@ def _close(client: Any, pid: int) -> None:
 
 
 class FileServer(FileSystem):
+    """A store on one `Connection`, which lasts while a plan or an attempt needs it."""
+
     protocol: str
 
     def __init__(self, url: str) -> None:
@@ -218,6 +220,8 @@ class FileServer(FileSystem):
 
 
 class KeptConnection(OpenFile):
+    """Follows no file, but keeps the connection open for the attempt."""
+
     def __init__(self, connection: Connection) -> None:
         self._done = connection.keep()
 

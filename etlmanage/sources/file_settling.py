@@ -18,10 +18,10 @@ class Settling:
     """Goes by a file's age, or if that is unknown, by how long it has been seen unchanged."""
 
     def __init__(self, run: Run, source_id: int, seconds: float) -> None:
-        self._me = run.ledger
+        self._ledger = run.ledger
         self._source_id = source_id
         self._seconds = seconds
-        self._sightings = self._me.read(files.sightings, source_id=source_id)
+        self._sightings = self._ledger.read(files.sightings, source_id=source_id)
         self._unsaved: dict[str, str] = {}
 
     def is_young(self, file: Listed) -> bool:
@@ -41,7 +41,7 @@ class Settling:
         """Also for a script that only looks at its plan, or it would find it empty for ever."""
         stamps, self._unsaved = self._unsaved, {}
         if stamps:
-            self._me.write(files.note_sightings, self._source_id, stamps)
+            self._ledger.write(files.note_sightings, self._source_id, stamps)
 
     def forget(self, connection: Connection, path_hash: str) -> None:
         if path_hash in self._sightings:
@@ -49,11 +49,11 @@ class Settling:
 
     def tidy(self, system: FileSystem, listed: Collection[str], loaded: Collection[str]) -> None:
         """Forget files that are loaded or gone. Another run's pattern may match the unlisted."""
-        served = [
+        obsolete = [
             key
             for key, (stamp, _) in self._sightings.items()
             if (location := json.loads(stamp)[0]) in loaded
             or (location not in listed and system.look(location) is None)
         ]
-        if served:
-            self._me.write(files.forget_sightings, self._source_id, served)
+        if obsolete:
+            self._ledger.write(files.forget_sightings, self._source_id, obsolete)

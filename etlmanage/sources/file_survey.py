@@ -43,11 +43,13 @@ class Survey:
         self._system = system
         self._moves = Moves(system, listing)
         self._places: dict[int, str] = {}
+        """By increment, the location of the file under its name, whatever that holds now."""
         self._hashes: dict[str, str | None] = {}
         self._strays: Lookalikes[Listed] = Lookalikes()
         """The files whose content is not that of an increment under their name."""
         self._equals: dict[str, Lookalikes[KnownFile]] = {}
-        self._sort(self._doubtful(listing))
+        """By content hash, the files that the ledger knows."""
+        self._classify(self._to_compare(listing))
         self.settling.save()
         self.settling.tidy(system, {file.location for file in listing}, self.loaded)
 
@@ -79,7 +81,7 @@ class Survey:
             self._hashes[file.location] = hash_if_there(self._system, file.location)
         return self._hashes[file.location]
 
-    def _doubtful(self, listing: list[Listed]) -> list[Match]:
+    def _to_compare(self, listing: list[Listed]) -> list[Match]:
         """One name for each file, except those that are as the ledger last saw them."""
         names: dict[object, list[Listed]] = defaultdict(list)
         for file in listing:
@@ -96,7 +98,7 @@ class Survey:
         records: dict[str, list[IncrementRecord]] = {}
         for batch in batches(file for group in names.values() for file in group):
             records.update(self._read(self._look_up, batch))
-            for file, record in self._former([one for one in batch if not records[one.name]]):
+            for file, record in self._moved_down([one for one in batch if not records[one.name]]):
                 records[file.name].append(record)
         chosen = with_uniqueness([_best_name(group, records) for group in names.values()])
         return [(file, records[file.name]) for file in sorted(chosen, key=lambda one: one.name)]
@@ -116,7 +118,7 @@ class Survey:
                     found[file.name][record.id] = record
         return {name: list(records.values()) for name, records in found.items()}
 
-    def _former(self, unknown: list[Listed]) -> Iterator[tuple[Listed, IncrementRecord]]:
+    def _moved_down(self, unknown: list[Listed]) -> Iterator[tuple[Listed, IncrementRecord]]:
         """The increments of files that have moved down, and may have changed too."""
         # Elsewhere an equal inode says little, because that of a deleted file is soon used again.
         places = [(file, place) for file in unknown for place in self._moves.former_places(file)]
@@ -131,7 +133,7 @@ class Survey:
                 ):
                     yield file, record
 
-    def _sort(self, matches: list[Match]) -> None:
+    def _classify(self, matches: list[Match]) -> None:
         equal: list[tuple[Listed, IncrementRecord]] = []
         strays: list[Match] = []
         for file, records in matches:
@@ -154,7 +156,7 @@ class Survey:
         for record in (record for _, records in strays for record in records):
             self._follow(record)
         for file, records in strays:
-            self._sort_stray(file, records)
+            self._classify_stray(file, records)
 
     def _is_equal(self, file: Listed, record: IncrementRecord) -> bool:
         piece = record.piece
@@ -164,7 +166,7 @@ class Survey:
             return False
         return self.content_hash(file) == piece.content_hash
 
-    def _sort_stray(self, file: Listed, records: list[IncrementRecord]) -> None:
+    def _classify_stray(self, file: Listed, records: list[IncrementRecord]) -> None:
         is_held = any(one.is_loading or one.status is IncrementStatus.RUNNING for one in records)
         if is_held or file.location in self.loaded or self.settling.is_young(file):
             return
@@ -203,6 +205,7 @@ def _is_at(record: IncrementRecord, file: Listed) -> bool:
 
 
 def _distance(file: Listed, record: IncrementRecord) -> tuple[bool, bool]:
+    """Least for the file that is most surely the increment's own."""
     has_inode = file.stamp.has_inode_of(Stamp.parse(record.piece.file_stamp))
     return not has_inode, not _is_at(record, file)
 
@@ -219,7 +222,7 @@ def _best_name(names: Sequence[Listed], records: dict[str, list[IncrementRecord]
             not any(record.is_loading for record in known),
             file.is_link,
             not any(file.stamp.has_inode_of(stamp) for stamp in stamps),
-            bool(known),  # for another file, so this name is handed on from file to file
+            bool(known),  # as another file's name: one like latest.csv moves on to the next
         )
 
     aliases = {alias: None for file in names for alias in (file.location, *file.aliases)}

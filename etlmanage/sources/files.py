@@ -59,9 +59,12 @@ class _Work:
     """By location, with the version of its key."""
     replaced: list[IncrementRecord] = field(default_factory=list)
     is_pass: bool = False
+    """Whether increments are being handed out, and not only counted or shown."""
 
 
 class Files(Source):
+    """The files that match a pattern. A `Survey` compares them with the ledger, once a pass."""
+
     kind = SourceKind.FILES
 
     def __init__(
@@ -176,7 +179,7 @@ class Files(Source):
         return light
 
     def _settled_content(self, run: Run, file: Listed, known: str | None = None) -> str | None:
-        """Its hash; None if it is still written. The stamp is older than that, never newer."""
+        """Its hash; None if it is still written. `file` is from before, so a later write shows."""
         settling = self._surveyed(run).survey.settling
         content = None if settling.is_young(file) else hash_if_there(self._system, file.location)
         if content and (content == known or settling.has_settled(file, lambda _: content)):
@@ -186,7 +189,6 @@ class Files(Source):
     def _save(self, run: Run) -> None:
         survey = self._surveyed(run).survey
         touched, survey.touched = survey.touched, {}
-
         for batch in batches(touched.items()):
             run.ledger.write(files.restamp, dict(batch))
         survey.settling.save()
@@ -225,12 +227,12 @@ class Files(Source):
             work = _Work(survey)
             work.new = {file.location: (file, 0) for file in survey.new}
             for file, records in survey.changed:
-                self._sort_changed(work, file, records)
+                self._apply_on_change(work, file, records)
             work.new = dict(sorted(work.new.items(), key=lambda item: item[1][0].name))
             self._work = work
         return self._work
 
-    def _sort_changed(self, work: _Work, file: Listed, records: list[IncrementRecord]) -> None:
+    def _apply_on_change(self, work: _Work, file: Listed, records: list[IncrementRecord]) -> None:
         record = max(records, key=lambda one: one.id)
         changed = f"{file.location} has other content than when increment {record.id} loaded it"
         is_placeholder = record.piece.content_hash == _NO_CONTENT and not (

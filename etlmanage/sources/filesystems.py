@@ -22,15 +22,15 @@ from etlmanage.errors import EtlManageError, SourceError, UsageError
 from etlmanage.sources.file_facts import Listed, Stamp
 from etlmanage.sources.file_patterns import Entries, MissingFolder, fixed_folder, matches
 
-_BLURRED = 0.05
+_TICK = 0.05
 """Seconds within which a second write may leave a file's times as they were."""
-BLURRED_SECONDS = 2.0
+COARSE_TICK = 2.0
 """The same on a file system that keeps whole seconds."""
 _IS_WINDOWS = os.name == "nt"
 
 
 class OpenFile:
-    """Keeps track of a file wherever it is moved. This one is for stores that cannot."""
+    """Keeps track of a file wherever it is moved. The base class is for stores that cannot."""
 
     def look(self) -> Listed | None:
         return None
@@ -148,6 +148,8 @@ def hash_if_there(system: FileSystem, location: str) -> str | None:
 
 
 class Local(FileSystem):
+    """A disk. A relative pattern keeps to the working directory in which it was given."""
+
     def __init__(self, pattern: str) -> None:
         self.pattern = os.path.expanduser(pattern).replace(os.sep, "/")
         self._start = os.getcwd()
@@ -247,8 +249,8 @@ def _listed(name: str, location: str, found: os.stat_result) -> Listed | None:
     age: float | None = now - found.st_mtime
     if found.st_mtime > now:  # set by hand; ctime cannot be, but on Windows it is the creation time
         age = None if _IS_WINDOWS else now - found.st_ctime
-    blurred = _BLURRED if found.st_ctime_ns % 10**9 else BLURRED_SECONDS
-    is_sharp = now - found.st_ctime > blurred and (age is None or age > blurred)
+    tick = _TICK if found.st_ctime_ns % 10**9 else COARSE_TICK
+    shows_next_write = now - found.st_ctime > tick and (age is None or age > tick)
     version = f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
     inode = str(found.st_ino) if found.st_ino else None
     return Listed(
@@ -258,7 +260,7 @@ def _listed(name: str, location: str, found: os.stat_result) -> Listed | None:
         size=found.st_size,
         # Without the device, whose number may change with each mount.
         stamp=Stamp(
-            version=version if is_sharp else None, inode=inode, time=str(found.st_mtime_ns)
+            version=version if shows_next_write else None, inode=inode, time=str(found.st_mtime_ns)
         ),
         age=age,
         # With size and time, because some network disks give one inode to several files.

@@ -47,7 +47,7 @@ _STATES = {
 
 
 class PortableLoading(Loading):
-    errors_abort: ClassVar[bool] = True  # some do
+    errors_abort: ClassVar[bool] = True  # as on PostgreSQL; assumed of a server that is not known
     has_scratch_tables = takes_any_text = stops_commits = False
     longest_list = 1000  # Oracle's
     needs_trial = True
@@ -123,7 +123,7 @@ class PortableLoading(Loading):
         return result.rowcount
 
     def tables_without_transactions(self, connection: sa.Connection) -> frozenset[str]:
-        """Where each table has its own engine, the trial speaks only for the receipts'."""
+        """MySQL's kin have an engine for each table, and the trial has tested only that of ours."""
         if all(kind.__name__ != "MySQLDialect" for kind in type(connection.dialect).__mro__):
             return frozenset()
         engine = f"{connection.dialect.name}_engine"

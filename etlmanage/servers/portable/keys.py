@@ -23,6 +23,8 @@ class Stored(NamedTuple):
 
 
 class KeyedRows:
+    """One table's rows by their key. `holder` is the column with the id of a row's increment."""
+
     def __init__(self, inserter: PortableInserter, key: Sequence[str], holder: str) -> None:
         self._inserter, self._db, self._table = inserter, inserter.db, inserter.rows
         self._key = [self._table.c[name] for name in key]
@@ -32,7 +34,7 @@ class KeyedRows:
         self._lookups: dict[int, Any] = {}
 
     def find(self, keys: Sequence[Key]) -> list[Stored | None]:
-        """For up to `at_once`."""
+        """The row of each key, or None. Takes up to `at_once` keys."""
         found: list[Stored | None] = [None] * len(keys)
         if keys:
             size = min(self.at_once, 1 << (len(keys) - 1).bit_length())  # for few distinct texts
@@ -52,7 +54,7 @@ class KeyedRows:
         return map(_stored, self._db.execute(sa.select(*self._key, self._holder).where(whose)))
 
     def among(self, keys: Sequence[Key], rows: sa.FromClause) -> sa.ColumnElement[bool]:
-        """For up to `at_once`."""
+        """The condition that a row has one of these keys. Takes up to `at_once` keys."""
 
         def is_one(key: Key) -> sa.ColumnElement[bool]:
             pairs = zip(self._key, key, strict=True)
@@ -61,7 +63,7 @@ class KeyedRows:
         return sa.or_(*map(is_one, keys))
 
     def update(self, names: Sequence[str], rows: Sequence[tuple[Stored, Row]], id: int) -> None:
-        """Those that no other increment has taken since they were found."""
+        """Passes over the rows that another increment has taken since they were found."""
         if not rows:
             return
         table, holder = self._table, self._holder

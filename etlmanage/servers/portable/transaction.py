@@ -21,8 +21,8 @@ flags = sa.Table(
     sa.Column("increment_id", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("epoch", sa.BigInteger, primary_key=True, autoincrement=False),
 )
-_RAISE = sa.insert(flags)
-_LOWER = sa.delete(flags).where(*(one == sa.bindparam(one.name) for one in flags.c))
+_ADD_FLAG = sa.insert(flags)
+_DELETE_FLAG = sa.delete(flags).where(*(one == sa.bindparam(one.name) for one in flags.c))
 
 _CHANGES_NOTHING = re.compile(
     r"(?is)[\s(]*((select|with)\b(?=.*\bfrom\b)(?!.*\b(into|insert|update|delete|merge|exec\w*)\b)"
@@ -74,12 +74,15 @@ class FlaggedTransaction(LoadTransaction):
         left = [dict(one) for one in self.connection.execute(found).mappings()]
         left = [one for one in left if one["epoch"] not in own]
         if left:
-            self.connection.execute(_LOWER, left)
+            self.connection.execute(_DELETE_FLAG, left)
         return bool(left)
 
     def commit(self) -> None:
         for attempt in self._attempts:
-            if self._server.target.rows_changed(self.connection.execute(_LOWER, attempt)) != 1:
+            if (
+                self._server.target.rows_changed(self.connection.execute(_DELETE_FLAG, attempt))
+                != 1
+            ):
                 self.spoiled = ended()
                 raise self.spoiled
         self.connection.commit()
@@ -138,7 +141,7 @@ class FlaggedTransaction(LoadTransaction):
     def _flag(self, attempt: dict[str, int]) -> None:
         try:
             with self._unwatched():
-                self.connection.execute(_RAISE, attempt)
+                self.connection.execute(_ADD_FLAG, attempt)
         except DBAPIError as error:
             if not self._server.breaks_constraint(error):
                 raise

@@ -38,7 +38,7 @@ def open_target(url: str) -> DeltaTarget:
 
 
 class DeltaTarget(Target):
-    """As a job's target it has that job's one table, which also keeps the job's receipts."""
+    """A lake. `for_tables` binds it to a job's one table, which also keeps the job's receipts."""
 
     def __init__(self, root: str, table: str | None = None, *, is_transient: bool = False) -> None:
         from etlmanage.targets.delta.access import Access

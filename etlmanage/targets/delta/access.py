@@ -18,7 +18,7 @@ _runs_in: int | None = None
 
 
 class Access:
-    """It can be pickled, and then begins with nothing open."""
+    """The way to a `Lake`, in this process or its helper. A pickled copy has nothing open."""
 
     def __init__(self, root: str, key: str | None = None) -> None:
         self._root, self._key = root, key or uuid4().hex
@@ -28,6 +28,7 @@ class Access:
         return Access, (self._root, self._key)
 
     def forget(self) -> None:
+        """Have every thread, and the helper, open the tables anew."""
         self._key, self._local = uuid4().hex, threading.local()
 
     def lake(self) -> Lake:
@@ -69,6 +70,8 @@ class Access:
 
 
 class _Calls:
+    """Stands in for a `Lake`: each method goes through `Access.call`."""
+
     def __init__(self, access: Access) -> None:
         self._access = access
 

@@ -26,12 +26,12 @@ FORMAT = 1
 
 
 class Lake:
-    """For one thread."""
+    """The tables under one root, and which control database owns them. For one thread."""
 
     def __init__(self, root: str) -> None:
         self._store = Store(root)
         self._tables: dict[str, Table] = {}
-        # The description of an empty table, since only a commit can be made by the first alone.
+        # The owner is an empty table's description: of two that make a table, only one succeeds.
         self._owner = f"{root}/{OURS}"
 
     def is_there(self) -> bool:
@@ -73,7 +73,7 @@ class Lake:
     def survey(
         self, name: str, family: str, work_item: str | None, ids: list[int]
     ) -> tuple[Survey, int]:
-        """With the table's `mended`."""
+        """Also returns the table's `mended`, by which `commit` sees a restore during the run."""
         table = self._table(name).refresh()
         newest = _newest(table, family, work_item)
         for other in self._names() if newest is None else ():

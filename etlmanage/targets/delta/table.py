@@ -44,7 +44,7 @@ class Change:
 
 
 class Table:
-    """For one thread.
+    """A handle on one version of a table. For one thread.
 
     Delta refuses a commit if another with the same app id has come after the version that it
     builds on. So nothing may move the handle between reading a receipt and replacing it.

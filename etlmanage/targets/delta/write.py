@@ -71,7 +71,7 @@ class DeltaWrite(Write):
             raise
         if not is_ours:
             raise taken_over(self.assignment.record)
-        self.roll_back()
+        self.roll_back()  # which only empties the spool
 
     def clear(self, *, required: bool, in_place: bool = False) -> RowCounts:
         rows = self._committed() if not self._clears else 0
