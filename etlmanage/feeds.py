@@ -134,7 +134,7 @@ def _weight(value: object) -> int:
 def _of_frame(frame: Any, key: Names) -> Iterator[Batch] | None:
     """None for what is neither pandas', Polars' nor Arrow's. None of them is imported to tell."""
     library = {kind.__module__.partition(".")[0] for kind in type(frame).__mro__}
-    if hasattr(frame, "columns") and "pandas" in library:
+    if "pandas" in library and hasattr(frame, "columns"):
         return _of_pandas(frame)
     if hasattr(frame, "iter_slices") and "polars" in library:
         parts = frame.iter_slices(_MOST_ROWS)
