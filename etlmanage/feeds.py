@@ -63,10 +63,10 @@ class Feed:
         return None
 
     def fetched(self, rows: int) -> None:
-        """The target has done so."""
+        """Called by a target that has run `query` itself, with the number of rows."""
 
     def batches(self) -> Iterator[Batch]:
-        """None is empty."""
+        """No batch is empty."""
         return filter(len, self._batches(self._rows))
 
     def _batches(self, rows: Any) -> Iterator[Batch]:
@@ -134,7 +134,7 @@ def _weight(value: object) -> int:
 def _of_frame(frame: Any, key: Names) -> Iterator[Batch] | None:
     """None for what is neither pandas', Polars' nor Arrow's. None of them is imported to tell."""
     library = {kind.__module__.partition(".")[0] for kind in type(frame).__mro__}
-    if hasattr(frame, "columns") and "pandas" in library:
+    if "pandas" in library and hasattr(frame, "columns"):
         return _of_pandas(frame)
     if hasattr(frame, "iter_slices") and "polars" in library:
         parts = frame.iter_slices(_MOST_ROWS)
