@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import Any, NamedTuple
+
+from etlmanage.frozen import frozen
 
 
 class Taking(NamedTuple):
@@ -31,7 +33,7 @@ class Taking(NamedTuple):
         return self._replace(rows=self.rows - earlier.rows, moved=self.moved - earlier.moved)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Evidence:
     source_rows: int | None = None
     """How many the tracked table had in its window, no later than the script's read."""

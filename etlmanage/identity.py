@@ -10,9 +10,9 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+from etlmanage.frozen import frozen
 from etlmanage.values import MASK, blank, digest, snake_case
 
 _CREDENTIAL = (
@@ -45,7 +45,7 @@ _ANY_PASSWORD = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Identity:
     """The digests of a run's params, by which it is compared with earlier runs."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime, timedelta
 from enum import Enum
 from typing import Any
 
 from etlmanage.evidence import NONE, Evidence
+from etlmanage.frozen import frozen
 from etlmanage.values import MASK, decode, key_text
 
 Bound = datetime | int
@@ -107,7 +108,7 @@ class Move(Enum):
         return tuple(self.value[1:])
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class JobRecord:
     """A job and work item, or a step of one, with what its last run declared."""
 
@@ -159,7 +160,7 @@ class JobRecord:
         return self.arguments + ("" if name is None else f" --source {shlex.quote(name)}")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class SourceRecord:
     """A named input. For windows, `start` to `frontier` is what has been handed out."""
 
@@ -217,7 +218,7 @@ class _Counted:
     count_deleted: int = _count("deleted")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Link:
     """What a child records about its parent."""
 
@@ -227,7 +228,7 @@ class Link:
     root_guid: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Ending:
     status: InstanceStatus
     code: int
@@ -237,7 +238,7 @@ class Ending:
     """A success that an exception brought about, so work may have been cut short."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class InstanceRecord(_Counted):
     """One run of a job."""
 
@@ -277,7 +278,7 @@ class InstanceRecord(_Counted):
         return None if self.ended_at is None else self.ended_at - self.started_at
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Piece:
     """Which part of a source an increment is. A kind of source fills only its own fields."""
 
@@ -312,7 +313,7 @@ class Piece:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Progress:
     """How far an increment got, as of a commit."""
 
@@ -329,7 +330,7 @@ class Progress:
         return self.position is not None or self.chunk_items > 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class IncrementRecord(_Counted):
     """One line of the ledger."""
 
@@ -443,7 +444,7 @@ class IncrementRecord(_Counted):
         return self.action is Action.RETRACT and self.status != "skipped" and not self.queued_epoch
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Order:
     """A replay or retraction that is asked for."""
 
@@ -455,7 +456,7 @@ class Order:
     upstream_seen: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Label:
     """Whose a receipt is: all that is needed to rebuild the ledger from it."""
 
@@ -466,7 +467,7 @@ class Label:
     source: SourceRecord | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Receipt:
     """What the target says about an increment.
 

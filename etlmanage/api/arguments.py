@@ -17,6 +17,7 @@ from etlmanage.identity import Identity, identity_of
 from etlmanage.ledger.volume import Bound, Expected
 from etlmanage.targets.base import TableName, Target
 
+_NO_PARAMS = Identity(work=values.digest())
 _YES_NO = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
@@ -28,7 +29,7 @@ def params_of(params: Mapping[str, Any] | None) -> tuple[str | None, Identity]:
     if params is not None and not isinstance(params, Mapping):
         raise UsageError(f"params= takes a dict, not a {type(params).__name__}. Try vars(args).")
     if not params:
-        return None, Identity(work=values.digest())
+        return None, _NO_PARAMS
     try:
         plain = values.plain(values.with_field_names(params))
         text = json.dumps(plain, ensure_ascii=False)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
 from datetime import date
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from etlmanage.api.handle import Handle
 from etlmanage.api.increment import Increment, increment_for
-from etlmanage.runtime.handout import Handout
+from etlmanage.frozen import frozen
+
+if TYPE_CHECKING:
+    from etlmanage.runtime.handout import Handout  # noqa: F401 (it is named in quotes)
 
 Held = TypeVar("Held", bound=Increment)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Pending:
     """An increment that is left to load. A new one has no `id` yet."""
 
@@ -26,7 +28,7 @@ class Pending:
     path: Any = None
 
 
-class Plan(Handle[Handout], Generic[Held]):
+class Plan(Handle["Handout"], Generic[Held]):
     """The increments that a source has left. `len` and `pending` change nothing; iterating does."""
 
     @property

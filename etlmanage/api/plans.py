@@ -19,13 +19,13 @@ from etlmanage.api.increment import (
 )
 from etlmanage.api.plan import Plan
 from etlmanage.db import DatabaseSpec
-from etlmanage.runtime.handout import Handout
 from etlmanage.runtime.run import Run
 from etlmanage.windows import Duration, Moment
 
 if TYPE_CHECKING:
     from datetime import tzinfo
 
+    from etlmanage.sources.base import Source
     from etlmanage.sources.columns import ColumnSpec
 
 
@@ -61,7 +61,7 @@ class Plans(Handle[Run]):
         source = TimeWindows(
             name, db, column, start, end, size, whole, lag, lookback, timezone, unit, recount
         )
-        return Plan(Handout(self._inner, source))
+        return self._plan(source)
 
     def offset_windows(
         self,
@@ -84,7 +84,7 @@ class Plans(Handle[Run]):
 
         check_flags(recount=recount)
         source = OffsetWindows(name, db, column, start, end, size, earliest, lag, recount)
-        return Plan(Handout(self._inner, source))
+        return self._plan(source)
 
     def files(
         self,
@@ -101,13 +101,13 @@ class Plans(Handle[Run]):
         """
         from etlmanage.sources.files import Files
 
-        return Plan(Handout(self._inner, Files(name, pattern, settle=settle, on_change=on_change)))
+        return self._plan(Files(name, pattern, settle=settle, on_change=on_change))
 
     def items(self, name: str, keys: Iterable[Any]) -> Plan[Item]:
         """One increment for each key that was never handed out before."""
         from etlmanage.sources.items import Items
 
-        return Plan(Handout(self._inner, Items(name, keys)))
+        return self._plan(Items(name, keys))
 
     def upstream(
         self,
@@ -130,16 +130,21 @@ class Plans(Handle[Run]):
         check_flags(follow_replays=follow_replays)
         item = work_item_of(work_item)
         taken = Upstream(job_name, source, item, start, bool(follow_replays), wait_for)
-        return Plan(Handout(self._inner, taken))
+        return self._plan(taken)
 
     def unmarked_rows(self, name: str, *, column: ColumnSpec, size: int) -> Plan[StampedRows]:
         """Up to `size` target rows at a time whose `column` is NULL, stamped with the id."""
         from etlmanage.sources.unmarked import UnmarkedRows
 
-        return Plan(Handout(self._inner, UnmarkedRows(name, column, size)))
+        return self._plan(UnmarkedRows(name, column, size))
 
     def cursor(self, name: str, *, start: Any = None) -> Plan[CursorRead]:
         """One increment in each run, whose `position` begins as the last one's final checkpoint."""
         from etlmanage.sources.cursor import Cursor
 
-        return Plan(Handout(self._inner, Cursor(name, start)))
+        return self._plan(Cursor(name, start))
+
+    def _plan(self, source: Source) -> Plan[Any]:
+        from etlmanage.runtime.handout import Handout
+
+        return Plan(Handout(self._inner, source))

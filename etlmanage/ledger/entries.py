@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
 from sqlalchemy import Connection
 
+from etlmanage.frozen import frozen
 from etlmanage.ledger import findings, increments, instances, jobs, moves, replays, takings, waits
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.records import (
@@ -24,7 +24,7 @@ from etlmanage.records import (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Entry:
     """One change that is ready to be made: at once, or with the end of a run."""
 

@@ -5,7 +5,7 @@ A finding's row goes when its cause is undone. One that is accepted stays, as th
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from datetime import datetime
 from typing import Any
 
@@ -13,6 +13,7 @@ from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
 from etlmanage.db.types import now
 from etlmanage.error_text import safe_text
+from etlmanage.frozen import frozen
 from etlmanage.ledger import events, jobs
 from etlmanage.ledger.tables import finding
 from etlmanage.records import IncrementRecord, JobRecord, Word
@@ -33,7 +34,7 @@ class Kind(Word):
     VOLUME = "volume"
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Finding:
     kind: Kind
     job_id: int

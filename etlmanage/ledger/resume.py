@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
 from etlmanage import process
 from etlmanage.errors import UnfinishedRun
+from etlmanage.frozen import frozen
 from etlmanage.identity import Identity
 from etlmanage.ledger import increments, instances, jobs, moves, replays, requests
 from etlmanage.ledger.run_ledger import RunLedger
@@ -26,7 +26,7 @@ Unresolved = tuple[InstanceRecord, list[IncrementRecord]]
 """An unsuccessful run, with the increments that it and its steps are."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Choice:
     origin: int | None
     """The first try at the work. None for new work."""

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, Concatenate
 from uuid import uuid4
 
@@ -17,6 +16,7 @@ from etlmanage import process
 from etlmanage.db import Database
 from etlmanage.db.statements import flush
 from etlmanage.errors import DatabaseError, Superseded, UsageError
+from etlmanage.frozen import frozen
 from etlmanage.ledger import events, increments, instances, liveness, moves, replays, starts, volume
 from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.ledger import Ledger, P, T
@@ -48,7 +48,7 @@ def lease_seconds() -> float:
     raise UsageError(f"ETLMANAGE_LEASE is {text!r}. Set it to seconds, above 0 and up to 86400.")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Closing:
     """All that goes on record with the end of a run."""
 

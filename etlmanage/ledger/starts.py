@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +14,7 @@ from etlmanage import process
 from etlmanage.db import Fault
 from etlmanage.db.statements import Statement
 from etlmanage.errors import AlreadyRunning, DatabaseError, Superseded, UsageError
+from etlmanage.frozen import frozen
 from etlmanage.ledger import ids, instances, jobs, liveness, renames, schema, tables
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.volume import Expected
@@ -22,7 +23,7 @@ from etlmanage.records import InstanceRecord, InstanceStatus, JobRecord, Link, j
 _RETRY_PAUSE = 0.1
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Start:
     """What a run asks to have recorded."""
 
@@ -44,7 +45,7 @@ class Start:
     """Instances that have left their block and only wait for a shared commit."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Started:
     job: JobRecord
     link: Link

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from statistics import median
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
@@ -72,4 +71,6 @@ def _usual(connection: Connection, job: JobRecord, id: int) -> float:
     earlier = (c.job_id == job.id, c.status == "succeeded", c.id < id, c.count_output > 0)
     newest = select(c.count_output).where(*earlier).order_by(c.id.desc()).limit(RECENT)
     found = list(connection.scalars(newest))
+    from statistics import median
+
     return float(median(found)) if len(found) >= FEWEST else 0

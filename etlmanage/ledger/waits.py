@@ -8,7 +8,7 @@ from datetime import datetime
 
 from sqlalchemy import Connection, bindparam, func, select, update
 
-from etlmanage.ledger import increments, jobs, sources, takings, views
+from etlmanage.ledger import increments, jobs, sources, takings
 from etlmanage.ledger.increments import c
 from etlmanage.ledger.rows import batches
 from etlmanage.ledger.tables import increment
@@ -26,6 +26,8 @@ def awaited(connection: Connection, name: str, consumer: SourceRecord) -> list[S
 
 def mark(connection: Connection, of: Collection[int], before: datetime | None) -> datetime | None:
     """The lowest of those sources. With `before`, as far as nothing has changed since then."""
+    from etlmanage.ledger import views  # few runs need them
+
     s = views.sources.c
     marks = list(connection.scalars(select(s.time_mark).where(s.source_id.in_(of))))
     if not marks or None in marks:

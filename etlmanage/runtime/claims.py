@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import Connection
@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 from etlmanage.error_text import describe
 from etlmanage.errors import EtlManageError, Locked
 from etlmanage.evidence import Evidence
+from etlmanage.frozen import frozen
 from etlmanage.ledger import entries, replays, sources
 from etlmanage.ledger.compare import UNHEARD, compare
 from etlmanage.ledger.run_ledger import RunLedger
@@ -34,7 +35,7 @@ from etlmanage.targets.base import (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Claim:
     """The right to make one attempt at an increment."""
 

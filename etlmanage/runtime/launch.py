@@ -13,7 +13,7 @@ from etlmanage.errors import UsageError
 from etlmanage.ledger import ids, schema
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.records import InstanceStatus, Link
-from etlmanage.runtime import audit, context
+from etlmanage.runtime import context
 from etlmanage.runtime.run import Run, Spec
 from etlmanage.runtime.units import Atomic, Unit
 
@@ -42,6 +42,8 @@ def launch(spec: Spec, *, atomic: bool, resume: bool | None) -> Run:
         run.ledger.announce()
         run.find_work(resume)
         if run.ledger.job.verify:
+            from etlmanage.runtime import audit
+
             audit.audit_runs(run)
     except BaseException as error:
         context.leave(run, error)

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -17,6 +17,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from etlmanage.db import Database
 from etlmanage.error_text import drop_frames, work_failed
 from etlmanage.errors import AlreadyRunning, DatabaseError, EtlManageError, UsageError, WorkFailed
+from etlmanage.frozen import frozen
 from etlmanage.identity import Identity
 from etlmanage.ledger import increments, resume
 from etlmanage.ledger.run_findings import Findings
@@ -45,7 +46,7 @@ _inside: ContextVar[tuple[Attempt, ...]] = ContextVar("etlmanage_attempts", defa
 """Those that this thread or asyncio task has entered."""
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)
+@frozen
 class Spec:
     """What a run is asked to be. That of a step can be sent to another process."""
 
@@ -56,6 +57,9 @@ class Spec:
     """The job's name, also in its steps."""
     params: Mapping[str, Any] = field(default_factory=dict)
     identity: Identity
+
+    def __repr__(self) -> str:
+        return f"<spec of {self.start.shown_name or self.start.name}>"  # the params hold secrets
 
 
 class RunPhase(Enum):

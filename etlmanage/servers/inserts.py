@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum, auto
@@ -15,6 +14,7 @@ from uuid import UUID
 import sqlalchemy as sa
 
 from etlmanage.feeds import Batch, Columns
+from etlmanage.frozen import frozen
 
 Convert = Callable[[Any], Any]
 
@@ -26,7 +26,7 @@ class Holds(Enum):
     OTHER = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Field:
     """A column of the table."""
 

@@ -22,6 +22,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.sql.visitors import iterate
 
+from etlmanage.frozen import frozen
+
 _NOT_FINITE = ("infinity", "inf", "nan")
 
 
@@ -51,7 +53,7 @@ class ColumnFacts:
     """Whether the server gives the id of a deleted row to a new one."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class OpenWork:
     """A transaction or statement that may yet commit a row."""
 

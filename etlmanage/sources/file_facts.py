@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import re
 import time
-from dataclasses import dataclass
 from urllib.parse import unquote
 
 from etlmanage import values
+from etlmanage.frozen import frozen
 from etlmanage.records import Piece
 from etlmanage.sources.items import keyed
 
@@ -16,7 +16,7 @@ _SKEW = 24 * 3600
 """A time further ahead than this was set by hand, and says nothing of when a file was written."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Stamp:
     """What tells that a file is unchanged, or has only moved. A store fills what it knows."""
 
@@ -48,7 +48,7 @@ class Stamp:
         return self.inode is not None and self.inode == other.inode
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Listed:
     """A file or a folder, as it was a moment ago."""
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import hashlib
 import re
-from dataclasses import dataclass
 
+from etlmanage.frozen import frozen
 from etlmanage.servers.sqlite.rowids import Row, Rows
 
 _MOST_COLUMNS = 64  # so that it fits in content_hash
@@ -19,7 +19,7 @@ _TIME_OR_CODE = re.compile(rb"(?=.*\d).{16}", re.DOTALL)
 _TIME_OF_UPDATE = re.compile("updated|modified", re.IGNORECASE)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Fingerprint:
     gap: int
     """How far the last row's id lies below the window's end."""

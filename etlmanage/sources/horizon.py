@@ -11,7 +11,6 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from functools import partial
 from typing import Any
@@ -20,6 +19,7 @@ from sqlalchemy import ColumnElement
 
 from etlmanage.db import Database
 from etlmanage.errors import SourceError
+from etlmanage.frozen import frozen
 from etlmanage.ledger.rows import read_bound
 from etlmanage.records import Bound, SourceRecord, bound_text
 from etlmanage.servers.probe import CannotTell, OpenWork, Probe
@@ -28,7 +28,7 @@ WAIT = 3.0
 """Seconds for which a run waits for open transactions."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Candidate:
     """An end that is safe once some transactions have ended and, for ids, a lag has passed."""
 
@@ -62,7 +62,7 @@ class Candidate:
         return not self.waits_for and now >= self.ripe_at
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Horizon:
     end: Any = None
     """None if nothing new is safe."""

@@ -6,13 +6,14 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from etlmanage.error_text import describe
 from etlmanage.errors import DatabaseError, Locked, Superseded, UsageError
 from etlmanage.feeds import Feed
+from etlmanage.frozen import frozen
 from etlmanage.ledger.run_ledger import RunLedger
 from etlmanage.places import Place
 from etlmanage.records import Clearing, IncrementRecord, Label, Receipt
@@ -44,7 +45,7 @@ class TableName(NamedTuple):
 Keys = Mapping[TableName, tuple[str, ...]]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Written:
     """What one call has done to a table."""
 
@@ -57,7 +58,7 @@ class Written:
     """Later increments, whose rows were left as they are."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Promises:
     """What a target can do. The runtime asks these, and never which kind it is."""
 
@@ -67,7 +68,7 @@ class Promises:
     """Each commit of a write takes effect at once."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Survey:
     """What a start reads of the receipts, at one moment."""
 
@@ -79,7 +80,7 @@ class Survey:
     """Further increments, of any age, that the target may have lost. `receipts` has theirs too."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Assignment:
     """The attempt that a write is for."""
 
@@ -321,7 +322,7 @@ class SharedTarget(Target):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Output:
     """Where a job writes, and how it takes that back."""
 

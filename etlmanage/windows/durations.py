@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from datetime import timedelta
 from numbers import Real
 
 from etlmanage.errors import UsageError
+from etlmanage.frozen import frozen
 
 Duration = timedelta | float | str
 
@@ -25,7 +25,7 @@ _MONTHS = {**dict.fromkeys(("mo", "mon", "month"), 1), **dict.fromkeys(("y", "yr
 _AMBIGUOUS = {"M": "minutes", "MS": "milliseconds"}  # months to pandas
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Span:
     """Either a number of months or a fixed length."""
 

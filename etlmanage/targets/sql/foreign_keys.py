@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, FromClause, Select, exists, func, inspect, select
 
+from etlmanage.frozen import frozen
 from etlmanage.servers import server_of
 from etlmanage.targets.base import TableName
 from etlmanage.targets.sql.tables import clause, identity
@@ -21,7 +21,7 @@ Condition = Callable[[FromClause], ColumnElement[bool]]
 _REACHING = ("CASCADE", "SET NULL", "SET DEFAULT")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class ForeignKey:
     child: TableName
     parent: TableName
@@ -30,7 +30,7 @@ class ForeignKey:
     on_delete: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Dependents:
     """Rows of one table that the deletion of an increment's rows would delete or change."""
 
