@@ -10,7 +10,7 @@ FLIGHTS = 336_776
 
 def run(bench):
     table(
-        {"The flights load by daily windows": "1.10"},
+        {"The flights load by daily windows": "1.15"},
         [[measure(bench, server)] for server in bench.servers],
     )
 

@@ -6,9 +6,9 @@ from functools import partial
 from benchmarks.harness import finished, medians, new_database, ratio, table, timed
 
 GOALS = {
-    "Whole process with one empty instance: time": "1.25, below DBOS",
-    "Whole process with one empty instance: peak memory": "1.25, below DBOS",
-    "One empty instance in a warm process": "2, below DBOS",
+    "Whole process with one empty run: time": "1.2, below DBOS",
+    "Whole process with one empty run: peak memory": "1.25, below DBOS",
+    "One empty run in a warm process": "1.6, below DBOS",
     "One empty increment with a target": "3",
     "The floor itself: whole process; warm": "",
 }

@@ -58,7 +58,7 @@ class Feed:
     def __init__(self, rows: Any, key: Names = ()) -> None:
         self._rows, self._key = rows, key
 
-    def query(self) -> tuple[Connection, Select[Any]] | None:
+    def query(self, *, any_order: bool) -> tuple[Connection, Select[Any]] | None:
         """Where the rows come from, if a target may fetch them without Python's help."""
         return None
 

@@ -15,7 +15,8 @@ from etlmanage import feeds
 from etlmanage.db import Database
 from etlmanage.errors import UsageError
 
-Portion = Sequence[Sequence[Any]]
+Portion = list[Sequence[Any]]
+"""Some rows, column by column."""
 
 
 class Row(dict[str, Any]):
@@ -39,12 +40,13 @@ class WindowRows(feeds.Feed):
         query: sa.Select[Any],
         count: Callable[[int], None],
         until_end: ExitStack,
-        key: Sequence[str],
+        key: Sequence[str] | None,
     ) -> None:
+        """`key` is that of the tracked table, and None for a query of the script's."""
         self._database, self._connect, self._query = database, connect, query
         self._count, self._until_end = count, until_end
-        self._is_used = False
-        self.unique_by, self.folds_case = set(map(str.lower, key)), database.server.folds_case
+        self._is_used, self._is_whole = False, key is not None
+        self.unique_by, self.folds_case = set(map(str.lower, key or ())), database.server.folds_case
 
     def __iter__(self) -> Iterator[Row]:
         # The script may use the connection meanwhile, which on most servers would end the result.
@@ -52,16 +54,17 @@ class WindowRows(feeds.Feed):
         if twice := next((one for one in names if names.count(one) > 1), None):
             raise UsageError(f"The query has two columns called {twice!r}. Give one a label.")
         for portion in portions:
-            for values in portion:
+            for values in zip(*portion, strict=True):
                 self._count(1)
                 yield Row(zip(names, values, strict=True))
 
-    def query(self) -> tuple[sa.Connection, sa.Select[Any]] | None:
+    def query(self, *, any_order: bool) -> tuple[sa.Connection, sa.Select[Any]] | None:
         self._require_unused()
         if any(isinstance(one.type, sa.TypeDecorator) for one in self._query.selected_columns):
             return None  # the script's own code must see each value
-        # The order of a whole table's rows matters only to chunks().
-        return self._connect(), self._query.order_by(None) if self.unique_by else self._query
+        # A whole table's order matters only where the last of equal keys wins.
+        is_free = self._is_whole and (any_order or self.unique_by)
+        return self._connect(), self._query.order_by(None) if is_free else self._query
 
     def fetched(self, rows: int) -> None:
         self._is_used = True
@@ -80,8 +83,8 @@ class WindowRows(feeds.Feed):
         finally:
             sa.event.remove(connection, "before_cursor_execute", as_stored)
         for portion in portions:
-            self._count(len(portion))
-            batch = feeds.Batch(names, list(zip(*portion, strict=True)))
+            self._count(len(portion[0]))
+            batch = feeds.Batch(names, portion)
             batch.is_as_stored = True
             yield batch
 
@@ -107,11 +110,11 @@ class WindowRows(feeds.Feed):
         while True:
             self._connect()  # which raises once the block is left
             with self._database.explained():
-                portion = list(map(tuple, result.fetchmany(size)))
-            if not portion:
+                rows = result.fetchmany(size)
+            if not rows:
                 return
-            size = feeds.next_size(portion)
-            yield portion
+            size = feeds.next_size(rows)
+            yield list(zip(*rows, strict=True))
 
     def _from_file(self, portions: Iterator[Portion]) -> Iterator[Portion]:
         with SpooledTemporaryFile(2**21) as file:

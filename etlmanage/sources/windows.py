@@ -89,13 +89,15 @@ class Interval(Reading):
                 'sa.select(sa.text("a, b")).select_from(sa.text("orders")), which can be given a '
                 "condition."
             )
-        key = tracked.primary_key if query is None else []
+        key = tracked.primary_key if query is None else None
         if query is None:
             table = tracked.table
             everything: Any = table if isinstance(table, Table) else literal_column("*")
             query = select(everything).select_from(table)
         query = query.where(windows.between(tracked.column, self._piece, is_own=True))
-        query = in_order(query, tracked.column, *map(Name, key))  # so that chunks() can resume
+        query = in_order(
+            query, tracked.column, *map(Name, key or ())
+        )  # so that chunks() can resume
         return WindowRows(tracked.database, connect, query, count, self._until_end, key)
 
     def evidence(self) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import os
 from contextlib import suppress
 
 import pytest
@@ -125,6 +126,38 @@ def test_unfinished_skipped_and_queued_work_is_offered_only_once_it_is_done(targ
     load_windows(target)
     consume(target, "core")
     assert numbers(target, "core") == list(range(30))
+
+
+def test_a_failed_upstream_increment_does_not_hold_the_scan_back(target):
+    """It had committed, so the next run finds it finished, under an epoch that is long passed."""
+    create_table(target, "core")
+    load_windows(target, 10, work_item="a")
+    [old] = ledger("load", work_item="a")
+    sql(
+        os.environ["ETLMANAGE_URL"],
+        "UPDATE etl_increment SET status = 'failed', generation = 0, in_doubt = true,"
+        " open_since = created_at, receipted_at = NULL",
+    )
+    with job_instance("load", work_item="b", target=target):
+        pass
+    assert len(take()) == 1
+    assert take() == []
+    assert scan_from(os.environ["ETLMANAGE_URL"]) > old["id"]
+    load_windows(target, 10, work_item="a")
+    assert [one.id for one in take()] == [old["id"]]
+
+
+def test_a_retraction_behind_a_cancelled_replay_still_reaches_the_consumer(target):
+    create_table(target, "core")
+    load_windows(target, 20)
+    consume(target, "core")
+    ControlDb().retract("load", start=0, end=10, reason="wrong")
+    load_windows(target, 20)
+    ControlDb().replay("load", start=0, end=10)
+    consume(target, "core")
+    ControlDb().replay("load", start=0, end=10, cancel=True)
+    consume(target, "core")
+    assert numbers(target, "core") == numbers(target) == list(range(10, 20))
 
 
 def test_the_arguments_narrow_what_is_offered(control_url, caplog):

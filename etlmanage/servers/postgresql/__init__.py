@@ -282,7 +282,10 @@ class PostgreSQL(Server):
     @contextmanager
     def time_limit(self, connection: Connection, seconds: float | None) -> Iterator[None]:
         if seconds:
-            connection.exec_driver_sql(f"SET LOCAL statement_timeout = {int(seconds * 1000)}")
+            begin = "BEGIN;" if _begin_by_hand(connection) else ""
+            connection.exec_driver_sql(
+                f"{begin}SET LOCAL statement_timeout = {int(seconds * 1000)}"
+            )
         yield
 
     def fetch_as_stored(self, cursor: Any) -> None:

@@ -217,12 +217,12 @@ def _blocks(source: Any, copy_to: str, parameters: Any) -> Generator[bytearray, 
         at_hand, size = source.pgconn.get_copy_data, 0
         while size >= 0 and (row := rows.read()):
             size = 1
-            while size > 0:
+            while size > 0:  # which ends with the driver's buffer
                 block += row
-                if len(block) > _BUFFER:
-                    yield block
-                    block = bytearray()
                 size, row = at_hand(1)
+            if len(block) > _BUFFER:
+                yield block
+                block = bytearray()
         for result in list(iter(source.pgconn.get_result, None)):
             if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
                 raise psycopg.errors.error_from_result(result, source.info.encoding)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sqlite3
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Table, TableClause, insert
@@ -208,15 +207,11 @@ class SQLite(Server):
 
     @contextmanager
     def time_limit(self, connection: Connection, seconds: float | None) -> Iterator[None]:
-        # Not a progress handler, which would replace one of the script's.
-        timer = threading.Timer(seconds or threading.TIMEOUT_MAX, _driver(connection).interrupt)
-        timer.daemon = True
-        timer.start()
-        try:
+        from etlmanage.servers.sqlite.alarm import Alarm
+
+        alarm = connection.info.setdefault("etlmanage.alarm", Alarm(_driver(connection)))
+        with alarm.after(seconds) if seconds else nullcontext():
             yield
-        finally:
-            timer.cancel()
-            timer.join()
 
     def begin_read(self, connection: Connection) -> None:
         _wait(connection, 1)

@@ -83,7 +83,9 @@ class ServerProbe(Probe):
         self, column: ColumnElement[Any], start: datetime, end: datetime
     ) -> str | None:
         raw, (first, last) = type_coerce(column, NullType()), days_around(start, end)
-        return _spelled(self._malformed(raw, raw >= first, raw < last))
+        # The limit keeps SQLite from testing each row, where many have the same value.
+        values = select(raw.label("value")).where(raw >= first, raw < last).distinct().limit(-1)
+        return _spelled(self._malformed(values.subquery().c.value))
 
     def next_id(self, column: ColumnClause[Any]) -> int | None:
         table: Any = column.table
@@ -138,8 +140,8 @@ class ServerProbe(Probe):
                 return later
             year = int(spelled["year"])
 
-    def _malformed(self, raw: ColumnElement[Any], *conditions: ColumnElement[bool]) -> object:
-        unusual = select(cast(raw, Text)).where(*conditions, iso_text.is_unusual(raw))
+    def _malformed(self, raw: ColumnElement[Any]) -> object:
+        unusual = select(cast(raw, Text)).where(iso_text.is_unusual(raw))
         try:
             with self.connection.scalars(unusual) as values:
                 odd = (one for one in values if one is not None and not iso_text.spelling(one))

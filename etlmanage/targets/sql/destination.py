@@ -92,10 +92,15 @@ class Destination:
         return key
 
     def parts(
-        self, feed: Feed, declared: sa.Table | None = None, only: Sequence[str] | None = None
+        self,
+        feed: Feed,
+        declared: sa.Table | None = None,
+        only: Sequence[str] | None = None,
+        *,
+        any_order: bool = False,
     ) -> Iterator[tuple[list[str], Send]]:
         """The columns of each part of the rows, and how to send it. It runs the script's code."""
-        if piped := self.piped(feed, declared, only):
+        if piped := self.piped(feed, declared, only, any_order=any_order):
             sent: list[int | None] = []
 
             def send(into: sa.TableClause, more: Constants) -> int | None:
@@ -116,10 +121,15 @@ class Destination:
             yield [one.name for one in fields.values()], partial(self._send, fields, batch)
 
     def piped(
-        self, feed: Feed, declared: sa.Table | None, only: Sequence[str] | None = None
+        self,
+        feed: Feed,
+        declared: sa.Table | None,
+        only: Sequence[str] | None = None,
+        *,
+        any_order: bool = False,
     ) -> tuple[list[str], Send] | None:
         """All the rows as one part that bypasses Python, where that can be done."""
-        origin = None if _own_columns(declared, only) else feed.query()
+        origin = None if _own_columns(declared, only) else feed.query(any_order=any_order)
         if not (pipe := origin and self.inserter.pipe(*origin)):
             return None
         names, fetch = pipe

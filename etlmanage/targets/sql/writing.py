@@ -48,7 +48,7 @@ class Writing:
                     return Written(rows=rows, added=rows)
             return self._put_staged(to, keyed, to.parts(feed, declared), may_take)
         rows = 0
-        for _, send in to.parts(feed, declared):
+        for _, send in to.parts(feed, declared, any_order=True):
             self.sends += 1
             rows += send(to.table, {to.id: self._id}) or 0
         return Written(rows=rows, added=rows)
