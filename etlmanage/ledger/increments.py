@@ -217,7 +217,7 @@ def keys_before(connection: Connection, of: SourceRecord, epoch: int, most: int)
     """The epoch of each of the keys that were last worked on before that one, newest first."""
     mine = (c.job_id == of.job_id, c.source_id + 0 == of.id, c.epoch < epoch)
     found = select(c.key_hash, c.epoch).where(*mine).order_by(c.epoch.desc()).limit(most)
-    return {key: epoch for key, epoch in connection.execute(found)}
+    return {row.key_hash: row.epoch for row in connection.execute(found)}
 
 
 def newest_version(
