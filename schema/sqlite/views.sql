@@ -165,18 +165,50 @@ SELECT
         THEN 'dead' ELSE r.status END AS status,
     r.id AS last_instance_id, r.started_at AS last_started_at, r.ended_at AS last_ended_at,
     r.message, g.id AS last_success_id, g.ended_at AS last_success_at,
-    coalesce(u.unresolved_runs, 0) AS unresolved_runs,
-    coalesce(o.open_increments, 0) AS open_increments,
-    coalesce(o.failed_increments, 0) AS failed_increments,
-    s.time_mark, s.behind_seconds, s.behind_offsets, s.waiting_increments, s.held_since,
-    s.waits_for, s.recount_percent,
+    t.unresolved_runs, t.open_increments, t.failed_increments,
+    t.time_mark, t.behind_seconds, t.behind_offsets, t.waiting_increments, t.held_since,
+    t.waits_for, t.recount_percent,
     j.expect_seconds,
     coalesce(round((julianday(strftime('%Y-%m-%d %H:%M:%f000', 'now')) - julianday(coalesce(g.ended_at, j.created_at))) * 86400, 3)
         > j.expect_seconds, FALSE) AS is_overdue,
-    j.retired_at, j.id AS job_id,
+    j.retired_at, t.job_id,
     round((julianday(g.ended_at) - julianday(g.started_at)) * 86400, 3) AS last_success_seconds,
     g.count_output AS last_success_rows, g.count_rejected AS last_success_rejected_rows
-FROM etl_job j
+FROM (
+    -- One union and not three joins, for which a planner may read each part once for every job.
+    SELECT
+        job_id, sum(unresolved_runs) AS unresolved_runs, sum(open_increments) AS open_increments,
+        sum(failed_increments) AS failed_increments,
+        min(time_mark) AS time_mark, max(behind_seconds) AS behind_seconds,
+        sum(behind_offsets) AS behind_offsets, sum(waiting_increments) AS waiting_increments,
+        min(held_since) AS held_since, min(waits_for) AS waits_for,
+        min(recount_percent) AS recount_percent
+    FROM (
+        SELECT
+            s.family_id AS job_id, 0 AS is_job, 0 AS unresolved_runs, 0 AS open_increments,
+            0 AS failed_increments, s.time_mark, s.behind_seconds, s.behind_offsets,
+            s.waiting_increments, s.held_since, s.waits_for, s.recount_percent
+        FROM etl_sources s
+        LEFT JOIN etl_job step ON step.id = s.job_id
+        WHERE step.owner_id IS NULL OR step.retired_at IS NULL
+        UNION ALL
+        SELECT id, 1, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+        FROM etl_job
+        WHERE owner_id IS NULL
+        UNION ALL
+        SELECT job_id, 0, 1, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+        FROM etl_instance
+        WHERE open_since IS NOT NULL
+            AND (status <> 'running' OR lease_expires_at < strftime('%Y-%m-%d %H:%M:%f000', 'now'))
+        UNION ALL
+        SELECT job_id, 0, 0, open_increments, failed_increments,
+            NULL, NULL, NULL, NULL, NULL, NULL, NULL
+        FROM etl_open_work
+    ) parts
+    GROUP BY job_id
+    HAVING max(is_job) = 1
+) t
+LEFT JOIN etl_job j ON j.id = t.job_id
 LEFT JOIN etl_instance r ON r.id = (
     SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_job
     WHERE x.job_id = j.id
@@ -186,30 +218,7 @@ LEFT JOIN etl_instance g ON g.id = (
     SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_status
     WHERE x.job_id = j.id AND x.status = 'succeeded'
     ORDER BY x.id DESC LIMIT 1
-)
-LEFT JOIN (
-    SELECT r.job_id, count(*) AS unresolved_runs
-    FROM etl_instance r
-    WHERE r.open_since IS NOT NULL
-        AND (r.status <> 'running' OR r.lease_expires_at < strftime('%Y-%m-%d %H:%M:%f000', 'now'))
-    GROUP BY r.job_id
-) u ON u.job_id = j.id
-LEFT JOIN (
-    SELECT job_id, sum(open_increments) AS open_increments,
-        sum(failed_increments) AS failed_increments
-    FROM etl_open_work
-    GROUP BY job_id
-) o ON o.job_id = j.id
-LEFT JOIN (
-    SELECT family_id, min(time_mark) AS time_mark, max(behind_seconds) AS behind_seconds,
-        sum(behind_offsets) AS behind_offsets,
-        sum(waiting_increments) AS waiting_increments, min(held_since) AS held_since,
-        min(waits_for) AS waits_for, min(recount_percent) AS recount_percent
-    FROM etl_sources s
-    JOIN etl_job step ON step.id = s.job_id AND (step.owner_id IS NULL OR step.retired_at IS NULL)
-    GROUP BY family_id
-) s ON s.family_id = j.id
-WHERE j.owner_id IS NULL;
+);
 
 -- What runs have seen and cannot explain, and nobody has accepted. One that stops a run is over
 -- once a later run has succeeded.
