@@ -1,12 +1,28 @@
-"""What steps keep beside their instances: lists of partitions, and skipped items."""
+"""What steps keep beside their instances: their own increments, partitions and skipped items."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from sqlalchemy import Connection, delete, insert, select
 
-from etlmanage.ledger.tables import partition, skipped_item
+from etlmanage.ledger import increments
+from etlmanage.ledger.rows import batches
+from etlmanage.ledger.tables import job, partition, skipped_item
+from etlmanage.records import IncrementRecord
+from etlmanage.values import digest
+
+
+def own_increments(
+    connection: Connection, scope_id: int, names: Iterable[str], work_item: str | None
+) -> dict[str, IncrementRecord]:
+    """By name, the newest increment that each of these steps itself is, within a run."""
+    in_run = increments.c.scope_id == scope_id
+    return {
+        one.job: one
+        for keys in batches(digest(name, work_item) for name in names)
+        for one in increments.where(connection, in_run, job.c.key_hash.in_(keys))
+    }
 
 
 def partitions(connection: Connection, scope_id: int, name: str) -> list[str]:

@@ -12,9 +12,8 @@ from typing import Any
 from etlmanage import masking, values
 from etlmanage.error_text import work_failed
 from etlmanage.errors import UsageError
-from etlmanage.ledger import increments
 from etlmanage.ledger.starts import Start
-from etlmanage.records import IncrementRecord
+from etlmanage.ledger.steps import own_increments
 from etlmanage.runtime import partitions
 from etlmanage.runtime.executors import check_executor, run_all
 from etlmanage.runtime.handout import Handout
@@ -39,8 +38,8 @@ class Steps:
     def one(self, name: str, function: Body) -> Any:
         full = self._full(name)
         with self._working_on([full], []):
-            if finished := self._finished(full):
-                return values.decode(finished.progress.result)
+            if finished := self._finished([full]):
+                return finished[full]
             task = Task(self._spec(full), function, self._run)
             try:
                 outcome = task.run()
@@ -97,9 +96,8 @@ class Steps:
     def _run_steps(
         self, steps: Mapping[str, Body], keys: Mapping[str, Any], most: int
     ) -> list[Any]:
-        finished = {name: record for name in steps if (record := self._finished(name))}
-        results = {name: values.decode(record.progress.result) for name, record in finished.items()}
-        left = [name for name in steps if name not in finished]
+        results = self._finished(steps)
+        left = [name for name in steps if name not in results]
         tasks = (Task(self._spec(one, keys.get(one)), steps[one], self._run) for one in left)
         results.update(zip(left, self._gather(tasks, most), strict=True))
         return [results[name] for name in steps]
@@ -149,15 +147,16 @@ class Steps:
         if outcome.error is not None:
             self._run.failed(task.label, outcome.error)
 
-    def _finished(self, name: str) -> IncrementRecord | None:
-        run = self._run
+    def _finished(self, names: Collection[str]) -> dict[str, Any]:
+        """The results of those that an earlier try has finished."""
+        run, me = self._run, self._run.ledger
         if not run.is_resumed and not run.steps.any_failed:
-            return None
-        record = run.ledger.read(increments.own, name, run.scope_id)
-        if not (record and record.is_settled_step):
-            return None
-        run.failures.pop(name, None)  # its worker may have died just after it finished
-        return record
+            return {}
+        found = me.read(own_increments, run.scope_id, names, me.job.work_item)
+        finished = {name: one for name, one in found.items() if one.is_settled_step}
+        for name in finished:
+            run.failures.pop(name, None)  # its worker may have died just after it finished
+        return {name: values.decode(one.progress.result) for name, one in finished.items()}
 
     def _full(self, name: str) -> str:
         values.checked_name(name, "A step's name")

@@ -15,7 +15,8 @@ from etlmanage.error_text import describe, trace_of
 from etlmanage.errors import EtlManageError, Stopped, UsageError
 from etlmanage.ledger import increments, instances, liveness
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.records import IncrementStatus
+from etlmanage.ledger.steps import own_increments
+from etlmanage.records import IncrementRecord, IncrementStatus
 from etlmanage.runtime import context, signals
 from etlmanage.runtime.attempt import Attempt
 from etlmanage.runtime.claims import Claim
@@ -78,9 +79,9 @@ class Task:
 
     def _work(self, run: Run) -> tuple[Outcome, str | None]:
         """With the result to be stored, if a resumed run is to skip the step."""
-        record = run.ledger.read(increments.own, self.name, run.scope_id)
+        record = self._own_increment(run)
         if not (record and record.is_settled_step) and not run.take_up(record):
-            record = run.ledger.read(increments.own, self.name, run.scope_id)
+            record = self._own_increment(run)
         if record and record.is_settled_step:  # by a worker that died before it could tell
             return Outcome(values.decode(record.progress.result)), None
         result, exit = None, None
@@ -92,6 +93,10 @@ class Task:
         text = values.encode(result, f"The result of step {self.name}")
         has_source = run.has_source or run.steps.any_with_source
         return Outcome(values.decode(text), has_source, exit=exit), None if has_source else text
+
+    def _own_increment(self, run: Run) -> IncrementRecord | None:
+        me = run.ledger
+        return me.read(own_increments, run.scope_id, [self.name], me.job.work_item).get(self.name)
 
 
 class IncrementTask(Task):
