@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection
+from sqlalchemy import ColumnElement, Connection, exists
 
 from etlmanage.errors import LedgerMismatch, SourceError
 from etlmanage.ledger import (
@@ -32,6 +33,10 @@ from etlmanage.targets.base import TableName, Unreadable
 log = logging.getLogger("etlmanage")
 
 Twin = tuple[JobRecord, SourceRecord, TableName]
+Strangers = dict[str, dict[str, list[int]]]
+"""By source and job, the increments of jobs that the target knows and the ledger does not."""
+
+_last_strangers: tuple[object, Strangers] = (None, {})
 
 
 class Twins:
@@ -81,7 +86,7 @@ class Twins:
                 ids = [one.id for one in run.ledger.read(increments.of_source, other)]
             else:
                 ids = self._source.same_input(run, other) if other.kind is mine.kind else []
-            if ids and not self._is_used_beside(job, other) and (table := self._holding(ids)):
+            if ids and not self._is_used_beside(other) and (table := self._holding(ids)):
                 yield job, other, table
 
     def _holding(self, ids: list[int]) -> TableName | None:
@@ -95,11 +100,9 @@ class Twins:
     def _refuse_lost_twin(self) -> None:
         """A job that was renamed just before the ledger was lost has its receipts as they were."""
         me, target = self._run.ledger, self._run.output.target
-        for name in sorted(target.families() - set(me.read(jobs.names))):
-            said = ((one.increment_id, one.label.source) for one in target.receipts_of(name))
-            ids = [id for id, source in said if source and source.name == self._source.name]
+        for name, ids in _strangers(self._run).get(self._source.name, {}).items():
             # The ledger knows the ids of a job that has yet to relabel its receipts.
-            if ids and not me.read(increments.get, ids[-1]) and (table := self._holding(ids)):
+            if not me.read(increments.get, ids[-1]) and (table := self._holding(ids)):
                 raise LedgerMismatch(
                     f"{table} has rows from a source {self._source.name!r} of the job {name}, "
                     "which this control database does not know. Nothing was loaded. First: "
@@ -107,15 +110,18 @@ class Twins:
                 )
 
     def _others(self, connection: Connection) -> list[tuple[JobRecord, SourceRecord]]:
-        """Without those that are separate work by their names."""
-        me, mine, j = self._run.ledger.job, self._source.record, tables.job.c
-        alike: list[ColumnElement[bool]] = [
-            j.work_item.is_(None) | (j.work_item == me.work_item)
-        ] * (me.work_item is not None)
+        """Without those that are separate work: by their names, or as other parts of this run."""
+        me, mine = self._run.ledger.job, self._source.record
+        j, i, root_id = tables.job.c, instances.c, self._run.ledger.link.root_id
+        alike: list[ColumnElement[bool]] = []
+        if me.work_item is not None:
+            alike.append(j.work_item.is_(None) | (j.work_item == me.work_item))
         for name in steps.partitioned(connection, self._run.scope_id):
             if me.name.startswith(f"{name}/"):
                 is_sibling = j.name.startswith(f"{name}/", autoescape=True) & (j.id != me.id)
                 alike.append(~is_sibling)
+        has_run_beside = exists().where(i.job_id == j.id, i.id >= root_id, i.root_id == root_id)
+        alike.append(j.id.in_(self._enclosing()) | ~has_run_beside)
         s = sources.c
         alike += [(s.kind == mine.kind.value) | s.reset.is_not(None), s.id != mine.id, sources.LIVE]
         found = sources.where(connection, s.job_id == j.id, *alike)
@@ -126,15 +132,18 @@ class Twins:
         by_id = {job.id: job for some in owners for job in some}
         return [(by_id[one.job_id], one) for one in found]
 
-    def _is_used_beside(self, job: JobRecord, other: SourceRecord) -> bool:
-        me, i = self._run.ledger, instances.c
+    def _enclosing(self) -> dict[int, Run]:
+        """By job, this run and those around it."""
+        found: dict[int, Run] = {}
         run: Run | None = self._run
-        while run and run.ledger.job.id != job.id:
+        while run:
+            found.setdefault(run.ledger.job.id, run)
             run = run.outer
-        if run:
-            return run.uses_source(other.name)
-        together = (i.job_id == job.id, i.id >= me.link.root_id, i.root_id == me.link.root_id)
-        return bool(me.read(instances.where, *together, limit=1))
+        return found
+
+    def _is_used_beside(self, other: SourceRecord) -> bool:
+        run = self._enclosing().get(other.job_id)
+        return bool(run and run.uses_source(other.name))
 
     def _stop(self) -> None:
         (job, other, table), me, name = self._found[0], self._run.ledger.job, self._source.name
@@ -164,3 +173,19 @@ class Twins:
         )
         self._run.findings.stop(seen, SourceError)
         self._found = []
+
+
+def _strangers(run: Run) -> Strangers:
+    """It reads every receipt, so the steps of one run share the answer."""
+    global _last_strangers
+    me, target = run.ledger, run.output.target
+    key = (me.control_guid, me.link.root_guid, target.name)
+    asked_for, found = _last_strangers
+    if asked_for != key:
+        found = defaultdict(lambda: defaultdict(list))
+        for name in sorted(target.families() - set(me.read(jobs.names))):
+            for one in target.receipts_of(name):
+                if one.label.source:
+                    found[one.label.source.name][name].append(one.increment_id)
+        _last_strangers = key, found
+    return found

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, LedgerMismatch, SourceError, job_instance, subscribe
+from etlmanage import ControlDb, LedgerMismatch, SourceError, WorkFailed, job_instance, subscribe
 from etlmanage.db import close_all
 from tests.support import engine, sql
 from tests.support.history import ok, refused
@@ -262,6 +262,29 @@ def test_tenants_shards_ranges_partitions_and_sources_of_one_run_are_separate_wo
         with job_instance("parts", target=orders.target, tables=["shared"]) as job:
             job.partitions("part", lambda step, key: both(step, "orders"), keys, workers=1)
     assert len(orders.copied("shared")) == 9
+    sql(orders.target, "DELETE FROM shared")
+    with job_instance("twice", target=orders.target, tables=["shared"]) as job:
+        for name in "ab":
+            job.partitions(name, lambda step, key: both(step, "orders"), "xy", workers=1)
+    assert len(orders.copied("shared")) == 12
+
+
+def test_each_partition_stops_at_the_rows_of_a_job_that_the_ledger_does_not_know(orders):
+    def load(step, key):
+        for window in step.offset_windows("ids", start=0, end=1):
+            with window:
+                window.write("shared", [{"n": 1}])
+
+    def run(name):
+        with job_instance(name, target=orders.target, tables=["shared"]) as job:
+            job.partitions("part", load, "xy", workers=1)
+
+    create_copy(orders.target, "shared")
+    run("old")
+    sql(orders.target, "UPDATE etl_receipt SET family = 'lost', increment_id = -increment_id")
+    sql(orders.target, "UPDATE shared SET increment_id = -increment_id")
+    with pytest.raises(WorkFailed, match=r"(?s)2 failed.*etlmanage reconcile lost"):
+        run("new")
 
 
 # emptied
