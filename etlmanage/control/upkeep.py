@@ -99,6 +99,7 @@ class Upkeep(Base):
 
         These stay: every increment, the daily trend, open runs with their earlier tries and steps,
         each job's latest run of each status, imported instances, and the parents of all of them.
+        A partition keeps its latest runs only while a run that stays has its key.
         """
         if isinstance(older_than, str) and older_than.strip().isdecimal() and int(older_than):
             number = older_than.strip()
@@ -112,7 +113,7 @@ class Upkeep(Base):
         return Purged(cutoff=cutoff, dropped=dropped)
 
     def _unneeded(self, cutoff: datetime) -> Iterator[list[int]]:
-        needed = self._read(purge.needed)
+        needed = self._read(purge.needed, cutoff)
         gone: set[int] = set()  # children whose parent is yet to come
         below = values.MAX_INTEGER
         while runs := self._read(purge.old, cutoff=cutoff, below=below, limit=BATCH):

@@ -7,16 +7,31 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, Double, case, delete, exists, func, select, type_coerce, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Double,
+    case,
+    delete,
+    exists,
+    func,
+    select,
+    type_coerce,
+    union,
+    update,
+)
 
 from etlmanage.ledger import views
 from etlmanage.ledger.instances import OPEN, RUNNING, c
-from etlmanage.ledger.rows import batches
+from etlmanage.ledger.rows import among, batches
 from etlmanage.ledger.tables import (
     attempt,
     counter,
+    finding,
     increment,
     instance,
+    job,
+    partition,
     purged_day,
     talend_instance,
 )
@@ -24,6 +39,7 @@ from etlmanage.records import STANDARD_COUNTS, InstanceStatus
 from etlmanage.servers import server_of
 
 _COUNTS = [f"count_{name}" for name in STANDARD_COUNTS]
+_IS_STEP = c.scope_id.is_not(None)
 
 
 @dataclass(frozen=True)
@@ -40,22 +56,52 @@ class Needed:
         return run.id in self.ids or in_open_work or run.scope_id in self.whole
 
 
-def needed(connection: Connection) -> Needed:
+def needed(connection: Connection, cutoff: datetime) -> Needed:
     """What open work, `job.previous()` and `status` rest on."""
-    latest = select(func.max(c.id)).group_by(c.job_id, c.status)
-    ids = set(connection.scalars(latest))
+    newest = select(func.max(c.id), c.job_id).group_by(c.job_id, c.status)
+    latest = dict(connection.execute(newest).all())
     for job_id, id in connection.execute(select(c.job_id, c.id).where(OPEN, RUNNING)).all():
-        ids.update(connection.scalars(latest.where(c.job_id == job_id, c.id < id)))
+        before = connection.scalars(newest.where(c.job_id == job_id, c.id < id))
+        latest.update(dict.fromkeys(before, job_id))
     whole: set[int] = set()
-    for batch in batches(ids):
-        whole.update(connection.scalars(select(c.origin_id).where(c.id.in_(batch))))
+    for batch in batches(latest):
+        whole.update(connection.scalars(select(c.origin_id).where(c.id.in_(batch), ~_IS_STEP)))
     i = increment.c
     open_work = set(connection.scalars(select(c.origin_id).where(OPEN)))
+    ids: set[int] = set()
     unfinished = select(i.instance_id, i.scope_id).where(i.open_since.is_not(None))
     for instance_id, scope_id in connection.execute(unfinished):
         ids.add(instance_id)  # a receipt may yet correct its status and counts
         open_work.add(scope_id)
-    return Needed(ids, open_work - {None}, whole)
+    open_work -= {None}
+    stays = OPEN | (c.ended_at >= cutoff) | among(c.scope_id, whole | open_work)
+    past = _past_partitions(connection, stays)
+    ids.update(id for id, job_id in latest.items() if job_id not in past)
+    return Needed(ids, open_work, whole)
+
+
+def _past_partitions(connection: Connection, stays: ColumnElement[bool]) -> set[int]:
+    """The partitions, and steps inside them, that no run which stays has worked on.
+
+    Their latest runs go too, or a job whose keys change with each run would never lose one.
+    """
+    in_use = union(
+        select(c.job_id).where(_IS_STEP, stays),
+        select(increment.c.job_id).where(increment.c.open_since.is_not(None)),
+        select(finding.c.job_id),  # a later success is all that says that a stop is over
+    )
+    used = set(connection.scalars(in_use))
+    split = set(connection.scalars(select(partition.c.name).distinct()))
+    steps = connection.execute(select(job.c.id, job.c.name).where(job.c.owner_id.is_not(None)))
+    return {
+        id
+        for id, name in steps
+        if id not in used and any(name[:at] in split for at in _slashes(name))
+    }
+
+
+def _slashes(name: str) -> list[int]:
+    return [at for at, letter in enumerate(name) if letter == "/"]
 
 
 def old(connection: Connection, cutoff: datetime, below: int, limit: int) -> list[Any]:

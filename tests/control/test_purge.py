@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
 from etlmanage.control import upkeep
-from etlmanage.ledger.tables import talend_instance
+from etlmanage.db.types import now
+from etlmanage.ledger.tables import finding, talend_instance
 from tests.support import sql
 from tests.support.history import (
     Boom,
@@ -116,6 +117,50 @@ def test_open_work_is_kept_whole_and_resumes(control_url):
     purge_all(control_url)
     assert ids()[:-3] == open_work
     assert with_steps("a", params={"day": 1})[1] == 0
+
+
+def with_keys(keys, *, monthly=False):
+    """Which keys ran, each with the id of its run before."""
+    ran = {}
+
+    def part(step, key):
+        ran[key] = step.previous() and step.previous().id
+        step.step("inner", lambda inner: inner.count(output=1))
+
+    with job_instance("a", params={"day": keys[0]}, cleanup=lambda increment: None) as job:
+        job.partitions("part", part, keys, workers=1)
+        if monthly:
+            job.step("monthly", lambda step: None)
+    return ran
+
+
+def test_partitions_whose_key_is_past_go_and_can_still_be_consumed_and_replayed(control_url):
+    for day in range(3):
+        with_keys([f"{day}/x", f"{day}/y", "always"], monthly=day == 1)
+    ledger = listed("increments", "a")
+    purge_all(control_url)
+    parts = [f"a/part/{key}{inner}" for key in ("2/x", "2/y", "always") for inner in ("", "/inner")]
+    assert sorted(pick(listed("list"), "job")) == ["a", "a", "a/monthly", *parts]
+    assert listed("increments", "a") == ledger
+    consume("core", "a")
+    assert len(listed("increments", "core")) == len(ledger)
+
+    [old] = [row["id"] for row in ledger if row["job"] == "a/part/0/y"]
+    ok("replay", "a", "--increment", old)
+    assert with_keys(["0/x"]) == {"0/y": None}
+    assert with_keys(["3/x", "always"])["always"]
+
+
+def test_a_past_partition_stays_while_a_finding_rests_on_its_success(control_url):
+    for day in range(2):
+        with_keys([day])
+    [run] = listed("list", "a/part/0")
+    about = {"job_id": run["job_id"], "family_id": 1, "instance_id": run["parent_id"]}
+    texts = dict.fromkeys(("key_hash", "seen", "message", "move"), "x")
+    stop = {"kind": "already_loaded", "stops": True, "found_at": now()}
+    sql(control_url, sa.insert(finding).values(**about, **texts, **stop))
+    purge_all(control_url)
+    assert ControlDb().findings() == []
 
 
 def test_the_parents_of_what_stays_stay(control_url):
