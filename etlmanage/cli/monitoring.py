@@ -42,13 +42,12 @@ def check(form: str, **query: Any) -> None:
     alerts that are due.
     """
     try:
-        problems = control().check(**query)
-        control().notify(**query)
+        checked = control().notify(**query)
         if form == "prometheus":
-            sys.stdout.write(_metrics(control().status(**query), problems))
+            sys.stdout.write(_metrics(checked.statuses, checked.problems))
     except EtlManageError as error:
         raise options.Failure(str(error), 2) from None
-    rows = [asdict(problem) for problem in problems]
+    rows = [asdict(problem) for problem in checked.problems]
     if form == "table":
         for row in rows:
             output.say(output.text(label(row), "bold red"), f": {row['text']} {row['move']}")
@@ -56,7 +55,7 @@ def check(form: str, **query: Any) -> None:
             output.say("All is well.", style="green")
     elif form != "prometheus":
         output.export(form, rows, [field.name for field in fields(Problem)])
-    sys.exit(1 if problems else 0)
+    sys.exit(1 if rows else 0)
 
 
 def _metrics(statuses: list[Row], problems: list[Problem]) -> str:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from etlmanage import listeners
 from etlmanage.control.reports import Reports
 from etlmanage.ledger import problems
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.ledger.problems import Problem
+from etlmanage.ledger.problems import Checked, Problem
 
 
 class Checks(Reports):
@@ -15,10 +17,18 @@ class Checks(Reports):
 
         An unsuccessful run is one until it is resumed or abandoned, whatever has succeeded since.
         """
-        return self._read(problems.of_jobs, self.status(job, work_item=work_item))
+        return self._check(job, work_item).problems
 
-    def notify(self, job: str | None = None, *, work_item: object = None) -> None:
-        """Tell the receivers in ETLMANAGE_NOTIFY, if any, of what `check` finds new or over."""
+    def notify(self, job: str | None = None, *, work_item: object = None) -> Checked:
+        """Tell the receivers in ETLMANAGE_NOTIFY, if any, of what `check` finds new or over.
+
+        Returns what it saw: `statuses` as from `status`, and `problems` as from `check`.
+        """
+        checked = self._check(job, work_item)
         if alerts := listeners.module(listeners.NOTIFY):
-            statuses = self.status(job, work_item=work_item, retired=True)
-            alerts.tell_all(Ledger(self._database()), [row["job_id"] for row in statuses])
+            alerts.tell_all(Ledger(self._database()), checked)
+        listed = [row for row in checked.statuses if job is not None or not row["retired_at"]]
+        return replace(checked, statuses=listed)
+
+    def _check(self, job: str | None, work_item: object) -> Checked:
+        return self._read(problems.check, self.status(job, work_item=work_item, retired=True))

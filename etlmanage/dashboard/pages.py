@@ -32,19 +32,17 @@ _FINISHED = ("done", "skipped")
 HEALTH = ("broken", "late", "running", "healthy", "retired")
 """The groups of the overview, worst first."""
 
-
 LATE_KINDS = ("held_back", "overdue")
 """Any other kind of problem makes a job broken."""
 
 
 def overview(reader: Reader, text: str, health: str, skip: int) -> Page:
-    problems = reader.problems()
-    statuses = reader.status(retired=True)
+    checked = reader.checked()
 
     def work(connection: Connection, states: States) -> Page:
         found = [
-            _judged(row, problems[row["job"], row["work_item"]], states)
-            for row in statuses
+            _judged(row, problems, states)
+            for row, problems in checked
             if search.matches(text, row["job"], row["work_item"])
         ]
         chosen = [row for row in found if health in ("", row["health"])]
@@ -92,9 +90,7 @@ def job(
     if not found:
         raise NotFound(f"There is no job with the id {id}. The overview lists them all.")
     [record] = found
-    key = record.shown, record.work_item
-    problems = [] if record.owner_id else reader.problems(record.name, record.work_item)[key]
-    status = [] if record.owner_id else reader.status(record.name, work_item=key[1] or "")
+    checked = [] if record.owner_id else reader.checked(record.name, record.work_item)
     history = trend.all_time(reader, id) if all_time else trend.latest(reader, id, runs_before)
 
     def work(connection: Connection, states: States) -> Page:
@@ -110,7 +106,7 @@ def job(
             "now": ids.clock(connection),
             "job": record,
             "owner": jobs.get(connection, record.owner_id) if record.owner_id else None,
-            "status": _judged(status[0], problems, states) if status else None,
+            "status": _judged(*checked[0], states) if checked else None,
             "steps": steps[:ROWS],
             "median_seconds": median(run["seconds"] for run in succeeded) if succeeded else None,
             "median_of": len(succeeded),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -18,8 +17,7 @@ from etlmanage.errors import EtlManageError
 from etlmanage.ledger import charts, schema
 from etlmanage.ledger.ledger import Ledger, P, T
 from etlmanage.ledger.problems import Problem
-
-JobKey = tuple[str, str | None]
+from etlmanage.ledger.reports import Row
 
 PATIENCE = 5.0
 """Seconds that one transaction may take."""
@@ -48,17 +46,20 @@ class Reader(ControlDb):
             return False
         return True
 
-    def problems(
+    def checked(
         self, job: str | None = None, work_item: str | None = None
-    ) -> dict[JobKey, list[Problem]]:
-        """All that `check` finds, by job. None links to a run that was purged."""
-        found = self.check(job, work_item=None if job is None else work_item or "")
-        kept = self._read(charts.existing_runs, {one.instance_id or 0 for one in found})
-        by_job: dict[JobKey, list[Problem]] = defaultdict(list)
-        for one in found:
-            shown = one if one.instance_id in kept else replace(one, instance_id=None)
-            by_job[one.job, one.work_item].append(shown)
-        return by_job
+    ) -> list[tuple[Row, list[Problem]]]:
+        """Each job's status with all that `check` finds. No problem links to a purged run."""
+        found = self._check(job, None if job is None else work_item or "")
+        kept = self._read(charts.existing_runs, {one.instance_id or 0 for one in found.problems})
+
+        def linked(one: Problem) -> Problem:
+            return one if one.instance_id in kept else replace(one, instance_id=None)
+
+        return [
+            (row, [linked(one) for _, one in found.topics.get(row["job_id"], [])])
+            for row in found.statuses
+        ]
 
     def _read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs

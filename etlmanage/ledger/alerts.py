@@ -8,15 +8,15 @@ from __future__ import annotations
 import json
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from etlmanage.db.types import now
 from etlmanage.ledger import findings, instances, jobs, problems, reports, views
-from etlmanage.ledger.problems import Problem
+from etlmanage.ledger.problems import Checked, Problem
 from etlmanage.ledger.reports import Row
-from etlmanage.ledger.rows import batches
+from etlmanage.ledger.rows import among
 from etlmanage.ledger.tables import alert, job, request
 from etlmanage.records import job_label
 
@@ -24,8 +24,16 @@ CLAIM_SECONDS = 60
 KEPT_SECONDS = 7 * 86_400
 
 c = alert.c
-Told = dict[str, list[Any]]
-"""By a problem's topic: its text, the job's last instance then, and `_since`."""
+
+
+class Told(NamedTuple):
+    """A problem that people know of. `etl_job.told` has them by topic."""
+
+    text: str
+    last_instance_id: int
+    """The job's, when they were told."""
+    since: float
+    """See `_since`."""
 
 
 @dataclass(frozen=True)
@@ -43,18 +51,24 @@ class _News:
     status: Row
     begun: list[Problem]
     over: list[str]
-    told: Told
+    told: dict[str, Told]
 
 
-def with_news(connection: Connection, job_ids: Collection[int]) -> list[int]:
-    return [one.status["job_id"] for one in _news(connection, job_ids)]
+def look(connection: Connection, job_id: int) -> Checked:
+    status = reports.having(connection, views.job_status, "job_id", [job_id])
+    return problems.check(connection, status)
+
+
+def with_news(connection: Connection, checked: Checked) -> list[int]:
+    """The jobs for which a problem is new or over."""
+    return [one.status["job_id"] for one in _news(connection, checked)]
 
 
 def note(connection: Connection, job_id: int) -> None:
     """Store one message with all that is new or over for a job."""
     found = jobs.get(connection, job_id)
     jobs.find(connection, found.name, found.work_item, lock=True)
-    for news in _news(connection, [job_id]):
+    for news in _news(connection, look(connection, job_id)):
         jobs.change(connection, job_id, told=json.dumps(news.told) if news.told else None)
         state = "has a problem" if news.begun else "has one less" if news.told else "is well again"
         state = "is retired" if news.status["retired_at"] else state
@@ -65,32 +79,38 @@ def note(connection: Connection, job_id: int) -> None:
         connection.execute(insert(alert).values(job_id=job_id, created_at=now(), **values))
 
 
-def _news(connection: Connection, job_ids: Collection[int]) -> list[_News]:
-    statuses = reports.having(connection, views.job_status, "job_id", job_ids, "job_id")
-    stored = select(job.c.id, job.c.told).where(job.c.told.is_not(None))
+def _news(connection: Connection, checked: Checked) -> list[_News]:
+    ids = [row["job_id"] for row in checked.statuses]
+    stored = select(job.c.id, job.c.told).where(among(job.c.id, ids), job.c.told.is_not(None))
     told = {
-        id: json.loads(text)
-        for some in batches(job_ids)
-        for id, text in connection.execute(stored.where(job.c.id.in_(some)))
+        id: {topic: Told(*one) for topic, one in json.loads(text).items()}
+        for id, text in connection.execute(stored)
     }
-    found = problems.by_job(connection, statuses)
+    # Of a job's failed runs, which share a topic, `dict` keeps the newest.
     each = (
-        _compare(connection, row, found[row["job_id"]], told.get(row["job_id"], {}))
-        for row in statuses
+        _compare(connection, row, dict(checked.topics.get(id, [])), told.get(id, {}))
+        for id, row in zip(ids, checked.statuses, strict=True)
     )
     return [one for one in each if one.begun or one.over]
 
 
-def _compare(connection: Connection, status: Row, found: dict[str, Problem], told: Told) -> _News:
-    since = {topic: _since(connection, status["job_id"], one) for topic, one in found.items()}
-    begun = {t: one for t, one in found.items() if t not in told or since[t] > told[t][2]}
-    # A run that has taken up failed work has not mended it yet.
-    success = status["last_success_id"] or 0
-    is_trying = status["status"] == "running"
-    kept = {t: one for t, one in told.items() if t in found or (is_trying and success <= one[1])}
-    over = [one[0] for topic, one in told.items() if topic not in kept]
-    kept |= {t: [one.text, status["last_instance_id"] or 0, since[t]] for t, one in begun.items()}
-    return _News(status, list(begun.values()), over, kept)
+def _compare(
+    connection: Connection, status: Row, found: dict[str, Problem], told: dict[str, Told]
+) -> _News:
+    def may_be_back(one: Told) -> bool:
+        """A run that has taken up failed work has not mended it yet."""
+        has_succeeded = (status["last_success_id"] or 0) > one.last_instance_id
+        return status["status"] == "running" and not has_succeeded
+
+    kept = {topic: one for topic, one in told.items() if topic in found or may_be_back(one)}
+    over = [one.text for topic, one in told.items() if topic not in kept]
+    begun = []
+    for topic, problem in found.items():
+        since = _since(connection, status["job_id"], problem)
+        if topic not in told or since > told[topic].since:
+            begun.append(problem)
+            kept[topic] = Told(problem.text, status["last_instance_id"] or 0, since)
+    return _News(status, begun, over, kept)
 
 
 def _since(connection: Connection, job_id: int, problem: Problem) -> float:

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Connection, TableClause
+from sqlalchemy import Connection, TableClause, select
 
 from etlmanage.ledger import instances, jobs, reports, views
 from etlmanage.ledger.findings import Kind
 from etlmanage.ledger.inputs import missing_inputs
 from etlmanage.ledger.reports import Row
-from etlmanage.records import InstanceRecord, InstanceStatus
+from etlmanage.ledger.rows import among
+from etlmanage.ledger.tables import job, request
+from etlmanage.records import InstanceStatus
 
 OF_RUNS = ("failed", "dead", "stopped", "rolled_back")
 KINDS = (*OF_RUNS, "increments", "held_back", "no_input", "overdue", *map(str, Kind))
@@ -31,20 +33,24 @@ class Problem:
     move: str
 
 
-def of_jobs(connection: Connection, statuses: list[Row]) -> list[Problem]:
-    """`statuses` are rows of `etl_job_status`."""
-    return [one for _, _, one in _all(connection, statuses)]
+@dataclass(frozen=True, kw_only=True)
+class Checked:
+    """One look at some jobs."""
+
+    statuses: list[Row]
+    """Rows of `etl_job_status`."""
+    topics: dict[int, list[tuple[str, Problem]]]
+    """By job, each problem with a name that stays the same while it lasts."""
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [one for found in self.topics.values() for _, one in found]
 
 
-def by_job(connection: Connection, statuses: list[Row]) -> dict[int, dict[str, Problem]]:
-    """By a topic that stays the same while a problem lasts. Of runs it is the newest."""
-    found: dict[int, dict[str, Problem]] = defaultdict(dict)
-    for job_id, topic, one in _all(connection, statuses):
-        found[job_id][topic] = one
-    return found
+def check(connection: Connection, statuses: list[Row]) -> Checked:
+    """Each kind of problem is read for all jobs at once, since thousands may fail together."""
+    watched = [row for row in statuses if not row["retired_at"]]
 
-
-def _all(connection: Connection, statuses: list[Row]) -> Iterator[tuple[int, str, Problem]]:
     def by_family(view: TableClause, order: str, *wanted: Any) -> dict[int, list[Row]]:
         if len(statuses) == 1:
             wanted += (view.c.family_id == statuses[0]["job_id"],)
@@ -56,47 +62,52 @@ def _all(connection: Connection, statuses: list[Row]) -> Iterator[tuple[int, str
     c = views.sources.c
     wrong = (c.failed_increments > 0) | c.held_since.is_not(None)
     troubled = by_family(views.sources, "source_id", wrong)
-    seen, lacking = by_family(views.findings, "id"), missing_inputs(connection)
-    for status in (row for row in statuses if not row["retired_at"]):
+    findings, lacking = by_family(views.findings, "id"), missing_inputs(connection)
+    runs = _unresolved_runs(connection, watched)
+    failing = [row["job_id"] for row in watched if row["failed_increments"]]
+    failed = reports.first_failed(connection, failing)
+    named = [row["job_id"] for row in watched if row["is_overdue"] or row["job_id"] in troubled]
+    arguments = {one.id: one.arguments for one in jobs.where(connection, among(job.c.id, named))}
+
+    def of_job(status: Row) -> Iterator[tuple[str, Problem]]:
         id = status["job_id"]
-        stopped = {one["instance_id"] for one in seen[id] if one["is_stop"]}
-        runs = _of_runs(connection, status)
-        yield from (
-            (id, one.kind if one.kind == "stopped" else "failed", one)
-            for one in runs
-            if one.instance_id not in stopped
-        )
-        yield from ((id, topic, one) for topic, one in _of_findings(status, seen[id]))
+        explained = {one["instance_id"] for one in findings[id] if one["is_stop"]}
+        for run in runs[id]:
+            if run["id"] not in explained:
+                yield "stopped" if run["status"] == "stopped" else "failed", _unsuccessful(run)
+        yield from _of_findings(status, findings[id])
         for source in troubled[id]:
-            for one in _of_source(connection, status, source):
-                yield id, f"{one.kind} {source['source_id']}", one
+            for one in _of_source(status, source, failed.get(source["source_id"]), arguments[id]):
+                yield f"{one.kind} {source['source_id']}", one
         for missing in lacking.get(id, []):
             if missing.asked_by >= (status["last_success_id"] or 0):  # else the script was mended
                 one = _problem(status, "no_input", missing.text, missing.move)
-                yield id, f"{one.kind} {missing.source_id}", one
-        yield from ((id, one.kind, one) for one in _of_schedule(connection, status))
+                yield f"{one.kind} {missing.source_id}", one
+        if status["is_overdue"]:
+            yield "overdue", _overdue(status, arguments[id])
+
+    return Checked(statuses=statuses, topics={row["job_id"]: list(of_job(row)) for row in watched})
 
 
 def _problem(of: Row, kind: str, text: str, move: str, id: int | None = None) -> Problem:
-    job, item = of["job"], of["work_item"]
-    return Problem(job=job, work_item=item, kind=kind, instance_id=id, text=text, move=move)
+    name, item = of["job"], of["work_item"]
+    return Problem(job=name, work_item=item, kind=kind, instance_id=id, text=text, move=move)
 
 
-def _of_runs(connection: Connection, status: Row) -> Iterator[Problem]:
-    runs: list[InstanceRecord] = []
-    if status["unresolved_runs"]:
-        runs = instances.where(connection, instances.c.job_id == status["job_id"], instances.OPEN)
-    ids = {run.id for run in runs}
-    last = status["last_instance_id"]
-    if status["status"] not in (None, "running", "succeeded") and last not in ids:
-        c = views.requests.c  # it failed before its work began, or someone has dealt with it
-        mine = (c.job_id == status["job_id"], c.instance_id == last, c.action == "abandon")
-        if not reports.rows(connection, views.requests, *mine):
-            ids.add(last)
-    for id in sorted(ids):
-        for run in reports.by_ids(connection, views.instances, [id]):
-            if run["status"] in OF_RUNS:
-                yield _unsuccessful(run)
+def _unresolved_runs(connection: Connection, statuses: list[Row]) -> dict[int, list[Row]]:
+    """By job and oldest first: the open runs, and the last one unless someone has abandoned it."""
+    i, r = instances.c, request.c
+    unresolved = among(i.job_id, (row["job_id"] for row in statuses if row["unresolved_runs"]))
+    ids = set(connection.scalars(select(i.id).where(unresolved, instances.OPEN)))
+    # One that failed before its work began was never open.
+    last = {row["job_id"]: row["last_instance_id"] for row in statuses if row["status"] in OF_RUNS}
+    abandoned = select(r.instance_id).where(among(r.job_id, last), r.action == "abandon")
+    ids |= set(last.values()).difference(connection.scalars(abandoned))
+    found = defaultdict(list)
+    for run in reports.by_ids(connection, views.instances, sorted(ids)):
+        if run["status"] in OF_RUNS:
+            found[run["job_id"]].append(run)
+    return found
 
 
 def _unsuccessful(run: Row) -> Problem:
@@ -109,13 +120,14 @@ def _unsuccessful(run: Row) -> Problem:
     return _problem(run, status, text, f"See etlmanage show {id}, then {again}{give_up}", id)
 
 
-def _of_source(connection: Connection, status: Row, source: Row) -> Iterator[Problem]:
+def _of_source(status: Row, source: Row, first: Row | None, arguments: str) -> Iterator[Problem]:
+    """`first` is the oldest of its failed increments."""
     name = repr(source["source"]) + f" of {source['job']}" * (source["job"] != status["job"])
-    if source["failed_increments"] and (first := reports.first_failed(connection, source)):
+    if source["failed_increments"] and first:
         more = source["failed_increments"] - 1
         what = f"Increment {first['id']}" + (f" and {more:,} more" if more else "")
         text = f"{what} of source {name} failed: {_first_line(first['message'] or '')}"
-        skip = f"etlmanage skip {_arguments(connection, status)} --increment {first['id']}"
+        skip = f"etlmanage skip {arguments} --increment {first['id']}"
         move = f"The next run tries again. To give up: {skip} --reason WHY"
         yield _problem(status, "increments", text, move, first["instance_id"])
     if since := source["held_since"]:
@@ -135,20 +147,14 @@ def _of_findings(status: Row, rows: list[Row]) -> Iterator[tuple[str, Problem]]:
         yield topic, _problem(status, first["kind"], text, first["move"], first["instance_id"])
 
 
-def _of_schedule(connection: Connection, status: Row) -> Iterator[Problem]:
-    if status["is_overdue"]:
-        last, run = status["last_success_at"], status["last_instance_id"]
-        text = f"Expected to succeed every {duration_text(status['expect_seconds'])}, and "
-        text += f"last did at {_at(last)}." if last else "never has."
-        move = "Check its scheduler. If it is gone for good: etlmanage retire "
-        move += _arguments(connection, status)
-        if status["status"] == InstanceStatus.RUNNING:
-            move = f"It is running. See whether it hangs: etlmanage show {run}"
-        yield _problem(status, "overdue", text, move)
-
-
-def _arguments(connection: Connection, status: Row) -> str:
-    return jobs.get(connection, status["job_id"]).arguments
+def _overdue(status: Row, arguments: str) -> Problem:
+    last, run = status["last_success_at"], status["last_instance_id"]
+    text = f"Expected to succeed every {duration_text(status['expect_seconds'])}, and "
+    text += f"last did at {_at(last)}." if last else "never has."
+    move = f"Check its scheduler. If it is gone for good: etlmanage retire {arguments}"
+    if status["status"] == InstanceStatus.RUNNING:
+        move = f"It is running. See whether it hangs: etlmanage show {run}"
+    return _problem(status, "overdue", text, move)
 
 
 def _at(time: datetime) -> str:

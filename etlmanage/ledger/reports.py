@@ -55,16 +55,18 @@ def by_job(found: list[Row]) -> list[Row]:
     return sorted(found, key=lambda row: (row["job"], row["work_item"] or ""))
 
 
-def first_failed(connection: Connection, source: Row) -> Row | None:
-    """The oldest failed increment of a row of etl_sources, found among the open ones."""
+def first_failed(connection: Connection, family_ids: Iterable[int]) -> dict[int, Row]:
+    """By source, the oldest failed increment of these jobs, found among the open ones."""
     c = increment.c
-    mine = (c.family_id == source["family_id"], c.source_id + 0 == source["source_id"])
-    begun = select(c.id).where(*mine, c.open_since.is_not(None), c.status != "queued")
-    for batch in batches(sorted(connection.scalars(begun))):
-        for row in by_ids(connection, views.increments, batch):
-            if row["status"] == "failed":
-                return row
-    return None
+    begun = (c.open_since.is_not(None), c.status.in_(["failed", "running"]))
+    found = select(c.id, c.source_id).where(among(c.family_id, family_ids), *begun)
+    first: dict[int, Row] = {}
+    for batch in batches(sorted(connection.execute(found))):
+        ids = [id for id, source_id in batch if source_id and source_id not in first]
+        for row in by_ids(connection, views.increments, ids):
+            if row["status"] == "failed":  # the view knows whether a running one has died
+                first.setdefault(row["source_id"], row)
+    return first
 
 
 def lineage(connection: Connection, ids: list[int]) -> list[Row]:

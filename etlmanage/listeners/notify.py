@@ -11,6 +11,7 @@ from etlmanage.errors import DatabaseError
 from etlmanage.ledger import alerts, instances
 from etlmanage.ledger.events import Event, EventKind
 from etlmanage.ledger.ledger import Ledger
+from etlmanage.ledger.problems import Checked
 from etlmanage.records import InstanceStatus
 
 if find_spec("apprise") is None:  # it is slow to import, so only a message does that
@@ -33,7 +34,7 @@ def hear(event: Event) -> None:
         run = ledger.read(instances.get, event.instance_id)
         if run is None or run.scope_id is not None:  # a step's end shows in that of its job
             return
-        due.update(_note(ledger, [run.job_id]))
+        due.update(_note(ledger, ledger.read(alerts.look, run.job_id)))
         # A death is found by a start that no heartbeat tends yet, or by a command.
         if event.status == InstanceStatus.DEAD:
             return
@@ -42,17 +43,17 @@ def hear(event: Event) -> None:
         _deliver(ledger, job_ids, RUN_SECONDS, is_run=True)
 
 
-def tell_all(ledger: Ledger, job_ids: Collection[int]) -> None:
+def tell_all(ledger: Ledger, checked: Checked) -> None:
     """For `etlmanage check`, which also sends what others could not."""
     try:
-        _note(ledger, job_ids)
-        _deliver(ledger, job_ids, CHECK_SECONDS, is_run=False)
+        _note(ledger, checked)
+        _deliver(ledger, [row["job_id"] for row in checked.statuses], CHECK_SECONDS, is_run=False)
     except DatabaseError as error:
         log.warning("No alert was sent, since it could not be put on record. %s", error)
 
 
-def _note(ledger: Ledger, job_ids: Collection[int]) -> list[int]:
-    for id in (found := ledger.read(alerts.with_news, job_ids)):
+def _note(ledger: Ledger, checked: Checked) -> list[int]:
+    for id in (found := ledger.read(alerts.with_news, checked)):
         ledger.write(alerts.note, id)
     return found
 
