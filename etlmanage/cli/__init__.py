@@ -15,6 +15,7 @@ from etlmanage.cli import (
     listings,
     monitoring,
     options,
+    rename,
     runs,
     talend,
     upkeep,
@@ -34,7 +35,7 @@ SECTIONS: dict[str, list[click.Command]] = {
     ],
     "Runs": [runs.run, runs.stop, runs.resume, runs.abandon],
     "Increments": [ledger.replay, ledger.retract, ledger.skip, ledger.mark, ledger.reconcile],
-    "Findings": [findings.verify, findings.accept, findings.reset, findings.rename],
+    "Findings": [findings.verify, findings.accept, findings.reset, rename.group],
     "Upkeep": [upkeep.retire, upkeep.purge, upkeep.db, talend.command, upkeep.completion],
 }
 

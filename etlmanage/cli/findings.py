@@ -1,4 +1,4 @@
-"""The commands that audit, accept, start over and rename."""
+"""The commands that audit, accept and start over."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from etlmanage.masking import shown
 @options.source
 @options.work_item
 @click.option("--all", is_flag=True, help="The findings of every job.")
-@click.option("--reason", metavar="TEXT", required=True, help="Why, for the record.")
+@options.needed_reason
 def accept(**request: Any) -> None:
     """Say that what a run has found is right.
 
@@ -35,8 +35,7 @@ def accept(**request: Any) -> None:
 @options.job()
 @options.source
 @options.work_item
-@click.option("--from", "start", metavar="X", help="Each window that overlaps X up to Y.")
-@click.option("--to", "end", metavar="Y", help="Exclusive. Times are in the source's zone.")
+@options.stretch
 @options.then_run
 def verify(job: str, program: tuple[str, ...], **which: Any) -> None:
     """Count each increment's rows in the source and the target.
@@ -116,43 +115,3 @@ def reset(program: tuple[str, ...], dry_run: bool, yes: bool, **request: Any) ->
     control().reset(**request)
     say("The job's next run does the work.")
     launch(program)
-
-
-def _renamed() -> None:
-    say("Renamed. Change the scripts, of its consumers too, before they run again.")
-
-
-@command("job", example="etlmanage rename job load_orders orders")
-@options.job(name="old")
-@click.argument("new")
-def rename_job(old: str, new: str) -> None:
-    """Rename a job, with its steps and under all work items."""
-    control().rename_job(old, new)
-    _renamed()
-
-
-@command("source", example="etlmanage rename source load_orders orders shop_orders")
-@options.job()
-@click.argument("old")
-@click.argument("new")
-def rename_source(job: str, old: str, new: str) -> None:
-    """Rename a source of a job."""
-    control().rename_source(job, old, new)
-    _renamed()
-
-
-@command("work-item", example='etlmanage rename work-item load_orders "" north')
-@options.job()
-@click.argument("old")
-@click.argument("new")
-def rename_work_item(job: str, old: str, new: str) -> None:
-    """Rename a work item of a job. "" stands for none."""
-    control().rename_work_item(job, old, new)
-    _renamed()
-
-
-rename = options.Group(
-    "rename",
-    commands=[rename_job, rename_source, rename_work_item],
-    help="Rename a job, source or work item, and keep its ledger.",
-)

@@ -12,7 +12,7 @@ from etlmanage.cli import columns, options, output
 from etlmanage.cli.options import command, control
 from etlmanage.cli.output import counted, say
 from etlmanage.cli.runs import launch
-from etlmanage.control.replay import Touched
+from etlmanage.control.queueing import Touched
 from etlmanage.records import IncrementRecord, bound_text
 from etlmanage.values import MASK
 
@@ -24,8 +24,7 @@ _selectors = options.together(
     options.work_item,
     click.option("--instance", type=int, metavar="ID", help="What this instance worked on."),
     click.option("--increment", type=int, metavar="ID", multiple=True, help="Repeatable."),
-    click.option("--from", "start", metavar="X", help="Each window that overlaps X up to Y."),
-    click.option("--to", "end", metavar="Y", help="Exclusive. Times are in the source's zone."),
+    options.stretch,
 )
 _queueing = options.together(
     _selectors,
@@ -64,7 +63,7 @@ def retract(program: tuple[str, ...], **request: Any) -> None:
 
 @command("skip", example='etlmanage skip load_files --increment 4711 --reason "corrupt file"')
 @_selectors
-@click.option("--reason", metavar="TEXT", required=True, help="Why, for the record.")
+@options.needed_reason
 def skip(**request: Any) -> None:
     """Give up unfinished increments.
 

@@ -129,6 +129,11 @@ instance_id = click.argument("id", type=int)
 work_item = click.option("--work-item", metavar="X", help="The job's work item.")
 source = click.option("--source", metavar="NAME", help="The job's source.")
 reason = click.option("--reason", metavar="TEXT", help="Why, for the record.")
+needed_reason = click.option("--reason", metavar="TEXT", required=True, help="Why, for the record.")
+stretch = together(
+    click.option("--from", "start", metavar="X", help="Each window that overlaps X up to Y."),
+    click.option("--to", "end", metavar="Y", help="Exclusive. Times are in the source's zone."),
+)
 dry_run = click.option("--dry-run", is_flag=True, help="Show what it would do, and change nothing.")
 then_run = click.argument("program", nargs=-1, metavar="[-- COMMAND]", callback=_check_program)
 limit = click.option(

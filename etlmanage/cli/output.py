@@ -22,8 +22,8 @@ from etlmanage.ledger.reports import Row
 FORMATS = ("table", "csv", "json")
 TABLE_ROWS = 30
 
-# A cell of rich's cannot span the table. So rows are parted by a line of a character that is not
-# printable, and thus in no cell, and their notes take its place.
+# rich has no cell that spans a table. So it draws a line of this character between rows, and the
+# row's notes replace that line. No cell holds the character, since it is not printable.
 _SEAM = "\ue000"
 _BOX = Box("\n".join(["    ", "    ", " -- ", "    ", _SEAM * 4, *["    "] * 3]), ascii=True)
 

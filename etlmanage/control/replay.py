@@ -18,8 +18,6 @@ from etlmanage.errors import NotFound
 from etlmanage.ledger import replays, requests
 from etlmanage.records import Action, IncrementRecord, Order
 
-__all__ = ["Replays", "Touched"]
-
 
 class Replays(Base):
     def replay(
