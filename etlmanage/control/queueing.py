@@ -114,6 +114,7 @@ def cancel(connection: Connection, selector: Selector, order: Order, *, dry_run:
 
 
 def touching(connection: Connection, retracted: Records) -> Touched:
+    """What the retraction of these would concern."""
     consumers = _consumers(connection, retracted, replaying=False)
     owners = _owners(connection, [*retracted, *consumers])
     return Touched(selected=retracted, consumers=consumers, jobs=owners)
@@ -128,8 +129,15 @@ def refuse_behind_mark(connection: Connection, records: Records) -> None:
 
 
 def require_clearing(connection: Connection, records: Records, action: Action) -> None:
+    retracts = action is Action.RETRACT
     for job in _owners(connection, records).values():
-        _require_clearing(job, action)
+        if job.clearing is Clearing.NONE or (job.clearing is Clearing.UPSERTS and retracts):
+            harm = "leave its rows in place" if retracts else "load its rows a second time"
+            raise CannotClear(
+                f"{job.label} declares no way to take an increment's output back, so this would "
+                f"{harm}. Run it once with tables= or cleanup= passed to job_instance. If keeping "
+                "the rows is safe, add --keep-rows."
+            )
 
 
 def withdraw(connection: Connection, records: Records, reason: str | None) -> None:
@@ -164,6 +172,8 @@ def refuse_running(records: Iterable[IncrementRecord]) -> None:
 
 
 def _orphans(gone: Records, left: Records) -> Records:
+    """Those of `left` that are steps of the `gone`, or were queued only for their sake."""
+
     def first(records: Records) -> tuple[Any, ...]:
         asked = (one for one in records if one.cause is not Cause.FOLLOWS)
         return min(map(increments.age, asked), default=(math.inf,))
@@ -230,17 +240,6 @@ def _owners(connection: Connection, records: Records) -> dict[int, JobRecord]:
 def _upserted(connection: Connection, records: Records) -> Records:
     owners = _owners(connection, records)
     return [one for one in records if owners[one.job_id].upserts]
-
-
-def _require_clearing(job: JobRecord, action: Action) -> None:
-    retracts = action is Action.RETRACT
-    if job.clearing is Clearing.NONE or (job.clearing is Clearing.UPSERTS and retracts):
-        harm = "leave its rows in place" if retracts else "load its rows a second time"
-        raise CannotClear(
-            f"{job.label} declares no way to take an increment's output back, so this would "
-            f"{harm}. Run it once with tables= or cleanup= passed to job_instance. If keeping the "
-            "rows is safe, add --keep-rows."
-        )
 
 
 def _refuse_half_loaded(connection: Connection, upserted: Records) -> None:

@@ -172,10 +172,7 @@ class Reports(Base):
 
         if found := abs(id) <= values.MAX_INTEGER and self._look(work):
             return found
-        raise NotFound(
-            f"No increment or instance has the id {id}. Check that the row was loaded under this "
-            "control database."
-        )
+        raise unknown_id(id)
 
     def report(
         self,
@@ -215,6 +212,14 @@ class Reports(Base):
         """A batch at a time, so that neither memory nor a transaction grows with the history."""
         for batch in batches(ids):
             yield from self._read(reports.by_ids, view=view, ids=batch)
+
+
+def unknown_id(id: int) -> NotFound:
+    """For the id in a row."""
+    return NotFound(
+        f"No increment or instance has the id {id}. Check that the row was loaded under this "
+        "control database."
+    )
 
 
 def _place_of_gap(row: Row) -> tuple[Any, ...]:

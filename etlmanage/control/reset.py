@@ -58,8 +58,8 @@ class Resets(Base):
                 action, why = "cancel" if cancel else "reset", reason or f"Source {one.name}"
                 requests.add(connection, one.job_id, action, process.actor(), why)
             names = {jobs.get(connection, one.job_id).name for one in chosen} | {found.name}
-            deaf = (one for one in renames.consumers(connection) if one.ignores_replays)
-            again = [jobs.get(connection, one.job_id) for one in deaf if one.upstream_job in names]
+            takers = (one for one in renames.consumers(connection) if one.upstream_job in names)
+            again = [jobs.get(connection, one.job_id) for one in takers if one.ignores_replays]
             return replace(queueing.touching(connection, going), sources=chosen, repeaters=again)
 
         self._see_deaths()

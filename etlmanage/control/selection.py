@@ -107,10 +107,10 @@ class Selector:
             ]
             records = increments.worked_on_by(connection, [run.id, *steps])
             if run.scope_id is None:  # with the steps that it skipped, as finished by earlier tries
-                ids = [one.id for one in records]
+                seen = {one.id for one in records}
                 parts = increments.in_scope(connection, run.job_id, run.origin_id)
                 records += [
-                    one for one in parts if one.id not in ids and (one.instance_id or 0) < run.id
+                    one for one in parts if one.id not in seen and (one.instance_id or 0) < run.id
                 ]
         narrowed = [
             one for one in records if self.source in (None, one.source, shown(one.source or ""))
@@ -124,7 +124,7 @@ class Selector:
         return sorted(narrowed, key=increments.age)
 
     def _everything(self, connection: Connection) -> list[IncrementRecord]:
-        """What has rows to show for it. What was skipped or retracted stays so."""
+        """All that have committed something. What was skipped or retracted stays so."""
         job = find_job(connection, self.job, self.work_item)
         if chosen := find_sources(connection, job, self.source, may_lack=True):
             records = [one for each in chosen for one in increments.of_source(connection, each)]

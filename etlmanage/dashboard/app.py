@@ -13,6 +13,7 @@ from flask.typing import ResponseReturnValue
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
+from etlmanage.control.reports import unknown_id
 from etlmanage.dashboard import pages, wording
 from etlmanage.dashboard.reader import Reader
 from etlmanage.db import DatabaseSpec
@@ -93,10 +94,7 @@ def _add_pages(app: Flask, reader: Reader) -> None:
         # Rows may be stamped with job.id, or by Talend.
         if reader.read(lambda connection, _: instances.get(connection, id)):
             return redirect(url_for("instance", id=id))
-        raise NotFound(
-            f"No increment or instance has the id {id}. Check that the row was loaded under this "
-            "control database."
-        )
+        raise unknown_id(id)
 
 
 def _add_chart_library(app: Flask) -> None:

@@ -25,7 +25,7 @@ _TICK = timedelta.resolution
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ledger:
+class LedgerPage:
     """Either `lines` on a `scale`, or `tiles`. `older` is the `before` of the page behind it."""
 
     shown: list[Values]
@@ -46,7 +46,7 @@ class Ledger:
 
 def ledger(
     connection: Connection, states: States, source: SourceRecord, before: int | None
-) -> Ledger:
+) -> LedgerPage:
     """`before` is a time in microseconds since 1970, an offset, or else an epoch."""
     if source.kind is SourceKind.TIME:
         return _by_time(connection, states, source, _time(before))
@@ -54,27 +54,27 @@ def ledger(
         return _by_offset(connection, states, source, before)
     found, older = charts.latest_increments(connection, source, MAX_TILES, before)
     shown = sorted(states.increments(found), key=lambda one: one["id"])
-    return Ledger(shown=shown, older=older, tiles=calendar.tiles(shown))
+    return LedgerPage(shown=shown, older=older, tiles=calendar.tiles(shown))
 
 
 def _by_offset(
     connection: Connection, states: States, source: SourceRecord, before: int | None
-) -> Ledger:
+) -> LedgerPage:
     found = charts.windows(connection, source, MAX_TILES + 1, before=before)
     shown = calendar.with_gaps(states.increments(found), "offset")
     older = None
     if len(found) > MAX_TILES:  # the extra one was read to see a gap behind the page
         shown = [one for one in shown if one["id"] != found[-1]["id"]]
         older = found[-2]["offset_start"]
-    return Ledger(shown=shown, older=older, tiles=calendar.tiles(shown))
+    return LedgerPage(shown=shown, older=older, tiles=calendar.tiles(shown))
 
 
 def _by_time(
     connection: Connection, states: States, source: SourceRecord, before: datetime | None
-) -> Ledger:
+) -> LedgerPage:
     recent = charts.windows(connection, source, 50, before=before)
     if not recent:
-        return Ledger(shown=[], older=None, zone=source.timezone)
+        return LedgerPage(shown=[], older=None, zone=source.timezone)
     scale = calendar.scale_for(recent, is_cut=source.size is not None)
     last = before or max(one["time_end"] for one in recent)
     zone = scale.zone(parse_zone(source.timezone), last)
@@ -88,7 +88,7 @@ def _by_time(
         found += charts.next_window(connection, source.id, end)
     around = calendar.with_gaps(states.increments(behind + found), "time")
     shown = [one for one in around if one["time_end"] > start and one["time_start"] < end]
-    return Ledger(
+    return LedgerPage(
         shown=shown,
         older=(start - _EPOCH) // _TICK if behind else None,
         lines=calendar.calendar(shown, scale, zone, start, end),

@@ -18,10 +18,10 @@ from etlmanage.ledger.rows import Values
 from etlmanage.records import STANDARD_COUNTS
 
 RUNS = 100
-"""To a page."""
+"""How many one page shows."""
 
 MOST_RUNS = 1000
-"""That all time shows one by one."""
+"""With more than this, the chart of all time shows GROUPS sums instead."""
 
 GROUPS = 200
 

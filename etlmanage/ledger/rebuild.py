@@ -30,6 +30,7 @@ _LOST = "Found unfinished by reconcile."
 
 
 def overrule(connection: Connection, of: int, **values: Any) -> None:
+    """Change an increment whatever its status and epoch, which a `Move` would check."""
     connection.execute(update(increment).where(c.id == of).values(values))
 
 

@@ -40,6 +40,8 @@ Owner = tuple[JobRecord, SourceRecord | None]
 
 
 class Rebuilding:
+    """One job in one `reconcile`. It counts what it does in `changes`."""
+
     def __init__(
         self, connection: Connection, job: JobRecord, target: str, changes: Counter[str]
     ) -> None:
@@ -62,7 +64,7 @@ class Rebuilding:
         done = (one for one in found if one.outcome is IncrementStatus.DONE)
         if any(one.progress.evidence.target_rows is None for one in done):
             jobs.change(self._db, self._job.id, is_from_release=True)
-        self._part_from_lost_producers(found)
+        self._free_consumed_ids(found)
         in_target = {receipt.increment_id for receipt in found}
         known = {one.id: one for one in increments.by_ids(self._db, in_target)}
         # In the order of their commits: a run checks the target for the one recorded last.
@@ -135,7 +137,7 @@ class Rebuilding:
             self._owners[key] = job, source
         return self._owners[key]
 
-    def _part_from_lost_producers(self, found: list[Receipt]) -> None:
+    def _free_consumed_ids(self, found: list[Receipt]) -> None:
         """A job without a target may have drawn anew an id that a receipt says it has consumed."""
         guid = ids.control_guid(self._db)
         taken = {one.piece.upstream_id for one in found if one.label.control_guid != guid}
@@ -159,6 +161,7 @@ class Rebuilding:
         self._changes["added"] += 1
 
     def _make_room(self, record: IncrementRecord) -> None:
+        """Renumber an increment whose id the receipts use for other work, or refuse."""
         if record.job_id in {job.id for job, _ in self._owners.values()}:
             raise self._diverged(f"different work under the id {record.id}")
         holder = jobs.get(self._db, record.job_id)
@@ -188,6 +191,7 @@ class Rebuilding:
             rebuild.overrule(self._db, record.id, in_doubt=True)  # so that the next run looks
 
     def _redo(self, record: IncrementRecord, receipt: Receipt | None) -> None:
+        """The target lacks its last finish, so have the next run do that again."""
         db, has_finished = self._db, receipt and receipt.outcome
         progress = receipt.progress if receipt else Progress()
         if record.progress.evidence.only_deletes and record.is_closed and receipt is None:

@@ -11,8 +11,11 @@ from etlmanage.ledger import findings, increments, instances
 from etlmanage.ledger.findings import Finding, Kind
 from etlmanage.records import JobRecord
 
-RECENT, FEWEST = 20, 5
-"""A multiple is of the median of so many runs with rows, and holds once there are so many."""
+RECENT = 20
+"""The usual output is the median of this many runs with rows."""
+
+FEWEST = 5
+"""With fewer such runs, a bound that is a multiple is not checked."""
 
 c, i = instances.c, increments.c
 

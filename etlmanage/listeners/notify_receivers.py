@@ -17,7 +17,7 @@ from etlmanage.masking import mask, notify_urls
 from etlmanage.values import digest
 
 SECONDS = 8.0
-"""For which a message waits on its receivers."""
+"""How long a message waits for its receivers."""
 
 # Apprise escapes markup for most services, but hands mentions and links to some as they are.
 _LIVE = re.compile(r"(?<!\w)@(?=[\w&])|<(?=[!#]|\w+:)|\](?=\()")
@@ -34,7 +34,11 @@ _is_sending = ContextVar("etlmanage_is_sending", default=False)
 
 
 class Receivers:
-    """One that fails gets no further message of that job, for the order; one that hangs, none."""
+    """The URLs of ETLMANAGE_NOTIFY, for one round of messages.
+
+    One that refuses a message gets no later one of that job, so that they arrive in order. One
+    that hangs gets no more at all.
+    """
 
     def __init__(self, *, is_run: bool) -> None:
         self._behind: set[tuple[str, int]] = set()
