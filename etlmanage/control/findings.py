@@ -14,6 +14,7 @@ from etlmanage.control.selection import Selector
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.ledger import findings, ids, increments, jobs, reports, requests, sources, views
 from etlmanage.ledger.reports import Row
+from etlmanage.ledger.rows import among
 from etlmanage.masking import shown
 from etlmanage.records import Cause, bound_text
 
@@ -112,7 +113,8 @@ class Findings(Base):
             checked = (reports.of_jobs(view, [one.id for one in mine]), view.c.verified_at >= since)
             known = (one for each in mine for one in sources.of_job(connection, each.id))
             i = increments.c
-            late = (i.family_id == mine[0].family_id, increments.OPEN, i.cause == Cause.GROWN.value)
+            families = among(i.family_id, {one.family_id for one in mine})
+            late = (families, increments.OPEN, i.cause == Cause.GROWN.value)
             return Verified(
                 increments=reports.rows(connection, view, *checked, order=[view.c.id]),
                 findings=_open(connection, job, work_item),

@@ -162,3 +162,11 @@ def test_a_check_that_cannot_be_made_exits_with_2(control_url, monkeypatch):
     assert "work item 'de'" in refused("check", "--work-item", "de", code=2)
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     assert "[prometheus]" in refused("check", "--format", "prometheus", code=2)
+
+
+def test_verified_waits_for_the_late_rows_of_every_work_item(control_url):
+    runs = [load_days("a", until=2, work_item=item) for item in "xy"]
+    since = ControlDb().verify("a", work_item="y")
+    ok("replay", "a", "--work-item", "y", "--instance", runs[1])
+    sql(control_url, "UPDATE etl_increment SET cause = 'grown' WHERE status = 'queued'")
+    assert "late rows" in ControlDb().verified("a", since).waiting[-1]
