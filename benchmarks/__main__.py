@@ -12,10 +12,12 @@ from benchmarks import (
     delta,
     faults,
     flights,
+    growth,
     many,
     memory,
     overhead,
     scale,
+    trips,
 )
 from benchmarks.harness import Bench
 from tests.support import Postgres, Sqlite, sql
@@ -25,7 +27,9 @@ PARTS = {
     for part in (
         overhead,
         flights,
+        trips,
         scale,
+        growth,
         dashboard,
         many,
         memory,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
 from datetime import datetime
 
 from sqlalchemy import Connection
@@ -12,6 +11,7 @@ from etlmanage import process, values
 from etlmanage.control.base import Base, find_job, find_source, find_sources, find_with_steps
 from etlmanage.control.selection import Selector
 from etlmanage.errors import NotFound, UsageError
+from etlmanage.frozen import frozen
 from etlmanage.ledger import findings, ids, increments, jobs, reports, requests, sources, views
 from etlmanage.ledger.reports import Row
 from etlmanage.ledger.rows import among
@@ -19,7 +19,7 @@ from etlmanage.masking import shown
 from etlmanage.records import Cause, bound_text
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Verified:
     """What the runs since a `verify` have found."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from sqlalchemy import Connection
@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 from etlmanage import process
 from etlmanage.control.selection import Selector
 from etlmanage.errors import CannotClear, NotFound, UsageError
+from etlmanage.frozen import frozen
 from etlmanage.ledger import backfills, increments, instances, jobs, replays, sources, upstream
 from etlmanage.ledger.rows import batches
 from etlmanage.records import (
@@ -30,7 +31,7 @@ from etlmanage.records import (
 Records = list[IncrementRecord]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Touched:
     """What a replay or retraction concerns, with each record as it was before."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 
 from sqlalchemy import Connection
@@ -12,6 +11,7 @@ from etlmanage import process
 from etlmanage.control.base import Base, find_jobs, item_named, keep_from_starting
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import UsageError
+from etlmanage.frozen import frozen
 from etlmanage.ledger import findings, ids, jobs, rebuild, requests
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.rebuilding import Rebuilding
@@ -21,7 +21,7 @@ from etlmanage.runtime.recovery import relabel
 from etlmanage.targets import open_target
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Reconciled:
     """How many increments were changed in each way."""
 

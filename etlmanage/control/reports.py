@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from enum import Enum
 from functools import partial
@@ -21,6 +20,7 @@ from etlmanage.control.base import (
     item_named,
 )
 from etlmanage.errors import NotFound, UsageError
+from etlmanage.frozen import frozen
 from etlmanage.ledger import ids, instances, jobs, reports, sources, tables, views
 from etlmanage.ledger.reports import Row
 from etlmanage.ledger.rows import batches
@@ -39,7 +39,7 @@ REPORTS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Shown:
     """One instance with all that is on record about it, as rows of the views."""
 

@@ -15,6 +15,7 @@ from etlmanage.control.talend_tables import Counters, Row, TalendTables
 from etlmanage.db import DatabaseSpec, Role, open_database
 from etlmanage.error_text import safe_text
 from etlmanage.errors import UsageError
+from etlmanage.frozen import frozen
 from etlmanage.ledger import ids, talend
 from etlmanage.ledger.talend import RangeEnd, Run
 from etlmanage.records import DEAD_CODE, STANDARD_COUNTS, InstanceStatus
@@ -35,7 +36,7 @@ _COPIED = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Imported:
     added: int
     updated: int

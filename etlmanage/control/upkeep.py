@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
@@ -13,6 +12,7 @@ from etlmanage import process, values, windows
 from etlmanage.control.base import Base, find_job
 from etlmanage.db.types import now
 from etlmanage.errors import UsageError
+from etlmanage.frozen import frozen
 from etlmanage.ledger import ids, instances, jobs, purge, requests, schema
 from etlmanage.ledger.tables import REVISION
 from etlmanage.records import JobRecord
@@ -22,7 +22,7 @@ from etlmanage.targets.sql.receipts import tables_sql
 BATCH = 500
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Upgraded:
     database: str
     before: str | None
@@ -32,7 +32,7 @@ class Upgraded:
     """False where a table or another view is named job_instance_status."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Purged:
     cutoff: datetime
     dropped: int

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime, timedelta, timezone
 
 from sqlalchemy import Connection
@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 from etlmanage.dashboard import calendar
 from etlmanage.dashboard.calendar import Cell, Scale
 from etlmanage.dashboard.states import WORST_FIRST, States
+from etlmanage.frozen import frozen
 from etlmanage.ledger import charts
 from etlmanage.ledger.rows import Values
 from etlmanage.records import SourceKind, SourceRecord
@@ -24,7 +25,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _TICK = timedelta.resolution
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class LedgerPage:
     """Either `lines` on a `scale`, or `tiles`. `older` is the `before` of the page behind it."""
 

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from etlmanage.dashboard.wording import piece
+from etlmanage.frozen import frozen
 from etlmanage.ledger.rows import Values
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Bar:
     """`left` and `width` are percentages of the axis."""
 

@@ -6,13 +6,14 @@ addresses, because JavaScript rounds numbers above 2^53.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import datetime, time
 
 from flask import url_for
 
 from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.wording import counted, duration, moment
+from etlmanage.frozen import frozen
 from etlmanage.ledger import charts
 from etlmanage.ledger.rows import Values
 from etlmanage.records import STANDARD_COUNTS
@@ -28,7 +29,7 @@ GROUPS = 200
 _COUNTS = [f"count_{name}" for name in STANDARD_COUNTS]
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Trend:
     job_id: int
     runs: list[Values]

@@ -52,9 +52,14 @@ def _select() -> Select[Any]:
     return named.outerjoin(source, source.c.id == c.source_id)
 
 
-@Statement
-def _open_and_idle() -> Select[Any]:
-    return _select().where(c.family_id == bindparam("family"), OPEN, c.status != "running")
+def _open_and_idle(condition: ColumnElement[bool]) -> Statement:
+    mine = (c.family_id == bindparam("family"), OPEN, c.status != "running", condition)
+    return Statement(lambda: _select().where(*mine))
+
+
+_IN_DOUBT = _open_and_idle(c.in_doubt)
+# No index has this expression, so the planner keeps to that of open rows.
+_OPEN_ONES = _open_and_idle(func.coalesce(c.source_id, 0) == bindparam("source"))
 
 
 def _record(row: Mapping[Any, Any]) -> IncrementRecord:
@@ -98,8 +103,8 @@ def open_ones(
     connection: Connection, family_id: int, source_id: int | None
 ) -> list[IncrementRecord]:
     """As `claimable`, with the stale."""
-    found = map(_record, _open_and_idle.send(connection, {"family": family_id}).rows)
-    return sorted((one for one in found if one.source_id == source_id), key=age)
+    found = _OPEN_ONES.send(connection, {"family": family_id, "source": source_id or 0}).rows
+    return sorted(map(_record, found), key=age)
 
 
 def stems(connection: Connection, ids: Iterable[int]) -> dict[int, IncrementRecord]:
@@ -162,8 +167,7 @@ def worked_on_by(connection: Connection, instance_ids: Iterable[int]) -> list[In
 
 def in_doubt(connection: Connection, family_id: int) -> list[IncrementRecord]:
     """Increments that nobody holds, and of which the target may know more than the ledger."""
-    found = _open_and_idle.send(connection, {"family": family_id}).rows
-    return sorted((_record(row) for row in found if row["in_doubt"]), key=age)
+    return sorted(map(_record, _IN_DOUBT.send(connection, {"family": family_id}).rows), key=age)
 
 
 def last_receipted(connection: Connection, family_id: int) -> list[IncrementRecord]:
@@ -187,12 +191,6 @@ def _last_receipted() -> Select[Any]:
 def in_scope(connection: Connection, family_id: int, scope_id: int) -> list[IncrementRecord]:
     """The increments that a run and its steps are themselves, over all tries."""
     return where(connection, c.scope_id == scope_id, c.family_id + 0 == family_id)
-
-
-def own(connection: Connection, name: str, scope_id: int) -> IncrementRecord | None:
-    """The newest increment that the job or step `name` itself is, within a run."""
-    found = where(connection, c.scope_id == scope_id, job.c.name == name)
-    return found[-1] if found else None
 
 
 def may_be_cleaned_up(connection: Connection, record: IncrementRecord) -> bool:

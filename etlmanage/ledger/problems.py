@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from sqlalchemy import Connection, TableClause, select
 
+from etlmanage.frozen import frozen
 from etlmanage.ledger import instances, jobs, reports, views
 from etlmanage.ledger.findings import Kind
 from etlmanage.ledger.inputs import missing_inputs
@@ -22,7 +22,7 @@ OF_RUNS = ("failed", "dead", "stopped", "rolled_back")
 KINDS = (*OF_RUNS, "increments", "held_back", "no_input", "overdue", *map(str, Kind))
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Problem:
     job: str
     work_item: str | None
@@ -33,7 +33,7 @@ class Problem:
     move: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen
 class Checked:
     """One look at some jobs."""
 

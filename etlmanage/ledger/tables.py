@@ -328,7 +328,7 @@ increment = _table(
     sparse_index("etl_increment_by_offset", "source_id", "offset_start"),
     sparse_index("etl_increment_by_upstream", "upstream_id"),
     sparse_index("etl_increment_by_stem", "source_id", "stem_end"),
-    sparse_index("etl_increment_by_scope", "scope_id"),
+    sparse_index("etl_increment_own", "scope_id", "job_id", on="scope_id"),
     Index("etl_increment_by_instance", "instance_id"),
 )
 

@@ -21,6 +21,9 @@ from etlmanage.targets.base import TableName, Unreadable
 
 log = logging.getLogger("etlmanage")
 
+_checked_under: str | None = None
+"""The run whose steps have had their check. With one each, many partitions would be quadratic."""
+
 
 @dataclass(frozen=True)
 class Watch:
@@ -35,7 +38,11 @@ class Watch:
 
 def check_tables(run: Run) -> None:
     """Raises LedgerMismatch if one has been emptied."""
-    me, output = run.ledger, run.output
+    global _checked_under
+    me, output, parent = run.ledger, run.output, run.spec.start.parent
+    under = parent.guid if parent and me.job.owner_id else None
+    if under and under == _checked_under:
+        return
     job = me.job if me.job.owner_id is None else me.read(jobs.get, me.job.family_id)
     stored, watches = json.loads(job.watches or "{}"), {}
     for table in output.tables:
@@ -49,6 +56,7 @@ def check_tables(run: Run) -> None:
         run.findings.close(about)
     if watches != stored:
         me.write(jobs.change, job.id, watches=json.dumps(watches) if watches else None)
+    _checked_under = under
 
 
 class _Table:

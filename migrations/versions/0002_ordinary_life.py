@@ -79,6 +79,9 @@ def upgrade() -> None:
     _add_index("etl_increment", "etl_increment_by_family", "family_id", "epoch")
     _add_sparse_index("etl_increment", "etl_increment_by_content", "source_id", "content_hash")
     _add_sparse_index("etl_increment", "etl_increment_by_stem", "source_id", "stem_end")
+    _add_sparse_index("etl_increment", "etl_increment_own", "scope_id", "job_id", on=0)
+    if "etl_increment_by_scope" in _names(lambda db: db.get_indexes("etl_increment")):
+        op.drop_index("etl_increment_by_scope", "etl_increment")
     _add_table(
         "etl_sighting",
         sa.Column("source_id", sa.BigInteger, autoincrement=False),
@@ -160,8 +163,8 @@ def _add_index(table: str, name: str, *columns: str, **options: Any) -> None:
         op.create_index(name, table, list(columns), **options)
 
 
-def _add_sparse_index(table: str, name: str, *columns: str) -> None:
-    where = sa.text(f"{columns[-1]} IS NOT NULL")
+def _add_sparse_index(table: str, name: str, *columns: str, on: int = -1) -> None:
+    where = sa.text(f"{columns[on]} IS NOT NULL")
     _add_index(table, name, *columns, postgresql_where=where, sqlite_where=where)
 
 

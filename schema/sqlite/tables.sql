@@ -413,6 +413,8 @@ CREATE INDEX etl_increment_by_content ON etl_increment (source_id, content_hash)
 
 CREATE INDEX etl_increment_by_stem ON etl_increment (source_id, stem_end) WHERE stem_end IS NOT NULL;
 
+CREATE INDEX etl_increment_own ON etl_increment (scope_id, job_id) WHERE scope_id IS NOT NULL;
+
 CREATE TABLE etl_sighting (
     source_id BIGINT NOT NULL,
     path_hash VARCHAR(40) NOT NULL,
