@@ -59,6 +59,8 @@ class Plan(Handle["Handout"], Generic[Held]):
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
             task = bar.add_task(escape(description or self._inner.source.name), total=len(self))
-            for increment in self:
+            for number, increment in enumerate(self, 1):
+                if number > (bar.tasks[0].total or 0):  # such as a window that has grown
+                    bar.update(task, total=number)
                 yield increment
                 bar.advance(task)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from datetime import datetime
 from pathlib import PurePath
 from typing import Any
@@ -233,6 +234,11 @@ def skipped_items(rows: list[Row]) -> list[Column]:
 
 
 def clearing(job: JobRecord) -> str:
+    if job.table_keys and job.clearing is Clearing.TABLES:
+        keyed = list(json.loads(job.table_keys))
+        rest = [one for one in str(job.tables).split(", ") if one not in keyed]
+        cleared = f", and clears them from {', '.join(rest)}" if rest else ""
+        return f"updates its rows in {', '.join(keyed)} in place{cleared}"
     return {
         Clearing.TABLES: f"clears its rows from {job.tables}",
         Clearing.CLEANUP: "clears with its cleanup function",

@@ -157,8 +157,9 @@ class Database:
         try:
             if not connection.invalidated:
                 first()
+                was_open = connection.in_transaction()
                 Connection.rollback(connection)
-                self.server.release(connection, borrowed=self._borrowed)
+                self.server.release(connection, borrowed=self._borrowed, was_open=was_open)
                 if disconnect or "etlmanage.unpooled" in connection.info:
                     connection.invalidate()
             Connection.close(connection)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Dialect, Engine, PoolProxiedConnection
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.servers import server_of
-from etlmanage.servers.base import Answer, Sql
+from etlmanage.servers.base import Answer, Sql, Unchanged
 
 
 class Statement:
@@ -36,7 +36,7 @@ class Statement:
         key = (type(dialect), dialect.paramstyle, *values)
         if (form := self._forms.get(key)) is None:
             form = self._forms[key] = _Form(self._build(), dialect, list(values))
-        return send(connection, form.bind(values), or_raise, form.read)
+        return send(connection, form.text, form.bind(values), or_raise, form.read)
 
 
 class _Form:
@@ -44,7 +44,7 @@ class _Form:
 
     def __init__(self, statement: Any, dialect: Dialect, names: list[str]) -> None:
         compiled = statement.compile(dialect=dialect, column_keys=names)
-        self._text, self._order, self._defaults = (
+        self.text, self._order, self._defaults = (
             str(compiled),
             compiled.positiontup,
             compiled.params,
@@ -59,11 +59,11 @@ class _Form:
             for one in getattr(statement, "selected_columns", ())
         ]
 
-    def bind(self, values: Mapping[str, Any]) -> Sql:
+    def bind(self, values: Mapping[str, Any]) -> object:
         given = {**self._defaults, **values}
         for name, write in self._writers:
             given[name] = write(given[name])
-        return self._text, given if self._order is None else [given[name] for name in self._order]
+        return given if self._order is None else [given[name] for name in self._order]
 
     def read(self, row: Any) -> dict[str, Any]:
         columns = zip(self._readers, row, strict=True)
@@ -94,7 +94,10 @@ class Reply:
         return int(self.answer.rows[0][0] if self.answer.rows else self.answer.last_id)
 
 
-_Waiting = tuple[Sql, Reply | None, Callable[[], Exception] | None]
+class _Waiting(NamedTuple):
+    sql: Sql
+    reply: Reply | None = None
+    or_raise: Callable[[], Exception] | None = None
 
 
 class Batching(Connection):
@@ -110,13 +113,11 @@ class Batching(Connection):
         if (opening := server.control.begin_batch(self, write=write)) is None:
             server.begin(self, write=write)
         else:
-            self.waiting = [((text, None), None, None) for text in opening]
+            self.waiting = [_Waiting(Sql(text)) for text in opening]
 
     def finish(self) -> None:
         if self.waiting is not None and self._is_writing:
-            if any(or_raise for _, _, or_raise in self.waiting):
-                flush(self)
-            self.waiting.append((("COMMIT", None), None, None))
+            self.waiting.append(_Waiting(Sql("COMMIT")))
             flush(self)
         self.commit()
 
@@ -135,15 +136,19 @@ class Batching(Connection):
 
 def send(
     connection: Connection,
-    sql: Sql,
+    text: str,
+    parameters: object = None,
     or_raise: Callable[[], Exception] | None = None,
     read: Callable[[Any], Any] = tuple,
 ) -> Reply:
     reply = Reply(connection, read)
+    new = _Waiting(Sql(text, parameters, or_raise is not None), reply, or_raise)
     if isinstance(connection, Batching) and connection.waiting is not None:
-        connection.waiting.append((sql, reply, or_raise))
+        if or_raise and any(one.or_raise for one in connection.waiting):
+            flush(connection)  # the server would not say which of the two has failed
+        connection.waiting.append(new)
     else:
-        _exchange(connection, [(sql, reply, or_raise)])
+        _exchange(connection, [new])
     return reply
 
 
@@ -160,7 +165,9 @@ def _exchange(connection: Connection, waiting: list[_Waiting]) -> None:
     if not connection.in_transaction():
         connection.begin()
     try:
-        answers = server_of(connection).control.send(driver, [sql for sql, _, _ in waiting])
+        answers = server_of(connection).control.send(connection, [one.sql for one in waiting])
+    except Unchanged:
+        raise next(one.or_raise() for one in waiting if one.or_raise) from None
     except dialect.loaded_dbapi.Error as error:
         if is_lost := dialect.is_disconnect(error, driver, None):
             connection.invalidate()
@@ -171,8 +178,6 @@ def _exchange(connection: Connection, waiting: list[_Waiting]) -> None:
     except BaseException:  # a stop may have cut an answer in half
         connection.invalidate()
         raise
-    for (_, reply, or_raise), answer in zip(waiting, answers, strict=True):
-        if reply:
-            reply.answer = answer
-        if or_raise and not answer.changed_rows:
-            raise or_raise()
+    for one, answer in zip(waiting, answers, strict=True):
+        if one.reply:
+            one.reply.answer = answer

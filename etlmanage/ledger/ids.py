@@ -17,7 +17,7 @@ _GUID = select(control.c.guid)
 
 def next_id(connection: Connection) -> int:
     """An id for an instance or an increment, or an epoch: higher than all before it."""
-    return send(connection, (server_of(connection).control.next_id(counter), None)).new_id
+    return send(connection, server_of(connection).control.next_id(counter)).new_id
 
 
 def last_id(connection: Connection) -> int:

@@ -165,22 +165,26 @@ def request_stop(connection: Connection, ids: Collection[int]) -> None:
 
 
 def end(
-    connection: Connection, of: JobRecord, me: Link, ending: Ending, facts: Values, counts: Counts
-) -> bool:
-    """False if the instance has ended already, by its own hand or declared dead."""
+    connection: Connection,
+    of: JobRecord,
+    me: Link,
+    ending: Ending,
+    facts: Values,
+    counts: Counts,
+    if_ended: Callable[[], Exception],
+) -> None:
+    """`if_ended` is for one that has ended already, by its own hand or declared dead."""
     values = {"status": ending.status.value, "return_code": ending.code, **facts}
     if ending.message:
         values.update(message=ending.message, traceback=ending.traceback or "")
     for name in filter(values.get, ("message", "traceback", "log")):
         values[name] = server_of(connection).control.storable(connection, values[name])
     values.update(count_values(counts) if counts else {})
-    if not _END.send(connection, {"me": me.id, "my_guid": me.guid, **values}).changed:
-        return False
+    _END.send(connection, {"me": me.id, "my_guid": me.guid, **values}, if_ended)
     if named := named_counts(counts):
         rows = [{"instance_id": me.id, "name": name, "value": n} for name, n in named.items()]
         connection.execute(insert(named_counter), rows)
     events.note(connection, of.id, ending.status, ending.message, me.id)
-    return True
 
 
 def declare_dead(

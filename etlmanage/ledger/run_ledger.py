@@ -277,8 +277,8 @@ class RunLedger(Ledger):
         waited = int(1000 * (time.monotonic() - closing.left)) / 1000 if closing.left else 0.0
         facts.update(log=None if is_success else self.log.text(), shift=-waited)
         facts.update({} if closing.stays_open else {"open_since": None})
-        is_running = instances.end(connection, self.job, self.link, ending, facts, counts)
-        if not is_running or not all(entry.apply(connection) for entry in closing.entries):
+        instances.end(connection, self.job, self.link, ending, facts, counts, self.lost)
+        if not all(entry.apply(connection) for entry in closing.entries):
             raise self.lost()
         if closing.own:
             progress = Progress(counts=closing.counts, result=closing.result)

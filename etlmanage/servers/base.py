@@ -70,8 +70,16 @@ class Fault(Enum):
     OTHER = auto()
 
 
-Sql = tuple[str, Any]
-"""A statement and its parameters, as the driver takes them."""
+class Sql(NamedTuple):
+    """A statement as the driver takes it."""
+
+    text: str
+    parameters: Any = None
+    must_change: bool = False
+
+
+class Unchanged(Exception):
+    """A statement that must change a row has found none, and none after it was carried out."""
 
 
 class Answer(NamedTuple):
@@ -87,12 +95,14 @@ class Control:
         """In place of `Server.begin`, the statements to go first. None if `send` takes only one."""
         return None
 
-    def send(self, driver: Any, statements: Sequence[Sql]) -> list[Answer]:
-        [(text, parameters)], cursor = statements, driver.cursor()
-        cursor.execute(text, parameters or ())
+    def send(self, connection: Connection, statements: Sequence[Sql]) -> list[Answer]:
+        [sql], cursor = statements, connection.connection.cursor()
+        cursor.execute(sql.text, sql.parameters or ())
         rows = cursor.fetchall() if cursor.description else ()
         answer = Answer(cursor.rowcount, rows, getattr(cursor, "lastrowid", None))
         cursor.close()
+        if sql.must_change and not answer.changed_rows:
+            raise Unchanged
         return [answer]
 
     def next_id(self, counter: Table) -> str:
@@ -334,8 +344,11 @@ class Server:
             name = unquote(urlsplit(name).path)
         return os.path.realpath(name) if self.embedded else None
 
-    def release(self, connection: Connection, *, borrowed: bool) -> None:
-        """Undo settings before a connection goes back to its pool, if `borrowed` the user's."""
+    def release(self, connection: Connection, *, borrowed: bool, was_open: bool) -> None:
+        """Undo settings before a connection goes back to its pool, if `borrowed` the user's.
+
+        With `was_open`, a transaction has just been rolled back.
+        """
 
     def autocommits(self, driver: Any) -> bool:
         return bool(getattr(driver, "autocommit", False))

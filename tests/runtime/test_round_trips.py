@@ -6,10 +6,11 @@ import pytest
 import sqlalchemy as sa
 
 from benchmarks import trips
-from etlmanage import job_instance
+from etlmanage import ControlDb, Superseded, job_instance
+from etlmanage.db import Role, open_database
 from etlmanage.ledger import increments
 from etlmanage.ledger.run_ledger import RunLedger
-from tests.support import engine
+from tests.support import engine, sql
 from tests.support.proxy import Proxy
 from tests.support.rows import numbers, put
 
@@ -48,3 +49,23 @@ def test_no_transaction_is_open_between_a_checkpoint_and_the_next_write(target, 
             put(job, [page])
             job.checkpoint(page)
     assert numbers(target) == [0, 1]
+
+
+@pytest.mark.servers("postgresql", "pgbouncer")
+def test_prepared_statements_may_be_dropped_and_still_fence(control_url):
+    def run():
+        with job_instance("often", params={"text": "100% 'sure'; --"}) as job:
+            job.count(output=1)
+
+    for _ in range(8):
+        run()
+    with open_database(control_url, Role.CONTROL).connection() as db:
+        db.exec_driver_sql("DEALLOCATE ALL")
+        db.commit()
+    for _ in range(8):
+        run()
+    with pytest.raises(Superseded), job_instance("often") as job:
+        ControlDb().stop(job.id, force=True)
+    found = ControlDb().instances("often")
+    assert [one["status"] for one in found] == ["dead", *["succeeded"] * 16]
+    assert sql(control_url, "SELECT count(*) FROM etl_increment") == [(16,)]

@@ -26,7 +26,7 @@ def on_control_statements(before=lambda *_: None, after=lambda *_: None):
     exchange = statements._exchange
 
     def watched(connection, waiting):
-        texts = [text for (text, _), _, _ in waiting]
+        texts = [one.sql.text for one in waiting]
         for text in texts:
             before(connection, None, text)
         exchange(connection, waiting)

@@ -215,7 +215,7 @@ class MariaDB(Server):
             _bound(connection, LOCK_WAIT, idle=True)
             connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
 
-    def release(self, connection: Connection, *, borrowed: bool) -> None:
+    def release(self, connection: Connection, *, borrowed: bool, was_open: bool) -> None:
         if borrowed:
             _bound(connection, None)
 

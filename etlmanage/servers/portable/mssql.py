@@ -70,7 +70,7 @@ class SqlServer(Portable):
     def begin_read(self, connection: sa.Connection) -> None:
         _limit_lock_waits(connection, LOCK_WAIT)  # by default a reader waits for writers
 
-    def release(self, connection: sa.Connection, *, borrowed: bool) -> None:
+    def release(self, connection: sa.Connection, *, borrowed: bool, was_open: bool) -> None:
         if borrowed:
             _limit_lock_waits(connection, None)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -11,16 +11,20 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import URL, Connection, Insert, Table, TableClause, text
 
 from etlmanage.servers.base import (
-    IDLE_LIMIT,
-    LOCK_WAIT,
-    Answer,
-    Control,
     Fault,
     Indexes,
     Loading,
     Server,
-    Sql,
     within,
+)
+from etlmanage.servers.postgresql.control import (
+    BEGAN,
+    BEGIN,
+    BOUNDS,
+    PLANS,
+    Plans,
+    ServerControl,
+    begin_by_hand,
 )
 from etlmanage.servers.transaction import OWNED, LoadTransaction, ended
 
@@ -33,6 +37,7 @@ _STATES = {
     "55P03": Fault.LOCKED,
     "40001": Fault.CONFLICT,
     "40P01": Fault.CONFLICT,
+    "26000": Fault.CONFLICT,  # a prepared statement was dropped
     "42P01": Fault.NO_TABLE,
     "42501": Fault.NO_RIGHT,
     "25006": Fault.NO_RIGHT,  # the server or the role is read-only
@@ -43,12 +48,6 @@ _STATES = {
 _INEXACT = (114, 3802, 1186)  # json, jsonb, interval
 _OUTAGE_CLASSES = ("08", "53", "57P", "58")
 _REFUSALS = ("authentication failed", "does not exist", "no password", "pg_hba.conf")
-
-_BOUNDS = (
-    f"SET LOCAL lock_timeout = '{LOCK_WAIT}s'",
-    f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_LIMIT}s'",
-)
-_BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED", *_BOUNDS)
 
 # A WITH HOLD cursor is evaluated at COMMIT, and this one fails then. So no commit can pass, however
 # it is sent, until `commit` has closed the cursor; and closing fails in any other transaction.
@@ -167,58 +166,6 @@ class _Transaction(LoadTransaction):
         return int(self.connection.exec_driver_sql("SELECT pg_backend_pid()").one()[0])
 
 
-def _begin_by_hand(connection: Connection) -> bool:
-    """Keep psycopg from spending a round trip on a BEGIN of its own. False for another driver."""
-    driver: Any = connection.connection.driver_connection
-    if not hasattr(driver, "pgconn") or driver.pgconn.transaction_status:
-        return False  # or a listener of the user's engine has begun it
-    driver.autocommit = connection.info["etlmanage.began"] = True
-    return True
-
-
-class _Control(Control):
-    def begin_batch(self, connection: Connection, *, write: bool) -> list[str] | None:
-        # A reader needs no transaction: in one, too, each statement would see the latest commits.
-        return list(_BEGIN * write) if _begin_by_hand(connection) else None
-
-    def send(self, driver: Any, statements: Sequence[Sql]) -> list[Answer]:
-        if len(statements) == 1 and statements[0][1]:  # psycopg may prepare it
-            return super().send(driver, statements)
-        # One message. In a pipeline, no timeout would end a process that froze between its parts.
-        from psycopg import ClientCursor
-
-        cursor, answers = ClientCursor(driver), []
-        cursor.execute(";".join(cursor.mogrify(*one) if one[1] else one[0] for one in statements))
-        for _ in statements:
-            result: Any = cursor.pgresult
-            answers.append(
-                Answer(cursor.rowcount, cursor.fetchall() if result.ntuples else (), None)
-            )
-            cursor.nextset()
-        return answers
-
-    def next_id(self, counter: Table) -> str:
-        return f"SELECT nextval('{counter.name}_id_seq')"
-
-    def last_id(self, connection: Connection, counter: Table) -> int:
-        found = f"SELECT last_value - (NOT is_called)::int FROM {counter.name}_id_seq"
-        return int(connection.exec_driver_sql(found).one()[0])
-
-    def raise_counter(self, connection: Connection, counter: Table, to: int) -> None:
-        # setval could step back over ids that other jobs draw meanwhile; ALTER blocks them.
-        sequence = f"{counter.name}_id_seq"
-        if self.last_id(connection, counter) < to:
-            connection.exec_driver_sql(f"ALTER SEQUENCE {sequence} CACHE 1")
-            connection.exec_driver_sql(
-                f"SELECT setval('{sequence}', greatest({int(to)}, last_value)) FROM {sequence}"
-            )
-
-    def storable(self, connection: Connection, text: str) -> str:
-        driver: Any = connection.connection.driver_connection
-        sides = {driver.info.parameter_status(f"{side}_encoding") for side in ("server", "client")}
-        return text if sides == {"UTF8"} else text.encode("ascii", "backslashreplace").decode()
-
-
 class _Loading(Loading):
     enforces_foreign_keys = "SELECT current_setting('session_replication_role') <> 'replica'"
     errors_abort = has_search_path = True
@@ -249,7 +196,7 @@ class PostgreSQL(Server):
     drivers = ("psycopg", "psycopg2")
     has_cursors = True
     now = "statement_timestamp()", "(statement_timestamp() + {} * interval '1 second')"
-    control, target = _Control(), _Loading()
+    control, target = ServerControl(), _Loading()
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         # Without these a host that has vanished blocks a call for a quarter of an hour or more.
@@ -282,7 +229,7 @@ class PostgreSQL(Server):
     @contextmanager
     def time_limit(self, connection: Connection, seconds: float | None) -> Iterator[None]:
         if seconds:
-            begin = "BEGIN;" if _begin_by_hand(connection) else ""
+            begin = "BEGIN;" if begin_by_hand(connection) else ""
             connection.exec_driver_sql(
                 f"{begin}SET LOCAL statement_timeout = {int(seconds * 1000)}"
             )
@@ -310,11 +257,13 @@ class PostgreSQL(Server):
 
     def begin(self, connection: Connection, *, write: bool) -> None:
         if write:
-            joined = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", *_BOUNDS)
-            connection.exec_driver_sql(";".join(_BEGIN if _begin_by_hand(connection) else joined))
+            joined = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", *BOUNDS)
+            connection.exec_driver_sql(";".join(BEGIN if begin_by_hand(connection) else joined))
 
-    def release(self, connection: Connection, *, borrowed: bool) -> None:
-        if connection.info.pop("etlmanage.began", False):
+    def release(self, connection: Connection, *, borrowed: bool, was_open: bool) -> None:
+        if borrowed or was_open:  # the script may roll back at any time, or we just have
+            connection.info[PLANS] = None if borrowed else Plans()
+        if connection.info.pop(BEGAN, False):
             driver: Any = connection.connection.driver_connection
             driver.autocommit = False
 

@@ -217,7 +217,7 @@ class SQLite(Server):
         _wait(connection, 1)
         _begin(connection, "BEGIN")
 
-    def release(self, connection: Connection, *, borrowed: bool) -> None:
+    def release(self, connection: Connection, *, borrowed: bool, was_open: bool) -> None:
         if connection.info.pop("etlmanage.autocommit", False):
             _driver(connection).isolation_level = None
 
