@@ -16,8 +16,6 @@ import sqlalchemy as sa
 from etlmanage.feeds import Batch, Columns
 from etlmanage.frozen import frozen
 
-Convert = Callable[[Any], Any]
-
 
 class Holds(Enum):
     INTEGERS = auto()

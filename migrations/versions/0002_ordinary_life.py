@@ -80,7 +80,8 @@ def upgrade() -> None:
     _add_sparse_index("etl_increment", "etl_increment_by_content", "source_id", "content_hash")
     _add_sparse_index("etl_increment", "etl_increment_by_stem", "source_id", "stem_end")
     _add_sparse_index("etl_increment", "etl_increment_own", "scope_id", "job_id", on=0)
-    if "etl_increment_by_scope" in _names(lambda db: db.get_indexes("etl_increment")):
+    indexes = _names(lambda db: db.get_indexes("etl_increment"))
+    if op.get_context().as_sql or "etl_increment_by_scope" in indexes:
         op.drop_index("etl_increment_by_scope", "etl_increment")
     _add_table(
         "etl_sighting",

@@ -420,6 +420,8 @@ CREATE INDEX etl_increment_by_stem ON etl_increment (source_id, stem_end) WHERE 
 
 CREATE INDEX etl_increment_own ON etl_increment (scope_id, job_id) WHERE scope_id IS NOT NULL;
 
+DROP INDEX etl_increment_by_scope;
+
 CREATE TABLE etl_sighting (
     source_id BIGINT NOT NULL,
     path_hash VARCHAR(40) NOT NULL,
