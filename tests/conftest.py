@@ -35,7 +35,6 @@ bin folder of another MariaDB or MySQL installation to test on.
 
 import gc
 import os
-import re
 import signal
 from collections import Counter
 from contextlib import contextmanager
@@ -67,13 +66,6 @@ NOT_QUICK = {
 }
 """Names of fixtures, parameters and folders."""
 
-ONLY_EXHAUSTIVE = {
-    "duckdb": r"(?!targets/|servers/)",
-    "mariadb": r"end_to_end/test_(crash_points|chaos)|control/test_reconcile",
-    "sqlite": r"end_to_end/test_flights",
-}
-"""By server, the files whose runs on it do not fit into CI's 20 minutes."""
-
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -102,13 +94,6 @@ def pytest_collection_modifyitems(config, items):
         slow = NOT_QUICK.intersection([*item.fixturenames, *choices, item.path.parent.name])
         return not slow
 
-    def is_exhaustive(item):
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        run = given.get("_run") or given.get("name")
-        place = f"{item.path.parent.name}/{item.path.name}"
-        is_left_out = isinstance(run, str) and re.match(ONLY_EXHAUSTIVE.get(run, "(?!)"), place)
-        return is_left_out or item.get_closest_marker("exhaustive")
-
     def is_on_firebird(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         names = [*item.fixturenames, *map(str, given.values())]
@@ -117,7 +102,7 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("firebird"):
         items[:] = filter(is_on_firebird, items)
     if not config.getoption("exhaustive"):
-        long = set(filter(is_exhaustive, items))
+        long = {item for item in items if item.get_closest_marker("exhaustive")}
         config.hook.pytest_deselected(items=list(long))
         items[:] = (item for item in items if item not in long)
     if config.getoption("quick"):
@@ -141,6 +126,7 @@ def pytest_xdist_auto_num_workers():
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks pandas, Dask and all that the tests have imported
+    gc.set_threshold(20_000)
 
 
 def pytest_generate_tests(metafunc):

@@ -240,7 +240,7 @@ def _not_in_target(connection: Connection, record: IncrementRecord, target: str)
     job = jobs.get(connection, jobs.get(connection, record.job_id).family_id)
     return LedgerMismatch(
         f"The ledger has the upstream increment {record.id} as finished and the target does not, "
-        "so the target was restored, emptied or swapped. Nothing was loaded. Run: etlmanage "
+        "so the target was restored, emptied or swapped. It was not taken. Run: etlmanage "
         f"reconcile {job.arguments} --target {shlex.quote(target)}"
     )
 

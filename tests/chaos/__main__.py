@@ -1,4 +1,4 @@
-"""Run jobs under random faults, then check the four promises. Exits 1 if one is broken."""
+"""Run jobs under random faults, then check the promises. Exits 1 if one is broken."""
 
 import argparse
 import shutil

@@ -1,4 +1,4 @@
-"""The four promises, judged by the rows in the target and by what the workers noted.
+"""The promises, judged by the rows in the target and by what the workers noted.
 
 The control database is read only to be compared with these. This module does not import etlmanage.
 """
