@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from weakref import WeakSet, WeakValueDictionary, finalize
 
@@ -27,10 +27,9 @@ from etlmanage.errors import DatabaseError, Locked, UsageError
 from etlmanage.masking import mask
 from etlmanage.places import Place
 from etlmanage.retrying import retrying
-from etlmanage.servers.base import Fault
+from etlmanage.servers.base import C, Fault
 
 T = TypeVar("T")
-C = TypeVar("C", bound=Connection)
 DatabaseSpec = str | URL | Engine
 log = logging.getLogger("etlmanage")
 
@@ -127,7 +126,8 @@ class Database:
 
     def connect(self, kind: type[C] = Connection) -> C:  # type: ignore[assignment]
         """A connection that is in a real transaction, even if its engine autocommits."""
-        connection = pools.borrow(self.engine, kind) if self._borrowed else kind(self.engine)
+        make = partial(pools.borrow, kind=kind) if self._borrowed else kind
+        connection = self.server.connect(lambda: make(self.engine), self.path)
         self._in_use.add(connection)
         try:
             driver = connection.connection.driver_connection

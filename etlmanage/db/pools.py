@@ -5,15 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from sqlalchemy import Connection, Engine, Pool, QueuePool
 
 from etlmanage.errors import Locked, UsageError
-from etlmanage.servers.base import TURN_WAIT
-
-C = TypeVar("C", bound=Connection)
+from etlmanage.servers.base import TURN_WAIT, C
 
 _turns: dict[str, threading.Lock] = {}
 _holders: dict[str, int] = {}

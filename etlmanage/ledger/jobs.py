@@ -136,7 +136,7 @@ def change(connection: Connection, /, id: int, **values: Any) -> None:
     connection.execute(update(job).where(job.c.id == id).values(values))
 
 
-def await_starts(connection: Connection, ids: list[int]) -> None:
-    """Wait for every start of these jobs that has drawn its id and not yet committed."""
+def lock(connection: Connection, ids: list[int]) -> None:
+    """It waits for every start of these jobs that has drawn its id and not yet committed."""
     locked = select(job.c.id).where(among(job.c.id, ids)).order_by(job.c.id)
     connection.execute(locked.with_for_update(key_share=True))

@@ -62,7 +62,7 @@ def _move(
         why = values.get("message") or values.get("reason")
         events.note(connection, record.job_id, values["status"], why, by, record.id)
     if moved and move is not Move.FINISH and _is_offered(record, values):
-        sources.offer_again(connection, record.job, record.epoch)
+        sources.offer_again(connection, record)
     return moved
 
 

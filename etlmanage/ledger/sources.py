@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, bindparam, case, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, select, update
 
 from etlmanage import windows
 from etlmanage.db.statements import Statement
@@ -16,7 +16,7 @@ from etlmanage.ledger import jobs
 from etlmanage.ledger.rows import typed_bound
 from etlmanage.ledger.tables import source
 from etlmanage.masking import shown_if_other
-from etlmanage.records import Bound, Piece, SourceKind, SourceRecord
+from etlmanage.records import Bound, IncrementRecord, Piece, SourceKind, SourceRecord
 from etlmanage.servers import server_of
 
 c = source.c
@@ -93,12 +93,11 @@ def change(
     _change(*times).send(connection, {**values, "me": id})
 
 
-def offer_again(connection: Connection, job: str, epoch: int) -> None:
-    """Have the consumers of a job look at an increment that is finished under an old epoch."""
-    # Each is changed, so that this waits for one that is just now moving past it.
-    lower = case((c.scan_from > epoch, epoch), else_=c.scan_from)
-    consumers = update(source).where(c.upstream_job.in_(jobs.with_owners(job)))
-    connection.execute(consumers.values(scan_from=lower))
+def offer_again(connection: Connection, record: IncrementRecord) -> None:
+    """Have the consumers look at an increment that is finished under an old epoch."""
+    jobs.lock(connection, [record.family_id])  # as does each, while it moves past that epoch
+    passed = (c.upstream_job.in_(jobs.with_owners(record.job)), c.scan_from > record.epoch)
+    connection.execute(update(source).where(*passed).values(scan_from=record.epoch))
 
 
 def advance(connection: Connection, id: int, old: Bound, new: Bound) -> bool:

@@ -166,9 +166,9 @@ def move_scan(connection: Connection, scope: Scope, ceiling: int) -> int:
 
     `ceiling` is an id drawn before the scope was read. An increment yet to finish is running now,
     or gets the id of a job that is running now, or draws a new one. Whatever finishes one under an
-    old epoch calls `sources.offer_again`, which waits for the lock on the source.
+    old epoch calls `sources.offer_again`, which takes the same lock on the producer.
     """
-    jobs.await_starts(connection, scope.family_ids)
+    jobs.lock(connection, scope.family_ids)
     scope = scope._replace(consumer=sources.get(connection, scope.consumer.id, lock=True))
     i = instances.c
     family = select(func.coalesce(job.c.owner_id, job.c.id)).where(job.c.id == i.job_id)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import logging
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -21,8 +22,8 @@ from etlmanage.targets.base import TableName, Unreadable
 
 log = logging.getLogger("etlmanage")
 
-_checked_under: str | None = None
-"""The run whose steps have had their check. With one each, many partitions would be quadratic."""
+_in_vain = deque[tuple[str, TableName]](maxlen=100)
+"""Runs, each with a table that has no rows of many increments. Their steps try only the newest."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,7 @@ class Watch:
 
 def check_tables(run: Run) -> None:
     """Raises LedgerMismatch if one has been emptied."""
-    global _checked_under
-    me, output, parent = run.ledger, run.output, run.spec.start.parent
-    under = parent.guid if parent and me.job.owner_id else None
-    if under and under == _checked_under:
-        return
+    me, output = run.ledger, run.output
     job = me.job if me.job.owner_id is None else me.read(jobs.get, me.job.family_id)
     stored, watches = json.loads(job.watches or "{}"), {}
     for table in output.tables:
@@ -56,7 +53,6 @@ def check_tables(run: Run) -> None:
         run.findings.close(about)
     if watches != stored:
         me.write(jobs.change, job.id, watches=json.dumps(watches) if watches else None)
-    _checked_under = under
 
 
 class _Table:
@@ -78,8 +74,12 @@ class _Table:
             )
         if watch.witness and self._holder([watch.witness], watch):
             return watch
-        newest = None
+        parent = self._run.spec.start.parent
+        here = (parent.guid, self._table) if parent and self._me.job.owner_id else None
+        newest, is_long = None, False
         for ids in self._batches(watch.floor):
+            if (is_long := newest is not None) and here in _in_vain:
+                return watch
             newest = newest or ids[0]
             if found := self._holder(ids, watch):
                 return replace(watch, witness=found, was_seen=True)
@@ -88,6 +88,8 @@ class _Table:
         if self._is_expected(watch) and not self._is_anywhere(watch):
             self._stop(newest)
         elif self._me.read(increments.where, c.family_id == self._job.id, increments.OPEN):
+            if is_long and here:
+                _in_vain.append(here)
             return watch  # what is open may yet leave rows
         return replace(watch, witness=None, floor=newest)
 

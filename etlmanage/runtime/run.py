@@ -40,7 +40,7 @@ _WHOLE_FAILURES = 3
 """This many keep their tracebacks, and with those the data that their frames held."""
 
 # A stop that lands inside a driver or SQLAlchemy may come out as one of these.
-_IN_PLACE_OF_A_STOP = (DatabaseError, SQLAlchemyError, AssertionError)
+_IN_PLACE_OF_A_STOP = (DatabaseError, SQLAlchemyError, AssertionError, RuntimeError)
 
 _inside: ContextVar[tuple[Attempt, ...]] = ContextVar("etlmanage_attempts", default=())
 """Those that this thread or asyncio task has entered."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from sqlalchemy import (
@@ -41,6 +41,8 @@ from etlmanage.servers.transaction import LoadTransaction
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
+
+C = TypeVar("C", bound=Connection)
 
 LOCK_WAIT = 5
 """Seconds that one statement on the control database waits for a lock before it is retried."""
@@ -330,6 +332,9 @@ class Server:
             raise UsageError(
                 f"There is no SQLAlchemy dialect {backend!r}. Install it, or correct the name."
             ) from None
+
+    def connect(self, make: Callable[[], C], path: str | None) -> C:
+        return make()
 
     def prepare(self, connection: Connection) -> None:
         """Called once for each new driver connection, outside any transaction."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
@@ -44,6 +45,10 @@ class LoadTransaction:
     def commit(self) -> None:
         """Commit, or raise if this is no longer the transaction that `begin` started."""
         raise NotImplementedError
+
+    def begin_on_use(self, begin: Callable[[], None] | None) -> bool:
+        """Have any use of the driver call that first; None undoes it. False if it cannot."""
+        return False
 
     def work_for(self, increment_id: int, epoch: int) -> None:
         """From now on these transactions hold the work of that attempt."""

@@ -79,6 +79,8 @@ class Upstream(Source):
         self.follows, self._gate = follows, Gate(wait_for)
         self._is_pass = False
         self._offered: list[int] = []
+        self._ahead: set[int] = set()  # their receipts are checked together with the first's
+        self._checked: set[int] = set()
         self._scope: upstream.Scope | None = None
 
     def look(self, run: Run) -> None:
@@ -126,6 +128,7 @@ class Upstream(Source):
     def begin_pass(self, run: Run) -> None:
         """Move `scan_from` up, so that a run looks only at recent work."""
         me, scope, self._is_pass = run.ledger, self._look(run), True
+        self._checked = set()
         if scope.has_recent:
             lowest = me.commit("scan", lambda db: upstream.move_scan(db, scope, me.id))
             self._scope = scope._replace(consumer=replace(scope.consumer, scan_from=lowest))
@@ -134,7 +137,7 @@ class Upstream(Source):
         new = [offer for offer in self._offers(run) if offer.taken_as is None]
         if new:
             self._refuse_cycle(run, [offer.id for offer in new])
-            self._check_receipts(run, [offer.id for offer in new])
+            self._ahead = {offer.id for offer in new}
         stems = self._gate.passing(run, self.record, [offer.id for offer in new])
         if self._is_pass and self._gate.waits_for != self.record.waits_for:
             self.change(run, waits_for=self._gate.waits_for)
@@ -148,11 +151,14 @@ class Upstream(Source):
                 stem=stems[offer.id],
             )
 
+    def complete(self, run: Run, piece: Piece) -> Piece:
+        self._check_receipts(run, piece.upstream_id or 0)
+        return piece
+
     def due(self, run: Run, waiting: list[IncrementRecord]) -> list[Due]:
         behind = {offer.taken_as: offer for offer in self._offers(run) if offer.taken_as}
         rest = [one for one in waiting if one.id not in behind and (self.follows or one.is_loading)]
-        inputs = [offer.id for offer in behind.values()]
-        self._check_receipts(run, inputs + [one.piece.upstream_id or 0 for one in waiting])
+        self._ahead = {offer.id for offer in behind.values()}
 
         def read(connection: Connection) -> list[Due]:
             found = [_due(one, behind[one.id]) for one in increments.by_ids(connection, behind)]
@@ -162,6 +168,7 @@ class Upstream(Source):
 
     def current(self, run: Run, record: IncrementRecord) -> Piece | None:
         id, target = record.piece.upstream_id or 0, run.output.target
+        self._check_receipts(run, id)
         theirs = target.uncommitted().get(id)
         theirs = theirs or run.ledger.read(upstream.finished, id, target.sees_until())
         return replace(record.piece, upstream_generation=theirs.generation) if theirs else None
@@ -216,10 +223,12 @@ class Upstream(Source):
                 f"{shlex.quote(self._job)} --increment {id}"
             )
 
-    def _check_receipts(self, run: Run, ids: list[int]) -> None:
+    def _check_receipts(self, run: Run, id: int) -> None:
         """A restored target may lack upstream rows that the producer has yet to miss."""
         me, target = run.ledger, run.output.target
-        for batch in batches(set(ids) if self._is_pass and target.promises.receipts else ()):
+        if id in self._checked or not target.promises.receipts:
+            return
+        for batch in batches(ids := {id, *self._ahead} - self._checked):
             done = me.read(upstream.finished_in, batch, str(target.name), target.sees_until())
             found = target.receipts(batch, run.lock_wait()) if done else {}
             for one in done:
@@ -228,6 +237,7 @@ class Upstream(Source):
                     Difference.OTHER_WORK,
                 }:
                     raise me.read(_not_in_target, one, str(target.name))
+        self._checked |= ids
 
     def _offers(self, run: Run) -> list[upstream.Offer]:
         target = run.output.target

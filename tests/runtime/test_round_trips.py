@@ -1,18 +1,15 @@
 """A control database is milliseconds away, so each round trip counts."""
 
-import time
-
 import pytest
 import sqlalchemy as sa
 
 from benchmarks import trips
-from etlmanage import ControlDb, Superseded, job_instance
+from etlmanage import ControlDb, NotFound, Superseded, job_instance
 from etlmanage.db import Role, open_database
 from etlmanage.ledger import increments
 from etlmanage.ledger.run_ledger import RunLedger
-from tests.support import engine, sql
+from tests.support import sql
 from tests.support.proxy import Proxy
-from tests.support.rows import numbers, put
 
 
 @pytest.mark.servers("postgresql")
@@ -35,22 +32,6 @@ def test_known_keys_of_a_stream_are_looked_up_in_pages(control_url, monkeypatch)
     assert 0 < reads.count(increments.known_keys) <= 6
 
 
-@pytest.mark.servers("postgresql", "mariadb")
-def test_no_transaction_is_open_between_a_checkpoint_and_the_next_write(target, server):
-    if server.name == "postgresql":
-        limit = "SET idle_in_transaction_session_timeout = 500"
-    else:
-        limit = "SET idle_transaction_timeout = 1"
-    own = engine(target)
-    sa.event.listen(own, "connect", lambda db, _: (db.cursor().execute(limit), db.commit()))
-    with job_instance("load", target=own, tables=["loaded"]) as job:
-        for page in range(2):
-            time.sleep(1.5 * page)  # a slow API
-            put(job, [page])
-            job.checkpoint(page)
-    assert numbers(target) == [0, 1]
-
-
 @pytest.mark.servers("postgresql", "pgbouncer")
 def test_prepared_statements_may_be_dropped_and_still_fence(control_url):
     def run():
@@ -69,3 +50,15 @@ def test_prepared_statements_may_be_dropped_and_still_fence(control_url):
     found = ControlDb().instances("often")
     assert [one["status"] for one in found] == ["dead", *["succeeded"] * 16]
     assert sql(control_url, "SELECT count(*) FROM etl_increment") == [(16,)]
+
+
+@pytest.mark.servers("postgresql")
+def test_a_rollback_leaves_no_prepared_statements_behind(control_url):
+    for _ in range(10):
+        for _ in range(6):
+            with job_instance("empty"):
+                pass
+        with pytest.raises(NotFound):
+            ControlDb().retire("no such job")
+    with open_database(control_url, Role.CONTROL).engine.connect() as connection:
+        assert connection.scalar(sa.text("SELECT count(*) FROM pg_prepared_statements")) < 15

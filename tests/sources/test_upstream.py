@@ -1,4 +1,5 @@
 import os
+import time
 from contextlib import suppress
 
 import pytest
@@ -6,6 +7,7 @@ import pytest
 from etlmanage import (
     CannotClear,
     ControlDb,
+    LedgerMismatch,
     ReplayRefused,
     SourceError,
     UsageError,
@@ -13,6 +15,7 @@ from etlmanage import (
     job_instance,
 )
 from etlmanage.db import close_all
+from etlmanage.ledger import entries, moves
 from tests.support import history, sql
 from tests.support.loads import Boom, consume, failing_at, ledger, load_windows, read, statuses
 from tests.support.rows import create_table, increment_ids, numbers, put
@@ -340,3 +343,76 @@ def test_a_producer_may_have_more_steps_than_a_statement_has_parameters(control_
     )
     history.consume("report", "load")
     assert len(list(ControlDb().increments("report", status="done"))) == 2
+
+
+def test_len_inside_the_loop_does_not_switch_off_the_check_for_a_restore(target, backups):
+    def take(fails=False):
+        with job_instance("core", target=target, tables=["core"]) as job:
+            plan = job.upstream("load")
+            for increment in plan:
+                with increment:
+                    if fails:
+                        raise Boom
+                    put(increment, read(increment, "loaded"), "core")
+                print(len(plan), "left")
+
+    create_table(target, "core")
+    load_windows(target, 10)
+    with pytest.raises(Boom):
+        take(fails=True)
+    restore = backups.take(target)
+    load_windows(target, 20)
+    close_all()
+    restore()
+    with pytest.raises(LedgerMismatch):
+        take()
+
+
+CONSUME = """
+    import sys
+    from tests.support.loads import consume
+    print("begins")
+    consume(sys.argv[1], "core")
+"""
+DIE_AFTER_THE_FIRST_COMMIT = """
+    import os, sys
+    from etlmanage.ledger.run_ledger import RunLedger
+    from tests.support.loads import load_windows
+    RunLedger.record = lambda *_: os._exit(9)
+    load_windows(sys.argv[1], 10)
+"""
+
+
+@pytest.mark.servers("postgresql", "mariadb")
+@pytest.mark.parametrize("how", ["recovery", "cancel"])
+def test_a_consumer_that_begins_while_an_old_epoch_is_finished_gets_it(
+    target, script, monkeypatch, how
+):
+    def stall(module, name):
+        """The consumer's first run falls between that change and its commit."""
+        real = getattr(module, name)
+
+        def slowly(*args, **kwargs):
+            result = real(*args, **kwargs)
+            started.append(script.spawn(CONSUME, target))
+            started[0].wait_for("begins")
+            time.sleep(1)  # it may wait for the commit
+            return result
+
+        monkeypatch.setattr(module, name, slowly)
+
+    started = []
+    create_table(target, "core")
+    if how == "recovery":
+        script.run(DIE_AFTER_THE_FIRST_COMMIT, target, check=False)
+        stall(entries, "settle")
+    else:
+        load_windows(target, 10)
+        ControlDb().replay("load", all=True)
+        stall(moves, "put_back")
+        ControlDb().replay("load", all=True, cancel=True)
+    load_windows(target, 20)
+    started[0].wait()
+    assert started[0].returncode == 0, started[0].output
+    consume(target, "core")
+    assert numbers(target, "core") == numbers(target) == list(range(20))

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -23,7 +25,7 @@ from sqlalchemy import (
 from sqlalchemy.engine.cursor import FullyBufferedCursorFetchStrategy
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.servers.base import Fault, Loading, Server
+from etlmanage.servers.base import C, Fault, Loading, Server
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
 if TYPE_CHECKING:
@@ -161,6 +163,18 @@ class _Loading(Loading):
         return {}  # it cannot delete a parent and its child in one transaction in any order
 
 
+_opening: dict[int, threading.Lock] = {}
+"""By process, since a fork may copy one that is held."""
+
+
+def _state(path: str | None) -> object:
+    """A checkpoint changes the time or, within one tick of the clock, removes the log."""
+    with suppress(OSError):
+        found = os.stat(path or "")
+        return found.st_mtime_ns, found.st_size, os.path.exists(f"{path}.wal")
+    return None
+
+
 class DuckDB(Server):
     name = "duckdb"
     extra = "duckdb"
@@ -170,6 +184,25 @@ class DuckDB(Server):
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         return {"poolclass": NullPool}  # an open connection locks every other process out
+
+    def connect(self, make: Callable[[], C], path: str | None) -> C:
+        """DuckDB 2.0 reads the file's header before it takes the lock.
+
+        If another process closes the file in between, our next checkpoint would undo its commits.
+        """
+        with _opening.setdefault(os.getpid(), threading.Lock()):  # threads share what is opened
+            while True:
+                before = _state(path)
+                try:
+                    connection = make()
+                except DBAPIError as error:
+                    if _state(path) == before or self.fault(error.orig or error) is Fault.LOCKED:
+                        raise
+                else:
+                    if _state(path) == before:
+                        return connection
+                    connection.invalidate()
+                    Connection.close(connection)
 
     def fault(self, error: BaseException) -> Fault:
         text = str(error)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -22,7 +22,6 @@ from etlmanage.servers.postgresql.control import (
     BEGIN,
     BOUNDS,
     PLANS,
-    Plans,
     ServerControl,
     begin_by_hand,
 )
@@ -92,6 +91,10 @@ _CROSSING_KEYS = """
 """
 
 
+_asleep: dict[int, Callable[[], None]] = {}
+"""By the id of a driver's connection, what begins its next transaction."""
+
+
 @cache
 def _guarded(cursor: type) -> type:
     """That class of cursor, for use only inside a transaction that is open already.
@@ -101,6 +104,8 @@ def _guarded(cursor: type) -> type:
 
     def checked(name: str) -> Any:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if begin := _asleep.get(id(self.connection)):
+                begin()
             if not self.connection.info.transaction_status:
                 raise ended()
             return getattr(cursor, name)(self, *args, **kwargs)
@@ -131,6 +136,13 @@ class _Transaction(LoadTransaction):
         plain: Any = given or type(self.driver.cursor())
         self._cursors = given, _guarded(plain)
         self.driver.cursor_factory = self._cursors[1]
+
+    def begin_on_use(self, begin: Callable[[], None] | None) -> bool:
+        if begin:
+            _asleep[id(self.driver)], self.driver.cursor_factory = begin, self._cursors[1]
+        elif _asleep.pop(id(self.driver), None):
+            self.unguard()
+        return True
 
     def commit(self) -> None:
         self.connection.exec_driver_sql("CLOSE etlmanage_guard")
@@ -261,8 +273,10 @@ class PostgreSQL(Server):
             connection.exec_driver_sql(";".join(BEGIN if begin_by_hand(connection) else joined))
 
     def release(self, connection: Connection, *, borrowed: bool, was_open: bool) -> None:
-        if borrowed or was_open:  # the script may roll back at any time, or we just have
-            connection.info[PLANS] = None if borrowed else Plans()
+        if borrowed:  # the script may roll back at any time
+            connection.info[PLANS] = None
+        elif was_open and (plans := connection.info.get(PLANS)):
+            plans.may_be_gone = True
         if connection.info.pop(BEGAN, False):
             driver: Any = connection.connection.driver_connection
             driver.autocommit = False

@@ -35,27 +35,32 @@ def begin_by_hand(connection: Connection) -> bool:
 class Plans:
     """The statements that a session has prepared, since planning takes longer than running them.
 
-    psycopg prepares none that share a message, and drops all after a rollback.
+    psycopg prepares none that share a message, and may drop all after a rollback.
     """
 
     _numbers = count()
 
     def __init__(self) -> None:
-        self.calls: dict[str, str] = {}
-        self.uses = Counter[str]()
+        self._names: dict[str, str] = {}
+        self._uses = Counter[str]()
+        self.may_be_gone = False
 
-    def call(self, cursor: Any, text: str, names: Sequence[str]) -> str:
+    def call(self, cursor: Any, text: str, parameters: Sequence[str]) -> str:
         """What to send for that statement."""
-        if text not in self.calls:
-            self.uses[text] += 1
+        if self.may_be_gone and self._names:
+            left = {name for (name,) in cursor.execute("SELECT name FROM pg_prepared_statements")}
+            self._names = {text: name for text, name in self._names.items() if name in left}
+        self.may_be_gone = False
+        if text not in self._names:
+            self._uses[text] += 1
             threshold = cursor.connection.prepare_threshold  # None behind a pooler
-            if threshold is None or self.uses[text] <= threshold:
+            if threshold is None or self._uses[text] <= threshold:
                 return text
             name = f"etlmanage_{next(self._numbers)}"
-            numbered = text % {one: f"${place}" for place, one in enumerate(names, 1)}
+            numbered = text % {one: f"${place}" for place, one in enumerate(parameters, 1)}
             cursor.execute(f"PREPARE {name} AS {numbered}")
-            self.calls[text] = f"EXECUTE {name} ({', '.join(f'%({one})s' for one in names)})"
-        return self.calls[text]
+            self._names[text] = name
+        return f"EXECUTE {self._names[text]} (%({')s, %('.join(parameters)})s)"
 
 
 class ServerControl(Control):

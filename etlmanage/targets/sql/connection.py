@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from sqlalchemy import (
     Connection,
@@ -25,8 +25,6 @@ from etlmanage.errors import UsageError
 from etlmanage.servers import server_of
 from etlmanage.servers.transaction import ended, refusal
 from etlmanage.targets.sql.sessions import Sessions
-
-T = TypeVar("T")
 
 _SAVEPOINTS = (SavepointClause, RollbackToSavepointClause, ReleaseSavepointClause)
 _COMMENTS = re.compile(r"(\s+|--[^\n]*|/\*.*?\*/|\()*", re.DOTALL)
@@ -60,38 +58,33 @@ class TargetConnection(Connection):
         self._ended_by: BaseException | None = None
         self._stream: CursorResult[Any] | None = None
         self._pid = os.getpid()
-        self.on_wake: Callable[[], None] | None = None
-        self._gave_driver = False
+        self._begin_later: Callable[[], None] | None = None
 
     @property
     def dbapi(self) -> Any:
         """The driver's own connection, in the same transaction: for COPY and the like."""
         self.was_written = True
-        return self._hand_out(super().connection.driver_connection)
+        return self.load_transaction.handed_out(super().connection.driver_connection)
 
     @property
     def connection(self) -> PoolProxiedConnection:
         pooled = super().connection
-        return self._hand_out(pooled) if self.guarded else pooled
+        return self.load_transaction.handed_out(pooled) if self.guarded else pooled
 
-    def _hand_out(self, driver: T) -> T:
-        self._gave_driver = True
-        self.wake()
-        return self.load_transaction.handed_out(driver)
-
-    def sleep(self, on_wake: Callable[[], None]) -> None:
-        """Call that before the next use. At once if the script may use the driver unseen."""
-        self.on_wake = on_wake
-        if self._gave_driver:
-            self.wake()
+    def sleep(self, begin: Callable[[], None] | None) -> None:
+        """Call that before the next use or, if the driver could be used unseen, at once."""
+        if self.load_transaction.begin_on_use(begin and self.wake):
+            self._begin_later = begin
+        elif begin:
+            begin()
 
     def wake(self) -> None:
-        if on_wake := self.on_wake:
-            self.on_wake = None
+        if begin := self._begin_later:
+            self.sleep(None)
             try:
-                on_wake()
+                begin()
             except BaseException:
-                self.on_wake = on_wake  # or what follows would run unguarded
+                self.sleep(begin)  # or what follows would run unguarded
                 raise
 
     def begin(self) -> Any:

@@ -117,7 +117,7 @@ class Load:
         self._is_begun = False
 
     def go_on(self) -> None:
-        """After `commit` or `roll_back`. The server hears of it at the next use.
+        """After `commit` or `roll_back`. Where it can, it begins at the next use.
 
         Until then the script may wait for a slow source, and a server ends idle transactions.
         """
@@ -179,6 +179,7 @@ class Load:
         return connection
 
     def _release(self, connection: TargetConnection, *, disconnect: bool = False) -> None:
-        connection.guarded, connection.on_wake = False, None
+        connection.guarded = False
+        connection.sleep(None)
         unguard = connection.load_transaction.unguard
         self.database.release(connection, first=unguard, disconnect=disconnect)
