@@ -21,6 +21,7 @@ GOALS = {
     "An idle run after it, as a whole process": "1.10",
     "An idle run with ten times as many windows": "1.10",
     "`verify` of that load, against reladiff; on SQLite, against reading the source": "below 1",
+    "The same, against reladiff when that compares only the keys": "",
 }
 READ = """import sqlite3, sys
 for row in sqlite3.connect(sys.argv[1]).execute("SELECT * FROM live_flights"): pass"""
@@ -52,7 +53,7 @@ def measure(bench, server):
         found = medians({how: partial(work, how) for how in ("on", "off")}, rounds)
         return f"{ratio(found['on'], found['off'])} (of {found['off']:.2f} s)"
 
-    yield compared(load, 2)
+    yield compared(load, 3)
     yield compared(partial(again, size="1d"), 11)
     load("on", "144m"), load("off", "144m")
     yield compared(partial(again, size="144m"), 11)
@@ -64,10 +65,13 @@ def measure(bench, server):
         commands["peer"] = ["python", "-c", READ, source.removeprefix("sqlite:///")]
     else:
         sides = [source, "live_flights", target, "keyed_flights"]
-        commands["peer"] = [peer_python("reladiff"), "-m", "reladiff", *sides, "-k", "id"]
+        commands["keys"] = [peer_python("reladiff"), "-m", "reladiff", *sides, "-k", "id"]
+        others = (f"--columns={one.name}" for one in tables.live_flights.c if one.name != "id")
+        commands["peer"] = [*commands["keys"], *others]
 
     def whole(name):
         return timed(lambda: finished(bench.command(*commands[name], env=QUIET)))
 
     found = medians({name: partial(whole, name) for name in commands}, 3)
-    yield f"{ratio(found['verify'], found['peer'])} (of {found['peer']:.2f} s)"
+    for peer in map(found.get, ("peer", "keys")):
+        yield f"{ratio(found['verify'], peer)} (of {peer:.2f} s)" if peer else ""

@@ -82,7 +82,8 @@ def between() -> str:
     usual = f"{{column}} GLOB '{second}.{'[0-9]' * 6}' OR {{column}} GLOB '{second}'"
     return (
         "{column} >= {earliest_start} AND {column} < {latest_end} AND CASE"
-        f" WHEN {usual} THEN {within('{column}', 'wall')}"
+        # "+" takes the column's affinity away, which would try each bound as a number.
+        f" WHEN {usual} THEN {within('+{column}', 'wall')}"
         f" WHEN length({{column}}) <= 10 THEN {within('{column}', 'day')}"
         f" WHEN {zone} = '' THEN {within(f'{day} || {clock}', 'wall')}"
         f" ELSE {within(f'{minute} || substr({clock}, 6)', 'utc')} END"
