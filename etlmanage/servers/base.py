@@ -376,6 +376,12 @@ class Server:
         """SQL for `start <= {column} < end`, from the forms of a bound in conditions.py."""
         return within("{column}", "value")
 
+    def time_to_count(
+        self, connection: Connection, table: Any, column: Any, ranges: Any, notes: list[Any]
+    ) -> str:
+        """As `time_between`, for just these ranges of an indexed column. `notes` last for a run."""
+        return self.time_between()
+
     def quoted(self, name: str) -> str | None:
         """A column's name as SQL, where SQLAlchemy's own spelling would not be safe."""
         return None

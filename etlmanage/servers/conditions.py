@@ -52,8 +52,8 @@ def number_between(column: ColumnElement[Any], start: int, end: int) -> ColumnEl
     return and_(column >= literal(start, BigInteger), column < literal(end, BigInteger))
 
 
-def range_text(dialect: Dialect, column: str, start: Any, end: Any) -> str:
-    """As `time_between` or `number_between`, with the bounds written out."""
+def range_text(dialect: Dialect, template: str, column: str, start: Any, end: Any) -> str:
+    """As `time_between` by that template, or `number_between`, with the bounds written out."""
     if isinstance(start, int):
         return f"({column}) >= {start:d} AND ({column}) < {end:d}"
 
@@ -62,7 +62,6 @@ def range_text(dialect: Dialect, column: str, start: Any, end: Any) -> str:
             return f"'{value}'"
         return str(_bind(value).compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
 
-    template = server_named(dialect.name).time_between()
     parts = {
         f"{form}_{side}": spelled(_FORMS[form](bound))
         for form in _FORMS

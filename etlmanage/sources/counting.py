@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -29,7 +30,10 @@ class _Counts(sa.Executable, sa.ClauseElement):
 
     inherit_cache = False
 
-    def __init__(self, table: Any, column: Any, ranges: Sequence[Bounds], is_indexed: bool) -> None:
+    def __init__(
+        self, table: Any, column: Any, ranges: Sequence[Bounds], is_indexed: bool, template: str
+    ) -> None:
+        self.template = template
         self.table, self.column, self.ranges, self.is_indexed = table, column, ranges, is_indexed
 
 
@@ -37,13 +41,12 @@ class _Counts(sa.Executable, sa.ClauseElement):
 def _spell(counts: _Counts, compiler: SQLCompiler, **options: Any) -> str:
     table = compiler.process(counts.table, asfrom=True, literal_binds=True)
     column, ranges = compiler.process(counts.column, literal_binds=True), counts.ranges
-    each = [range_text(compiler.dialect, column, *one) for one in ranges]
+    spelled = partial(range_text, compiler.dialect, counts.template, column)
+    each = [spelled(*one) for one in ranges]
     if counts.is_indexed or len(each) == 1:
         parts = (f"SELECT {n}, count(*) FROM {table} WHERE {one}" for n, one in enumerate(each))
         return " UNION ALL ".join(parts)
-    span = range_text(
-        compiler.dialect, column, min(a for a, _ in ranges), max(b for _, b in ranges)
-    )
+    span = spelled(min(a for a, _ in ranges), max(b for _, b in ranges))
     parts = (f"count(CASE WHEN {one} THEN 1 END)" for one in each)  # one scan for all
     return f"SELECT 0, {', '.join(parts)} FROM {table} WHERE {span}"
 
@@ -56,14 +59,20 @@ def count(
     *,
     is_indexed: bool,
     seconds: float | None,
+    notes: list[Any],
 ) -> list[int] | None:
     """None if a statement failed, or took longer than `seconds`."""
     found: list[int] = []
+    server = database.server
     try:
         with database.connection() as connection:
             for some in batches(ranges, AT_ONCE):
-                with database.server.time_limit(connection, seconds):
-                    rows = connection.execute(_Counts(table, column, some, is_indexed)).all()
+                with server.time_limit(connection, seconds):
+                    template = server.time_between()
+                    if is_indexed and not isinstance(some[0][0], int):
+                        template = server.time_to_count(connection, table, column, some, notes)
+                    counts = _Counts(table, column, some, is_indexed, template)
+                    rows = connection.execute(counts).all()
                 found += map(int, chain.from_iterable(row[1:] for row in sorted(rows)))
     except DatabaseError as error:
         log.info("A count of the source's rows is left out. %s", error)

@@ -21,7 +21,7 @@ from etlmanage.ledger.rows import read_bound
 from etlmanage.records import Cause, Clearing, IncrementRecord, Order, SourceRecord, bound_text
 from etlmanage.sources.base import Run
 
-WINDOWS, ROWS = 32, 10_000
+WINDOWS, ROWS = 32, 20_000
 """A run recounts this much of the newest, and as much again in turn; and one window at least."""
 SHARE = 0.05
 """Of a run's time: for counts as windows are loaded, and as much again for further turns."""

@@ -38,6 +38,7 @@ class Tracked:
         self.place: Place | None = None
         self._plain = column.name if table_of(column) is not None else None
         self._is_indexed = False
+        self._notes: list[Any] = []
         self._began, self._spent = time.monotonic(), 0.0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,6 +100,8 @@ class Tracked:
         if self.table is None or not self.is_counted:
             return None
         how: Any = {"is_indexed": self._is_indexed, "seconds": seconds}
+        # An audit looks afresh.
+        how["notes"] = self._notes if seconds else []
         return counting.count(self.database, self.table, self.column, ranges, **how)
 
     def for_recount(

@@ -307,3 +307,25 @@ def test_verify_knows_of_updates_deletions_staging_and_rows_written_by_hand(orde
         run()
         assert kinds() == expected
         sql(orders.target, "DELETE FROM bare WHERE n = 21")
+
+
+@pytest.mark.servers("sqlite")
+def test_a_late_row_with_an_offset_counts_in_the_window_of_its_instant(target, new_database):
+    """Its text sorts into the day after."""
+
+    def load():
+        with job_instance("load", target=target, tables=["loaded"]) as job:
+            days = {"start": "2024-03-01", "end": "2024-03-04", "size": "1d", "timezone": "UTC"}
+            for window in job.time_windows("days", db=source, column="orders.at", **days):
+                with window:
+                    window.write("loaded", [{"n": row.n} for row in window.read()])
+
+    sql(source := new_database(), "CREATE TABLE orders (n INTEGER, at DATETIME)")
+    sql(source, "CREATE INDEX by_time ON orders (at)")
+    sql(source, "INSERT INTO orders VALUES (1, '2024-03-01 12:00:00'), (3, '2024-03-03 12:00:00')")
+    load()
+    sql(source, "INSERT INTO orders VALUES (2, '2024-03-02 01:00:00+05:00')")
+    load()
+    assert sorted(n for (n,) in sql(target, "SELECT n FROM loaded")) == [1, 2, 3]
+    counted = "SELECT source_rows FROM etl_increments ORDER BY id"
+    assert sql(os.environ["ETLMANAGE_URL"], counted) == [(2,), (0,), (1,)]

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Table, TableClause, insert
 
-from etlmanage.servers.base import LOCK_WAIT, TURN_WAIT, Control, Fault, Indexes, Loading, Server
+from etlmanage.servers.base import (
+    LOCK_WAIT,
+    TURN_WAIT,
+    Control,
+    Fault,
+    Indexes,
+    Loading,
+    Server,
+    within,
+)
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
 if TYPE_CHECKING:
@@ -233,6 +242,14 @@ class SQLite(Server):
         from etlmanage.servers.sqlite import iso_text
 
         return iso_text.between()
+
+    def time_to_count(
+        self, connection: Connection, table: Any, column: Any, ranges: Any, notes: list[Any]
+    ) -> str:
+        from etlmanage.servers.sqlite.plain_days import are_plain
+
+        is_plain = are_plain(connection, table, column, ranges, notes)
+        return within("{column}", "wall") if is_plain else self.time_between()
 
     def quoted(self, name: str) -> str:
         # In double quotes, SQLite would take a mistyped name for a string and find no rows.

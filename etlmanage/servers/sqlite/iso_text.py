@@ -21,6 +21,8 @@ _ISO = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 ANY_DATE = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]*"
+PLAIN = (f"?????????? ??:??:??.{'[0-9]' * 6}", "?????????? ??:??:??")
+"""As SQLAlchemy and SQLite write a time. Such rows compare as they are, which is much faster."""
 
 
 def spelling(value: object) -> re.Match[str] | None:
@@ -77,9 +79,7 @@ def between() -> str:
     minutes = f"substr({zone}, 2, 2) * 60 + substr(replace({zone}, ':', ''), 4, 2)"
     to_utc = f"(({minutes}) * CASE WHEN {zone} GLOB '-*' THEN 1 ELSE -1 END) || ' minutes'"
     minute = f"strftime('%Y-%m-%d %H:%M', {day} || substr({clock} || ':00', 1, 5), {to_utc})"
-    # As SQLAlchemy and SQLite write it, a row compares as it is, which is several times faster.
-    second = "?????????? ??:??:??"
-    usual = f"{{column}} GLOB '{second}.{'[0-9]' * 6}' OR {{column}} GLOB '{second}'"
+    usual = " OR ".join(f"{{column}} GLOB '{pattern}'" for pattern in PLAIN)
     return (
         "{column} >= {earliest_start} AND {column} < {latest_end} AND CASE"
         # "+" takes the column's affinity away, which would try each bound as a number.
