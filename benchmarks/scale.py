@@ -13,7 +13,7 @@ from etlmanage.targets.sql.receipts import receipt
 from tests.support import engine, sql
 
 GOALS = {
-    "Start, with a million instances and increments, against none": "1.2",
+    "Start, with a million runs and increments, against none": "1.2",
     "Plan, likewise": "1.2",
     "Checkpoint, likewise": "1.2",
     "`status` with a million, against a thousand": "2",
