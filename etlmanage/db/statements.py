@@ -44,11 +44,8 @@ class _Form:
 
     def __init__(self, statement: Any, dialect: Dialect, names: list[str]) -> None:
         compiled = statement.compile(dialect=dialect, column_keys=names)
-        self.text, self._order, self._defaults = (
-            str(compiled),
-            compiled.positiontup,
-            compiled.params,
-        )
+        self.text = str(compiled)
+        self._order, self._defaults = compiled.positiontup, compiled.params
         types = {
             name: bind.type.dialect_impl(dialect) for bind, name in compiled.bind_names.items()
         }
@@ -106,6 +103,7 @@ class Batching(Connection):
     def __init__(self, engine: Engine, connection: PoolProxiedConnection | None = None) -> None:
         super().__init__(engine, connection)
         self.waiting: list[_Waiting] | None = None
+        self._is_writing = False
 
     def start(self, *, write: bool) -> None:
         server = server_of(self)

@@ -75,3 +75,15 @@ def test_a_result_is_read_on_across_checkpoints_while_others_write(target, monke
     sql(target, "INSERT INTO input (n) VALUES (1), (2), (3), (4)")
     load_one(target, body, tables=["loaded"])
     assert numbers(target) == [1, 2, 3, 4]
+
+
+@pytest.mark.servers("postgresql")
+def test_the_drivers_transaction_block_is_still_a_savepoint(target):
+    with pytest.raises(Boom), job_instance("load", target=target, tables=["loaded"]) as job:
+        driver = job.dbapi
+        for n in range(3):
+            job.checkpoint(n)
+            with driver.transaction():
+                driver.execute("INSERT INTO loaded VALUES (%s, %s)", [n, job.increment_id])
+        raise Boom
+    assert numbers(target) == [0, 1]

@@ -138,9 +138,18 @@ class _Transaction(LoadTransaction):
         self.driver.cursor_factory = self._cursors[1]
 
     def begin_on_use(self, begin: Callable[[], None] | None) -> bool:
+        driver = self.driver
+        own = getattr(driver, "__dict__", {})  # psycopg2 has none, and no transaction()
+
+        def savepoint(*args: Any, **kwargs: Any) -> Any:
+            _asleep[id(driver)]()  # or the block would be a transaction of its own
+            return driver.transaction(*args, **kwargs)
+
         if begin:
-            _asleep[id(self.driver)], self.driver.cursor_factory = begin, self._cursors[1]
-        elif _asleep.pop(id(self.driver), None):
+            _asleep[id(driver)], driver.cursor_factory = begin, self._cursors[1]
+            own["transaction"] = savepoint
+        elif _asleep.pop(id(driver), None):
+            own.pop("transaction", None)
             self.unguard()
         return True
 

@@ -84,7 +84,7 @@ class ServerControl(Control):
             text = _MUST_CHANGE.format(sql.text) if sql.must_change else sql.text
             if not sql.parameters:
                 return text
-            text = plans.call(cursor, text, sql.parameters) if plans else text
+            text = plans.call(cursor, text, sorted(sql.parameters)) if plans else text
             return str(cursor.mogrify(text, sql.parameters))
 
         try:
