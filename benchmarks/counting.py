@@ -20,7 +20,7 @@ GOALS = {
     "All counting: the flights load by `write()`, daily windows": "1.10",
     "An idle run after it, as a whole process": "1.10",
     "An idle run with ten times as many windows": "1.10",
-    "`verify` of that load, against reladiff on all columns; on SQLite, against reading the source": "below 1",
+    "`verify`, against reladiff on all columns; on SQLite, against reading the source": "below 1",
     "The same, against reladiff when that compares only the keys": "",
 }
 READ = """import sqlite3, sys

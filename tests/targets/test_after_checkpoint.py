@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import job_instance
+from etlmanage import DatabaseError, job_instance
 from tests.support import engine, sql
 from tests.support.loads import Boom, load_one
 from tests.support.rows import create_table, numbers, put
@@ -87,3 +87,16 @@ def test_the_drivers_transaction_block_is_still_a_savepoint(target):
                 driver.execute("INSERT INTO loaded VALUES (%s, %s)", [n, job.increment_id])
         raise Boom
     assert numbers(target) == [0, 1]
+
+
+@pytest.mark.servers("postgresql")
+def test_a_connection_that_was_lost_meanwhile_is_named_and_the_checkpoint_stays(target):
+    def body(item):
+        put(item, [1])
+        pid = item.connection.scalar(sa.text("SELECT pg_backend_pid()"))
+        item.checkpoint(1)
+        sql(target, "SELECT pg_terminate_backend(:pid, 5000)", pid=pid)
+
+    with pytest.raises(DatabaseError, match="Cannot use the target"):
+        load_one(target, body, tables=["loaded"])
+    assert numbers(target) == [1]

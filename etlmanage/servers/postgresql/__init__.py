@@ -150,7 +150,7 @@ class _Transaction(LoadTransaction):
             own["transaction"] = savepoint
         elif _asleep.pop(id(driver), None):
             own.pop("transaction", None)
-            self.unguard()
+            driver.cursor_factory = self._cursors[0]
         return True
 
     def commit(self) -> None:
