@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, LedgerMismatch, SourceError, WorkFailed, job_instance, subscribe
 from etlmanage.db import close_all
+from etlmanage.targets.sql.receipts import receipt
 from tests.support import engine, sql
 from tests.support.history import ok, refused
 from tests.support.loads import consume
@@ -281,7 +282,7 @@ def test_each_partition_stops_at_the_rows_of_a_job_that_the_ledger_does_not_know
 
     create_copy(orders.target, "shared")
     run("old")
-    sql(orders.target, "UPDATE etl_receipt SET family = 'lost', increment_id = -increment_id")
+    sql(orders.target, receipt.update().values(family="lost", increment_id=-receipt.c.increment_id))
     sql(orders.target, "UPDATE shared SET increment_id = -increment_id")
     with pytest.raises(WorkFailed, match=r"(?s)2 failed.*etlmanage reconcile lost"):
         run("new")
