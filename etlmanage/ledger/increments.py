@@ -77,6 +77,10 @@ def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[Incr
     return sorted(_fetch(connection, _select().where(*conditions)), key=age)
 
 
+def _ask(connection: Connection, query: Statement, **values: int) -> list[IncrementRecord]:
+    return sorted(map(_record, query.send(connection, values).rows), key=age)
+
+
 def age(record: IncrementRecord) -> tuple[Any, ...]:
     return (record.source_id or 0, 0 if record.start is None else record.start, record.id)
 
@@ -103,8 +107,7 @@ def open_ones(
     connection: Connection, family_id: int, source_id: int | None
 ) -> list[IncrementRecord]:
     """As `claimable`, with the stale."""
-    found = _OPEN_ONES.send(connection, {"family": family_id, "source": source_id or 0}).rows
-    return sorted(map(_record, found), key=age)
+    return _ask(connection, _OPEN_ONES, family=family_id, source=source_id or 0)
 
 
 def stems(connection: Connection, ids: Iterable[int]) -> dict[int, IncrementRecord]:
@@ -167,7 +170,7 @@ def worked_on_by(connection: Connection, instance_ids: Iterable[int]) -> list[In
 
 def in_doubt(connection: Connection, family_id: int) -> list[IncrementRecord]:
     """Increments that nobody holds, and of which the target may know more than the ledger."""
-    return sorted(map(_record, _IN_DOUBT.send(connection, {"family": family_id}).rows), key=age)
+    return _ask(connection, _IN_DOUBT, family=family_id)
 
 
 def last_receipted(connection: Connection, family_id: int) -> list[IncrementRecord]:
@@ -176,8 +179,7 @@ def last_receipted(connection: Connection, family_id: int) -> list[IncrementReco
     The one recorded last need not be it: another, in flight beside it, may have committed later.
     But that one was recorded after this one began.
     """
-    found = _last_receipted.send(connection, {"family": family_id}).rows
-    return sorted(map(_record, found), key=age)
+    return _ask(connection, _last_receipted, family=family_id)
 
 
 @Statement

@@ -21,7 +21,7 @@ from sqlalchemy import (
     update,
 )
 
-from etlmanage.ledger import views
+from etlmanage.ledger import jobs, views
 from etlmanage.ledger.instances import OPEN, RUNNING, c
 from etlmanage.ledger.rows import among, batches
 from etlmanage.ledger.tables import (
@@ -96,12 +96,8 @@ def _past_partitions(connection: Connection, stays: ColumnElement[bool]) -> set[
     return {
         id
         for id, name in steps
-        if id not in used and any(name[:at] in split for at in _slashes(name))
+        if id not in used and split.intersection(jobs.with_owners(name)[:-1])
     }
-
-
-def _slashes(name: str) -> list[int]:
-    return [at for at, letter in enumerate(name) if letter == "/"]
 
 
 def old(connection: Connection, cutoff: datetime, below: int, limit: int) -> list[Any]:

@@ -95,9 +95,8 @@ class Interval(Reading):
             everything: Any = table if isinstance(table, Table) else literal_column("*")
             query = select(everything).select_from(table)
         query = query.where(windows.between(tracked.column, self._piece, is_own=True))
-        query = in_order(
-            query, tracked.column, *map(Name, key or ())
-        )  # so that chunks() can resume
+        # In order, so that chunks() can resume.
+        query = in_order(query, tracked.column, *map(Name, key or ()))
         return WindowRows(tracked.database, connect, query, count, self._until_end, key)
 
     def evidence(self) -> dict[str, Any]:

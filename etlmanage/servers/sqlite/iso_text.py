@@ -6,6 +6,7 @@ import re
 from calendar import monthrange
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 from sqlalchemy import ColumnElement, and_, func, or_
@@ -70,6 +71,7 @@ def _days(year: int, month: int) -> int:
     return monthrange(year, month)[1]
 
 
+@cache
 def between() -> str:
     """Each row is read by its own spelling. SQLite's functions know only some, and round."""
     zone = "ltrim(substr({column}, 12), '0123456789:., ')"
