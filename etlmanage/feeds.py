@@ -12,6 +12,7 @@ from typing import Any
 from sqlalchemy import Connection, MappingResult, Result, Select
 
 from etlmanage.errors import UsageError
+from etlmanage.row import Row
 
 FIRST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 5000, 2**21
 _ARROW_ROWS = 2**16
@@ -92,6 +93,8 @@ class Feed:
 
     def _named(self, row: Any) -> tuple[Names, tuple[Any, ...]]:
         """Taken apart at once, since a generator may yield one dict again and again."""
+        if isinstance(row, Row) and row:  # which may have a column called `values`
+            return tuple(row), tuple(dict.values(row))
         if isinstance(row, (dict, Mapping)):
             if row:
                 return tuple(row), tuple(row.values())

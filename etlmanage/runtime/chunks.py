@@ -14,7 +14,6 @@ from dataclasses import fields, is_dataclass
 from dis import opname
 from inspect import CO_GENERATOR
 from itertools import chain, islice
-from tempfile import TemporaryFile
 from types import FrameType
 from typing import IO, Any, TypeVar
 
@@ -22,7 +21,9 @@ from etlmanage import values
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.ledger.rows import batches
 from etlmanage.records import Progress
+from etlmanage.row import Row
 from etlmanage.runtime.attempt import Attempt
+from etlmanage.temporary import SpoolFile
 
 T = TypeVar("T")
 log = logging.getLogger("etlmanage")
@@ -54,6 +55,8 @@ _encoder = json.JSONEncoder(default=_content)
 
 
 def _spell(item: Any) -> str:
+    if isinstance(item, Row):  # which may have a column called `items`
+        item = {**item}
     try:
         return _encoder.encode(item)
     except (TypeError, ValueError):  # keys that JSON lacks, or a cycle
@@ -84,12 +87,15 @@ class _Spool:
         self.complete = True
 
     def add(self, batch: list[Any]) -> None:
+        if not self.complete:
+            return
         try:
-            if self.complete:
-                pickle.dump(batch, self._file)
-                self._batches += 1
+            pickled = pickle.dumps(batch)
         except Exception:
             self.complete = False
+            return
+        self._file.write(pickled)
+        self._batches += 1
 
     def __iter__(self) -> Iterator[Any]:
         self._file.seek(0)
@@ -167,7 +173,7 @@ def _resume(
     if attempt.write.is_dirty():  # what stands ahead of the loop was committed with the first chunk
         attempt.roll_back()
     rereadable = isinstance(items, (list, tuple, range))
-    spool = None if rereadable else _Spool(files.enter_context(TemporaryFile()))  # noqa: SIM115
+    spool = None if rereadable else _Spool(files.enter_context(SpoolFile(2**21)))
     for batch in batches(islice(rest, before.chunk_items)):
         digest.add(batch)
         if spool:

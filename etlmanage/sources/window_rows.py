@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,20 +13,11 @@ from sqlalchemy.sql.visitors import iterate
 from etlmanage import feeds
 from etlmanage.db import Database
 from etlmanage.errors import UsageError
+from etlmanage.row import Row, row_class
+from etlmanage.temporary import SpoolFile
 
 Portion = list[Sequence[Any]]
 """Some rows, column by column."""
-
-
-class Row(dict[str, Any]):
-    """A dict whose keys can also be read as attributes."""
-
-    __slots__ = ()
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"The row has no column {name!r}. It has: {', '.join(self)}.")
-        return self[name]
 
 
 class WindowRows(feeds.Feed):
@@ -53,10 +43,11 @@ class WindowRows(feeds.Feed):
         names, portions = self._fetch(self._query, at_once=not self._database.server.has_cursors)
         if twice := next((one for one in names if names.count(one) > 1), None):
             raise UsageError(f"The query has two columns called {twice!r}. Give one a label.")
+        make_row = row_class(names)
         for portion in portions:
             for values in zip(*portion, strict=True):
                 self._count(1)
-                yield Row(zip(names, values, strict=True))
+                yield make_row(zip(names, values, strict=True))
 
     def query(self, *, any_order: bool) -> tuple[sa.Connection, sa.Select[Any]] | None:
         self._require_unused()
@@ -117,7 +108,7 @@ class WindowRows(feeds.Feed):
             yield list(zip(*rows, strict=True))
 
     def _from_file(self, portions: Iterator[Portion]) -> Iterator[Portion]:
-        with SpooledTemporaryFile(2**21) as file:
+        with SpoolFile(2**21) as file:
             number = 0
             for portion in portions:
                 pickle.dump(portion, file)

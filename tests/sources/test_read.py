@@ -1,8 +1,12 @@
 """`window.read()`."""
 
+import copy
+import json
+import pickle
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
+import pandas
 import pytest
 import sqlalchemy as sa
 
@@ -119,3 +123,38 @@ def test_it_works_in_other_processes_and_from_postgresql_fetches_no_row_into_pyt
     with job_instance("pipe", target=target, tables=["seen"]) as job:
         job.map(lambda window: window.write("seen", window.read(ONLY_N)), windows(job, source))
     assert sql(target, "SELECT count(*) FROM seen WHERE statement LIKE '%binary%'") == [(200,)]
+
+
+METHODS = [name for name in dir(dict) if not name.startswith("_")]
+
+
+@pytest.mark.servers("sqlite")
+@pytest.mark.parametrize("name", METHODS)
+def test_a_column_named_like_a_method_of_dict_is_never_taken_for_the_method(name, target):
+    sql(target, f'CREATE TABLE numbers (n INT PRIMARY KEY, step INT, "{name}" INT)')
+    sql(target, f'CREATE TABLE copied (n INT, step INT, "{name}" INT, increment_id INT)')
+    sql(target, "INSERT INTO numbers VALUES (1, 0, 7)")
+    plain = {"n": 1, "step": 0, name: 7}
+    with job_instance("load", target=target, tables=["copied"]) as job:
+        for window in windows(job, target, lag=0):
+            with window:
+                for rows in window.chunks(window.read(), 5):
+                    window.write("copied", rows)
+    assert sql(target, f'SELECT n, "{name}" FROM copied') == [(1, 7)]
+    [row] = rows
+    for same in (row, pickle.loads(pickle.dumps(row)), copy.copy(row)):
+        assert (same, same.n, same[name], {**same}) == (plain, 1, 7, plain)
+        with pytest.raises(UsageError, match=rf"a column '{name}'.*row\['{name}'\]"):
+            getattr(same, name)
+    for convert, calls in [
+        (dict, "keys"),
+        (lambda row: json.loads(json.dumps(row)), "items"),
+        (lambda row: pandas.DataFrame([row]).to_dict("records")[0], "keys"),
+    ]:
+        if name == calls:
+            with pytest.raises(UsageError, match=f"a column '{name}'"):
+                convert(row)
+        else:
+            assert convert(row) == plain
+    del row[name]
+    assert callable(getattr(row, name))

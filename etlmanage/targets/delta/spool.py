@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+
+from etlmanage.temporary import SpoolFile
 
 _IN_MEMORY = 2**24
 
@@ -22,7 +23,7 @@ class Spool:
     """Record batches, in memory while they are few and then in a temporary file."""
 
     def __init__(self) -> None:
-        self._file = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 (cut(0) empties it)
+        self._file = SpoolFile(_IN_MEMORY)
         self._parts: list[_Part] = []
 
     def __len__(self) -> int:
@@ -54,4 +55,4 @@ class Spool:
         del self._parts[length:]
         if not self._parts:
             self._file.close()
-            self._file = SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+            self._file = SpoolFile(_IN_MEMORY)
