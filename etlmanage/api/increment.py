@@ -82,14 +82,17 @@ class Increment(Handle[Attempt]):
         """Commit the work so far together with `value`, which a later attempt gets as `position`.
 
         In a replay or an atomic job nothing commits before the end. Raises Superseded if another
-        instance has taken over.
+        instance has taken over. In a `chunks` loop without a target, it marks the chunk as handled.
         """
-        self._inner.checkpoint(value)
+        from etlmanage.runtime.chunks import checkpoint
+
+        checkpoint(self._inner, value)
 
     def chunks(self, items: Iterable[T], size: int = 1000) -> Iterator[list[T]]:
         """Yield lists of `size` items, committing each when the loop asks for the next.
 
         Once a chunk passes with nothing written, as in reading ahead, the rest commits at the end.
+        Without a target, a chunk counts as written only if the loop's body calls `checkpoint()`.
         A later attempt skips what was committed. If its items differ, the increment is cleared and
         starts over; CannotClear or SourceError is raised where that is not possible.
         """

@@ -6,15 +6,11 @@ import hashlib
 import json
 import logging
 import pickle
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import ExitStack
 from dataclasses import fields, is_dataclass
-from dis import opname
-from inspect import CO_GENERATOR
 from itertools import chain, islice
-from types import FrameType
 from typing import IO, Any, TypeVar
 
 from etlmanage import values
@@ -22,7 +18,8 @@ from etlmanage.errors import SourceError, UsageError
 from etlmanage.ledger.rows import batches
 from etlmanage.records import Progress
 from etlmanage.row import Row
-from etlmanage.runtime.attempt import Attempt
+from etlmanage.runtime.attempt import Attempt, Phase
+from etlmanage.targets.none import NoWrite
 from etlmanage.temporary import SpoolFile
 
 T = TypeVar("T")
@@ -108,6 +105,7 @@ def chunks(attempt: Attempt, items: Iterable[T], size: int, *, watched: bool) ->
 
     A script may read ahead instead, as `executor.map` does. So from the first chunk that passes
     with no sign of having been loaded, none is a checkpoint, and the rest commits at the end.
+    The sign is a write to the target or, without a target, the script's `checkpoint()`.
     """
     if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
         raise UsageError(f"chunks() takes a list or other iterable, not {items!r}.")
@@ -125,7 +123,7 @@ def _chunks(attempt: Attempt, items: Iterable[T], size: int, watched: bool) -> I
         prelude = attempt.progress.chunk_prelude or (not attempt.is_deferred and write.is_dirty())
         if attempt.progress.chunk_items:
             rest, digest = _resume(attempt, items, rest, prelude, files)
-        done, keeps_pace, wrote_any = digest.items, True, False
+        done, keeps_pace, has_unsaved_rows = digest.items, True, False
         for chunk in batches(rest, size):
             done += len(chunk)
             if not attempt.is_deferred:
@@ -139,31 +137,41 @@ def _chunks(attempt: Attempt, items: Iterable[T], size: int, watched: bool) -> I
             can_look = watched and is_its_thread()
             mark = write.mark() if can_look else None
             yield chunk
-            wrote = can_look and is_its_thread() and write.wrote_since(mark)
-            wrote_any = wrote_any or bool(wrote)
-            has_loaded = _is_loop(sys._getframe(1)) if wrote is None else wrote  # noqa: SLF001
+            has_loaded = can_look and is_its_thread() and write.wrote_since(mark)
             if watched and keeps_pace and not has_loaded:
-                log.info("%s makes no more checkpoints: a chunk passed unloaded.", attempt)
+                _log_end_of_checkpoints(attempt)
                 keeps_pace = False
             if keeps_pace:
                 attempt.save(progress)
             else:
+                has_unsaved_rows = has_unsaved_rows or bool(has_loaded and write.is_dirty())
                 attempt.run.check()
-    attempt.end_chunks(progress if not keeps_pace and wrote_any and is_its_thread() else None)
+    attempt.end_chunks(progress if has_unsaved_rows and is_its_thread() else None)
 
 
-def _is_loop(asker: FrameType) -> bool:
-    """Whether the script's own `for` asks for the next chunk, and so is done with the last.
+def checkpoint(attempt: Attempt, value: Any) -> None:
+    """The script's own. In a chunks() loop without a target, it says that the chunk is handled."""
+    if attempt.phase is not Phase.IN_CHUNKS or not isinstance(attempt.write, NoWrite):
+        attempt.checkpoint(value)
+        return
+    attempt.require_inside("checkpoint()")
+    if value is not None:
+        raise UsageError(
+            "A checkpoint with a value inside a chunks() loop would commit part of a chunk. Call "
+            "checkpoint() without one, at the end of the loop's body."
+        )
+    attempt.write.note_output()
 
-    Without a target there is no other sign of that.
-    """
-    code = asker.f_code
-    last = opname[code.co_code[: asker.f_lasti + 1 : 2].rstrip(b"\0")[-1]]  # 0 pads an instruction
-    if code.co_flags & CO_GENERATOR:  # it hands the chunks on, as a progress bar does
-        passes_on = last in ("FOR_ITER", "SEND", "YIELD_FROM")
-        return passes_on and asker.f_back is not None and _is_loop(asker.f_back)
-    package = asker.f_globals.get("__name__", "").partition(".")[0]
-    return last == "FOR_ITER" and package not in sys.stdlib_module_names
+
+def _log_end_of_checkpoints(attempt: Attempt) -> None:
+    if isinstance(attempt.write, NoWrite):
+        log.warning(
+            "After a failure, %s would repeat its chunks: without a target, nothing shows that "
+            "one was handled. Call checkpoint() at the end of the loop's body.",
+            attempt,
+        )
+    else:
+        log.info("%s makes no more checkpoints: a chunk passed unloaded.", attempt)
 
 
 def _resume(

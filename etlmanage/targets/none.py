@@ -12,6 +12,8 @@ from etlmanage.targets.base import Assignment, Keys, Promises, TableName, Target
 
 
 class NoWrite(Write):
+    _outputs = 0
+
     def commit(self, receipt: Receipt) -> None:
         if receipt.outcome is None:  # a finish goes to the ledger anyway
             entry = entries.checkpoint(self.assignment.record, receipt.progress)
@@ -20,8 +22,15 @@ class NoWrite(Write):
     def is_dirty(self) -> bool:
         return False
 
-    def wrote_since(self, mark: object) -> None:
-        return None
+    def note_output(self) -> None:
+        """The script says that it has written, which nothing else would show."""
+        self._outputs += 1
+
+    def mark(self) -> object:
+        return self._outputs
+
+    def wrote_since(self, mark: object) -> bool:
+        return mark != self._outputs
 
 
 class NoTarget(Target):

@@ -134,6 +134,7 @@ def test_items_are_compared_by_content(control_url, make):
             for place, _ in enumerate(job.chunks(map(make, ids), 1)):
                 if place:
                     raise Boom
+                job.checkpoint()
         return job.position
 
     assert first_chunk_then_fail([1, 2, 3]) == 1
@@ -194,10 +195,24 @@ def test_reading_ahead_loses_no_chunk(target, header):
         sql(target, "DELETE FROM loaded")
 
 
-@pytest.mark.parametrize(
-    "ahead", [by_executor, list, by_thread, handed_on_to_an_executor, iter, handed_on]
-)
-def test_reading_ahead_without_a_target_loses_no_chunk(control_url, ahead):
+def by_comprehension(chunks):
+    return [chunk for chunk in chunks]  # noqa: C416
+
+
+def by_loop(chunks):
+    kept = []
+    for chunk in chunks:
+        kept.append(chunk)
+    return kept
+
+
+AHEAD = [by_executor, list, by_thread, handed_on_to_an_executor, by_comprehension, by_loop]
+
+
+@pytest.mark.servers("sqlite")
+@pytest.mark.parametrize("confirms", [True, False])
+@pytest.mark.parametrize("ahead", [*AHEAD, one_ahead, after_the_first, iter, handed_on])
+def test_reading_ahead_without_a_target_loses_no_chunk(control_url, ahead, confirms):
     sent = []
     for fail_at in (4, None):
         with suppress(Boom), job_instance("send") as job:
@@ -205,8 +220,39 @@ def test_reading_ahead_without_a_target_loses_no_chunk(control_url, ahead):
                 if fail_at in chunk:
                     raise Boom
                 sent += chunk
+                if confirms:
+                    job.checkpoint()
     assert set(sent) == set(range(10))
-    assert ahead not in (iter, handed_on) or len(sent) == 10, "a plain loop resumes at its chunk"
+    if confirms and ahead in (iter, handed_on):
+        assert len(sent) == 10, "a plain loop resumes at its chunk"
+
+
+def test_a_loop_that_confirms_nothing_is_told_so_and_still_skips_what_was_committed(
+    control_url, caplog
+):
+    with pytest.raises(Boom), job_instance("send") as job:
+        for chunk in job.chunks(range(6), 2):
+            job.checkpoint()
+            if 2 in chunk:
+                raise Boom
+    assert "Call checkpoint()" not in caplog.text
+    with job_instance("send") as job:
+        assert list(job.chunks(range(6), 2)) == [[2, 3], [4, 5]]
+    assert caplog.text.count("Call checkpoint()") == 1
+
+
+def test_chunks_that_were_read_ahead_after_the_first_are_not_committed_by_a_step(target):
+    def write(step, chunks, fails):
+        if fails:
+            raise Boom
+        put(step, chain(*chunks))
+
+    for fails in (True, False):
+        with suppress(Boom), job_instance("load", target=target, params={"day": 1}) as job:
+            chunks = job.chunks(range(10), 2)
+            put(job, next(chunks, []))
+            job.step("rest", write, list(chunks), fails)
+    assert numbers(target) == list(range(10))
 
 
 def test_a_loop_that_filters_whole_chunks_loads_each_row_once_and_may_be_followed_by_a_step(target):
