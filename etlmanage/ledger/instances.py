@@ -125,8 +125,9 @@ def running(connection: Connection, job_id: int | None = None) -> list[InstanceR
 def descendants(connection: Connection, id: int) -> list[InstanceRecord]:
     """The instance's children, theirs, and so on; parents come before their children."""
     tree = select(c.id).where(c.parent_id == id).cte("tree", recursive=True)
-    tree = tree.union_all(select(c.id).join(tree, c.parent_id == tree.c.id))
-    return where(connection, c.id.in_(select(tree.c.id)))[::-1]
+    # Without ALL, because imported parents may form a circle.
+    tree = tree.union(select(c.id).join(tree, c.parent_id == tree.c.id))
+    return where(connection, c.id.in_(select(tree.c.id)), c.id != id)[::-1]
 
 
 def start(connection: Connection, of: JobRecord, values: Values, lease: float) -> None:

@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, NotFound, UsageError, job_instance
+from etlmanage.dashboard import create_app
 from tests.support import cli, engine, sql
 
 BERLIN = "Europe/Berlin"
@@ -231,3 +232,17 @@ def test_talends_table_in_the_same_schema_is_left_alone(control_url):
     with engine(control_url).begin() as connection:
         connection.exec_driver_sql(definition.replace("VIEW job_instance_status", "VIEW all_runs"))
     assert sql(control_url, "SELECT count(*) FROM all_runs") == [(len(HISTORY) + 1,)]
+
+
+@pytest.mark.parametrize("talend", ["postgres"], indirect=True)
+def test_runs_that_are_each_others_parent_can_be_shown(control_url, talend):
+    parents = {5: 6, 6: 5, 7: 6}
+    fill(talend, [run(id, process_instance_id=parent) for id, parent in parents.items()])
+    ControlDb().import_talend(talend, timezone=BERLIN)
+    shown = ControlDb().show(5)
+    assert [row["id"] for row in shown.ancestors] == [6]
+    assert [row["id"] for row in shown.descendants] == [6, 7]
+    pages = create_app(control_url).test_client()
+    for id in parents:
+        assert cli("show", id).exit_code == 0
+        assert pages.get(f"/instances/{id}").status_code == 200
