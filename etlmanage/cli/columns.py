@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from datetime import datetime
+from datetime import datetime, timezone
 from pathlib import PurePath
 from typing import Any
 
 from rich.text import Text
 
 from etlmanage.cli.output import Column, coloured, counted, text
-from etlmanage.ledger.problems import duration_text
+from etlmanage.ledger.problems import HELD_BACK_AFTER, duration_text
 from etlmanage.ledger.reports import Row
 from etlmanage.masking import shown
 from etlmanage.records import Clearing, IncrementRecord, JobRecord, bound_text, job_label
@@ -106,7 +106,9 @@ def _behind(row: Row) -> Text:
         notes.append(text(counted(row["behind_offsets"], "offset")))
     if row["waiting_increments"]:
         notes.append(text(f"{row['waiting_increments']:,} waiting"))
-    flags = {"held back": row["held_since"], "overdue": row["is_overdue"] and not row["retired_at"]}
+    since = row["held_since"]
+    is_held_back = since and datetime.now(timezone.utc) - since >= HELD_BACK_AFTER
+    flags = {"held back": is_held_back, "overdue": row["is_overdue"] and not row["retired_at"]}
     notes += [text(name, "bold red") for name, is_set in flags.items() if is_set]
     notes.append(text(row["retired_at"] and "retired", "dim"))
     return Text("\n").join(note for note in notes if note)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from sqlalchemy import Connection, TableClause, select
 
+from etlmanage.db.types import now
 from etlmanage.frozen import frozen
 from etlmanage.ledger import instances, jobs, reports, views
 from etlmanage.ledger.findings import Kind
@@ -16,10 +17,13 @@ from etlmanage.ledger.inputs import missing_inputs
 from etlmanage.ledger.reports import Row
 from etlmanage.ledger.rows import among
 from etlmanage.ledger.tables import job, request
-from etlmanage.records import InstanceStatus
+from etlmanage.records import UNKNOWN_WORK, InstanceRecord, InstanceStatus
 
 OF_RUNS = ("failed", "dead", "stopped", "rolled_back")
-KINDS = (*OF_RUNS, "increments", "held_back", "no_input", "overdue", *map(str, Kind))
+KINDS = (*OF_RUNS, "unknown", "increments", "held_back", "no_input", "overdue", *map(str, Kind))
+
+HELD_BACK_AFTER = timedelta(minutes=15)
+"""A source that has been held back for less than this is no problem yet."""
 
 
 @frozen
@@ -27,7 +31,7 @@ class Problem:
     job: str
     work_item: str | None
     kind: str
-    """A run's status, a finding's kind, "increments", "held_back", "no_input" or "overdue"."""
+    """A run's status, a finding's kind, or another of `KINDS`."""
     instance_id: int | None = None
     text: str
     move: str
@@ -60,25 +64,36 @@ def check(connection: Connection, statuses: list[Row]) -> Checked:
         return found
 
     c = views.sources.c
-    wrong = (c.failed_increments > 0) | c.held_since.is_not(None)
-    troubled = by_family(views.sources, "source_id", wrong)
+    is_held_long = c.held_since <= now(-HELD_BACK_AFTER.total_seconds())
+    held = by_family(views.sources, "source_id", is_held_long)
+    with_failures = by_family(views.sources, "source_id", c.failed_increments > 0)
     findings, lacking = by_family(views.findings, "id"), missing_inputs(connection)
+    # A finding that has stopped a run is reported in place of that run and its increments.
+    explained = {row["instance_id"] for rows in findings.values() for row in rows if row["is_stop"]}
     runs = _unresolved_runs(connection, watched)
+    rebuilt = _rebuilt_runs(connection, [run["id"] for rows in runs.values() for run in rows])
     failing = [row["job_id"] for row in watched if row["failed_increments"]]
-    failed = reports.first_failed(connection, failing)
-    named = [row["job_id"] for row in watched if row["is_overdue"] or row["job_id"] in troubled]
+    failed = reports.first_failed(connection, failing, but_in=explained)
+    named = [
+        row["job_id"] for row in watched if row["is_overdue"] or row["job_id"] in with_failures
+    ]
     arguments = {one.id: one.arguments for one in jobs.where(connection, among(job.c.id, named))}
 
     def of_job(status: Row) -> Iterator[tuple[str, Problem]]:
         id = status["job_id"]
-        explained = {one["instance_id"] for one in findings[id] if one["is_stop"]}
         for run in runs[id]:
-            if run["id"] not in explained:
+            if run["id"] in rebuilt:
+                if run["is_open"]:
+                    yield "unknown", _unknown_outcome(run, rebuilt[run["id"]])
+            elif run["id"] not in explained:
                 yield "stopped" if run["status"] == "stopped" else "failed", _unsuccessful(run)
         yield from _of_findings(status, findings[id])
-        for source in troubled[id]:
-            for one in _of_source(status, source, failed.get(source["source_id"]), arguments[id]):
-                yield f"{one.kind} {source['source_id']}", one
+        for source in with_failures[id]:
+            if first := failed.get(source["source_id"]):
+                problem = _failed_increments(status, source, first, arguments[id])
+                yield f"increments {source['source_id']}", problem
+        for source in held[id]:
+            yield f"held_back {source['source_id']}", _held_back(status, source)
         for missing in lacking.get(id, []):
             if missing.asked_by >= (status["last_success_id"] or 0):  # else the script was mended
                 one = _problem(status, "no_input", missing.text, missing.move)
@@ -120,20 +135,47 @@ def _unsuccessful(run: Row) -> Problem:
     return _problem(run, status, text, f"See etlmanage show {id}, then {again}{give_up}", id)
 
 
-def _of_source(status: Row, source: Row, first: Row | None, arguments: str) -> Iterator[Problem]:
-    """`first` is the oldest of its failed increments."""
-    name = repr(source["source"]) + f" of {source['job']}" * (source["job"] != status["job"])
-    if source["failed_increments"] and first:
-        more = source["failed_increments"] - 1
-        what = f"Increment {first['id']}" + (f" and {more:,} more" if more else "")
-        text = f"{what} of source {name} failed: {_first_line(first['message'] or '')}"
-        skip = f"etlmanage skip {arguments} --increment {first['id']}"
-        move = f"The next run tries again. To give up: {skip} --reason WHY"
-        yield _problem(status, "increments", text, move, first["instance_id"])
-    if since := source["held_since"]:
-        text = f"Source {name} is held back since {_at(since)} by {_first_line(source['held_by'])}"
-        move = "End that transaction in the source, then run the job again."
-        yield _problem(status, "held_back", text, move)
+def _rebuilt_runs(connection: Connection, ids: list[int]) -> dict[int, InstanceRecord]:
+    """Those that `reconcile` has made. Each stands for an earlier run, and had no process."""
+    i = instances.c
+    found = instances.where(connection, among(i.id, ids), i.pid.is_(None), i.origin_id != i.id)
+    return {run.id: run for run in found}
+
+
+def _unknown_outcome(run: Row, record: InstanceRecord) -> Problem:
+    id = record.id
+    text = f"The outcome of run {record.origin_id} is unknown: the control database had lost it"
+    resume = f"run the job with the same params after: etlmanage resume {id}"
+    if record.tokens_hash == UNKNOWN_WORK:
+        text += ", and the target shows only that steps of it finished."
+        move = f"If it did not succeed, {resume}. If it did: etlmanage abandon {id}"
+    else:
+        text += ", and the target shows work of it that is unfinished."
+        move = f"To finish it, {resume}. To give it up: etlmanage abandon {id}"
+    return _problem(run, "unknown", text, move, id)
+
+
+def _failed_increments(status: Row, source: Row, first: Row, arguments: str) -> Problem:
+    """`first` is the oldest of them."""
+    more = source["failed_increments"] - 1
+    what = f"Increment {first['id']}" + (f" and {more:,} more" if more else "")
+    why = _first_line(first["message"] or "")
+    text = f"{what} of source {_source_name(status, source)} failed: {why}"
+    skip = f"etlmanage skip {arguments} --increment {first['id']}"
+    move = f"The next run tries again. To give up: {skip} --reason WHY"
+    return _problem(status, "increments", text, move, first["instance_id"])
+
+
+def _held_back(status: Row, source: Row) -> Problem:
+    since, by = _at(source["held_since"]), _first_line(source["held_by"])
+    text = f"Source {_source_name(status, source)} is held back since {since} by {by}"
+    move = "End that transaction in the source, then run the job again."
+    return _problem(status, "held_back", text, move)
+
+
+def _source_name(status: Row, source: Row) -> str:
+    name = repr(source["source"])
+    return name if source["job"] == status["job"] else f"{name} of {source['job']}"
 
 
 def _of_findings(status: Row, rows: list[Row]) -> Iterator[tuple[str, Problem]]:

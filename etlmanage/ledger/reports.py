@@ -55,14 +55,23 @@ def by_job(found: list[Row]) -> list[Row]:
     return sorted(found, key=lambda row: (row["job"], row["work_item"] or ""))
 
 
-def first_failed(connection: Connection, family_ids: Iterable[int]) -> dict[int, Row]:
-    """By source, the oldest failed increment of these jobs, found among the open ones."""
+def first_failed(
+    connection: Connection, family_ids: Iterable[int], but_in: Collection[int]
+) -> dict[int, Row]:
+    """By source, the oldest failed increment of these jobs, found among the open ones.
+
+    Those that failed in the instances `but_in` are left out.
+    """
     c = increment.c
     begun = (c.open_since.is_not(None), c.status.in_(["failed", "running"]))
-    found = select(c.id, c.source_id).where(among(c.family_id, family_ids), *begun)
+    found = select(c.id, c.source_id, c.instance_id).where(among(c.family_id, family_ids), *begun)
     first: dict[int, Row] = {}
     for batch in batches(sorted(connection.execute(found))):
-        ids = [id for id, source_id in batch if source_id and source_id not in first]
+        ids = [
+            id
+            for id, source_id, instance_id in batch
+            if source_id and source_id not in first and instance_id not in but_in
+        ]
         for row in by_ids(connection, views.increments, ids):
             if row["status"] == "failed":  # the view knows whether a running one has died
                 first.setdefault(row["source_id"], row)

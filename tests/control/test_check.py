@@ -1,17 +1,18 @@
 """`etlmanage check` and `retire`."""
 
 import json
+import re
 import shlex
 import sys
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 
 import pytest
 import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
 from etlmanage import ControlDb, UnfinishedRun, job_instance
+from etlmanage.ledger.tables import finding, source
 from etlmanage.ledger.tables import job as job_table
-from etlmanage.ledger.tables import source
 from tests.support import cli, sql
 from tests.support.history import (
     Boom,
@@ -25,6 +26,7 @@ from tests.support.history import (
     refused,
     succeed,
 )
+from tests.support.rows import numbers, put
 
 
 def problems():
@@ -103,6 +105,48 @@ def test_a_source_that_is_held_back_is_reported(control_url):
     assert problem["kind"] == "held_back"
     assert "since 2024-03-09 00:00 UTC by pid 4410" in problem["text"]
     assert "held back" in ok("status")
+
+
+@pytest.mark.parametrize(("minutes", "is_reported"), [(14, False), (16, True)])
+def test_a_source_is_held_back_only_after_15_minutes(control_url, minutes, is_reported):
+    load_days("load", until=2)
+    since = datetime.now(timezone.utc) - timedelta(minutes=minutes)
+    sql(control_url, sa.update(source).values(held_by="pid 4410", held_since=since))
+    assert pick(problems(), "kind") == (["held_back"] if is_reported else [])
+    assert ("held back" in ok("status")) is is_reported
+
+
+def test_an_increment_that_a_finding_has_failed_is_no_second_problem(control_url):
+    run = load_days("load", until=4, fail_on=2)
+    assert pick(problems(), "kind") == ["failed", "increments"]
+    [(job_id,)] = sql(control_url, sa.select(job_table.c.id))
+    stop = {"kind": "target_changed", "stops": True, "message": "Changed.", "move": "Accept it."}
+    whose = {"job_id": job_id, "family_id": job_id, "instance_id": run, "found_at": day(9)}
+    sql(control_url, sa.insert(finding).values(key_hash="0" * 32, seen="", **stop, **whose))
+    assert pick(problems(), "kind") == ["target_changed"]
+
+
+@pytest.mark.parametrize("command", ["resume", "abandon"])
+def test_a_run_that_reconcile_cannot_judge_is_not_called_dead(
+    target, new_database, monkeypatch, command
+):
+    def run():
+        with job_instance("load", target=target, tables=["loaded"]) as job:
+            for window in job.offset_windows("ids", start=0, end=1):
+                with window:
+                    put(window, [1])
+            job.step("after", put, [2])
+
+    run()
+    monkeypatch.setenv("ETLMANAGE_URL", new_database())
+    ok("reconcile", "load", "--target", target)
+    [problem] = problems()
+    assert problem["kind"] == "unknown"
+    assert "is unknown" in problem["text"] and "dead" not in problem["text"]
+    ok(*re.search(rf"etlmanage ({command}) (\d+)", problem["move"]).groups())
+    run()
+    assert problems() == []
+    assert numbers(target) == {"resume": [1, 2], "abandon": [1, 2, 2]}[command]
 
 
 def test_an_overdue_job_is_reported_until_it_is_retired_and_again_once_it_runs(control_url):

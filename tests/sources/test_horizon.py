@@ -1,5 +1,6 @@
 """No window ends past a point where a row may still be committed."""
 
+import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, SourceError, job_instance
+from etlmanage.ledger.tables import source
 from etlmanage.sources import horizon
 from tests.support import Postgres, engine, sql, wait_until
 from tests.support.shop import IDS, UTC, mark
@@ -23,6 +25,10 @@ REAL_WAIT = horizon.WAIT
 
 
 def held_back():
+    """What `check` would say if it had lasted long enough."""
+    is_held = source.c.held_since.is_not(None)
+    long_ago = datetime.now(UTC) - timedelta(minutes=16)
+    sql(os.environ["ETLMANAGE_URL"], sa.update(source).where(is_held).values(held_since=long_ago))
     return [problem.text for problem in ControlDb().check() if problem.kind == "held_back"]
 
 
@@ -103,6 +109,7 @@ def test_a_transaction_that_stays_open_is_logged_and_reported(shop, caplog):
     assert shop.load() + shop.load() == []
     assert mark() == before
     who = {"sqlite": "the file's writer", "postgresql": "of role etl", "mariadb": "connection"}
+    assert ControlDb().check() == []
     [problem] = held_back()
     assert who[shop.kind] in problem
     assert who[shop.kind] in caplog.text
