@@ -10,6 +10,7 @@ from benchmarks import (
     crowd,
     dashboard,
     delta,
+    delta_growth,
     faults,
     flights,
     growth,
@@ -37,15 +38,22 @@ PARTS = {
         counting,
         copying,
         delta,
+        delta_growth,
         faults,
     )
 }
 
 parser = argparse.ArgumentParser(prog="make bench")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; default: all")
-chosen = [PARTS[name] for name in parser.parse_args().parts or PARTS]
+parser.add_argument("--times", type=int, default=1, help="multiply the size of the growth cases")
+arguments = parser.parse_args()
+chosen = [PARTS[name] for name in arguments.parts or PARTS]
 
-with Sqlite() as sqlite, Postgres(durable=True) as postgres, Bench(sqlite, postgres) as bench:
+with (
+    Sqlite() as sqlite,
+    Postgres(durable=True) as postgres,
+    Bench(sqlite, postgres, times=arguments.times) as bench,
+):
     [(server,)] = sql(postgres.new_database(), "SHOW server_version")
     print(
         f"{platform.machine()}, {os.cpu_count()} cores, fsync {bench.fsync_seconds() * 1e6:.0f} "

@@ -24,10 +24,10 @@ QUIET = {
 
 
 class Bench(Scripts):
-    def __init__(self, sqlite, postgres):
+    def __init__(self, sqlite, postgres, times=1):
         self._folder = tempfile.TemporaryDirectory()
         super().__init__(self._folder.name)
-        self.postgres = postgres
+        self.postgres, self.times = postgres, times
         self.servers = (sqlite, postgres)
 
     def __exit__(self, *_):

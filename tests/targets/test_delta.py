@@ -455,3 +455,15 @@ def test_a_job_that_was_renamed_just_before_the_ledger_was_lost_stops(lake, tmp_
     with pytest.raises(LedgerMismatch, match="etlmanage reconcile load"):
         load(lake, name="sales")
     assert lake.numbers() == list(range(6))
+
+
+def test_a_long_run_loads_each_row_once_and_still_has_old_log_files_removed(lake):
+    expires = {"delta.logRetentionDuration": "interval 0 seconds", "delta.checkpointInterval": "10"}
+    columns = pa.schema([("n", pa.int64()), ("increment_id", pa.int64())])
+    DeltaTable.create(lake.path("loaded"), columns, configuration=expires)
+    with job_instance("load", target=lake.url, tables=["loaded"]) as job:
+        for window in job.offset_windows("ids", start=0, end=45, size=1):
+            with window:
+                window.write("loaded", [{"n": window.start}])
+    assert lake.numbers() == list(range(45))
+    assert len(list(Path(lake.path("loaded"), "_delta_log").glob("*.json"))) < 25

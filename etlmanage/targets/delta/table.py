@@ -11,7 +11,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
-from deltalake import CommitProperties, DeltaTable, QueryBuilder, Transaction, write_deltalake
+from deltalake import (
+    CommitProperties,
+    DeltaTable,
+    PostCommitHookProperties,
+    QueryBuilder,
+    Transaction,
+    write_deltalake,
+)
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 
 from etlmanage import faults
@@ -29,6 +36,8 @@ log = logging.getLogger("etlmanage")
 ADDS_COLUMNS = "etlmanage.addColumns"
 """The property of a table that etlmanage has made."""
 _TRIES = 100
+_VERSIONS_PER_HANDLE = 20
+"""A `DeltaTable` gets slower with each version that it follows, until it is opened anew."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class Table:
         self.files = ReceiptFiles(store, name)
         self._delta: DeltaTable | None = None
         self._history: History | None = None
+        self._opened_at, self._has_committed = 0, False
 
     @property
     def mended(self) -> int:
@@ -130,13 +140,17 @@ class Table:
     def _load(self) -> None:
         if self._delta:
             self._delta.update_incremental()
+            version = self._delta.version()
+            if version - self._opened_at >= _VERSIONS_PER_HANDLE:
+                self._delta = DeltaTable(self.uri, version)
+                self._opened_at, self._has_committed = version, False
             return
         with suppress(TableNotFoundError):
             delta = DeltaTable(self.uri)
             history = History(self._store, self._name, str(delta.metadata().id), delta.version())
             if history.checked < 0 and next(self.files.ids(), None) is None:
                 history.checked = delta.version()  # no receipt is older
-            self._delta, self._history = delta, history
+            self._delta, self._history, self._opened_at = delta, history, delta.version()
 
     def _create(self) -> None:
         """Without the script's columns, which come with its first rows: a takeover has none."""
@@ -168,6 +182,10 @@ class Table:
             custom_metadata=dict(change.notes) or None,
             max_commit_retries=0 if change.notes else None,  # notes speak of the version before
         )
+        # Looking for expired log files reads the whole log's folder, so a handle does it once.
+        upkeep = PostCommitHookProperties(
+            cleanup_expired_logs=False if self._has_committed else None
+        )
         refused: list[RowsRefused] = []
 
         def batches() -> Iterator[Any]:
@@ -187,6 +205,7 @@ class Table:
                     pa.RecordBatchReader.from_batches(schema, batches()),
                     schema_mode="merge" if columns.lacks(schema) else None,
                     commit_properties=properties,
+                    post_commithook_properties=upkeep,
                     **how,
                 )
         except Exception as error:
@@ -201,6 +220,7 @@ class Table:
             if isinstance(error, CommitFailedError) and self._has_moved_on(version):
                 return False
             raise
+        self._has_committed = True
         if delta.version() == version + 1:
             history.checked = version + 1
             history.mended = int(change.notes.get(MENDED, history.mended))
