@@ -40,6 +40,14 @@ class BadValue(Exception):
         super().__init__(f"column {field.name}: {why}")
 
 
+class RowTooLarge(Exception):
+    """`row` is its place in the batch, and `field` has its largest value."""
+
+    def __init__(self, field: Field, *, row: int, why: str, move: str) -> None:
+        super().__init__(why)
+        self.field, self.row, self.move = field, row, move
+
+
 Constants = Mapping[str, int]
 """Further columns, with the value of the first row. Only PLACE rises from row to row."""
 PLACE = "etl_place"

@@ -8,7 +8,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from etlmanage.feeds import Columns
-from etlmanage.servers.inserts import Constants, Field, Inserter
+from etlmanage.servers.inserts import PLACE, Constants, Field, Inserter
+from etlmanage.servers.mariadb.packets import parts_that_fit
+
+_OTHER_BYTES = 64
+"""For the words of an INSERT, its constants and the head of its packet."""
 
 
 class MariaInserter(Inserter):
@@ -20,7 +24,8 @@ class MariaInserter(Inserter):
 
     def __init__(self, connection: sa.Connection, table: sa.TableClause) -> None:
         super().__init__(connection, table)
-        self._mode = str(connection.exec_driver_sql("SELECT @@sql_mode").scalar())
+        mode, limit = connection.exec_driver_sql("SELECT @@sql_mode, @@max_allowed_packet").one()
+        self._mode, self._packet_limit = str(mode), int(limit)
 
     def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
         return sa.func.hex(column) if isinstance(self.fields[name].type, sa.String) else None
@@ -29,10 +34,19 @@ class MariaInserter(Inserter):
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
         if "STRICT_" in self._mode:
-            return super().insert(into, fields, columns, more)
+            return self._insert_in_parts(into, fields, columns, more)
         set_mode = sa.text("SET sql_mode = :mode")  # or a value that does not fit is cut short
         self.db.execute(set_mode, {"mode": f"{self._mode},STRICT_ALL_TABLES".lstrip(",")})
         try:
-            return super().insert(into, fields, columns, more)
+            return self._insert_in_parts(into, fields, columns, more)
         finally:
             self.db.execute(set_mode, {"mode": self._mode})
+
+    def _insert_in_parts(
+        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
+    ) -> None:
+        head = self.spelled(into, [*(field.name for field in fields), *more])
+        overhead = len(head.encode()) + _OTHER_BYTES
+        for part in parts_that_fit(self.db, fields, columns, self._packet_limit, overhead):
+            constants = {**more, PLACE: more[PLACE] + part.start} if PLACE in more else more
+            super().insert(into, fields, [values[part] for values in columns], constants)

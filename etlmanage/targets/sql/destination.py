@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
+import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +17,7 @@ from etlmanage.db import Database, Fault
 from etlmanage.errors import DatabaseError, EtlManageError, RowsRefused, UsageError
 from etlmanage.feeds import Batch, Feed
 from etlmanage.masking import mask
-from etlmanage.servers.inserts import BadValue, Constants, Field, Holds, suspect
+from etlmanage.servers.inserts import BadValue, Constants, Field, Holds, RowTooLarge, suspect
 from etlmanage.targets.base import TableName
 from etlmanage.targets.sql import tables
 from etlmanage.targets.sql.load import Load
@@ -111,14 +112,16 @@ class Destination:
             if sent and sent[0] is not None:
                 feed.fetched(sent[0])
                 return
-        own = _own_columns(declared, only)
+        own, rows_before = _own_columns(declared, only), 0
         for batch in feed.batches():
             if only and len(batch.names) == len(only):
                 batch.names = tuple(_as_key(batch.names, only))
             batch, ready = self._as_declared(batch, own) if own else (batch, set())
             fields = self._fields(batch.names, only)
             fields |= {at: replace(fields[at], holds=Holds.OTHER) for at in ready if at in fields}
-            yield [one.name for one in fields.values()], partial(self._send, fields, batch)
+            names = [field.name for field in fields.values()]
+            yield names, partial(self._send, fields, batch, rows_before)
+            rows_before += len(batch)
 
     def piped(
         self,
@@ -206,14 +209,34 @@ class Destination:
                 ) from error
 
     def _send(
-        self, fields: dict[int, Field], batch: Batch, into: sa.TableClause, more: Constants
+        self,
+        fields: dict[int, Field],
+        batch: Batch,
+        rows_before: int,
+        into: sa.TableClause,
+        more: Constants,
     ) -> int:
         def blame() -> Field | None:
             return suspect(fields.values(), [batch.columns[at] for at in fields])
 
-        with self.refusing(into, blame):
-            self.inserter.insert_batch(into, fields, batch, more)
+        try:
+            with self.refusing(into, blame):
+                self.inserter.insert_batch(into, fields, batch, more)
+        except RowTooLarge as error:
+            values = {field.name: batch.columns[at][error.row] for at, field in fields.items()}
+            row = self._row_name(rows_before + error.row + 1, values)
+            raise RowsRefused(
+                f"{self.name} cannot take column {error.field.name} of {row}: {error}. {error.move}"
+            ) from None
         return len(batch)
+
+    def _row_name(self, number: int, values: dict[str, Any]) -> str:
+        """Its number among the rows given, with its key if the table has one."""
+        for key, is_unique in self.indexes or ():
+            if is_unique and key and set(key) <= set(values):
+                shown = ", ".join(f"{name}={reprlib.repr(values[name])}" for name in key)
+                return f"row {number} ({mask(shown)})"
+        return f"row {number}"
 
     def _fields(self, names: Sequence[str], only: Sequence[str] | None) -> dict[int, Field]:
         """By their place in `names`. The table fills its computed columns, and `write` the id."""
