@@ -36,6 +36,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, IntegrityError
 from sqlalchemy.schema import CreateIndex, CreateTable
 
 from etlmanage.errors import UsageError
+from etlmanage.servers.sql_text import NamePart, Syntax
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
@@ -145,6 +146,7 @@ class Loading(ABC):
     enforces_foreign_keys: ClassVar[str] = "SELECT true"
     row_address: ClassVar[tuple[str, ...]] = ()
     """What tells rows apart in a table without a primary key."""
+    syntax: ClassVar[Syntax] = Syntax()
 
     ends_transaction: ClassVar[re.Pattern[str]] = re.compile(
         r"(commit|end|abort|begin|start\s+transaction|prepare\s+transaction"
@@ -201,6 +203,13 @@ class Loading(ABC):
     def tables_without_transactions(self, connection: Connection) -> frozenset[str]:
         """Their names in lower case, with and without the schema."""
         return frozenset()
+
+    def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
+        """A value that is equal for all names that mean one table in this session."""
+        *above, table = (part.text.lower() for part in name)
+        schema = above.pop() if above else None
+        default = connection.dialect.default_schema_name or ""
+        return schema or default.lower(), table
 
     def written_table(self, sql: str, at: int) -> str | None:
         """Needed only where a table may be without transactions."""
@@ -298,6 +307,10 @@ class Server:
                 for one in found.get_indexes(name, schema)
             ),
         ]
+
+    def temporary_folder(self) -> str | None:
+        """Where it keeps temporary tables and sorts, if that is this machine's temporary folder."""
+        return None
 
     def time_limit(
         self, connection: Connection, seconds: float | None

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -26,6 +26,7 @@ from sqlalchemy.engine.cursor import FullyBufferedCursorFetchStrategy
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.servers.base import C, Fault, Loading, Server
+from etlmanage.servers.sql_text import POSTGRESQL_SYNTAX, NamePart
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
 if TYPE_CHECKING:
@@ -134,10 +135,36 @@ class _Transaction(LoadTransaction):
         raise error
 
 
+# In the order in which DuckDB looks for a table.
+_NAMESAKES = """
+    SELECT lower(database_name), lower(schema_name),
+        temporary OR in_search_path(database_name, schema_name)
+    FROM duckdb_tables() WHERE lower(table_name) = ?
+    ORDER BY temporary DESC, database_name = current_database() DESC,
+        list_position(current_schemas(false), schema_name) NULLS LAST
+"""
+
+
+def _catalog(connection: Connection) -> str:
+    return str(connection.exec_driver_sql("SELECT lower(current_database())").scalar())
+
+
 class _Loading(Loading):
     has_savepoints = has_row_locks = False
     has_search_path = True
     row_address = ("rowid",)
+    syntax = POSTGRESQL_SYNTAX
+
+    def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
+        *above, table = (part.text.lower() for part in name)
+        for catalog, schema, is_searched in connection.exec_driver_sql(_NAMESAKES, (table,)).all():
+            if above == [catalog, schema] or (is_searched and not above):
+                return catalog, schema, table
+            if above == [catalog] and schema == "main":
+                return catalog, schema, table
+            if above == [schema] and (is_searched or catalog == _catalog(connection)):
+                return catalog, schema, table
+        return None
 
     def has_index(self, connection: Connection, index: Index) -> bool:
         return True  # it has none: DuckDB scans fast, and its indexes trip over repeated updates

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ from sqlalchemy.exc import DBAPIError
 
 from etlmanage.errors import Locked
 from etlmanage.servers.base import IDLE_LIMIT, LOCK_WAIT, Control, Fault, Loading, Server, within
+from etlmanage.servers.sql_text import NamePart, Syntax
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
@@ -143,6 +144,22 @@ class _Loading(Loading):
         + r"|(create(\s+or\s+replace)?|drop)\b(?!(\s+or\s+replace)?\s+temporary\b)",
         re.IGNORECASE,
     )
+
+    syntax = Syntax(
+        literal=r"'(?:[^'\\]|''|\\.)*'",
+        # In double quotes stands a literal or, with ANSI_QUOTES, a name.
+        quoted_name=r'`(?:[^`]|``)*`|"(?:[^"\\]|""|\\.)*"',
+        # What stands between /*! and */ is run, so only those marks are passed over.
+        line_comment=r"(?:--(?=\s)|#)[^\n]*|/\*M?!\d*|\*/(?!\*)",
+    )
+
+    def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
+        asked = connection.exec_driver_sql("SELECT DATABASE(), @@lower_case_table_names")
+        current, ignores_case = asked.one()
+        *above, table = (part.text for part in name)
+        schema = above.pop() if above else None
+        qualified = f"{schema or current}.{table}"
+        return qualified.lower() if ignores_case else qualified
 
     def transaction(self, connection: Connection) -> LoadTransaction:
         return _Transaction(connection)

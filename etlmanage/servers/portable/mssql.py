@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from etlmanage.servers.base import LOCK_WAIT, Fault
 from etlmanage.servers.portable import ENDINGS, Portable, PortableLoading
 from etlmanage.servers.portable.transaction import FlaggedTransaction
+from etlmanage.servers.sql_text import Syntax
 from etlmanage.servers.transaction import ended
 
 _CODES = {
@@ -50,6 +51,7 @@ class _Transaction(FlaggedTransaction):
 
 
 class _Loading(PortableLoading):
+    syntax = Syntax(quoted_name=r'"(?:[^"]|"")*"|\[(?:[^\]]|\]\])*\]', nests_comments=True)
     errors_abort = False
     # Its DDL is part of the transaction.
     ends_transaction = re.compile(f"(?!{_TO_SAVEPOINT}){ENDINGS}", re.IGNORECASE)

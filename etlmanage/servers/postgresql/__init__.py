@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -25,6 +25,7 @@ from etlmanage.servers.postgresql.control import (
     ServerControl,
     begin_by_hand,
 )
+from etlmanage.servers.sql_text import POSTGRESQL_SYNTAX, NamePart
 from etlmanage.servers.transaction import OWNED, LoadTransaction, ended
 
 if TYPE_CHECKING:
@@ -191,6 +192,14 @@ class _Loading(Loading):
     enforces_foreign_keys = "SELECT current_setting('session_replication_role') <> 'replica'"
     errors_abort = has_search_path = True
     row_address = ("tableoid", "ctid")
+    syntax = POSTGRESQL_SYNTAX
+
+    def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
+        written = ".".join(
+            '"{}"'.format(part.text.replace('"', '""')) if part.is_quoted else part.text
+            for part in name
+        )
+        return connection.exec_driver_sql("SELECT to_regclass(%s)::oid", (written,)).scalar()
 
     def transaction(self, connection: Connection) -> LoadTransaction:
         return _Transaction(connection)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from etlmanage.servers.base import (
     Server,
     within,
 )
+from etlmanage.servers.sql_text import NamePart, Syntax
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
 if TYPE_CHECKING:
@@ -148,6 +150,19 @@ class _Loading(Loading):
     has_row_locks = False
     enforces_foreign_keys = "PRAGMA foreign_keys"
     row_address = ("rowid",)
+    syntax = Syntax(
+        quoted_name=r'"(?:[^"]|"")*"|`(?:[^`]|``)*`|\[[^\]]*\]', takes_literal_as_name=True
+    )
+
+    def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
+        *above, table = (part.text.lower() for part in name)
+        attached = [row.name for row in connection.exec_driver_sql("PRAGMA database_list")]
+        has_columns = "SELECT count(*) FROM pragma_table_info(?, ?)"
+        for schema in ["temp", *attached]:  # the order in which SQLite looks for a table
+            is_meant = not above or above == [schema.lower()]
+            if is_meant and connection.exec_driver_sql(has_columns, (table, schema)).scalar():
+                return schema, table
+        return None
 
     def transaction(self, connection: Connection) -> LoadTransaction:
         return _Transaction(connection)
@@ -213,6 +228,11 @@ class SQLite(Server):
         for index, column, is_unique in rows:
             found.setdefault(index, ([], bool(is_unique)))[0].append(str(column))
         return list(found.values())
+
+    def temporary_folder(self) -> str | None:
+        named = (os.environ.get(name, "") for name in ("SQLITE_TMPDIR", "TMPDIR"))
+        folders = (*named, "/var/tmp", "/usr/tmp", "/tmp")  # in SQLite's own order
+        return next((path for path in folders if os.access(path, os.W_OK | os.X_OK)), os.curdir)
 
     @contextmanager
     def time_limit(self, connection: Connection, seconds: float | None) -> Iterator[None]:

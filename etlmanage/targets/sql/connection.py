@@ -17,6 +17,7 @@ from sqlalchemy import (
     RollbackToSavepointClause,
     SavepointClause,
     TextClause,
+    event,
 )
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.sql.ddl import ExecutableDDLElement
@@ -24,6 +25,7 @@ from sqlalchemy.sql.ddl import ExecutableDDLElement
 from etlmanage.errors import UsageError
 from etlmanage.servers import server_of
 from etlmanage.servers.transaction import ended, refusal
+from etlmanage.targets.sql.keyed_inserts import KeyedTables
 from etlmanage.targets.sql.sessions import Sessions
 
 _SAVEPOINTS = (SavepointClause, RollbackToSavepointClause, ReleaseSavepointClause)
@@ -53,8 +55,7 @@ class TargetConnection(Connection):
         """Whether the script may have written through it."""
         self.described: dict[object, Any] = {}
         """What is known of tables, until the script sends a statement that may change one."""
-        self.keyed_tables: re.Pattern[str] | None = None
-        """Finds a statement that inserts into a table with a key."""
+        self._keyed_tables: KeyedTables | None = None
         self._ended_by: BaseException | None = None
         self._stream: CursorResult[Any] | None = None
         self._pid = os.getpid()
@@ -70,6 +71,18 @@ class TargetConnection(Connection):
     def connection(self) -> PoolProxiedConnection:
         pooled = super().connection
         return self.load_transaction.handed_out(pooled) if self.guarded else pooled
+
+    @property
+    def keyed_tables(self) -> KeyedTables | None:
+        """The tables that the script may not insert into."""
+        return self._keyed_tables
+
+    @keyed_tables.setter
+    def keyed_tables(self, tables: KeyedTables | None) -> None:
+        if tables and not self._keyed_tables:
+            # Only there is a statement final, with its CTEs and its translated schemas.
+            event.listen(self, "before_cursor_execute", TargetConnection._screen_keyed)
+        self._keyed_tables = tables
 
     def sleep(self, begin: Callable[[], None] | None) -> None:
         """Call that before the next use or, if the driver could be used unseen, at once."""
@@ -114,8 +127,6 @@ class TargetConnection(Connection):
                 return result
             elif getattr(statement, "is_dml", False):
                 self.screen_table(getattr(statement.table, "fullname", ""))
-                if statement.is_insert:
-                    self._screen_keyed(f"INSERT INTO {getattr(statement.table, 'fullname', '')} ")
         return self._send(super().execute, statement, *args, **kwargs)
 
     def exec_driver_sql(self, statement: str, *args: Any, **kwargs: Any) -> Any:
@@ -172,15 +183,14 @@ class TargetConnection(Connection):
             self._refuse(word, spoil=word in ("ROLLBACK", "ABORT"))
         if self.unsafe_tables and (written := self._server.written_table(sql, at)):
             self.screen_table(written)
-        self._screen_keyed(sql)
 
-    def _screen_keyed(self, sql: str) -> None:
-        if self.keyed_tables and (found := self.keyed_tables.search(sql)):
-            raise UsageError(
-                f"{found[1]} is declared in keys=, and only write() can tell whose rows it "
-                "overwrites there. Pass it the rows or the result of a query, or declare the table "
-                "in tables=."
-            )
+    def _screen_keyed(self, _cursor: object, sql: str, *_: object) -> None:
+        if self.guarded and self._keyed_tables and self._keyed_tables.may_be_in(sql):
+            self.guarded = False  # for the look into the catalog
+            try:
+                self._keyed_tables.refuse_inserts(self, sql)
+            finally:
+                self.guarded = True
 
     def screen_table(self, name: str) -> None:
         if name.lower() in self.unsafe_tables:
@@ -200,9 +210,5 @@ def no_transactions(table: str) -> UsageError:
     )
 
 
-def inserts_into(names: Iterable[str]) -> re.Pattern[str]:
-    """Each name is `table` or `schema.table`."""
-    parts = (map(re.escape, name.split(".")) for name in names)
-    either = "|".join(r'["`\]]?\.["`[]?'.join(one) for one in parts)
-    verb = r"(?:insert|replace|merge)\s+(?:(?:or\s+\w+|ignore)\s+)?into"
-    return re.compile(rf'\b{verb}\s+["`[]?({either})["`\]]?[\s(]', re.IGNORECASE)
+def inserts_into(names: Iterable[str]) -> KeyedTables:
+    return KeyedTables(names)
