@@ -18,6 +18,7 @@ from etlmanage.api.handle import Callback
 from etlmanage.api.increment import increment_for
 from etlmanage.api.job import Job, job_for
 from etlmanage.db import DatabaseSpec
+from etlmanage.db.database import close_source_files
 from etlmanage.errors import UsageError
 from etlmanage.ledger.starts import Start
 from etlmanage.runtime import context, forks, launch
@@ -149,7 +150,10 @@ class job_instance:
         # One object may be entered by several threads, and its block left in another context.
         here = (one for one in self._open if one.__inner__() is context.current.get())
         self._open.remove(job := next(here, self._open[-1]))
-        context.leave(job.__inner__(), error)
+        try:
+            context.leave(job.__inner__(), error)
+        finally:
+            close_source_files()
 
     async def __aenter__(self) -> Job:
         return self.__enter__()

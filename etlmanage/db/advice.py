@@ -27,5 +27,11 @@ _MOVES = {
 }
 
 
-def next_move(fault: Fault, *, embedded: bool) -> str:
+def next_move(fault: Fault, *, embedded: bool, temporary_folder: str | None) -> str:
+    if fault is Fault.OUTAGE and temporary_folder:  # SQLite does not say which file it was
+        return (
+            f"Either the temporary folder {temporary_folder} or the database's own disk is full "
+            "or failing. Make room, or set TMPDIR (or SQLITE_TMPDIR, which comes first) to a "
+            "folder that has room, then run again."
+        )
     return (_FOR_A_FILE if embedded else {}).get(fault) or _MOVES[fault]

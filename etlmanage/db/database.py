@@ -124,6 +124,10 @@ class Database:
         self.engine.dispose()
         self.facts.clear()
 
+    def close_if_source_file(self) -> None:
+        if self.role is Role.SOURCE and self.path and not self._borrowed:
+            self.engine.pool.dispose()
+
     def connect(self, kind: type[C] = Connection) -> C:  # type: ignore[assignment]
         """A connection that is in a real transaction, even if its engine autocommits."""
         make = partial(pools.borrow, kind=kind) if self._borrowed else kind
@@ -263,7 +267,11 @@ class Database:
                     f"Another process holds a lock in {self} ({reason}). Wait for it to finish, "
                     "or end it if it is frozen, then run again."
                 ) from None
-            move = next_move(fault, embedded=self.path is not None)
+            move = next_move(
+                fault,
+                embedded=self.path is not None,
+                temporary_folder=self.server.temporary_folder(),
+            )
             raise DatabaseError(f"Cannot use {self}: {reason}. {move}") from None
 
     @staticmethod
@@ -324,7 +332,9 @@ def open_database(spec: DatabaseSpec | Database, role: Role) -> Database:
     if isinstance(spec, Engine):
         # Kept on the engine, so that both go, with their connections, when the script drops it.
         kept: dict[Role, Database] = vars(spec).setdefault("_etlmanage", {})
-        return kept.get(role) or kept.setdefault(role, Database(spec, role))
+        borrowed = kept.get(role) or kept.setdefault(role, Database(spec, role))
+        borrowed.refresh()
+        return borrowed
     typed = (spec, role, os.getcwd())
     if (database := _by_url.get(typed)) is None:
         url = urls.parse(spec, role.value)
@@ -332,7 +342,17 @@ def open_database(spec: DatabaseSpec | Database, role: Role) -> Database:
         _by_url[typed] = database
     if database not in _recent.copy():
         _recent.append(database)
+    database.refresh()
     return database
+
+
+def close_source_files() -> None:
+    """Close idle connections to sources that are files, which may be replaced before the next run.
+
+    An open one keeps SQLite's write-ahead log alive, and that would be applied to the new file.
+    """
+    for database in list(_open):
+        database.close_if_source_file()
 
 
 def close_all() -> None:
