@@ -39,6 +39,16 @@ class Evidence:
     """How many the tracked table had in its window, no later than the script's read."""
     place: tuple[str, str | None] | None = None
     """The `Place` of that table."""
+    lookback_us: int | None = None
+    """Its `lookback`, in microseconds."""
+    row_filter: str | None = None
+    """A digest of the window's `where=`, which is empty without one. None from before 0.3.0."""
+    input_removed: int = 0
+    """For a consumer, the rows of its upstream increment that someone had removed by then."""
+    key: tuple[str, ...] = ()
+    """If it is a plain copy that includes the source's primary key: that key, in lower case."""
+    copied: tuple[str, ...] = ()
+    """Then, the tables that it has copied to, in lower case."""
     target_rows: Mapping[str, int] | None = None
     """Those that it left, by table in lower case, where counting was cheap. None from 0.1.0."""
     by_hand: bool = False
@@ -54,7 +64,7 @@ class Evidence:
     dropped: int = 0
     """Its own rows that it has deleted from tables with a key."""
     kept: int = 0
-    """Those that a replay did not write again, and left there."""
+    """Those that a replay or a mending did not write again, and left there."""
     only_deletes: bool = False
     """It stands for a call of `delete_missing`, and has nothing for a consumer."""
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import shlex
 from collections.abc import Mapping
 from dataclasses import field
 from datetime import datetime, timedelta
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from etlmanage.evidence import NONE, Evidence
 from etlmanage.frozen import frozen
@@ -61,7 +62,9 @@ class Cause(Word):
     ENCLOSES = "encloses"  # one of its steps is replayed
     RESTORED = "restored"
     REPLACED = "replaced"  # its file was
-    GROWN = "grown"  # the source has more rows in its window
+    MEND = "mend"  # the source has more rows in its window, and only those are added
+    GROWN = "grown"  # the same, and `replay_late=` asks for a replay
+    UPSTREAM = "upstream"  # its upstream increment was loaded again, or retracted
     RESET = "reset"  # its source was
     LOST_ROWS = "lost_rows"  # its input has, to a later increment or a deletion
     AWAITED = "awaited"  # a window that it has waited for was loaded again
@@ -131,6 +134,7 @@ class JobRecord:
     """JSON: the jobs whose receipts its next run must give their new names."""
     was_renamed: bool
     verify: bool
+    verify_begun: bool
     is_from_release: bool
     """Its ledger was begun by version 0.1.0, which took no counts."""
     expect_seconds: int | None
@@ -140,6 +144,23 @@ class JobRecord:
     def family_id(self) -> int:
         """The job that a step belongs to; a job's own id."""
         return self.owner_id or self.id
+
+    @property
+    def table_names(self) -> list[str]:
+        return self.tables.split(", ") if self.tables else []
+
+    @property
+    def keyed_tables(self) -> list[str]:
+        return list(json.loads(self.table_keys or "{}"))
+
+    @property
+    def unkeyed_tables(self) -> list[str]:
+        return [name for name in self.table_names if name not in self.keyed_tables]
+
+    @property
+    def clears_to_replay(self) -> bool:
+        """Whether a replay takes old output away, rather than only overwriting it."""
+        return self.clearing is Clearing.CLEANUP or bool(self.unkeyed_tables)
 
     @property
     def shown(self) -> str:
@@ -190,12 +211,19 @@ class SourceRecord:
     places: str | None = None
     script_start: str | None = None
     """The `start` that the script gave last."""
+    row_filter: str | None = None
+    """A digest of `where=`, which is empty without one. None until a run has said."""
+    copies: str | None = None
+    """JSON: by table, the key and the columns that a plain copy last wrote there."""
     recount: str | None = None
+    """A `RecountState`."""
     recount_percent: int | None = None
     reset: str | None = None
     """JSON: the options of a reset that waits for a run."""
     verify: str | None = None
     """JSON: the range, if any, of an audit that waits for a run."""
+    verify_begun: bool = False
+    """Whether a run is at that audit, or has died of it."""
     was_named: str | None = None
     """Set once it has been reset, and has left that name to its successor."""
     has_loaded: bool = False
@@ -204,6 +232,73 @@ class SourceRecord:
     """JSON: the names of jobs."""
     waits_for: str | None = None
     """Those that held it up in its last run, for people."""
+
+
+class RecountState(NamedTuple):
+    """What the recount hands on from run to run."""
+
+    turn: str | None
+    """Where the next of the older windows begin."""
+    is_indexed: bool | None
+
+    @classmethod
+    def parse(cls, stored: str | None) -> RecountState:
+        return cls._make(map(json.loads(stored or "{}").get, cls._fields))
+
+    def __str__(self) -> str:
+        return json.dumps(self._asdict())
+
+
+@frozen
+class SourceCounts:
+    """What the ledger knows of a window's rows in the source, since its latest load."""
+
+    generation: int = 0
+    source_rows: int | None = None
+    """At that load. None if it was not counted."""
+    rows_kept: int = 0
+    """Further rows that it stands for: kept from earlier loads, or late and accepted."""
+    lowest_rows: int | None = None
+    """Set once a recount has found fewer, or an `accept` has raised it."""
+    lookback_us: int | None = None
+    """With a `lookback`, the counts are of the stretch that no later window reads."""
+    knows_keys: bool = False
+    """Whether it is a plain copy that includes the source's primary key."""
+    lost_generation: int = 0
+    rows_moved: int = 0
+
+    @property
+    def lowest(self) -> int:
+        return (self.source_rows or 0) if self.lowest_rows is None else self.lowest_rows
+
+    @property
+    def moved(self) -> int:
+        """How many rows are known to have moved on to other windows."""
+        return self.rows_moved if self.knows_keys and self.lost_generation == self.generation else 0
+
+    @property
+    def expected_rows(self) -> int | None:
+        """With more than this it has grown. A move may also be what lowered the count."""
+        if self.source_rows is None:
+            return None
+        return max(min(self.lowest, self.source_rows + self.rows_kept - self.moved), 0)
+
+    def rows_gone(self, rows_now: int | None = None) -> int:
+        """How many of its rows the source is known to have lost, whatever it has gained since."""
+        if self.source_rows is None:
+            return 0
+        lowest = self.lowest if rows_now is None else min(self.lowest, rows_now)
+        return max(self.source_rows + self.rows_kept - lowest, self.moved)
+
+
+class RowBound(NamedTuple):
+    """One end of `expect_rows`."""
+
+    number: float
+    is_multiple: bool = False
+
+
+ExpectedRows = tuple[RowBound | None, RowBound | None]
 
 
 def _count(name: str) -> Any:
@@ -331,7 +426,7 @@ class Progress:
 
 
 @frozen
-class IncrementRecord(_Counted):
+class IncrementRecord(SourceCounts, _Counted):
     """One line of the ledger."""
 
     id: int
@@ -347,7 +442,6 @@ class IncrementRecord(_Counted):
     action: Action = Action.LOAD
     instance_id: int | None = None
     attempts: int = 1
-    generation: int = 0
     shrink_generation: int = 0
     queued_epoch: int = 0
     prior_status: IncrementStatus | None = None
@@ -364,13 +458,9 @@ class IncrementRecord(_Counted):
     reason: str | None = None
     message: str | None = None
     progress: Progress = Progress()
-    source_rows: int | None = None
     tried_rows: int | None = None
     """The count at which a recount last queued it."""
-    lost_generation: int = 0
     rows_lost: int = 0
-    rows_moved: int = 0
-    rows_kept: int = 0
 
     @property
     def rows_taken(self) -> int:
@@ -378,10 +468,18 @@ class IncrementRecord(_Counted):
         return self.rows_lost * (self.lost_generation == max(self.generation, 1))
 
     @property
-    def expected_rows(self) -> int | None:
-        """In its window of the source."""
-        moved = self.rows_moved * (self.lost_generation == self.generation)
-        return None if self.source_rows is None else self.source_rows + self.rows_kept - moved
+    def is_asked_for(self) -> bool:
+        """Whether it waits for a replay that a person has queued."""
+        return self.is_open and self.action is Action.REPLAY and self.cause is None
+
+    @property
+    def is_mending(self) -> bool:
+        return self.action is Action.REPLAY and self.cause is Cause.MEND
+
+    @property
+    def is_for_late_rows(self) -> bool:
+        """Whether its latest replay is one that the recount has queued."""
+        return self.action is Action.REPLAY and self.cause in (Cause.MEND, Cause.GROWN)
 
     @property
     def may_have_output(self) -> bool:

@@ -193,6 +193,11 @@ def reason(text: object, what: str = "A skip") -> str:
     return text
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 row" and "1,200 rows"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence that suggests what a mistyped name may have meant."""
     import difflib

@@ -14,7 +14,7 @@ from etlmanage import masking, values
 from etlmanage.error_text import safe_text
 from etlmanage.errors import UsageError
 from etlmanage.identity import Identity, identity_of
-from etlmanage.ledger.volume import Bound, Expected
+from etlmanage.records import ExpectedRows, RowBound
 from etlmanage.targets.base import TableName, Target
 
 _NO_PARAMS = Identity(work=values.digest())
@@ -74,8 +74,7 @@ def table_names(tables: Iterable[str | TableClause] | str | TableClause) -> tupl
         if isinstance(one, TableClause):
             names.append(TableName(one.schema and str(one.schema), str(one.name)))
         elif isinstance(one, str):
-            schema, _, name = values.checked_name(one, "A name in tables=").rpartition(".")
-            names.append(TableName(schema or None, name))
+            names.append(TableName.parse(values.checked_name(one, "A name in tables=")))
         else:
             raise UsageError(
                 f'tables= takes names or SQLAlchemy tables, not {one!r}. Write tables=["orders"]; '
@@ -117,20 +116,20 @@ def wants_atomic(atomic: bool | None, target: Target) -> bool:
     return said and target.promises.receipts
 
 
-def expected_rows(given: object) -> Expected:
+def expected_rows(given: object) -> ExpectedRows:
     def refuse(why: str) -> NoReturn:
         raise UsageError(
             f"expect_rows={given!r} {why}. Give (low, high), each None, a number, or a multiple of "
             'the usual: (1, None), (1000, 50_000) or ("0.2x", "5x").'
         )
 
-    def bound(one: object) -> Bound | None:
+    def bound(one: object) -> RowBound | None:
         text = re.sub(r"[\s_]", "", str(one)).lower()
         if one is None:
             return None
         if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+)(x?)", text)):
             refuse(f"has {one!r} as a bound")
-        return Bound(float(found[1]), bool(found[2]))
+        return RowBound(float(found[1]), bool(found[2]))
 
     if not isinstance(given, (tuple, list)) or len(given) != 2:
         refuse("is no pair")

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from sqlalchemy import TableClause
 
-from etlmanage import callbacks, process, values
+from etlmanage import callbacks, checks, process, values
 from etlmanage.api import arguments
 from etlmanage.api.handle import Callback
 from etlmanage.api.increment import increment_for
@@ -141,6 +141,7 @@ class job_instance:
             family=self._start.name,
             params=self._params,
             identity=self._identity,
+            checks=checks.for_run,
         )
         atomic = arguments.wants_atomic(self._atomic, self._output.target)
         self._open.append(job := job_for(launch.launch(spec, atomic=atomic, resume=self._resume)))

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
     from etlmanage.sources.base import Source
     from etlmanage.sources.columns import ColumnSpec
+    from etlmanage.sources.row_filter import FilterSpec
 
 
 class Plans(Handle[Run]):
@@ -46,20 +47,26 @@ class Plans(Handle[Run]):
         db: DatabaseSpec | None = None,
         column: ColumnSpec | None = None,
         unit: str | None = None,
+        where: FilterSpec | None = None,
         recount: bool = True,
+        replay_late: Duration | None = None,
     ) -> Plan[TimeWindow]:
         """Intervals `start <= x < end` from the mark to a clock minus `lag`, or to `end`.
 
         With `db` and `column` no window ends past a point where a row may still be committed.
         Raises SourceError where the source cannot show that, unless `lag` is given.
-        A column of Unix time needs its `unit`: "s", "ms", "us" or "ns". Finished windows are
-        counted again, and loaded again if they have grown, unless `recount` is false.
+        A column of Unix time needs its `unit`: "s", "ms", "us" or "ns". `where` narrows the
+        tracked table in `read()`, in `.where()` and in every count.
+
+        Finished windows are counted again, unless `recount` is false. One that has grown is mended
+        if it is a plain copy, or replayed if it was loaded within `replay_late`, or else reported.
         """
         from etlmanage.sources.time_windows import TimeWindows
 
         check_flags(recount=recount)
+        counting = {"where": where, "recount": recount, "replay_late": replay_late}
         source = TimeWindows(
-            name, db, column, start, end, size, whole, lag, lookback, timezone, unit, recount
+            name, db, column, start, end, size, whole, lag, lookback, timezone, unit, **counting
         )
         return self._plan(source)
 
@@ -74,16 +81,20 @@ class Plans(Handle[Run]):
         lag: Duration | None = None,
         db: DatabaseSpec | None = None,
         column: ColumnSpec | None = None,
+        where: FilterSpec | None = None,
         recount: bool = True,
+        replay_late: Duration | None = None,
     ) -> Plan[OffsetWindow]:
         """Intervals `start <= x < end` of ids or Kafka offsets.
 
         Raises SourceError if the source's end lies below the mark, or `earliest` above it.
+        `where`, `recount` and `replay_late` are as for `time_windows`.
         """
         from etlmanage.sources.offset_windows import OffsetWindows
 
         check_flags(recount=recount)
-        source = OffsetWindows(name, db, column, start, end, size, earliest, lag, recount)
+        counting = {"where": where, "recount": recount, "replay_late": replay_late}
+        source = OffsetWindows(name, db, column, start, end, size, earliest, lag, **counting)
         return self._plan(source)
 
     def files(

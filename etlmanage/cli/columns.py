@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import json
 from datetime import datetime, timezone
 from pathlib import PurePath
 from typing import Any
 
 from rich.text import Text
 
-from etlmanage.cli.output import Column, coloured, counted, text
+from etlmanage.cli.output import Column, coloured, text
 from etlmanage.ledger.problems import HELD_BACK_AFTER, duration_text
 from etlmanage.ledger.reports import Row
 from etlmanage.masking import shown
-from etlmanage.records import Clearing, IncrementRecord, JobRecord, bound_text, job_label
+from etlmanage.records import IncrementRecord, bound_text, job_label
+from etlmanage.values import counted
 
 
 def label(row: Row) -> str:
@@ -233,25 +233,6 @@ def skipped_items(rows: list[Row]) -> list[Column]:
         Column("item", lambda row: brief(row["item"]), wraps=True),
         Column("error", lambda row: brief(row["error"]), wraps=True),
     ]
-
-
-def clearing(job: JobRecord) -> str:
-    if job.table_keys and job.clearing is Clearing.TABLES:
-        keyed = list(json.loads(job.table_keys))
-        rest = [one for one in str(job.tables).split(", ") if one not in keyed]
-        cleared = f", and clears them from {', '.join(rest)}" if rest else ""
-        return f"updates its rows in {', '.join(keyed)} in place{cleared}"
-    return {
-        Clearing.TABLES: f"clears its rows from {job.tables}",
-        Clearing.CLEANUP: "clears with its cleanup function",
-        Clearing.UPSERTS: "overwrites its rows",
-        Clearing.NONE: "cannot clear its rows",
-    }[job.clearing]
-
-
-def amount(records: list[IncrementRecord]) -> str:
-    rows = sum(one.count_output for one in records)
-    return counted(len(records), "increment") + (f" ({counted(rows, 'row')})" if rows else "")
 
 
 def verified(rows: list[Row]) -> list[Column]:

@@ -9,10 +9,11 @@ from rich.text import Text
 
 from etlmanage.cli import columns, output
 from etlmanage.cli.columns import label, took
-from etlmanage.cli.output import Column, coloured, counted, printable, say, text
+from etlmanage.cli.output import Column, coloured, printable, say, text
 from etlmanage.control.reports import Shown
 from etlmanage.ledger.reports import Row
 from etlmanage.records import STANDARD_COUNTS
+from etlmanage.values import counted
 
 _SOME, _LOG_LINES = 10, 40
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from etlmanage.cli import columns, options, output
-from etlmanage.cli.ledger import say_who_follows
+from etlmanage.cli import columns, options, output, previews
 from etlmanage.cli.options import command, control
-from etlmanage.cli.output import counted, say
+from etlmanage.cli.output import say
 from etlmanage.cli.runs import launch
 from etlmanage.control.findings import Verified
 from etlmanage.masking import shown
+from etlmanage.values import counted
 
 
 @command("accept", example='etlmanage accept load_orders --reason "moved to the new server"')
@@ -37,6 +37,7 @@ def accept(**request: Any) -> None:
 @options.work_item
 @options.stretch
 @options.then_run
+@click.option("--cancel", is_flag=True, help="Take back a verify that has not finished.")
 def verify(job: str, program: tuple[str, ...], **which: Any) -> None:
     """Count each increment's rows in the source and the target.
 
@@ -44,6 +45,9 @@ def verify(job: str, program: tuple[str, ...], **which: Any) -> None:
     at once. Then this prints what differs and the totals, and exits with 1 if a finding is open.
     """
     since = control().verify(job, **which)
+    if which["cancel"]:
+        say("The verify is cancelled.")
+        return
     if not program:
         say("The job's next run does the work. Then see: etlmanage check")
         return
@@ -84,7 +88,7 @@ def _say_verified(found: Verified) -> None:
 @click.option("--yes", is_flag=True, help="Do not ask.")
 @click.option("--cancel", is_flag=True, help="Take back a reset that has not run.")
 @click.option("--keep-rows", is_flag=True, help="Leave the old rows in the target.")
-@click.option("--allow-shrink", is_flag=True, help="Accept a start later than the first window.")
+@click.option("--allow-shrink", is_flag=True, help="Drop rows that the source cannot give again.")
 @options.reason
 def reset(program: tuple[str, ...], dry_run: bool, yes: bool, **request: Any) -> None:
     """Take back all that a source has loaded, and start over.
@@ -101,16 +105,18 @@ def reset(program: tuple[str, ...], dry_run: bool, yes: bool, **request: Any) ->
     for source in touched.sources:
         going = [one for one in touched.selected if one.source_id == source.id]
         job = touched.jobs.get(source.job_id)
-        rows = "keeps its rows" if request["keep_rows"] else job and columns.clearing(job)
-        what = f"{columns.amount(going)}, and {rows}" if going else "nothing"
+        what = previews.amount(going) if going else "nothing"
+        if going and job:
+            rows = "keeps its rows" if request["keep_rows"] else previews.retraction(job, going)
+            what += f", and {rows}"
         say(f"Source {shown(source.name)!r} starts over. It gives up {what}.")
-    say_who_follows(touched, may_shrink=request["allow_shrink"])
+    previews.say_who_follows(touched, previews.retraction, may_shrink=False)
     for one in touched.repeaters:
         say(f"{one.label} has follow_replays=False. It keeps its rows, and takes all input again.")
     if dry_run:
-        say("Nothing was changed.")
+        previews.end_dry_run(touched)
         return
-    if not yes:
+    if not yes and not touched.refusal:
         click.confirm("Go on?", abort=True)
     control().reset(**request)
     say("The job's next run does the work.")

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from itertools import groupby
+from functools import partial
 from typing import Any
 
 import click
 
-from etlmanage.cli import columns, options, output
+from etlmanage.cli import columns, options, output, previews
 from etlmanage.cli.options import command, control
-from etlmanage.cli.output import counted, say
+from etlmanage.cli.output import say
 from etlmanage.cli.runs import launch
 from etlmanage.control.queueing import Touched
 from etlmanage.records import IncrementRecord, bound_text
-from etlmanage.values import MASK
+from etlmanage.values import MASK, counted
 
 _SHOWN = 10
 
@@ -39,7 +39,7 @@ _queueing = options.together(
 
 @command("replay", example="etlmanage replay load_orders --from 2024-03-01 --to 2024-03-08")
 @_queueing
-@click.option("--allow-shrink", is_flag=True, help="Accept fewer rows than were deleted.")
+@click.option("--allow-shrink", is_flag=True, help="Drop rows that the source no longer has.")
 @click.option("--only", is_flag=True, help="With upserts: do not let later increments follow.")
 def replay(program: tuple[str, ...], **request: Any) -> None:
     """Queue increments to be cleared and loaded again.
@@ -131,23 +131,21 @@ def _report(what: str, touched: Touched, program: tuple[str, ...], request: dict
         if records:
             _list(f"{verbs[dry_run]} {words.format(counted(len(records), 'increment'))}", records)
     if not cancel:
-        for id in sorted({one.job_id for one in (*touched.selected, *touched.later)}):
-            say(f"{touched.jobs[id].label} {columns.clearing(touched.jobs[id])}.")
-    say_who_follows(touched, may_shrink=request.get("allow_shrink", False))
+        may_shrink = request.get("allow_shrink", False)
+        effect = previews.retraction
+        if what == "replay":
+            effect = partial(previews.replay, may_shrink=may_shrink)
+        for job, records in previews.by_job(touched, [*touched.selected, *touched.later]):
+            say(
+                f"{job.label} {'keeps its rows' if request['keep_rows'] else effect(job, records)}."
+            )
+        previews.say_who_follows(touched, effect, may_shrink=may_shrink)
     if dry_run:
-        say("Nothing was changed.")
+        previews.end_dry_run(touched)
     elif program:
         launch(program)
     elif not cancel:
         say("The job's next run does the work.")
-
-
-def say_who_follows(touched: Touched, *, may_shrink: bool) -> None:
-    by_job = sorted(touched.consumers, key=lambda one: one.job_id)
-    for id, taken in groupby(by_job, key=lambda one: one.job_id):
-        job, amount = touched.jobs[id], columns.amount(list(taken))
-        shrinks = " It may shrink too." * may_shrink
-        say(f"{job.label} follows with {amount}, and {columns.clearing(job)}.{shrinks}")
 
 
 def _list(title: str, records: list[IncrementRecord]) -> None:

@@ -12,6 +12,7 @@ from etlmanage.cli.output import TABLE_ROWS, fetch_limit, listing
 from etlmanage.control.reports import REPORTS
 from etlmanage.ledger import views
 from etlmanage.records import IncrementStatus, InstanceStatus
+from etlmanage.values import counted
 
 _REPORTS = {
     "trend": (columns.trend, "No run has ended yet."),
@@ -41,7 +42,7 @@ def status(form: str, **query: Any) -> None:
     rows = control().status(**query)
     listing(form, rows, views.names(views.job_status), columns.status, empty="There are no jobs.")
     if form == "table" and (unresolved := sum(row["unresolved_runs"] for row in rows)):
-        runs = output.counted(unresolved, "unsuccessful run")
+        runs = counted(unresolved, "unsuccessful run")
         output.say(f"{runs} to resume or abandon. See: etlmanage check", style="red")
 
 

@@ -68,10 +68,6 @@ def coloured(status: str | None) -> Text:
     return text(status, _COLOURS.get(status or "", ""))
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def say(*parts: str | Text, style: str = "") -> None:
     """One line, which only the terminal wraps, so that a command in it can be copied."""
     draw(Text.assemble(*map(text, parts), style=style), soft_wrap=True)

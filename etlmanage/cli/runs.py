@@ -10,9 +10,10 @@ import click
 
 from etlmanage.cli import options
 from etlmanage.cli.options import command, control
-from etlmanage.cli.output import counted, say
+from etlmanage.cli.output import say
 from etlmanage.masking import shown
 from etlmanage.records import InstanceStatus
+from etlmanage.values import counted
 
 
 def launch(program: Sequence[str]) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from etlmanage.cli import options
-from etlmanage.cli.output import counted, say
+from etlmanage.cli.output import say
 from etlmanage.cli.upkeep import say_if_talend_view_is_missing
 from etlmanage.control.talend import HEADROOM, Handover
 from etlmanage.records import job_label
+from etlmanage.values import counted
 
 
 def _codes(ctx: click.Context, _: click.Parameter, given: tuple[str, ...]) -> list[int]:

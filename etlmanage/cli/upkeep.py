@@ -9,8 +9,9 @@ from click.shell_completion import get_completion_class
 
 from etlmanage.cli import options
 from etlmanage.cli.options import command, control
-from etlmanage.cli.output import counted, say
+from etlmanage.cli.output import say
 from etlmanage.control.upkeep import Upgraded
+from etlmanage.values import counted
 
 
 @command("retire", example="etlmanage retire old_export")

@@ -77,11 +77,12 @@ class Findings(Base):
         work_item: object = None,
         start: object = None,
         end: object = None,
+        cancel: bool = False,
     ) -> datetime:
         """Have the next run count each finished increment's rows in the source and the target.
 
-        `start` and `end` narrow it to the windows in that range. Returns the time of the request,
-        for `verified`.
+        `start` and `end` narrow it to the windows in that range. `cancel` withdraws a request that
+        is waiting. Returns the time of the request, for `verified`.
         """
         is_ranged = start is not None or end is not None
 
@@ -94,12 +95,17 @@ class Findings(Base):
                 asked = [find_source(connection, found, source)]
             else:
                 asked = find_sources(connection, found, source, may_lack=True)
-                if source is None:  # also the increments that runs and steps are themselves
-                    jobs.change(connection, found.family_id, verify=True)
+            family, has_runs = jobs.get(connection, found.family_id), not is_ranged and not source
+            if cancel and not (has_runs and family.verify) and not any(s.verify for s in asked):
+                raise NotFound(f"No verify of {found.label} is waiting.")
+            if has_runs:  # also the increments that runs and steps are themselves
+                jobs.change(connection, family.id, verify=not cancel, verify_begun=False)
+            request = None if cancel else json.dumps(bounds)
             for one in asked:
-                sources.change(connection, one.id, verify=json.dumps(bounds))
+                sources.change(connection, one.id, verify=request, verify_begun=False)
+            action, what = "cancel" if cancel else "verify", " to ".join(bounds) or None
             requests.add(
-                connection, found.id, "verify", process.actor(), " to ".join(bounds) or None
+                connection, found.id, action, process.actor(), "verify" if cancel else what
             )
             return ids.clock(connection)
 
@@ -114,7 +120,7 @@ class Findings(Base):
             known = (one for each in mine for one in sources.of_job(connection, each.id))
             i = increments.c
             families = among(i.family_id, {one.family_id for one in mine})
-            late = (families, increments.OPEN, i.cause == Cause.GROWN.value)
+            late = (families, increments.OPEN, i.cause.in_([Cause.MEND.value, Cause.GROWN.value]))
             return Verified(
                 increments=reports.rows(connection, view, *checked, order=[view.c.id]),
                 findings=_open(connection, job, work_item),

@@ -11,9 +11,18 @@ from sqlalchemy import Connection
 
 from etlmanage import process
 from etlmanage.control.selection import Selector
-from etlmanage.errors import CannotClear, NotFound, UsageError
+from etlmanage.errors import CannotClear, NotFound, ReplayRefused, UsageError
 from etlmanage.frozen import frozen
-from etlmanage.ledger import backfills, increments, instances, jobs, replays, sources, upstream
+from etlmanage.ledger import (
+    backfills,
+    increments,
+    instances,
+    jobs,
+    losses,
+    replays,
+    sources,
+    upstream,
+)
 from etlmanage.ledger.rows import batches
 from etlmanage.records import (
     Action,
@@ -27,6 +36,7 @@ from etlmanage.records import (
     SourceKind,
     SourceRecord,
 )
+from etlmanage.values import counted
 
 Records = list[IncrementRecord]
 
@@ -49,6 +59,8 @@ class Touched:
     """Consumers that do not follow a reset, and so take all of the input a second time."""
     jobs: dict[int, JobRecord] = field(default_factory=dict)
     """By `job_id`: how each job clears (`clearing`, `tables`)."""
+    refusal: str | None = None
+    """In a dry run: why the request would be refused without `allow_shrink`."""
 
 
 def queue(
@@ -75,7 +87,12 @@ def queue(
     mine = [*selected, *around, *later]
     refuse_running(mine)
     consumers = _consumers(connection, mine, replaying=replaying)
+    refusal = None
+    if replaying and not (order.allow_shrink or order.keep_rows):
+        refusal = _loss(connection, selected)
     if not dry_run:
+        if refusal:
+            raise ReplayRefused(refusal)
         _put(connection, selected, order)
         _put(
             connection,
@@ -91,6 +108,7 @@ def queue(
         later=later,
         consumers=consumers,
         jobs=_owners(connection, [*mine, *new, *consumers]),
+        refusal=refusal,
     )
 
 
@@ -170,6 +188,19 @@ def refuse_running(records: Iterable[IncrementRecord]) -> None:
                 f"Instance {one.instance_id} is working on increment {one.id}. Wait for it, or "
                 f"run: etlmanage stop {one.instance_id}"
             )
+
+
+def _loss(connection: Connection, records: Records) -> str | None:
+    owners = _owners(connection, records)
+    lossy = [(r, rows) for r in records if (rows := losses.by_replay(owners[r.job_id], r))]
+    if not lossy:
+        return None
+    first, rows = lossy[0][0], sum(rows for _, rows in lossy)
+    where = first.label if len(lossy) == 1 else f"{len(lossy):,} increments from {first.label} on"
+    return (
+        f"The source has lost {counted(rows, 'row')} of {where}, which this replay would drop for "
+        "good. Leave that out or, if those rows may go, add --allow-shrink."
+    )
 
 
 def _orphans(gone: Records, left: Records) -> Records:

@@ -11,9 +11,10 @@ from etlmanage import process
 from etlmanage.control import queueing
 from etlmanage.control.base import Base, find_job, find_sources, keep_from_starting
 from etlmanage.control.queueing import Touched
-from etlmanage.errors import NotFound, UsageError
-from etlmanage.ledger import increments, jobs, renames, requests, sources
-from etlmanage.records import Action, SourceKind
+from etlmanage.errors import NotFound, ReplayRefused, UsageError
+from etlmanage.ledger import findings, increments, jobs, losses, renames, requests, sources
+from etlmanage.records import Action, SourceKind, SourceRecord
+from etlmanage.values import counted
 
 
 class Resets(Base):
@@ -31,8 +32,9 @@ class Resets(Base):
     ) -> Touched:
         """Have the next run retract all of a source, or of each, and begin anew at its `start`.
 
-        The script may then give another column, kind or database. Consumers follow. That run
-        refuses a `start` later than the first window, unless `allow_shrink`.
+        The script may then give another column, kind or database. Consumers follow. Unless
+        `allow_shrink`, this or that run raises ReplayRefused if the source has lost rows that were
+        loaded, or if the script's `start` is later than the first window.
         """
 
         def work(connection: Connection) -> Touched:
@@ -52,6 +54,11 @@ class Resets(Base):
             if not cancel and not keep_rows:
                 queueing.refuse_behind_mark(connection, records)
                 queueing.require_clearing(connection, going, Action.RETRACT)
+            touched, refusal = queueing.touching(connection, going), None
+            if not (cancel or allow_shrink) and (touched.consumers or not keep_rows):
+                refusal = _loss(connection, chosen, touched)
+            if refusal and not dry_run:
+                raise ReplayRefused(refusal)
             order = {"keep_rows": keep_rows, "allow_shrink": allow_shrink}
             for one in [] if dry_run else chosen:
                 sources.change(connection, one.id, reset=None if cancel else json.dumps(order))
@@ -60,7 +67,28 @@ class Resets(Base):
             names = {jobs.get(connection, one.job_id).name for one in chosen} | {found.name}
             takers = (one for one in renames.consumers(connection) if one.upstream_job in names)
             again = [jobs.get(connection, one.job_id) for one in takers if one.ignores_replays]
-            return replace(queueing.touching(connection, going), sources=chosen, repeaters=again)
+            return replace(touched, sources=chosen, repeaters=again, refusal=refusal)
 
         self._see_deaths()
         return self._read(work) if dry_run else self._write(work)
+
+
+def _loss(connection: Connection, chosen: list[SourceRecord], touched: Touched) -> str | None:
+    """What the reset would drop for good, as far as the ledger knows."""
+    f, way_on = findings.c, "If they may go, add --allow-shrink."
+    went_back = findings.where(
+        connection,
+        f.kind == findings.Kind.SOURCE_REWOUND.value,
+        f.source_id.in_([source.id for source in chosen]),
+    )
+    if rows := sum(losses.by_reset(touched.jobs[r.job_id], r) for r in touched.selected):
+        return (
+            f"The source has lost {counted(rows, 'row')} since they were loaded, which this reset "
+            f"would drop for good. {way_on}"
+        )
+    if went_back and touched.selected:
+        return (
+            "The source went back, so it has lost rows that were loaded, which this reset would "
+            f"drop for good. {way_on}"
+        )
+    return None

@@ -2,42 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import fields
+from datetime import datetime
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, select, update
 
 from etlmanage.db.types import now
-from etlmanage.ledger import increments, jobs, sources, upstream
+from etlmanage.frozen import frozen
 from etlmanage.ledger.increments import c
 from etlmanage.ledger.rows import batches
 from etlmanage.ledger.tables import increment
-from etlmanage.records import Bound, Clearing, IncrementStatus, SourceKind, SourceRecord
+from etlmanage.records import Bound, IncrementStatus, SourceCounts, SourceKind, SourceRecord
 
 DONE = c.status == IncrementStatus.DONE.value
+_AS_READ = (c.id == bindparam("me"), c.generation == bindparam("my_generation"))
 
 
-class Counted(NamedTuple):
+@frozen
+class Counted(SourceCounts):
     """The little of a window that a recount reads."""
 
     id: int
     start: Any
     end: Any
-    generation: int
-    source_rows: int | None
-    rows_kept: int
-    rows_moved: int
-    lost_generation: int
-    source_rows_now: int | None
     instance_id: int | None
+    source_rows_now: int | None
+    counted_at: datetime | None
 
     @property
-    def moved(self) -> int:
-        return self.rows_moved * (self.lost_generation == self.generation)
+    def latest_rows(self) -> int | None:
+        return self.source_rows if self.source_rows_now is None else self.source_rows_now
 
     @property
-    def expected(self) -> int | None:
-        return None if self.source_rows is None else self.source_rows + self.rows_kept - self.moved
+    def has_grown(self) -> bool:
+        expected = self.expected_rows
+        return expected is not None and (self.source_rows_now or 0) > expected
+
+
+_STORED = [c[field.name] for field in fields(Counted) if field.name in c]
+
+
+def _bounds(of: SourceRecord) -> tuple[Any, Any]:
+    unit = "time" if of.kind is SourceKind.TIME else "offset"
+    return c[f"{unit}_start"], c[f"{unit}_end"]
 
 
 def windows(
@@ -50,23 +59,44 @@ def windows(
     limit: int | None = None,
 ) -> list[Counted]:
     """The done ones that begin in that range."""
-    unit = "time" if of.kind is SourceKind.TIME else "offset"
-    start, end = c[f"{unit}_start"], c[f"{unit}_end"]
-    found = select(c.id, start, end, *(c[name] for name in Counted._fields[3:]))
+    start, end = _bounds(of)
+    found = select(start.label("start"), end.label("end"), *_STORED)
     found = found.where(c.source_id == of.id, DONE, start.is_not(None))
-    found = found if since is None else found.where(start >= since)
-    found = found if until is None else found.where(start < until)
+    if since is not None:
+        found = found.where(start >= since)
+    if until is not None:
+        found = found.where(start < until)
     ordered = found.order_by(start.desc() if newest else start).limit(limit)
-    return list(map(Counted._make, connection.execute(ordered)))
+    return [Counted(**row) for row in connection.execute(ordered).mappings()]
 
 
-def change(connection: Connection, rows: Sequence[dict[str, Any]]) -> None:
+def start_around(connection: Connection, of: SourceRecord, point: Any) -> Any:
+    """The start of the window that holds this point, or else the point itself."""
+    start, end = _bounds(of)
+    before = select(start, end).where(c.source_id == of.id, start < point, start < end)
+    last = connection.execute(before.order_by(start.desc()).limit(1)).first()
+    return last[0] if last and last[1] > point else point
+
+
+def change(connection: Connection, rows: Sequence[dict[str, Any]], **same: Any) -> None:
     """Each has the `id` and `generation` that were looked at, and the same further columns."""
-    same = (c.id == bindparam("me"), c.generation == bindparam("my_generation"))
     named = {"id": "me", "generation": "my_generation"}
     given = [{named.get(name, name): value for name, value in row.items()} for row in rows]
     if given:
-        connection.execute(update(increment).where(*same), given)
+        statement = update(increment).where(*_AS_READ)
+        connection.execute(statement.values(same) if same else statement, given)
+
+
+def note_recounted(connection: Connection, counted: Sequence[Counted]) -> None:
+    names = ("id", "generation", "source_rows", "source_rows_now", "lowest_rows", "rows_kept")
+    rows = [{name: getattr(window, name) for name in names} for window in counted]
+    change(connection, rows, counted_at=now())
+
+
+def forget(connection: Connection, source_id: int) -> None:
+    """Drop the source's counts, so that the next recount of each window is its first."""
+    unknown = dict.fromkeys(("source_rows", "source_rows_now", "lowest_rows", "tried_rows"))
+    connection.execute(update(increment).where(c.source_id == source_id).values(unknown))
 
 
 def note_verified(connection: Connection, ids: Sequence[int]) -> None:
@@ -82,24 +112,7 @@ def note_verified(connection: Connection, ids: Sequence[int]) -> None:
 def newest_first(
     connection: Connection, *conditions: ColumnElement[bool], below: int | None, limit: int
 ) -> list[int]:
-    found = select(c.id).where(*conditions, *[c.id < (below or 0)] * (below is not None))
+    found = select(c.id).where(*conditions)
+    if below is not None:
+        found = found.where(c.id < below)
     return list(connection.scalars(found.order_by(c.id.desc()).limit(limit)))
-
-
-def hindrances(connection: Connection, id: int) -> Iterator[str]:
-    """Why a consumer of that increment, at any depth, would not follow its replay."""
-    ids = [id]
-    while ids:
-        below = (
-            upstream.consumers_of(connection, some, only_followers=False) for some in batches(ids)
-        )
-        records = list(increments.by_ids(connection, (id for some in below for id in some)))
-        ids = [one.id for one in records]
-        for one in (one for one in records if one.status is not IncrementStatus.SKIPPED):
-            job = jobs.get(connection, one.job_id)
-            if jobs.get(connection, job.family_id).retired_at:
-                continue
-            if sources.get(connection, one.source_id or 0).ignores_replays:
-                yield f"its consumer {job.label} does not follow replays"
-            elif job.clearing is Clearing.NONE or job.transient:
-                yield f"its consumer {job.label} cannot take its output back"

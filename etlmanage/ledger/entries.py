@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 
 from sqlalchemy import Connection
@@ -71,11 +71,7 @@ def drop(record: IncrementRecord, message: str) -> Entry:
     """A replay or retraction has committed nothing, and the increment is as it was before."""
 
     def apply(connection: Connection) -> bool:
-        is_dropped = moves.put_back(connection, Move.FINISH, record, message)
-        if is_dropped and record.cause is Cause.GROWN and record.tried_rows:
-            job, why = jobs.get(connection, record.job_id), f"its replay ended with {message}"
-            seen = findings.late_rows(job, record, record.tried_rows, why)
-            findings.note(connection, seen, record.instance_id)
+        moves.put_back(connection, Move.FINISH, record, message)
         return True
 
     return Entry(name="drop", record=record, apply=apply)
@@ -130,6 +126,8 @@ def _follow(
             may_shrink = finished.shrink_generation == finished.generation
             cause = Cause.LOST_ROWS if may_shrink else Cause.AWAITED
             waits.redo_overlapping(connection, [record.id], cause)
+        if lookback := progress.evidence.lookback_us:
+            waits.redo_looked_back_at(connection, record, timedelta(microseconds=lookback))
 
 
 def _note_success(connection: Connection, id: int, *, is_own: bool) -> None:

@@ -16,7 +16,7 @@ from etlmanage.error_text import safe_text
 from etlmanage.frozen import frozen
 from etlmanage.ledger import events, jobs
 from etlmanage.ledger.tables import finding
-from etlmanage.records import IncrementRecord, JobRecord, Word
+from etlmanage.records import JobRecord, Word
 from etlmanage.servers import server_of
 from etlmanage.values import digest
 
@@ -29,6 +29,9 @@ class Kind(Word):
     ALREADY_LOADED = "already_loaded"
     EMPTIED = "emptied"
     UPSERTED_INPUT = "upserted_input"
+    SOURCE_CHANGED = "source_changed"
+    MASS_DELETE = "mass_delete"
+    SHARED_KEY = "shared_key"
     LATE_ROWS = "late_rows"
     TARGET_CHANGED = "target_changed"
     VOLUME = "volume"
@@ -101,29 +104,6 @@ def close(connection: Connection, *conditions: ColumnElement[bool]) -> None:
 
 def accept(connection: Connection, ids: list[int]) -> None:
     connection.execute(update(finding).where(c.id.in_(ids)).values(accepted_at=now()))
-
-
-def late_rows(
-    job: JobRecord, record: IncrementRecord, rows: int, why: str, shrunk: int | None = None
-) -> Finding:
-    """`rows` is what the window holds now, and `shrunk` a window that has lost some."""
-    replay = f"etlmanage replay {job.arguments} --increment {record.id}"
-    move = f"To load them: {replay}."
-    if shrunk:
-        move = (
-            f"If they have moved: {replay} --increment {shrunk} --allow-shrink. If they are new, "
-            f"and the target is to keep what the source has lost: {replay}."
-        )
-    return Finding(
-        kind=Kind.LATE_ROWS,
-        job_id=record.job_id,
-        source_id=record.source_id,
-        increment_id=record.id,
-        seen=str(rows),
-        message=f"The source has {rows - (record.expected_rows or 0):,} more rows in "
-        f"{record.label} than were loaded. It was not loaded again: {why.removesuffix('.')}.",
-        move=f"{move} To go on without them: {accepting(job, record.source)}",
-    )
 
 
 def accepting(job: JobRecord, source: str | None = None) -> str:

@@ -96,6 +96,10 @@ def by_ids(connection: Connection, ids: Iterable[int]) -> Iterator[IncrementReco
         yield from where(connection, c.id.in_(batch))
 
 
+def listed(connection: Connection, ids: Iterable[int]) -> list[IncrementRecord]:
+    return list(by_ids(connection, ids))
+
+
 def claimable(
     connection: Connection, family_id: int, source_id: int | None
 ) -> list[IncrementRecord]:
@@ -131,10 +135,21 @@ def overlapping(
     connection: Connection, source_id: int, start: Bound, end: Bound
 ) -> list[IncrementRecord]:
     """The windows that share a point with `start <= x < end`."""
+    return where(connection, *within(source_id, start, end))
+
+
+def within(source_id: int, start: Bound, end: Bound) -> list[ColumnElement[bool]]:
+    """The conditions of `overlapping`."""
     [starts], [ends] = typed_bound("start", start), typed_bound("end", end)
-    return where(
-        connection, c.source_id == source_id, c[starts] < end, c[ends] > start, c[starts] < c[ends]
-    )
+    return [c.source_id == source_id, c[starts] < end, c[ends] > start, c[starts] < c[ends]]
+
+
+def page(
+    connection: Connection, *conditions: ColumnElement[bool], after: int, size: int
+) -> list[IncrementRecord]:
+    """The next so many, by id."""
+    ids = select(c.id).where(*conditions, c.id > after).order_by(c.id).limit(size)
+    return listed(connection, connection.scalars(ids).all())
 
 
 def of_source(connection: Connection, of: SourceRecord) -> list[IncrementRecord]:

@@ -17,6 +17,7 @@ from etlmanage.ledger.rows import Values, evidence_text, ledger_progress, piece_
 from etlmanage.ledger.tables import attempt, increment
 from etlmanage.records import (
     Action,
+    Cause,
     IncrementRecord,
     IncrementStatus,
     JobRecord,
@@ -310,7 +311,7 @@ def queue(connection: Connection, record: IncrementRecord, order: Order) -> bool
         "prior_status": str(prior or IncrementStatus.SKIPPED),
         # An unfinished load that turns out to have finished is left alone.
         "queued_epoch": 0 if unfinished else record.epoch,
-        "allow_shrink": order.allow_shrink,
+        "allow_shrink": order.allow_shrink or (record.is_open and record.cause is Cause.LOST_ROWS),
         "keep_rows": order.keep_rows,
         "reason": order.reason,
         "cause": order.cause and order.cause.value,

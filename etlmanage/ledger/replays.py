@@ -66,7 +66,7 @@ def queue_stale(
         )
         if not is_unwanted and (follows or one.stale is Cause.UNCOVERED):
             order = Order(
-                cause=one.stale,
+                cause=None if one.is_asked_for else one.stale,
                 reason=_STALE[one.stale],
                 allow_shrink=one.stale is Cause.LOST_ROWS or (one.is_open and one.allow_shrink),
             )
@@ -84,6 +84,14 @@ def cancel(
     dropped = [one for one in records if moves.put_back(connection, Move.CANCEL, one)]
     requests.about(connection, dropped, "cancel", by, reason)
     return len(dropped) == len(records)
+
+
+def withdraw(connection: Connection, record: IncrementRecord, by: int, reason: str) -> None:
+    """For a run: drop a replay that nobody has asked for, with those that only followed it."""
+    waiting = increments.claimable(connection, record.family_id, record.source_id)
+    others = [other for other in waiting if other.id != record.id and not other.is_loading]
+    only_followers = all(other.cause is Cause.FOLLOWS for other in others)
+    cancel(connection, [record, *others] if only_followers else [record], f"instance {by}", reason)
 
 
 def skip(connection: Connection, record: IncrementRecord, reason: str) -> bool:

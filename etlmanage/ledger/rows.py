@@ -112,7 +112,10 @@ def evidence_values(evidence: Evidence) -> Values:
         "source_rows": evidence.source_rows,
         "target_rows": sum(evidence.target_rows.values()) if evidence.target_rows else None,
         "rows_kept": evidence.kept,
-        **dict.fromkeys(("source_rows_now", "target_rows_now", "verified_at", "tried_rows")),
+        "lookback_us": evidence.lookback_us,
+        "knows_keys": bool(evidence.key),
+        **dict.fromkeys(("source_rows_now", "lowest_rows", "counted_at", "tried_rows")),
+        **dict.fromkeys(("target_rows_now", "verified_at")),
     }
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from etlmanage.errors import EtlManageError
 from etlmanage.ledger import findings
-from etlmanage.ledger.findings import Finding
+from etlmanage.ledger.findings import Finding, Kind
 from etlmanage.ledger.run_ledger import RunLedger
 
 log = logging.getLogger("etlmanage")
@@ -21,10 +21,11 @@ class Findings:
         self._known: dict[str, Finding] | None = None if ledger.has_findings else {}
 
     def get(self, about: Finding) -> Finding | None:
-        if self._known is None:
-            mine = self._me.read(findings.where, findings.c.family_id == self._me.job.family_id)
-            self._known = {one.key: one for one in mine}
-        return self._known.get(about.key)
+        return self._all().get(about.key)
+
+    def of_kind(self, kind: Kind, source_id: int | None = None) -> list[Finding]:
+        """Those about that source, or else about none."""
+        return [f for f in self._all().values() if (f.kind, f.source_id) == (kind, source_id)]
 
     def report(self, seen: Finding) -> None:
         if self._note(seen):
@@ -41,10 +42,15 @@ class Findings:
             self._me.write(findings.close, findings.c.key_hash == about.key)
             del self._known[about.key]
 
+    def _all(self) -> dict[str, Finding]:
+        if self._known is None:
+            mine = self._me.read(findings.where, findings.c.family_id == self._me.job.family_id)
+            self._known = {known.key: known for known in mine}
+        return self._known
+
     def _note(self, seen: Finding) -> bool:
         known = self.get(seen)
         if known and known.accepted_at and known.seen == seen.seen:
             return False
-        assert self._known is not None
-        self._known[seen.key] = seen
+        self._all()[seen.key] = seen
         return self._me.write_if_alive(findings.note, seen, self._me.id)

@@ -17,7 +17,7 @@ from etlmanage.db import Database
 from etlmanage.db.statements import flush
 from etlmanage.errors import DatabaseError, Superseded, UsageError
 from etlmanage.frozen import frozen
-from etlmanage.ledger import events, increments, instances, liveness, moves, replays, starts, volume
+from etlmanage.ledger import events, increments, instances, liveness, moves, replays, starts
 from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.ledger import Ledger, P, T
 from etlmanage.log_tail import Tail
@@ -64,6 +64,8 @@ class Closing:
     result: str | None = None
     resumed: int | None = None
     """The work that a job has taken up again, and whose unreached replays are now dropped."""
+    with_success: Callable[[Connection], None] | None = None
+    """What its checks do in the same commit."""
     left: float | None = None
     """By `time.monotonic`, when it left its block, if it has since waited for a shared commit."""
 
@@ -87,7 +89,6 @@ class RunLedger(Ledger):
         self.has_findings = started.has_findings
         self.is_superseded = False
         self.log = Tail()
-        self._expected = start.expected_rows
         self._on_stop = on_stop
         self._renewed = time.monotonic()
         self._counts = Tally()
@@ -287,8 +288,8 @@ class RunLedger(Ledger):
             replays.drop_unreached(connection, self.job.id, closing.resumed, id)
         if not is_success or ending.is_skip:
             moves.fail_all(connection, id, ending.message or "", contested=False)
-        elif self._expected:
-            volume.judge(connection, self.job, id, self._expected)
+        elif closing.with_success:
+            closing.with_success(connection)
         if ending.is_skip and self.job.owner_id is None:
             below = instances.descendants(connection, id)
             mine = [one.id for one in below if one.job.startswith(f"{self.job.name}/")]

@@ -79,6 +79,7 @@ def create(
 def change(
     connection: Connection,
     id: int,
+    /,
     *,
     start: Bound | None = None,
     frontier: Bound | None = None,

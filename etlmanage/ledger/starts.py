@@ -17,8 +17,14 @@ from etlmanage.errors import AlreadyRunning, DatabaseError, Superseded, UsageErr
 from etlmanage.frozen import frozen
 from etlmanage.ledger import ids, instances, jobs, liveness, renames, schema, tables
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.ledger.volume import Expected
-from etlmanage.records import InstanceRecord, InstanceStatus, JobRecord, Link, job_label
+from etlmanage.records import (
+    ExpectedRows,
+    InstanceRecord,
+    InstanceStatus,
+    JobRecord,
+    Link,
+    job_label,
+)
 
 _RETRY_PAUSE = 0.1
 
@@ -40,7 +46,7 @@ class Start:
     scope_id: int | None = None
     concurrent: bool = False
     wait: timedelta = timedelta(0)
-    expected_rows: Expected | None = None
+    expected_rows: ExpectedRows | None = None
     beside: Collection[int] = ()
     """Instances that have left their block and only wait for a shared commit."""
 

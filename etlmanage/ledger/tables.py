@@ -35,7 +35,7 @@ from etlmanage.records import (
 )
 from etlmanage.values import MAX_NAME
 
-REVISION = "0002"
+REVISION = "0003"
 """The newest revision in migrations/. Named here so that an ordinary start needs no Alembic."""
 
 VERSION_TABLE = "etl_version"
@@ -154,6 +154,7 @@ job = _table(
     Column("told", LongText),  # the problems that alerts have named, and whose end they have not
     flag("was_renamed"),
     flag("verify"),
+    flag("verify_begun"),
     flag("is_from_release"),
     Column("expect_seconds", BigInteger),
     Column("created_at", UtcTime, nullable=False),
@@ -245,11 +246,14 @@ source = _table(
     Column("address", Text),
     Column("places", Text),
     Column("script_start", String(40)),
-    Column("recount", Text),  # where it goes on, and what it may cost
+    Column("row_filter", Hash),
+    Column("copies", LongText),
+    Column("recount", Text),
     Column("recount_percent", Integer),
     Column("recounted_at", UtcTime),  # when it last came round
     Column("reset", Text),
     Column("verify", Text),
+    flag("verify_begun"),
     Column("was_named", String(MAX_NAME)),
     flag("has_loaded"),  # a run has seen that it is not new
     flag("ignores_replays"),
@@ -281,6 +285,10 @@ increment = _table(
     flag("only_deletes"),
     Column("source_rows", BigInteger),
     Column("source_rows_now", BigInteger),
+    Column("lowest_rows", BigInteger),
+    Column("counted_at", UtcTime),  # of a large window, its last recount
+    Column("lookback_us", BigInteger),
+    flag("knows_keys"),
     Column("target_rows", BigInteger),
     Column("target_rows_now", BigInteger),
     Column("verified_at", UtcTime),

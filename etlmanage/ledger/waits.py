@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Iterable
-from datetime import datetime
+from dataclasses import replace
+from datetime import datetime, timedelta
 
 from sqlalchemy import Connection, bindparam, func, select, update
 
@@ -12,7 +13,7 @@ from etlmanage.ledger import increments, jobs, sources, takings
 from etlmanage.ledger.increments import c
 from etlmanage.ledger.rows import batches
 from etlmanage.ledger.tables import increment
-from etlmanage.records import Cause, IncrementRecord, SourceKind, SourceRecord
+from etlmanage.records import Cause, IncrementRecord, Piece, SourceKind, SourceRecord
 
 
 def awaited(connection: Connection, name: str, consumer: SourceRecord) -> list[SourceRecord]:
@@ -48,6 +49,14 @@ def redo_overlapping(connection: Connection, ids: Iterable[int], cause: Cause) -
         theirs = _ids(connection, consumer)
         for one in (one for one in windows if one.source_id in theirs):
             _redo(connection, consumer, one, cause)
+
+
+def redo_looked_back_at(connection: Connection, window: IncrementRecord, back: timedelta) -> None:
+    """The window may have brought rows for the stretch before it."""
+    before = replace(window, piece=Piece(start=window.start - back, end=window.start))
+    for consumer in sources.where(connection, sources.c.wait_for.is_not(None)):
+        if window.source_id in _ids(connection, consumer):
+            _redo(connection, consumer, before, Cause.AWAITED)
 
 
 def catch_up(connection: Connection, consumer: SourceRecord) -> None:

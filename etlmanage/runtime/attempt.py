@@ -14,12 +14,14 @@ from typing import Any, Protocol
 from etlmanage import values
 from etlmanage.error_text import describe, safe_text
 from etlmanage.errors import EtlManageError, ReplayRefused, Superseded, UsageError, WorkFailed
+from etlmanage.evidence import NONE
 from etlmanage.ledger import entries, takings
 from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.run_ledger import RunLedger
 from etlmanage.records import Action, Cause, Counts, IncrementStatus, Progress, Receipt, add_counts
 from etlmanage.runtime.claims import Claim, Claims
 from etlmanage.runtime.exits import is_clean
+from etlmanage.runtime.moments import Checked, Moments
 from etlmanage.runtime.rows import Rows
 from etlmanage.runtime.signals import shielded
 from etlmanage.runtime.units import Unit
@@ -43,7 +45,7 @@ class Phase(Enum):
 _INSIDE = (Phase.OPEN, Phase.IN_CHUNKS, Phase.AFTER_CHUNKS)
 
 
-class Owner(Protocol):
+class Owner(Checked, Protocol):
     """What an attempt needs of its run."""
 
     ledger: RunLedger
@@ -55,6 +57,7 @@ class Owner(Protocol):
     def check(self) -> None: ...
     def free_target(self, what: str) -> None: ...
     def track(self, attempt: Attempt) -> None: ...
+    def note_use(self, attempt: Attempt) -> None: ...
     def failed(self, name: str, error: BaseException) -> None: ...
     def may_count_for_others(self, attempt: Attempt) -> bool: ...
 
@@ -83,13 +86,14 @@ class Attempt:
                 lock_wait=run.claims.lock_wait(claim.record),
             )
         )
-        self.writer = Writer(self.write, reading)
+        last = claim.last.progress.evidence if claim.last else NONE
+        self.writer = Writer(run, self.write, reading, last)
         cleanup = run.output.cleanup
         self.rows = Rows(claim, run.output, self.write, lambda: cleanup and cleanup(self))
         self.is_deferred = self.is_replay or not run.output.target.promises.checkpoints
         """Whether checkpoints wait for the end: all or nothing."""
         self._has_deleted = claim.source is None and bool(claim.record.progress.evidence.taken)
-        self._was_mixed = False
+        self._was_mixed = self._has_lent_connection = False
         self._may_have_output = claim.record.progress.is_checkpoint
         self._claim = claim
         self._skip_reason: str | None = None
@@ -106,8 +110,15 @@ class Attempt:
 
     @property
     def _is_unasked(self) -> bool:
-        is_alone = self.rows.can_be_put_back and not self.run.unit.target
-        return is_alone and self.record.cause is Cause.GROWN
+        """Whether it is the recount's replay, which has one try and must not block the job."""
+        return self.record.is_for_late_rows and self.rows.can_be_put_back
+
+    @property
+    def _can_be_undone_alone(self) -> bool:
+        if not self.run.unit.target:
+            return True
+        mending = self.writer.mending
+        return mending is not None and not mending.has_written and not self._has_lent_connection
 
     @property
     def is_inside(self) -> bool:
@@ -125,13 +136,18 @@ class Attempt:
 
     def connection(self) -> Any:
         self.require_inside("connection")
-        self._may_have_output = True
+        self._may_have_output = self._has_lent_connection = True
+        self.writer.copies.note_other_use()
+        self.run.note_use(self)
+        if self.kind is None:
+            self.run.unit.has_lent_connection = True
         self.rows.clear_put_off()
         return self.write.connection()
 
     def put(self, table: object, rows: object) -> int:
         self.require_inside("write()")
         self._may_have_output = True
+        self.run.note_use(self)
         self.rows.clear_put_off()
         self.pending.add({"output": (written := self.writer.put(table, rows))})
         return written
@@ -186,26 +202,21 @@ class Attempt:
             try:
                 with shielded():
                     self.run.unit.record(self.run.ledger, self.finish())
-            except ReplayRefused as refusal:
-                if not self._is_unasked:
+            except ReplayRefused:
+                if not (self._is_unasked and self._can_be_undone_alone):
                     raise
-                log.warning("%s", refusal)
 
     def open(self, thread: int) -> None:
         self.thread = thread
         self._become(Phase.OPEN)
         try:
-            if self.record.action is not Action.RETRACT and not self.progress.is_checkpoint:
-                self.writer.note(**self.reading.evidence())
-                self.progress = replace(self.progress, evidence=self.writer.evidence)
-                counted = self.writer.evidence.source_rows
-                self.rows.refuse_shrunk(self.reading.count if counted is None else lambda: counted)
+            gone = self._look_at_input()
             if self._claim.outdated:
                 self.start_over("its content changed after a checkpoint")
             elif self._claim.has_receipt and not self.is_replay and self.write.committed_early():
                 self.start_over("an earlier attempt committed by itself, without its receipt")
             else:
-                self.rows.clear_for_attempt()
+                self.rows.clear_for_attempt(gone)
             self.reading.prepare(self.write)
             # So that what was done here is not taken for the script's own writes.
             if not self.is_deferred and self.write.was_used and self.write.is_dirty():
@@ -213,6 +224,21 @@ class Attempt:
         except BaseException as error:
             self.fail(error)
             raise
+
+    def _look_at_input(self) -> int:
+        """Note its evidence. Returns how many rows of the last load it is known to have lost."""
+        is_shared_with_script = self.run.unit.target and self.run.unit.has_lent_connection
+        if self.progress.is_checkpoint or is_shared_with_script:
+            self.writer.copies.note_other_use()
+        if self.record.action is Action.RETRACT or self.progress.is_checkpoint:
+            return 0
+        self.writer.note(**self.reading.evidence())
+        evidence, last = self.writer.evidence, self._claim.last
+        self.progress = replace(self.progress, evidence=evidence)
+        if last is None or not self.is_replay:
+            return 0
+        self.run.look(Moments.before_replay, last, evidence.source_rows)
+        return self.reading.rows_gone(last, evidence)
 
     def finish(self, result: str | None = None) -> Entry:
         """Commit in the target. Returns what the ledger must then be told."""
@@ -240,12 +266,11 @@ class Attempt:
         """Never raises a database's error: the one that ended the attempt matters more."""
         if self.phase in (Phase.FAILED, Phase.ENDED):
             return
-        # The recount's replay has one try, or it could block a job that nobody has touched.
         is_tried = self._is_unasked and isinstance(error, Exception)
         is_refused = (is_tried or isinstance(error, ReplayRefused)) and self.rows.can_be_put_back
         with shielded():
             self._end(Phase.ENDED if is_refused else Phase.FAILED)
-            if self.run.unit.target or not (on_purpose or is_tried):
+            if not self._can_be_undone_alone or not (on_purpose or is_tried):
                 self.run.failed(str(self), error)
             message, progress = describe(error), None if self.is_deferred else self.progress
             try:
@@ -254,6 +279,8 @@ class Attempt:
                     if is_refused
                     else entries.fail(self.record, message, progress)
                 )
+                if is_tried:
+                    self.run.look(Moments.after_refusal, self.record, error)
             except EtlManageError as problem:
                 log.warning("The failure of %s is not on record: %s", self, problem)
 
@@ -306,6 +333,7 @@ class Attempt:
             raise UsageError(f"{self} was skipped, so nothing more of it can be committed.")
         self.require_inside("A checkpoint")
         self.reading.verify(final=False)
+        self.writer.copies.note_other_use()
         if not self.is_deferred and not self.run.may_count_for_others(self):
             self.rows.require_written(self.pending.peek().get("output", 0))
         self._commit_checkpoint(progress)
@@ -350,9 +378,14 @@ class Attempt:
         self.reading.verify(final=True)
         counted = self.pending.peek().get("output", 0)
         after = None
-        if self.is_replay and self.rows.cleared:
+        if mending := self.writer.mending:
+            mending.require_done()
+            self.write.end_in_place(delete=False)
+            self.writer.note(kept=mending.count_kept(after := self.write.count_rows()))
+        elif self.is_replay and self.rows.cleared:
             self.writer.note(kept=self.rows.end_in_place())
-            self.reading.verify_replay(self.rows.cleared, after := self.rows.check_replay(counted))
+            after = self.rows.check_replay(counted, self.writer.copies.key)
+            self.reading.verify_replay(self.rows.cleared, after)
             self._check_uncovered()
         elif counted > 0 and not self.run.may_count_for_others(self):
             self.rows.require_written(counted)

@@ -42,6 +42,8 @@ class Claim:
     record: IncrementRecord
     """With the piece as it is now, and the progress that this attempt builds on."""
     source: SourceRecord | None
+    last: IncrementRecord | None = None
+    """As the ledger had it before this attempt, with the evidence of its last load."""
     has_receipt: bool = False
     left_output: bool = False
     """An earlier attempt committed something."""
@@ -99,6 +101,7 @@ class Claims:
         return Claim(
             record=replace(record, piece=piece, progress=progress if resumes else blank),
             source=source,
+            last=record,
             has_receipt=True,
             left_output=progress.is_checkpoint
             or bool(record.generation and not record.is_abandoned),

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import json
-import logging
 from collections import deque
 from collections.abc import Iterator
 
 from etlmanage.errors import UsageError
-from etlmanage.ledger import backfills, increments, instances, liveness, replays
-from etlmanage.ledger.rows import read_bound
+from etlmanage.ledger import increments, instances, liveness, replays
 from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece
-from etlmanage.runtime import audit, emptied, resets
+from etlmanage.runtime import resets
 from etlmanage.runtime.attempt import Attempt, Phase
 from etlmanage.runtime.claims import Claim
+from etlmanage.runtime.moments import Moments
 from etlmanage.runtime.run import Run
-from etlmanage.runtime.twins import Twins
 from etlmanage.sources.base import Source
-
-log = logging.getLogger("etlmanage")
 
 
 class Handout:
@@ -28,8 +23,7 @@ class Handout:
         run.require_running("A source")
         run.check()
         self.run, self.source = run, source
-        self._was_started = False
-        self._twins: Twins | None = None
+        self._was_started = self._has_loaded = False
         run.use_source(source.name)
         source.look(run)
         if (record := source.find(run)).reset:
@@ -37,38 +31,12 @@ class Handout:
             record = source.find(run)
         if not record.has_loaded:
             resets.redo(run, record)
-        self._check_tables()
-        source.open(run, record)
+        source.attach(run, record)
+        run.look(Moments.before_opening, source)
+        source.open(run)
         run.give_back_unentered(source.record.id)
-        self._check_twins()
-        self._was_recounted = False
-        asked = source.record.verify
-        self._audited = None if asked is None else list(map(read_bound, json.loads(asked)))
-        """The range of an audit that is asked for, which is empty for all."""
+        run.look(Moments.before_loading, source)
         run.use_source(source.name, self._before_end)
-
-    @property
-    def _can_look(self) -> bool:
-        """Nothing can look into a file while this run itself is writing to it."""
-        run = self.run
-        is_writing = run.output.target.file and run.own and run.own.write.is_dirty()
-        return bool(run.unit.target or not is_writing)
-
-    def _check_tables(self) -> None:
-        run = self.run
-        if run.output.tables and not run.has_seen_tables and self._can_look:
-            emptied.check_tables(run)
-            run.has_seen_tables = True
-
-    def _check_twins(self) -> None:
-        me, source = self.run.ledger, self.source
-        if source.record.has_loaded or self._twins:
-            return
-        has_begun = me.read(increments.has_any, source.record, increments.c.attempts > 0)
-        if has_begun and not me.read(backfills.waiting, source.record):
-            source.change(self.run, has_loaded=True)
-        elif self._can_look:
-            self._twins = Twins(self.run, source, can_wait=not has_begun)
 
     def left(self) -> Iterator[tuple[int | None, bool, Piece]]:
         """The id, whether it is a replay, and the piece of each. Changes nothing."""
@@ -78,7 +46,7 @@ class Handout:
 
     def count_left(self) -> int:
         again = len(self._left_open())
-        return again if self._must_wait else again + self.source.count_new(self.run)
+        return again if self.source.must_wait else again + self.source.count_new(self.run)
 
     def _left_open(self) -> list[tuple[int, bool, Piece]]:
         self.source.begin_look()
@@ -107,8 +75,7 @@ class Handout:
         self._was_started = True
         self.run.check()
         self.run.give_back_unentered(self.source.record.id)
-        self._check_tables()
-        self._check_twins()
+        self.run.look(Moments.before_loading, self.source)
         self._see_dead_workers()
         self.source.begin_look()
         self.source.begin_pass(self.run)
@@ -120,7 +87,7 @@ class Handout:
         for claim in self._claim_new():
             tried.add(claim.record.id)
             yield claim
-        self._recount()
+        self._after_loading()
         if not (found or tried or self.source.has_queued or self.run.concurrent):
             return
         # What changed or was orphaned meanwhile: an upstream replay, a fellow worker's death.
@@ -158,6 +125,9 @@ class Handout:
             how = {"upserts": upserts, "follows": source.follows}
             tried -= me.write_if_alive(replays.queue_stale, stale, me.id, **how)
             found = self._found()
+        if not only and (again := [r for r in found if r.id not in tried and _is_to_be_redone(r)]):
+            run.look(Moments.before_redoing, source, again)
+            found = self._found()
         waiting = deque(self._open(found))
         while waiting:
             record = waiting.popleft()
@@ -165,6 +135,8 @@ class Handout:
                 continue
             tried.add(record.id)
             piece = record.piece if record.action is Action.RETRACT else source.current(run, record)
+            if piece and record.action is not Action.RETRACT:
+                run.look(Moments.before_claim, source, piece, record)
             run.free_target("an increment")
             claim = run.claims.again(source.record, record.id, piece) if piece else None
             if claim and claim.record.action is Action.RETRACT:
@@ -182,41 +154,25 @@ class Handout:
         while found := next(pieces, None):
             if (piece := source.complete(run, found)) is None:
                 continue
+            run.look(Moments.before_claim, source, piece, None)
             if claim := run.claims.new(source.record, piece, source.reserve):
                 yield claim
             elif source.is_sequence:
                 pieces = self._new_pieces()
 
-    @property
-    def _must_wait(self) -> bool:
-        return bool(self._twins and self._twins.must_wait)
-
     def _new_pieces(self) -> Iterator[Piece]:
-        return iter(()) if self._must_wait else self.source.new_pieces(self.run)
+        return iter(()) if self.source.must_wait else self.source.new_pieces(self.run)
 
-    def _recount(self) -> None:
-        if not self._was_recounted:
-            self._was_recounted = True
-            if not self.source.recount(self.run, self._audited):
-                log.warning("The source could not be counted, so its audit waits for a later run.")
-                self._audited = None
+    def _after_loading(self) -> None:
+        if not self._has_loaded:
+            self._has_loaded = True
+            self.run.look(Moments.after_loading, self.source)
 
     def _before_end(self) -> None:
-        run, source = self.run, self.source
         if not self._was_started:  # a script that saw an empty plan, and did not iterate
             deque(self._claim_open(set(), self._found(), only=Action.RETRACT))
-        self._recount()
-        if self._twins:
-            self._twins.settle()
-        if (audited := self._audited) is not None:
-            mine = [source.record, *([] if audited else resets.before(run, source.record))]
-            records = [one for each in mine for one in run.ledger.read(increments.of_source, each)]
-            start, end = audited or (None, None)
-            within = [
-                one for one in records if not audited or (one.end > start and one.start < end)
-            ]
-            if audit.audit(run, within):
-                source.change(run, verify=None)
+        self._after_loading()
+        self.run.look(Moments.before_end, self.source)
 
     def _see_dead_workers(self) -> None:
         me = self.run.ledger
@@ -224,3 +180,9 @@ class Handout:
             runs = me.read(instances.running, me.job.family_id)
             if any(map(liveness.seems_dead, runs)):
                 me.write(liveness.declare_deaths, runs)
+
+
+def _is_to_be_redone(record: IncrementRecord) -> bool:
+    if record.is_open:
+        return record.action is Action.REPLAY
+    return record.status is IncrementStatus.DONE and record.stale is not None

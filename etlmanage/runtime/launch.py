@@ -14,6 +14,7 @@ from etlmanage.ledger import ids, schema
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.records import InstanceStatus, Link
 from etlmanage.runtime import context
+from etlmanage.runtime.moments import Moments
 from etlmanage.runtime.run import Run, Spec
 from etlmanage.runtime.units import Atomic, Unit
 
@@ -41,10 +42,7 @@ def launch(spec: Spec, *, atomic: bool, resume: bool | None) -> Run:
     try:
         run.ledger.announce()
         run.find_work(resume)
-        if run.ledger.job.verify:
-            from etlmanage.runtime import audit
-
-            audit.audit_runs(run)
+        run.look(Moments.before_work)
     except BaseException as error:
         context.leave(run, error)
         raise

@@ -12,24 +12,21 @@ from sqlalchemy import Connection
 from etlmanage.errors import LedgerMismatch
 from etlmanage.ledger import entries, ids, increments, instances, jobs, renames
 from etlmanage.ledger.compare import LEDGER_LOST, UNHEARD, Difference, compare
-from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.ledger.run_findings import Findings
-from etlmanage.places import Places
 from etlmanage.records import IncrementRecord, Label
 from etlmanage.runtime.claims import Claims
+from etlmanage.runtime.moments import Checked, Moments
 from etlmanage.targets.base import Survey, Target
 
 
-def recover(claims: Claims, findings: Findings) -> None:
+def recover(claims: Claims, run: Checked) -> None:
     """Raises LedgerMismatch if either side was lost, restored or swapped."""
     me, target = claims.ledger, claims.target
     doubtful, latest = me.read(_to_compare, me.job.family_id)
     if not latest and not me.job.places and me.doubt_marks():
         doubtful, latest = me.read(_to_compare, me.job.family_id)
     claims.contested.update(record.id for record in doubtful if record.contested)
-    if latest:
-        _check_place(claims, findings)
+    run.look(Moments.before_recovery, has_receipts=bool(latest))
     if target.owner(me.control_guid, claims.lock_wait()) != me.control_guid:
         raise _lost(claims, "The target belongs to another control database, or to a lost one")
     if me.job.relabel:
@@ -55,7 +52,7 @@ def recover(claims: Claims, findings: Findings) -> None:
         raise _mismatch(
             claims, f"The ledger and the target have other work as increment {other[0]}"
         )
-    _note_place(claims, findings)
+    run.look(Moments.after_recovery)
     for record in doubtful:
         if not record.is_open:
             claims.close_in_target(record)
@@ -99,31 +96,6 @@ def _has_newer_name(connection: Connection, record: IncrementRecord, label: Labe
     return not (is_reset or renames.successor(connection, renames.source_key(record.job_id, name)))
 
 
-def _check_place(claims: Claims, findings: Findings) -> None:
-    me, target = claims.ledger, claims.target
-    place, places = target.place(), Places.parse(me.job.places)
-    about = Finding(kind=Kind.OTHER_DATABASE, job_id=me.job.id)
-    if place and places.is_other(place):
-        seen = replace(
-            about,
-            seen=str(place),
-            message=f"The target {target.name} is another database than the one that "
-            f"{me.job.label} has loaded, such as a copy of it.",
-            move="Point target= back, and give a copy a control database of its own. If the target "
-            f"has moved there: {_reconcile(claims)}, or {accepting(me.job)}",
-        )
-        findings.stop(seen, LedgerMismatch)
-    else:
-        findings.close(about)
-
-
-def _note_place(claims: Claims, findings: Findings) -> None:
-    me, place = claims.ledger, claims.target.place()
-    if place and (known := str(Places.parse(me.job.places).with_(place))) != me.job.places:
-        me.write(jobs.change, me.job.id, places=known)
-        findings.close(Finding(kind=Kind.OTHER_DATABASE, job_id=me.job.id))
-
-
 def _to_compare(
     connection: Connection, family_id: int
 ) -> tuple[list[IncrementRecord], list[IncrementRecord]]:
@@ -163,9 +135,9 @@ def _lost(claims: Claims, facts: str) -> LedgerMismatch:
 def _mismatch(claims: Claims, facts: str) -> LedgerMismatch:
     return LedgerMismatch(
         f"{facts}. Nothing was loaded. Check that {claims.ledger.database} and {claims.target} are "
-        f"the right ones. If they are, run: {_reconcile(claims)}"
+        f"the right ones. If they are, run: {reconciling(claims)}"
     )
 
 
-def _reconcile(claims: Claims) -> str:
+def reconciling(claims: Claims) -> str:
     return f"etlmanage reconcile {shlex.join([claims.family, '--target', str(claims.target.name)])}"

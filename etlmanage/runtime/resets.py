@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 
 from etlmanage.errors import AlreadyRunning, ReplayRefused, UsageError
-from etlmanage.ledger import increments, renames, replays, sources
+from etlmanage.ledger import consumers, increments, losses, renames, replays, sources
 from etlmanage.records import (
     Action,
     Cause,
+    IncrementRecord,
     IncrementStatus,
     Order,
     SourceRecord,
@@ -17,6 +18,7 @@ from etlmanage.records import (
 from etlmanage.runtime import recovery
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
+from etlmanage.values import counted
 
 
 def start_over(run: Run, source: Source, old: SourceRecord) -> None:
@@ -24,15 +26,8 @@ def start_over(run: Run, source: Source, old: SourceRecord) -> None:
     me, asked = run.ledger, json.loads(old.reset or "{}")
     _require_commits(run, old)
     records = me.read(increments.of_source, old)
-    starts = [one.start for one in records if one.start is not None and one.may_have_output]
-    is_later = starts and source.kind is old.kind and source.start > min(starts)
-    if is_later and not asked["allow_shrink"]:
-        raise ReplayRefused(
-            f"Source {old.name!r} of {me.job.label} was loaded from {bound_text(min(starts))} "
-            f"on, and the script starts at {bound_text(source.start)}, so its reset would lose "
-            "the rows between. Nothing was cleared. Move start back, or run etlmanage reset "
-            f"{me.job.with_source(old.name)} with --allow-shrink or --cancel."
-        )
+    if not asked["allow_shrink"]:
+        _refuse_loss(run, source, old, records, keep_rows=asked["keep_rows"])
     order = Order(
         action=Action.RETRACT,
         cause=Cause.RESET,
@@ -56,6 +51,31 @@ def start_over(run: Run, source: Source, old: SourceRecord) -> None:
         )
     me.write_if_alive(renames.set_aside, old, me.id)
     recovery.relabel(me, run.output.target, me.job.family_id, run.lock_wait())
+
+
+def _refuse_loss(
+    run: Run, source: Source, old: SourceRecord, records: list[IncrementRecord], *, keep_rows: bool
+) -> None:
+    """Raise ReplayRefused if the source cannot give again all that the reset would clear."""
+    job, loaded = run.ledger.job, [record for record in records if record.may_have_output]
+    starts = [record.start for record in loaded if record.start is not None]
+    reset = f"etlmanage reset {job.with_source(old.name)}"
+    if starts and source.kind is old.kind and source.start > min(starts):
+        raise ReplayRefused(
+            f"Source {old.name!r} of {job.label} was loaded from {bound_text(min(starts))} on, and "
+            f"the script starts at {bound_text(source.start)}, so its reset would lose the rows "
+            f"between. Nothing was cleared. Move start back, or run {reset} with --allow-shrink or "
+            "--cancel."
+        )
+    if keep_rows and not run.ledger.read(consumers.has_followers, [r.id for r in loaded]):
+        return
+    rows_now = source.count_as_before(old, loaded)
+    if lost := sum(losses.by_reset(job, record, rows_now.get(record.id)) for record in loaded):
+        raise ReplayRefused(
+            f"Source {old.name!r} of {job.label} has lost {counted(lost, 'row')} since they were "
+            "loaded, which its reset would drop for good. Nothing was cleared. To keep them: "
+            f"{reset} --cancel. If they may go: {reset} --allow-shrink"
+        )
 
 
 def before(run: Run, new: SourceRecord) -> list[SourceRecord]:

@@ -7,10 +7,12 @@ from collections.abc import Callable
 
 from etlmanage import callbacks
 from etlmanage.errors import CannotClear, ReplayRefused, UsageError
-from etlmanage.ledger import increments
+from etlmanage.ledger import consumers, increments
 from etlmanage.records import Action, Cause, Clearing
 from etlmanage.runtime.claims import Claim
 from etlmanage.targets.base import Output, RowCounts, Write
+from etlmanage.targets.removed import unexplained
+from etlmanage.values import counted
 
 log = logging.getLogger("etlmanage")
 
@@ -36,13 +38,18 @@ class Rows:
         """Whether it is a replay whose rollback leaves the increment as it was."""
         return self._claim.record.action is not Action.LOAD and not self._was_cleaned_up
 
-    def clear_for_attempt(self) -> None:
-        """Take back what a replay replaces, or what a failed attempt may have left."""
+    def clear_for_attempt(self, gone: int) -> None:
+        """Take back what a replay replaces, or what a failed attempt may have left.
+
+        `gone` is how many rows of its last load the input is known to have lost.
+        """
         record, left_output = self._claim.record, self._claim.left_output
         if record.action is Action.LOAD:
             if record.attempts > 1 and not record.progress.is_checkpoint:
                 self._delete(required=False)
                 self.clean_up()
+        elif record.is_mending:
+            self._write.begin_mending()
         elif not record.keep_rows and (left_output or record.attempts > 1):
             if left_output:
                 self._require_clearing()
@@ -50,30 +57,15 @@ class Rows:
             # A job's own rows go when it first needs the target, which its steps use first.
             self._is_put_off = record.id == record.piece.scope_id and record.action is Action.REPLAY
             if not self._is_put_off:
+                self._remember_keys()
                 self._delete(required=left_output)
+            if gone and self._must_lose_nothing and self._would_drop(gone):
+                raise ReplayRefused(
+                    f"The replay of {record.label} of {record.job} was refused: its input has lost "
+                    f"{counted(gone, 'row')} since it was loaded, which the replay would drop for "
+                    "good. Nothing was cleared. If they may go, replay it with --allow-shrink."
+                )
             self.clean_up()
-
-    def refuse_shrunk(self, count: Callable[[], int | None]) -> None:
-        """Nothing undoes cleanup=, so the source is asked beforehand."""
-        record, me = self._claim.record, self._write.assignment.ledger
-        had, is_replay = record.expected_rows, record.action is Action.REPLAY
-        if (
-            not (self._output.cleanup and had and is_replay)
-            or record.allow_shrink
-            or record.keep_rows
-        ):
-            return
-        # After an earlier try, the output may be gone already.
-        if (
-            (has := count()) is not None
-            and has < had
-            and not me.read(increments.first_failure, record)
-        ):
-            raise ReplayRefused(
-                f"The replay of {record.label} of {record.job} was refused: the source had {had:,} "
-                f"rows there, and has {has:,}. It may have expired or moved on. Nothing was "
-                "cleaned up. If fewer rows are right, replay it with --allow-shrink."
-            )
 
     def clear_put_off(self) -> None:
         if self._is_put_off:
@@ -98,13 +90,16 @@ class Rows:
         self.dropped += left * shrinks
         return left * (not shrinks)
 
-    def check_replay(self, counted: int) -> RowCounts:
-        """Raise ReplayRefused unless the replay has put as much back as it took."""
+    def check_replay(self, output: int, key: tuple[str, ...]) -> RowCounts:
+        """Raise ReplayRefused unless the replay has put as much back as it took.
+
+        `key` is the source's, if this attempt was a plain copy.
+        """
         record, rows = self._claim.record, self._write.count_rows()
         undone = f"The replay of increment {record.id} of {record.job} was rolled back"
-        if counted > 0 and not any(rows.values()):
+        if output > 0 and not any(rows.values()):
             raise ReplayRefused(
-                f"{undone}: it counted {counted:,} output rows, and no row in tables= carries its "
+                f"{undone}: it counted {output:,} output rows, and no row in tables= carries its "
                 "id, so they could never be cleared. Write the id into each row's increment_id."
             )
         for name, before in self.cleared.items():
@@ -114,15 +109,21 @@ class Rows:
                     f"{name}. The source may have expired or moved on. If fewer rows are right, "
                     "replay it with --allow-shrink."
                 )
+        for name, forgotten in self._write.count_forgotten().items():
+            if forgotten and self._claim.last and key == self._claim.last.progress.evidence.key:
+                raise ReplayRefused(
+                    f"{undone}: {name} would have lost {counted(forgotten, 'row')} that the source "
+                    "no longer has in this window. If they may go, replay it with --allow-shrink."
+                )
         return rows
 
-    def require_written(self, counted: int) -> None:
+    def require_written(self, output: int) -> None:
         """Refuse a count of output that the target does not bear out."""
         self._is_borne_out = self._is_borne_out or self._write.has_output()
-        if counted > 0 and not self._is_borne_out:
+        if output > 0 and not self._is_borne_out:
             record = self._claim.record
             raise UsageError(
-                f"{record.job} counted {counted:,} output rows in {record.label}, and wrote "
+                f"{record.job} counted {output:,} output rows in {record.label}, and wrote "
                 "nothing through its connection. Write through that, not through a connection of "
                 "your own, and commit an ORM Session before the block ends. For output that goes "
                 "elsewhere, count it under another name, or pass cleanup= to job_instance."
@@ -131,6 +132,35 @@ class Rows:
     def trust_counts(self) -> None:
         """For counts that etlmanage makes itself, wherever the script sends the items."""
         self._is_borne_out = True
+
+    @property
+    def _must_lose_nothing(self) -> bool:
+        record = self._claim.record
+        return record.action is Action.REPLAY and not record.allow_shrink
+
+    def _remember_keys(self) -> None:
+        """New rows can make up the number of a plain copy, but not its keys."""
+        if self._must_lose_nothing and self._claim.last:
+            evidence, output = self._claim.last.progress.evidence, self._output
+            unkeyed = (table for table in output.tables if table not in output.keys)
+            copied = [table for table in unkeyed if str(table).lower() in evidence.copied]
+            self._write.remember_keys(copied, evidence.key)
+
+    def _would_drop(self, gone: int) -> bool:
+        """Whether the job or a consumer still has output from those rows, and would lose it."""
+        last, ledger = self._claim.last, self._write.assignment.ledger
+        assert last
+        if self._output.cleanup:  # after an earlier try, the output may be gone already
+            return not ledger.read(increments.first_failure, self._claim.record)
+        if self._output.upserts:  # rows that were updated have moved on with their values
+            return False
+        if any(rows for name, rows in self.cleared.items() if not self._has_key(name)):
+            return True
+        still_there = {name.lower(): rows for name, rows in self.cleared.items()}
+        is_pruned = unexplained(ledger.job, last, still_there) or not any(still_there.values())
+        if is_pruned and gone > last.rows_taken:
+            return ledger.read(consumers.has_followers, [last.id])
+        return False
 
     def _delete(self, *, required: bool) -> None:
         in_place = self._claim.record.action is Action.REPLAY

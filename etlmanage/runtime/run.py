@@ -5,12 +5,11 @@ from __future__ import annotations
 import logging
 import os
 import threading
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import field, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Concatenate
 
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -20,6 +19,7 @@ from etlmanage.errors import AlreadyRunning, DatabaseError, EtlManageError, Usag
 from etlmanage.frozen import frozen
 from etlmanage.identity import Identity
 from etlmanage.ledger import increments, resume
+from etlmanage.ledger.ledger import P
 from etlmanage.ledger.run_findings import Findings
 from etlmanage.ledger.run_ledger import Closing, RunLedger
 from etlmanage.ledger.starts import Start
@@ -28,6 +28,7 @@ from etlmanage.runtime import heartbeat, recovery, signals
 from etlmanage.runtime.attempt import Attempt, Phase
 from etlmanage.runtime.claims import Claim, Claims
 from etlmanage.runtime.exits import SUCCESS, ending_of, is_clean
+from etlmanage.runtime.moments import Moments
 from etlmanage.runtime.step_names import StepNames
 from etlmanage.runtime.units import Unit
 from etlmanage.sources.base import Reading
@@ -57,6 +58,7 @@ class Spec:
     """The job's name, also in its steps."""
     params: Mapping[str, Any] = field(default_factory=dict)
     identity: Identity
+    checks: Callable[[Run], Sequence[Moments]]
 
     def __repr__(self) -> str:
         return f"<spec of {self.start.shown_name or self.start.name}>"  # the params hold secrets
@@ -85,7 +87,7 @@ class Run:
         self.pid, self.thread = os.getpid(), threading.get_ident()
         self.stop: signals.Stop = signals.Stop(within.stop if within else None)
         self.ledger = RunLedger(spec.control, start, self.stop.request)
-        self.findings, self.began = Findings(self.ledger), time.monotonic()
+        self.findings = Findings(self.ledger)
         self.claims = Claims(self.ledger, self.output.target, spec.family, self.check)
         self.phase = RunPhase.WORKING if start.scope_id else RunPhase.RECOVERING
         self.origin_id = self.ledger.id
@@ -96,7 +98,7 @@ class Run:
         """Those made outside any source's increment."""
         self.failures: dict[str, BaseException] = {}
         self.steps = StepNames()
-        self.has_seen_tables = False
+        self._checks = spec.checks(self)
         self._sources: dict[str, Callable[[], None]] = {}
         self._attempts: dict[int, Attempt] = {}  # claimed, and not yet ended
         self._has_nested_job = False
@@ -144,6 +146,13 @@ class Run:
     def lock_wait(self) -> float | None:
         return self.claims.lock_wait()
 
+    def look(
+        self, moment: Callable[Concatenate[Moments, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """Have every check do what it does at that moment."""
+        for check in self._checks:
+            getattr(check, moment.__name__)(*args, **kwargs)
+
     # Which work it is.
 
     def find_work(self, wants_resume: bool | None) -> None:
@@ -152,7 +161,7 @@ class Run:
         if self.outer:
             self.outer.note_nested_job()
         if output.target.promises.receipts:
-            recovery.recover(self.claims, self.findings)
+            recovery.recover(self.claims, self)
             output.target.check_tables(output.tables, output.keys)
         is_chosen = not me.has_history
         while not is_chosen:
@@ -220,6 +229,12 @@ class Run:
             is_mine = (one.record.source_id, one.thread) == (source_id, threading.get_ident())
             if is_mine and one.phase is Phase.HANDED:
                 one.give_back()
+
+    def note_use(self, attempt: Attempt) -> None:
+        """It has used the target, so the blocks around it are no plain copies."""
+        for other in _inside.get():
+            if other is not attempt:
+                other.writer.copies.note_other_use()
 
     def note_nested_job(self) -> None:
         self._has_nested_job = True
@@ -315,6 +330,7 @@ class Run:
                 has_steps=self.steps.any_started,
                 own=(self.origin_id, self._piece) if is_increment and not self.own else None,
                 result=result,
+                with_success=lambda connection: self.look(Moments.with_success, connection),
                 resumed=self.scope_id if self.is_resumed and me.job.owner_id is None else None,
             )
             self.unit.succeed(closing, self.check_alive)

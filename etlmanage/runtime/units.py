@@ -22,6 +22,8 @@ class Unit:
 
     target: SharedTarget | None = None
     """Set where several increments and runs share one transaction."""
+    has_lent_connection = False
+    """Whether the script holds `job.connection`, which outlasts the blocks of increments."""
 
     def waiting(self) -> list[int]:
         """The runs that have left their block, and stay `running` until the commit."""

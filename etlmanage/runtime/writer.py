@@ -1,67 +1,77 @@
-"""An attempt's `write()` and `delete_missing()`: whose rows it may take, and which it took."""
+"""An attempt's `write()` and `delete_missing()`, and the evidence of what they did."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection, Table, TableClause
+from sqlalchemy import Table, TableClause
 
-from etlmanage.errors import SourceError, UsageError
-from etlmanage.evidence import Taking
+from etlmanage.errors import UsageError
+from etlmanage.evidence import Evidence, Taking
 from etlmanage.feeds import feed_of
-from etlmanage.ledger import increments, instances
-from etlmanage.records import IncrementRecord, add_counts, job_label
-from etlmanage.sources.base import Reading
-from etlmanage.targets.base import RowCounts, TableName, Write, Written
+from etlmanage.records import add_counts
+from etlmanage.runtime import deleting
+from etlmanage.runtime.copies import Copies
+from etlmanage.runtime.holders import Holders
+from etlmanage.runtime.mending import Mending
+from etlmanage.runtime.moments import Checked, Moments
+from etlmanage.sources.base import Copy, Reading
+from etlmanage.targets.base import RowCounts, TableName, Write
 
 
 class Writer:
-    """`evidence` is that of all work so far, committed or not."""
+    """`evidence` is that of all work so far, committed or not. `last` is of the load before."""
 
-    def __init__(self, write: Write, reading: Reading) -> None:
-        self._write, self._reading, self._assignment = write, reading, write.assignment
-        self._record, self._me = write.assignment.record, write.assignment.ledger
+    def __init__(self, run: Checked, write: Write, reading: Reading, last: Evidence) -> None:
+        self._run, self._write, self._reading = run, write, reading
+        self._assignment, self._record = write.assignment, write.assignment.record
+        self._holders = Holders(run, write.assignment)
+        self.copies = Copies(reading, write.assignment.keys)
+        self.mending = Mending(write, self.copies, last) if self._record.is_mending else None
         self.evidence = self._record.progress.evidence
         self.calls = 0
-        self._holders: dict[int, IncrementRecord] = {}
 
     def note(self, **facts: Any) -> None:
         self.evidence = replace(self.evidence, **facts)
 
     def put(self, table: object, rows: object) -> int:
         name = self._declared(table, "write()")
-        self.calls += 1
         declared = table if isinstance(table, Table) else None
-        done = self._write.put(name, feed_of(rows), declared, lambda ids: self._earlier(name, ids))
-        keys = self._assignment.keys
-        unique = [one for one in keys if done.taken and self._has_key_of_source(one)]
-
-        def taking(id: int, generation: int, rows: int) -> Taking:
-            holder = self._holders.get(id)
-            has_left = bool(
-                name in unique and holder and holder.source_id == self._record.source_id
-            )
-            # All tables with the source's key show the same moves, so only the first counts them.
-            return Taking(generation, rows, rows * (has_left and name == unique[0]), not has_left)
-
-        self._note_taken(done, taking)
+        self.calls += 1
+        copy = self._reading.copy_in(rows)
+        self.copies.note_write(name, copy)
+        if copy:
+            self._follow_shape(name, rows, copy)
+        is_unique = bool(copy and not copy.may_overlap and self.copies.key_in(name, copy))
+        may_take = partial(self._holders.may_take, name, is_unique=is_unique)
+        try:
+            done = (self.mending or self._write).put(name, feed_of(rows), declared, may_take)
+        except BaseException:
+            self.copies.note_other_use()  # the script may go on without these rows
+            raise
+        self._note_taken(self._holders.takings(name, done, is_unique=is_unique))
         left = add_counts(self.evidence.target_rows or {}, {str(name).lower(): done.added})
         yielded = tuple(sorted({*self.evidence.yielded_to, *done.yielded_to}))
         self.note(target_rows=left, yielded_to=yielded)
         return done.rows
 
-    def _has_key_of_source(self, name: TableName) -> bool:
-        among_others = name.name if len(self._assignment.tables) > 1 else None
-        return self._reading.is_unique_by(self._assignment.keys[name], among_others)
+    def delete_missing(self, table: object, present: object, max_share: float) -> int:
+        name = self._declared(table, "delete_missing()")
+        declared = table if isinstance(table, Table) else None
+        done = deleting.delete_missing(self._run, self._write, name, declared, present, max_share)
+        taken = done.taken.items()
+        self._note_taken({id: Taking(generation, rows) for (id, generation), rows in taken})
+        return done.rows
 
     def count_left(self, after_replay: RowCounts | None) -> None:
         """Before the last commit. What `write()` has counted holds if nothing else has written."""
         tables, keys = self._assignment.tables, self._assignment.keys
         left, filled = dict(self.evidence.target_rows or {}), []
         exact = {name.lower(): rows for name, rows in (after_replay or {}).items()}
-        by_hand = self.evidence.by_hand or self._write.wrote_by_hand()
+        by_hand = not self.copies.tables and (self.evidence.by_hand or self._write.wrote_by_hand())
         is_whole = bool(left) and not by_hand
         for table in (one for one in tables if one != self._assignment.input_table):
             name = str(table).lower()
@@ -70,42 +80,19 @@ class Writer:
             if by_hand and not rows:
                 counted, has_any = self._write.look_at(table)
                 rows = counted if rows is None else rows
-                filled += [name] * (has_any and not rows)
-            left |= {} if rows is None else {name: rows}
+                if has_any and not rows:
+                    filled.append(name)
+            if rows is not None:
+                left[name] = rows
         self.note(target_rows=left, by_hand=by_hand and bool(tables), filled=tuple(filled))
+        self.note(key=self.copies.key, copied=self.copies.tables)
 
-    def delete_missing(self, table: object, present: object, max_share: float) -> int:
-        name = self._declared(table, "delete_missing()")
-        if not (key := self._assignment.keys.get(name)):
-            raise UsageError(
-                f'delete_missing() needs the key of {name}. Pass keys={{"{name}": "id"}} to '
-                "job_instance."
-            )
-
-        def choose(held: Mapping[int, int], missing: Mapping[Any, int]) -> list[int]:
-            mine, finished = self._me.read(self._own_among, held)
-            writers = {(one.job, one.source) for one in mine if not one.retracted}
-            if len(writers) > 1:
-                names = sorted(repr(source) if source else job for job, source in writers)
-                raise UsageError(
-                    f"{name} holds rows of several sources of this job ({', '.join(names[:5])}), "
-                    "and one list of keys cannot speak for all. Nothing was deleted. Give each "
-                    "source a job or a work_item of its own."
-                )
-            chosen = [id for id in finished if missing.get(id)]
-            gone, total = sum(missing[id] for id in chosen), sum(held[one.id] for one in mine)
-            if gone > max_share * total:
-                raise SourceError(
-                    f"{gone:,} of this job's {total:,} rows in {name} are missing from the keys, "
-                    f"which is more than max_share={max_share:g}. Nothing was deleted. Check that "
-                    "the keys are complete. If they are, raise max_share, up to 1."
-                )
-            return chosen
-
-        declared = table if isinstance(table, Table) else None
-        done = self._write.delete_missing(name, feed_of(present, key), declared, choose)
-        self._note_taken(done, lambda _, generation, rows: Taking(generation, rows))
-        return done.rows
+    def _follow_shape(self, table: TableName, rows: object, copy: Copy) -> None:
+        """A row that is written again must not keep its old value of a column that is gone."""
+        self._run.look(Moments.before_copy, self._record.source_id or 0, table, copy)
+        if copy.gone:
+            nullable = set(map(str.lower, self._write.nullable_columns(table)))
+            self._reading.add_nulls(rows, [name for name in copy.gone if name.lower() in nullable])
 
     def _declared(self, table: object, what: str) -> TableName:
         known = self._assignment.tables
@@ -123,65 +110,9 @@ class Writer:
             f'back. Pass target= and tables=["{text}"], or keys=, to job_instance.{others}'
         )
 
-    def _earlier(self, name: TableName, ids: set[int]) -> set[int]:
-        """With those that no ledger knows, such as the rows from before etlmanage."""
-
-        def look(connection: Connection) -> dict[int, IncrementRecord]:
-            self._holders |= {one.id: one for one in increments.by_ids(connection, ids)}
-            return increments.stems(connection, [self._record.id, *ids])
-
-        stems = self._me.read(look) if ids else {}
-        known = [self._holders[id] for id in ids if id in self._holders]
-        for one in known:
-            if one.family_id != self._record.family_id:
-                raise UsageError(
-                    f"{self._record.label} of {self._me.job.label} would overwrite a row of "
-                    f"{job_label(one.job, one.work_item)} in {name}, from its increment {one.id}. "
-                    "Add a column that tells their rows apart to the key, or use a table for each."
-                )
-        me = self._record
-
-        def is_later(one: IncrementRecord) -> bool:
-            if one.source_id != me.source_id:
-                return one.id > me.id
-            return _is_later((stems[one.id], one.id), (stems[me.id], me.id))
-
-        later = [one for one in known if is_later(one)]
-        if later and self._reading.is_current and self._has_key_of_source(name):
-            # The source has each key once, so a row that is in this window now has moved back.
-            older = self._me.read(increments.done_before, me, [one.id for one in later])
-            later = [one for one in later if one.id not in older]
-        if later and me.source_id is None:  # its id is older than those of its own run's parts
-            runs = self._me.read(
-                instances.where, instances.c.id.in_({one.instance_id for one in later})
-            )
-            own = {run.id for run in runs if (run.scope_id or run.origin_id) == me.piece.scope_id}
-            later = [one for one in later if one.instance_id not in own]
-        return ids - {one.id for one in later}
-
-    def _note_taken(self, done: Written, taking: Callable[[int, int, int], Taking]) -> None:
-        taken = dict(self.evidence.taken)
-        for (id, generation), rows in done.taken.items():
-            taken[id] = taking(id, generation, rows).after(taken.get(id))
-        self.note(taken=taken)
-
-    def _own_among(
-        self, connection: Connection, ids: Mapping[int, int]
-    ) -> tuple[list[IncrementRecord], list[int]]:
-        """Those of this job, and which of them had finished before its run began."""
-        run = instances.get(connection, self._me.id)
-        while run and run.scope_id and run.parent_id:
-            run = instances.get(connection, run.parent_id)
-        assert run
-        found = increments.by_ids(connection, ids)
-        mine = [one for one in found if one.family_id == self._record.family_id]
-        ended = (one for one in mine if one.ended_at and one.ended_at <= run.started_at)
-        return mine, [one.id for one in ended if not one.is_loading]
-
-
-def _is_later(one: tuple[Any, int], other: tuple[Any, int]) -> bool:
-    """Each is the increment that it stems from, and its own id."""
-    (first, id), (second, other_id) = one, other
-    if first.source_id == second.source_id and first.start != second.start:
-        return bool(first.start > second.start)
-    return (first.id, id) > (second.id, other_id)
+    def _note_taken(self, takings: Mapping[int, Taking]) -> None:
+        if takings:
+            taken = dict(self.evidence.taken)
+            for id, taking in takings.items():
+                taken[id] = taking.after(taken.get(id))
+            self.note(taken=taken)

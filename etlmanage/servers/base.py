@@ -6,7 +6,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
@@ -311,12 +311,6 @@ class Server:
     def temporary_folder(self) -> str | None:
         """Where it keeps temporary tables and sorts, if that is this machine's temporary folder."""
         return None
-
-    def time_limit(
-        self, connection: Connection, seconds: float | None
-    ) -> AbstractContextManager[None]:
-        """Around statements that are cancelled if they take longer, where that can be done."""
-        return nullcontext()
 
     def fetch_as_stored(self, cursor: Any) -> None:
         """Have the driver give as text what Python's types would not hold exactly."""

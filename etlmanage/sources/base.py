@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from sqlalchemy import Connection
 
 from etlmanage.errors import SourceError
+from etlmanage.evidence import Evidence
 from etlmanage.ledger import renames, sources
 from etlmanage.ledger.replays import Due
-from etlmanage.ledger.run_findings import Findings
 from etlmanage.ledger.run_ledger import RunLedger
 from etlmanage.records import IncrementRecord, Piece, Progress, SourceKind, SourceRecord
 from etlmanage.targets.base import Output, RowCounts, TableName, Write
@@ -22,12 +23,30 @@ class Run(Protocol):
 
     ledger: RunLedger
     output: Output
-    findings: Findings
     concurrent: bool
-    began: float
 
     def failed(self, name: str, error: BaseException) -> None: ...
     def lock_wait(self) -> float | None: ...
+
+
+@dataclass(kw_only=True)
+class Copy:
+    """Rows of `read()` that are the tracked table's own, with some or all of its columns."""
+
+    columns: Sequence[str]
+    is_whole: bool
+    """Whether it has whichever columns the table has."""
+    primary_key: Sequence[str]
+    may_overlap: bool
+    """Whether other windows may read the same rows, as with a `lookback`."""
+    gone: Sequence[str] = ()
+    """Columns that earlier copies had. A check fills this in."""
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """The primary key in lower case, if the rows have it."""
+        key = set(map(str.lower, self.primary_key))
+        return tuple(sorted(key)) if key <= set(map(str.lower, self.columns)) else ()
 
 
 class Reading:
@@ -35,6 +54,8 @@ class Reading:
 
     input_table: TableName | None = None
     """Set if the input lies in the target, where clearing must leave it alone."""
+    uses = 0
+    """How often the script has asked for rows of the source, or for a connection to it."""
 
     def prepare(self, write: Write) -> None:
         """Called on entry. What it writes commits at once."""
@@ -49,21 +70,16 @@ class Reading:
         """Fields of `Evidence` that describe the input. Asked before the script reads it."""
         return {}
 
-    def count(self) -> int | None:
-        """The input's rows, whatever that costs."""
+    def rows_gone(self, last: IncrementRecord, evidence: Evidence) -> int:
+        """How many rows of its last load the input is known to have lost. `evidence` is new."""
+        return last.rows_gone(evidence.source_rows)
+
+    def copy_in(self, rows: object) -> Copy | None:
+        """What these rows are, if they come from this attempt's `read()` and nothing was done."""
         return None
 
-    @property
-    def is_current(self) -> bool:
-        """Whether this attempt has read the tracked source itself."""
-        return False
-
-    def is_unique_by(self, key: Sequence[str], table: str | None) -> bool:
-        """Whether these columns are known to be the key of the input, in all of its increments.
-
-        `table` is theirs, if the job has several: another's `id` is not the input's.
-        """
-        return False
+    def add_nulls(self, rows: object, columns: Sequence[str]) -> None:
+        """Give the rows of a copy these further columns, with NULL in them."""
 
     def require_replayable(self, others: list[IncrementRecord]) -> None:
         """Raises ReplayRefused if one of these, of the same job, could not be loaded again."""
@@ -86,7 +102,9 @@ class Source:
     follows = True
     """Whether an increment is done again when its input changes."""
     has_queued = False
-    """Whether its recount has queued a replay."""
+    """Set by a check that has queued a replay."""
+    must_wait = False
+    """Set by a check, if this run is to hand out nothing new."""
     start: Any = None
     """For windows, the script's."""
     record: SourceRecord
@@ -119,8 +137,8 @@ class Source:
         """Where to look whether this name was given up."""
         return [renames.source_key(job_id, self.name)]
 
-    def open(self, run: Run, record: SourceRecord) -> None:
-        """Check the source against its record. Hands nothing out."""
+    def attach(self, run: Run, record: SourceRecord) -> None:
+        """Take this as its record. Raises SourceError if that is of another kind or column."""
         self.record = record
         if self.record.kind is not self.kind:
             raise self.changed(run, f"by {self.record.kind}", f"by {self.kind}")
@@ -129,6 +147,14 @@ class Source:
                 raise self.changed(run, f"by {self.record.tracked_by}", f"by {self.tracked_by}")
             if self.tracked_by:
                 self.change(run, tracked_by=self.tracked_by)
+
+    def open(self, run: Run) -> None:
+        """Find out how far the source can be loaded. Hands nothing out."""
+
+    def keep(self, run: Run, **values: Any) -> None:
+        """As `change`, unless the record says so already."""
+        if any(getattr(self.record, name) != value for name, value in values.items()):
+            self.change(run, **values)
 
     def change(self, run: Run, **values: Any) -> None:
         """Update the source's row, and `record` with it."""
@@ -165,12 +191,9 @@ class Source:
         """The increments of another source of this kind that had input which this has ahead."""
         return []
 
-    def recount(self, run: Run, audited: list[Any] | None) -> bool:
-        """Queue what has grown. `audited` is the range of an audit, which counts all of it.
-
-        False if that could not be done.
-        """
-        return True
+    def count_as_before(self, old: SourceRecord, records: list[IncrementRecord]) -> dict[int, int]:
+        """By id, the rows that these increments have now, if this is still the source of `old`."""
+        return {}
 
     def due(self, run: Run, waiting: list[IncrementRecord]) -> list[Due]:
         """Increments to be loaded again or retracted. `waiting` are open. Writes nothing."""

@@ -50,13 +50,18 @@ def table_of(found: ColumnElement[Any]) -> TableClause | None:
     return owner if isinstance(owner, TableClause) else None
 
 
-def detached(found: ColumnElement[Any]) -> ColumnElement[Any]:
-    """By names alone. In another process a copy of its table would count as a second table."""
+def detached(found: ColumnElement[Any], of_table: str | None = None) -> ColumnElement[Any]:
+    """By names alone. In another process a copy of its table would count as a second table.
+
+    With `of_table`, the columns of other tables stay as they are.
+    """
 
     def by_name(element: Any, **_: Any) -> Any:
-        if isinstance(element, ColumnClause) and isinstance(element.table, NamedFromClause):
-            return Qualified(Name(element.table.name), Name(element.name))
-        return None
+        if not isinstance(element, ColumnClause) or not isinstance(element.table, NamedFromClause):
+            return None
+        if of_table is not None and element.table.name.lower() != of_table.lower():
+            return None
+        return Qualified(Name(element.table.name), Name(element.name))
 
     plain: ColumnElement[Any] = replacement_traverse(found, {}, by_name)
     for element in iterate(plain):  # what is built from ORM attributes points to their mapper

@@ -6,7 +6,7 @@ import math
 import shlex
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, func, literal, select
 
@@ -14,16 +14,23 @@ from etlmanage import windows
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.ledger import ids, increments
-from etlmanage.records import IncrementRecord, Piece, SourceKind, SourceRecord
+from etlmanage.records import IncrementRecord, Piece, SourceKind
 from etlmanage.servers.probe import Probe, Shape
-from etlmanage.sources import horizon, rewound
+from etlmanage.sources import horizon
 from etlmanage.sources.base import Run
 from etlmanage.sources.columns import ColumnSpec, table_of
-from etlmanage.sources.recount import Recount
 from etlmanage.sources.reused_ids import ReusedIds
 from etlmanage.sources.windows import Windows
 from etlmanage.values import positive
 from etlmanage.windows import Duration
+
+
+class LastIds(NamedTuple):
+    """Where the source's ids stood when it was opened."""
+
+    mark: int
+    back_to: int | None
+    """The next id that the source would give, if that lies below the mark."""
 
 
 class OffsetWindows(Windows):
@@ -39,9 +46,9 @@ class OffsetWindows(Windows):
         size: int | None,
         earliest: int | None,
         lag: Duration | None,
-        recount: bool,
+        **counting: Any,
     ) -> None:
-        super().__init__(name, db, column, recount)
+        super().__init__(name, db, column, **counting)
         self.start = windows.parse_offset(start, "start")
         self._end = None if end is None else windows.parse_offset(end, "end")
         self._earliest = None if earliest is None else windows.parse_offset(earliest, "earliest")
@@ -49,6 +56,7 @@ class OffsetWindows(Windows):
         self._lag = None if lag is None else windows.parse_duration(lag, "lag")
         self._safe_end: int | None = None
         self._reused: ReusedIds | None = None
+        self.last_ids: LastIds | None = None
         if db is None and end is None:
             raise UsageError(f"Nothing shows where {name!r} ends. Pass end=, or db= and column=.")
 
@@ -64,8 +72,8 @@ class OffsetWindows(Windows):
             )
         self._reuses_ids = bool(facts and facts.reuses_ids)
 
-    def open(self, run: Run, record: SourceRecord) -> None:
-        super().open(run, record)
+    def open(self, run: Run) -> None:
+        super().open(run)
         if self._reuses_ids:
             assert self.database and self.column is not None
             self._reused = ReusedIds(run, self.database, self.column, self.record)
@@ -152,7 +160,7 @@ class OffsetWindows(Windows):
         if low is not None and not run.ledger.read(increments.has_any, self.record):
             low = None
         if probe or self._earliest is not None:
-            rewound.check(run, self.record, low, lambda: self._standby(run, probe))
+            self.last_ids = LastIds(mark, low)
         elif low is not None:  # only the script's word, which may be right again next time
             raise SourceError(
                 f"Source {self.name!r} ends at {end}, below the mark {mark}: it was restored or "
@@ -160,8 +168,11 @@ class OffsetWindows(Windows):
                 f"over: etlmanage reset {run.ledger.job.with_source(self.name)}"
             )
 
-    def _standby(self, run: Run, probe: Probe | None) -> Recount | None:
-        return self.recounting(run) if probe and probe.is_standby() else None
+    def is_standby(self) -> bool:
+        if self.database is None:
+            return False
+        with horizon.consult(self.database) as probe:
+            return probe.is_standby()
 
     def _check_earliest(self, run: Run) -> None:
         if self._earliest is None:

@@ -52,9 +52,9 @@ class TimeWindows(Windows):
         lookback: Duration | None,
         timezone: str | tzinfo | None,
         unit: str | None,
-        recount: bool,
+        **counting: Any,
     ) -> None:
-        super().__init__(name, db, column, recount)
+        super().__init__(name, db, column, **counting)
         self.unit = None if unit is None else windows.parse_unit(unit)
         if self.unit and self.tracked_by:
             self.tracked_by += f" in Unix {self.unit}"
@@ -92,8 +92,8 @@ class TimeWindows(Windows):
         self._take_shape(facts)
         self._facts = facts
 
-    def open(self, run: Run, record: SourceRecord) -> None:
-        super().open(run, record)
+    def open(self, run: Run) -> None:
+        super().open(run)
         facts = self._facts
         zone, handed_out = windows.zone_name(self.zone), self.record.frontier != self.record.start
         is_wall_time = self.shape in _ZONELESS and not facts.shown_at
@@ -125,10 +125,14 @@ class TimeWindows(Windows):
         )
         return TimeBound(instant, wall, value)
 
-    def bounds(self, window: Any) -> tuple[Any, Any]:
+    def has_zone_of(self, old: SourceRecord) -> bool:
+        return old.timezone == windows.zone_name(self.zone)
+
+    def bounds(self, window: Any, back: timedelta) -> tuple[Any, Any]:
+        start, end = window.start - back, window.end - back
         if self.unit:
-            return self.unit.number(window.start), self.unit.number(window.end)
-        return self.bound(window.start, self.shape), self.bound(window.end, self.shape)
+            return self.unit.number(start), self.unit.number(end)
+        return self.bound(start, self.shape), self.bound(end, self.shape)
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         bounds: dict[str, Any] = {"start": piece.start, "end": piece.end}

@@ -1,25 +1,20 @@
-"""The table that windows with `db=` are cut from: where it is, its key, and its counts."""
+"""The table that windows with `db=` are cut from: where it is, its shape, and its counts."""
 
 from __future__ import annotations
 
 import logging
 import pickle
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
 from etlmanage.db import Database
-from etlmanage.errors import DatabaseError, SourceError
-from etlmanage.ledger.findings import Finding, Kind, accepting
-from etlmanage.places import Place, Places
-from etlmanage.records import SourceRecord
-from etlmanage.sources import counting, recount
-from etlmanage.sources.base import Run
+from etlmanage.errors import DatabaseError
+from etlmanage.places import Place
+from etlmanage.sources import counting
 from etlmanage.sources.columns import detached, table_of
 from etlmanage.sources.horizon import consult
 
@@ -29,17 +24,24 @@ log = logging.getLogger("etlmanage")
 class Tracked:
     """`column` is the tracked one, and `name` what stands for it in a query of the script's."""
 
-    def __init__(self, database: Database, column: Any, name: Any, *, is_counted: bool) -> None:
-        self.database, self.is_counted = database, is_counted
+    def __init__(
+        self,
+        database: Database,
+        column: Any,
+        name: Any,
+        row_filter: sa.ColumnElement[bool] | None,
+        *,
+        is_counted: bool,
+    ) -> None:
+        self.database, self.row_filter, self.is_counted = database, row_filter, is_counted
         self.column = detached(name)  # so that it cannot add a table to a query
         found: Any = sa.select(column).get_final_froms()[0]
         is_declared = isinstance(found, sa.Table)  # perhaps as the ORM annotates it
         self.table: Any = found.metadata.tables.get(found.key, found) if is_declared else found
-        self.place: Place | None = None
+        self.place: Place | None = database.place() if is_counted else None
+        self.is_indexed = False
         self._plain = column.name if table_of(column) is not None else None
-        self._is_indexed = False
         self._notes: list[Any] = []
-        self._began, self._spent = time.monotonic(), 0.0
 
     def __getstate__(self) -> dict[str, Any]:
         table = self.table
@@ -51,9 +53,6 @@ class Tracked:
             table = None
         return {**vars(self), "table": table}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _began=time.monotonic())
-
     @cached_property
     def primary_key(self) -> list[str]:
         """Empty if it has none, or this user cannot see it."""
@@ -62,82 +61,64 @@ class Tracked:
                 return probe.primary_key(self.table)
         return []
 
-    def settings(self, run: Run, source: SourceRecord) -> dict[str, Any]:
-        """What the source's row is to say. Raises SourceError if this is another database."""
-        address = self.database.name
-        if not self.is_counted:
-            run.findings.close(_other_database(source))
-            return {"address": address, "places": None, "recount_percent": None}
-        self.place = place = self.database.place()
-        places, job = Places.parse(source.places), run.ledger.job
-        if places.is_other(place) and source.frontier != source.start:
-            seen = _other_database(
-                source,
-                seen=str(place),
-                message=f"Source {source.name!r} was read from {source.address}, and {address} "
-                "is another database.",
-                move="Point db= back. For another shard, pass a work_item. If the database has "
-                f"moved there with all its rows: {accepting(job, source.name)}",
-            )
-            run.findings.stop(seen, SourceError)
-        run.findings.close(_other_database(source))
-        state = recount.State.of(source)
-        self._is_indexed = state.is_indexed or self._has_index(is_told=state.is_indexed is False)
-        state.is_indexed = self._is_indexed
-        return {"address": address, "places": str(places.with_(place)), "recount": str(state)}
+    @cached_property
+    def columns(self) -> list[str]:
+        """Those that `SELECT *` gives."""
+        nothing: Any = sa.select(sa.literal_column("*")).select_from(self.table).where(sa.false())
+        with consult(self.database) as probe, probe.connection.execute(nothing) as result:
+            return list(result.keys())
 
-    def count_at_load(self, bounds: counting.Bounds) -> int | None:
-        """None where counting has had its share of the run's time."""
-        start = time.monotonic()
-        left = recount.LEAST_LIMIT + recount.SHARE * (start - self._began) - self._spent
-        if left <= 0:
+    def own_columns(self, query: sa.Select[Any]) -> list[str] | None:
+        """The names that a query selects, if it only picks columns of this table as they are."""
+        froms = query.get_final_froms()
+        if len(froms) != 1 or not self._is_table(froms[0]):
             return None
-        found = self.count([bounds], max(left, recount.LEAST_LIMIT))
-        self._spent += time.monotonic() - start
-        return found[0] if found else None
-
-    def count(self, ranges: Sequence[counting.Bounds], seconds: float | None) -> list[int] | None:
-        if self.table is None or not self.is_counted:
+        selected = list(query.selected_columns)
+        bare = sa.select(*selected).select_from(froms[0])
+        dialect = self.database.engine.dialect
+        if str(query.order_by(None).compile(dialect=dialect)) != str(bare.compile(dialect=dialect)):
             return None
-        how: Any = {"is_indexed": self._is_indexed, "seconds": seconds}
-        # An audit looks afresh.
-        how["notes"] = self._notes if seconds else []
-        return counting.count(self.database, self.table, self.column, ranges, **how)
+        names = []
+        for column in selected:
+            if not isinstance(column, sa.ColumnClause):
+                return None
+            names += self.columns if column.is_literal and column.name == "*" else [column.name]
+        is_own = set(map(str.lower, names)) <= set(map(str.lower, self.columns))
+        return names if is_own else None
 
-    def for_recount(
-        self, bounds: Callable[[Any], counting.Bounds], is_after_a_row: Any, lookback: timedelta
-    ) -> recount.Table:
-        return recount.Table(
-            count=lambda windows, seconds: self.count(list(map(bounds, windows)), seconds),
-            begins_before_oldest_row=lambda window: not is_after_a_row(window),
-            lookback=lookback,
+    def count(self, ranges: Sequence[counting.Bounds]) -> list[int]:
+        """The rows in each range that meet `where=`. Raises DatabaseError."""
+        return counting.count(
+            self.database,
+            counting.Counts(self.table, self.column, self.row_filter, self.is_indexed),
+            ranges,
+            self._notes,
         )
 
-    def _has_index(self, *, is_told: bool) -> bool:
-        """False where that cannot be told, as for a view or an expression."""
+    def is_empty(self) -> bool:
+        any_row: Any = sa.select(sa.literal_column("1")).select_from(self.table).limit(1)
+        with consult(self.database) as probe:
+            return probe.value(any_row) is None
+
+    def look_for_index(self, *, was_told: bool) -> None:
+        """Set `is_indexed`, which stays false where that cannot be told, as for a view."""
         if self._plain is None:
-            return False
+            return
         with suppress(DatabaseError), self.database.connection() as connection:
-            found = self.database.server.indexes(connection, self.table)
-            if any(
-                [one.lower() for one in names[:1]] == [self._plain.lower()]
-                for names, _ in found or ()
-            ):
-                return True
-            views = sa.inspect(connection).get_view_names
-            if (
-                found is not None
-                and not is_told
-                and self.table.name not in views(self.table.schema)
-            ):
+            indexes = self.database.server.indexes(connection, self.table)
+            leading = {names[0].lower() for names, _ in indexes or () if names}
+            self.is_indexed = self._plain.lower() in leading
+            if self.is_indexed or was_told or indexes is None:
+                return
+            if self.table.name not in sa.inspect(connection).get_view_names(self.table.schema):
                 log.warning(
                     "No index serves %s, so each window reads the whole table. Run: CREATE INDEX "
                     "%s_%s ON %s (%s)",
                     *(f"{self.table.fullname}.{self._plain}", self.table.name, self._plain),
                     *(self.table.fullname, self._plain),
                 )
-        return False
 
-
-def _other_database(source: SourceRecord, **facts: Any) -> Finding:
-    return Finding(kind=Kind.OTHER_DATABASE, job_id=source.job_id, source_id=source.id, **facts)
+    def _is_table(self, other: object) -> bool:
+        if not isinstance(other, sa.TableClause) or not isinstance(self.table, sa.TableClause):
+            return False
+        return other.fullname == self.table.fullname

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +12,14 @@ from sqlalchemy import ColumnElement, Connection
 
 from etlmanage import values
 from etlmanage.errors import LedgerMismatch, SourceError, UsageError
+from etlmanage.evidence import Evidence
 from etlmanage.ledger import increments, jobs, renames, upstream
 from etlmanage.ledger.compare import Difference, compare
-from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.ledger.replays import Due
 from etlmanage.ledger.rows import batches
 from etlmanage.records import (
     Action,
+    Cause,
     IncrementRecord,
     IncrementStatus,
     Order,
@@ -31,25 +31,25 @@ from etlmanage.records import (
 from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.columns import ColumnSpec, named_column
 from etlmanage.sources.gate import Gate
+from etlmanage.targets.removed import removed_rows, removed_since
 
 log = logging.getLogger("etlmanage")
 
 
 class _Taking(Reading):
-    def __init__(self, run: Run, id: int) -> None:
-        self._run, self._id = run, id
-        self._keys: list[set[str]] | None = None
+    def __init__(self, run: Run, piece: Piece, removed: int) -> None:
+        self._run, self._piece, self._removed = run, piece, removed
+        self._id = piece.upstream_id or 0
 
     def upstream(self) -> IncrementRecord | None:
         found = self._run.output.target.uncommitted().get(self._id)
         return found or self._run.ledger.read(increments.get, self._id)
 
-    def is_unique_by(self, key: Sequence[str], table: str | None) -> bool:
-        if self._keys is None:
-            theirs = self.upstream()
-            declared = theirs and self._run.ledger.read(jobs.get, theirs.job_id).table_keys
-            self._keys = [set(map(str.lower, one)) for one in json.loads(declared or "{}").values()]
-        return self._keys == [set(map(str.lower, key))]
+    def evidence(self) -> dict[str, Any]:
+        return {"input_removed": self._removed}
+
+    def rows_gone(self, last: IncrementRecord, evidence: Evidence) -> int:
+        return removed_since(last, self._piece.upstream_generation, self._removed)
 
     def where(self, column: ColumnSpec) -> ColumnElement[bool]:
         return named_column(column) == self._id
@@ -81,7 +81,10 @@ class Upstream(Source):
         self._offered: list[int] = []
         self._ahead: set[int] = set()  # their receipts are checked together with the first's
         self._checked: set[int] = set()
+        self._removed: dict[int, int] = {}
         self._scope: upstream.Scope | None = None
+        self.upserting_job_id: int | None = None
+        """An upstream job that overwrites rows with its own SQL."""
 
     def look(self, run: Run) -> None:
         me = run.ledger.job
@@ -98,8 +101,8 @@ class Upstream(Source):
         item = [] if self._work_item is None else [renames.item_key(self._job, self._work_item)]
         return [*super().former_keys(job_id), renames.job_key(self._job), *item]
 
-    def open(self, run: Run, record: SourceRecord) -> None:
-        super().open(run, record)
+    def open(self, run: Run) -> None:
+        record = self.record
         named: Any = {
             "upstream_job": self._job,
             "upstream_work_item": self._work_item,
@@ -115,7 +118,7 @@ class Upstream(Source):
         scope = self._look(run)
         if not scope.family_ids:
             log.warning("%s has never run, so it offers nothing. Check the names.", self.name)
-        self._check_upserts(run, scope.upserting)
+        self.upserting_job_id = scope.upserting
 
     def same_input(self, run: Run, other: SourceRecord) -> list[int]:
         self._offered = self._offered or [offer.id for offer in self._offers(run)]
@@ -128,7 +131,7 @@ class Upstream(Source):
     def begin_pass(self, run: Run) -> None:
         """Move `scan_from` up, so that a run looks only at recent work."""
         me, scope, self._is_pass = run.ledger, self._look(run), True
-        self._checked = set()
+        self._checked, self._removed = set(), {}
         if scope.has_recent:
             lowest = me.commit("scan", lambda db: upstream.move_scan(db, scope, me.id))
             self._scope = scope._replace(consumer=replace(scope.consumer, scan_from=lowest))
@@ -177,28 +180,11 @@ class Upstream(Source):
         return {"key": piece.upstream_id}
 
     def reading(self, run: Run, record: IncrementRecord) -> Reading:
-        return _Taking(run, record.piece.upstream_id or 0)
+        return _Taking(run, record.piece, self._removed.get(record.piece.upstream_id or 0, 0))
 
     def _look(self, run: Run) -> upstream.Scope:
         self._scope = self._scope or run.ledger.read(upstream.scope, self.record)
         return self._scope
-
-    def _check_upserts(self, run: Run, producer_id: int | None) -> None:
-        output, mine = run.output, self.record
-        about = Finding(kind=Kind.UPSERTED_INPUT, job_id=mine.job_id, source_id=mine.id)
-        if not producer_id or not output.tables or output.overwrites or not self.follows:
-            return run.findings.close(about)
-        producer = run.ledger.read(jobs.get, producer_id)
-        seen = replace(
-            about,
-            message=f"{producer.label} upserts by hand, so a row that it updates comes in two of "
-            f"its increments, and would count twice in {run.ledger.job.label}.",
-            move="Have that job use keys= and write(). If this job recomputes its rows, pass "
-            "upserts=True to it; if it keeps a history, follow_replays=False. If it is right as it "
-            f"is: {accepting(run.ledger.job, self.name)}",
-        )
-        is_old = run.ledger.job.is_from_release or run.ledger.read(increments.has_any, mine)
-        return run.findings.report(seen) if is_old else run.findings.stop(seen, SourceError)
 
     def _refuse_overlap(self, run: Run, new: SourceRecord) -> None:
         """Other arguments make another ledger, which would begin with the whole history again."""
@@ -238,6 +224,9 @@ class Upstream(Source):
                 }:
                     raise me.read(_not_in_target, one, str(target.name))
         self._checked |= ids
+        if self.follows:
+            for id, rows in removed_rows(me, target, ids, run.lock_wait()).items():
+                self._removed[id] = sum(rows.values())
 
     def _offers(self, run: Run) -> list[upstream.Offer]:
         target = run.output.target
@@ -262,6 +251,7 @@ def _due(record: IncrementRecord, offer: upstream.Offer) -> Due | None:
     order = Order(
         action=Action.RETRACT if offer.retracted else Action.REPLAY,
         reason=f"Upstream increment {offer.id} was {what}.",
+        cause=None if record.is_asked_for else Cause.UPSTREAM,
         allow_shrink=offer.shrink_generation > (offer.seen or 0)
         or (record.is_open and record.allow_shrink),
         upstream_seen=offer.generation,

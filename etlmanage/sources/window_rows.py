@@ -49,6 +49,9 @@ class WindowRows(feeds.Feed):
                 self._count(1)
                 yield make_row(zip(names, values, strict=True))
 
+    def add_nulls(self, columns: Sequence[str]) -> None:
+        self._query = self._query.add_columns(*(sa.null().label(name) for name in columns))
+
     def query(self, *, any_order: bool) -> tuple[sa.Connection, sa.Select[Any]] | None:
         self._require_unused()
         if any(isinstance(one.type, sa.TypeDecorator) for one in self._query.selected_columns):

@@ -6,50 +6,56 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from datetime import datetime, timedelta, timezone
+from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Select,
-    Table,
-    literal_column,
-    select,
-)
-from sqlalchemy.exc import CompileError, SQLAlchemyError
+from sqlalchemy import ColumnElement, Connection, Select, Table, and_, literal_column, select
+from sqlalchemy.exc import CompileError, DBAPIError, SQLAlchemyError
 
 from etlmanage.db import Database, DatabaseSpec, Role, open_database
 from etlmanage.db.types import now
 from etlmanage.error_text import safe_text
-from etlmanage.errors import SourceError, UsageError
+from etlmanage.errors import DatabaseError, SourceError, UsageError
 from etlmanage.ledger import backfills, increments, sources
 from etlmanage.ledger.backfills import Range
+from etlmanage.ledger.counts import Counted
 from etlmanage.ledger.rows import read_bound
 from etlmanage.places import Places
-from etlmanage.records import Bound, IncrementRecord, Piece, SourceRecord, bound_text
-from etlmanage.servers.conditions import number_between, time_between
+from etlmanage.records import (
+    Bound,
+    IncrementRecord,
+    Piece,
+    RecountState,
+    SourceRecord,
+    bound_text,
+)
+from etlmanage.servers.conditions import number_between
 from etlmanage.servers.probe import ColumnFacts, Probe, Shape, table_columns
-from etlmanage.sources.base import Reading, Run, Source
+from etlmanage.sources.base import Copy, Reading, Run, Source
 from etlmanage.sources.columns import ColumnSpec, as_in_catalog, detached, expression, named_column
 from etlmanage.sources.horizon import Horizon, consult
 from etlmanage.sources.names import Name
-from etlmanage.sources.recount import Recount
+from etlmanage.sources.row_filter import FilterSpec, fingerprint, row_filter
 from etlmanage.sources.tracked import Tracked
-
-_LONG_AGO = datetime(1900, 1, 1, tzinfo=timezone.utc)
+from etlmanage.windows import Duration, parse_duration
 
 log = logging.getLogger("etlmanage")
 
 
 class Interval(Reading):
-    def __init__(self, windows: Windows, piece: Piece) -> None:
-        self._windows, self._piece = windows, piece
-        self.start, self.end = windows.describe(piece).values()
+    def __init__(self, windows: Windows, record: IncrementRecord) -> None:
+        self._windows, self._piece = windows, record.piece
+        self.start, self.end = windows.describe(record.piece).values()
+        self._is_mending = record.is_mending
+        self._copies: dict[object, Copy] = {}
         self._connection: Connection | None = None
         self._until_end = ExitStack()
 
     def connection(self) -> Connection:
+        self.uses += 1
+        return self._connect()
+
+    def _connect(self) -> Connection:
         database = self._windows.database
         if database is None:
             raise UsageError("window.source is a connection to the source. Pass db= and column=.")
@@ -67,7 +73,9 @@ class Interval(Reading):
         if isinstance(found, Name) and isinstance(own, Name):
             is_own = found.name.lower() == own.name.lower()  # which is spelled as in the catalog
             found = Name(own.name, found.owner or own.owner) if is_own else found
-        return self._windows.between(found, self._piece, is_own=given is None)
+        if given is None:
+            return self._windows.holding(found, self._piece)
+        return self._windows.between(found, self._piece, is_own=False)
 
     def read(self, query: Any, count: Callable[[int], None], check: Callable[[], None]) -> Any:
         """`count` is told of the rows as they are handed on. `check` raises after the block."""
@@ -75,7 +83,7 @@ class Interval(Reading):
 
         def connect() -> Connection:
             check()
-            return self.connection()
+            return self._connect()
 
         windows, tracked = self._windows, self._windows.tracked
         if tracked is None or tracked.table is None:
@@ -89,38 +97,50 @@ class Interval(Reading):
                 'sa.select(sa.text("a, b")).select_from(sa.text("orders")), which can be given a '
                 "condition."
             )
+        self.uses += 1
         key = tracked.primary_key if query is None else None
+        is_whole = query is None and not isinstance(tracked.table, Table)
         if query is None:
-            table = tracked.table
-            everything: Any = table if isinstance(table, Table) else literal_column("*")
-            query = select(everything).select_from(table)
-        query = query.where(windows.between(tracked.column, self._piece, is_own=True))
+            everything: Any = literal_column("*") if is_whole else tracked.table
+            query = select(everything).select_from(tracked.table)
+        columns = tracked.columns if is_whole else tracked.own_columns(query)
+        piece: Any = self._piece
+        if self._is_mending and windows.lookback:  # later windows have read the rest
+            piece = replace(piece, end=piece.end - windows.lookback)
+        query = query.where(windows.holding(tracked.column, piece))
         # In order, so that chunks() can resume.
         query = in_order(query, tracked.column, *map(Name, key or ()))
-        return WindowRows(tracked.database, connect, query, count, self._until_end, key)
+        rows = WindowRows(tracked.database, connect, query, count, self._until_end, key)
+        if columns is not None:
+            self._copies[rows] = copy = Copy(
+                columns=columns,
+                is_whole=is_whole,
+                primary_key=tracked.primary_key,
+                may_overlap=bool(windows.lookback),
+            )
+            rows.unique_by = set(copy.key)
+        return rows
+
+    def copy_in(self, rows: object) -> Copy | None:
+        return next((copy for made, copy in self._copies.items() if made is rows), None)
+
+    def add_nulls(self, rows: Any, columns: Sequence[str]) -> None:
+        rows.add_nulls(columns)
 
     def evidence(self) -> dict[str, Any]:
-        if (tracked := self._windows.tracked) is None:
-            return {}
-        rows = tracked.count_at_load(self._windows.bounds(self._piece))
-        return {"source_rows": rows, "place": tracked.place and tuple(tracked.place)}
-
-    def count(self) -> int | None:
-        tracked = self._windows.tracked
-        found = tracked and tracked.count([self._windows.bounds(self._piece)], None)
-        return found[0] if found else None
-
-    @property
-    def is_current(self) -> bool:
-        return self._connection is not None
-
-    def is_unique_by(self, key: Sequence[str], table: str | None) -> bool:
-        tracked = self._windows.tracked
-        if tracked is None or self._windows.lookback:
-            return False
-        if table and str(getattr(tracked.table, "name", "")).lower() not in table.lower():
-            return False
-        return set(map(str.lower, key)) == set(map(str.lower, tracked.primary_key))
+        windows, tracked = self._windows, self._windows.tracked
+        found: dict[str, Any] = {"row_filter": windows.filter_print}
+        found.update(lookback_us=windows.lookback // timedelta(microseconds=1) or None)
+        if tracked is None or tracked.table is None or not tracked.is_counted:
+            return found
+        found.update(place=tracked.place and tuple(tracked.place))
+        try:
+            [found["source_rows"]] = tracked.count([windows.bounds(self._piece, windows.lookback)])
+        except DatabaseError as error:
+            log.warning(
+                "A window is loaded uncounted, so a late row there may go unseen. %s", error
+            )
+        return found
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -135,7 +155,14 @@ class Windows(Source):
     lookback = timedelta(0)
 
     def __init__(
-        self, name: str, db: DatabaseSpec | None, column: ColumnSpec | None, recount: bool
+        self,
+        name: str,
+        db: DatabaseSpec | None,
+        column: ColumnSpec | None,
+        *,
+        where: FilterSpec | None,
+        recount: bool,
+        replay_late: Duration | None,
     ) -> None:
         super().__init__(name)
         self.own_column = None if column is None else named_column(column)
@@ -157,53 +184,71 @@ class Windows(Source):
                 )
         self.column_name = self.tracked_by
         self.tracked: Tracked | None = None
-        self._is_counted = recount
+        self.is_counted = recount and db is not None
+        self.row_filter = None if where is None else self._filter(where)
+        self.filter_print = fingerprint(self.row_filter)
+        self.replay_late = (
+            None if replay_late is None else parse_duration(replay_late, "replay_late")
+        )
+        if replay_late is not None and not self.is_counted:
+            raise UsageError(
+                "replay_late= acts on what the recount finds. Pass db= and column=, and leave "
+                "recount= on."
+            )
+
+    def _filter(self, where: FilterSpec) -> ColumnElement[bool]:
+        if self.column is None:
+            raise UsageError("where= narrows the tracked table. Pass column= too.")
+        tracked = [column.table for column in table_columns(self.column)]
+        return row_filter(where, getattr(tracked[0], "name", None) if tracked else None)
 
     def __getstate__(self) -> dict[str, Any]:
         own = None if self.own_column is None else detached(self.own_column)
         return {**vars(self), "column": None, "own_column": own}
 
-    def open(self, run: Run, record: SourceRecord) -> None:
-        super().open(run, record)
-        settings = self.tracked.settings(run, self.record) if self.tracked else {}
-        if any(getattr(self.record, name) != value for name, value in settings.items()):
-            self.change(run, **settings)
+    def open(self, run: Run) -> None:
+        tracked = self.tracked
+        if tracked is None or not self.is_counted:
+            self.keep(run, recount_percent=None)
+            return
+        state = RecountState.parse(self.record.recount)
+        if state.is_indexed:
+            tracked.is_indexed = True
+        else:
+            tracked.look_for_index(was_told=state.is_indexed is False)
+            self.keep(run, recount=str(state._replace(is_indexed=tracked.is_indexed)))
 
-    def bounds(self, window: Any) -> tuple[Any, Any]:
-        """As the column compares with them, without any `lookback`."""
+    def bounds(self, window: Any, back: timedelta) -> tuple[Any, Any]:
+        """As the column compares with them, and both moved back by that much."""
         return window.start, window.end
 
-    def recounting(self, run: Run) -> Recount | None:
-        if self.tracked is None or not self.tracked.is_counted:
-            return None
-        table = self.tracked.for_recount(self.bounds, self.has_row_up_to, self.lookback)
-        return Recount(run, run.ledger.read(sources.get, self.record.id), table)
-
-    def recount(self, run: Run, audited: list[Any] | None) -> bool:
-        recount = self.recounting(run)
-        if recount and audited is None:
-            recount.in_turn(run.began)
-        has_counted = not recount or audited is None or recount.all_of(*audited)
-        self.has_queued = bool(recount and recount.has_queued)
-        return has_counted
-
-    def has_row_up_to(self, window: Any) -> bool:
-        """Whether the source's oldest row is no later than the window's start."""
+    def count(self, windows: Sequence[Counted | IncrementRecord]) -> list[int]:
+        """The rows that these have now, counted as at their loads. Raises DatabaseError."""
         assert self.tracked
-        start = window.start
-        lowest, step = (
-            (-(2**63), 1) if isinstance(start, int) else (_LONG_AGO, timedelta.resolution)
-        )
-        before = self.within(self.tracked.column, Piece(start=lowest, end=start + step))
-        with consult(self.tracked.database) as probe:
-            first: Any = select(literal_column("1")).select_from(self.tracked.table).where(before)
-            return probe.value(first.limit(1)) is not None
+        ranges = [
+            self.bounds(window, timedelta(microseconds=window.lookback_us or 0))
+            for window in windows
+        ]
+        return self.tracked.count(ranges) if ranges else []
 
-    def within(self, column: ColumnElement[Any], piece: Piece) -> ColumnElement[bool]:
-        start, end = self.bounds(piece)
-        between: Any = number_between if isinstance(start, int) else time_between
-        condition: ColumnElement[bool] = between(column, start, end)
-        return condition
+    def count_as_before(self, old: SourceRecord, records: list[IncrementRecord]) -> dict[int, int]:
+        tracked = self.tracked
+        is_alike = (old.kind, old.tracked_by) == (self.kind, self.tracked_by)
+        if not (is_alike and tracked and tracked.place and self.has_zone_of(old)):
+            return {}
+        has_other_rows = (old.row_filter or "") != self.filter_print
+        if has_other_rows or Places.parse(old.places).is_other(tracked.place):
+            return {}
+        counted = [record for record in records if record.source_rows]
+        return dict(zip((record.id for record in counted), self.count(counted), strict=True))
+
+    def has_zone_of(self, old: SourceRecord) -> bool:
+        return True
+
+    def holding(self, column: ColumnElement[Any], piece: Piece) -> ColumnElement[bool]:
+        """The condition for the rows that a window reads, by the tracked column and `where=`."""
+        between = self.between(column, piece, is_own=True)
+        return between if self.row_filter is None else and_(between, self.row_filter)
 
     def same_input(self, run: Run, other: SourceRecord) -> list[int]:
         mine, theirs = (Places.parse(one.places).description for one in (self.record, other))
@@ -242,8 +287,10 @@ class Windows(Source):
                 )
             if _has_nulls(probe, self.column):
                 raise self.cannot_hold("NULL")
-        named = (self.database, self.column, self.own_column)
-        self.tracked = Tracked(*named, is_counted=self._is_counted)
+            if self.row_filter is not None:
+                _try_filter(probe, self.column, self.row_filter)
+        named = (self.database, self.column, self.own_column, self.row_filter)
+        self.tracked = Tracked(*named, is_counted=self.is_counted)
         return facts
 
     def cannot_hold(self, value: str) -> SourceError:
@@ -269,7 +316,7 @@ class Windows(Source):
         return {"start": piece.start, "end": piece.end}
 
     def reading(self, run: Run, record: IncrementRecord) -> Reading:
-        return Interval(self, record.piece)
+        return Interval(self, record)
 
     def frontier(self, run: Run) -> Any:
         return run.ledger.read(sources.get, self.record.id).frontier
@@ -333,6 +380,16 @@ def _has_nulls(probe: Probe, column: ColumnElement[Any]) -> bool:
     # Ordered, or a planner that expects a NULL early on would scan the table for it.
     nulls = select(column.is_(None)).where(column.is_(None)).order_by(column).limit(1)
     return probe.value(nulls) is not None
+
+
+def _try_filter(probe: Probe, column: ColumnElement[Any], condition: ColumnElement[bool]) -> None:
+    try:
+        probe.value(select(column).where(condition).limit(0))
+    except DBAPIError as error:
+        raise SourceError(
+            f"The source cannot apply where= ({Database.reason(error)}). Correct it: it is what "
+            "would follow WHERE in a query of the tracked table."
+        ) from None
 
 
 def _spelled(column: ColumnElement[Any]) -> str:

@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from etlmanage.error_text import describe
-from etlmanage.errors import DatabaseError, Locked, Superseded, UsageError
+from etlmanage.errors import DatabaseError, Locked, ReplayRefused, Superseded, UsageError
 from etlmanage.feeds import Feed
 from etlmanage.frozen import frozen
 from etlmanage.ledger.run_ledger import RunLedger
@@ -26,6 +26,8 @@ RowCounts = Mapping[str, int]
 
 MayTake = Callable[[set[int]], Collection[int]]
 """Of the increments that hold rows with the same keys, those whose rows may be overwritten."""
+MayAdd = Callable[[set[int | None]], None]
+"""Given the `increment_id` of all rows with the same keys. Raises ReplayRefused if not."""
 Choose = Callable[[Mapping[int, int], Mapping[Any, int]], Collection[int]]
 """By all rows of each increment and by those that are missing: whose missing rows are deleted."""
 
@@ -37,6 +39,11 @@ class Unreadable(Exception):
 class TableName(NamedTuple):
     schema: str | None
     name: str
+
+    @classmethod
+    def parse(cls, text: str) -> TableName:
+        schema, _, name = text.rpartition(".")
+        return cls(schema or None, name)
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}" if self.schema else self.name
@@ -116,6 +123,19 @@ class Write(ABC):
         """Add the rows under the increment's id. `declared` is the script's `Table`, or None."""
         raise NotImplementedError
 
+    def add_lacking(
+        self, table: TableName, feed: Feed, declared: Any, key: Sequence[str], may_add: MayAdd
+    ) -> Written:
+        """As `put` in a table without a key, for only the rows whose `key` the increment lacks.
+
+        `may_add` is called before any is added. `rows` counts all of the feed, `added` the new.
+        """
+        raise ReplayRefused("this kind of target cannot look rows up by their key")
+
+    def nullable_columns(self, table: TableName) -> Collection[str]:
+        """For a target that updates rows in place."""
+        return ()
+
     def delete_missing(
         self, table: TableName, present: Feed, declared: Any, choose: Choose
     ) -> Written:
@@ -128,6 +148,16 @@ class Write(ABC):
         With `required`, an earlier attempt has committed. Else a table need not be there yet.
         With `in_place`, the rows of tables with a key stay until `end_in_place`.
         """
+        return {}
+
+    def begin_mending(self) -> None:
+        """In place of `clear`: every row stays, and `count_rows` may be asked afterwards."""
+
+    def remember_keys(self, tables: Collection[TableName], key: Sequence[str]) -> None:
+        """Before `clear`, for `count_forgotten`. A target that cannot do this cheaply need not."""
+
+    def count_forgotten(self) -> RowCounts:
+        """By table, the remembered keys that the increment no longer has."""
         return {}
 
     def committed_early(self) -> bool:
@@ -175,8 +205,8 @@ class Write(ABC):
         """For `wrote_since`."""
         return None
 
-    def wrote_since(self, mark: object) -> bool | None:
-        """True only if something was surely written. None where output cannot be seen."""
+    def wrote_since(self, mark: object) -> bool:
+        """True only if something was surely written."""
         return False
 
     def connection(self) -> Any:
@@ -277,6 +307,13 @@ class Target(ABC):
     def has_rows(self, table: TableName) -> bool:
         """For a table that is not indexed."""
         raise Unreadable
+
+    def has_table(self, table: TableName) -> bool:
+        return self.is_indexed(table) is not None
+
+    def has_foreign_rows(self, table: TableName) -> bool:
+        """Whether it has rows that no increment has written, and no replay would clear."""
+        return False
 
     def is_elsewhere(self, table: TableName, ids: Sequence[int]) -> bool:
         """Whether the script may mean another table by that name, which has their rows."""

@@ -476,3 +476,23 @@ CREATE TABLE etl_former_name (
 )ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 
 UPDATE etl_version SET version_num='0002' WHERE etl_version.version_num = '0001';
+
+-- Running upgrade 0002 -> 0003
+
+ALTER TABLE etl_job ADD COLUMN verify_begun BOOL NOT NULL DEFAULT false;
+
+ALTER TABLE etl_source ADD COLUMN verify_begun BOOL NOT NULL DEFAULT false;
+
+ALTER TABLE etl_source ADD COLUMN row_filter VARCHAR(40);
+
+ALTER TABLE etl_source ADD COLUMN copies MEDIUMTEXT;
+
+ALTER TABLE etl_increment ADD COLUMN lowest_rows BIGINT;
+
+ALTER TABLE etl_increment ADD COLUMN counted_at DATETIME(6);
+
+ALTER TABLE etl_increment ADD COLUMN lookback_us BIGINT;
+
+ALTER TABLE etl_increment ADD COLUMN knows_keys BOOL NOT NULL DEFAULT false;
+
+UPDATE etl_version SET version_num='0003' WHERE etl_version.version_num = '0002';

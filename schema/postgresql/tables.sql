@@ -475,4 +475,24 @@ CREATE TABLE etl_former_name (
 
 UPDATE etl_version SET version_num='0002' WHERE etl_version.version_num = '0001';
 
+-- Running upgrade 0002 -> 0003
+
+ALTER TABLE etl_job ADD COLUMN verify_begun BOOLEAN DEFAULT false NOT NULL;
+
+ALTER TABLE etl_source ADD COLUMN verify_begun BOOLEAN DEFAULT false NOT NULL;
+
+ALTER TABLE etl_source ADD COLUMN row_filter VARCHAR(40);
+
+ALTER TABLE etl_source ADD COLUMN copies TEXT;
+
+ALTER TABLE etl_increment ADD COLUMN lowest_rows BIGINT;
+
+ALTER TABLE etl_increment ADD COLUMN counted_at TIMESTAMP WITH TIME ZONE;
+
+ALTER TABLE etl_increment ADD COLUMN lookback_us BIGINT;
+
+ALTER TABLE etl_increment ADD COLUMN knows_keys BOOLEAN DEFAULT false NOT NULL;
+
+UPDATE etl_version SET version_num='0003' WHERE etl_version.version_num = '0002';
+
 COMMIT;

@@ -8,7 +8,6 @@ from etlmanage import (
     CannotClear,
     ControlDb,
     LedgerMismatch,
-    ReplayRefused,
     SourceError,
     UsageError,
     WorkFailed,
@@ -264,8 +263,9 @@ def test_a_consumer_that_would_shrink_unasked_keeps_its_rows(target, chain):
     ControlDb().replay("load", start=0, end=10)
     load_windows(target)
     sql(target, "DELETE FROM loaded WHERE n < 5")
-    with pytest.raises(ReplayRefused):
+    with pytest.raises(LedgerMismatch, match="target_changed"):
         consume(target, "core")
+    ControlDb().accept("core", reason="retention")
     assert consume(target, "core") == []
     assert consume(target, "mart", "core", "core") == []
     assert numbers(target, "core") == list(range(30))

@@ -258,19 +258,6 @@ class MariaDB(Server):
         parts = "@@hostname, @@port, @@datadir, DATABASE()"
         return connection.exec_driver_sql(f"SELECT CONCAT_WS(' ', {parts})").scalar()
 
-    @contextmanager
-    def time_limit(self, connection: Connection, seconds: float | None) -> Iterator[None]:
-        is_maria = getattr(connection.dialect, "is_mariadb", False)
-        name, unit = ("max_statement_time", 1) if is_maria else ("max_execution_time", 1000)
-        if seconds:
-            limit = round(seconds * unit, 3 if is_maria else None)
-            connection.exec_driver_sql(f"SET @etlmanage_limit = @@{name}, {name} = {limit}")
-        try:
-            yield
-        finally:
-            if seconds and not connection.invalidated:
-                connection.exec_driver_sql(f"SET {name} = @etlmanage_limit")
-
     def disown(self, driver: Any) -> None:
         # An unbuffered cursor of PyMySQL reads its remaining rows when it is freed.
         getattr(driver, "_force_close", lambda: None)()

@@ -256,15 +256,6 @@ class PostgreSQL(Server):
         found = connection.exec_driver_sql(_INDEXES, {"table": name})
         return [(columns, is_unique) for columns, is_unique in found]
 
-    @contextmanager
-    def time_limit(self, connection: Connection, seconds: float | None) -> Iterator[None]:
-        if seconds:
-            begin = "BEGIN;" if begin_by_hand(connection) else ""
-            connection.exec_driver_sql(
-                f"{begin}SET LOCAL statement_timeout = {int(seconds * 1000)}"
-            )
-        yield
-
     def fetch_as_stored(self, cursor: Any) -> None:
         if hasattr(cursor, "adapters"):
             from psycopg.types.string import TextLoader

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Table, TableClause, insert
@@ -233,14 +233,6 @@ class SQLite(Server):
         named = (os.environ.get(name, "") for name in ("SQLITE_TMPDIR", "TMPDIR"))
         folders = (*named, "/var/tmp", "/usr/tmp", "/tmp")  # in SQLite's own order
         return next((path for path in folders if os.access(path, os.W_OK | os.X_OK)), os.curdir)
-
-    @contextmanager
-    def time_limit(self, connection: Connection, seconds: float | None) -> Iterator[None]:
-        from etlmanage.servers.sqlite.alarm import Alarm
-
-        alarm = connection.info.setdefault("etlmanage.alarm", Alarm(_driver(connection)))
-        with alarm.after(seconds) if seconds else nullcontext():
-            yield
 
     def begin_read(self, connection: Connection) -> None:
         _wait(connection, 1)

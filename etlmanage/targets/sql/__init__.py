@@ -147,6 +147,9 @@ class SqlTarget(Target):
     def has_rows(self, table: TableName) -> bool:
         return self.read(lambda db: looks.has_rows(db, table))
 
+    def has_foreign_rows(self, table: TableName) -> bool:
+        return self.read(lambda db: looks.has_foreign_rows(db, table))
+
     def is_elsewhere(self, table: TableName, ids: Sequence[int]) -> bool:
         return self.read(lambda db: looks.is_elsewhere(db, table, ids))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from sqlalchemy import (
@@ -208,7 +208,3 @@ def no_transactions(table: str) -> UsageError:
         f"The target table {table} has an engine without transactions, so a killed run would leave "
         f"rows behind and load them twice. Run: ALTER TABLE {table} ENGINE=InnoDB"
     )
-
-
-def inserts_into(names: Iterable[str]) -> KeyedTables:
-    return KeyedTables(names)

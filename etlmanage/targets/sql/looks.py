@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from etlmanage.ledger.rows import among, batches
 from etlmanage.servers import server_of
 from etlmanage.targets.base import TableName, Unreadable
-from etlmanage.targets.sql import tables
+from etlmanage.targets.sql import receipts, tables
 
 
 def is_indexed(db: sa.Connection, name: TableName) -> bool | None:
@@ -36,6 +36,15 @@ def has_rows(db: sa.Connection, name: TableName) -> bool:
     return bool(
         _rows(db, name, lambda rows: sa.select(sa.literal_column("1")).select_from(rows).limit(1))
     )
+
+
+def has_foreign_rows(db: sa.Connection, name: TableName) -> bool:
+    def query(rows: sa.TableClause) -> Any:
+        ids = sa.select(rows.c.increment_id).distinct().subquery("ids")
+        has_receipt = sa.exists().where(receipts.c.increment_id == ids.c.increment_id)
+        return sa.select(ids.c.increment_id).where(~has_receipt).limit(1)
+
+    return bool(_rows(db, name, query))
 
 
 def rows_by_increment(db: sa.Connection, name: TableName, low: int, high: int) -> dict[int, int]:

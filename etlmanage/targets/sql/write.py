@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, inspect
 
 from etlmanage import faults
 from etlmanage.db import Database, Fault
@@ -17,6 +17,7 @@ from etlmanage.records import Action, Receipt
 from etlmanage.targets.base import (
     Assignment,
     Choose,
+    MayAdd,
     MayTake,
     RowCounts,
     TableName,
@@ -28,10 +29,12 @@ from etlmanage.targets.base import (
 )
 from etlmanage.targets.sql import looks, receipts, tables
 from etlmanage.targets.sql.clearing import Cleared
-from etlmanage.targets.sql.connection import TargetConnection, inserts_into
+from etlmanage.targets.sql.connection import TargetConnection
+from etlmanage.targets.sql.keyed_inserts import KeyedTables
 from etlmanage.targets.sql.load import Load
 
 if TYPE_CHECKING:
+    from etlmanage.targets.sql.mending import CopiedRows
     from etlmanage.targets.sql.writing import Writing
 
 
@@ -42,18 +45,36 @@ class SqlWrite(Write):
         self._has_receipt = assignment.has_receipt
         self._load: Load | None = None
         self._cleared: Cleared | None = None
+        self._remembered: dict[TableName, CopiedRows] = {}
         self._is_half_written = False
         self._sends, self._was_handed_out = 0, False
 
     def connection(self) -> TargetConnection:
         connection, keyed = self._used().connection, self.assignment.keys
         self._was_handed_out = True
-        connection.keyed_tables = inserts_into(map(str, keyed)) if keyed else None
+        connection.keyed_tables = KeyedTables(map(str, keyed)) if keyed else None
         return connection
 
     def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
         with self._whole() as load:
             return self._writing.put(load, table, feed, declared, may_take)
+
+    def add_lacking(
+        self, table: TableName, feed: Feed, declared: Any, key: Sequence[str], may_add: MayAdd
+    ) -> Written:
+        if not self._database.server.target.has_scratch_tables:
+            return super().add_lacking(table, feed, declared, key, may_add)
+        with self._whole() as load:
+            load.connection.screen_table(str(table))
+            done = self._copied_rows(table, key).add_lacking(feed, declared, may_add)
+            self._writing.sends += 1
+            return done
+
+    def nullable_columns(self, table: TableName) -> Collection[str]:
+        with self.own() as db:
+            found = tables.spelled(db, table)
+            columns = inspect(db).get_columns(found.name, found.schema) if found else []
+        return [column["name"] for column in columns if column["nullable"]]
 
     def delete_missing(
         self, table: TableName, present: Feed, declared: Any, choose: Choose
@@ -90,6 +111,26 @@ class SqlWrite(Write):
         if any(self._cleared.rows.values()):
             self._used().watch_locks(f"increment {self.assignment.record.id}")
         return self._cleared.rows
+
+    def begin_mending(self) -> None:
+        if self.assignment.keys:
+            self._writing.begin_replay(self._used(), self.assignment.keys)
+        with self.own() as connection:
+            spared = tables.resolve(connection, self.assignment, required=True)
+            self._cleared = Cleared(connection, self.assignment, required=True, spared=spared)
+
+    def remember_keys(self, tables: Collection[TableName], key: Sequence[str]) -> None:
+        for table in tables if self._database.server.target.has_scratch_tables else ():
+            with suppress(
+                UsageError
+            ):  # the table or the key is gone, and `clear` says what matters
+                rows = self._copied_rows(table, key)
+                rows.remember()
+                self._remembered[table] = rows
+
+    def count_forgotten(self) -> RowCounts:
+        remembered, self._remembered = self._remembered, {}
+        return {str(table): rows.count_forgotten() for table, rows in remembered.items()}
 
     def committed_early(self) -> bool:
         if self._database.server.target.stops_commits:
@@ -202,6 +243,12 @@ class SqlWrite(Write):
         from etlmanage.targets.sql.writing import Writing
 
         return Writing(self.assignment)
+
+    def _copied_rows(self, table: TableName, key: Sequence[str]) -> CopiedRows:
+        from etlmanage.targets.sql.destination import Destination
+        from etlmanage.targets.sql.mending import CopiedRows
+
+        return CopiedRows(Destination.of(self._used(), table), key, self.assignment.record.id)
 
     @contextmanager
     def _whole(self) -> Iterator[Load]:

@@ -3,10 +3,9 @@
 import logging
 import os
 import sys
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
 
 import pytest
-import sqlalchemy as sa
 
 from etlmanage import ControlDb, ReplayRefused, job_instance
 from etlmanage.sources import recount
@@ -32,7 +31,7 @@ def test_a_late_row_and_an_equal_integer_are_loaded_once_and_consumers_follow(or
     assert orders.copied() == orders.copied("core") == [1, 5, 11, 21, 21]
     first = increments("orders")[0]
     assert (first["source_rows"], first["target_rows"], kinds()) == (2, 2, [])
-    assert "1 more rows" in first["reason"]
+    assert "1 more row in" in first["reason"]
 
 
 @on_sources
@@ -57,8 +56,6 @@ def test_each_kind_of_time_is_counted_as_it_is_read(shop, kind):
 @on_sources
 def test_the_whole_history_comes_round(orders, monkeypatch):
     monkeypatch.setattr(recount, "WINDOWS", 2)
-    monkeypatch.setattr(recount, "SHARE", 0)
-    monkeypatch.setattr(recount, "FREE", 60)
     orders.add(*range(31, 80, 10))
     orders.load()
     seen = []
@@ -82,7 +79,7 @@ def test_the_count_is_of_the_table_whatever_the_script_filters_and_outlasts_a_ch
     orders.add(2, first_id=100)
     orders.load(body=lambda window: load(window, False))
     assert [one["source_rows"] for one in increments("orders")] == [1, 1, 1]
-    assert orders.load(body=lambda window: load(window, False)) == [0]
+    assert (orders.load(body=lambda window: load(window, False)), kinds()) == ([], ["late_rows"])
 
 
 def test_an_update_is_no_late_row_and_hides_none(orders):
@@ -106,9 +103,9 @@ def test_a_row_that_may_have_moved_is_reported_and_retention_is_not_in_the_way(o
     orders.add(0)
     orders.load()
     sql(orders.source, "UPDATE orders SET n = 20 WHERE id = 11")
-    assert orders.load() == orders.load() == []
+    assert (orders.load(), orders.load()) == ([20], [])
     [problem] = ControlDb().check()
-    assert problem.kind == "late_rows" and "may have moved" in problem.text
+    assert problem.kind == "late_rows" and "have moved" in problem.text
     assert orders.copied() == [0, 1, 11, 21]
     ok("replay", "orders", "--from", 10, "--to", 30, "--allow-shrink")
     orders.load()
@@ -126,20 +123,14 @@ def history(orders):
                 pass
 
 
-def age(orders):
-    old = sa.table("etl_increment", sa.column("ended_at", sa.DateTime))
-    long_ago = datetime.now() - timedelta(days=36)
-    sql(os.environ["ETLMANAGE_URL"], old.update().values(ended_at=long_ago))
-
-
 @on_sources
 @pytest.mark.parametrize(
     ("prepare", "options", "why"),
     [
-        (age, {}, "more than 35 days ago"),
+        (None, {"body": by_hand}, "not known to be a plain copy"),
         (history, {}, "history does not follow"),
         (None, {"transient": ["copy"]}, "others delete"),
-        (None, {"tables": [], "body": by_hand}, "no way to take its output back"),
+        (None, {"tables": [], "body": by_hand, "plan": {"replay_late": "1d"}}, "no way to take"),
     ],
 )
 def test_what_is_not_replayed_is_reported_until_it_is_accepted(orders, prepare, options, why):
@@ -148,7 +139,7 @@ def test_what_is_not_replayed_is_reported_until_it_is_accepted(orders, prepare, 
     orders.add(2, first_id=100)
     assert orders.load(**options) == []
     result = cli("check")
-    assert result.exit_code == 1 and why in result.stdout and "1 more rows" in result.stdout
+    assert result.exit_code == 1 and why in result.stdout and "1 more row in" in result.stdout
     assert "Accepted late_rows" in ok("accept", "orders", "--reason", "a test order")
     assert (orders.load(**options), kinds()) == ([], [])
     orders.add(3, first_id=101)
@@ -164,7 +155,7 @@ def test_there_is_one_try_for_each_count(orders):
 
     orders.load()
     orders.add(2, first_id=100)
-    assert orders.load(body=lambda window: None) == [0]  # refused as a shrink, and the run goes on
+    assert orders.load(body=lambda window: None) == [0]  # rolled back, and the run goes on
     assert (orders.load(), kinds()) == ([], ["late_rows"])
     orders.add(3, first_id=101)
     with pytest.raises(Boom):
@@ -191,7 +182,7 @@ def test_a_view_and_a_column_without_an_index_are_counted_and_the_index_is_named
     sql(orders.source, "CREATE VIEW seen AS SELECT * FROM orders")
     create_copy(orders.target, "bare", is_indexed=False)
     viewed = {
-        "plan": {"column": "seen.n"},
+        "plan": {"column": "seen.n", "replay_late": "1d"},
         "tables": ["bare"],
         "body": lambda w: by_hand(w, "bare"),
     }
@@ -207,30 +198,13 @@ def test_a_view_and_a_column_without_an_index_are_counted_and_the_index_is_named
 
 
 @on_sources
-def test_a_count_that_is_too_slow_is_left_out(orders, server, monkeypatch):
-    monkeypatch.setattr(recount, "LEAST_LIMIT", 0.02)
-    monkeypatch.setattr(recount, "SHARE", 0)
-    slow = {
-        "postgresql": "(SELECT count(pg_sleep(0.05)) WHERE n > 0) = 1",
-        "mariadb": "SLEEP(0.05) = 0",
-        "sqlite": "(WITH RECURSIVE r (i) AS (SELECT n UNION ALL SELECT i + 1 FROM r"
-        " WHERE i < 400000) SELECT count(*) FROM r) > 0",
-    }[server.name]
-    sql(orders.source, "DELETE FROM orders WHERE n > 1")
-    sql(orders.source, f"CREATE VIEW slow AS SELECT * FROM orders WHERE {slow}")
-    for _ in range(2):
-        orders.load(plan={"column": "slow.n"})
-    assert (orders.copied(), [one["source_rows"] for one in increments("orders")]) == ([1], [None])
-
-
-@on_sources
 def test_cleanup_is_not_called_for_a_window_that_has_expired(orders):
     cleaned = []
     lake = {"tables": [], "cleanup": lambda window: cleaned.append(window.start), "body": str}
     orders.load(**lake)
     sql(orders.source, "DELETE FROM orders WHERE n = 1")
     ControlDb().replay("orders", start=0, end=10)
-    with pytest.raises(ReplayRefused, match="had 1 rows there, and has 0"):
+    with pytest.raises(ReplayRefused, match="has lost 1 row since"):
         orders.load(**lake)
     assert (orders.load(**lake), cleaned) == ([], [])
     ControlDb().replay("orders", start=0, end=10, allow_shrink=True)
@@ -316,6 +290,7 @@ def test_a_late_row_with_an_offset_counts_in_the_window_of_its_instant(target, n
     def load():
         with job_instance("load", target=target, tables=["loaded"]) as job:
             days = {"start": "2024-03-01", "end": "2024-03-04", "size": "1d", "timezone": "UTC"}
+            days["replay_late"] = "1d"
             for window in job.time_windows("days", db=source, column="orders.at", **days):
                 with window:
                     window.write("loaded", [{"n": row.n} for row in window.read()])

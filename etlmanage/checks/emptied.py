@@ -1,4 +1,4 @@
-"""Before a job loads more: are the rows that it has left in its tables still there?
+"""`emptied`: none of the rows that a job has left in one of its tables is still there.
 
 One increment with rows is remembered for each table, so that an ordinary run makes one probe.
 """
@@ -12,12 +12,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
+from sqlalchemy import Connection
+
+from etlmanage.checks import advice
+from etlmanage.checks.base import Check
 from etlmanage.errors import LedgerMismatch
-from etlmanage.ledger import counts, increments, jobs, sources
+from etlmanage.ledger import backfills, consumers, counts, increments, jobs, losses, sources
 from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.ledger.increments import c
-from etlmanage.records import IncrementRecord, IncrementStatus, JobRecord
+from etlmanage.records import IncrementRecord, IncrementStatus, JobRecord, SourceKind
 from etlmanage.runtime.run import Run
+from etlmanage.sources.base import Source
 from etlmanage.targets.base import TableName, Unreadable
 
 log = logging.getLogger("etlmanage")
@@ -37,22 +42,32 @@ class Watch:
     """Whether a run has ever found the rows of an earlier one."""
 
 
-def check_tables(run: Run) -> None:
-    """Raises LedgerMismatch if one has been emptied."""
-    me, output = run.ledger, run.output
-    job = me.job if me.job.owner_id is None else me.read(jobs.get, me.job.family_id)
-    stored, watches = json.loads(job.watches or "{}"), {}
-    for table in output.tables:
-        name = str(table).lower()
-        about = Finding(kind=Kind.EMPTIED, job_id=job.id, table_name=name)
-        if table not in output.transient:
-            watch = Watch(**stored.get(name, {}))
-            with suppress(Unreadable):
-                watch = _Table(run, job, table, about).check(watch)
-            watches[name] = asdict(watch)
-        run.findings.close(about)
-    if watches != stored:
-        me.write(jobs.change, job.id, watches=json.dumps(watches) if watches else None)
+class Emptied(Check):
+    kind = Kind.EMPTIED
+    _has_looked = False
+
+    def before_loading(self, source: Source) -> None:
+        """Once in a run, with the first source."""
+        if self.run.output.tables and not self._has_looked and self.can_see_target:
+            self._look()
+            self._has_looked = True
+
+    def _look(self) -> None:
+        job, output = self.ledger.job, self.run.output
+        if job.owner_id is not None:
+            job = self.ledger.read(jobs.get, job.family_id)
+        stored, watches = json.loads(job.watches or "{}"), {}
+        for table in output.tables:
+            name = str(table).lower()
+            about = Finding(kind=self.kind, job_id=job.id, table_name=name)
+            if table not in output.transient:
+                watch = Watch(**stored.get(name, {}))
+                with suppress(Unreadable):
+                    watch = _Table(self.run, job, table, about).check(watch)
+                watches[name] = asdict(watch)
+            self.findings.close(about)
+        if watches != stored:
+            self.ledger.write(jobs.change, job.id, watches=json.dumps(watches) if watches else None)
 
 
 class _Table:
@@ -149,12 +164,62 @@ class _Table:
             seen=known.seen if known else str(newest),  # a run that was stopped may have added one
             message=f"None of the rows that {job.label} has left in {self._table} is there: the "
             "table was emptied, dropped or made anew.",
-            move=f"To load what the source still has: etlmanage replay {job.arguments} --all, or "
-            f"etlmanage reset {job.arguments}. If others delete from it, as from a staging table, "
-            f'pass transient=["{self._table}"] to job_instance. To go on without the old rows: '
-            f"{accepting(job)}",
+            move=self._advice(),
         )
         self._run.findings.stop(seen, LedgerMismatch)
+
+    def _advice(self) -> str:
+        job, table = self._job, self._table
+        accept = f"To go on without the old rows: {accepting(job)}"
+        if advice.may_hold_copies(self._run.output, [table]):
+            return f"{accept}. {advice.about_copies(table)}"
+        reloads = self._me.read(_ways_to_reload, job, has_table=self._target.has_table(table))
+        first = [text for text, is_lossless in reloads if is_lossless]
+        last = [text for text, is_lossless in reloads if not is_lossless]
+        staging = (
+            f'If others delete from it, as from a staging table, pass transient=["{table}"] to '
+            "job_instance."
+        )
+        return ". ".join([*first, accept, *last, staging])
+
+
+def _ways_to_reload(
+    connection: Connection, job: JobRecord, *, has_table: bool
+) -> list[tuple[str, bool]]:
+    """The commands that work for this job, each with whether it is known to lose nothing."""
+    records = increments.where(connection, c.family_id == job.id, c.source_id.is_not(None))
+    kinds = {sources.get(connection, id or 0).kind for id in {r.source_id for r in records}}
+    loaded = [record for record in records if record.may_have_output]
+    lossy = [record.id for record in loaded if losses.by_reset(job, record)]
+    has_consumers = consumers.has_followers(connection, (record.id for record in loaded))
+    price = ", and drop from the job's output and its consumers' what it has lost"
+    ways = []
+    if SourceKind.CURSOR not in kinds:
+        is_lossy = bool(lossy) and (job.clears_to_replay or has_consumers)
+        first = "" if has_table else "Create the table. "
+        command = f"etlmanage replay {job.arguments} --all"
+        if is_lossy:
+            ways.append(
+                (
+                    f"{first}To load what the source still has{price}: {command} --allow-shrink",
+                    False,
+                )
+            )
+        else:
+            ways.append((f"{first}To load the rows again: {command}", True))
+    can_reset = (
+        kinds
+        and SourceKind.UNMARKED not in kinds
+        and not backfills.behind_mark(connection, records)
+    )
+    if can_reset and not (ways and has_table):
+        when = "If the script makes the table" if ways else "To start over"
+        command = f"etlmanage reset {job.arguments}"
+        if lossy:
+            ways.append((f"{when}{price}: {command} --allow-shrink", False))
+        else:
+            ways.append((f"{when}: {command}", SourceKind.CURSOR not in kinds))
+    return ways
 
 
 def _stands(record: IncrementRecord) -> bool:

@@ -1,4 +1,4 @@
-"""A source's first run: has another ledger loaded the same input into the same tables?"""
+"""`already_loaded`: another ledger has loaded a new source's input into the same tables."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, exists
 
+from etlmanage.checks.base import Check
 from etlmanage.errors import LedgerMismatch, SourceError
 from etlmanage.ledger import (
     backfills,
@@ -37,6 +38,29 @@ Strangers = dict[str, dict[str, list[int]]]
 """By source and job, the increments of jobs that the target knows and the ledger does not."""
 
 _last_strangers: tuple[object, Strangers] = (None, {})
+
+
+class AlreadyLoaded(Check):
+    kind = Kind.ALREADY_LOADED
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._twins: dict[Source, Twins] = {}
+
+    def before_loading(self, source: Source) -> None:
+        record = source.record
+        if record.has_loaded or source in self._twins:
+            return
+        has_begun = self.ledger.read(increments.has_any, record, increments.c.attempts > 0)
+        if has_begun and not self.ledger.read(backfills.waiting, record):
+            source.change(self.run, has_loaded=True)
+        elif self.can_see_target:
+            self._twins[source] = twins = Twins(self.run, source, can_wait=not has_begun)
+            source.must_wait = twins.must_wait
+
+    def before_end(self, source: Source) -> None:
+        if twins := self._twins.get(source):
+            twins.settle()
 
 
 class Twins:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from etlmanage import ControlDb, LedgerMismatch, SourceError, WorkFailed, job_instance, subscribe
 from etlmanage.db import close_all
 from etlmanage.targets.sql.receipts import receipt
-from tests.support import engine, sql
+from tests.support import cli, engine, sql
 from tests.support.history import ok, refused
 from tests.support.loads import consume
 from tests.support.orders import by_hand, create_copy, create_source, kinds
@@ -134,7 +134,8 @@ def test_a_restored_source_stays_stopped_when_its_ids_pass_the_mark(orders):
             orders.load()
         orders.add(new)
     assert kinds() == ["source_rewound"]
-    ok("reset", "orders", "--yes")
+    assert "add --allow-shrink" in cli("reset", "orders", "--yes").stderr
+    ok("reset", "orders", "--yes", "--allow-shrink")
     orders.load()
     assert (orders.copied(), kinds()) == ([1, 15, 25, 35], [])
     sql(orders.source, "DELETE FROM orders WHERE n = 35")

@@ -1,14 +1,13 @@
-"""`expect_rows`: whether a successful run's output is of the usual size."""
+"""`volume`: a successful run's output is outside `expect_rows`."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from sqlalchemy import ColumnElement, Connection, func, select
 
+from etlmanage.checks.base import Check
 from etlmanage.ledger import findings, increments, instances
-from etlmanage.ledger.findings import Finding, Kind
-from etlmanage.records import JobRecord
+from etlmanage.ledger.findings import Kind, accepting
+from etlmanage.records import ExpectedRows, JobRecord, RowBound
 
 RECENT = 20
 """The usual output is the median of this many runs with rows."""
@@ -19,36 +18,32 @@ FEWEST = 5
 c, i = instances.c, increments.c
 
 
-@dataclass(frozen=True)
-class Bound:
-    number: float
-    is_multiple: bool = False
+class Volume(Check):
+    kind = Kind.VOLUME
+
+    def with_success(self, connection: Connection) -> None:
+        """A run that is normal closes the finding."""
+        job, id = self.ledger.job, self.ledger.id
+        if (expected := self.run.spec.start.expected_rows) is None:
+            return
+        if not (why := _surprise(connection, job, id, expected)):
+            findings.close(connection, findings.c.key_hash == self.finding().key)
+            return
+        seen = self.finding(
+            seen=str(id),
+            message=f"Instance {id} succeeded with {why}.",
+            move=f"See etlmanage show {id} and the source. If that is right: {accepting(job)}",
+        )
+        findings.note(connection, seen, id)
 
 
-Expected = tuple[Bound | None, Bound | None]
-
-
-def judge(connection: Connection, job: JobRecord, id: int, expected: Expected) -> None:
-    """In the commit that ends the run `id`. A run that is normal closes the finding."""
-    about = Finding(kind=Kind.VOLUME, job_id=job.id)
-    if not (why := _surprise(connection, job, id, expected)):
-        findings.close(connection, findings.c.key_hash == about.key)
-        return
-    seen = Finding(
-        kind=Kind.VOLUME,
-        job_id=job.id,
-        seen=str(id),
-        message=f"Instance {id} succeeded with {why}.",
-        move=f"See etlmanage show {id} and the source. If that is right: {findings.accepting(job)}",
-    )
-    findings.note(connection, seen, id)
-
-
-def _surprise(connection: Connection, job: JobRecord, id: int, expected: Expected) -> str | None:
+def _surprise(
+    connection: Connection, job: JobRecord, id: int, expected: ExpectedRows
+) -> str | None:
     own, origin = connection.execute(select(c.count_output, c.origin_id).where(c.id == id)).one()
     usual = _usual(connection, job, id) if any(one and one.is_multiple for one in expected) else 0
 
-    def limit(bound: Bound | None) -> tuple[float, str] | None:
+    def limit(bound: RowBound | None) -> tuple[float, str] | None:
         if bound is None or (bound.is_multiple and not usual):
             return None
         rows = bound.number * usual if bound.is_multiple else bound.number

@@ -1,0 +1,34 @@
+"""One module for each check: what it looks at, when, and what it says and advises."""
+
+from __future__ import annotations
+
+from etlmanage.checks.already_loaded import AlreadyLoaded
+from etlmanage.checks.emptied import Emptied
+from etlmanage.checks.late_rows import LateRows
+from etlmanage.checks.other_database import OtherDatabase
+from etlmanage.checks.pruned_input import PrunedInput
+from etlmanage.checks.source_changed import SourceChanged
+from etlmanage.checks.source_rewound import SourceRewound
+from etlmanage.checks.upserted_input import UpsertedInput
+from etlmanage.checks.verify import Verify
+from etlmanage.checks.volume import Volume
+from etlmanage.runtime.moments import Moments
+from etlmanage.runtime.run import Run
+
+CHECKS = (
+    OtherDatabase,
+    Emptied,
+    SourceChanged,
+    SourceRewound,
+    UpsertedInput,
+    AlreadyLoaded,
+    PrunedInput,
+    LateRows,
+    Verify,
+    Volume,
+)
+"""At each moment they look in this order."""
+
+
+def for_run(run: Run) -> list[Moments]:
+    return [check(run) for check in CHECKS]

@@ -1,0 +1,57 @@
+"""What every check is: a kind of finding, and what it does at some moments of a run."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
+
+from etlmanage.ledger.findings import Finding, Kind
+from etlmanage.records import SourceKind, SourceRecord
+from etlmanage.runtime.moments import Moments
+from etlmanage.runtime.run import Run
+from etlmanage.sources.base import Source
+
+if TYPE_CHECKING:  # a kind of source is imported only by a script that uses it
+    from etlmanage.sources.offset_windows import OffsetWindows
+    from etlmanage.sources.upstream import Upstream
+    from etlmanage.sources.windows import Windows
+
+
+class Check(Moments):
+    """Each run has one of its own, so a check may remember what it saw at an earlier moment.
+
+    It tells `findings` what it sees: `report` goes on, `stop` raises, and `close` ends a finding.
+    """
+
+    kind: ClassVar[Kind]
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.ledger, self.findings = run, run.ledger, run.findings
+
+    def finding(self, source: SourceRecord | None = None, **facts: Any) -> Finding:
+        """One of this kind, about a source or else about the job."""
+        if source is None:
+            return Finding(kind=self.kind, job_id=self.ledger.job.id, **facts)
+        return Finding(kind=self.kind, job_id=source.job_id, source_id=source.id, **facts)
+
+    @property
+    def can_see_target(self) -> bool:
+        """Nothing can look into a file while this run itself is writing to it."""
+        run = self.run
+        is_writing = run.output.target.file and run.own and run.own.write.is_dirty()
+        return bool(run.unit.target or not is_writing)
+
+
+def is_windows(source: Source) -> TypeGuard[Windows]:
+    return source.kind in (SourceKind.TIME, SourceKind.OFFSET)
+
+
+def is_counted(source: Source) -> TypeGuard[Windows]:
+    return is_windows(source) and source.is_counted
+
+
+def is_offsets(source: Source) -> TypeGuard[OffsetWindows]:
+    return source.kind is SourceKind.OFFSET
+
+
+def is_upstream(source: Source) -> TypeGuard[Upstream]:
+    return source.kind is SourceKind.UPSTREAM

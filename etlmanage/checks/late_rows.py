@@ -1,0 +1,238 @@
+"""`late_rows`: a finished window has grown, and cannot be mended or replayed unasked."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Connection
+
+from etlmanage.checks import advice
+from etlmanage.checks.base import Check, is_counted
+from etlmanage.error_text import describe
+from etlmanage.errors import DatabaseError, ReplayRefused
+from etlmanage.ledger import consumers, counts, findings, ids, increments, jobs, losses, replays
+from etlmanage.ledger.counts import Counted
+from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.replays import Due
+from etlmanage.records import Cause, Clearing, IncrementRecord, Order
+from etlmanage.runtime.mending import KeysHeld
+from etlmanage.sources.base import Source
+from etlmanage.sources.recount import Recount
+from etlmanage.targets.base import RowCounts
+from etlmanage.targets.removed import removed_rows
+from etlmanage.values import counted
+
+if TYPE_CHECKING:
+    from etlmanage.sources.windows import Windows
+
+log = logging.getLogger("etlmanage")
+
+
+class LateRows(Check):
+    kind = Kind.LATE_ROWS
+
+    def after_loading(self, source: Source) -> None:
+        if is_counted(source):
+            try:
+                self.judge(source, Recount(self.run, source).in_turn())
+            except DatabaseError as error:
+                log.warning("The recount of %r waits for a later run. %s", source.name, error)
+
+    def before_redoing(self, source: Source, records: Sequence[IncrementRecord]) -> None:
+        """What the recount has queued may have waited, and much can change meanwhile."""
+        for record in records:
+            if not (record.is_open and record.is_for_late_rows and is_counted(source)):
+                continue
+            why = self._hindrance(source, record, record.cause)
+            if why and not self.ledger.read(increments.may_be_cleaned_up, record):
+                self.ledger.write_if_alive(replays.withdraw, record, self.ledger.id, why)
+                self._report(record, record.tried_rows or 0, why)
+
+    def before_replay(self, record: IncrementRecord, source_rows: int | None) -> None:
+        """The replay ends this window's finding, but not the gap in a history of it."""
+        if source_rows is None or record.expected_rows is None:
+            return
+        if (late := source_rows - record.expected_rows) <= 0:
+            return
+        for taken, job, follows in self.ledger.read(_consumers, record):
+            if not follows:
+                gap = Finding(
+                    kind=self.kind,
+                    job_id=job.id,
+                    source_id=taken.source_id,
+                    increment_id=taken.id,
+                    seen=f"{record.generation} {source_rows}",
+                    message=f"{record.label} of {record.job} has gained "
+                    f"{counted(late, 'late row')} since {job.label} took it as increment "
+                    f"{taken.id}. That job has follow_replays=False, so it does not take it again.",
+                    move="Add them to its output by hand, or go on without them. Then: "
+                    + accepting(job, taken.source),
+                )
+                self.findings.report(gap)
+
+    def after_refusal(self, record: IncrementRecord, refusal: BaseException) -> None:
+        if isinstance(refusal, ReplayRefused):
+            why = str(refusal) if record.is_mending else f"its replay was refused ({refusal})"
+        else:
+            why = f"the script failed at it with {describe(refusal)}"
+        keys_held = refusal if isinstance(refusal, KeysHeld) else None
+        self._report(record, record.tried_rows or 0, why, keys_held)
+
+    def judge(self, source: Windows, windows: Sequence[Counted]) -> None:
+        """Queue or report each of these that has grown."""
+        for window in windows:
+            known = self.findings.get(self.finding(source.record, increment_id=window.id))
+            if known and known.accepted_at:
+                window = self.ledger.write_if_alive(_take_as_normal, window, known)
+                self.findings.close(known)
+                known = None
+            if window.has_grown:
+                self._act_on(source, window, known)
+            elif known:
+                self.findings.close(known)
+
+    def _act_on(self, source: Windows, window: Counted, known: Finding | None) -> None:
+        rows = window.source_rows_now or 0
+        cause = Cause.MEND if window.knows_keys else Cause.GROWN
+        is_reported = known is not None and known.seen == str(rows)
+        if is_reported and cause is Cause.GROWN and source.replay_late is None:
+            return
+        record = self.ledger.read(increments.get, window.id)
+        if record is None or record.generation != window.generation or not record.is_closed:
+            return
+        was_tried = record.tried_rows == rows
+        why = "that was tried once" if was_tried else self._hindrance(source, record, cause)
+        if why:
+            if not is_reported:
+                self._report(record, rows, why)
+            return
+        more = counted(rows - (window.expected_rows or 0), "more row")
+        order = Order(cause=cause, reason=f"The source has {more} in it than it had.")
+        verb = "mended" if cause is Cause.MEND else "loaded again"
+        log.warning("%s is %s. %s", record.label, verb, order.reason)
+
+        def queue_late(connection: Connection) -> None:
+            tried = {"id": record.id, "generation": record.generation, "tried_rows": rows}
+            counts.change(connection, [tried])
+            upserts = self.run.output.upserts and cause is Cause.GROWN
+            replays.queue_due(connection, [Due(record, order)], self.ledger.id, upserts=upserts)
+
+        self.ledger.write_if_alive(queue_late)
+        source.has_queued = True
+
+    def _hindrance(
+        self, source: Windows, record: IncrementRecord, cause: Cause | None
+    ) -> str | None:
+        """Why the run must leave the window as it is."""
+        is_mending = cause is Cause.MEND
+        against = self._against_mending if is_mending else self._against_replay
+        if why := against(source, record):
+            return why
+        for consumer in self.ledger.read(_consumers, record):
+            if consumer.follows and not consumer.can_clear:
+                return f"its consumer {consumer.job.label} cannot take its output back"
+            if is_mending and not consumer.follows:
+                return f"its consumer {consumer.job.label} does not follow replays"
+        return None
+
+    def _against_mending(self, source: Windows, record: IncrementRecord) -> str | None:
+        output = self.run.output
+        if output.cleanup or output.upserts:
+            return "with cleanup= or upserts=, the job has output that etlmanage does not see"
+        if output.transient:
+            return "others delete from the job's tables"
+        assert source.tracked
+        if set(map(str.lower, source.tracked.primary_key)) != set(record.progress.evidence.key):
+            return "the source had another primary key when it was loaded"
+        removed = self._removed(record)
+        if removed is None:
+            return "this role cannot count its rows in the target"
+        if removed:
+            lost = ", ".join(f"{counted(n, 'row')} from {name}" for name, n in removed.items())
+            return f"someone has removed {lost} that it left, perhaps on purpose"
+        return None
+
+    def _against_replay(self, source: Windows, record: IncrementRecord) -> str | None:
+        if source.replay_late is None:
+            return "it is not known to be a plain copy that has the source's primary key"
+        now = self.ledger.read(ids.clock)
+        if now - (record.receipted_at or record.ended_at or now) > source.replay_late:
+            return "it was loaded longer ago than replay_late="
+        if self.run.output.clearing is Clearing.NONE:
+            return "the job declares no way to take its output back"
+        if lost := losses.by_replay(self.ledger.job, record):
+            return f"the source has also lost {counted(lost, 'row')} there"
+        return None
+
+    def _removed(self, record: IncrementRecord) -> RowCounts | None:
+        target, wait = self.run.output.target, self.run.lock_wait()
+        return removed_rows(self.ledger, target, [record.id], wait).get(record.id)
+
+    def _report(
+        self, record: IncrementRecord, rows: int, why: str, keys_held: KeysHeld | None = None
+    ) -> None:
+        more = counted(rows - (record.expected_rows or 0), "more row")
+        seen = Finding(
+            kind=self.kind,
+            job_id=record.job_id,
+            source_id=record.source_id,
+            increment_id=record.id,
+            seen=str(rows),
+            message=f"The source has {more} in {record.label} than it had. It was not loaded "
+            f"again: {why.removesuffix('.')}.",
+            move=self._advice(record, keys_held),
+        )
+        self.findings.report(seen)
+
+    def _advice(self, record: IncrementRecord, keys_held: KeysHeld | None) -> str:
+        output = self.run.output
+        job = self.ledger.read(jobs.get, record.job_id)
+        accept = f"To go on without them: {accepting(job, record.source)}"
+        if output.clearing is Clearing.NONE:
+            return f"{accept}. To load them, first declare tables= or cleanup=. {_hints(record)}"
+        if keys_held and not keys_held.holders:
+            return accept
+        if keys_held or losses.by_replay(job, record):
+            windows = [record.id, *(keys_held.holders if keys_held else ())]
+            return (
+                f"{accept}. To have what the source has now, and lose the rows that it no longer "
+                f"has there: {advice.replaying(job, windows, allow_shrink=True)}"
+            )
+        replay = advice.replaying(job, [record.id])
+        if removed := self._removed(record):
+            pruned = (table for table in output.tables if str(table).lower() in removed)
+            if table := advice.may_hold_copies(output, pruned):
+                return f"{accept}. {advice.about_copies(table)}"
+            return f"{accept}. To load them, and bring the removed rows back too: {replay}"
+        if output.overwrites:
+            return f"To load them: {replay}. {accept}. {_hints(record)}".strip()
+        return (
+            f"If rows were only added there, and none has moved in or gone: {replay}. {accept}. "
+            + _hints(record)
+        ).strip()
+
+
+def _hints(record: IncrementRecord) -> str:
+    if record.knows_keys:
+        return ""
+    return (
+        "If the script leaves such rows out, give its condition as where=. To have runs replay "
+        'by themselves, use replay_late="35d".'
+    )
+
+
+def _consumers(connection: Connection, record: IncrementRecord) -> list[consumers.Consumer]:
+    return list(consumers.below(connection, [record.id]))
+
+
+def _take_as_normal(connection: Connection, window: Counted, accepted: Finding) -> Counted:
+    """Raise the window's lowest count to the one that was accepted, and end that finding."""
+    rows, expected = int(accepted.seen), window.expected_rows
+    if expected is not None and rows > expected:
+        window = replace(window, lowest_rows=rows, rows_kept=window.rows_kept + rows - expected)
+        counts.note_recounted(connection, [window])
+    findings.close(connection, findings.c.key_hash == accepted.key)
+    return window

@@ -1,0 +1,43 @@
+"""The consumers of an increment, at any depth, and whether they can follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+
+from etlmanage.ledger import increments, jobs, sources, upstream
+from etlmanage.ledger.rows import batches
+from etlmanage.records import Clearing, IncrementRecord, IncrementStatus, JobRecord
+
+
+class Consumer(NamedTuple):
+    """One increment of a job that is not retired."""
+
+    record: IncrementRecord
+    job: JobRecord
+    follows: bool
+
+    @property
+    def can_clear(self) -> bool:
+        return self.job.clearing is not Clearing.NONE and not self.job.transient
+
+
+def below(connection: Connection, ids: Iterable[int]) -> Iterator[Consumer]:
+    """Those that took these increments, and those that took theirs."""
+    while ids := [
+        id
+        for some in batches(ids)
+        for id in upstream.consumers_of(connection, some, only_followers=False)
+    ]:
+        for record in increments.by_ids(connection, ids):
+            job = jobs.get(connection, record.job_id)
+            is_retired = jobs.get(connection, job.family_id).retired_at
+            if record.status is not IncrementStatus.SKIPPED and not is_retired:
+                source = sources.get(connection, record.source_id or 0)
+                yield Consumer(record, job, follows=not source.ignores_replays)
+
+
+def has_followers(connection: Connection, ids: Iterable[int]) -> bool:
+    return any(upstream.consumers_of(connection, some) for some in batches(ids))

@@ -1,0 +1,72 @@
+"""The moments at which a run has its checks look. `Run.look` calls every check at each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Concatenate, Protocol
+
+from sqlalchemy import Connection
+
+from etlmanage.ledger.ledger import P
+from etlmanage.records import IncrementRecord, Piece
+from etlmanage.sources.base import Copy, Source
+from etlmanage.targets.base import TableName
+
+
+class Moments:
+    """In the order of a run. A check overrides those that it needs, and may raise at any."""
+
+    def before_recovery(self, *, has_receipts: bool) -> None:
+        """A job with a target has started, and has not touched the target yet."""
+
+    def after_recovery(self) -> None:
+        """The ledger and the target's receipts agree."""
+
+    def before_work(self) -> None:
+        """A job is about to enter the script's block."""
+
+    def before_opening(self, source: Source) -> None:
+        """The source has its record, and nothing has been asked of it that depends on that."""
+
+    def before_loading(self, source: Source) -> None:
+        """The source is open. This comes again each time that the script iterates over it."""
+
+    def before_redoing(self, source: Source, records: Sequence[IncrementRecord]) -> None:
+        """These finished increments are queued or stale. A check may withdraw a queued one."""
+
+    def before_claim(self, source: Source, piece: Piece, record: IncrementRecord | None) -> None:
+        """This piece is about to be handed out. `record` is None if it is new."""
+
+    def before_replay(self, record: IncrementRecord, source_rows: int | None) -> None:
+        """A window is about to be loaded again, and the source has this many rows in it."""
+
+    def before_copy(self, source_id: int, table: TableName, copy: Copy) -> None:
+        """The rows of `read()` are about to be written as they are."""
+
+    def before_taking(self, table: TableName, family_ids: Collection[int]) -> None:
+        """A write is about to overwrite rows of these other work items of the job."""
+
+    def before_deleting(
+        self, table: TableName, *, rows: int, total: int, max_share: float, is_list_empty: bool
+    ) -> None:
+        """`delete_missing` is about to delete `rows` of the job's `total`, perhaps none."""
+
+    def after_refusal(self, record: IncrementRecord, refusal: BaseException) -> None:
+        """A replay that nobody had asked for was rolled back."""
+
+    def after_loading(self, source: Source) -> None:
+        """Once in a run, when the source's new increments have been handed out."""
+
+    def before_end(self, source: Source) -> None:
+        """The script has left its block, and has used this source."""
+
+    def with_success(self, connection: Connection) -> None:
+        """Inside the commit that records the run's success. It must not raise."""
+
+
+class Checked(Protocol):
+    """A run, as its parts see it that only need its checks."""
+
+    def look(
+        self, moment: Callable[Concatenate[Moments, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None: ...
