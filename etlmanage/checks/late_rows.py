@@ -195,18 +195,20 @@ class LateRows(Check):
             return f"{accept}. To load them, first declare tables= or cleanup=. {_hints(record)}"
         if keys_held and not keys_held.holders:
             return accept
+        # Without keys, a row that has moved would stay in its old window too.
+        if_safe = "" if output.overwrites else ", if none has moved in from another window"
         if keys_held or losses.by_replay(job, record):
             windows = [record.id, *(keys_held.holders if keys_held else ())]
             return (
-                f"{accept}. To have what the source has now, and lose the rows that it no longer "
-                f"has there: {advice.replaying(job, windows, allow_shrink=True)}"
+                f"{accept}. To have the rows that the source has now{if_safe}, and lose those that "
+                f"it no longer has there: {advice.replaying(job, windows, allow_shrink=True)}"
             )
         replay = advice.replaying(job, [record.id])
         if removed := self._removed(record):
             pruned = (table for table in output.tables if str(table).lower() in removed)
             if table := advice.may_hold_copies(output, pruned):
                 return f"{accept}. {advice.about_copies(table)}"
-            return f"{accept}. To load them, and bring the removed rows back too: {replay}"
+            return f"{accept}. To load them{if_safe}, and bring the removed rows back: {replay}"
         if output.overwrites:
             return f"To load them: {replay}. {accept}. {_hints(record)}".strip()
         return (

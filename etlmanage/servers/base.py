@@ -292,6 +292,10 @@ class Server:
         """What tells this database from a copy of it, whatever address leads there."""
         return None
 
+    def nullable_columns(self, connection: Connection, table: TableClause) -> list[str]:
+        columns = inspect(connection).get_columns(table.name, table.schema)
+        return [column["name"] for column in columns if column["nullable"]]
+
     def indexes(self, connection: Connection, table: TableClause) -> Indexes | None:
         """None where a scan does as well."""
         found, name, schema = inspect(connection), table.name, table.schema

@@ -249,6 +249,11 @@ class DuckDB(Server):
         yield  # the connection itself locks the file
         connection.commit()
 
+    def nullable_columns(self, connection: Connection, table: TableClause) -> list[str]:
+        name = connection.dialect.identifier_preparer.format_table(table)
+        columns = connection.exec_driver_sql(f"DESCRIBE {name}")
+        return [column for column, _, takes_null, *_ in columns if takes_null == "YES"]
+
     def indexes(self, connection: Connection, table: TableClause) -> None:
         return None
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Connection, inspect
+from sqlalchemy import Connection
 
 from etlmanage import faults
 from etlmanage.db import Database, Fault
@@ -73,8 +73,7 @@ class SqlWrite(Write):
     def nullable_columns(self, table: TableName) -> Collection[str]:
         with self.own() as db:
             found = tables.spelled(db, table)
-            columns = inspect(db).get_columns(found.name, found.schema) if found else []
-        return [column["name"] for column in columns if column["nullable"]]
+            return self._database.server.nullable_columns(db, tables.clause(found)) if found else ()
 
     def delete_missing(
         self, table: TableName, present: Feed, declared: Any, choose: Choose
