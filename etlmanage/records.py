@@ -215,6 +215,8 @@ class SourceRecord:
     """A digest of `where=`, which is empty without one. None until a run has said."""
     copies: str | None = None
     """JSON: by table, the key and the columns that a plain copy last wrote there."""
+    uncompared: str | None = None
+    """JSON: the columns that may change in the last loaded row, since an `accept`."""
     recount: str | None = None
     """A `RecountState`."""
     recount_percent: int | None = None

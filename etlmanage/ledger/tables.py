@@ -248,6 +248,7 @@ source = _table(
     Column("script_start", String(40)),
     Column("row_filter", Hash),
     Column("copies", LongText),
+    Column("uncompared", Text),
     Column("recount", Text),
     Column("recount_percent", Integer),
     Column("recounted_at", UtcTime),  # when it last came round

@@ -25,6 +25,7 @@ def upgrade() -> None:
         _flag("verify_begun"),
         sa.Column("row_filter", sa.String(40)),
         sa.Column("copies", LONG),
+        sa.Column("uncompared", sa.Text),
     )
     _add_columns(
         "etl_increment",

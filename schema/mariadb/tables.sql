@@ -487,6 +487,8 @@ ALTER TABLE etl_source ADD COLUMN row_filter VARCHAR(40);
 
 ALTER TABLE etl_source ADD COLUMN copies MEDIUMTEXT;
 
+ALTER TABLE etl_source ADD COLUMN uncompared TEXT;
+
 ALTER TABLE etl_increment ADD COLUMN lowest_rows BIGINT;
 
 ALTER TABLE etl_increment ADD COLUMN counted_at DATETIME(6);

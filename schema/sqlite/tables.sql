@@ -479,6 +479,8 @@ ALTER TABLE etl_source ADD COLUMN row_filter VARCHAR(40);
 
 ALTER TABLE etl_source ADD COLUMN copies TEXT;
 
+ALTER TABLE etl_source ADD COLUMN uncompared TEXT;
+
 ALTER TABLE etl_increment ADD COLUMN lowest_rows BIGINT;
 
 ALTER TABLE etl_increment ADD COLUMN counted_at DATETIME;
