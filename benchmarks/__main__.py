@@ -5,6 +5,7 @@ import sqlite3
 from importlib.metadata import version
 
 from benchmarks import (
+    checks_growth,
     copying,
     counting,
     crowd,
@@ -31,6 +32,7 @@ PARTS = {
         trips,
         scale,
         growth,
+        checks_growth,
         dashboard,
         many,
         memory,

@@ -3,11 +3,12 @@
 import sys
 
 from etlmanage import job_instance
-from etlmanage.runtime import emptied, writer
+from etlmanage.checks.emptied import Emptied
+from etlmanage.runtime.writer import Writer
 
 how, source, target, control, size = sys.argv[1:]
 if how == "off":
-    emptied.check_tables = writer.Writer.count_left = lambda *_: None
+    Emptied.before_loading = Writer.count_left = lambda *_: None
 
 with job_instance("flights", url=control, target=target, tables=["keyed_flights"]) as job:
     tracked = {"db": source, "column": "live_flights.updated_at", "timezone": "UTC"}
