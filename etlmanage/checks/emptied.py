@@ -206,19 +206,24 @@ def _ways_to_reload(
                 )
             )
         else:
-            ways.append((f"{first}To load the rows again: {command}", True))
+            ways.append((f"{first}If the source still has all the rows: {command}", True))
     can_reset = (
         kinds
         and SourceKind.UNMARKED not in kinds
         and not backfills.behind_mark(connection, records)
     )
     if can_reset and not (ways and has_table):
-        when = "If the script makes the table" if ways else "To start over"
+        when = "If the script makes the table, start over" if ways else "Start over"
         command = f"etlmanage reset {job.arguments}"
         if lossy:
             ways.append((f"{when}{price}: {command} --allow-shrink", False))
         else:
-            ways.append((f"{when}: {command}", SourceKind.CURSOR not in kinds))
+            ways.append(
+                (
+                    f"{when}, if the source still has all the rows: {command}",
+                    SourceKind.CURSOR not in kinds,
+                )
+            )
     return ways
 
 

@@ -168,7 +168,7 @@ class SourceChanged(Check):
         move = f"To leave them as they are: {accepting(job, record.name)}"
         if gained and not self.ledger.read(losses.any_by_replay, job, record):
             replay = f"etlmanage replay {job.with_source(record.name)} --all"
-            move += f". To load all that the source has again, with the columns of today: {replay}"
+            move += f". If the source still has all the rows, load them again: {replay}"
         self.findings.report(
             replace(about, seen=now.isoformat(), message=" ".join(sentences), move=move)
         )

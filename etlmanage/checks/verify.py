@@ -170,7 +170,9 @@ class Verify(Check):
         if has_extra_rows or losses.by_reset(job, record):
             replay = advice.replaying(job, [record.id], allow_shrink=True)
             return f"To have just what the source has now, and lose its other rows: {replay}"
-        return f"To load it again: {advice.replaying(job, [record.id])}"
+        return (
+            f"If the source still has its rows, load it again: {advice.replaying(job, [record.id])}"
+        )
 
     def _counts(self, record: IncrementRecord, now: RowCounts) -> dict[str, Any]:
         """A count that was not taken at the load is filled in, with the rows taken since."""
