@@ -37,8 +37,10 @@ class Taking(NamedTuple):
 class Evidence:
     source_rows: int | None = None
     """How many the tracked table had in its window, no later than the script's read."""
-    place: tuple[str, str | None] | None = None
+    place: tuple[Any, ...] | None = None
     """The `Place` of that table."""
+    last_row: str | None = None
+    """The `LastRow` below the window's end, if SQLite may give its id to a new row."""
     lookback_us: int | None = None
     """Its `lookback`, in microseconds."""
     row_filter: str | None = None

@@ -396,6 +396,8 @@ class Piece:
     params_hash: str | None = None
     stem: tuple[datetime, datetime] | None = field(default=None, compare=False)
     """For a consumer that waits: the window that its input stems from. Only on its way in."""
+    last_row: str | None = field(default=None, compare=False)
+    """For its `Evidence`, as of its claim. Only on its way in."""
 
     @property
     def key(self) -> Any:

@@ -91,21 +91,23 @@ class Database:
 
     def place(self) -> Place:
         """Its server is asked once in a process. A file that is moved keeps its inode."""
-        if self.path:
-            inode = self._find_inode()
-            return Place.of(self.name, str(inode) if urls.is_file(self.url) else None)
-        if "description" not in self.facts:
+        if self.path and urls.is_file(self.url):
+            return Place.of_file(self.name, self._find_inode(), self.path)
+        if self.path:  # in memory
+            return Place.of_server(self.name, None, None)
+        if "place" not in self.facts:
             try:
-                self.facts["description"] = self.retry(self._describe, outage=2, lock=0)
+                self.facts["place"] = self.retry(self._ask_for_place, outage=2, lock=0)
             except DatabaseError as error:
                 if self.fault(error) in (Fault.OUTAGE, Fault.NO_LOGIN, Fault.POOL):
                     raise
-                self.facts["description"] = None
-        return Place.of(self.name, self.facts["description"])
+                self.facts["place"] = Place.of_server(self.name, None, None)
+        place: Place = self.facts["place"]
+        return place
 
-    def _describe(self) -> str | None:
+    def _ask_for_place(self) -> Place:
         with self.connection() as connection:
-            return self.server.describe(connection)
+            return Place.of_server(self.name, *self.server.describe(connection))
 
     def refresh(self) -> None:
         """Let go of a file that was deleted or replaced while this process had it open."""

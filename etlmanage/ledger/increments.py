@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -18,7 +19,7 @@ from sqlalchemy import (
 )
 
 from etlmanage.db.statements import Statement
-from etlmanage.ledger.rows import batches, read_piece, read_progress, typed_bound
+from etlmanage.ledger.rows import batches, evidence_text, read_piece, read_progress, typed_bound
 from etlmanage.ledger.tables import attempt, increment, job, source
 from etlmanage.records import (
     Action,
@@ -259,13 +260,19 @@ def first_failure(connection: Connection, record: IncrementRecord) -> int | None
     return epoch
 
 
-def window_before(connection: Connection, source_id: int, end: int) -> IncrementRecord | None:
-    """The last offset window that begins before `end`."""
-    mine = (c.source_id == source_id, c.offset_start < end, c.offset_start < c.offset_end)
+def window_before(
+    connection: Connection, source_id: int, end: int | None, *conditions: ColumnElement[bool]
+) -> IncrementRecord | None:
+    """The last offset window that meets the conditions, and begins before `end` if there is one."""
+    mine = [c.source_id == source_id, c.offset_start < c.offset_end, *conditions]
+    if end is not None:
+        mine.append(c.offset_start < end)
     start = select(c.offset_start).where(*mine).order_by(c.offset_start.desc()).limit(1)
     newest = c.offset_start == start.correlate(None).scalar_subquery()
     return next(iter(where(connection, *mine, newest)), None)
 
 
-def set_fingerprint(connection: Connection, id: int, fingerprint: str) -> None:
-    connection.execute(update(increment).where(c.id == id).values(content_hash=fingerprint))
+def set_last_row(connection: Connection, id: int, last_row: str) -> None:
+    if record := get(connection, id, lock=True):
+        evidence = evidence_text(replace(record.progress.evidence, last_row=last_row))
+        connection.execute(update(increment).where(c.id == id).values(evidence=evidence))

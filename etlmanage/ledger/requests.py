@@ -49,11 +49,3 @@ def about(
 ) -> None:
     for job_id, group in groupby(records, key=lambda record: record.job_id):
         add(connection, job_id, action, by, reason, increment_ids=[one.id for one in group])
-
-
-def last_about(connection: Connection, record: IncrementRecord) -> tuple[int, str | None]:
-    """Its id and action. 0 if there is none, as in a ledger that was rebuilt from receipts."""
-    r = request.c
-    about = select(r.id, r.action).where(r.job_id == record.job_id, r.increment_id == record.id)
-    id, action = connection.execute(about.order_by(r.id.desc()).limit(1)).first() or (0, None)
-    return id, action

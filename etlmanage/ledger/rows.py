@@ -18,7 +18,8 @@ from etlmanage.records import STANDARD_COUNTS, Bound, Counts, Piece, Progress, b
 T = TypeVar("T")
 Values = dict[str, Any]
 
-_PIECE = [field.name for field in fields(Piece) if field.name not in ("start", "end", "stem")]
+_NOT_AS_IS = ("start", "end", "stem", "last_row")
+_PIECE = [field.name for field in fields(Piece) if field.name not in _NOT_AS_IS]
 _PROGRESS = [field.name for field in fields(Progress) if field.name not in ("counts", "evidence")]
 _EVIDENCE = ""
 """Its key among a receipt's counters, which no count has. A new column would need a DBA."""

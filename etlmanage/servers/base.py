@@ -288,9 +288,12 @@ class Server:
 
         return Probe(connection)
 
-    def describe(self, connection: Connection) -> str | None:
-        """What tells this database from a copy of it, whatever address leads there."""
-        return None
+    def describe(self, connection: Connection) -> tuple[str | None, str | None]:
+        """What tells this database from a copy of it, whatever address leads there.
+
+        Second, where its data lies, if a restart can change the first.
+        """
+        return None, None
 
     def nullable_columns(self, connection: Connection, table: TableClause) -> list[str]:
         columns = inspect(connection).get_columns(table.name, table.schema)

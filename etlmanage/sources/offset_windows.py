@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -16,11 +17,12 @@ from etlmanage.errors import SourceError, UsageError
 from etlmanage.ledger import ids, increments
 from etlmanage.records import IncrementRecord, Piece, SourceKind
 from etlmanage.servers.probe import Probe, Shape
+from etlmanage.servers.sqlite import rowids
 from etlmanage.sources import horizon
-from etlmanage.sources.base import Run
+from etlmanage.sources.base import Reading, Run
 from etlmanage.sources.columns import ColumnSpec, table_of
-from etlmanage.sources.reused_ids import ReusedIds
-from etlmanage.sources.windows import Windows
+from etlmanage.sources.last_row import LastRow
+from etlmanage.sources.windows import Interval, Windows
 from etlmanage.values import positive
 from etlmanage.windows import Duration
 
@@ -31,6 +33,11 @@ class LastIds(NamedTuple):
     mark: int
     back_to: int | None
     """The next id that the source would give, if that lies below the mark."""
+
+
+class IdInterval(Interval):
+    def evidence(self) -> dict[str, Any]:
+        return {**super().evidence(), "last_row": self._piece.last_row}
 
 
 class OffsetWindows(Windows):
@@ -55,13 +62,13 @@ class OffsetWindows(Windows):
         self._size = None if size is None else positive(size, "size")
         self._lag = None if lag is None else windows.parse_duration(lag, "lag")
         self._safe_end: int | None = None
-        self._reused: ReusedIds | None = None
+        self.reuses_ids = False
+        """Whether the ids of its newest rows are given out again once those are deleted."""
+        self.shows_its_end = db is not None or earliest is not None
+        """Whether its end comes from the source itself, and not only from the script."""
         self.last_ids: LastIds | None = None
         if db is None and end is None:
             raise UsageError(f"Nothing shows where {name!r} ends. Pass end=, or db= and column=.")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_reused": None}
 
     def look(self, run: Run) -> None:
         facts = self.inspect(numbers=True) if self.database else None
@@ -70,29 +77,24 @@ class OffsetWindows(Windows):
                 f"{self.column_name} is {facts.shape.value}. Offset windows need whole numbers. "
                 "For times, use time_windows()."
             )
-        self._reuses_ids = bool(facts and facts.reuses_ids)
+        self.reuses_ids = bool(facts and facts.reuses_ids)
 
     def open(self, run: Run) -> None:
         super().open(run)
-        if self._reuses_ids:
-            assert self.database and self.column is not None
-            self._reused = ReusedIds(run, self.database, self.column, self.record)
         self._check_earliest(run)
         if self.database:
             found = self._consult(run)
         else:
             assert self._end is not None
-            self._check_end(run, self._end)
+            self._note_last_ids(run, self._end)
             found = self._ripen(run, self._end)
         self.note(run, found)
         self._safe_end = found.end
         self.begin_at(run, size=self._size and str(self._size), end=self._end)
-        if self._reused:
-            self._reused.check(self.frontier(run))
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         if self._safe_end is not None:
-            skips = self._first_from if self.database else None
+            skips = self.first_id_from if self.database else None
             cuts = windows.cut_offsets(self.frontier(run), self._safe_end, self._size, skips)
             for start, end in cuts:
                 yield Piece(start=start, end=end)
@@ -103,32 +105,33 @@ class OffsetWindows(Windows):
         return len(range(self.frontier(run), self._safe_end, self._size))
 
     def complete(self, run: Run, piece: Piece) -> Piece | None:
-        if self._reused:
-            # In this order, because from now on only the new window's last row is watched.
-            piece = self._reused.with_fingerprint(piece)
-            assert isinstance(piece.start, int)
-            self._reused.check(piece.start)
+        # Before the checks look, so that an id that is used again in between cannot hide.
+        if self.reuses_ids and isinstance(piece.end, int) and (row := self.last_row(piece.end)):
+            return replace(piece, last_row=str(row))
         return piece
 
     def current(self, run: Run, record: IncrementRecord) -> Piece | None:
-        if self._reused is None:
-            return record.piece
-        self._reused.check_replay(record)
-        if record.is_loading and record.progress.is_checkpoint:  # it goes on with what it has read
-            return record.piece
-        piece = self._reused.with_fingerprint(record.piece)
-        self._reused.check(self.frontier(run))
-        return piece
+        return self.complete(run, record.piece)
+
+    def reading(self, run: Run, record: IncrementRecord) -> Reading:
+        return IdInterval(self, record)
+
+    def last_row(self, end: int) -> LastRow | None:
+        """The last row before `end`, in a table that `reuses_ids`."""
+        assert self.database
+        with horizon.consult(self.database) as probe:
+            found = rowids.Rows(probe, self.column).last_below(end)
+        return found and LastRow.of(*found)
 
     def _consult(self, run: Run) -> horizon.Horizon:
         assert self.database and self.column is not None
         with horizon.consult(self.database) as probe:
             highest = probe.value(select(func.max(self.column)))
             if highest is None:
-                self._check_end(run, None, probe)
+                self._note_last_ids(run, self.start, probe)
                 return horizon.Horizon()
             end = windows.parse_offset(math.floor(highest) + 1, "The highest id")
-            self._check_end(run, end, probe)
+            self._note_last_ids(run, end, probe)
             end = end if self._end is None else min(end, self._end)
             now, lag = run.ledger.read(ids.clock), self._lag or timedelta(0)
             return horizon.find(
@@ -140,7 +143,7 @@ class OffsetWindows(Windows):
             return horizon.Horizon(end=end)
         return horizon.wait(self.record, end, run.ledger.read(ids.clock), self._lag)
 
-    def _first_from(self, start: int) -> int | None:
+    def first_id_from(self, start: int) -> int | None:
         assert self.database and self.column is not None
         with horizon.consult(self.database) as probe:
             first = probe.value(
@@ -148,25 +151,18 @@ class OffsetWindows(Windows):
             )
         return None if first is None else math.floor(first)
 
-    def _check_end(self, run: Run, end: int | None, probe: Probe | None = None) -> None:
+    def _note_last_ids(self, run: Run, end: int, probe: Probe | None = None) -> None:
         mark = self.record.frontier
         # A fellow worker may have been given a later end since this one read its own.
         if not isinstance(mark, int) or (run.concurrent and not probe):
             return
-        low = (self.start if end is None else end) if end is None or end < mark else None
+        self.last_ids = LastIds(mark, back_to=None)
+        if end >= mark or not run.ledger.read(increments.has_any, self.record):
+            return
         column: Any = self.column
-        if low is not None and probe and table_of(column) is not None:
-            low = None if (probe.next_id(column) or 0) >= mark else low
-        if low is not None and not run.ledger.read(increments.has_any, self.record):
-            low = None
-        if probe or self._earliest is not None:
-            self.last_ids = LastIds(mark, low)
-        elif low is not None:  # only the script's word, which may be right again next time
-            raise SourceError(
-                f"Source {self.name!r} ends at {end}, below the mark {mark}: it was restored or "
-                "emptied, and new rows under old ids would be skipped. Correct end=, or start "
-                f"over: etlmanage reset {run.ledger.job.with_source(self.name)}"
-            )
+        next_id = probe.next_id(column) if probe and table_of(column) is not None else None
+        if next_id is None or next_id < mark:
+            self.last_ids = LastIds(mark, back_to=end)
 
     def is_standby(self) -> bool:
         if self.database is None:

@@ -1,7 +1,5 @@
 """SQLite gives the ids of its newest rows out again once those are deleted."""
 
-import re
-import shlex
 from contextlib import suppress
 
 import pytest
@@ -9,9 +7,11 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, ReplayRefused, SourceError, job_instance
 from tests.support import cli, sql
+from tests.support.days import commands
 from tests.support.loads import Boom, ledger
 from tests.support.rows import numbers, put
 
+pytest_plugins = ["tests.support.release"]
 pytestmark = pytest.mark.servers("sqlite")
 
 
@@ -45,20 +45,23 @@ class Cards:
         return numbers(self.target)
 
     def stops(self, **options):
-        """Returns the commands that the error names."""
-        with pytest.raises(SourceError, match="AUTOINCREMENT") as error:
+        """Returns the commands that the error names, by their last option."""
+        with pytest.raises(SourceError, match=r"source_rewound.*AUTOINCREMENT") as error:
             self.load(**options)
-        found = re.findall(
-            r"etlmanage ((\w+) load(?: --increment \d+)+ --[\w-]+)", str(error.value)
-        )
-        return {name: shlex.split(command) for command, name in found}
+        return {
+            next(word for word in reversed(words) if word.startswith("--")): words
+            for words in commands(error.value)
+        }
+
+    def accept(self, **options):
+        assert cli(*self.stops(**options)["--reason"]).exit_code == 0
 
     def reload(self, **options):
         """Stops with the target as it was, and then follows the advice."""
         before = numbers(self.target)
-        commands = self.stops(**options)
-        assert (self.stops(**options), numbers(self.target)) == (commands, before)
-        cli(*commands["replay"])
+        advised = self.stops(**options)
+        assert (self.stops(**options), numbers(self.target)) == (advised, before)
+        assert cli(*advised["--allow-shrink"], input="y\n").exit_code == 0
         return self.load(**options)
 
 
@@ -112,16 +115,17 @@ def test_an_emptied_table_is_loaded_beside_its_old_rows_with_keep_rows(cards):
     cards.create(10)
     cards.load()
     cards.replace(1, 20, 30)
-    cli(*cards.stops()["replay"][:-1], "--keep-rows")
+    cli(*cards.stops()["--keep-rows"], input="y\n")
     assert cards.load() == cards.load() == [10, 20, 30]
 
 
-def test_a_script_that_marks_the_rows_it_has_read_is_not_stopped(cards):
+def test_a_script_that_marks_the_rows_it_has_read_needs_one_accept(cards):
     def mark(window):
         window.source.rollback()
         sql(cards.db, f"UPDATE card SET state = 'sent' WHERE id < {window.end}")
 
     cards.create(*range(10, 210, 10))
+    cards.accept(size=8, only="state = 'new'", after=mark)
     for n in (210, 220):
         cards.add(n)
         assert cards.load(size=8, only="state = 'new'", after=mark) == list(range(10, n + 1, 10))
@@ -153,7 +157,7 @@ def test_a_job_that_cannot_clear_stays_stopped(cards):
     cards.create(10, 20, 30)
     cards.load(clears=False)
     cards.replace(3, 40)
-    cards.stops(clears=False)
+    assert list(cards.stops(clears=False)) == ["--reason", "--keep-rows"]
     cards.add(50)
     cards.stops(clears=False)
     sql(cards.db, "UPDATE card SET state = 'paid' WHERE id = 3")
@@ -161,15 +165,66 @@ def test_a_job_that_cannot_clear_stays_stopped(cards):
     assert numbers(cards.target) == [10, 20, 30]
 
 
-def test_the_skip_that_the_error_names_accepts_one_change(cards):
+def test_one_accept_lets_a_column_change_for_good_and_hides_no_new_row(cards):
+    cards.create(10, 20, 30)
+    cards.load(size=2)
+    sql(cards.db, "UPDATE card SET state = 'paid'")
+    cards.accept()
+    for n in (40, 50):
+        cards.add(n)
+        assert cards.load() == list(range(10, n + 1, 10))
+        sql(cards.db, "UPDATE card SET state = 'sent'")
+    assert (cards.load(), ControlDb().check()) == ([10, 20, 30, 40, 50], [])
+    ControlDb().reset("load")  # nothing is known to be lost
+    ControlDb().reset("load", cancel=True)
+    cards.replace(5, 60)
+    assert cards.reload() == [10, 20, 30, 40, 60]
+
+
+def test_an_accept_does_not_cover_a_row_that_comes_after_the_stop(cards):
+    cards.create(10, 20, 30)
+    cards.load()
+    sql(cards.db, "UPDATE card SET state = 'paid'")
+    cards.accept()
+    cards.replace(3, 40)
+    assert cards.reload() == [10, 20, 40]
+
+
+def test_an_accept_that_would_leave_no_column_to_compare_covers_one_change(cards):
     cards.create(10, 20, 30)
     cards.load(clears=False)
     for n in (31, 32):
-        sql(cards.db, f"UPDATE card SET n = {n} WHERE id = 3")
-        cli(*cards.stops(clears=False)["skip"], "only updated")
+        sql(cards.db, f"UPDATE card SET n = {n}, state = 'paid {n}' WHERE id = 3")
+        cards.accept(clears=False)
         assert cards.load(clears=False) == cards.load(clears=False) == [10, 20, 30]
     cards.add(40)
     assert cards.load(clears=False) == [10, 20, 30, 40]
+
+
+def test_the_stop_outlasts_the_row_that_showed_it(cards):
+    cards.create(10, 20, 30)
+    cards.load()
+    cards.replace(2, 40, 50, 60)
+    cards.stops()
+    sql(cards.db, "DELETE FROM card WHERE id = 3")
+    assert cards.reload() == [10, 40, 60]
+
+
+def test_a_replay_of_only_the_newest_window_hides_nothing_before_it(cards):
+    cards.create(10, 20, 30, 40)
+    cards.load(size=3)
+    cards.replace(2, 50, 60, 70)
+    ControlDb().replay("load", increment=ledger("load")[-1]["id"])
+    assert cards.reload(size=3) == [10, 50, 60, 70]
+
+
+def test_the_last_row_is_known_again_from_the_receipts(cards, new_database, monkeypatch):
+    cards.create(10, 20, 30)
+    cards.load()
+    monkeypatch.setenv("ETLMANAGE_URL", new_database())
+    ControlDb().reconcile("load", cards.target)
+    cards.replace(3, 40)
+    cards.stops()
 
 
 @pytest.mark.parametrize("emptied", [True, False])
@@ -182,9 +237,9 @@ def test_rows_that_only_the_target_still_has_are_not_replayed_away_unasked(cards
         cards.replace(3, 60, 70)
         sql(cards.db, "DELETE FROM card WHERE id = 2")
     cards.stops()
-    commands = cards.stops()
+    advised = cards.stops()
     assert numbers(cards.target) == [10, 20, 30]
-    cli(*commands["replay"])
+    cli(*advised["--allow-shrink"], input="y\n")
     assert cards.load() == ([40, 50, 60, 70] if emptied else [10, 60, 70])
 
 
@@ -195,6 +250,7 @@ def test_rows_that_only_the_target_still_has_are_not_replayed_away_unasked(cards
         "DELETE FROM card WHERE id < 3",
         "ALTER TABLE card ADD note TEXT DEFAULT 'none'",
         "ALTER TABLE card RENAME state TO status",
+        "ALTER TABLE card DROP state",
     ],
 )
 def test_a_row_that_is_plainly_the_same_stops_and_replays_nothing(cards, change, clears):
@@ -219,19 +275,19 @@ def test_a_refused_replay_is_not_forgotten(cards):
     cards.create(10, 20, 30)
     cards.load(only="n != 40")
     cards.replace(3, 40, 50)
-    cli(*cards.stops()["replay"][:-1])
+    cli(*cards.stops()["--allow-shrink"][:-1], input="y\n")
     with suppress(Exception):
         cards.load(only="n != 40")
     assert cards.reload(only="n != 40") == [10, 20, 50]
 
 
-@pytest.mark.parametrize("was_skipped", [True, False])
-def test_a_replay_that_a_person_asks_for_loads_corrected_rows(cards, was_skipped):
+@pytest.mark.parametrize("was_accepted", [True, False])
+def test_a_replay_that_a_person_asks_for_loads_corrected_rows(cards, was_accepted):
     cards.create(10, 20, 30)
     cards.load()
     sql(cards.db, "UPDATE card SET n = n + 1")
-    if was_skipped:
-        cli(*cards.stops()["skip"], "only updated")
+    if was_accepted:
+        cards.accept()
     ControlDb().replay("load", increment=ledger("load")[0]["id"])
     assert cards.load() == cards.load() == [11, 21, 31]
 
@@ -257,16 +313,6 @@ def test_a_value_that_comes_again_does_not_hide_a_new_row(cards, old, new, clear
     cards.replace(len(old))
     add(*new)
     cards.stops(clears=clears)
-
-
-@pytest.mark.parametrize(("rows", "key"), [(3, "hex(randomblob(16))"), (30, "random() % 1e9")])
-def test_an_updated_row_is_known_by_the_values_that_no_other_row_has(cards, rows, key):
-    cards.create(*[1] * rows, more=f", code DEFAULT ({key}), updated_at DEFAULT ({key})")
-    cards.load()
-    sql(cards.db, f"UPDATE card SET n = 2, state = 'paid', updated_at = {key}")
-    assert cards.load() == [1] * rows
-    cards.replace(rows, 1)
-    cards.stops()
 
 
 def test_a_newest_row_that_is_deleted_after_a_newer_came_is_no_error(cards):
@@ -302,9 +348,53 @@ def test_a_checkpoint_stands_when_the_newest_row_is_updated(cards):
 def test_a_ledger_without_digests_goes_on(cards, control_url):
     cards.create(10, 20, 30)
     cards.load()
-    sql(control_url, "UPDATE etl_increment SET content_hash = NULL")
+    sql(control_url, "UPDATE etl_increment SET evidence = NULL")
     cards.add(40, 50)
     assert cards.load() == [10, 20, 30, 40, 50]
     cards.replace(5, 60)
     assert cards.reload() == [10, 20, 30, 40, 60]
+    assert ControlDb().check() == []
+
+
+BY_THE_SECOND_RELEASE = """
+    import sys
+    import sqlalchemy as sa
+    from etlmanage import job_instance
+    db, target = sys.argv[1:]
+    with job_instance("load", target=target, tables=["loaded"]) as job:
+        for window in job.offset_windows("card", db=db, column="card.id", start=0, size=2):
+            with window:
+                query = sa.select(sa.text("n FROM card")).where(window.where())
+                window.write("loaded", [{"n": n} for n in window.source.scalars(query)])
+"""
+
+
+@pytest.mark.empty_control
+def test_what_the_second_release_loaded_goes_on_and_is_watched(cards, second_release):
+    cards.create(10, 20, 30)
+    second_release.run(BY_THE_SECOND_RELEASE, cards.db, cards.target)
+    assert (cards.load(), ControlDb().check()) == ([10, 20, 30], [])
+    cards.replace(3, 40)
+    assert cards.reload() == [10, 20, 40]
+
+
+@pytest.mark.empty_control
+@pytest.mark.servers("sqlite", "postgresql", "mariadb")
+@pytest.mark.parametrize("accepts", [True, False])
+def test_a_replay_that_the_second_release_held_back_becomes_the_finding(
+    target, second_release, tmp_path, accepts
+):
+    cards = Cards(f"sqlite:///{tmp_path}/cards.db", target)
+    cards.create(10, 20, 30, 40)
+    second_release.run(BY_THE_SECOND_RELEASE, cards.db, target)
+    cards.replace(3, 50, 60, 70)
+    stopped = second_release.run(BY_THE_SECOND_RELEASE, cards.db, target, check=False)
+    assert "AUTOINCREMENT" in stopped.stderr
+    cards.stops()
+    assert [problem.kind for problem in ControlDb().check()] == ["source_rewound"]
+    if accepts:
+        cards.accept()
+        assert cards.load() == [10, 20, 30, 40, 70]
+    else:
+        assert cards.reload() == [10, 20, 50, 60, 70]
     assert ControlDb().check() == []

@@ -2,6 +2,7 @@
 
 `release.run(...)` and `release.spawn(...)` are those of `script`, but `import etlmanage` gives the
 package of that commit. It comes out of git, so no copy is kept that could be edited.
+`second_release` is the same for version 0.2.0.
 """
 
 import io
@@ -16,6 +17,7 @@ import pytest
 from tests.support import ROOT, Scripts
 
 COMMIT = "e954a06"
+SECOND_COMMIT = "885b8f3"
 
 # An editable install also offers the current package, and a script that got it would prove nothing.
 LAUNCHER = """
@@ -54,14 +56,13 @@ class Release(Scripts):
         return super().write(source, name or f"release_{next(self._numbers)}.py")
 
 
-@pytest.fixture(scope="session")
-def release_home(tmp_path_factory):
-    """A folder with the release's package, laid out as its wheel is."""
-    command = ["git", "archive", "--format=zip", COMMIT, "etlmanage", "migrations", "schema"]
+def unpack(commit, tmp_path_factory):
+    """A folder with a release's package, laid out as its wheel is."""
+    command = ["git", "archive", "--format=zip", commit, "etlmanage", "migrations", "schema"]
     try:
         archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
     except (FileNotFoundError, subprocess.CalledProcessError):
-        missing = f"This needs git, and a clone whose history has commit {COMMIT}."
+        missing = f"This needs git, and a clone whose history has commit {commit}."
         (pytest.fail if os.environ.get("CI") else pytest.skip)(missing)
     home = tmp_path_factory.mktemp("release")
     zipfile.ZipFile(io.BytesIO(archive)).extractall(home)
@@ -69,6 +70,22 @@ def release_home(tmp_path_factory):
         (home / name).rename(home / "etlmanage" / name)
     (home / "launch.py").write_text(LAUNCHER, encoding="utf-8")
     return home
+
+
+@pytest.fixture(scope="session")
+def release_home(tmp_path_factory):
+    return unpack(COMMIT, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def second_release_home(tmp_path_factory):
+    return unpack(SECOND_COMMIT, tmp_path_factory)
+
+
+@pytest.fixture
+def second_release(second_release_home, tmp_path):
+    with Release(tmp_path, second_release_home) as scripts:
+        yield scripts
 
 
 @pytest.fixture

@@ -254,9 +254,12 @@ class MariaDB(Server):
     def insert_if_absent(self, table: Table) -> Insert:
         return insert(table).prefix_with("IGNORE")
 
-    def describe(self, connection: Connection) -> str | None:
-        parts = "@@hostname, @@port, @@datadir, DATABASE()"
-        return connection.exec_driver_sql(f"SELECT CONCAT_WS(' ', {parts})").scalar()
+    def describe(self, connection: Connection) -> tuple[str | None, str | None]:
+        description, folder = connection.exec_driver_sql(
+            "SELECT CONCAT_WS(' ', @@hostname, @@port, @@datadir, DATABASE()), "
+            "CONCAT_WS(' ', @@hostname, @@datadir, DATABASE())"
+        ).one()
+        return description, folder
 
     def disown(self, driver: Any) -> None:
         # An unbuffered cursor of PyMySQL reads its remaining rows when it is freed.

@@ -248,8 +248,8 @@ class PostgreSQL(Server):
             return Fault.OTHER
         return Fault.NO_LOGIN if any(one in str(error) for one in _REFUSALS) else Fault.OUTAGE
 
-    def describe(self, connection: Connection) -> str | None:
-        return connection.exec_driver_sql(_DESCRIPTION).scalar()
+    def describe(self, connection: Connection) -> tuple[str | None, str | None]:
+        return connection.exec_driver_sql(_DESCRIPTION).scalar(), None
 
     def indexes(self, connection: Connection, table: TableClause) -> Indexes:
         name = connection.dialect.identifier_preparer.format_table(table).replace("%%", "%")

@@ -9,9 +9,7 @@ from sqlalchemy import ColumnClause, ColumnElement
 
 from etlmanage.servers.probe import Probe, table_columns
 
-Row = tuple[bytes | None, ...]
 _ROWID = ("rowid", "oid", "_rowid_")
-_SAMPLE = 100
 
 
 def are_reused(probe: Probe, column: ColumnElement[Any]) -> bool:
@@ -26,13 +24,12 @@ class Rows:
 
     def __init__(self, probe: Probe, column: Any) -> None:
         self._ask, self._column = probe.rows, column
-        quote = probe.connection.dialect.identifier_preparer.quote_identifier
+        self._quote = quote = probe.connection.dialect.identifier_preparer.quote_identifier
         self._schema, self._name = quote(column.table.schema or "main"), quote(column.table.name)
         self._table, self._id = f"{self._schema}.{self._name}", quote(column.name)
         declared = self._ask(f"PRAGMA {self._schema}.table_info({self._name})")
         self._own = next((one for one in declared if one.name.lower() == column.name.lower()), None)
-        self.names: list[str] = [one.name for one in declared if one is not self._own]
-        self._values = [f"CAST({quote(name)} AS BLOB)" for name in self.names]
+        self._names: list[str] = [found.name for found in declared if found is not self._own]
 
     def reuse_ids(self) -> bool:
         table = self._numbered_table()
@@ -41,23 +38,16 @@ class Rows:
         counter = f"SELECT 1 FROM {self._schema}.sqlite_sequence WHERE name = ? COLLATE NOCASE"
         return not self._ask(counter, (table,))
 
-    def first(self, start: int, end: int) -> tuple[int, Row] | None:
-        return self._outermost(start, end, "ASC")
-
-    def last(self, start: int, end: int) -> tuple[int, Row] | None:
-        return self._outermost(start, end, "DESC")
-
-    def variety(self) -> tuple[int, list[int]]:
-        """Of the newest rows: their number, and how many values each column has."""
-        heads = [f"substr({one}, 1, 200) AS c{n}" for n, one in enumerate(self._values)]
-        counts = [f"count(DISTINCT c{n} COLLATE BINARY)" for n in range(len(heads))]
-        sample = (
-            f"SELECT {', '.join(['1', *heads])} FROM {self._table} "
-            f"ORDER BY {self._id} DESC LIMIT {_SAMPLE}"
+    def last_below(self, end: int) -> tuple[int, dict[str, bytes | None]] | None:
+        """The id of the last row before `end`, and its other values by column."""
+        values = [f"CAST({self._quote(name)} AS BLOB)" for name in self._names]
+        query = (
+            f"SELECT {', '.join([self._id, *values])} FROM {self._table} "
+            f"WHERE {self._id} < ? ORDER BY {self._id} DESC LIMIT 1"
         )
-        query = f"SELECT {', '.join(['count(*)', *counts])} FROM ({sample})"
-        [(rows, *distinct)] = self._ask(query)
-        return rows, distinct
+        for id, *found in self._ask(query, (end,)):
+            return id, dict(zip(self._names, found, strict=True))
+        return None
 
     def _numbered_table(self) -> str | None:
         """The table whose rowid the column is, if it is one."""
@@ -81,9 +71,3 @@ class Rows:
         steps = self._ask(f"EXPLAIN {query}")
         pages = {step.p1: step.p2 for step in steps if step.opcode == "OpenRead"}
         return next((pages.get(step.p1) for step in steps if step.opcode == "SeekRowid"), None)
-
-    def _outermost(self, start: int, end: int, order: str) -> tuple[int, Row] | None:
-        columns = ", ".join([self._id, *self._values])
-        between = f"FROM {self._table} WHERE {self._id} >= ? AND {self._id} < ?"
-        query = f"SELECT {columns} {between} ORDER BY {self._id} {order} LIMIT 1"
-        return next(((row[0], tuple(row[1:])) for row in self._ask(query, (start, end))), None)
