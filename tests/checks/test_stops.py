@@ -76,7 +76,7 @@ def test_upgrading_stops_no_job_and_its_next_runs_take_the_facts(orders, release
     assert kinds() == ["upserted_input"]
     assert "under no id" in refused("replay", "marked", "--from", 0, "--to", 10)
     orders.add(2, first_id=100)
-    assert load("orders")[0] == 0
+    assert (load("orders"), sorted(kinds())) == ([], ["late_rows", "upserted_input"])
     for name, table in (("orders", "copy"), ("marked", "marked")):
         sql(orders.target, f"DELETE FROM {table}")
         with pytest.raises(LedgerMismatch, match="emptied"):
