@@ -23,6 +23,7 @@ from etlmanage.errors import UsageError
 from etlmanage.sources.file_facts import Listed, Stamp, age_of
 from etlmanage.sources.file_urls import URL, without_password, without_server
 from etlmanage.sources.filesystems import FileSystem, OpenFile
+from etlmanage.temporary import folder_error
 
 T = TypeVar("T")
 Sink = Callable[[bytes], object]
@@ -113,6 +114,15 @@ def _close(client: Any, pid: int) -> None:
             client.close()
 
 
+@contextmanager
+def _in_temporary_folder() -> Iterator[None]:
+    """Around work on a temporary file, whose errors are not the server's."""
+    try:
+        yield
+    except OSError as error:
+        raise folder_error(error) from None
+
+
 class FileServer(FileSystem):
     """A store on one `Connection`, which lasts while a plan or an attempt needs it."""
 
@@ -175,19 +185,27 @@ class FileServer(FileSystem):
 
         path = self.path_of(location)
         compression = get_compression(path, options.get("compression"))
-        copy = TemporaryFile()  # noqa: SIM115
+        with _in_temporary_folder():
+            copy = TemporaryFile()  # noqa: SIM115
+
+        def keep(block: bytes) -> None:
+            with _in_temporary_folder():
+                copy.write(block)
+                copy.flush()  # or the error would come from a later call
 
         def fetch(client: Any) -> None:
-            copy.seek(0)
-            copy.truncate()
-            self._fetch(client, path, copy.write)
+            with _in_temporary_folder():
+                copy.seek(0)
+                copy.truncate()
+            self._fetch(client, path, keep)
             copy.seek(0)
 
         try:
             with self.reading(location):
                 self._connection.use(fetch)
         except BaseException:
-            copy.close()
+            with suppress(OSError):  # it tries again to write what did not fit
+                copy.close()
             raise
         stream: IO[bytes] = compr[compression](copy, mode="r") if compression else copy
         text = {

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import sql
+from tests.support.file_servers import Ftp, Sftp
 
 SCRIPT = """
     import resource, signal, sys
@@ -34,6 +35,12 @@ SCRIPT = """
                     raise InterruptedError
                 job.checkpoint()
 
+    def remote():
+        with job_instance("load") as job:
+            for file in job.files("inbox", sys.argv[2], settle=0):
+                with file, file.open("rb"):
+                    pass
+
     for _ in range(2):  # chunks() keeps items only when it resumes
         try:
             globals()[sys.argv[1]]()
@@ -61,3 +68,13 @@ def test_the_error_names_the_folder_and_tmpdir(script, tmp_path, work):
     said = script.run(SCRIPT, work, tmp_path, env=settings).stdout
     assert f"temporary folder {folder}" in said
     assert "set TMPDIR" in said
+
+
+@pytest.mark.parametrize("kind", [Ftp, Sftp])
+def test_the_copy_of_a_remote_file_does_not_blame_the_server(script, tmp_path, kind):
+    (folder := tmp_path / "scratch").mkdir()
+    settings = {"TMPDIR": str(folder), "ETLMANAGE_URL": f"sqlite:///{tmp_path}/control.db"}
+    with kind(tmp_path / "served") as store:
+        store.write("in/large.csv", "x" * (2**21 + 100))
+        said = script.run(SCRIPT, "remote", f"{store.url}/in/*.csv", env=settings).stdout
+    assert said.startswith(f"Cannot write to the temporary folder {folder}")
