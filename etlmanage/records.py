@@ -64,6 +64,7 @@ class Cause(Word):
     REPLACED = "replaced"  # its file was
     MEND = "mend"  # the source has more rows in its window, and only those are added
     GROWN = "grown"  # the same, and `replay_late=` asks for a replay
+    MEND_AGAIN = "mend_again"  # a restore of the target has undone its mending
     UPSTREAM = "upstream"  # its upstream increment was loaded again, or retracted
     RESET = "reset"  # its source was
     LOST_ROWS = "lost_rows"  # its input has, to a later increment or a deletion
@@ -478,7 +479,7 @@ class IncrementRecord(SourceCounts, _Counted):
 
     @property
     def is_mending(self) -> bool:
-        return self.action is Action.REPLAY and self.cause is Cause.MEND
+        return self.action is Action.REPLAY and self.cause in (Cause.MEND, Cause.MEND_AGAIN)
 
     @property
     def is_for_late_rows(self) -> bool:

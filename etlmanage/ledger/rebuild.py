@@ -58,7 +58,8 @@ def add_gap(connection: Connection, job: JobRecord, source_id: int, piece: Piece
 
 def once_in_target(connection: Connection, family_id: int) -> list[IncrementRecord]:
     """The increments of which the ledger believes that a finish is in the target."""
-    believed = c.receipted_at.is_not(None) | (c.cause == Cause.RESTORED.value)
+    is_restored = c.cause.in_([Cause.RESTORED.value, Cause.MEND_AGAIN.value])
+    believed = c.receipted_at.is_not(None) | is_restored
     return increments.where(connection, c.family_id == family_id, believed)
 
 

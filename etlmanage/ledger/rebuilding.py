@@ -21,6 +21,7 @@ from etlmanage.ledger.rows import evidence_values
 from etlmanage.places import Place, Places
 from etlmanage.records import (
     Action,
+    Cause,
     Clearing,
     IncrementRecord,
     IncrementStatus,
@@ -214,8 +215,17 @@ class Rebuilding:
                 allow_shrink=record.shrink_generation > receipt.generation,
                 keep_rows=record.keep_rows,
             )
+            must_keep_rows = has_finished and not is_unwanted and not order.allow_shrink
+            if must_keep_rows and self._has_mended_rows(record):
+                order = replace(order, cause=Cause.MEND_AGAIN)
             moves.queue(db, record, order)
             self._changes["reopened"] += 1
+
+    def _has_mended_rows(self, record: IncrementRecord) -> bool:
+        """Whether its last finish kept rows that the source has lost, which a replay would drop."""
+        evidence = record.progress.evidence
+        keyed = {name.lower() for name in jobs.get(self._db, record.job_id).keyed_tables}
+        return evidence.kept > 0 and not set(evidence.copied) <= keyed
 
     def _close_gaps(self, job: JobRecord, source: SourceRecord) -> None:
         """A window that failed before its first commit left no receipt, only a gap."""
