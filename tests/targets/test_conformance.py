@@ -1,6 +1,7 @@
 """What every kind of target must do. A new kind needs a class like `Sql`, and a line in KINDS."""
 
 import pickle
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -262,6 +263,53 @@ def test_clearing_takes_only_its_own_rows_and_only_with_the_commit(place, begin,
     assert place.numbers() == ([3, 4] if commits else [1, 2, 3])
 
 
+def mend(write, numbers, may_add=lambda holders: None):
+    write.begin_mending()
+    return write.add_lacking(LOADED, Feed([{"n": n} for n in numbers]), None, ["n"], may_add)
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_mending_adds_what_the_increment_lacks_or_is_refused(place, begin, commit, commits):
+    commit(receipt(5, **DONE), [1, 2])
+    commit(receipt(6, **DONE), [3, 4])
+    commit(receipt(7, **DONE), [5])
+    write, asked, added = begin(receipt(5)), [], []
+    with suppress(ReplayRefused):
+        done = mend(write, [2, 3, 9], asked.append)
+        assert (done.rows, done.added, asked) == (3, 2, [{5, 6}])
+        assert write.count_rows() == {"loaded": 4}
+        added = [3, 9]
+    if commits:
+        write.commit(receipt(5, **DONE))
+    write.close()
+    assert place.numbers() == sorted([1, 2, 3, 4, 5, *(added if commits else [])])
+
+
+def refuse(holders):
+    raise ReplayRefused("they are held")
+
+
+@pytest.mark.parametrize(("numbers", "how"), [([1, 2], [refuse]), ([2, None], [])])
+def test_a_mending_that_is_refused_has_added_nothing(place, begin, commit, numbers, how):
+    commit(receipt(5, **DONE), [1])
+    write = begin(receipt(5))
+    with pytest.raises(ReplayRefused):
+        mend(write, numbers, *how)
+    write.commit(receipt(5, **DONE))
+    write.close()
+    assert place.numbers() == [1]
+
+
+def test_it_counts_the_keys_that_a_replay_has_lost_unless_it_cannot(place, begin, commit):
+    commit(receipt(5, **DONE), [1, 2, 3])
+    commit(receipt(6, **DONE), [4])
+    write = begin(receipt(5))
+    write.remember_keys([LOADED], ["n"])
+    write.clear(required=False)
+    place.put(write, 5, [2, 7, 8])
+    assert write.count_forgotten() == ({} if isinstance(place, Folder) else {"loaded": 2})
+
+
 def test_a_survey_finds_the_newest_attempt_of_the_job_and_work_item(target, commit):
     others = (replace(LABEL, work_item="north"), replace(LABEL, family="LOAD"))
     for one in (receipt(5, 9), receipt(6), receipt(10, label=others[0])):
@@ -319,6 +367,25 @@ def test_write_stamps_counts_and_replaces_rows(place):
     run(10)
     assert place.numbers() == [0, 1, 12, 13]
     assert [one["count_output"] for one in ControlDb().increments("load")] == [2, 2]
+
+
+def test_a_late_row_is_added_or_reported_and_a_purged_row_stays(place, tmp_path):
+    def copy():
+        tracked = {"db": source, "column": "numbers.n", "start": 0, "end": 4}
+        with job_instance("load", target=place.url, tables=["loaded"]) as job:
+            for window in job.offset_windows("ids", **tracked):
+                with window:
+                    window.write("loaded", window.read())
+
+    source = f"sqlite:///{tmp_path}/source.db"
+    sql(source, "CREATE TABLE numbers (n INT PRIMARY KEY)")
+    sql(source, "INSERT INTO numbers VALUES (0), (3)")
+    copy()
+    sql(source, "DELETE FROM numbers WHERE n = 0")
+    sql(source, "INSERT INTO numbers VALUES (1), (2)")
+    copy(), copy()
+    outcome = place.numbers(), [finding["kind"] for finding in ControlDb().findings()]
+    assert outcome == (([0, 3], ["late_rows"]) if isinstance(place, Folder) else ([0, 1, 2, 3], []))
 
 
 def test_its_receipts_rebuild_a_lost_ledger(place, tmp_path, monkeypatch):

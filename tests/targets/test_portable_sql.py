@@ -23,6 +23,7 @@ TABLES = (
     "orders (shop INT, id INT, n INT, increment_id BIGINT, PRIMARY KEY (shop, id))",
     "line (shop INT, n INT, increment_id BIGINT,"
     " FOREIGN KEY (shop, n) REFERENCES orders (shop, id) ON DELETE CASCADE)",
+    "late (n INT, who VARCHAR(9), increment_id BIGINT)",
     "inbox (n INT PRIMARY KEY, increment_id BIGINT)",
 )
 LACKED_BY_BOTH = re.compile(
@@ -100,6 +101,23 @@ def use_everything(target, monkeypatch, tmp_path):
     place = open_target(target)
     assert place.holder(TableName(None, "inbox"), range(1, 2501)) == batch.id
     assert place.families() == {"renamed", "loaded", "inbox"}
+    mend_and_replay(target, f"sqlite:///{tmp_path}/source.db")
+
+
+def mend_and_replay(target, source):
+    def copy():
+        with job_instance("late", target=target, tables=["late"]) as job:
+            for window in job.offset_windows("s", db=source, column="s.n", start=0, end=4):
+                with window:
+                    window.write("late", window.read())
+
+    sql(source, "CREATE TABLE s (n INT, who TEXT, PRIMARY KEY (n, who))")
+    for n in (3, 2):
+        sql(source, f"INSERT INTO s VALUES ({n}, 'de')")
+        copy()
+    assert numbers(target, "late") == [2, 3]
+    ControlDb().replay("late", all=True)
+    copy()
 
 
 def faults(statement, values, name):

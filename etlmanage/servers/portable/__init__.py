@@ -32,6 +32,9 @@ DDL = (
     r"|flashback|(no)?audit|(dis)?associate)\b"
 )
 
+READ_AT_ONCE = "etlmanage_read_at_once"
+"""An execution option: the result is read to its end before the next statement."""
+
 _STATES = {
     "08": Fault.OUTAGE,
     "23": Fault.CONSTRAINT,
@@ -105,6 +108,8 @@ class PortableLoading(Loading):
                 ) from None
 
     def kept(self, result: sa.CursorResult[Any]) -> sa.CursorResult[Any]:
+        if result.context.execution_options.get(READ_AT_ONCE):
+            return result
         # Firebird ends a result at a commit, and SQL Server allows no statement beside one.
         is_open = getattr(result, "cursor", None) is not None and result.returns_rows
         if is_open and not isinstance(result.cursor_strategy, FullyBufferedCursorFetchStrategy):

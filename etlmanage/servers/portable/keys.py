@@ -1,16 +1,18 @@
 """Finding and writing rows by their key, without MERGE, temporary tables or locking reads.
 
-Only the server compares a given key with a stored one. Python compares stored ones.
+Only the server says which stored key a given one is. Python compares stored ones.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
+from etlmanage.servers.inserts import Holds
+from etlmanage.servers.portable import READ_AT_ONCE
 from etlmanage.servers.portable.inserts import PortableInserter, Row
 
 Key = tuple[Any, ...]
@@ -52,6 +54,19 @@ class KeyedRows:
         """The rows of that increment, or of any."""
         whose = self._holder.is_not(None) if holder is None else self._holder == holder
         return map(_stored, self._db.execute(sa.select(*self._key, self._holder).where(whose)))
+
+    def scan_around(self, keys: Collection[Key]) -> Iterator[Stored]:
+        """All rows that may have one of these keys, which must be read before anything is sent.
+
+        Only integers narrow it, since Python and the server may sort other values differently.
+        """
+        query = sa.select(*self._key, self._holder)
+        for place, column in enumerate(self._key):
+            values = [key[place] for key in keys]
+            is_integer = self._inserter.fields[column.name].holds is Holds.INTEGERS
+            if is_integer and all(isinstance(value, int) for value in values):
+                query = query.where(column.between(min(values), max(values)))
+        return map(_stored, self._db.execute(query, execution_options={READ_AT_ONCE: True}))
 
     def among(self, keys: Sequence[Key], rows: sa.FromClause) -> sa.ColumnElement[bool]:
         """The condition that a row has one of these keys. Takes up to `at_once` keys."""

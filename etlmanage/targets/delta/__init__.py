@@ -118,6 +118,12 @@ class DeltaTarget(Target):
     def rows_by_increment(self, table: TableName, low: int, high: int) -> Mapping[int, int]:
         return self._lake.rows_by_increment(str(table), low, high)
 
+    def has_table(self, table: TableName) -> bool:
+        return self._lake.has_table(str(table))
+
+    def has_foreign_rows(self, table: TableName) -> bool:
+        return self._lake.has_foreign_rows(str(table))
+
     def require_there(self) -> None:
         if not self._lake.is_there():
             raise NotFound(

@@ -89,8 +89,11 @@ class Columns:
         kept = (one for one in self._schema if one.name.lower() in given or not _is_generated(one))
         return pa.schema([*kept, *new.values()])
 
+    def has(self, name: str) -> bool:
+        return name.lower() in self._fields
+
     def lacks(self, schema: Any) -> bool:
-        return any(name.lower() not in self._fields for name in schema.names)
+        return not all(map(self.has, schema.names))
 
     def complete(self, batch: Any, schema: Any) -> Any:
         """In the form of `schema_for`. Another writer may have added its columns meanwhile."""

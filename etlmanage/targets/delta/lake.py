@@ -16,6 +16,7 @@ from etlmanage import faults
 from etlmanage.errors import DatabaseError, LedgerMismatch, UsageError
 from etlmanage.records import Label, Receipt, job_label
 from etlmanage.targets.base import Survey
+from etlmanage.targets.delta import keys
 from etlmanage.targets.delta.columns import ID, Columns
 from etlmanage.targets.delta.receipts import ReceiptFiles
 from etlmanage.targets.delta.spool import Spool
@@ -69,6 +70,15 @@ class Lake:
 
     def rows_by_increment(self, name: str, low: int, high: int) -> dict[int, int]:
         return self._table(name).refresh().rows_by_increment(low, high)
+
+    def has_table(self, name: str) -> bool:
+        return self._table(name).refresh().exists
+
+    def has_foreign_rows(self, name: str) -> bool:
+        return self._table(name).refresh().has_foreign_rows()
+
+    def look_up(self, name: str, id: int, given: Any) -> keys.Found:
+        return keys.look_up(self._table(name).refresh(), id, given)
 
     def survey(
         self, name: str, family: str, work_item: str | None, ids: list[int]

@@ -26,6 +26,12 @@ class Spool:
         self._file = SpoolFile(_IN_MEMORY)
         self._parts: list[_Part] = []
 
+    def __enter__(self) -> Spool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
     def __len__(self) -> int:
         return len(self._parts)
 

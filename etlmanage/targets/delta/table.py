@@ -71,6 +71,10 @@ class Table:
         """It changes when a restore or an overwrite has set receipts back."""
         return self._history.mended if self._history else 0
 
+    @property
+    def exists(self) -> bool:
+        return self._delta is not None
+
     def refresh(self) -> Table:
         """Move to the latest version, whose receipts are first made to agree with its rows."""
         for _ in self._tries():
@@ -116,8 +120,23 @@ class Table:
         if not self._delta or not (id := self.columns().id_name):
             return {}
         query = f'SELECT "{id}", count(*) FROM t WHERE "{id}" BETWEEN {low} AND {high} GROUP BY 1'
-        found = pa.table(QueryBuilder().register("t", self._delta).execute(query).read_all())
+        found = self.select(query).read_all()
         return dict(zip(*(one.to_pylist() for one in found.columns), strict=True))
+
+    def has_foreign_rows(self) -> bool:
+        if not self._delta:
+            return False
+        if not (id := self.columns().id_name):
+            return len(self.select("SELECT 1 FROM t LIMIT 1").read_all()) > 0
+        ids = self.select(f'SELECT DISTINCT "{id}" FROM t').read_all().column(0).to_pylist()
+        return not set(ids) <= set(self.files.ids())
+
+    def select(self, query: str) -> Any:
+        """A stream of record batches. The query calls the table `t`."""
+        assert self._delta
+        return pa.RecordBatchReader.from_stream(
+            QueryBuilder().register("t", self._delta).execute(query)
+        )
 
     def change(self, name: str, plan: Callable[[], Change | None]) -> None:
         """Commit what `plan` makes of the latest version. After a conflict it is asked again."""

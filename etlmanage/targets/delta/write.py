@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from etlmanage.errors import DatabaseError, LedgerMismatch, UsageError
+from etlmanage.errors import DatabaseError, LedgerMismatch, ReplayRefused, UsageError
 from etlmanage.feeds import Feed
 from etlmanage.records import Receipt
 from etlmanage.targets.base import (
     Assignment,
+    MayAdd,
     MayTake,
     RowCounts,
     TableName,
@@ -18,6 +19,7 @@ from etlmanage.targets.base import (
     Written,
     taken_over,
 )
+from etlmanage.targets.delta import keys
 from etlmanage.targets.delta.access import Access
 from etlmanage.targets.delta.spool import Spool
 
@@ -37,6 +39,7 @@ class DeltaWrite(Write):
         self._mended, self._is_transient = mended, is_transient
         self._spool = Spool()
         self._clears, self._puts, self._is_in_doubt = False, 0, False
+        self._remembered_key: Sequence[str] = ()
 
     def connection(self) -> Any:
         raise UsageError(
@@ -54,6 +57,33 @@ class DeltaWrite(Write):
         rows = self._spool.rows - before
         self._puts += bool(rows)
         return Written(rows=rows, added=rows)
+
+    def add_lacking(
+        self, table: TableName, feed: Feed, declared: Any, key: Sequence[str], may_add: MayAdd
+    ) -> Written:
+        self.was_used = True
+        lake, before = self._access.lake(), self._spool.rows
+        columns = lake.columns(self._table)
+        with Spool() as staged, self.undoable():
+            for batch in feed.batches():
+                staged.add(columns.convert(batch, self._id, declared))
+            if not staged.rows:
+                return Written(rows=0)
+            given = keys.keys_in(staged, columns, key)
+            if keys.has_null(given):
+                raise ReplayRefused("a row has NULL in the source's primary key")
+            found = lake.look_up(self._table, self._id, given)
+            if keys.has_null(found.own):
+                raise ReplayRefused(f"some of its rows in {table} lack the source's primary key")
+            may_add(found.holders)
+            is_new, start = keys.lacking(given, found.own), 0
+            for rows in staged:
+                if len(new := rows.filter(is_new.slice(start, len(rows)))):
+                    self._spool.add(new)
+                start += len(rows)
+        if added := self._spool.rows - before:
+            self._puts += 1
+        return Written(rows=len(given), added=added)
 
     def commit(self, receipt: Receipt) -> None:
         if self._is_in_doubt:
@@ -79,6 +109,18 @@ class DeltaWrite(Write):
         self._spool.cut(0)
         self._clears, self.was_used = self._clears or rows > 0, True
         return found
+
+    def remember_keys(self, tables: Collection[TableName], key: Sequence[str]) -> None:
+        """The table has the old rows until the commit, so they are read only when needed."""
+        self._remembered_key = key if tables else ()
+
+    def count_forgotten(self) -> RowCounts:
+        if not self._remembered_key or not self._clears:
+            return {}
+        lake = self._access.lake()
+        now = keys.keys_in(self._spool, lake.columns(self._table), self._remembered_key)
+        before = lake.look_up(self._table, self._id, now.schema.empty_table()).own
+        return {self._table: keys.lacking(before.drop_null(), now).true_count}
 
     def count_rows(self) -> RowCounts:
         return {self._table: self._spool.rows + (0 if self._clears else self._committed())}

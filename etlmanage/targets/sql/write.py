@@ -35,6 +35,7 @@ from etlmanage.targets.sql.load import Load
 
 if TYPE_CHECKING:
     from etlmanage.targets.sql.mending import CopiedRows
+    from etlmanage.targets.sql.unstaged_mending import UnstagedCopiedRows
     from etlmanage.targets.sql.writing import Writing
 
 
@@ -45,7 +46,7 @@ class SqlWrite(Write):
         self._has_receipt = assignment.has_receipt
         self._load: Load | None = None
         self._cleared: Cleared | None = None
-        self._remembered: dict[TableName, CopiedRows] = {}
+        self._remembered: dict[TableName, CopiedRows | UnstagedCopiedRows] = {}
         self._is_half_written = False
         self._sends, self._was_handed_out = 0, False
 
@@ -62,8 +63,6 @@ class SqlWrite(Write):
     def add_lacking(
         self, table: TableName, feed: Feed, declared: Any, key: Sequence[str], may_add: MayAdd
     ) -> Written:
-        if not self._database.server.target.has_scratch_tables:
-            return super().add_lacking(table, feed, declared, key, may_add)
         with self._whole() as load:
             load.connection.screen_table(str(table))
             done = self._copied_rows(table, key).add_lacking(feed, declared, may_add)
@@ -119,10 +118,8 @@ class SqlWrite(Write):
             self._cleared = Cleared(connection, self.assignment, required=True, spared=spared)
 
     def remember_keys(self, tables: Collection[TableName], key: Sequence[str]) -> None:
-        for table in tables if self._database.server.target.has_scratch_tables else ():
-            with suppress(
-                UsageError
-            ):  # the table or the key is gone, and `clear` says what matters
+        for table in tables:
+            with suppress(UsageError):  # the table or the key is gone, which `clear` deals with
                 rows = self._copied_rows(table, key)
                 rows.remember()
                 self._remembered[table] = rows
@@ -243,11 +240,17 @@ class SqlWrite(Write):
 
         return Writing(self.assignment)
 
-    def _copied_rows(self, table: TableName, key: Sequence[str]) -> CopiedRows:
+    def _copied_rows(self, table: TableName, key: Sequence[str]) -> CopiedRows | UnstagedCopiedRows:
         from etlmanage.targets.sql.destination import Destination
+
+        to, id = Destination.of(self._used(), table), self.assignment.record.id
+        if not self._database.server.target.has_scratch_tables:
+            from etlmanage.targets.sql.unstaged_mending import UnstagedCopiedRows
+
+            return UnstagedCopiedRows(to, key, id)
         from etlmanage.targets.sql.mending import CopiedRows
 
-        return CopiedRows(Destination.of(self._used(), table), key, self.assignment.record.id)
+        return CopiedRows(to, key, id)
 
     @contextmanager
     def _whole(self) -> Iterator[Load]:
