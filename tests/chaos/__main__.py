@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.chaos import jobs
-from tests.chaos.check import Evidence, breaches
+from tests.chaos.check import COPIES, Evidence, breaches
 from tests.chaos.conductor import WEIGHTS, Conductor
 from tests.support import MariaDb, Postgres, Sqlite
 
@@ -101,6 +101,14 @@ def moments(evidence):
             last[event["worker"]] = event["what"]
 
 
+def mendings(evidence):
+    """How each attempt at one has ended."""
+    finished = {(event["worker"], event["id"]) for event in evidence.noted("done", replay=True)}
+    for event in evidence.noted("begin", replay=True):
+        if event["job"] in COPIES:
+            yield "finished" if (event["worker"], event["id"]) in finished else "cut short"
+
+
 def main():
     options, began = parse(), time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the workers are ended too
@@ -114,6 +122,7 @@ def main():
     tally("Signals met a run", moments(evidence))
     tally("Instances", (run["status"] for run in evidence.instances))
     tally("Errors", (e["errors"][0] for e in evidence.noted("exit") if e["errors"]))
+    tally("Mendings", mendings(evidence))
     tally("Rows", (job for job, rows in evidence.rows.items() for _ in rows))
     found = breaches(evidence)
     for promise, problems in found.items():

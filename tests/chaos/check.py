@@ -11,7 +11,9 @@ from itertools import product
 from tests.support import sql
 
 SOURCED = ("windows", "chunks", "items", "mapped")
+COPIES = ("copy", "keyed_copy")
 CONSUMERS = {"core": "windows", "mart": "core", "follower": "keyed"}
+CONSUMERS |= {f"{job}_user": job for job in COPIES}
 BATCHED = ("sourceless", "threads", "processes", "atomic")
 
 # What a fault may make of a run. Anything else, LedgerMismatch included, is a false alarm or a bug.
@@ -104,6 +106,10 @@ class Evidence:
         late = {e["n"] for e in self.noted("fault", kind="backdate")}
         there = (n for n in self.input_of("tracked") if n % self.size != 1 or n in late)
         yield "tracked", Counter((n,) for n in there), held("tracked", "n")
+        added = {n for event in self.noted("late") for n in event["numbers"]}
+        for job in (job for job in COPIES if job in self.rows):  # with the rows that were purged
+            there = (n for n in self.input_of(job) if n % self.size not in (1, 2, 3) or n in added)
+            yield job, Counter((n,) for n in there), held(job, "n")
         if "keyed" in self.rows:
             yield "keyed", Counter(self.latest_versions()), held("keyed", "n", "batch")
         for job, producer in CONSUMERS.items():
@@ -204,6 +210,11 @@ def _ledger_matches_the_rows(evidence):
     ledger = {one["id"]: one for one in evidence.increments}
     for id in rows.keys() - ledger.keys():
         yield f"increment {id} has rows, and is not in the ledger"
+    purged = {event["n"] for event in evidence.noted("fault", kind="purge")}
+    for job in COPIES:  # a mending counts what it has read, and leaves the other rows
+        rows.subtract(
+            row["increment_id"] for row in evidence.rows.get(job, ()) if row["n"] in purged
+        )
     for id, one in ledger.items():
         if one["status"] != ("skipped" if one["retracted"] else "done"):
             yield f"increment {id} is {one['status']}"

@@ -34,6 +34,7 @@ WEIGHTS = {
     "replay": 14,
     "retract": 4,
     "backdate": 4,
+    "purge": 6,
     "truncate": 0.5,
     "rename": 1,
     "restart": 1,
@@ -103,6 +104,9 @@ class Conductor:
         self._called = {}
         """The present names of jobs that were renamed."""
         self._gaps = set()
+        self._copied = {name: set() for name in jobs.copies()}
+        """The windows that each plain copy has loaded."""
+        self._purged = set()
         jobs.source_url = f"sqlite:///{folder}/source.db"
 
     def __enter__(self):
@@ -122,13 +126,18 @@ class Conductor:
             "WITH RECURSIVE r (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM r WHERE n < 99999)"
             f" INSERT INTO numbers SELECT n FROM r WHERE n % {jobs.SIZE} <> 1",
         )
+        sql(jobs.source_url, "CREATE TABLE originals (n INT PRIMARY KEY, stamp INT)")
+        sql(
+            jobs.source_url,
+            f"INSERT INTO originals SELECT n, n FROM numbers WHERE n % {jobs.SIZE} NOT IN (2, 3)",
+        )
         if jobs.lake:
             return self._warm_up_for_a_lake()
         for name, table in jobs.TABLES.items():
             columns = ", ".join(f"{column.name} BIGINT" for column in table.c)
             sql(self.target, f"CREATE TABLE {table.name} ({columns})")
-            if name == "keyed":
-                sql(self.target, f"CREATE UNIQUE INDEX by_key ON {table.name} (n)")
+            if "keys" in jobs.SCRIPTS[name].options:
+                sql(self.target, f"CREATE UNIQUE INDEX {name}_by_key ON {table.name} (n)")
             if self.servers:  # or MariaDB's delete would wait for the rows of other increments
                 sql(self.target, f"CREATE INDEX {name}_by_id ON {table.name} (increment_id)")
         for name in jobs.SCRIPTS:
@@ -170,6 +179,7 @@ class Conductor:
         self._wait_for_all()
         time.sleep(worker.LEASE)  # concurrent workers do not wait for a lease to run out
         self._settle_tracked()
+        self._settle_copies()
         twice = {"keyed"} & set(jobs.SCRIPTS)  # a row is deleted only by a run after its own
         for name in (*twice, *jobs.SCRIPTS):
             self._launch(name, role="last")
@@ -191,6 +201,34 @@ class Conductor:
                 control.replay(name, **which)
             if not found:
                 return
+
+    def _settle_copies(self):
+        """A mending that met an error has left `late_rows`. A further late row has it try again."""
+        control = ControlDb(self.url)
+
+        def audit():
+            for name in jobs.copies():
+                control.verify(name)
+                self._launch(name, role="audit")
+            self._wait_for_all(linger=0)
+            return [finding for name in jobs.copies() for finding in control.findings(name)]
+
+        starts = {e["id"]: e["key"] * jobs.SIZE for e in self.journal.events if "key" in e}
+        if not (found := audit()):
+            return
+        for finding in found:
+            self.journal.note("finding", kind=finding["kind"], message=finding["message"])
+        late = {starts[f["increment_id"]] + 3 for f in found if f["kind"] == "late_rows"}
+        self._change_originals(added=sorted(late))
+        audit()
+
+    def _change_originals(self, added, purged=()):
+        with engine(jobs.source_url).begin() as connection:
+            for n in added:
+                connection.exec_driver_sql(f"INSERT INTO originals VALUES ({n}, {n})")
+            for n in purged:
+                connection.exec_driver_sql(f"DELETE FROM originals WHERE n = {n}")
+        self.journal.note("late", numbers=added)
 
     # Workers.
 
@@ -255,6 +293,8 @@ class Conductor:
             what, one = event["what"], self._workers.get(event.get("worker"))
             if what == "done" and event["job"] in self._done and not event["replay"]:
                 self._done[event["job"]].append(event["id"])
+            if what == "done" and event["job"] in self._copied:
+                self._copied[event["job"]].add(event["key"])
             if what == "exit" and not event["errors"] and not self._is_calm:
                 self.ends[event["job"]] += 3
             if what == "exit" and event["errors"] == ["emptied"] and not self._is_calm:
@@ -366,6 +406,17 @@ class Conductor:
             self._gaps.add(window := self._random.choice(gaps))
             sql(jobs.source_url, f"INSERT INTO numbers VALUES ({window * jobs.SIZE + 1})")
             self._count("backdate", n=window * jobs.SIZE + 1)
+        return True
+
+    def _purge(self):
+        """A window loses one row and gains two. Its copies start, so that faults meet them."""
+        if loaded := set.intersection(*self._copied.values()) - self._purged:
+            self._purged.add(window := max(loaded))
+            start = window * jobs.SIZE
+            self._change_originals(added=[start + 1, start + 2], purged=[start])
+            self._count("purge", n=start)
+            for name in jobs.copies():
+                self._launch(name, "crew", remote=self._random.random() < 0.4)
         return True
 
     @property

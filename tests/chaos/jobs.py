@@ -157,8 +157,20 @@ def tracked(job, end):
             window.write("rows_tracked", [{**row, **same} for row in chunk])
             dawdle()
 
-    where = {"db": source_url, "column": "numbers.n"}
+    where = {"db": source_url, "column": "numbers.n", "replay_late": "1d"}
     plan = job.offset_windows("numbers", start=0, end=end * SIZE, size=SIZE, **where)
+    each(plan, load, key=lambda window: window.start // SIZE)
+
+
+def plain_copy(job, end):
+    """Its source lacks half of each window. The conductor adds rows late, and purges others."""
+
+    def load(window):
+        window.write(TABLES[job.name].name, window.read())
+        dawdle()
+
+    where = {"db": source_url, "column": "originals.n"}
+    plan = job.offset_windows("originals", start=0, end=end * SIZE, size=SIZE, **where)
     each(plan, load, key=lambda window: window.start // SIZE)
 
 
@@ -261,6 +273,10 @@ SCRIPTS = {
     "keyed": Script(keyed, {"keys": {"rows_keyed": "n"}}),
     "follower": Script(partial(consume, "keyed"), cleared("follower")),
     "tracked": Script(tracked, cleared("tracked")),
+    "copy": Script(plain_copy, cleared("copy")),
+    "copy_user": Script(partial(consume, "copy"), cleared("copy_user")),
+    "keyed_copy": Script(plain_copy, {"keys": {"rows_keyed_copy": "n"}}),
+    "keyed_copy_user": Script(partial(consume, "keyed_copy"), cleared("keyed_copy_user")),
     "chunks": Script(chunks),
     "items": Script(items, cleared("items")),
     "mapped": Script(mapped),
@@ -274,11 +290,15 @@ TABLES = {name: table(name) for name in SCRIPTS}
 REPLAYED = ("windows", "items")
 
 
+def copies():
+    return [name for name, script in SCRIPTS.items() if script.body is plain_copy]
+
+
 def move_to(delta_lake):
     """Keep the jobs that Delta can take, each with its table declared, as it requires."""
     global lake
     lake = delta_lake
-    for name in ("keyed", "follower", "atomic"):
+    for name in ("keyed", "follower", "keyed_copy", "keyed_copy_user", "atomic"):
         del SCRIPTS[name], TABLES[name]
     for name, script in SCRIPTS.items():
         if name != "untargeted":

@@ -9,7 +9,7 @@ import itertools
 import signal
 from collections import Counter, namedtuple
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
@@ -59,6 +59,10 @@ class Scene:
         else:
             holder.connection.extend(rows)
         holder.count(output=len(numbers))
+
+    @property
+    def table(self):
+        return "loaded"
 
     @property
     def is_sql(self):
@@ -445,6 +449,56 @@ def test_a_killed_recount_loads_its_late_row_once(scene, kills):
 def recounting(scene):
     source = {"db": f"sqlite:///{scene.folder}/source.db", "column": "numbers.n"}
     with scene.instance(tables=["loaded"]) as job:
-        for window in job.offset_windows("numbers", start=0, **source):
+        for window in job.offset_windows("numbers", start=0, replay_late="1d", **source):
             with window:
                 scene.put(job, window, [row.n for row in window.read()])
+
+
+@pytest.mark.parametrize("is_keyed", [False, True], ids=["tables", "keys"])
+def test_a_killed_mending_adds_its_late_rows_once_and_keeps_a_purged_one(scene, kills, is_keyed):
+    source, script = f"sqlite:///{scene.folder}/source.db", partial(plain_copy, is_keyed=is_keyed)
+    sql(
+        source, "CREATE TABLE numbers (job TEXT, n INT, version INT, run INT, PRIMARY KEY (job, n))"
+    )
+    if is_keyed:
+        sql(scene.target, "CREATE UNIQUE INDEX by_key ON loaded (job, n)")
+
+    def fill(scene, *given):
+        sql(source, "DELETE FROM numbers")
+        rows = ", ".join(f"('{scene.job}', {n}, 1, 0)" for n in given)
+        sql(source, f"INSERT INTO numbers VALUES {rows}")
+
+    def prepare(scene):
+        fill(scene, 0, 3)
+        script(scene)
+        assert count_downstream(scene) == [2]
+        fill(scene, 1, 2, 3)
+        return scene
+
+    # The ledger's commits are those of any replay, so one kind of control database will do.
+    commits = (6, 2) if scene.control.startswith("sqlite") else (0, 2)
+    for killed in kills(script, scene, commits=commits, prepare=prepare):
+        assert numbers(killed.rows()) in ([0, 3], NUMBERS)
+        script(killed)
+        assert (numbers(killed.rows()), count_downstream(killed)) == (NUMBERS, [4])
+        assert ControlDb(scene.control).findings() == []
+
+
+def plain_copy(scene, is_keyed):
+    source = {"db": f"sqlite:///{scene.folder}/source.db", "column": "numbers.n"}
+    declared = {"keys": {scene.table: ("job", "n")}} if is_keyed else {"tables": [scene.table]}
+    with scene.instance(**declared) as job:
+        for window in job.offset_windows("numbers", start=0, end=4, **source):
+            with window:
+                window.write(scene.table, window.read())
+
+
+def count_downstream(scene):
+    """Run a consumer that stores the number of rows of each increment. Returns those."""
+    consumer = replace(scene, job=f"count_{scene.job}")
+    rows = Counter(row.increment_id for row in scene.rows())
+    with consumer.instance(tables=[consumer.table]) as job:
+        for taken in job.upstream(scene.job):
+            with taken:
+                consumer.put(job, taken, [rows[taken.key]])
+    return numbers(consumer.rows())

@@ -126,6 +126,11 @@ def test_a_killed_run_without_a_source_is_resumed(scene, kills, script, commits)
     )
 
 
+@exhaustive
+def test_a_killed_mending_is_finished(scene, kills):
+    sweep.test_a_killed_mending_adds_its_late_rows_once_and_keeps_a_purged_one(scene, kills, False)
+
+
 def stop_at_the_restore(scene):
     with pytest.raises(LedgerMismatch, match="restored"):
         sweep.load(scene)
