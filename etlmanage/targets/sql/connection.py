@@ -24,6 +24,7 @@ from sqlalchemy.sql.ddl import ExecutableDDLElement
 
 from etlmanage.errors import UsageError
 from etlmanage.servers import server_of
+from etlmanage.servers.base import Fault
 from etlmanage.servers.transaction import ended, refusal
 from etlmanage.targets.sql.keyed_inserts import KeyedTables
 from etlmanage.targets.sql.sessions import Sessions
@@ -155,6 +156,23 @@ class TargetConnection(Connection):
         if self.guarded:  # an ORM session's, after a failed flush
             self.load_transaction.allow_rollback()
         super()._rollback_impl()
+
+    def _rollback_to_savepoint_impl(self, name: str) -> None:
+        try:
+            super()._rollback_to_savepoint_impl(name)
+        except DBAPIError as error:
+            # On MariaDB a deadlock ends the whole transaction. That error is the one to tell.
+            if not self._follows_conflict(error):
+                raise
+
+    def _follows_conflict(self, error: BaseException) -> bool:
+        server, driver_error = server_of(self), self.dialect.loaded_dbapi.Error
+        cause = error.__context__
+        while cause is not None:
+            if isinstance(cause, driver_error) and server.fault(cause) is Fault.CONFLICT:
+                return True
+            cause = cause.__context__
+        return False
 
     def _send(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         stream, self._stream = self._stream, None
