@@ -16,7 +16,7 @@ from etlmanage.ledger.findings import Kind
 from etlmanage.ledger.inputs import missing_inputs
 from etlmanage.ledger.reports import Row
 from etlmanage.ledger.rows import among
-from etlmanage.ledger.tables import job, request
+from etlmanage.ledger.tables import finding, job, request
 from etlmanage.records import UNKNOWN_WORK, InstanceRecord, InstanceStatus
 
 OF_RUNS = ("failed", "dead", "stopped", "rolled_back")
@@ -70,10 +70,13 @@ def check(connection: Connection, statuses: list[Row]) -> Checked:
     findings, lacking = by_family(views.findings, "id"), missing_inputs(connection)
     # A finding that has stopped a run is reported in place of that run and its increments.
     explained = {row["instance_id"] for rows in findings.values() for row in rows if row["is_stop"]}
+    explained |= _runs_around(connection, explained)
     runs = _unresolved_runs(connection, watched)
     rebuilt = _rebuilt_runs(connection, [run["id"] for rows in runs.values() for run in rows])
     failing = [row["job_id"] for row in watched if row["failed_increments"]]
-    failed = reports.first_failed(connection, failing, but_in=explained)
+    # Once a stop is accepted, the increment that it ended only waits for the next run.
+    blameless = explained | _stopped_runs(connection, failing)
+    failed = reports.first_failed(connection, failing, but_in=blameless)
     named = [
         row["job_id"] for row in watched if row["is_overdue"] or row["job_id"] in with_failures
     ]
@@ -107,6 +110,24 @@ def check(connection: Connection, statuses: list[Row]) -> Checked:
 def _problem(of: Row, kind: str, text: str, move: str, id: int | None = None) -> Problem:
     name, item = of["job"], of["work_item"]
     return Problem(job=name, work_item=item, kind=kind, instance_id=id, text=text, move=move)
+
+
+def _runs_around(connection: Connection, ids: set[int]) -> set[int]:
+    """For each step among these runs, the steps and the job that it is part of."""
+    i, found = instances.c, set[int]()
+    while ids := ids - {None}:
+        parents = select(i.parent_id).where(among(i.id, ids), i.scope_id.is_not(None))
+        ids = set(connection.scalars(parents)) - found
+        found |= ids
+    return found
+
+
+def _stopped_runs(connection: Connection, family_ids: list[int]) -> set[int]:
+    """Those that a finding has stopped, accepted or not."""
+    stops = select(finding.c.instance_id).where(
+        among(finding.c.family_id, family_ids), finding.c.stops
+    )
+    return set(connection.scalars(stops)) if family_ids else set()
 
 
 def _unresolved_runs(connection: Connection, statuses: list[Row]) -> dict[int, list[Row]]:
