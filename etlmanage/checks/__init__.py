@@ -5,8 +5,10 @@ from __future__ import annotations
 from etlmanage.checks.already_loaded import AlreadyLoaded
 from etlmanage.checks.emptied import Emptied
 from etlmanage.checks.late_rows import LateRows
+from etlmanage.checks.mass_delete import MassDelete
 from etlmanage.checks.other_database import OtherDatabase
 from etlmanage.checks.pruned_input import PrunedInput
+from etlmanage.checks.shared_key import SharedKey
 from etlmanage.checks.source_changed import SourceChanged
 from etlmanage.checks.source_rewound import SourceRewound
 from etlmanage.checks.upserted_input import UpsertedInput
@@ -23,6 +25,8 @@ CHECKS = (
     UpsertedInput,
     AlreadyLoaded,
     PrunedInput,
+    SharedKey,
+    MassDelete,
     LateRows,
     Verify,
     Volume,

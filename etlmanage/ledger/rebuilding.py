@@ -66,6 +66,8 @@ class Rebuilding:
         if any(one.progress.evidence.target_rows is None for one in done):
             jobs.change(self._db, self._job.id, is_from_release=True)
         self._free_consumed_ids(found)
+        evidence = [receipt.progress.evidence for receipt in found]
+        taken_from = takings.others_taken_from(self._db, self._job.id, evidence)
         in_target = {receipt.increment_id for receipt in found}
         known = {one.id: one for one in increments.by_ids(self._db, in_target)}
         # In the order of their commits: a run checks the target for the one recorded last.
@@ -85,6 +87,8 @@ class Rebuilding:
             if source and source.was_named:  # its successor's next run sees to its retractions
                 sources.look_again(self._db, source.job_id, source.was_named)
         self._follow_takings(found, known)
+        takings.count_anew(self._db, self._job.id, evidence, taken_from)
+        takings.mark_takers_of_losers(self._db, self._added)
         self._reopen_runs()
         rebuild.close_runs(self._db, self._job.id)
 
@@ -116,8 +120,6 @@ class Rebuilding:
             elif id in known and known[id].progress.evidence != evidence:
                 takings.hear(db, known[id].progress.evidence, evidence)
                 rebuild.overrule(db, id, **evidence_values(evidence))
-        takings.count_anew(db, self._job.id, (one.progress.evidence for one in found))
-        takings.mark_takers_of_losers(db, self._added)
 
     def _owner(self, label: Label) -> Owner:
         key = (label.job, label.source.name if label.source else None)

@@ -31,10 +31,12 @@ class Findings:
         if self._note(seen):
             log.warning("%s: %s %s", self._me.job.label, seen.message, seen.move)
 
-    def stop(self, seen: Finding, error: type[EtlManageError]) -> None:
+    def stop(
+        self, seen: Finding, error: type[EtlManageError], outcome: str = "Nothing was loaded"
+    ) -> None:
         """Returns only if just this was accepted."""
         if self._note(replace(seen, stops=True)):
-            raise error(f"{seen.message} Nothing was loaded ({seen.kind}). {seen.move}")
+            raise error(f"{seen.message} {outcome} ({seen.kind}). {seen.move}")
 
     def close(self, about: Finding) -> None:
         """Its cause is undone, or its baseline is kept elsewhere by now."""

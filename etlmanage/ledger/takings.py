@@ -5,34 +5,45 @@ Such an increment is marked `stale` by whoever causes it, and its own job's next
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import chain
 
 from sqlalchemy import ColumnElement, Connection, case, func, select, update
 
 from etlmanage.db.types import now
-from etlmanage.evidence import Evidence, Taking
-from etlmanage.ledger import increments
+from etlmanage.evidence import HAS_FOREIGN_TAKINGS, Evidence, Taking, Takings
+from etlmanage.ledger import increments, jobs
 from etlmanage.ledger.increments import c
-from etlmanage.ledger.rows import batches
+from etlmanage.ledger.rows import among, batches
 from etlmanage.ledger.tables import increment, source
 from etlmanage.records import Cause, IncrementRecord, IncrementStatus, SourceKind
 
+_HAS_FOREIGN = c.evidence.contains(f'"{HAS_FOREIGN_TAKINGS}"')
 
-def hear(connection: Connection, before: Evidence, evidence: Evidence) -> list[int]:
+
+def hear(connection: Connection, before: Evidence, evidence: Evidence) -> Collection[int]:
     """Note what is new in a taker's receipt. Returns the increments that have lost rows."""
-    losers = sorted(id for id, one in evidence.taken.items() if one != before.taken.get(id))
-    alike: dict[Taking, list[int]] = defaultdict(list)
-    for id in losers:
-        alike[evidence.taken[id].since(before.taken.get(id))].append(id)
-    for taking, ids in alike.items():
-        _add_loss(connection, ids, taking)
-    for ids in batches(losers):
+    new = evidence.taken.since(before.taken)
+    _add_losses(connection, new)
+    for ids in batches(new):
         mark_stale(connection, Cause.LOST_ROWS, c.upstream_id.in_(ids))
-    return losers
+    return new
 
 
-def _add_loss(connection: Connection, ids: list[int], taking: Taking) -> None:
+def _add_losses(connection: Connection, taken: Takings, *which: ColumnElement[bool]) -> None:
+    for some in batches(taken.entries(), 5000):
+        alike: dict[Taking, list[int]] = defaultdict(list)
+        for id, taking in some:
+            alike[taking].append(id)
+        for taking, ids in alike.items():
+            _add_loss(connection, ids, taking, *which)
+
+
+def _add_loss(
+    connection: Connection, ids: list[int], taking: Taking, *which: ColumnElement[bool]
+) -> None:
     def total(column: ColumnElement[int], more: int) -> ColumnElement[int]:
         same, older = (
             (c.lost_generation == taking.generation),
@@ -51,17 +62,46 @@ def _add_loss(connection: Connection, ids: list[int], taking: Taking) -> None:
         (c.lost_at, now()),
     )
     for some in batches(ids):
-        connection.execute(change.where(c.id.in_(some)))
+        connection.execute(change.where(c.id.in_(some), *which))
 
 
-def count_anew(connection: Connection, family_id: int, takers: Iterable[Evidence]) -> None:
-    """After a reconcile, from all receipts of a job."""
+def count_anew(
+    connection: Connection, family_id: int, receipts: Iterable[Evidence], others: Collection[int]
+) -> None:
+    """After a reconcile, count the losses of a job and of those `others` that it has taken from.
+
+    What the job took is in its receipts, and what anyone else took is in the ledger.
+    """
+    is_counted = among(c.family_id, {family_id, *others})
     none = {"rows_lost": 0, "rows_moved": 0, "lost_generation": 0}
-    lost = (c.family_id == family_id, c.lost_generation > 0)
-    connection.execute(update(increment).where(*lost).values(none))
-    for evidence in takers:
-        for id, taking in evidence.taken.items():
-            _add_loss(connection, [id], taking)
+    connection.execute(update(increment).where(is_counted, c.lost_generation > 0).values(none))
+    may_have_taken = _HAS_FOREIGN | (is_counted & c.evidence.contains('"taken"'))
+    in_ledger = _evidence(connection, c.family_id != family_id, may_have_taken)
+    # The sum keeps the planner to the primary key.
+    is_loser = among(c.family_id + 0, {family_id, *others})
+    for evidence in chain(receipts, (evidence for _, evidence in in_ledger)):
+        _add_losses(connection, evidence.taken, is_loser)
+
+
+def others_taken_from(
+    connection: Connection, family_id: int, receipts: Iterable[Evidence]
+) -> set[int]:
+    """The other jobs and work items that a job has taken rows from, by ledger or receipts."""
+    in_ledger = _evidence(connection, c.family_id == family_id, _HAS_FOREIGN)
+    takers = chain(receipts, (evidence for _, evidence in in_ledger))
+    losers = (id for evidence in takers for id, t in evidence.taken.entries() if t.is_foreign)
+    families = select(c.family_id).distinct()
+    each = (connection.scalars(families.where(c.id.in_(some))) for some in batches(losers))
+    return {id for found in each for id in found} - {family_id}
+
+
+def _evidence(
+    connection: Connection, *conditions: ColumnElement[bool]
+) -> Iterator[tuple[int, Evidence]]:
+    """Of these increments, by id. A batch is read at a time, and unpacked one by one."""
+    for some in batches(connection.scalars(select(c.id).where(*conditions)).all()):
+        for id, text in connection.execute(select(c.id, c.evidence).where(c.id.in_(some))).all():
+            yield id, Evidence.from_json(json.loads(text or "{}"))
 
 
 def mark_stale(connection: Connection, cause: Cause, *which: ColumnElement[bool]) -> None:
@@ -73,55 +113,83 @@ def mark_stale(connection: Connection, cause: Cause, *which: ColumnElement[bool]
 
 
 def mark_takers_of_losers(connection: Connection, ids: Iterable[int]) -> None:
-    """For increments that a reconcile has added: no receipt says whether they have followed."""
+    """For increments that a reconcile has added: no receipt says whether consumers have followed.
+
+    Either may be the one that was added.
+    """
     for some in batches(ids):
         theirs = increment.alias()
         changed = (theirs.c.id == c.upstream_id, theirs.c.lost_at.is_not(None))
-        found = connection.scalars(select(c.id).where(c.id.in_(some), *changed)).all()
-        mark_stale(connection, Cause.LOST_ROWS, c.id.in_(found))
+        for added in (c.id, c.upstream_id):
+            found = connection.scalars(select(c.id).where(added.in_(some), *changed)).all()
+            for stale in batches(found):
+                mark_stale(connection, Cause.LOST_ROWS, c.id.in_(stale))
 
 
 def covered_by(
-    connection: Connection, record: IncrementRecord, taken: Mapping[int, Taking]
+    connection: Connection, record: IncrementRecord, taken: Takings
 ) -> list[IncrementRecord]:
-    """The increments whose input may hold a key that this one has overwritten, at any depth.
-
-    Once it deletes such a row, theirs must come back.
-    """
-    may_have_yielded = (c.job_id == record.job_id, c.evidence.contains('"yielded_to"'))
-    yielders = defaultdict(list)
-    for one in increments.where(connection, *may_have_yielded):
-        for id in one.progress.evidence.yielded_to:
-            yielders[id].append(one.id)
-    found: dict[int, IncrementRecord] = {}
-    wave, seen = {record.id: taken}, {record.id}
-    while wave:
-        shared = [(id, one) for each in wave.values() for id, one in each.items() if one.is_shared]
-        yielded = {id for holder in wave for id in yielders[holder]}
-        below = list(increments.by_ids(connection, yielded.union(id for id, _ in shared)))
-        # One that was loaded again since has shown, by yielding or not, whether it has the key.
-        unchanged = {(id, one.generation) for id, one in shared}
-        found |= {
-            one.id: one
-            for one in below
-            if one.id in yielded or (one.id, max(one.generation, 1)) in unchanged
-        }
-        wave = {one.id: one.progress.evidence.taken for one in below if one.id not in seen}
-        seen.update(wave)
-    replayable = select(source.c.id).where(source.c.kind != SourceKind.CURSOR.value)
-    ids = {one.source_id for one in found.values()}
-    sources = set(connection.scalars(replayable.where(source.c.id.in_(ids))))
-    return [
-        one
-        for one in sorted(found.values(), key=increments.age)
-        if one.source_id in sources
-        and one.status is not IncrementStatus.SKIPPED
-        and (one.id != record.id and one.job_id == record.job_id)
-    ]
+    """The files among `_covered`. Only a file can be gone for good, and be known to be."""
+    return increments.listed(
+        connection, _covered(connection, record, taken, c.file_path.is_not(None))
+    )
 
 
 def uncover(connection: Connection, record: IncrementRecord, evidence: Evidence) -> None:
     if evidence.dropped:
-        covered = covered_by(connection, record, evidence.taken)
-        for ids in batches(one.id for one in covered):
+        for ids in batches(_covered(connection, record, evidence.taken)):
             mark_stale(connection, Cause.UNCOVERED, c.id.in_(ids))
+
+
+def _covered(
+    connection: Connection, record: IncrementRecord, taken: Takings, *which: ColumnElement[bool]
+) -> Iterator[int]:
+    """The increments whose input may hold a key that this one has overwritten, at any depth.
+
+    Once it deletes such a row, theirs must come back.
+    """
+    work_items = [job.id for job in jobs.named(connection, record.job)]
+    is_replayable = (
+        among(c.job_id + 0, work_items),
+        c.status != IncrementStatus.SKIPPED.value,
+        source.c.kind != SourceKind.CURSOR.value,
+    )
+    replayable = select(c.id).join_from(increment, source).where(*is_replayable, *which)
+    for some in batches(sorted(_overwritten(connection, record, taken) - {record.id})):
+        yield from connection.scalars(replayable.where(c.id.in_(some))).all()
+
+
+def _overwritten(connection: Connection, record: IncrementRecord, taken: Takings) -> set[int]:
+    yielders = defaultdict(list)
+    may_have_yielded = (c.job_id == record.job_id, c.evidence.contains('"yielded_to"'))
+    for id, evidence in _evidence(connection, *may_have_yielded):
+        for holder in evidence.yielded_to:
+            yielders[holder].append(id)
+    found, seen = set[int](), {record.id}
+    wave: Iterable[tuple[int, Takings]] = [(record.id, taken)]
+    while True:
+        below: set[int] = set()
+        for some in batches(_steps_down(wave, yielders)):
+            query = select(c.id, c.generation).where(c.id.in_({id for id, _ in some}))
+            now_at = {id: max(generation, 1) for id, generation in connection.execute(query)}
+            # One that was loaded again since has shown, by yielding or not, whether it has the key.
+            found.update(id for id, generation in some if generation in (None, now_at.get(id)))
+            below.update(id for id in now_at if id not in seen)
+        if not below:
+            return found
+        seen |= below
+        wave = _takings(connection, below)
+
+
+def _steps_down(
+    takers: Iterable[tuple[int, Takings]], yielders: Mapping[int, list[int]]
+) -> Iterator[tuple[int, int | None]]:
+    """Who may have the keys of these: with the generation that lost them, or None if it yielded."""
+    for taker, taken in takers:
+        yield from ((id, None) for id in yielders.get(taker, ()))
+        yield from ((id, taking.generation) for id, taking in taken.entries() if taking.is_shared)
+
+
+def _takings(connection: Connection, ids: Iterable[int]) -> Iterator[tuple[int, Takings]]:
+    for some in batches(ids):
+        yield from ((id, evidence.taken) for id, evidence in _evidence(connection, c.id.in_(some)))

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import Connection, bindparam, func, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, func, select, update
 
 from etlmanage.ledger import increments, jobs, sources, takings
 from etlmanage.ledger.increments import c
-from etlmanage.ledger.rows import batches
+from etlmanage.ledger.rows import among, batches
 from etlmanage.ledger.tables import increment
-from etlmanage.records import Cause, IncrementRecord, Piece, SourceKind, SourceRecord
+from etlmanage.records import Cause, IncrementRecord, SourceKind, SourceRecord
 
 
 def awaited(connection: Connection, name: str, consumer: SourceRecord) -> list[SourceRecord]:
@@ -40,23 +39,33 @@ def mark(connection: Connection, of: Collection[int], before: datetime | None) -
     return lowest
 
 
-def redo_overlapping(connection: Connection, ids: Iterable[int], cause: Cause) -> None:
+def redo_overlapping(connection: Connection, ids: Collection[int], cause: Cause) -> None:
     """These increments have changed. Some may be time windows that consumers have waited for."""
-    waiting = sources.where(connection, sources.c.wait_for.is_not(None))
-    changed = list(increments.by_ids(connection, ids)) if waiting else []
-    windows = [one for one in changed if isinstance(one.start, datetime)]
-    for consumer in waiting if windows else ():
-        theirs = _ids(connection, consumer)
-        for one in (one for one in windows if one.source_id in theirs):
-            _redo(connection, consumer, one, cause)
+    for consumer in sources.where(connection, sources.c.wait_for.is_not(None)):
+        # The sum keeps the planner to the primary key.
+        is_awaited = among(c.source_id + 0, _ids(connection, consumer))
+        windows = select(c.time_start, c.time_end).where(is_awaited).order_by(c.time_start)
+        for some in batches(ids):
+            for start, end in _joined(connection.execute(windows.where(c.id.in_(some)))):
+                _redo(connection, consumer, start, end, cause)
+
+
+def _joined(spans: Iterable[Sequence[datetime]]) -> list[list[datetime]]:
+    """Given by their start. Those that touch become one."""
+    joined: list[list[datetime]] = []
+    for start, end in spans:
+        if joined and start <= joined[-1][1]:
+            joined[-1][1] = max(joined[-1][1], end)
+        else:
+            joined.append([start, end])
+    return joined
 
 
 def redo_looked_back_at(connection: Connection, window: IncrementRecord, back: timedelta) -> None:
     """The window may have brought rows for the stretch before it."""
-    before = replace(window, piece=Piece(start=window.start - back, end=window.start))
     for consumer in sources.where(connection, sources.c.wait_for.is_not(None)):
         if window.source_id in _ids(connection, consumer):
-            _redo(connection, consumer, before, Cause.AWAITED)
+            _redo(connection, consumer, window.start - back, window.start, Cause.AWAITED)
 
 
 def catch_up(connection: Connection, consumer: SourceRecord) -> None:
@@ -73,7 +82,7 @@ def catch_up(connection: Connection, consumer: SourceRecord) -> None:
         for one in increments.where(connection, c.source_id.in_(_ids(connection, consumer))):
             if one.generation and isinstance(one.start, datetime):
                 cause = Cause.LOST_ROWS if one.shrink_generation else Cause.AWAITED
-                _redo(connection, consumer, one, cause, if_older=True)
+                _redo(connection, consumer, one.start, one.end, cause, c.epoch < one.epoch)
 
 
 def _ids(connection: Connection, consumer: SourceRecord) -> set[int]:
@@ -85,10 +94,10 @@ def _ids(connection: Connection, consumer: SourceRecord) -> set[int]:
 def _redo(
     connection: Connection,
     consumer: SourceRecord,
-    window: IncrementRecord,
+    start: datetime,
+    end: datetime,
     cause: Cause,
-    *,
-    if_older: bool = False,
+    *which: ColumnElement[bool],
 ) -> None:
-    overlap = (c.source_id == consumer.id, c.stem_end > window.start, c.stem_start < window.end)
-    takings.mark_stale(connection, cause, *overlap, *[c.epoch < window.epoch] * if_older)
+    overlap = (c.source_id == consumer.id, c.stem_end > start, c.stem_start < end)
+    takings.mark_stale(connection, cause, *overlap, *which)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
 from sqlalchemy import Connection, Table
 
-from etlmanage.errors import SourceError, UsageError
+from etlmanage.errors import UsageError
+from etlmanage.evidence import Taking, Takings
 from etlmanage.feeds import feed_of
-from etlmanage.ledger import increments, instances
-from etlmanage.records import IncrementRecord
-from etlmanage.runtime.moments import Checked
+from etlmanage.ledger import holders, increments, instances
+from etlmanage.ledger.holders import OwnHolder
+from etlmanage.ledger.rows import batches
+from etlmanage.records import InstanceRecord
+from etlmanage.runtime.moments import Checked, Deletion, Moments
+from etlmanage.runtime.replayed import Replays
 from etlmanage.targets.base import Assignment, TableName, Write, Written
+
+_NAMED_WRITERS = 5
 
 
 def delete_missing(
@@ -30,38 +36,74 @@ def delete_missing(
             "job_instance."
         )
 
-    def choose(held: Mapping[int, int], missing: Mapping[Any, int]) -> list[int]:
-        mine, finished = assignment.ledger.read(_own_among, assignment, held)
-        writers = {(one.job, one.source) for one in mine if not one.retracted}
-        if len(writers) > 1:
-            names = sorted(repr(source) if source else job for job, source in writers)
+    choice = _Choice(run, assignment, table, max_share)
+    done = write.delete_missing(table, feed_of(present, key), declared, choice)
+    return replace(done, taken=Takings(choice.explained(done.taken)))
+
+
+class _Choice:
+    """Chooses the rows that this job and work item had written before its run began."""
+
+    def __init__(
+        self, run: Checked, assignment: Assignment, table: TableName, max_share: float
+    ) -> None:
+        self._run, self._ledger, self._table = run, assignment.ledger, table
+        self._family_id, self._max_share = assignment.record.family_id, max_share
+        job_run = self._ledger.read(_run_of_job, self._ledger.id)
+        self._began = job_run.started_at
+        replays = Replays.of(self._ledger.database).during(job_run)
+        known = [replayed for replayed in replays if table in replayed.new_keys]
+        self.new_keys = [key for replayed in known for key in replayed.new_keys[table]]
+        self._replay_epochs = {replayed.epoch for replayed in known}
+        self._writers: dict[tuple[int, int | None], int] = {}
+        """By job or step, and source, one of its increments."""
+        self._total = self._chosen = 0
+
+    def count(self, rows: Mapping[int, int]) -> None:
+        for holder in self._own(rows):
+            self._total += rows[holder.id]
+            if not holder.retracted and len(self._writers) < _NAMED_WRITERS:
+                self._writers[holder.job_id, holder.source_id] = holder.id
+
+    def among(self, missing: Mapping[int, int], *, has_new_keys: bool) -> list[int]:
+        replays = self._replay_epochs if has_new_keys else ()
+        chosen = [h.id for h in self._own(missing) if h.is_older or h.epoch in replays]
+        self._chosen += sum(missing[id] for id in chosen)
+        return chosen
+
+    def confirm(self, *, is_list_empty: bool) -> None:
+        if len(self._writers) > 1:
+            writers = self._ledger.read(increments.listed, self._writers.values())
+            names = sorted(repr(w.source) if w.source else w.job for w in writers)
             raise UsageError(
-                f"{table} holds rows of several sources of this job ({', '.join(names[:5])}), "
+                f"{self._table} holds rows of several sources of this job ({', '.join(names)}), "
                 "and one list of keys cannot speak for all. Nothing was deleted. Give each "
                 "source a job or a work_item of its own."
             )
-        chosen = [id for id in finished if missing.get(id)]
-        gone, total = sum(missing[id] for id in chosen), sum(held[one.id] for one in mine)
-        if gone > max_share * total:
-            raise SourceError(
-                f"{gone:,} of this job's {total:,} rows in {table} are missing from the keys, "
-                f"which is more than max_share={max_share:g}. Nothing was deleted. Check that "
-                "the keys are complete. If they are, raise max_share, up to 1."
-            )
-        return chosen
+        deletion = Deletion(
+            table=self._table,
+            rows=self._chosen,
+            total=self._total,
+            max_share=self._max_share,
+            is_list_empty=is_list_empty,
+        )
+        self._run.look(Moments.before_deleting, deletion)
 
-    return write.delete_missing(table, feed_of(present, key), declared, choose)
+    def explained(self, taken: Takings) -> Iterator[tuple[int, Taking]]:
+        """A foreign key may have deleted rows of other jobs too."""
+        for some in batches(taken):
+            own = {holder.id for holder in self._own(some)}
+            for id in some:
+                yield id, taken[id]._replace(is_foreign=id not in own)
+
+    def _own(self, ids: Collection[int]) -> list[OwnHolder]:
+        return self._ledger.read(holders.of_family, list(ids), self._family_id, self._began)
 
 
-def _own_among(
-    connection: Connection, assignment: Assignment, ids: Mapping[int, int]
-) -> tuple[list[IncrementRecord], list[int]]:
-    """Those of this job, and which of them had finished before its run began."""
-    run = instances.get(connection, assignment.ledger.id)
+def _run_of_job(connection: Connection, id: int) -> InstanceRecord:
+    """That instance or, for a step, its job's."""
+    run = instances.get(connection, id)
     while run and run.scope_id and run.parent_id:
         run = instances.get(connection, run.parent_id)
     assert run
-    found = increments.by_ids(connection, ids)
-    mine = [one for one in found if one.family_id == assignment.record.family_id]
-    ended = (one for one in mine if one.ended_at and one.ended_at <= run.started_at)
-    return mine, [one.id for one in ended if not one.is_loading]
+    return run

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from sqlalchemy import Connection
 
 from etlmanage.errors import UsageError
-from etlmanage.evidence import Taking
-from etlmanage.ledger import increments, instances
-from etlmanage.records import IncrementRecord, job_label
-from etlmanage.runtime.moments import Checked
+from etlmanage.evidence import Taking, Takings
+from etlmanage.ledger import holders, increments, instances, jobs
+from etlmanage.ledger.holders import Holder
+from etlmanage.runtime.moments import Checked, Moments
 from etlmanage.targets.base import Assignment, TableName, Written
 
 
@@ -19,61 +17,70 @@ class Holders:
 
     def __init__(self, run: Checked, assignment: Assignment) -> None:
         self._run, self._record, self._ledger = run, assignment.record, assignment.ledger
-        self._known: dict[int, IncrementRecord] = {}
+        self._of_other_sources: set[int] = set()
+        self._of_other_work_items: set[int] = set()
         self._moves_counted_in: TableName | None = None
 
     def may_take(self, table: TableName, ids: set[int], *, is_unique: bool) -> set[int]:
-        """The earlier ones, with those that no ledger knows, such as from before etlmanage."""
+        """The earlier ones, with those that no ledger knows, such as from before etlmanage.
+
+        Between work items there is no order: the last load wins, if they may share keys at all.
+        """
         record = self._record
 
-        def look(connection: Connection) -> dict[int, IncrementRecord]:
-            self._known |= {holder.id: holder for holder in increments.by_ids(connection, ids)}
-            return increments.stems(connection, [record.id, *ids])
+        def look(connection: Connection) -> tuple[dict[int, Holder], dict[int, Holder]]:
+            found = holders.read(connection, [record.id, *ids])
+            return found, holders.stems(connection, found)
 
-        stems = self._ledger.read(look) if ids else {}
-        known = [self._known[id] for id in ids if id in self._known]
-        for holder in known:
-            if holder.family_id != record.family_id:
-                raise UsageError(
-                    f"{record.label} of {self._ledger.job.label} would overwrite a row of "
-                    f"{job_label(holder.job, holder.work_item)} in {table}, from its increment "
-                    f"{holder.id}. Add a column that tells their rows apart to the key, or use a "
-                    "table for each."
-                )
+        found, stems = self._ledger.read(look)
+        known = [found[id] for id in sorted(ids) if id in found]
+        own = [holder for holder in known if holder.family_id == record.family_id]
+        if foreign := [holder for holder in known if holder.family_id != record.family_id]:
+            self._require_shared(table, foreign)
+            self._of_other_work_items.update(holder.id for holder in foreign)
+        alike = {holder.id for holder in own if holder.source_id == record.source_id}
+        self._of_other_sources |= ids - alike
 
-        def is_later(holder: IncrementRecord) -> bool:
+        def is_later(holder: Holder) -> bool:
             if holder.source_id != record.source_id:
                 return holder.id > record.id
-            return _is_later((stems[holder.id], holder.id), (stems[record.id], record.id))
+            theirs, ours = stems[holder.id], stems[record.id]
+            if theirs.source_id == ours.source_id and theirs.start != ours.start:
+                return bool(theirs.start > ours.start)
+            return (theirs.id, holder.id) > (ours.id, record.id)
 
-        later = [holder for holder in known if is_later(holder)]
+        later = [holder for holder in own if is_later(holder)]
         if later and is_unique:  # so a row that is in this window now has moved back
             older = self._ledger.read(increments.done_before, record, [h.id for h in later])
             later = [holder for holder in later if holder.id not in older]
         if later and record.source_id is None:  # its id is older than those of its own run's parts
             by = instances.c.id.in_({holder.instance_id for holder in later})
             runs = self._ledger.read(instances.where, by)
-            own = {r.id for r in runs if (r.scope_id or r.origin_id) == record.piece.scope_id}
-            later = [holder for holder in later if holder.instance_id not in own]
+            parts = {r.id for r in runs if (r.scope_id or r.origin_id) == record.piece.scope_id}
+            later = [holder for holder in later if holder.instance_id not in parts]
         return ids - {holder.id for holder in later}
 
-    def takings(self, table: TableName, done: Written, *, is_unique: bool) -> dict[int, Taking]:
+    def takings(self, table: TableName, done: Written, *, is_unique: bool) -> Takings:
         """By holder, what a write has taken."""
         if is_unique:  # all such tables show the same moves, so only the first counts them
             self._moves_counted_in = self._moves_counted_in or table
-        found = {}
-        for (id, generation), rows in done.taken.items():
-            holder = self._known.get(id)
-            is_same_source = holder is not None and holder.source_id == self._record.source_id
-            has_left = is_unique and is_same_source
-            moved = rows if has_left and table == self._moves_counted_in else 0
-            found[id] = Taking(generation, rows=rows, moved=moved, is_shared=not has_left)
-        return found
 
+        def explained(id: int, taking: Taking) -> Taking:
+            if not is_unique or id in self._of_other_sources:
+                return taking._replace(is_shared=True, is_foreign=id in self._of_other_work_items)
+            return taking._replace(moved=taking.rows) if table == self._moves_counted_in else taking
 
-def _is_later(one: tuple[Any, int], other: tuple[Any, int]) -> bool:
-    """Each is the increment that it stems from, and its own id."""
-    (first, id), (second, other_id) = one, other
-    if first.source_id == second.source_id and first.start != second.start:
-        return bool(first.start > second.start)
-    return (first.id, id) > (second.id, other_id)
+        return Takings((id, explained(id, taking)) for id, taking in done.taken.entries())
+
+    def _require_shared(self, table: TableName, foreign: list[Holder]) -> None:
+        job = self._ledger.read(jobs.get, self._record.family_id)
+        one_each = {holder.family_id: holder for holder in foreign}
+        others = {h.id: self._ledger.read(jobs.get, family) for family, h in one_each.items()}
+        for id, other in others.items():
+            if other.name != job.name:
+                raise UsageError(
+                    f"{self._record.label} of {self._ledger.job.label} would overwrite a row of "
+                    f"{other.label} in {table}, from its increment {id}. Add a column that tells "
+                    "their rows apart to the key, or use a table for each."
+                )
+        self._run.look(Moments.before_taking, self._record, table, next(iter(others.values())))

@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Concatenate, Protocol
 
 from sqlalchemy import Connection
 
+from etlmanage.frozen import frozen
 from etlmanage.ledger.ledger import P
-from etlmanage.records import IncrementRecord, Piece
+from etlmanage.records import IncrementRecord, JobRecord, Piece
 from etlmanage.sources.base import Copy, Source
 from etlmanage.targets.base import TableName
+
+
+@frozen
+class Deletion:
+    """One call of `delete_missing`."""
+
+    table: TableName
+    rows: int
+    total: int
+    """The rows that the job and work item have there."""
+    max_share: float
+    is_list_empty: bool
 
 
 class Moments:
@@ -43,13 +56,11 @@ class Moments:
     def before_copy(self, source_id: int, table: TableName, copy: Copy) -> None:
         """The rows of `read()` are about to be written as they are."""
 
-    def before_taking(self, table: TableName, family_ids: Collection[int]) -> None:
-        """A write is about to overwrite rows of these other work items of the job."""
+    def before_taking(self, record: IncrementRecord, table: TableName, other: JobRecord) -> None:
+        """A write is about to overwrite rows of that other work item of the job."""
 
-    def before_deleting(
-        self, table: TableName, *, rows: int, total: int, max_share: float, is_list_empty: bool
-    ) -> None:
-        """`delete_missing` is about to delete `rows` of the job's `total`, perhaps none."""
+    def before_deleting(self, deletion: Deletion) -> None:
+        """`delete_missing` is about to delete rows, perhaps none."""
 
     def after_refusal(self, record: IncrementRecord, refusal: BaseException) -> None:
         """A replay that nobody had asked for was rolled back."""

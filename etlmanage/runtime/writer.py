@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,16 +10,17 @@ from typing import Any
 from sqlalchemy import Table, TableClause
 
 from etlmanage.errors import UsageError
-from etlmanage.evidence import Evidence, Taking
+from etlmanage.evidence import Evidence, Takings
 from etlmanage.feeds import feed_of
-from etlmanage.records import add_counts
+from etlmanage.records import Action, add_counts
 from etlmanage.runtime import deleting
 from etlmanage.runtime.copies import Copies
 from etlmanage.runtime.holders import Holders
 from etlmanage.runtime.mending import Mending
 from etlmanage.runtime.moments import Checked, Moments
+from etlmanage.runtime.replayed import Replayed, Replays
 from etlmanage.sources.base import Copy, Reading
-from etlmanage.targets.base import RowCounts, TableName, Write
+from etlmanage.targets.base import MOST_NEW_KEYS, Key, RowCounts, TableName, Write
 
 
 class Writer:
@@ -33,6 +34,10 @@ class Writer:
         self.mending = Mending(write, self.copies, last) if self._record.is_mending else None
         self.evidence = self._record.progress.evidence
         self.calls = 0
+        self._new_keys: dict[TableName, list[Key]] = {}
+        """In a replay or mending, by each table for which all are known."""
+        if self._record.action is Action.REPLAY:
+            self._new_keys = {table: [] for table in write.assignment.keys}
 
     def note(self, **facts: Any) -> None:
         self.evidence = replace(self.evidence, **facts)
@@ -53,17 +58,18 @@ class Writer:
             self.copies.note_other_use()  # the script may go on without these rows
             raise
         self._note_taken(self._holders.takings(name, done, is_unique=is_unique))
+        self._note_new_keys(name, done.new_keys)
         left = add_counts(self.evidence.target_rows or {}, {str(name).lower(): done.added})
-        yielded = tuple(sorted({*self.evidence.yielded_to, *done.yielded_to}))
-        self.note(target_rows=left, yielded_to=yielded)
+        self.note(target_rows=left)
+        if done.yielded_to:
+            self.note(yielded_to=tuple(sorted({*self.evidence.yielded_to, *done.yielded_to})))
         return done.rows
 
     def delete_missing(self, table: object, present: object, max_share: float) -> int:
         name = self._declared(table, "delete_missing()")
         declared = table if isinstance(table, Table) else None
         done = deleting.delete_missing(self._run, self._write, name, declared, present, max_share)
-        taken = done.taken.items()
-        self._note_taken({id: Taking(generation, rows) for (id, generation), rows in taken})
+        self._note_taken(done.taken)
         return done.rows
 
     def count_left(self, after_replay: RowCounts | None) -> None:
@@ -86,6 +92,8 @@ class Writer:
                 left[name] = rows
         self.note(target_rows=left, by_hand=by_hand and bool(tables), filled=tuple(filled))
         self.note(key=self.copies.key, copied=self.copies.tables)
+        if not by_hand:
+            self._remember_replay()
 
     def _follow_shape(self, table: TableName, rows: object, copy: Copy) -> None:
         """A row that is written again must not keep its old value of a column that is gone."""
@@ -110,9 +118,23 @@ class Writer:
             f'back. Pass target= and tables=["{text}"], or keys=, to job_instance.{others}'
         )
 
-    def _note_taken(self, takings: Mapping[int, Taking]) -> None:
+    def _note_taken(self, takings: Takings) -> None:
         if takings:
-            taken = dict(self.evidence.taken)
-            for id, taking in takings.items():
-                taken[id] = taking.after(taken.get(id))
-            self.note(taken=taken)
+            self.note(taken=self.evidence.taken.plus(takings))
+
+    def _note_new_keys(self, table: TableName, keys: Sequence[Key] | None) -> None:
+        known = self._new_keys.pop(table, None)
+        if known is not None and keys is not None and len(known) + len(keys) < MOST_NEW_KEYS:
+            known.extend(keys)
+            self._new_keys[table] = known
+
+    def _remember_replay(self) -> None:
+        record = self._record
+        if self._new_keys and record.receipted_at:
+            replayed = Replayed(
+                family_id=record.family_id,
+                epoch=record.epoch,
+                loaded_at=record.receipted_at,
+                new_keys=self._new_keys,
+            )
+            Replays.of(self._assignment.ledger.database).add(replayed)

@@ -99,6 +99,18 @@ class Inserter:
             f"INSERT INTO {into} {self.overriding} {rows.compile(self.db)}"
         )
 
+    def by_keys(
+        self, rows: sa.Select[Any], keys: sa.TableClause, table: sa.TableClause
+    ) -> sa.Select[Any]:
+        """For a join of the table with a scratch table, which must lock only the rows it finds."""
+        return rows
+
+    def delete_by_keys(
+        self, keys: sa.TableClause, table: sa.TableClause, same: sa.ColumnElement[bool]
+    ) -> None:
+        """Delete the rows that match one of that scratch table, and lock no other."""
+        self.db.execute(sa.delete(table).where(sa.exists().select_from(keys).where(same)))
+
     def as_key(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
         """That column of a scratch table, to be compared as the table's key is."""
         return column

@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from dataclasses import field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from etlmanage.error_text import describe
 from etlmanage.errors import DatabaseError, Locked, ReplayRefused, Superseded, UsageError
+from etlmanage.evidence import Takings
 from etlmanage.feeds import Feed
 from etlmanage.frozen import frozen
 from etlmanage.ledger.run_ledger import RunLedger
@@ -25,11 +26,29 @@ RowCounts = Mapping[str, int]
 """An increment's rows, by table."""
 
 MayTake = Callable[[set[int]], Collection[int]]
-"""Of the increments that hold rows with the same keys, those whose rows may be overwritten."""
+"""Of a batch of increments that hold the same keys, those whose rows may be overwritten."""
 MayAdd = Callable[[set[int | None]], None]
 """Given the `increment_id` of all rows with the same keys. Raises ReplayRefused if not."""
-Choose = Callable[[Mapping[int, int], Mapping[Any, int]], Collection[int]]
-"""By all rows of each increment and by those that are missing: whose missing rows are deleted."""
+Key = tuple[Any, ...]
+"""A row's, as the target has given it."""
+MOST_NEW_KEYS = 20_000
+"""How many of the keys that replays add are kept in memory."""
+
+
+class Choose(Protocol):
+    """Whose rows `delete_missing` deletes. It is asked in this order, by batches of rising ids."""
+
+    new_keys: list[Key]
+    """They count as present."""
+
+    def count(self, rows: Mapping[int, int]) -> None:
+        """Given all rows of each increment."""
+
+    def among(self, missing: Mapping[int, int], *, has_new_keys: bool) -> list[int]:
+        """Given their missing rows, and whether the table was found to have all `new_keys`."""
+
+    def confirm(self, *, is_list_empty: bool) -> None:
+        """Raises if the chosen rows may not be deleted."""
 
 
 class Unreadable(Exception):
@@ -59,10 +78,12 @@ class Written:
     rows: int
     added: int = 0
     """How many more rows the increment has there now."""
-    taken: Mapping[tuple[int, int], int] = field(default_factory=dict)
-    """By the id and generation of each other increment, the rows that it has lost."""
+    taken: Takings = field(default_factory=Takings)
+    """Of each other increment, the generation and the rows that it has lost."""
     yielded_to: Collection[int] = ()
     """Later increments, whose rows were left as they are."""
+    new_keys: Sequence[Key] | None = None
+    """In a replay or mending, the keys that the increment did not have. None if too many."""
 
 
 @frozen

@@ -19,7 +19,7 @@ from etlmanage import (
     UsageError,
     job_instance,
 )
-from tests.support import sql
+from tests.support import engine, sql, wait_until
 from tests.support.loads import Boom, consume, ledger, statuses
 from tests.support.orders import Orders, create_copy, create_source
 from tests.support.rows import create_table, numbers
@@ -251,8 +251,8 @@ def test_a_history_ignores_what_happens_to_an_increment_later(dwh):
 def test_delete_missing_spares_other_jobs_and_this_runs_rows_and_refuses_too_many(dwh):
     copy(dwh, {1: 1, 2: 1, 3: 1, 4: 1}, work_item="north")
     copy(dwh, {8: 1, 9: 1}, work_item="south")
-    with pytest.raises(SourceError, match=r"3 of this job's 4 rows .* max_share=0\.5"):
-        copy(dwh, {}, present=[1], work_item="north")
+    with pytest.raises(SourceError, match=r"4 of this job's 4 rows .* max_share=0\.5"):
+        copy(dwh, {}, present=[None], work_item="north")
     assert copy(dwh, {}, {5: 1}, present=(id for id in ("1", 2, 3, None)), work_item="north") == 1
     assert sorted(orders(dwh)) == [1, 2, 3, 5, 8, 9]
     assert copy(dwh, {}, {}, present=[], share=1, work_item="north") == 4
@@ -335,6 +335,60 @@ def test_workers_that_insert_the_same_keys_at_once_keep_the_later_rows(dwh):
             load, job.offset_windows("versions", start=0, end=6, size=1), executor=pool, workers=2
         )
     assert orders(dwh) == {id: id // 500 * 2 + 1 for id in range(1500)}
+
+
+@pytest.mark.servers("postgresql", "mariadb")
+@pytest.mark.parametrize("size", [3, 300])
+def test_work_items_that_share_a_table_lock_only_their_own_rows(dwh, size):
+    ids = {"de": range(0, 2 * size, 2), "fr": range(1, 2 * size, 2)}
+    for item, own in ids.items():
+        copy(dwh, dict.fromkeys(own, 0), work_item=item)
+    together = threading.Barrier(2, timeout=20)
+
+    def load(item):
+        own = ids[item]
+        with job_instance("copy", target=dwh, keys=KEYS, work_item=item, atomic=True) as job:
+            for window in job.offset_windows("versions", start=0, end=2, size=1):
+                with window:
+                    window.write("orders", rows_of(dict.fromkeys(own[2:], 1)))
+            together.wait()
+            deleted = job.delete_missing("orders", own[1:])
+            together.wait()  # so neither has waited for the other's commit
+            return deleted
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(load, ids)) == [1, 1]
+    assert orders(dwh) == {2: 0, 3: 0} | dict.fromkeys(range(4, 2 * size), 1)
+
+
+@pytest.mark.servers("mariadb")
+@pytest.mark.parametrize("is_caught", [False, True])
+def test_a_write_that_is_the_victim_of_a_deadlock_says_so(dwh, is_caught):
+    copy(dwh, dict.fromkeys(range(200), 0))
+    waits = "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_current_waits'"
+
+    def write_last(window):
+        if not is_caught:
+            window.write("orders", rows_of({1: 1}))
+            return
+        with pytest.raises(DatabaseError, match="Deadlock"), window.connection.begin_nested():
+            window.write("orders", rows_of({1: 1}))
+
+    said = "ROLLBACK ONLY" if is_caught else r"Deadlock found.* Run again\."
+    with engine(dwh).connect() as other, ThreadPoolExecutor(1) as pool:
+        # The server spares the transaction that has changed more.
+        other.exec_driver_sql("UPDATE orders SET n = 9 WHERE id BETWEEN 1 AND 150")
+        with pytest.raises(DatabaseError, match=said):
+            with job_instance("copy", target=dwh, keys=KEYS) as job:
+                for window in job.offset_windows("versions", start=0, end=2, size=1):
+                    with window:
+                        window.write("orders", rows_of({199: 1}))
+                        pool.submit(other.exec_driver_sql, "UPDATE orders SET n = 9 WHERE id = 199")
+                        wait_until(lambda: int(sql(dwh, waits)[0][1]))
+                        write_last(window)
+    assert (set(orders(dwh).values()), statuses("copy")) == ({0}, ["done", "failed"])
+    copy(dwh, {}, {1: 1, 199: 1})
+    assert (sum(orders(dwh).values()), ControlDb().check()) == (2, [])
 
 
 @pytest.mark.servers("postgresql")

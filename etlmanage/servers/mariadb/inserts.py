@@ -27,6 +27,22 @@ class MariaInserter(Inserter):
         mode, limit = connection.exec_driver_sql("SELECT @@sql_mode, @@max_allowed_packet").one()
         self._mode, self._packet_limit = str(mode), int(limit)
 
+    # InnoDB waits for each locked row that a scan passes, so the scratch table must come first.
+
+    def by_keys(
+        self, rows: sa.Select[Any], keys: sa.TableClause, table: sa.TableClause
+    ) -> sa.Select[Any]:
+        return rows.select_from(keys, table).prefix_with("STRAIGHT_JOIN")
+
+    def delete_by_keys(
+        self, keys: sa.TableClause, table: sa.TableClause, same: sa.ColumnElement[bool]
+    ) -> None:
+        name = self.db.dialect.identifier_preparer.format_table
+        self.db.exec_driver_sql(
+            f"DELETE {name(table)} FROM {name(keys)} STRAIGHT_JOIN {name(table)} "
+            f"ON {same.compile(self.db)}"
+        )
+
     def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
         return sa.func.hex(column) if isinstance(self.fields[name].type, sa.String) else None
 

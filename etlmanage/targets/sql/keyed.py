@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import sqlalchemy as sa
 
 from etlmanage.errors import RowsRefused
-from etlmanage.ledger.rows import among
+from etlmanage.evidence import Taking, Takings
+from etlmanage.ledger.rows import among, batches
 from etlmanage.servers import server_of
 from etlmanage.servers.inserts import PLACE
-from etlmanage.targets.base import MayTake
+from etlmanage.targets.base import MOST_NEW_KEYS, Key, MayTake, Written
+from etlmanage.targets.sql import receipts
 from etlmanage.targets.sql.destination import Destination
 from etlmanage.targets.sql.foreign_keys import Condition
 
 _TRIES = 4
+_PAGE = 10_000
+NOBODY = 0
+"""Stands for NULL as a row's increment."""
 
 
 class _Raced(Exception):
@@ -37,10 +41,8 @@ class Keyed:
     def remember_keys(self, until: ExitStack) -> None:
         self.written = until.enter_context(self.to.scratch(self.key, is_indexed=True))
 
-    def merge(
-        self, staged: sa.TableClause, names: Sequence[str], may_take: MayTake
-    ) -> tuple[int, Counter[int | None], Collection[int]]:
-        """How many of the staged rows were written, who held their keys, and who keeps them."""
+    def merge(self, staged: sa.TableClause, names: Sequence[str], may_take: MayTake) -> Written:
+        """Insert the staged rows, or update those with their keys."""
         with self.to.refusing(staged) as db:
             rows = self._keep_last(db, staged, names)
             can_race = server_of(db).target.has_row_locks
@@ -57,19 +59,20 @@ class Keyed:
         )
 
     def lacking_from(self, keys: sa.TableClause) -> Condition:
-        return lambda rows: ~sa.exists().where(*self._same(rows, keys))
+        return lambda rows: ~sa.exists().where(*self.same(rows, keys))
 
-    def holders(self, db: sa.Connection, *conditions: Any) -> Counter[int | None]:
-        """By increment, how many rows it has among these, which are now locked."""
+    def holders(self, db: sa.Connection, keys: sa.TableClause, *conditions: Any) -> Takings:
+        """By increment, how many rows it has with these keys. They are now locked, and no other."""
         table = self.to.table
-        rows = sa.select(table.c[self.to.id].label("id")).where(*conditions)
+        holder = sa.func.coalesce(table.c[self.to.id], number(NOBODY))
+        rows = sa.select(holder.label("id")).where(*self.same(table, keys), *conditions)
+        rows = self.to.inserter.by_keys(rows, keys, table)
         if server_of(db).target.has_row_locks:
             rows = rows.with_for_update(of=table)
-        found = rows.subquery("held").c.id
-        counts = db.execute(sa.select(found, sa.func.count()).group_by(found))
-        return Counter({None if id is None else int(id): number for id, number in counts})
+        counts = rows_by_holder(db, rows.subquery("held").c.id)
+        return Takings((id, Taking(generation=0, rows=n)) for id, n in counts)
 
-    def _same(self, one: sa.FromClause, other: sa.FromClause) -> list[sa.ColumnElement[bool]]:
+    def same(self, one: sa.FromClause, other: sa.FromClause) -> list[sa.ColumnElement[bool]]:
         as_key = self.to.inserter.as_key
         return [one.c[name] == as_key(name, other.c[name]) for name in self.key]
 
@@ -112,13 +115,16 @@ class Keyed:
         names: Sequence[str],
         rows: int,
         may_take: MayTake,
-    ) -> tuple[int, Counter[int | None], Collection[int]]:
+    ) -> Written:
         table, server = self.to.table, server_of(db).target
-        holder, same, me = table.c[self.to.id], self._same(table, staged), number(self._id)
-        held = self.holders(db, *same)
-        others = {id for id in held if id is not None and id != self._id}
-        later = others - set(may_take(others))
-        updates = sum(number for id, number in held.items() if id not in later)
+        holder, same, me = table.c[self.to.id], self.same(table, staged), number(self._id)
+        held, later = self.holders(db, staged), set[int]()
+        for some in batches(id for id in held if id not in (NOBODY, self._id)):
+            later |= set(some).difference(may_take(set(some)))
+        taken = Takings((id, taking) for id, taking in held.entries() if id not in later)
+        updates, inserts = taken.rows, rows - held.rows
+        added = inserts + updates - (held[self._id].rows if self._id in held else 0)
+        new_keys = None if self.written is None else self._new_keys(db, staged, added, later)
 
         def check(result: sa.CursorResult[Any], expected: int) -> None:
             if server.has_row_locks and server.rows_changed(result) != expected:
@@ -141,15 +147,61 @@ class Keyed:
             )
         new = sa.select(*(staged.c[name] for name in names), me)
         new = new.where(~sa.exists().where(*same)) if held else new
-        inserts = rows - held.total()
         # A table without a unique index may have a key twice, and then the numbers say nothing.
         if inserts > 0 or not server.has_row_locks:
             check(self.to.inserter.insert_from([*names, self.to.id], new), inserts)
         if self.written is not None:
             keys = sa.select(*(staged.c[name] for name in self.key))
             db.execute(sa.insert(self.written).from_select(self.key, keys))
-        taken = Counter({id: n for id, n in held.items() if id not in later})
-        return rows - held.total() + updates, taken, later
+        return Written(
+            rows=inserts + updates,
+            added=added,
+            taken=Takings(with_generations(db, taken, but=self._id)),
+            yielded_to=later,
+            new_keys=new_keys,
+        )
+
+    def _new_keys(
+        self, db: sa.Connection, staged: sa.TableClause, added: int, later: set[int]
+    ) -> list[Key] | None:
+        """Before the staged rows are merged, those of their keys that the increment will gain."""
+        if added >= MOST_NEW_KEYS:
+            return None
+        if not added:
+            return []
+        table = self.to.table
+        stays = among(table.c[self.to.id], [self._id, *later])
+        keys = sa.select(*(staged.c[name] for name in self.key))
+        gained = keys.where(~sa.exists().where(*self.same(table, staged), stays))
+        return list(map(tuple, db.execute(gained)))
+
+
+def rows_by_holder(
+    db: sa.Connection, holder: sa.ColumnElement[Any], *conditions: Any
+) -> Iterator[tuple[int, int]]:
+    """Each increment with its number of rows, by rising id. In pages: not every driver streams."""
+    counts = sa.select(holder, sa.func.count()).where(holder.is_not(None), *conditions)
+    query = first = counts.group_by(holder).order_by(holder).limit(_PAGE)
+    while True:
+        page = db.execute(query).all()
+        yield from ((int(id), rows) for id, rows in page)
+        if len(page) < _PAGE:
+            return
+        query = first.where(holder > page[-1][0])
+
+
+def with_generations(
+    db: sa.Connection, taken: Takings, but: int = NOBODY
+) -> Iterator[tuple[int, Taking]]:
+    """From the receipts, which the ledger may lag behind. Rows without one were nobody's."""
+    for some in batches(id for id in taken if id not in (NOBODY, but)):
+        for id, generation in sorted(receipts.generations(db, some).items()):
+            yield id, Taking(generation=max(generation, 1), rows=taken[id].rows)
+
+
+def takings_of(rows: Mapping[int, int]) -> Takings:
+    """Their generations are yet to be read."""
+    return Takings((id, Taking(generation=0, rows=rows[id])) for id in sorted(rows))
 
 
 def number(value: int) -> sa.ColumnElement[int]:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 
 import sqlalchemy as sa
 
 from etlmanage.errors import RowsRefused
+from etlmanage.evidence import Takings
 from etlmanage.feeds import Feed
 from etlmanage.ledger.rows import batches
 from etlmanage.servers.portable.inserts import PortableInserter, Receiver, Row
 from etlmanage.servers.portable.keys import Key, KeyedRows, Stored
-from etlmanage.targets.base import Assignment, Choose, MayTake, TableName, Written
+from etlmanage.targets.base import MOST_NEW_KEYS, Assignment, Choose, MayTake, TableName, Written
 from etlmanage.targets.sql.destination import Destination
 from etlmanage.targets.sql.foreign_keys import ForeignKeys
+from etlmanage.targets.sql.keyed import takings_of, with_generations
 from etlmanage.targets.sql.load import Load
-from etlmanage.targets.sql.writing import Unwritten, Writing, by_generation
+from etlmanage.targets.sql.writing import Unwritten, Writing
 
 _TRIES = 4
 
@@ -48,6 +50,7 @@ class _Merge:
         self.written: set[Key] = set()
         self.held: Counter[int | None] = Counter()
         """Who had the rows that were overwritten."""
+        self.new_keys: set[Key] = set()
 
     def take(self, names: list[str], rows: list[Row]) -> None:
         table = self._table
@@ -114,6 +117,9 @@ class _Merge:
                 self.written.discard(was.key)
         elif was:
             self.held[was.holder] += 1
+        is_new = not was or was.holder != self._id or was.key in self.new_keys
+        if is_new and len(self.new_keys) < MOST_NEW_KEYS:
+            self.new_keys.add(now.key)
         self.written.add(now.key)
 
     def _is_text(self, name: str) -> bool:
@@ -163,9 +169,16 @@ class UnstagedWriting(Writing):
         if name in self._again:
             self._again[name][1].update(merge.written)
         rows, again = len(merge.written), merge.held.pop(self._id, 0)
+        held = takings_of({id: n for id, n in merge.held.items() if id is not None})
         with load.own() as db:
-            taken = by_generation(db, {id: n for id, n in merge.held.items() if id is not None})
-        return Written(rows=rows, added=rows - again, taken=taken, yielded_to=merge.later)
+            taken = Takings(with_generations(db, held))
+        return Written(
+            rows=rows,
+            added=rows - again,
+            taken=taken,
+            yielded_to=merge.later,
+            new_keys=list(merge.new_keys) if len(merge.new_keys) < MOST_NEW_KEYS else None,
+        )
 
     def begin_replay(self, load: Load, names: Collection[TableName]) -> list[TableName]:
         self._again = {name: (self._table(load, name), set()) for name in names}
@@ -191,11 +204,17 @@ class UnstagedWriting(Writing):
         to, rows = table.to, table.rows
         with load.own():
             unseen = dict(rows.scan())
-        held = Counter(id for id in unseen.values() if id is not None)
+        for counts in _by_holder(unseen.values()):
+            choose.count(counts)
+        for key in choose.new_keys:
+            unseen.pop(key, None)
+        is_list_empty = True
 
         def see(names: list[str], given: list[Row]) -> None:
+            nonlocal is_list_empty
             # Only a key that is not spelled as a stored one needs the server's judgement.
             keys = [key for key in table.keys_in(names, given) if None not in key]
+            is_list_empty = is_list_empty and not keys
             others = [key for key in keys if unseen.pop(key, None) is None]
             for some in batches(others, rows.at_once):
                 for found in filter(None, rows.find(some)):
@@ -203,7 +222,10 @@ class UnstagedWriting(Writing):
 
         for _, send in to.parts(feed, declared, only=table.key):
             send(Receiver(to.name.name, see), {})
-        chosen = set(choose(held, Counter(unseen.values())))
+        chosen: set[int] = set()
+        for counts in _by_holder(unseen.values()):
+            chosen.update(choose.among(counts, has_new_keys=True))
+        choose.confirm(is_list_empty=is_list_empty)
         if not (gone := [(id, key) for key, id in unseen.items() if id in chosen]):
             return Written(rows=0)
         with to.refusing(to.table) as db:
@@ -227,7 +249,7 @@ class UnstagedWriting(Writing):
                 if rows := db.execute(sa.delete(to.table).where(which(to.table))).rowcount:
                     taken[id] += rows
         along.update(taken)
-        return Written(rows=taken.total(), taken=by_generation(db, along))
+        return Written(rows=taken.total(), taken=Takings(with_generations(db, takings_of(along))))
 
     def _table(self, load: Load, name: TableName) -> _Table:
         return _Table(load, name, self._assignment.keys[name])
@@ -235,3 +257,9 @@ class UnstagedWriting(Writing):
     def _left(self) -> Iterator[tuple[_Table, list[Key]]]:
         for table, written in self._again.values():
             yield table, [key for key, _ in table.rows.scan(self._id) if key not in written]
+
+
+def _by_holder(holders: Iterable[int | None]) -> Iterator[dict[int, int]]:
+    """In batches, how often each occurs."""
+    rows = Counter(id for id in holders if id is not None)
+    return map(dict, batches(sorted(rows.items())))

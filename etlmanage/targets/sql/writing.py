@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import groupby
 from operator import itemgetter
@@ -12,14 +11,14 @@ import sqlalchemy as sa
 
 from etlmanage.errors import RowsRefused
 from etlmanage.feeds import Feed
-from etlmanage.ledger.rows import among
 from etlmanage.servers.inserts import PLACE
-from etlmanage.targets.base import Assignment, Choose, MayTake, TableName, Written
-from etlmanage.targets.sql import receipts, tables
+from etlmanage.targets.base import MOST_NEW_KEYS, Assignment, Choose, MayTake, TableName, Written
+from etlmanage.targets.sql import tables
 from etlmanage.targets.sql.destination import Destination, Send
-from etlmanage.targets.sql.foreign_keys import Condition, ForeignKeys
+from etlmanage.targets.sql.foreign_keys import Condition
 from etlmanage.targets.sql.keyed import Keyed, number
 from etlmanage.targets.sql.load import Load
+from etlmanage.targets.sql.missing import Missing
 
 Unwritten = dict[TableName, tuple[list[str], Condition]]
 """By table, its key and rows that a replay has not written again."""
@@ -86,30 +85,13 @@ class Writing:
     def delete_missing(
         self, load: Load, name: TableName, feed: Feed, declared: sa.Table | None, choose: Choose
     ) -> Written:
-        to = Destination.of(load, name)
-        keyed, table = self._keyed(to, name), to.table
-        with to.scratch(keyed.key, is_indexed=True) as present:
-            for _, send in to.parts(feed, declared, only=keyed.key):
-                send(present, {})
-            is_missing = keyed.lacking_from(present)
-            with load.own() as db:
-                holder = table.c[to.id]
-                counts = db.execute(sa.select(holder, sa.func.count()).group_by(holder))
-                held = {int(id): rows for id, rows in counts if id is not None}
-                missing = keyed.holders(db, is_missing(table))
-            if not (chosen := choose(held, missing)):
+        keyed = self._keyed(Destination.of(load, name), name)
+        missing = Missing(keyed)
+        with missing.chosen(feed, declared, choose) as keys:
+            if keys is None:
                 return Written(rows=0)
-
-            def is_gone(rows: sa.FromClause) -> sa.ColumnElement[bool]:
-                return is_missing(rows) & among(rows.c[to.id], chosen)
-
-            taken = Counter({id: missing[id] for id in chosen})
-            with to.refusing(table) as db:
-                along = ForeignKeys(db, [to.name]).reached(to.name, [*keyed.key, to.id], is_gone)
-                self.sends += 1
-                db.execute(sa.delete(table).where(is_gone(table)))
-                along.update(taken)
-                return Written(rows=taken.total(), taken=by_generation(db, along))
+            self.sends += 1
+            return missing.delete(keys)
 
     def _keyed(self, to: Destination, name: TableName) -> Keyed:
         keyed = Keyed(to, self._assignment.keys[name], self._id)
@@ -147,7 +129,7 @@ class Writing:
         parts: Iterator[tuple[list[str], Send]],
         may_take: MayTake,
     ) -> Written:
-        rows, held, later = 0, Counter[int | None](), set[int]()
+        done = Written(rows=0, new_keys=[])
         for names, alike in groupby(parts, itemgetter(0)):
             with to.scratch(names, PLACE) as staged:
                 size = 0
@@ -157,15 +139,11 @@ class Writing:
                     continue
                 self.sends += 1
                 if keyed:
-                    size, holders, keepers = keyed.merge(staged, names, may_take)
-                    held, later = held + holders, later.union(keepers)
+                    done = _together(done, keyed.merge(staged, names, may_take))
                 else:
                     self._move(to, staged, names)
-                rows += size
-        again = held.pop(self._id, 0)
-        with to.load.own() as db:
-            taken = by_generation(db, {id: n for id, n in held.items() if id is not None})
-        return Written(rows=rows, added=rows - again, taken=taken, yielded_to=later)
+                    done = _together(done, Written(rows=size, added=size))
+        return done
 
     def _move(self, to: Destination, staged: sa.TableClause, names: Sequence[str]) -> None:
         rows = sa.select(*(staged.c[one] for one in names), number(self._id))
@@ -173,7 +151,14 @@ class Writing:
             to.inserter.insert_from([*names, to.id], rows.order_by(staged.c[PLACE]))
 
 
-def by_generation(db: sa.Connection, rows: Mapping[int, int]) -> dict[tuple[int, int], int]:
-    """From the receipts, which the ledger may lag behind. Rows without one were nobody's."""
-    found = receipts.generations(db, rows)
-    return {(id, max(generation, 1)): rows[id] for id, generation in found.items()}
+def _together(first: Written, second: Written) -> Written:
+    new_keys = None
+    if first.new_keys is not None and second.new_keys is not None:
+        new_keys = [*first.new_keys, *second.new_keys]
+    return Written(
+        rows=first.rows + second.rows,
+        added=first.added + second.added,
+        taken=first.taken.plus(second.taken),
+        yielded_to={*first.yielded_to, *second.yielded_to},
+        new_keys=new_keys if len(new_keys or ()) < MOST_NEW_KEYS else None,
+    )

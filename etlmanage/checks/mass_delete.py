@@ -1,0 +1,77 @@
+"""`mass_delete`: `delete_missing` would delete so many rows that its list may be incomplete."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+
+from sqlalchemy import Connection
+
+from etlmanage.checks.base import Check
+from etlmanage.errors import SourceError
+from etlmanage.ledger import findings
+from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.runtime.moments import Deletion
+from etlmanage.runtime.run import Run
+from etlmanage.values import counted
+
+ALWAYS_ALLOWED = 100
+"""So many rows may go whatever their share, unless the list is empty."""
+
+
+class MassDelete(Check):
+    """An accepted finding stays until the run that uses it succeeds, so that a kill loses none."""
+
+    kind = Kind.MASS_DELETE
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._used: set[str] = set()
+
+    def before_deleting(self, deletion: Deletion) -> None:
+        about = self.finding(table_name=str(deletion.table).lower())
+        is_used = about.key in self._used
+        if not is_too_many(deletion):
+            if not is_used:
+                self.findings.close(about)
+            return
+        known = self.findings.get(about)
+        accepted = known if known and known.accepted_at and not is_used else None
+        if accepted and is_covered(deletion, replace(deletion, **json.loads(accepted.seen))):
+            self._used.add(about.key)
+            return
+        self.findings.stop(self._described(about, deletion), SourceError, "Nothing was deleted")
+
+    def with_success(self, connection: Connection) -> None:
+        if self._used:
+            findings.close(connection, findings.c.key_hash.in_(self._used))
+
+    def _described(self, about: Finding, deletion: Deletion) -> Finding:
+        facts = {name: getattr(deletion, name) for name in ("rows", "total", "is_list_empty")}
+        why = "which are empty, and that is" if deletion.is_list_empty else "which is"
+        return replace(
+            about,
+            seen=json.dumps(facts),
+            message=f"{deletion.rows:,} of this job's {counted(deletion.total, 'row')} in "
+            f"{deletion.table} are missing from the keys, {why} more than "
+            f"max_share={deletion.max_share:g}.",
+            move="If the keys are incomplete, mend that and run again. If the rows are to go, run "
+            f"again after: {accepting(self.ledger.job)}",
+        )
+
+
+def is_too_many(deletion: Deletion) -> bool:
+    is_few = deletion.rows <= ALWAYS_ALLOWED and not deletion.is_list_empty
+    return deletion.rows > deletion.max_share * deletion.total and not is_few
+
+
+def is_covered(deletion: Deletion, accepted: Deletion) -> bool:
+    """Whether it is the accepted deletion, and beyond that no more than any run may delete.
+
+    The rows that are left count too. They tell a second deletion from the accepted one.
+    """
+    if deletion.is_list_empty and not accepted.is_list_empty:
+        return False
+    meant_to_stay, staying = accepted.total - accepted.rows, deletion.total - deletion.rows
+    more = max(deletion.rows - accepted.rows, meant_to_stay - staying)
+    return not is_too_many(replace(deletion, rows=more, total=staying + more, is_list_empty=False))
