@@ -2,17 +2,22 @@
 
 import shutil
 from dataclasses import dataclass
+from datetime import date, datetime, timezone
+from decimal import Decimal
+from uuid import UUID
 
 import pyarrow as pa
 import pytest
 from deltalake import DeltaTable, write_deltalake
 
 from etlmanage import ControlDb, LedgerMismatch, ReplayRefused, job_instance
+from etlmanage.feeds import Feed
 from etlmanage.targets import open_target
-from etlmanage.targets.base import TableName
+from etlmanage.targets.base import Assignment, TableName
 from tests.support import sql
 from tests.support.days import Days, commands, follow, problem, problems
 from tests.support.lakes import ON_S3_TOO, Lake
+from tests.targets.test_conformance import LOADED, mend, receipt, record_of
 
 
 @dataclass
@@ -123,6 +128,39 @@ def test_a_key_of_several_columns_and_types_is_found_in_a_partitioned_table(days
     days.run()
     days.add(3, who="de", hour=13), days.add(4, who="DE")
     assert (days.run(), days.rows("v"), problems()) == ([1], [1, 2, 3, 4], [])
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        str,
+        float,
+        lambda n: bytes([n]),
+        lambda n: UUID(int=n),
+        lambda n: Decimal(n) / 4,
+        lambda n: date(2024, 1, n),
+        lambda n: datetime(2024, 1, 1, microsecond=n, tzinfo=timezone.utc),
+        lambda n: [n],
+    ],
+)
+def test_a_key_of_any_type_is_compared_unless_it_is_nested(lake, key):
+    target = open_target(lake.url).for_tables((LOADED,), ())
+    write = target.write(Assignment(record=record_of(receipt()), ledger=None, tables=(LOADED,)))
+    if is_nested := isinstance(key(1), list):
+        schema = pa.schema({"n": pa.list_(pa.int64()), "increment_id": pa.int64()})
+        DeltaTable.create(lake.path("loaded"), schema)
+    write.put(LOADED, Feed([{"n": key(1)}, {"n": key(2)}]), None, set)
+    write.commit(receipt())
+    if is_nested:
+        with pytest.raises(ReplayRefused, match="nested"):
+            mend(write, [key(2), key(3)])
+    else:
+        assert mend(write, [key(2), key(3)]).added == 1
+    write.remember_keys([LOADED], ["n"])
+    write.clear(required=True)
+    write.put(LOADED, Feed([{"n": key(2)}]), None, set)
+    assert write.count_forgotten() == ({} if is_nested else {"loaded": 1})
+    write.close()
 
 
 def test_a_window_of_many_batches_gains_only_what_it_lacks(days):

@@ -53,6 +53,10 @@ def look_up(table: Table, id: int, given: Any) -> Found:
     return Found(pa.concat_tables(own), holders)
 
 
+def can_compare(keys: Any) -> bool:
+    return not any(pa.types.is_nested(field.type) for field in keys.schema)
+
+
 def has_null(keys: Any) -> bool:
     return any(column.null_count for column in keys.columns)
 

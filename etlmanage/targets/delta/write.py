@@ -72,6 +72,8 @@ class DeltaWrite(Write):
             given = keys.keys_in(staged, columns, key)
             if keys.has_null(given):
                 raise ReplayRefused("a row has NULL in the source's primary key")
+            if not keys.can_compare(given):
+                raise ReplayRefused("rows cannot be looked up by a key of a nested type")
             found = lake.look_up(self._table, self._id, given)
             if keys.has_null(found.own):
                 raise ReplayRefused(f"some of its rows in {table} lack the source's primary key")
@@ -119,6 +121,8 @@ class DeltaWrite(Write):
             return {}
         lake = self._access.lake()
         now = keys.keys_in(self._spool, lake.columns(self._table), self._remembered_key)
+        if not keys.can_compare(now):
+            return {}
         before = lake.look_up(self._table, self._id, now.schema.empty_table()).own
         return {self._table: keys.lacking(before.drop_null(), now).true_count}
 
