@@ -39,9 +39,9 @@ def table(job):
     return sa.table(f"rows_{job}", *(sa.column(name, sa.BigInteger) for name in names))
 
 
-def dawdle():
+def dawdle(longest=0.02):
     """Leave time for a fault to land inside the transaction."""
-    time.sleep(random.random() * 0.02)
+    time.sleep(random.random() * longest)
 
 
 def write(job, holder, numbers, **columns):
@@ -167,7 +167,7 @@ def plain_copy(job, end):
 
     def load(window):
         window.write(TABLES[job.name].name, window.read())
-        dawdle()
+        dawdle(0.5 if window.is_replay else 0.02)  # mendings are few
 
     where = {"db": source_url, "column": "originals.n"}
     plan = job.offset_windows("originals", start=0, end=end * SIZE, size=SIZE, **where)
