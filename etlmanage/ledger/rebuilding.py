@@ -218,13 +218,17 @@ class Rebuilding:
                 keep_rows=record.keep_rows,
             )
             must_keep_rows = has_finished and not is_unwanted and not order.allow_shrink
-            if must_keep_rows and self._has_mended_rows(record):
+            if must_keep_rows and self._needs_mending(record, receipt):
                 order = replace(order, cause=Cause.MEND_AGAIN)
             moves.queue(db, record, order)
             self._changes["reopened"] += 1
 
-    def _has_mended_rows(self, record: IncrementRecord) -> bool:
-        """Whether its last finish kept rows that the source has lost, which a replay would drop."""
+    def _needs_mending(self, record: IncrementRecord, receipt: Receipt) -> bool:
+        """Whether the target lacks only a mending, or one kept rows that a replay would drop."""
+        # A mending that was refused leaves its cause too, but only a finish ends `tried_rows`.
+        was_mended = record.cause is Cause.MEND and record.tried_rows is None
+        if was_mended and record.generation == receipt.generation + 1:
+            return True
         evidence = record.progress.evidence
         keyed = {name.lower() for name in jobs.get(self._db, record.job_id).keyed_tables}
         return evidence.kept > 0 and not set(evidence.copied) <= keyed
