@@ -147,7 +147,8 @@ class Job(Plans):
 
         That is all keys which the source still has: values, tuples, a result or a frame. Only rows
         that this job and work item had loaded before this run are deleted. They are counted as
-        `deleted`, and consumers follow. Raises SourceError for more than `max_share` of the rows.
+        `deleted`, and consumers follow. More than `max_share` of the rows, if that is over 100 or
+        `present` is empty, raises SourceError until the finding `mass_delete` is accepted.
         """
         if not isinstance(max_share, (int, float)) or not 0 <= max_share <= 1:
             raise UsageError(f"max_share is a share from 0 to 1, such as 0.5, not {max_share!r}.")

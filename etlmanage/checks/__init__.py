@@ -11,6 +11,7 @@ from etlmanage.checks.pruned_input import PrunedInput
 from etlmanage.checks.shared_key import SharedKey
 from etlmanage.checks.source_changed import SourceChanged
 from etlmanage.checks.source_rewound import SourceRewound
+from etlmanage.checks.unrestored import Unrestored
 from etlmanage.checks.upserted_input import UpsertedInput
 from etlmanage.checks.verify import Verify
 from etlmanage.checks.volume import Volume
@@ -28,6 +29,7 @@ CHECKS = (
     SharedKey,
     MassDelete,
     LateRows,
+    Unrestored,
     Verify,
     Volume,
 )

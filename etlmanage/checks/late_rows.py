@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
@@ -13,7 +12,7 @@ from etlmanage.checks import advice
 from etlmanage.checks.base import Check, is_counted
 from etlmanage.error_text import describe
 from etlmanage.errors import DatabaseError, ReplayRefused
-from etlmanage.ledger import consumers, counts, findings, ids, increments, jobs, losses, replays
+from etlmanage.ledger import consumers, counts, ids, increments, jobs, losses, replays
 from etlmanage.ledger.counts import Counted
 from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.ledger.replays import Due
@@ -33,6 +32,13 @@ log = logging.getLogger("etlmanage")
 
 class LateRows(Check):
     kind = Kind.LATE_ROWS
+
+    def before_loading(self, source: Source) -> None:
+        """An accepted count is the window's lowest from now on, and may fall like any other."""
+        for known in self.findings.of_kind(self.kind, source.record.id):
+            if known.accepted_at and is_counted(source):
+                self.ledger.write_if_alive(_take_as_normal, known)
+                self.findings.close(known)
 
     def after_loading(self, source: Source) -> None:
         if is_counted(source):
@@ -74,27 +80,29 @@ class LateRows(Check):
                 self.findings.report(gap)
 
     def after_refusal(self, record: IncrementRecord, refusal: BaseException) -> None:
+        if not record.is_for_late_rows:
+            return
+        rows = record.tried_rows or 0
         if isinstance(refusal, ReplayRefused):
             why = str(refusal) if record.is_mending else f"its replay was refused ({refusal})"
-        else:
-            why = f"the script failed at it with {describe(refusal)}"
-        keys_held = refusal if isinstance(refusal, KeysHeld) else None
-        self._report(record, record.tried_rows or 0, why, keys_held)
+            self._report(record, rows, why, refusal if isinstance(refusal, KeysHeld) else None)
+            return
+        if isinstance(refusal, DatabaseError):  # an outage uses up no try
+            self.ledger.write_if_alive(_note_try, record, 0)
+        self._report(record, rows, f"the script failed at it with {describe(refusal)}", failed=True)
 
-    def judge(self, source: Windows, windows: Sequence[Counted]) -> None:
+    def judge(self, source: Windows, windows: Sequence[Counted], *, retry: bool = False) -> None:
         """Queue or report each of these that has grown."""
         for window in windows:
             known = self.findings.get(self.finding(source.record, increment_id=window.id))
-            if known and known.accepted_at:
-                window = self.ledger.write_if_alive(_take_as_normal, window, known)
-                self.findings.close(known)
-                known = None
             if window.has_grown:
-                self._act_on(source, window, known)
+                self._act_on(source, window, known, retry=retry)
             elif known:
                 self.findings.close(known)
 
-    def _act_on(self, source: Windows, window: Counted, known: Finding | None) -> None:
+    def _act_on(
+        self, source: Windows, window: Counted, known: Finding | None, *, retry: bool
+    ) -> None:
         rows = window.source_rows_now or 0
         cause = Cause.MEND if window.knows_keys else Cause.GROWN
         is_reported = known is not None and known.seen == str(rows)
@@ -103,7 +111,7 @@ class LateRows(Check):
         record = self.ledger.read(increments.get, window.id)
         if record is None or record.generation != window.generation or not record.is_closed:
             return
-        was_tried = record.tried_rows == rows
+        was_tried = record.tried_rows == rows and not retry
         why = "that was tried once" if was_tried else self._hindrance(source, record, cause)
         if why:
             if not is_reported:
@@ -115,8 +123,7 @@ class LateRows(Check):
         log.warning("%s is %s. %s", record.label, verb, order.reason)
 
         def queue_late(connection: Connection) -> None:
-            tried = {"id": record.id, "generation": record.generation, "tried_rows": rows}
-            counts.change(connection, [tried])
+            _note_try(connection, record, rows)
             upserts = self.run.output.upserts and cause is Cause.GROWN
             replays.queue_due(connection, [Due(record, order)], self.ledger.id, upserts=upserts)
 
@@ -172,8 +179,18 @@ class LateRows(Check):
         return removed_rows(self.ledger, target, [record.id], wait).get(record.id)
 
     def _report(
-        self, record: IncrementRecord, rows: int, why: str, keys_held: KeysHeld | None = None
+        self,
+        record: IncrementRecord,
+        rows: int,
+        why: str,
+        keys_held: KeysHeld | None = None,
+        *,
+        failed: bool = False,
     ) -> None:
+        move = self._advice(record, keys_held)
+        if failed:
+            verify = f"etlmanage verify {self.ledger.job.with_source(record.source)}"
+            move = f"Once that is put right, have the next run try again: {verify}. {move}"
         more = counted(rows - (record.expected_rows or 0), "more row")
         seen = Finding(
             kind=self.kind,
@@ -183,7 +200,7 @@ class LateRows(Check):
             seen=str(rows),
             message=f"The source has {more} in {record.label} than it had. It was not loaded "
             f"again: {why.removesuffix('.')}.",
-            move=self._advice(record, keys_held),
+            move=move,
         )
         self.findings.report(seen)
 
@@ -230,11 +247,17 @@ def _consumers(connection: Connection, record: IncrementRecord) -> list[consumer
     return list(consumers.below(connection, [record.id]))
 
 
-def _take_as_normal(connection: Connection, window: Counted, accepted: Finding) -> Counted:
-    """Raise the window's lowest count to the one that was accepted, and end that finding."""
-    rows, expected = int(accepted.seen), window.expected_rows
-    if expected is not None and rows > expected:
-        window = replace(window, lowest_rows=rows, rows_kept=window.rows_kept + rows - expected)
-        counts.note_recounted(connection, [window])
-    findings.close(connection, findings.c.key_hash == accepted.key)
-    return window
+def _note_try(connection: Connection, record: IncrementRecord, rows: int) -> None:
+    tried = {"id": record.id, "generation": record.generation, "tried_rows": rows}
+    counts.change(connection, [tried])
+
+
+def _take_as_normal(connection: Connection, accepted: Finding) -> None:
+    """Raise the window's lowest count to the one that was accepted."""
+    window = increments.get(connection, accepted.increment_id or 0)
+    if window is None or window.expected_rows is None:
+        return
+    rows = int(accepted.seen)
+    if (more := rows - window.expected_rows) > 0:
+        raised = {"lowest_rows": rows, "rows_kept": window.rows_kept + more}
+        counts.change(connection, [{"id": window.id, "generation": window.generation, **raised}])

@@ -203,5 +203,5 @@ def _last_filter(connection: Connection, record: SourceRecord) -> str | None:
 
 def _has_older_rows(connection: Connection, record: SourceRecord, time: datetime) -> bool:
     """A mending leaves the rows that a window had."""
-    is_older = (c.receipted_at <= time) | (c.cause == Cause.MEND.value)
+    is_older = (c.receipted_at <= time) | c.cause.in_([Cause.MEND.value, Cause.MEND_AGAIN.value])
     return increments.has_any(connection, record, ~c.retracted, c.target_rows > 0, is_older)

@@ -17,7 +17,7 @@ from etlmanage.ledger import consumers, increments
 from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.records import Action, Clearing, IncrementRecord, Move, Piece
 from etlmanage.sources.base import Source
-from etlmanage.sources.last_row import LastRow
+from etlmanage.sources.last_row import LastRow, differs_from_fingerprint
 from etlmanage.sources.recount import Recount
 
 if TYPE_CHECKING:
@@ -133,8 +133,10 @@ class SourceRewound(Check):
             known = known if known and window and _start_of(known) < window.end else None
         if window is None:
             return None
-        if columns := self._differences(source, window):
-            return self._id_used_again(source, window, self._changed_from(source, window), columns)
+        columns = self._differences(source, window)
+        if columns or _has_other_fingerprint(source, window):
+            start = self._changed_from(source, window)
+            return self._id_used_again(source, window, start, columns or [])
         if known and columns is None:  # nothing shows that it is over
             return self._id_used_again(source, window, _start_of(known), [])
         if window.progress.evidence.last_row is None and window.is_closed:
@@ -163,7 +165,8 @@ class SourceRewound(Check):
         while before := self.ledger.read(increments.window_before, source.record.id, window.start):
             stored, now = before.progress.evidence.last_row, source.last_row(before.end)
             has_filled_gap = stored and now and now.id > LastRow.parse(stored).id
-            if not has_filled_gap and not self._differences(source, before):
+            differs = self._differences(source, before) or _has_other_fingerprint(source, before)
+            if not has_filled_gap and not differs:
                 break
             window = before
         start: int = window.start
@@ -174,7 +177,7 @@ class SourceRewound(Check):
     ) -> Finding:
         job, stored = self.ledger.job, window.progress.evidence.last_row
         facts = f"The last row of {window.label} of source {source.name!r} has changed"
-        row, still_compared = None, []
+        row, still_compared = None if stored else source.last_row(window.end), []
         if columns and stored:
             then = LastRow.parse(stored)
             row = source.last_row(then.id + 1) or then
@@ -220,6 +223,14 @@ def _covers(known: Finding, end: int, mark: int) -> bool:
     """Whether the source has gone no further back than the finding says."""
     known_end, known_mark, _ = json.loads(known.seen)
     return bool(known_mark == mark and end >= known_end)
+
+
+def _has_other_fingerprint(source: OffsetWindows, window: IncrementRecord) -> bool:
+    """For a window that 0.2.0 loaded, until its last row is on record."""
+    fingerprint = window.piece.content_hash
+    if fingerprint is None or window.progress.evidence.last_row:
+        return False
+    return differs_from_fingerprint(fingerprint, window.end, source.raw_last_row(window.end))
 
 
 def _start_of(known: Finding) -> int:

@@ -61,7 +61,7 @@ class Verify(Check):
                 try:
                     for page in Recount(self.run, source).of_range(*_range(source.record)):
                         self.run.check()
-                        LateRows(self.run).judge(source, page)
+                        LateRows(self.run).judge(source, page, retry=True)
                 except DatabaseError as error:
                     log.warning("verify waits for a run that can count the source. %s", error)
                     return

@@ -279,7 +279,7 @@ class Attempt:
                     if is_refused
                     else entries.fail(self.record, message, progress)
                 )
-                if is_tried:
+                if is_refused:
                     self.run.look(Moments.after_refusal, self.record, error)
             except EtlManageError as problem:
                 log.warning("The failure of %s is not on record: %s", self, problem)

@@ -63,7 +63,7 @@ class Moments:
         """`delete_missing` is about to delete rows, perhaps none."""
 
     def after_refusal(self, record: IncrementRecord, refusal: BaseException) -> None:
-        """A replay that nobody had asked for was rolled back."""
+        """A replay was rolled back and withdrawn: it was refused, or its one try has failed."""
 
     def after_loading(self, source: Source) -> None:
         """Once in a run, when the source's new increments have been handed out."""

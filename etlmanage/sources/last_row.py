@@ -6,6 +6,9 @@ import hashlib
 import json
 from typing import NamedTuple
 
+RawRow = tuple[int, dict[str, bytes | None]]
+"""A row's id, and its other values by column."""
+
 _DIGITS = 6
 """Of each digest: enough to notice a change, and too few to give a long value away."""
 
@@ -25,6 +28,21 @@ class LastRow(NamedTuple):
 
     def __str__(self) -> str:
         return json.dumps(self, separators=(",", ":"))
+
+
+def differs_from_fingerprint(fingerprint: str, end: int, row: RawRow | None) -> bool:
+    """Compare a window's last row with what release 0.2.0 stored of it, in `content_hash`.
+
+    That is four numbers in hex: how far its id lies below the end, a bit for each column that
+    counts, and the digests of the window's first and last row.
+    """
+    gap, columns, *digests = (int(part, 16) for part in fingerprint.split(".")[:4])
+    if row is None or row[0] < end - gap:
+        return False
+    id, values = row
+    chosen = (value for place, value in enumerate(values.values()) if columns >> place & 1)
+    hashed = repr((id, [value and hashlib.sha256(value).digest() for value in chosen]))
+    return int(hashlib.sha256(hashed.encode()).hexdigest()[:8], 16) not in digests
 
 
 def _digest(id: int, value: bytes | None) -> str:

@@ -21,7 +21,7 @@ from etlmanage.servers.sqlite import rowids
 from etlmanage.sources import horizon
 from etlmanage.sources.base import Reading, Run
 from etlmanage.sources.columns import ColumnSpec, table_of
-from etlmanage.sources.last_row import LastRow
+from etlmanage.sources.last_row import LastRow, RawRow
 from etlmanage.sources.windows import Interval, Windows
 from etlmanage.values import positive
 from etlmanage.windows import Duration
@@ -118,10 +118,13 @@ class OffsetWindows(Windows):
 
     def last_row(self, end: int) -> LastRow | None:
         """The last row before `end`, in a table that `reuses_ids`."""
+        found = self.raw_last_row(end)
+        return found and LastRow.of(*found)
+
+    def raw_last_row(self, end: int) -> RawRow | None:
         assert self.database
         with horizon.consult(self.database) as probe:
-            found = rowids.Rows(probe, self.column).last_below(end)
-        return found and LastRow.of(*found)
+            return rowids.Rows(probe, self.column).last_below(end)
 
     def _consult(self, run: Run) -> horizon.Horizon:
         assert self.database and self.column is not None

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from etlmanage.ledger import increments, jobs
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.ledger.rows import batches
+from etlmanage.ledger.rows import among, batches
 from etlmanage.records import IncrementRecord, IncrementStatus, JobRecord
 from etlmanage.targets.base import RowCounts, TableName, Target, Unreadable
 
@@ -37,7 +37,9 @@ def with_untold_takings(
 ) -> list[IncrementRecord]:
     """Their records, with what only a receipt says so far, such as this run's `delete_missing`."""
     c = increments.c
-    takers = ledger.read(increments.where, c.family_id == family_id, increments.OPEN, c.in_doubt)
+    name = ledger.read(jobs.get, family_id).name
+    of_any_work_item = among(c.family_id, [job.id for job in ledger.read(jobs.named, name)])
+    takers = ledger.read(increments.where, of_any_work_item, increments.OPEN, c.in_doubt)
     records = {record.id: record for record in ledger.read(increments.listed, ids)}
     receipts = target.receipts([taker.id for taker in takers], wait) if takers else {}
     for taker in takers:

@@ -203,24 +203,11 @@ class Conductor:
                 return
 
     def _settle_copies(self):
-        """A mending that met an error has left `late_rows`. A further late row has it try again."""
-        control = ControlDb(self.url)
-
-        def audit():
-            for name in jobs.copies():
-                control.verify(name)
-                self._launch(name, role="audit")
-            self._wait_for_all(linger=0)
-            return [finding for name in jobs.copies() for finding in control.findings(name)]
-
-        starts = {e["id"]: e["key"] * jobs.SIZE for e in self.journal.events if "key" in e}
-        if not (found := audit()):
-            return
-        for finding in found:
-            self.journal.note("finding", kind=finding["kind"], message=finding["message"])
-        late = {starts[f["increment_id"]] + 3 for f in found if f["kind"] == "late_rows"}
-        self._change_originals(added=sorted(late))
-        audit()
+        """A mending that met an error has left `late_rows`, which advises a `verify`."""
+        for name in jobs.copies():
+            ControlDb(self.url).verify(name)
+            self._launch(name, role="audit")
+        self._wait_for_all(linger=0)
 
     def _change_originals(self, added, purged=()):
         with engine(jobs.source_url).begin() as connection:

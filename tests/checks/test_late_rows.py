@@ -103,6 +103,19 @@ def test_an_accept_sets_the_count_from_which_it_falls_again(days):
 
 
 @on_sources
+def test_an_accepted_count_that_falls_in_the_very_next_run_hides_no_late_row(days):
+    days.run(by_hand)
+    days.add(5)
+    days.run(by_hand)
+    ControlDb().accept("copy", reason="Known.")
+    days.purge(1)
+    days.run(by_hand)
+    assert problems() == []
+    days.add(6)
+    days.run(by_hand)
+    assert problems() == ["late_rows"]
+
+
 def test_a_table_that_is_emptied_and_filled_again_has_not_grown(days):
     days.run(by_hand)
     sql(days.source, "CREATE TABLE saved AS SELECT * FROM s")

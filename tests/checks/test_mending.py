@@ -3,7 +3,7 @@
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, ReplayRefused, RowsRefused
+from etlmanage import ControlDb, DatabaseError, ReplayRefused, RowsRefused
 from tests.support import sql
 from tests.support.days import S, commands, follow, plain, problem, problems, through_python
 from tests.support.loads import Boom
@@ -73,7 +73,8 @@ def test_a_row_that_moved_from_another_window_is_not_doubled(days):
     follow(problem("late_rows").move, "replay")
     days.run()
     assert (days.rows(), problems()) == ([1, 3, 4], [])
-    assert str(days.rows("o.at")[0]).startswith("2024-01-03")
+    day_three = increments("copy")[2]["id"]
+    assert days.rows("increment_id")[0] == day_three
 
 
 @once
@@ -270,6 +271,42 @@ def test_a_mending_that_fails_has_one_try_for_each_count(days):
     sql(days.source, "UPDATE s SET v = 6 WHERE id = 6")
     days.add(7)
     assert (days.run(), days.rows(), problems()) == ([1], [1, 2, 3, 4, 5, 6, 7], [])
+
+
+@once
+@pytest.mark.parametrize("error", [Boom, DatabaseError])
+def test_a_mending_that_has_failed_can_be_had_without_losing_a_purged_row(days, error):
+    def failing(window):
+        raise error("away")
+
+    days.run()
+    days.purge(1), days.add(5), days.add(6)
+    with pytest.raises(error):
+        days.run(failing)
+    assert commands(problem("late_rows").move)[0][0] == "verify"
+    if error is Boom:
+        assert days.run() == []
+        follow(problem("late_rows").move, "verify")
+    assert (days.run(), days.rows(), problems()) == ([1], [1, 2, 3, 4, 5, 6], [])
+
+
+@once
+@pytest.mark.parametrize(("verb", "rows"), [("accept", [1, 2, 3, 4]), ("replay", [2, 3, 4, 5])])
+def test_a_replay_that_a_restore_undid_is_reported_if_it_is_refused(days, backups, verb, rows):
+    days.run()
+    restore = backups.take(days.target)
+    days.add(5)
+    ControlDb().replay("copy", increment=increments("copy")[0]["id"])
+    days.run()
+    days.purge(1)
+    restore()
+    ControlDb().reconcile("copy", days.target)
+    with pytest.raises(ReplayRefused):
+        days.run()
+    assert (days.run(), days.rows(), problems()) == ([], [1, 2, 3, 4], ["target_changed"])
+    follow(problem("target_changed").move, verb)
+    days.run()
+    assert (days.rows(), problems()) == (rows, [])
 
 
 def test_an_atomic_job_mends_and_goes_on_past_a_refusal(days):

@@ -5,7 +5,7 @@ import os
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, SourceError
+from etlmanage import ControlDb, RowsRefused, SourceError
 from tests.support import sql
 from tests.support.days import S, commands, follow, plain, problem, problems, through_python
 from tests.support.history import ok
@@ -109,6 +109,17 @@ def test_a_new_column_is_reported_until_the_old_rows_have_it(either):
     follow(found.move, "replay")
     either.run()
     assert (either.rows("region"), problems()) == (["north"] * 5, [])
+
+
+@once
+def test_a_table_that_lacks_a_new_column_is_not_altered_and_the_error_says_how(days):
+    days.run()
+    sql(days.source, "ALTER TABLE s ADD COLUMN region VARCHAR(9)")
+    days.add(5, day=4)
+    with pytest.raises(RowsRefused, match="ALTER TABLE o ADD COLUMN region <type>"):
+        days.run()
+    sql(days.target, "ALTER TABLE o ADD COLUMN region VARCHAR(9)")
+    assert (days.run(), days.rows()) == ([4], [1, 2, 3, 4, 5])
 
 
 def test_a_row_that_is_written_again_has_null_for_a_column_that_is_gone(days):

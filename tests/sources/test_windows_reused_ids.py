@@ -379,6 +379,21 @@ def test_what_the_second_release_loaded_goes_on_and_is_watched(cards, second_rel
 
 
 @pytest.mark.empty_control
+@pytest.mark.parametrize("accepts", [True, False])
+def test_ids_that_are_used_again_during_the_upgrade_are_noticed(cards, second_release, accepts):
+    cards.create(10, 20, 30, 40, 50)
+    second_release.run(BY_THE_SECOND_RELEASE, cards.db, cards.target)
+    cards.replace(3, 60, 70, 80)
+    cards.stops()
+    if accepts:
+        cards.accept()
+        assert cards.load() == [10, 20, 30, 40, 50]
+    else:
+        assert cards.reload() == [10, 20, 60, 70, 80]
+    assert ControlDb().check() == []
+
+
+@pytest.mark.empty_control
 @pytest.mark.servers("sqlite", "postgresql", "mariadb")
 @pytest.mark.parametrize("accepts", [True, False])
 def test_a_replay_that_the_second_release_held_back_becomes_the_finding(

@@ -70,9 +70,10 @@ class Destination:
             return fields[alike[0]]
         close = alike or difflib.get_close_matches(given, fields, 1)
         hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
+        column = self.load.database.engine.dialect.identifier_preparer.quote(given)
         raise RowsRefused(
-            f"{self.name} has no column {given!r}.{hint} Add it to the table, or leave it out of "
-            "the rows."
+            f"{self.name} has no column {given!r}.{hint} Leave it out of the rows, or add it with "
+            f"the type that its values need: ALTER TABLE {self.name} ADD COLUMN {column} <type>"
         )
 
     @cached_property

@@ -1,0 +1,31 @@
+"""`target_changed`: a restore has undone a replay or a mending, and doing that again is refused."""
+
+from __future__ import annotations
+
+from etlmanage.checks import advice
+from etlmanage.checks.base import Check
+from etlmanage.ledger import jobs
+from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.records import Cause, IncrementRecord
+
+
+class Unrestored(Check):
+    kind = Kind.TARGET_CHANGED
+
+    def after_refusal(self, record: IncrementRecord, refusal: BaseException) -> None:
+        if record.cause not in (Cause.RESTORED, Cause.MEND_AGAIN):
+            return
+        job = self.ledger.read(jobs.get, record.job_id)
+        replay = advice.replaying(job, [record.id], allow_shrink=True)
+        seen = Finding(
+            kind=self.kind,
+            job_id=record.job_id,
+            source_id=record.source_id,
+            increment_id=record.id,
+            seen="restored",
+            message=f"The target was restored to an older load of {record.label}, and the newer "
+            "one cannot be made again without losing or doubling rows.",
+            move=f"To keep the older load: {accepting(job, record.source)}. To have just what the "
+            f"source has now, and lose its other rows: {replay}",
+        )
+        self.findings.report(seen)
