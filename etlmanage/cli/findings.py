@@ -12,6 +12,7 @@ from etlmanage.cli.options import command, control
 from etlmanage.cli.output import say
 from etlmanage.cli.runs import launch
 from etlmanage.control.findings import Verified
+from etlmanage.ledger.findings import Kind
 from etlmanage.masking import shown
 from etlmanage.values import counted
 
@@ -20,6 +21,12 @@ from etlmanage.values import counted
 @options.job(required=False)
 @options.source
 @options.work_item
+@click.option(
+    "--kind",
+    type=click.Choice(list(map(str, Kind))),
+    metavar="KIND",
+    help="Only the findings of this kind, such as volume.",
+)
 @click.option("--all", is_flag=True, help="The findings of every job.")
 @options.needed_reason
 def accept(**request: Any) -> None:

@@ -43,11 +43,13 @@ class Findings(Base):
         reason: str,
         source: str | None = None,
         work_item: object = None,
+        kind: str | None = None,
         all: bool = False,
     ) -> list[Row]:
         """Say that the open findings of a job, or `all`, are right. Returns them.
 
-        What the run saw becomes the baseline, and a further change is a new finding.
+        What the run saw becomes the baseline, and a further change is a new finding. `kind`, such
+        as "volume", leaves the findings of other kinds open.
         """
         if (job is None) != bool(all) or (all and (source, work_item) != (None, None)):
             raise UsageError("Name a job, or pass --all alone for the findings of every job.")
@@ -58,6 +60,7 @@ class Findings(Base):
                 find_job(connection, job, work_item)
             found = _open(connection, job, work_item)
             found = [one for one in found if source is None or one["source"] == shown(source)]
+            found = [row for row in found if kind in (None, row["kind"])]
             if not found:
                 raise NotFound("No such finding is open. etlmanage check lists those that are.")
             for one in found:

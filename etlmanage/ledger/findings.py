@@ -106,5 +106,7 @@ def accept(connection: Connection, ids: list[int]) -> None:
     connection.execute(update(finding).where(c.id.in_(ids)).values(accepted_at=now()))
 
 
-def accepting(job: JobRecord, source: str | None = None) -> str:
-    return f"etlmanage accept {job.with_source(source)} --reason WHY"
+def accepting(job: JobRecord, source: str | None = None, *, kind: Kind | None = None) -> str:
+    """The command that accepts a finding. With `kind`, it leaves the job's other findings open."""
+    only = f" --kind {kind}" if kind else ""
+    return f"etlmanage accept {job.with_source(source)}{only} --reason WHY"
