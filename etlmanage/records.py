@@ -263,6 +263,8 @@ class SourceCounts:
     """Further rows that it stands for: kept from earlier loads, or late and accepted."""
     lowest_rows: int | None = None
     """Set once a recount has found fewer, or an `accept` has raised it."""
+    lowest_with_moved: int | None = None
+    """As `lowest_rows`, for each count together with the rows known to have moved by then."""
     lookback_us: int | None = None
     """With a `lookback`, the counts are of the stretch that no later window reads."""
     knows_keys: bool = False

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("etlmanage")
 
+_MAY_HAVE_GROWN = "A late row may have taken the place of one that has left it."
+
 
 class LateRows(Check):
     kind = Kind.LATE_ROWS
@@ -82,33 +84,40 @@ class LateRows(Check):
     def after_refusal(self, record: IncrementRecord, refusal: BaseException) -> None:
         if not record.is_for_late_rows:
             return
-        rows = record.tried_rows or 0
+        rows, is_stop = record.tried_rows or 0, refusal is self.findings.last_stop
+        if is_stop or isinstance(refusal, DatabaseError):  # neither uses up the try
+            self.ledger.write_if_alive(_note, record, tried_rows=0)
         if isinstance(refusal, ReplayRefused):
             why = str(refusal) if record.is_mending else f"its replay was refused ({refusal})"
             self._report(record, rows, why, refusal if isinstance(refusal, KeysHeld) else None)
-            return
-        if isinstance(refusal, DatabaseError):  # an outage uses up no try
-            self.ledger.write_if_alive(_note_try, record, 0)
-        self._report(record, rows, f"the script failed at it with {describe(refusal)}", failed=True)
+        elif not is_stop:
+            why = f"the script failed at it with {describe(refusal)}"
+            self._report(record, rows, why, failed=True)
 
     def judge(self, source: Windows, windows: Sequence[Counted], *, retry: bool = False) -> None:
-        """Queue or report each of these that has grown."""
+        """Queue or report each of these that has grown.
+
+        A finding outlasts a fall of the count, which does not show that the late rows have gone.
+        """
         for window in windows:
             known = self.findings.get(self.finding(source.record, increment_id=window.id))
-            if window.has_grown:
-                self._act_on(source, window, known, retry=retry)
-            elif known:
-                self.findings.close(known)
+            cause = self._cause(source, window)
+            if window.has_grown or (cause is Cause.MEND and (known or window.may_have_grown)):
+                is_reported = known is not None and known.seen == str(window.source_rows_now)
+                if not (is_reported and cause is Cause.GROWN and source.replay_late is None):
+                    self._act_on(source, window, cause, is_reported=is_reported, retry=retry)
+
+    def _cause(self, source: Windows, window: Counted) -> Cause:
+        output = self.run.output
+        never_mends = output.cleanup or output.upserts or output.transient
+        if not window.knows_keys or (never_mends and source.replay_late is not None):
+            return Cause.GROWN
+        return Cause.MEND
 
     def _act_on(
-        self, source: Windows, window: Counted, known: Finding | None, *, retry: bool
+        self, source: Windows, window: Counted, cause: Cause, *, is_reported: bool, retry: bool
     ) -> None:
-        rows = window.source_rows_now or 0
-        cause = Cause.MEND if window.knows_keys else Cause.GROWN
-        is_reported = known is not None and known.seen == str(rows)
-        if is_reported and cause is Cause.GROWN and source.replay_late is None:
-            return
-        record = self.ledger.read(increments.get, window.id)
+        rows, record = window.source_rows_now or 0, self.ledger.read(increments.get, window.id)
         if record is None or record.generation != window.generation or not record.is_closed:
             return
         was_tried = record.tried_rows == rows and not retry
@@ -116,14 +125,17 @@ class LateRows(Check):
         if why:
             if not is_reported:
                 self._report(record, rows, why)
+            if not window.has_grown:  # only a mending could have told
+                self.ledger.write_if_alive(_note, record, lowest_with_moved=window.now_with_moved)
             return
         more = counted(rows - (window.expected_rows or 0), "more row")
-        order = Order(cause=cause, reason=f"The source has {more} in it than it had.")
+        reason = f"The source has {more} in it than it had."
+        order = Order(cause=cause, reason=reason if window.has_grown else _MAY_HAVE_GROWN)
         verb = "mended" if cause is Cause.MEND else "loaded again"
         log.warning("%s is %s. %s", record.label, verb, order.reason)
 
         def queue_late(connection: Connection) -> None:
-            _note_try(connection, record, rows)
+            _note(connection, record, tried_rows=rows)
             upserts = self.run.output.upserts and cause is Cause.GROWN
             replays.queue_due(connection, [Due(record, order)], self.ledger.id, upserts=upserts)
 
@@ -187,6 +199,8 @@ class LateRows(Check):
         *,
         failed: bool = False,
     ) -> None:
+        if rows <= (record.expected_rows or 0):
+            return
         move = self._advice(record, keys_held)
         if failed:
             verify = f"etlmanage verify {self.ledger.job.with_source(record.source)}"
@@ -247,9 +261,8 @@ def _consumers(connection: Connection, record: IncrementRecord) -> list[consumer
     return list(consumers.below(connection, [record.id]))
 
 
-def _note_try(connection: Connection, record: IncrementRecord, rows: int) -> None:
-    tried = {"id": record.id, "generation": record.generation, "tried_rows": rows}
-    counts.change(connection, [tried])
+def _note(connection: Connection, /, record: IncrementRecord, **values: int) -> None:
+    counts.change(connection, [{"id": record.id, "generation": record.generation, **values}])
 
 
 def _take_as_normal(connection: Connection, accepted: Finding) -> None:
@@ -259,5 +272,5 @@ def _take_as_normal(connection: Connection, accepted: Finding) -> None:
         return
     rows = int(accepted.seen)
     if (more := rows - window.expected_rows) > 0:
-        raised = {"lowest_rows": rows, "rows_kept": window.rows_kept + more}
-        counts.change(connection, [{"id": window.id, "generation": window.generation, **raised}])
+        kept, with_moved = window.rows_kept + more, rows + window.moved
+        _note(connection, window, lowest_rows=rows, rows_kept=kept, lowest_with_moved=with_moved)

@@ -17,6 +17,7 @@ from etlmanage.ledger.tables import increment
 from etlmanage.records import Bound, IncrementStatus, SourceCounts, SourceKind, SourceRecord
 
 DONE = c.status == IncrementStatus.DONE.value
+_LOWEST = ("lowest_rows", "lowest_with_moved")
 _AS_READ = (c.id == bindparam("me"), c.generation == bindparam("my_generation"))
 
 
@@ -39,6 +40,19 @@ class Counted(SourceCounts):
     def has_grown(self) -> bool:
         expected = self.expected_rows
         return expected is not None and (self.source_rows_now or 0) > expected
+
+    @property
+    def now_with_moved(self) -> int:
+        return (self.source_rows_now or 0) + self.moved
+
+    @property
+    def least_with_moved(self) -> int:
+        return (self.source_rows or 0) if self.lowest_with_moved is None else self.lowest_with_moved
+
+    @property
+    def may_have_grown(self) -> bool:
+        """A row has moved on, and the count has not fallen. It may have, for that row, earlier."""
+        return self.knows_keys and self.now_with_moved > self.least_with_moved
 
 
 _STORED = [c[field.name] for field in fields(Counted) if field.name in c]
@@ -88,14 +102,17 @@ def change(connection: Connection, rows: Sequence[dict[str, Any]], **same: Any) 
 
 
 def note_recounted(connection: Connection, counted: Sequence[Counted]) -> None:
-    names = ("id", "generation", "source_rows", "source_rows_now", "lowest_rows", "rows_kept")
+    names = ("id", "generation", "source_rows", "source_rows_now", "rows_kept", *_LOWEST)
     rows = [{name: getattr(window, name) for name in names} for window in counted]
     change(connection, rows, counted_at=now())
 
 
 def forget(connection: Connection, source_id: int) -> None:
-    """Drop the source's counts, so that the next recount of each window is its first."""
-    unknown = dict.fromkeys(("source_rows", "source_rows_now", "lowest_rows", "tried_rows"))
+    """Drop the source's counts, so that each window's next is its first. Known losses stay."""
+    has_shrunk = (c.source_id == source_id, c.lowest_rows.is_not(None))
+    lost = c.rows_kept + c.source_rows - c.lowest_rows
+    connection.execute(update(increment).where(*has_shrunk).values(rows_kept=lost))
+    unknown = dict.fromkeys(("source_rows", "source_rows_now", "tried_rows", *_LOWEST))
     connection.execute(update(increment).where(c.source_id == source_id).values(unknown))
 
 

@@ -20,7 +20,17 @@ def by_reset(job: JobRecord, record: IncrementRecord, rows_now: int | None = Non
     if has_left_none or record.retracted:
         return 0
     gone = record.rows_gone(rows_now)
-    return gone if job.clears_to_replay else max(gone - record.rows_taken, 0)
+    return gone if job.clears_to_replay else max(gone - taken_over(job, record), 0)
+
+
+def taken_over(job: JobRecord, record: IncrementRecord) -> int:
+    """How many of the source's rows that it had counted the job has since moved or deleted."""
+    tables, left = job.keyed_tables, record.progress.evidence.target_rows or {}
+    taken = record.rows_taken  # from all tables together
+    if record.lookback_us:  # the next window takes over a stretch that this one does not count
+        stood_for = (record.source_rows or 0) + record.rows_kept
+        taken -= sum(max(left.get(table.lower(), 0) - stood_for, 0) for table in tables)
+    return max(taken, 0) // max(len(tables), 1)
 
 
 def any_by_replay(connection: Connection, job: JobRecord, source: SourceRecord) -> bool:

@@ -116,7 +116,7 @@ def evidence_values(evidence: Evidence) -> Values:
         "lookback_us": evidence.lookback_us,
         "knows_keys": bool(evidence.key),
         **dict.fromkeys(("source_rows_now", "lowest_rows", "counted_at", "tried_rows")),
-        **dict.fromkeys(("target_rows_now", "verified_at")),
+        **dict.fromkeys(("lowest_with_moved", "target_rows_now", "verified_at")),
     }
 
 

@@ -19,6 +19,7 @@ class Findings:
     def __init__(self, ledger: RunLedger) -> None:
         self._me = ledger
         self._known: dict[str, Finding] | None = None if ledger.has_findings else {}
+        self.last_stop: EtlManageError | None = None
 
     def get(self, about: Finding) -> Finding | None:
         return self._all().get(about.key)
@@ -36,7 +37,8 @@ class Findings:
     ) -> None:
         """Returns only if just this was accepted."""
         if self._note(replace(seen, stops=True)):
-            raise error(f"{seen.message} {outcome} ({seen.kind}). {seen.move}")
+            self.last_stop = error(f"{seen.message} {outcome} ({seen.kind}). {seen.move}")
+            raise self.last_stop
 
     def close(self, about: Finding) -> None:
         """Its cause is undone, or its baseline is kept elsewhere by now."""

@@ -287,6 +287,7 @@ increment = _table(
     Column("source_rows", BigInteger),
     Column("source_rows_now", BigInteger),
     Column("lowest_rows", BigInteger),
+    Column("lowest_with_moved", BigInteger),
     Column("counted_at", UtcTime),  # of a large window, its last recount
     Column("lookback_us", BigInteger),
     flag("knows_keys"),

@@ -22,6 +22,9 @@ class Copies:
         declared = self._keys.get(table, copy.key)
         return copy.key if set(map(str.lower, declared)) == set(copy.key) else ()
 
+    def has_written(self, table: TableName) -> bool:
+        return str(table).lower() in self._tables
+
     def note_write(self, table: TableName, copy: Copy | None) -> None:
         name, self._key = str(table).lower(), self.key_in(table, copy)
         if not self._key or name in self._tables:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from etlmanage import callbacks
 from etlmanage.errors import CannotClear, ReplayRefused, UsageError
-from etlmanage.ledger import consumers, increments
+from etlmanage.ledger import consumers, increments, losses
 from etlmanage.records import Action, Cause, Clearing
 from etlmanage.runtime.claims import Claim
 from etlmanage.targets.base import Output, RowCounts, Write
@@ -158,7 +158,7 @@ class Rows:
             return True
         still_there = {name.lower(): rows for name, rows in self.cleared.items()}
         is_pruned = unexplained(ledger.job, last, still_there) or not any(still_there.values())
-        if is_pruned and gone > last.rows_taken:
+        if is_pruned and gone > losses.taken_over(ledger.job, last):
             return ledger.read(consumers.has_followers, [last.id])
         return False
 

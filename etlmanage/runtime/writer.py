@@ -47,8 +47,9 @@ class Writer:
         declared = table if isinstance(table, Table) else None
         self.calls += 1
         copy = self._reading.copy_in(rows)
+        is_first = not self.copies.has_written(name)  # a further write may add other columns
         self.copies.note_write(name, copy)
-        if copy:
+        if copy and is_first:
             self._follow_shape(name, rows, copy)
         is_unique = bool(copy and not copy.may_overlap and self.copies.key_in(name, copy))
         may_take = partial(self._holders.may_take, name, is_unique=is_unique)

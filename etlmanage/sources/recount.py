@@ -133,5 +133,8 @@ class Recount:
 
 def _with_lowest(window: Counted, rows: int) -> Counted:
     if window.source_rows is None:  # this is its first count
-        return replace(window, source_rows=rows, rows_kept=window.moved)
+        kept, with_moved = max(window.rows_kept, window.moved), window.now_with_moved
+        return replace(window, source_rows=rows, rows_kept=kept, lowest_with_moved=with_moved)
+    if window.now_with_moved < window.least_with_moved:
+        window = replace(window, lowest_with_moved=window.now_with_moved)
     return replace(window, lowest_rows=rows) if rows < window.lowest else window

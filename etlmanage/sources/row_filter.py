@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +12,8 @@ from etlmanage.sources.columns import detached
 from etlmanage.values import digest
 
 FilterSpec = str | sa.TextClause | sa.SQLColumnExpression[Any]
+
+_WORD = re.compile(r"""'(?:[^']|'')*'|"[^"]*"|`[^`]*`|\w+|\S""")
 
 
 def row_filter(given: FilterSpec, table: str | None) -> sa.ColumnElement[bool]:
@@ -39,8 +42,9 @@ def fingerprint(condition: sa.ColumnElement[bool] | None) -> str:
     if condition is None:
         return ""
     try:
-        return digest(str(condition.compile(compile_kwargs={"literal_binds": True})))[:16]
+        text = str(condition.compile(compile_kwargs={"literal_binds": True}))
     except sa.exc.SQLAlchemyError as error:
         raise UsageError(
             f"A value in where= cannot be written as SQL ({error}). Give the condition as text."
         ) from None
+    return digest(*_WORD.findall(text))[:16]  # so that its layout may change

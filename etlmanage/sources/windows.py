@@ -46,7 +46,9 @@ class Interval(Reading):
     def __init__(self, windows: Windows, record: IncrementRecord) -> None:
         self._windows, self._piece = windows, record.piece
         self.start, self.end = windows.describe(record.piece).values()
-        self._is_mending = record.is_mending
+        self._is_mending, self._lookback = record.is_mending, windows.lookback
+        if record.is_mending:  # it must read just what was counted
+            self._lookback = timedelta(microseconds=record.lookback_us or 0)
         self._copies: dict[object, Copy] = {}
         self._connection: Connection | None = None
         self._until_end = ExitStack()
@@ -105,8 +107,10 @@ class Interval(Reading):
             query = select(everything).select_from(tracked.table)
         columns = tracked.columns if is_whole else tracked.own_columns(query)
         piece: Any = self._piece
-        if self._is_mending and windows.lookback:  # later windows have read the rest
-            piece = replace(piece, end=piece.end - windows.lookback)
+        may_overlap = bool(windows.lookback or self._lookback)
+        if self._is_mending and may_overlap:  # later windows have read the rest
+            start = piece.start + windows.lookback - self._lookback
+            piece = replace(piece, start=start, end=piece.end - self._lookback)
         query = query.where(windows.holding(tracked.column, piece))
         # In order, so that chunks() can resume.
         query = in_order(query, tracked.column, *map(Name, key or ()))
@@ -116,7 +120,7 @@ class Interval(Reading):
                 columns=columns,
                 is_whole=is_whole,
                 primary_key=tracked.primary_key,
-                may_overlap=bool(windows.lookback),
+                may_overlap=may_overlap,
             )
             rows.unique_by = set(copy.key)
         return rows
@@ -130,12 +134,12 @@ class Interval(Reading):
     def evidence(self) -> dict[str, Any]:
         windows, tracked = self._windows, self._windows.tracked
         found: dict[str, Any] = {"row_filter": windows.filter_print}
-        found.update(lookback_us=windows.lookback // timedelta(microseconds=1) or None)
+        found.update(lookback_us=self._lookback // timedelta(microseconds=1) or None)
         if tracked is None or tracked.table is None or not tracked.is_counted:
             return found
         found.update(place=tracked.place and tuple(tracked.place))
         try:
-            [found["source_rows"]] = tracked.count([windows.bounds(self._piece, windows.lookback)])
+            [found["source_rows"]] = tracked.count([windows.bounds(self._piece, self._lookback)])
         except DatabaseError as error:
             log.warning(
                 "A window is loaded uncounted, so a late row there may go unseen. %s", error
@@ -285,10 +289,10 @@ class Windows(Source):
                     "time of writing or a rising id, and add one if there is none. Or pass all "
                     "keys to job.items(name, keys), which hands out each key once."
                 )
-            if _has_nulls(probe, self.column):
-                raise self.cannot_hold("NULL")
             if self.row_filter is not None:
                 _try_filter(probe, self.column, self.row_filter)
+            if _has_nulls(probe, self.column, self.row_filter):
+                raise self.cannot_hold("NULL")
         named = (self.database, self.column, self.own_column, self.row_filter)
         self.tracked = Tracked(*named, is_counted=self.is_counted)
         return facts
@@ -376,10 +380,12 @@ def _backfill(connection: Connection, chosen: Range, by: int) -> None:
     backfills.add(connection, chosen, f"instance {by}", "The script's start has moved back.")
 
 
-def _has_nulls(probe: Probe, column: ColumnElement[Any]) -> bool:
+def _has_nulls(
+    probe: Probe, column: ColumnElement[Any], condition: ColumnElement[bool] | None
+) -> bool:
     # Ordered, or a planner that expects a NULL early on would scan the table for it.
     nulls = select(column.is_(None)).where(column.is_(None)).order_by(column).limit(1)
-    return probe.value(nulls) is not None
+    return probe.value(nulls if condition is None else nulls.where(condition)) is not None
 
 
 def _try_filter(probe: Probe, column: ColumnElement[Any], condition: ColumnElement[bool]) -> None:

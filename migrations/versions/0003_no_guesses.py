@@ -34,6 +34,7 @@ def upgrade() -> None:
     _add_columns(
         "etl_increment",
         sa.Column("lowest_rows", sa.BigInteger),
+        sa.Column("lowest_with_moved", sa.BigInteger),
         sa.Column("counted_at", TIME),
         sa.Column("lookback_us", sa.BigInteger),
         _flag("knows_keys"),

@@ -491,6 +491,8 @@ ALTER TABLE etl_source ADD COLUMN uncompared TEXT;
 
 ALTER TABLE etl_increment ADD COLUMN lowest_rows BIGINT;
 
+ALTER TABLE etl_increment ADD COLUMN lowest_with_moved BIGINT;
+
 ALTER TABLE etl_increment ADD COLUMN counted_at DATETIME(6);
 
 ALTER TABLE etl_increment ADD COLUMN lookback_us BIGINT;

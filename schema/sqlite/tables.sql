@@ -483,6 +483,8 @@ ALTER TABLE etl_source ADD COLUMN uncompared TEXT;
 
 ALTER TABLE etl_increment ADD COLUMN lowest_rows BIGINT;
 
+ALTER TABLE etl_increment ADD COLUMN lowest_with_moved BIGINT;
+
 ALTER TABLE etl_increment ADD COLUMN counted_at DATETIME;
 
 ALTER TABLE etl_increment ADD COLUMN lookback_us BIGINT;

@@ -116,6 +116,24 @@ def test_an_accepted_count_that_falls_in_the_very_next_run_hides_no_late_row(day
     assert problems() == ["late_rows"]
 
 
+def test_a_finding_outlasts_the_purge_of_an_old_row(days):
+    days.run(by_hand)
+    days.add(5)
+    days.run(by_hand)
+    days.purge(1)
+    assert (days.run(by_hand), problems()) == ([], ["late_rows"])
+    follow(problem("late_rows").move, "accept")
+    assert (days.run(by_hand), problems()) == ([], [])
+
+
+def test_a_null_in_a_row_that_where_leaves_out_stops_nothing(days):
+    sql(days.source, "INSERT INTO s VALUES (9, 9, NULL, 'fr')")
+    assert days.run(where="who = 'de'") == [1, 2, 3]
+    sql(days.source, "INSERT INTO s VALUES (10, 10, NULL, 'de')")
+    with pytest.raises(SourceError, match="is NULL"):
+        days.run(where="who = 'de'")
+
+
 def test_a_table_that_is_emptied_and_filled_again_has_not_grown(days):
     days.run(by_hand)
     sql(days.source, "CREATE TABLE saved AS SELECT * FROM s")

@@ -3,7 +3,7 @@
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, DatabaseError, ReplayRefused, RowsRefused
+from etlmanage import ControlDb, DatabaseError, ReplayRefused, RowsRefused, UsageError
 from tests.support import sql
 from tests.support.days import S, commands, follow, plain, problem, problems, through_python
 from tests.support.loads import Boom
@@ -307,6 +307,62 @@ def test_a_replay_that_a_restore_undid_is_reported_if_it_is_refused(days, backup
     follow(problem("target_changed").move, verb)
     days.run()
     assert (days.rows(), problems()) == (rows, [])
+
+
+@once
+@pytest.mark.parametrize("was_mended", [False, True])
+def test_an_old_purge_lets_no_move_hide_a_late_row(days, was_mended):
+    days.with_keys().run()
+    days.purge(1)
+    earlier = [8, 9] if was_mended else []
+    for id in earlier:
+        days.add(id)
+    days.run()
+    days.move(2, day=4), days.add(5)
+    assert (days.run(), days.run()) == ([4, 1], [])
+    assert (days.rows(), problems()) == ([1, 2, 3, 4, 5, *earlier], [])
+
+
+@once
+def test_a_move_that_was_counted_before_it_was_loaded_raises_nothing(days):
+    days.with_keys().run(), days.sum(follow_replays=False)
+    days.move(1, day=4)
+    days.run(end="2024-01-04")
+    assert (days.run(), days.run(), problems()) == ([4], [], [])
+
+
+@once
+@pytest.mark.parametrize(("then", "now"), [(None, "2h"), ("2h", None), ("2h", "5h")])
+def test_a_mending_reads_what_was_counted_whatever_the_lookback_is_now(days, then, now):
+    days.with_keys().add(9, hour=21)
+    days.run(lookback=then)
+    days.erase(9)
+    days.add(5, day=2, hour=21)
+    assert (days.run(lookback=now), days.run(lookback=now)) == ([2], [])
+    assert (days.rows(), problems()) == ([1, 2, 3, 4, 5], [])
+
+
+@once
+def test_a_stop_during_a_mending_uses_up_no_try(days):
+    def run(who):
+        return days.run(job={"work_item": who}, where=f"who = '{who}'")
+
+    days.with_keys().add(9, who="fr")
+    run("de"), run("fr")
+    sql(days.source, "UPDATE s SET who = 'fr' WHERE id = 1")
+    with pytest.raises(UsageError, match="shared_key"):
+        run("fr")
+    assert problems() == ["shared_key"]
+    follow(problem("shared_key").move, "accept")
+    assert (run("fr"), days.rows("who")[0], problems()) == ([1], "fr", [])
+
+
+@once
+def test_a_plain_copy_whose_job_never_mends_follows_replay_late(days):
+    options = {"job": {"cleanup": lambda window: None}, "replay_late": "35d"}
+    days.run(**options)
+    days.add(5)
+    assert (days.run(**options), days.rows(), problems()) == ([1], [1, 2, 3, 4, 5], [])
 
 
 def test_an_atomic_job_mends_and_goes_on_past_a_refusal(days):

@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, RowsRefused, SourceError
-from tests.support import sql
+from tests.support import cli, sql
 from tests.support.days import S, commands, follow, plain, problem, problems, through_python
 from tests.support.history import ok
 
@@ -135,6 +135,36 @@ def test_a_row_that_is_written_again_has_null_for_a_column_that_is_gone(days):
     days.move(2, day=5)
     days.run()
     assert (days.rows("who"), problems()) == ([None, None, "de", "de"], [])
+
+
+@once
+def test_two_writes_of_different_columns_fill_one_row(days):
+    def in_two_parts(window):
+        window.write("o", window.read(sa.select(S.c.id, S.c.v)))
+        window.write("o", window.read(sa.select(S.c.id, S.c.who)))
+
+    days.with_keys().run(in_two_parts)
+    assert (days.rows("v"), days.rows("who"), problems()) == ([1, 2, 3, 4], ["de"] * 4, [])
+
+
+@once
+def test_the_layout_of_where_may_change_but_not_a_space_in_its_text(days):
+    days.run(where="who='de'")
+    assert days.run(where="who\n  =  'de'") == []
+    with pytest.raises(SourceError, match="source_changed"):
+        days.run(where="who = 'de '")
+
+
+@once
+def test_a_known_loss_outlasts_another_where(days):
+    days.run(where=DE)
+    days.purge(1)
+    days.run(where=DE)
+    with pytest.raises(SourceError):
+        days.run(where=BOTH)
+    follow(problem("source_changed").move, "accept")
+    days.run(where=BOTH)
+    assert "--allow-shrink" in cli("reset", "copy", "--yes").output
 
 
 @once

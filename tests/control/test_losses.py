@@ -206,3 +206,24 @@ def test_a_preview_counts_the_rows_of_each_table_and_consumer(days):
     assert "copy deletes 2 rows from o and 1 row from latest." in retraction
     assert "sums follows with 1 increment (1 row), and deletes 1 row from sums." in retraction
     assert "deletes 2 rows from o before it loads them again, and updates its rows" in replay
+
+
+@pytest.mark.servers("sqlite")
+@pytest.mark.parametrize(("tables", "lookback"), [(["o", "o2"], None), (["o"], "2h")])
+@pytest.mark.parametrize("is_purged", [True, False])
+def test_rows_that_were_taken_over_hide_no_loss_and_are_none(days, tables, lookback, is_purged):
+    def run():
+        def copy(window):
+            for table in tables:
+                window.write(table, window.read())
+
+        days.run(copy, job={"keys": dict.fromkeys(tables, "id")}, lookback=lookback)
+
+    days.with_keys().create_copy("o2", keyed=True)
+    days.add(9, hour=23)
+    run()
+    days.move(2, day=4)
+    if is_purged:
+        days.purge(1)
+    run()
+    assert (cli("reset", "copy", "--yes").exit_code != 0) == is_purged
