@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 from etlmanage.ledger.findings import Finding, Kind
-from etlmanage.records import SourceKind, SourceRecord
+from etlmanage.records import IncrementRecord, SourceKind, SourceRecord
 from etlmanage.runtime.moments import Moments
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
@@ -32,6 +32,11 @@ class Check(Moments):
         if source is None:
             return Finding(kind=self.kind, job_id=self.ledger.job.id, **facts)
         return Finding(kind=self.kind, job_id=source.job_id, source_id=source.id, **facts)
+
+    def about(self, record: IncrementRecord, **facts: Any) -> Finding:
+        """One of this kind, about an increment."""
+        facts |= {"source_id": record.source_id, "increment_id": record.id}
+        return Finding(kind=self.kind, job_id=record.job_id, **facts)
 
     @property
     def can_see_target(self) -> bool:

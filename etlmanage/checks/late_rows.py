@@ -63,21 +63,20 @@ class LateRows(Check):
         """The replay ends this window's finding, but not the gap in a history of it."""
         if source_rows is None or record.expected_rows is None:
             return
-        if (late := source_rows - record.expected_rows) <= 0:
+        known = self.findings.get(self.about(record))
+        most = max(source_rows, int(known.seen) if known else 0)
+        if (late := most - record.expected_rows) <= 0:
             return
         for taken, job, follows in self.ledger.read(_consumers, record):
             if not follows:
-                gap = Finding(
-                    kind=self.kind,
-                    job_id=job.id,
-                    source_id=taken.source_id,
-                    increment_id=taken.id,
+                gap = self.about(
+                    taken,
                     seen=f"{record.generation} {source_rows}",
                     message=f"{record.label} of {record.job} has gained "
                     f"{counted(late, 'late row')} since {job.label} took it as increment "
                     f"{taken.id}. That job has follow_replays=False, so it does not take it again.",
                     move="Add them to its output by hand, or go on without them. Then: "
-                    + accepting(job, taken.source),
+                    + accepting(job, taken.source, kind=self.kind),
                 )
                 self.findings.report(gap)
 
@@ -206,11 +205,8 @@ class LateRows(Check):
             verify = f"etlmanage verify {self.ledger.job.with_source(record.source)}"
             move = f"Once that is put right, have the next run try again: {verify}. {move}"
         more = counted(rows - (record.expected_rows or 0), "more row")
-        seen = Finding(
-            kind=self.kind,
-            job_id=record.job_id,
-            source_id=record.source_id,
-            increment_id=record.id,
+        seen = self.about(
+            record,
             seen=str(rows),
             message=f"The source has {more} in {record.label} than it had. It was not loaded "
             f"again: {why.removesuffix('.')}.",
@@ -221,7 +217,7 @@ class LateRows(Check):
     def _advice(self, record: IncrementRecord, keys_held: KeysHeld | None) -> str:
         output = self.run.output
         job = self.ledger.read(jobs.get, record.job_id)
-        accept = f"To go on without them: {accepting(job, record.source)}"
+        accept = f"To go on without them: {accepting(job, record.source, kind=self.kind)}"
         if output.clearing is Clearing.NONE:
             return f"{accept}. To load them, first declare tables= or cleanup=. {_hints(record)}"
         if keys_held and not keys_held.holders:
@@ -239,7 +235,10 @@ class LateRows(Check):
             pruned = (table for table in output.tables if str(table).lower() in removed)
             if table := advice.may_hold_copies(output, pruned):
                 return f"{accept}. {advice.about_copies(table)}"
-            return f"{accept}. To load them{if_safe}, and bring the removed rows back: {replay}"
+            return (
+                f"{accept}. To load them{if_safe}, and bring the removed rows back, though "
+                f"consumers lose any that the source no longer has: {replay}"
+            )
         if output.overwrites:
             return f"To load them: {replay}. {accept}. {_hints(record)}".strip()
         return (

@@ -15,7 +15,7 @@ from etlmanage.checks.base import Check, is_offsets
 from etlmanage.errors import SourceError
 from etlmanage.ledger import consumers, increments
 from etlmanage.ledger.findings import Finding, Kind, accepting
-from etlmanage.records import Action, Clearing, IncrementRecord, Move, Piece
+from etlmanage.records import Action, Clearing, IncrementRecord, JobRecord, Move, Piece
 from etlmanage.sources.base import Source
 from etlmanage.sources.last_row import LastRow, differs_from_fingerprint
 from etlmanage.sources.recount import Recount
@@ -76,10 +76,11 @@ class SourceRewound(Check):
     def _went_back(self, source: OffsetWindows, end: int, mark: int) -> Finding:
         move = self._starting_over(source, mark)
         if source.database:
+            accept = accepting(self.ledger.job, source.name, kind=self.kind)
             move = (
                 f"If its next id is {mark} or more, as after a deletion of its newest rows, or "
-                f"once you have made it so: {accepting(self.ledger.job, source.name)}. That keeps "
-                f"the target as it is, and goes on from {mark}. {move}"
+                f"once you have made it so: {accept}. That keeps the target as it is, and goes on "
+                f"from {mark}. {move}"
             )
         return self.finding(
             source.record,
@@ -100,6 +101,7 @@ class SourceRewound(Check):
                 "the old rows."
             )
         advice = f"If every row in it is new, load them beside the old ones: {keeping}"
+        advice += _about_keys(job)
         if job.clearing in (Clearing.TABLES, Clearing.CLEANUP):
             advice += (
                 " To load it anew, and drop for good the rows that it has lost: "
@@ -188,10 +190,11 @@ class SourceRewound(Check):
         else:  # or no new row would ever be noticed again
             price, columns = "That covers this one change.", []
         replay = f"etlmanage replay {job.with_source(source.name)} --from {start} --to {window.end}"
+        accept = accepting(job, source.name, kind=self.kind)
         move = (
-            f"If it was only updated: {accepting(job, source.name)}. {price} If every row with "
+            f"If it was only updated: {accept}. {price} If every row with "
             f"an id from {start} to {window.end - 1} is new, load them beside the old ones: "
-            f"{replay} --keep-rows. "
+            f"{replay} --keep-rows.{_about_keys(job)} "
         )
         if job.clearing is not Clearing.NONE:
             move += (
@@ -217,6 +220,10 @@ class SourceRewound(Check):
     def _remember(self, increment_id: int, row: LastRow | None) -> None:
         if row:
             self.ledger.write_if_alive(increments.set_last_row, increment_id, str(row))
+
+
+def _about_keys(job: JobRecord) -> str:
+    return " A new row overwrites an old one that has its key." if job.keyed_tables else ""
 
 
 def _covers(known: Finding, end: int, mark: int) -> bool:

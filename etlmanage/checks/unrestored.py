@@ -5,7 +5,7 @@ from __future__ import annotations
 from etlmanage.checks import advice
 from etlmanage.checks.base import Check
 from etlmanage.ledger import jobs
-from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.findings import Kind, accepting
 from etlmanage.records import Cause, IncrementRecord
 
 
@@ -17,15 +17,13 @@ class Unrestored(Check):
             return
         job = self.ledger.read(jobs.get, record.job_id)
         replay = advice.replaying(job, [record.id], allow_shrink=True)
-        seen = Finding(
-            kind=self.kind,
-            job_id=record.job_id,
-            source_id=record.source_id,
-            increment_id=record.id,
+        accept = accepting(job, record.source, kind=self.kind)
+        seen = self.about(
+            record,
             seen="restored",
             message=f"The target was restored to an older load of {record.label}, and the newer "
             "one cannot be made again without losing or doubling rows.",
-            move=f"To keep the older load: {accepting(job, record.source)}. To have just what the "
-            f"source has now, and lose its other rows: {replay}",
+            move=f"To keep the older load: {accept}. To have just what the source has now, and "
+            f"lose its other rows: {replay}",
         )
         self.findings.report(seen)

@@ -233,6 +233,8 @@ class Attempt:
         if self.record.action is Action.RETRACT or self.progress.is_checkpoint:
             return 0
         self.writer.note(**self.reading.evidence())
+        if self._claim.last and self.record.keep_rows and self.is_replay:
+            self.writer.note_kept(self._claim.last)
         evidence, last = self.writer.evidence, self._claim.last
         self.progress = replace(self.progress, evidence=evidence)
         if last is None or not self.is_replay:

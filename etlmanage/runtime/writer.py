@@ -12,7 +12,7 @@ from sqlalchemy import Table, TableClause
 from etlmanage.errors import UsageError
 from etlmanage.evidence import Evidence, Takings
 from etlmanage.feeds import feed_of
-from etlmanage.records import Action, add_counts
+from etlmanage.records import Action, IncrementRecord, add_counts
 from etlmanage.runtime import deleting
 from etlmanage.runtime.copies import Copies
 from etlmanage.runtime.holders import Holders
@@ -41,6 +41,13 @@ class Writer:
 
     def note(self, **facts: Any) -> None:
         self.evidence = replace(self.evidence, **facts)
+
+    def note_kept(self, last: IncrementRecord) -> None:
+        """Under `--keep-rows`, tables without a key have the old rows beside the new."""
+        keyed = {str(table).lower() for table in self._assignment.keys}
+        before = last.progress.evidence.target_rows or {}
+        if left := {name: rows for name, rows in before.items() if rows and name not in keyed}:
+            self.note(target_rows=left, kept=(last.source_rows or 0) + last.rows_kept)
 
     def put(self, table: object, rows: object) -> int:
         name = self._declared(table, "write()")

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.sql.visitors import replacement_traverse
 
 from etlmanage.errors import UsageError
 from etlmanage.sources.columns import detached
@@ -41,6 +42,7 @@ def fingerprint(condition: sa.ColumnElement[bool] | None) -> str:
     """What the ledger keeps of it, since it may hold personal data. Empty if there is none."""
     if condition is None:
         return ""
+    condition = replacement_traverse(condition, {}, _in_order)
     try:
         text = str(condition.compile(compile_kwargs={"literal_binds": True}))
     except sa.exc.SQLAlchemyError as error:
@@ -48,3 +50,11 @@ def fingerprint(condition: sa.ColumnElement[bool] | None) -> str:
             f"A value in where= cannot be written as SQL ({error}). Give the condition as text."
         ) from None
     return digest(*_WORD.findall(text))[:16]  # so that its layout may change
+
+
+def _in_order(element: Any, **_: Any) -> Any:
+    """The values of an IN may come from a set, which has another order in each process."""
+    if isinstance(element, sa.BindParameter) and element.expanding and element.value is not None:
+        values = sorted(element.value, key=repr)
+        return sa.bindparam(None, values, type_=element.type, expanding=True)
+    return None

@@ -97,6 +97,8 @@ class Tracked:
 
     def is_empty(self) -> bool:
         any_row: Any = sa.select(sa.literal_column("1")).select_from(self.table).limit(1)
+        if self.row_filter is not None:
+            any_row = any_row.where(self.row_filter)
         with consult(self.database) as probe:
             return probe.value(any_row) is None
 

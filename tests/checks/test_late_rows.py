@@ -126,6 +126,25 @@ def test_a_finding_outlasts_the_purge_of_an_old_row(days):
     assert (days.run(by_hand), problems()) == ([], [])
 
 
+def test_the_gap_in_a_history_outlasts_the_purge_of_an_old_row(days):
+    days.with_keys().run(), days.sum(follow_replays=False)
+    days.add(5)
+    days.run()
+    days.purge(1)
+    follow(problem("late_rows").move, "replay")
+    days.run()
+    assert (days.rows(), problems("copy"), problems("sums")) == ([1, 2, 3, 4, 5], [], ["late_rows"])
+
+
+def test_a_tenant_that_is_emptied_and_filled_again_has_not_grown(days):
+    days.add(9, who="fr")
+    days.run(by_hand, where="who = 'de'")
+    sql(days.source, "UPDATE s SET who = 'away' WHERE who = 'de'")
+    days.run(by_hand, where="who = 'de'")
+    sql(days.source, "UPDATE s SET who = 'de' WHERE who = 'away'")
+    assert (days.run(by_hand, where="who = 'de'"), problems()) == ([], [])
+
+
 def test_a_null_in_a_row_that_where_leaves_out_stops_nothing(days):
     sql(days.source, "INSERT INTO s VALUES (9, 9, NULL, 'fr')")
     assert days.run(where="who = 'de'") == [1, 2, 3]

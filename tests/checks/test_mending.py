@@ -343,6 +343,21 @@ def test_a_mending_reads_what_was_counted_whatever_the_lookback_is_now(days, the
 
 
 @once
+@pytest.mark.parametrize("dialect", ["sqlite", "duckdb"])
+def test_the_key_of_a_file_is_found_in_any_letter_case(days, tmp_path, dialect):
+    days.source = f"{dialect}:///{tmp_path}/other.db"
+    sql(days.source, "CREATE TABLE s (id INT PRIMARY KEY, v TIMESTAMP)")
+    sql(days.source, "INSERT INTO s VALUES (1, '2024-01-01 12:00:00')")
+
+    def keys(window):
+        window.write("o", window.read(sa.select(sa.table("S", sa.column("id")))))
+
+    days.run(keys, column="S.v")
+    sql(days.source, "INSERT INTO s VALUES (5, '2024-01-01 12:00:00')")
+    assert (days.run(keys, column="S.v"), days.rows(), problems()) == ([1], [1, 5], [])
+
+
+@once
 def test_a_stop_during_a_mending_uses_up_no_try(days):
     def run(who):
         return days.run(job={"work_item": who}, where=f"who = '{who}'")

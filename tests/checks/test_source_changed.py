@@ -156,6 +156,14 @@ def test_the_layout_of_where_may_change_but_not_a_space_in_its_text(days):
 
 
 @once
+def test_the_order_of_the_values_of_an_in_may_change(days):
+    days.run(where=S.c.who.in_(["de", "fr"]))
+    assert days.run(where=S.c.who.in_(["fr", "de"])) == []
+    with pytest.raises(SourceError, match="source_changed"):
+        days.run(where=S.c.who.in_(["fr", "it"]))
+
+
+@once
 def test_a_known_loss_outlasts_another_where(days):
     days.run(where=DE)
     days.purge(1)

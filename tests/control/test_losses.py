@@ -227,3 +227,13 @@ def test_rows_that_were_taken_over_hide_no_loss_and_are_none(days, tables, lookb
         days.purge(1)
     run()
     assert (cli("reset", "copy", "--yes").exit_code != 0) == is_purged
+
+
+@pytest.mark.servers("sqlite")
+def test_rows_that_a_replay_has_kept_are_previewed_and_protected(days):
+    days.run()
+    days.purge(1, 2), days.add(5)
+    ok("replay", "copy", "--from", "2024-01-01", "--to", "2024-01-02", "--keep-rows")
+    assert (days.run(), days.rows(), problems()) == ([1], [1, 2, 3, 4, 5], [])
+    preview = " ".join(cli("reset", "copy", "--dry-run").output.split())
+    assert "deletes 5 rows from o" in preview and "would be refused" in preview

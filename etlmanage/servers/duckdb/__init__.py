@@ -31,6 +31,7 @@ from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
+    from etlmanage.servers.probe import Probe
 
 _ENDINGS = ("commit", "rollback", "begin", "close")
 _RUNNERS = ("execute", "executemany", "sql", "query", "from_query", "append")
@@ -256,6 +257,11 @@ class DuckDB(Server):
 
     def indexes(self, connection: Connection, table: TableClause) -> None:
         return None
+
+    def probe(self, connection: Connection) -> Probe:
+        from etlmanage.servers.duckdb.source import ServerProbe
+
+        return ServerProbe(connection)
 
     def insert_if_absent(self, table: Table) -> Insert:
         return insert(table).prefix_with("OR IGNORE")

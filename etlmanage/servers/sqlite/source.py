@@ -16,6 +16,7 @@ from sqlalchemy import (
     DateTime,
     Integer,
     Select,
+    TableClause,
     Text,
     cast,
     func,
@@ -86,6 +87,11 @@ class ServerProbe(Probe):
         # The limit keeps SQLite from testing each row, where many have the same value.
         values = select(raw.label("value")).where(raw >= first, raw < last).distinct().limit(-1)
         return _spelled(self._malformed(values.subquery().c.value))
+
+    def primary_key(self, table: TableClause) -> list[str]:
+        """Unlike SQLAlchemy's reflection, this takes the name in any letter case."""
+        query = "SELECT name FROM pragma_table_info(?, ?) WHERE pk ORDER BY pk"
+        return [name for (name,) in self.rows(query, (table.name, table.schema))]
 
     def next_id(self, column: ColumnClause[Any]) -> int | None:
         table: Any = column.table
