@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, groupby, islice
 from operator import itemgetter
@@ -19,6 +19,8 @@ _ARROW_ROWS = 2**16
 
 Names = tuple[str, ...]
 Columns = Sequence[Sequence[Any]]
+IsSameKey = Callable[[str, Any, Any], bool]
+"""Takes the name of a key's column, and two values."""
 
 
 class Batch:
@@ -53,8 +55,8 @@ class Feed:
 
     unique_by: Collection[str] = ()
     """In lower case, the columns in which no two of its rows are alike, if that is known."""
-    folds_case = False
-    """Whether its source may take two spellings of such a key for one."""
+    is_same_key: IsSameKey | None = None
+    """Where that is known, asks its source whether two spellings are one key there."""
 
     def __init__(self, rows: Any, key: Names = ()) -> None:
         self._rows, self._key = rows, key

@@ -19,8 +19,9 @@ _MOVES = {
     Fault.CONFLICT: "Another transaction was in the way. Run again.",
     Fault.ABORTED: "An earlier statement failed, and the script went on. Let that error leave the "
     "block or, to go on after it, run the statement inside connection.begin_nested().",
-    Fault.CONSTRAINT: "The rows break a constraint, so none was committed. Mend the rows or the "
-    "constraint, then run again.",
+    Fault.CONSTRAINT: "The rows break a constraint, so none was committed. If the rows are "
+    "wrong, mend them. If they are right, drop the constraint, which a copy may be unable to keep "
+    "from one increment to the next. Then run again.",
     Fault.POOL: "Other code holds all of the Engine's connections. Close those, raise its "
     "pool_size, or pass the URL in place of the Engine.",
     Fault.OTHER: "Mend what that message names, then run again.",

@@ -58,6 +58,20 @@ Indexes = list[tuple[list[str], bool]]
 """The columns of each, and whether they are unique."""
 
 
+class Constraint(Enum):
+    """The kinds that compare a row with other rows."""
+
+    UNIQUE = auto()
+    FOREIGN_KEY = auto()
+
+
+# As SQLite, DuckDB, Firebird, SQL Server and Oracle word them.
+_BROKEN = {
+    Constraint.FOREIGN_KEY: re.compile(r"(?i)(foreign key|reference) constraint|ORA-0229[12]"),
+    Constraint.UNIQUE: re.compile(r"(?i)unique( key)? constraint|duplicate (key|value)"),
+}
+
+
 class Fault(Enum):
     """What a driver's error means for the caller."""
 
@@ -132,6 +146,8 @@ class Loading(ABC):
     errors_abort: ClassVar[bool] = False
     """Whether a query that fails takes the transaction with it."""
     has_search_path: ClassVar[bool] = False
+    names_broken_foreign_key: ClassVar[bool] = True
+    """Whether its error says which one it is."""
     has_row_locks: ClassVar[bool] = True
     has_scratch_tables: ClassVar[bool] = True
     takes_any_text: ClassVar[bool] = True
@@ -271,8 +287,6 @@ class Server:
     extra: ClassVar[str | None] = None
     embedded: ClassVar[bool] = False
     """A file with one writer at a time."""
-    folds_case: ClassVar[bool] = False
-    """Whether it compares text without regard to case by default."""
     has_cursors: ClassVar[bool] = False
     """Whether a connection can do other work while it streams a result."""
     now: ClassVar[tuple[str, str]] = "CURRENT_TIMESTAMP", "(CURRENT_TIMESTAMP + {})"
@@ -333,6 +347,10 @@ class Server:
         """Not every driver raises IntegrityError."""
         fault = self.fault(error.orig or error)
         return isinstance(error, IntegrityError) or fault is Fault.CONSTRAINT
+
+    def broken_constraint(self, error: BaseException) -> Constraint | None:
+        """The kind that the driver's own exception reports, if any."""
+        return next((kind for kind, words in _BROKEN.items() if words.search(str(error))), None)
 
     def backend_for(self, given: str) -> str:
         """Its name in a URL, if `given` is the one that led to it."""

@@ -33,6 +33,8 @@ class Field:
     type: Any = None
     """As the server's module describes it."""
     is_computed: bool = False
+    is_fixed: bool = False
+    """Whether an INSERT may give it a value, and no UPDATE."""
 
 
 class BadValue(Exception):

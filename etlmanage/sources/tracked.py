@@ -102,6 +102,16 @@ class Tracked:
         with consult(self.database) as probe:
             return probe.value(any_row) is None
 
+    def is_same_key(self, name: str, first: Any, second: Any) -> bool:
+        """Whether one row has both spellings in that column of its key, by the column's rules."""
+        [spelled] = [column for column in self.primary_key if column.lower() == name.lower()]
+        key: Any = sa.column(sa.quoted_name(spelled, True))
+        # Without a type, which some drivers would cast them to.
+        both = (key == sa.type_coerce(value, sa.types.NullType()) for value in (first, second))
+        row: Any = sa.select(sa.literal_column("1")).select_from(self.table).where(*both)
+        with consult(self.database) as probe:
+            return probe.value(row.limit(1)) is not None
+
     def look_for_index(self, *, was_told: bool) -> None:
         """Set `is_indexed`, which stays false where that cannot be told, as for a view."""
         if self._plain is None:

@@ -36,7 +36,7 @@ class WindowRows(feeds.Feed):
         self._database, self._connect, self._query = database, connect, query
         self._count, self._until_end = count, until_end
         self._is_used, self._is_whole = False, key is not None
-        self.unique_by, self.folds_case = set(map(str.lower, key or ())), database.server.folds_case
+        self.unique_by = set(map(str.lower, key or ()))
 
     def __iter__(self) -> Iterator[Row]:
         # The script may use the connection meanwhile, which on most servers would end the result.

@@ -115,6 +115,7 @@ class Interval(Reading):
         # In order, so that chunks() can resume.
         query = in_order(query, tracked.column, *map(Name, key or ()))
         rows = WindowRows(tracked.database, connect, query, count, self._until_end, key)
+        rows.is_same_key = tracked.is_same_key
         if columns is not None:
             self._copies[rows] = copy = Copy(
                 columns=columns,

@@ -48,6 +48,10 @@ class DuckInserter(Inserter):
             is_computed = bool(re.search(generated, made or ""))
             yield Field(name=name, holds=holds, type=kind, is_computed=is_computed)
 
+    def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
+        """Any text may have a collation, of its own or by the session's default."""
+        return sa.func.encode(column) if self.fields[name].type == "VARCHAR" else None
+
     def insert_batch(
         self, into: sa.TableClause, fields: Mapping[int, Field], batch: Batch, more: Constants
     ) -> None:

@@ -24,7 +24,16 @@ from sqlalchemy import (
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.errors import Locked
-from etlmanage.servers.base import IDLE_LIMIT, LOCK_WAIT, Control, Fault, Loading, Server, within
+from etlmanage.servers.base import (
+    IDLE_LIMIT,
+    LOCK_WAIT,
+    Constraint,
+    Control,
+    Fault,
+    Loading,
+    Server,
+    within,
+)
 from etlmanage.servers.sql_text import NamePart, Syntax
 from etlmanage.servers.transaction import LoadTransaction
 
@@ -57,6 +66,11 @@ _CROSSING_KEYS = """
     SELECT DISTINCT constraint_schema FROM information_schema.referential_constraints
     WHERE unique_constraint_schema <> constraint_schema
 """
+
+_BROKEN: dict[object, Constraint] = {
+    **dict.fromkeys((1062, 1586), Constraint.UNIQUE),
+    **dict.fromkeys((1216, 1217, 1451, 1452), Constraint.FOREIGN_KEY),
+}
 
 
 def _code(error: BaseException) -> object:
@@ -213,7 +227,6 @@ class MariaDB(Server):
     driver = "mysql+pymysql"
     drivers = ("pymysql", "mysqldb", "mysqlconnector")
     extra = "mysql"
-    folds_case = True
     now = "UTC_TIMESTAMP(6)", "(UTC_TIMESTAMP(6) + INTERVAL {} SECOND)"
     control, target = Control(), _Loading()
 
@@ -226,6 +239,9 @@ class MariaDB(Server):
         if _code(error) == _WRONG_XA_STATE and "ROLLBACK ONLY" in str(error):
             return Fault.ABORTED
         return _CODES.get(_code(error), Fault.OTHER)
+
+    def broken_constraint(self, error: BaseException) -> Constraint | None:
+        return _BROKEN.get(_code(error))
 
     def begin(self, connection: Connection, *, write: bool) -> None:
         if write:

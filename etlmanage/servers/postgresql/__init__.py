@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import URL, Connection, Insert, Table, TableClause, text
 
 from etlmanage.servers.base import (
+    Constraint,
     Fault,
     Indexes,
     Loading,
@@ -46,6 +47,12 @@ _STATES = {
     "25P03": Fault.OUTAGE,  # ended for idling in a transaction
 }
 _INEXACT = (114, 3802, 1186)  # json, jsonb, interval
+_BROKEN = {
+    "23503": Constraint.FOREIGN_KEY,
+    "23001": Constraint.FOREIGN_KEY,  # with RESTRICT
+    "23505": Constraint.UNIQUE,
+    "23P01": Constraint.UNIQUE,  # an exclusion constraint
+}
 _OUTAGE_CLASSES = ("08", "53", "57P", "58")
 _REFUSALS = ("authentication failed", "does not exist", "no password", "pg_hba.conf")
 
@@ -239,14 +246,16 @@ class PostgreSQL(Server):
         }
 
     def fault(self, error: BaseException) -> Fault:
-        state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
-        if state:
+        if state := _state(error):
             outage = state.startswith(_OUTAGE_CLASSES)
             return _STATES.get(state, Fault.OUTAGE if outage else Fault.OTHER)
         # Errors while connecting carry no SQLSTATE.
         if type(error).__name__ not in ("OperationalError", "InterfaceError", "ConnectionTimeout"):
             return Fault.OTHER
         return Fault.NO_LOGIN if any(one in str(error) for one in _REFUSALS) else Fault.OUTAGE
+
+    def broken_constraint(self, error: BaseException) -> Constraint | None:
+        return _BROKEN.get(_state(error))
 
     def describe(self, connection: Connection) -> tuple[str | None, str | None]:
         return connection.exec_driver_sql(_DESCRIPTION).scalar(), None
@@ -309,6 +318,10 @@ class PostgreSQL(Server):
 
     def time_between(self) -> str:
         return within("{column}", "any")
+
+
+def _state(error: BaseException) -> str:
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
 
 
 server = PostgreSQL()

@@ -32,7 +32,9 @@ from etlmanage.servers.inserts import (
 # COPY ignores rules, and refuses views and row security.
 _COLUMNS = """
     SELECT a.attname, t.typname, t.oid::bigint, format_type(t.oid, -1), t.typcategory,
-           a.attgenerated <> '', c.relhastriggers,
+           a.attgenerated <> '', a.attidentity = 'a',
+           a.attcollation IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic),
+           c.relhastriggers,
            c.relkind IN ('r', 'p', 'f') AND NOT c.relhasrules AND NOT row_security_active(c.oid)
     FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid
     JOIN pg_type declared ON declared.oid = a.atttypid
@@ -94,17 +96,19 @@ class PostgresInserter(Inserter):
         self.refuses_known_keys = self.takes_rows and not any(one[-2] for one in self._columns)
 
     def describe(self) -> Iterable[Field]:
-        for name, kind, oid, sql, category, is_computed, *_ in self._columns:
+        for name, kind, oid, sql, category, is_computed, is_fixed, *_ in self._columns:
             holds = Holds.COLLECTIONS if category == "A" else _HOLDS.get(kind, Holds.OTHER)
             yield Field(
                 name=name,
                 holds=holds,
                 type=_Type(kind, oid, sql, category == "E" or kind in (*_TEXTS, "citext")),
                 is_computed=is_computed,
+                is_fixed=is_fixed,
             )
 
     def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
-        return sa.cast(column, sa.Text) if self.fields[name].type.name == "citext" else None
+        folding = [row[0] for row in self._columns if row[1] == "citext" or row[7]]
+        return sa.cast(column, sa.Text).collate("C") if name in folding else None
 
     def convert(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
         kinds = kinds_in(values)
@@ -199,18 +203,22 @@ class PostgresInserter(Inserter):
         select = f"SELECT {', '.join(columns)} FROM ({statement}) q ({aliases})"
         copy_from = self._copy_from(into, [*(one.name for one in fields.values()), *more])
         copy_to = f"COPY ({select}) TO STDOUT (FORMAT binary)"
-        with self._driver.cursor() as cursor:
-            with (
-                cursor.copy(f"{copy_from} (FORMAT binary)") as target,
-                closing(_blocks(source, copy_to, parameters)) as blocks,
-            ):
-                for block in blocks:
-                    target.write(block)
-            return int(cursor.rowcount)
+        total = 0  # the target's own count lacks the rows that a trigger has put elsewhere
+        with (
+            self._driver.cursor() as cursor,
+            cursor.copy(f"{copy_from} (FORMAT binary)") as target,
+            closing(_blocks(source, copy_to, parameters)) as blocks,
+        ):
+            for block, rows in blocks:
+                target.write(block)
+                total += rows
+        return total
 
 
-def _blocks(source: Any, copy_to: str, parameters: Any) -> Generator[bytearray, None, None]:
-    """The server sends each row apart."""
+def _blocks(
+    source: Any, copy_to: str, parameters: Any
+) -> Generator[tuple[bytearray, int], None, None]:
+    """The server sends each row apart. The last block comes with the number of all rows."""
     block = bytearray()
     with _reading(), source.cursor() as cursor, cursor.copy(copy_to, parameters) as rows:
         # Past psycopg while rows are at hand, since that would take most of the time.
@@ -221,12 +229,14 @@ def _blocks(source: Any, copy_to: str, parameters: Any) -> Generator[bytearray, 
                 block += row
                 size, row = at_hand(1)
             if len(block) > _BUFFER:
-                yield block
+                yield block, 0
                 block = bytearray()
+        total = cursor.rowcount  # if psycopg has seen the end
         for result in list(iter(source.pgconn.get_result, None)):
             if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
                 raise psycopg.errors.error_from_result(result, source.info.encoding)
-    yield block
+            total = result.command_tuples
+    yield block, total
 
 
 @contextmanager

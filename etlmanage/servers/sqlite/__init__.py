@@ -148,6 +148,7 @@ class _Transaction(LoadTransaction):
 
 class _Loading(Loading):
     has_row_locks = False
+    names_broken_foreign_key = False
     enforces_foreign_keys = "PRAGMA foreign_keys"
     row_address = ("rowid",)
     syntax = Syntax(

@@ -44,7 +44,7 @@ class _Merge:
     def __init__(self, table: _Table, id: int, may_take: MayTake, feed: Feed) -> None:
         self._table, self._id, self._may_take = table, id, may_take
         self._is_whole = set(feed.unique_by) == set(map(str.lower, table.key))
-        self._is_exact = self._is_whole and not feed.folds_case
+        self._is_same_key = feed.is_same_key if self._is_whole else None
         self._asked = {id}
         self.later: set[int] = set()
         self.written: set[Key] = set()
@@ -96,14 +96,17 @@ class _Merge:
         if new := holders - self._asked:
             self.later |= new - set(self._may_take(new))
             self._asked |= new
-        if self._is_exact and any(one and self._differs(key, one) for key, one in found.items()):
-            raise self._merging()
+        for key, stored in found.items():
+            if stored and self._is_same_key:
+                respelled = self._respelled(key, stored)
+                if not all(self._is_same_key(*spellings) for spellings in respelled):
+                    raise self._merging()
         return {key: one for key, one in found.items() if not one or one.holder not in self.later}
 
     def _update(self, names: list[str], found: list[tuple[Key, Stored, Row]]) -> None:
         """The key's text is set only if it is spelled anew: a key may be locked against that."""
         table = self._table
-        is_respelled = any(self._differs(key, one) for key, one, _ in found)
+        is_respelled = any(self._respelled(key, one) for key, one, _ in found)
         fixed = [name for name in table.key if not is_respelled or not self._is_text(name)]
         places = [at for at, name in enumerate(names) if name not in fixed]
         rows = [(one, [row[at] for at in places]) for _, one, row in found]
@@ -125,14 +128,19 @@ class _Merge:
     def _is_text(self, name: str) -> bool:
         return isinstance(self._table.to.field(name).type, sa.String)
 
-    def _differs(self, key: Key, stored: Stored) -> bool:
+    def _respelled(self, key: Key, stored: Stored) -> list[tuple[str, object, object]]:
+        """Each column whose text differs, with its new and its old spelling."""
+
         def differs(name: str, new: object, old: object) -> bool:
             if not isinstance(new, str) or not isinstance(old, str):
                 return False
             is_padded = isinstance(self._table.to.field(name).type, (sa.CHAR, sa.NCHAR))
             return new.rstrip(" ") != old.rstrip(" ") if is_padded else new != old
 
-        return key != stored.key and any(map(differs, self._table.key, key, stored.key))
+        if key == stored.key:
+            return []
+        columns = zip(self._table.key, key, stored.key, strict=True)
+        return [column for column in columns if differs(*column)]
 
     def _merging(self) -> RowsRefused:
         return RowsRefused(

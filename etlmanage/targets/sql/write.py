@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ from etlmanage.targets.base import (
     locked_by_dead,
     taken_over,
 )
-from etlmanage.targets.sql import looks, receipts, tables
+from etlmanage.targets.sql import constraints, looks, receipts, tables
 from etlmanage.targets.sql.clearing import Cleared
 from etlmanage.targets.sql.connection import TargetConnection
 from etlmanage.targets.sql.keyed_inserts import KeyedTables
@@ -57,13 +57,13 @@ class SqlWrite(Write):
         return connection
 
     def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
-        with self._whole() as load:
+        with self._whole() as load, self._advising(load, table):
             return self._writing.put(load, table, feed, declared, may_take)
 
     def add_lacking(
         self, table: TableName, feed: Feed, declared: Any, key: Sequence[str], may_add: MayAdd
     ) -> Written:
-        with self._whole() as load:
+        with self._whole() as load, self._advising(load, table):
             load.connection.screen_table(str(table))
             done = self._copied_rows(table, key).add_lacking(feed, declared, may_add)
             self._writing.sends += 1
@@ -77,8 +77,11 @@ class SqlWrite(Write):
     def delete_missing(
         self, table: TableName, present: Feed, declared: Any, choose: Choose
     ) -> Written:
-        with self._whole() as load:
+        with self._whole() as load, self._advising(load, table):
             return self._writing.delete_missing(load, table, present, declared, choose)
+
+    def _advising(self, load: Load, table: TableName) -> AbstractContextManager[None]:
+        return constraints.advising(load, table, self.assignment.keys.get(table))
 
     @contextmanager
     def own(self) -> Iterator[Connection]:

@@ -42,7 +42,7 @@ class Writing:
         if key or not to.inserter.takes_rows:
             keyed = self._keyed(to, name) if key else None
             if keyed and set(feed.unique_by) == set(map(str.lower, keyed.key)):
-                keyed.is_whole, keyed.is_exact = True, not feed.folds_case
+                keyed.is_whole, keyed.is_same_key = True, feed.is_same_key
                 if (rows := self._put_as_new(keyed, feed, declared)) is not None:
                     return Written(rows=rows, added=rows)
             return self._put_staged(to, keyed, to.parts(feed, declared), may_take)
