@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, groupby, islice
-from operator import itemgetter
+from itertools import chain, groupby
+from operator import itemgetter, length_hint
 from typing import Any
 
 from sqlalchemy import Connection, MappingResult, Result, Select
 
 from etlmanage.errors import UsageError
 from etlmanage.row import Row
+from etlmanage.writing.rules import Rules
+from etlmanage.writing.types import NO_ORIGIN, Origin
 
-FIRST_ROWS, _MOST_ROWS, _MOST_BYTES = 32, 5000, 2**21
+_MOST_ROWS, _MOST_BYTES = 5000, 2**21
+_BYTES_OF_ANY_VALUE = 20
+_NESTED = (dict, list, tuple)
 _ARROW_ROWS = 2**16
 
 Names = tuple[str, ...]
@@ -28,11 +31,12 @@ class Batch:
 
     arrow: Any = None
     """The same as a RecordBatch, if the script gave it so."""
-    is_as_stored = False
-    """Whether it comes straight from a source, which gives each JSON value as its text."""
+    origin = NO_ORIGIN
 
-    def __init__(self, names: Iterable[object], columns: Columns) -> None:
-        self.names, self.columns = tuple(map(str, names)), columns
+    def __init__(
+        self, names: Iterable[object], columns: Columns, origin: Origin = NO_ORIGIN
+    ) -> None:
+        self.names, self.columns, self.origin = tuple(map(str, names)), columns, origin
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -53,6 +57,8 @@ class _ArrowBatch(Batch):
 class Feed:
     """Rows that can be gone through once. `key` names the columns of plain values and tuples."""
 
+    rules = Rules()
+    """Those of the call that it was given to."""
     unique_by: Collection[str] = ()
     """In lower case, the columns in which no two of its rows are alike, if that is known."""
     is_same_key: IsSameKey | None = None
@@ -90,50 +96,73 @@ class Feed:
             if _of_frame(first, self._key) is not None:  # such as the chunks of pandas.read_csv
                 yield from chain.from_iterable(map(self._batches, items))
             else:
-                for names, rows in groupby(map(self._named, items), itemgetter(0)):
-                    yield from of_tuples(names, map(itemgetter(1), rows))
+                for (names, origin), rows in groupby(map(self._named, items), itemgetter(0, 2)):
+                    yield from of_tuples(names, map(itemgetter(1), rows), origin)
 
-    def _named(self, row: Any) -> tuple[Names, tuple[Any, ...]]:
+    def _named(self, row: Any) -> tuple[Names, tuple[Any, ...], Origin]:
         """Taken apart at once, since a generator may yield one dict again and again."""
         if isinstance(row, Row) and row:  # which may have a column called `values`
-            return tuple(row), tuple(dict.values(row))
+            values = _with_documents(row) if getattr(row, "__documents__", None) else row
+            return tuple(row), tuple(dict.values(values)), getattr(row, "__origin__", NO_ORIGIN)
         if isinstance(row, (dict, Mapping)):
             if row:
-                return tuple(row), tuple(row.values())
+                return tuple(row), tuple(row.values()), NO_ORIGIN
         elif hasattr(row, "_fields"):
-            return row._fields, tuple(row)
+            return row._fields, tuple(row), NO_ORIGIN
         elif self._key:
-            values = tuple(row) if isinstance(row, (tuple, list)) else (row,)
-            if len(values) == len(self._key):
-                return self._key, values
+            key = tuple(row) if isinstance(row, (tuple, list)) else (row,)
+            if len(key) == len(self._key):
+                return self._key, key, NO_ORIGIN
             raise UsageError(f"{row!r} is no key of the columns {', '.join(self._key)}.")
         raise _no_rows(row, "a row")
 
 
-def feed_of(rows: Any, key: Names = ()) -> Feed:
-    return rows if isinstance(rows, Feed) else Feed(rows, key)
+def _with_documents(row: Row) -> dict[str, Any]:
+    """With the source's own text of each document that the script has not changed."""
+    from etlmanage.writing.documents import load_all
+
+    values = {**row}
+    for name, stored in (row.__documents__ or {}).items():
+        if name in values and repr(values[name]) == repr(load_all(stored)):
+            values[name] = stored
+    return values
 
 
-def of_tuples(names: Iterable[object], rows: Iterable[Sequence[Any]]) -> Iterator[Batch]:
-    return (Batch(names, list(zip(*some, strict=True))) for some in portions(rows))
+def feed_of(rows: Any, rules: Rules, key: Names = ()) -> Feed:
+    feed = rows if isinstance(rows, Feed) else Feed(rows, key)
+    feed.rules = rules
+    return feed
 
 
-def portions(rows: Iterable[Sequence[Any]]) -> Iterator[list[Sequence[Any]]]:
-    """Lists of a few megabytes at most, by the width of the rows before."""
-    rest, size = iter(rows), FIRST_ROWS
-    while some := list(islice(rest, size)):
-        size = next_size(some)
-        yield some
+def of_tuples(
+    names: Iterable[object], rows: Iterable[Sequence[Any]], origin: Origin = NO_ORIGIN
+) -> Iterator[Batch]:
+    return (Batch(names, columns, origin) for columns in portions(rows))
 
 
-def next_size(last: Sequence[Sequence[Any]]) -> int:
-    sample = last[:: len(last) // 8 + 1]
-    weight = sum(map(_weight, chain.from_iterable(sample))) // len(sample)
-    return max(1, min(16 * len(last), _MOST_ROWS, _MOST_BYTES // (weight + 1)))
+def portions(rows: Iterable[Sequence[Any]]) -> Iterator[Columns]:
+    """The rows column by column, in parts of a few megabytes and one more row at most."""
+    rest = iter(rows)
+    for first in rest:
+        may_nest = [
+            at for at, value in enumerate(first) if value is None or isinstance(value, _NESTED)
+        ]
+        some, size = [], 0
+        for row in chain([first], rest):
+            some.append(row)
+            size += sum(map(length_hint, row)) + _BYTES_OF_ANY_VALUE * len(row)
+            for at in may_nest:
+                if row[at]:
+                    size += _weight(row[at])
+            if size >= _MOST_BYTES or len(some) == _MOST_ROWS:
+                break
+        yield list(zip(*some, strict=True))
 
 
-def _weight(value: object) -> int:
-    return len(str(value)) if isinstance(value, (dict, list)) else sys.getsizeof(value) // 2
+def _weight(value: Any) -> int:
+    if not isinstance(value, _NESTED):
+        return _BYTES_OF_ANY_VALUE + length_hint(value)
+    return sum(map(_weight, value.items() if isinstance(value, dict) else value))
 
 
 def _of_frame(frame: Any, key: Names) -> Iterator[Batch] | None:

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from etlmanage.errors import UsageError
+from etlmanage.writing.types import Origin
 
 _DICT_METHODS = frozenset(name for name in dir(dict) if not name.startswith("_"))
 
@@ -14,7 +15,10 @@ _DICT_METHODS = frozenset(name for name in dir(dict) if not name.startswith("_")
 class Row(dict[str, Any]):
     """A dict whose keys can also be read as attributes."""
 
-    __slots__ = ()
+    __slots__ = ("__documents__", "__origin__")
+    __origin__: Origin
+    __documents__: dict[str, Any] | None
+    """The source's own text of its JSON. None in the row may be a document's `null`."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
@@ -31,7 +35,8 @@ def row_class(columns: Iterable[str]) -> type[Row]:
 @cache
 def _refusing(ambiguous: frozenset[str]) -> type[Row]:
     def reduce(row: Row) -> tuple[Any, ...]:
-        return _unpickle, (ambiguous, {**row})
+        known = {name: getattr(row, name) for name in Row.__slots__ if hasattr(row, name)}
+        return _unpickle, (ambiguous, {**row}), (None, known)
 
     refusals = {name: _refusal(name) for name in ambiguous}
     return type("Row", (Row,), {"__slots__": (), "__reduce__": reduce, **refusals})

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from datetime import tzinfo
 from typing import Any, NoReturn
 
 from sqlalchemy import TableClause
@@ -141,3 +142,11 @@ def expected_rows(given: object) -> ExpectedRows:
     if low and high and low.is_multiple == high.is_multiple and low.number > high.number:
         refuse("has its low above its high")
     return low, high
+
+
+def zone(given: str | tzinfo | None) -> tzinfo | None:
+    if given is None:
+        return None
+    from etlmanage.windows import parse_zone
+
+    return parse_zone(given)

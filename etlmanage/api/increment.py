@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from datetime import tzinfo
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from etlmanage import values
+from etlmanage.api import arguments
 from etlmanage.api.handle import Handle, existing
 from etlmanage.errors import UsageError
 from etlmanage.records import IncrementRecord, SourceKind
@@ -61,14 +63,19 @@ class Increment(Handle[Attempt]):
         """The last checkpoint's value; else how many items `chunks` has committed; else None."""
         return self._inner.position
 
-    def write(self, table: str | TableClause, rows: Any) -> int:
+    def write(
+        self, table: str | TableClause, rows: Any, *, timezone: str | tzinfo | None = None
+    ) -> int:
         """Write rows into a declared table under this increment's id, and return how many.
 
         `rows` is what `read()` gives, a SQLAlchemy result, an iterable of mappings, a pandas or
         Polars frame, or Arrow data. They are counted as `output`. In a table of `keys=` they are
         inserted or updated. Raises RowsRefused for a column or value that the table cannot take.
+
+        `timezone` is the zone in which a time gains or loses its own. Without it, the sessions of
+        source and target and the windows' `timezone` must agree on one.
         """
-        return self._inner.put(table, rows)
+        return self._inner.put(table, rows, arguments.zone(timezone))
 
     def count(self, **counts: int) -> None:
         """Add to `input`, `output`, `updated`, `rejected`, `deleted` or a name of your own.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from etlmanage.api import arguments
 from etlmanage.api.handle import Callback, existing
 from etlmanage.api.increment import Increment, increment_for
 from etlmanage.api.plan import Held, Plan
@@ -136,12 +138,19 @@ class Job(Plans):
         """The last committed checkpoint of this piece of work, or None."""
         return self._inner.own.position if self._inner.own else None
 
-    def write(self, table: str | TableClause, rows: Any) -> int:
+    def write(
+        self, table: str | TableClause, rows: Any, *, timezone: str | tzinfo | None = None
+    ) -> int:
         """Write rows under `increment_id`, and return how many. See `Increment.write`."""
-        return self._own("write()").write(table, rows)
+        return self._own("write()").write(table, rows, timezone=timezone)
 
     def delete_missing(
-        self, table: str | TableClause, present: Iterable[Any], *, max_share: float = 0.5
+        self,
+        table: str | TableClause,
+        present: Iterable[Any],
+        *,
+        max_share: float = 0.5,
+        timezone: str | tzinfo | None = None,
     ) -> int:
         """Delete the rows of a table of `keys=` whose keys are not among `present`.
 
@@ -149,6 +158,7 @@ class Job(Plans):
         that this job and work item had loaded before this run are deleted. They are counted as
         `deleted`, and consumers follow. More than `max_share` of the rows, if that is over 100 or
         `present` is empty, raises SourceError until the finding `mass_delete` is accepted.
+        `timezone` is as in `write`.
         """
         if not isinstance(max_share, (int, float)) or not 0 <= max_share <= 1:
             raise UsageError(f"max_share is a share from 0 to 1, such as 0.5, not {max_share!r}.")
@@ -157,7 +167,8 @@ class Job(Plans):
                 "delete_missing() concerns all increments, so it cannot be part of one. Call it "
                 "after the loop."
             )
-        return self._own("delete_missing()").__inner__().delete_missing(table, present, max_share)
+        attempt = self._own("delete_missing()").__inner__()
+        return attempt.delete_missing(table, present, max_share, arguments.zone(timezone))
 
     def checkpoint(self, value: Any = None) -> None:
         """Commit the work so far together with `value`. See `Increment.checkpoint`."""

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import tzinfo
 from enum import Enum, auto
 from typing import Any, Protocol
 
@@ -144,23 +145,24 @@ class Attempt:
         self.rows.clear_put_off()
         return self.write.connection()
 
-    def put(self, table: object, rows: object) -> int:
+    def put(self, table: object, rows: object, timezone: tzinfo | None) -> int:
         self.require_inside("write()")
         self._may_have_output = True
         self.run.note_use(self)
         self.rows.clear_put_off()
-        self.pending.add({"output": (written := self.writer.put(table, rows))})
+        self.pending.add({"output": (written := self.writer.put(table, rows, timezone))})
         return written
 
-    def delete_missing(self, table: object, present: object, max_share: float) -> int:
+    def delete_missing(
+        self, table: object, present: object, max_share: float, timezone: tzinfo | None
+    ) -> int:
         """It commits at once where that takes no other work along, and so holds no locks."""
         self.require_inside("delete_missing()")
         self._has_deleted = True
         is_alone = self.phase is Phase.OPEN and not self.is_deferred and not self.write.is_dirty()
         self.rows.clear_put_off()
-        self.pending.add(
-            {"deleted": (gone := self.writer.delete_missing(table, present, max_share))}
-        )
+        gone = self.writer.delete_missing(table, present, max_share, timezone)
+        self.pending.add({"deleted": gone})
         self._was_mixed = self._was_mixed or not is_alone
         if is_alone:
             self._commit(self.progress, {"deleted": gone})

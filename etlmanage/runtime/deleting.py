@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Table
 
 from etlmanage.errors import UsageError
 from etlmanage.evidence import Taking, Takings
-from etlmanage.feeds import feed_of
+from etlmanage.feeds import Feed
 from etlmanage.ledger import holders, increments, instances
 from etlmanage.ledger.holders import OwnHolder
 from etlmanage.ledger.rows import batches
@@ -26,18 +26,18 @@ def delete_missing(
     write: Write,
     table: TableName,
     declared: Table | None,
-    present: object,
+    present: Feed,
     max_share: float,
 ) -> Written:
     assignment = write.assignment
-    if not (key := assignment.keys.get(table)):
+    if table not in assignment.keys:
         raise UsageError(
             f'delete_missing() needs the key of {table}. Pass keys={{"{table}": "id"}} to '
             "job_instance."
         )
 
     choice = _Choice(run, assignment, table, max_share)
-    done = write.delete_missing(table, feed_of(present, key), declared, choice)
+    done = write.delete_missing(table, present, declared, choice)
     return replace(done, taken=Takings(choice.explained(done.taken)))
 
 

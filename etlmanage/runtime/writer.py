@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import tzinfo
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from etlmanage.runtime.moments import Checked, Moments
 from etlmanage.runtime.replayed import Replayed, Replays
 from etlmanage.sources.base import Copy, Reading
 from etlmanage.targets.base import MOST_NEW_KEYS, Key, RowCounts, TableName, Write
+from etlmanage.writing.rules import Rules
 
 
 class Writer:
@@ -49,7 +51,7 @@ class Writer:
         if left := {name: rows for name, rows in before.items() if rows and name not in keyed}:
             self.note(target_rows=left, kept=(last.source_rows or 0) + last.rows_kept)
 
-    def put(self, table: object, rows: object) -> int:
+    def put(self, table: object, rows: object, timezone: tzinfo | None) -> int:
         name = self._declared(table, "write()")
         declared = table if isinstance(table, Table) else None
         self.calls += 1
@@ -60,8 +62,9 @@ class Writer:
             self._follow_shape(name, rows, copy)
         is_unique = bool(copy and not copy.may_overlap and self.copies.key_in(name, copy))
         may_take = partial(self._holders.may_take, name, is_unique=is_unique)
+        feed = feed_of(rows, self._rules(name, timezone, is_copy=copy is not None))
         try:
-            done = (self.mending or self._write).put(name, feed_of(rows), declared, may_take)
+            done = (self.mending or self._write).put(name, feed, declared, may_take)
         except BaseException:
             self.copies.note_other_use()  # the script may go on without these rows
             raise
@@ -73,10 +76,13 @@ class Writer:
             self.note(yielded_to=tuple(sorted({*self.evidence.yielded_to, *done.yielded_to})))
         return done.rows
 
-    def delete_missing(self, table: object, present: object, max_share: float) -> int:
+    def delete_missing(
+        self, table: object, present: object, max_share: float, timezone: tzinfo | None
+    ) -> int:
         name = self._declared(table, "delete_missing()")
         declared = table if isinstance(table, Table) else None
-        done = deleting.delete_missing(self._run, self._write, name, declared, present, max_share)
+        feed = feed_of(present, self._rules(name, timezone), self._assignment.keys.get(name, ()))
+        done = deleting.delete_missing(self._run, self._write, name, declared, feed, max_share)
         self._note_taken(done.taken)
         return done.rows
 
@@ -102,6 +108,10 @@ class Writer:
         self.note(key=self.copies.key, copied=self.copies.tables)
         if not by_hand:
             self._remember_replay()
+
+    def _rules(self, table: TableName, timezone: tzinfo | None, *, is_copy: bool = False) -> Rules:
+        key = self._assignment.keys.get(table, ())
+        return Rules(is_copy=is_copy, key=key, timezone=timezone, zones=self._reading.zones)
 
     def _follow_shape(self, table: TableName, rows: object, copy: Copy) -> None:
         """A row that is written again must not keep its old value of a column that is gone."""

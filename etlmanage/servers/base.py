@@ -19,6 +19,7 @@ from sqlalchemy import (
     Dialect,
     Index,
     Insert,
+    Select,
     Table,
     TableClause,
     func,
@@ -42,6 +43,8 @@ from etlmanage.servers.transaction import LoadTransaction
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
+    from etlmanage.servers.reads import Reader
+    from etlmanage.writing.rules import Zone
 
 C = TypeVar("C", bound=Connection)
 
@@ -333,8 +336,16 @@ class Server:
         """Where it keeps temporary tables and sorts, if that is this machine's temporary folder."""
         return None
 
-    def fetch_as_stored(self, cursor: Any) -> None:
-        """Have the driver give as text what Python's types would not hold exactly."""
+    def reader(
+        self, connection: Connection, query: Select[Any], table: TableClause | None
+    ) -> Reader:
+        from etlmanage.servers.reads import Reader
+
+        return Reader(connection, query, table)
+
+    def session_zone(self, connection: Connection, owner: str) -> Zone | None:
+        """None where a session has none. `owner` names the session in a message."""
+        return None
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         return {"pool_pre_ping": True}

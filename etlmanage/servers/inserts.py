@@ -1,27 +1,16 @@
-"""Getting rows into one table fast, with the values that a plain insert would store."""
+"""Getting rows into one table fast. Their values have been made to fit its columns."""
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
-from enum import Enum, auto
 from typing import Any, ClassVar
-from uuid import UUID
 
 import sqlalchemy as sa
 
-from etlmanage.feeds import Batch, Columns
+from etlmanage.feeds import Columns
 from etlmanage.frozen import frozen
-
-
-class Holds(Enum):
-    INTEGERS = auto()
-    JSON = auto()
-    COLLECTIONS = auto()  # an array, a struct or a map
-    OTHER = auto()
+from etlmanage.servers.reflected import type_of
+from etlmanage.writing.types import ColumnType
 
 
 @frozen
@@ -29,17 +18,16 @@ class Field:
     """A column of the table."""
 
     name: str
-    holds: Holds = Holds.OTHER
-    type: Any = None
-    """As the server's module describes it."""
+    type: ColumnType
+    native: Any = None
+    """Its type as the server's module describes it."""
+    is_key: bool = False
+    """Whether it is part of the primary key."""
+    is_required: bool = False
+    """Whether it is NOT NULL."""
     is_computed: bool = False
     is_fixed: bool = False
     """Whether an INSERT may give it a value, and no UPDATE."""
-
-
-class BadValue(Exception):
-    def __init__(self, field: Field, why: object) -> None:
-        super().__init__(f"column {field.name}: {why}")
 
 
 class RowTooLarge(Exception):
@@ -58,10 +46,6 @@ PLACE = "etl_place"
 class Inserter:
     """Making one reads the table's columns. `into` is that table, or a scratch table like it."""
 
-    native: ClassVar[frozenset[type]] = frozenset(
-        {int, float, str, bytes, bool, Decimal, datetime, date, time, timedelta}
-    )
-    """What the driver takes as it is."""
     marker: ClassVar[str] = "?"
     overriding: ClassVar[str] = ""
     """What lets an INSERT fill an identity column."""
@@ -79,11 +63,20 @@ class Inserter:
         """False if rows can reach it only by way of a scratch table."""
 
     def describe(self) -> Iterable[Field]:
-        for one in sa.inspect(self.db).get_columns(self.table.name, self.table.schema):
-            kinds = {sa.Integer: Holds.INTEGERS, sa.JSON: Holds.JSON}
-            holds = next((kinds[k] for k in kinds if isinstance(one["type"], k)), Holds.OTHER)
-            computed = "computed" in one
-            yield Field(name=one["name"], holds=holds, type=one["type"], is_computed=computed)
+        catalog, table = sa.inspect(self.db), self.table
+        key = catalog.get_pk_constraint(table.name, table.schema)["constrained_columns"]
+        for column in catalog.get_columns(table.name, table.schema):
+            yield Field(
+                name=column["name"],
+                type=self.type_of(column["type"]),
+                native=column["type"],
+                is_key=column["name"] in key,
+                is_required=not column["nullable"],
+                is_computed="computed" in column,
+            )
+
+    def type_of(self, reflected: Any) -> ColumnType:
+        return type_of(reflected)
 
     def name(self, column: str) -> str:
         return sa.quoted_name(column, True)
@@ -131,58 +124,26 @@ class Inserter:
         """
         return None
 
-    def insert_batch(
-        self, into: sa.TableClause, fields: Mapping[int, Field], batch: Batch, more: Constants
-    ) -> None:
-        """`fields` are by their place among the batch's columns."""
-        columns = []
-        for place, field in fields.items():
-            values = batch.columns[place]
-            is_text = batch.is_as_stored and field.holds is Holds.JSON and kinds_in(values) <= {str}
-            columns.append(values if is_text else self.convert(field, values))
-        self.insert(into, list(fields.values()), columns, more)
+    def takes_arrow(self, field: Field, array: Any) -> bool:
+        """Whether `insert` may be given this Arrow array in place of the column's values."""
+        return False
 
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
-        names, rows = with_constants(fields, columns, more)
+        """The values are as `writing/conversion.py` gives them."""
+        names, rows = with_constants(fields, list(map(self.bound, fields, columns)), more)
         markers = ", ".join([self.marker] * len(names))
         statement = f"INSERT INTO {self.spelled(into, names)} VALUES ({markers})"
         self.db.exec_driver_sql(statement, list(rows))
 
-    def convert(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
-        if field.holds is not Holds.JSON and not self.foreign(field, kinds_in(values)):
-            return values
-        try:
-            return [self._converted(field, value) for value in map(plain, values)]
-        except (TypeError, ValueError, ArithmeticError) as error:
-            raise BadValue(field, error) from None
+    def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
+        """In the form that the driver sends exactly."""
+        return values
 
-    def foreign(self, field: Field, kinds: set[type]) -> set[type]:
-        return kinds - ({int, str} if field.holds is Holds.INTEGERS else self.native)
-
-    def adapt(self, field: Field, value: Any) -> Any:
-        """For a value that is not native."""
-        is_text = isinstance(value, UUID) or type(value).__module__ == "ipaddress"
-        return str(value) if is_text else value
-
-    def _listed(self, field: Field, value: Any) -> Any:
-        if isinstance(value := plain(value), (list, tuple)):
-            return [self._listed(field, one) for one in value]
-        return value if value is None or type(value) in self.native else self.adapt(field, value)
-
-    def _converted(self, field: Field, value: Any) -> Any:
-        if value is None:
-            return None
-        if field.holds is Holds.JSON:
-            return value if _is_json_text(value) else _json(value)
-        if field.holds is Holds.INTEGERS and isinstance(value, (bool, float, Decimal)):
-            if not math.isfinite(value) or value != int(value):
-                raise ValueError(f"{value} is not a whole number")
-            return int(value)
-        if isinstance(value, (dict, list, tuple)):
-            return self._listed(field, value) if field.holds is Holds.COLLECTIONS else _json(value)
-        return value if type(value) in self.native else self.adapt(field, value)
+    def refused_row(self, error: BaseException) -> int | None:
+        """The place among the rows of the last `insert`, if the driver's error tells it."""
+        return None
 
 
 def with_constants(
@@ -190,67 +151,9 @@ def with_constants(
 ) -> tuple[list[str], Iterable[tuple[Any, ...]]]:
     size = len(columns[0])
     added = [range(n, n + size) if name == PLACE else [n] * size for name, n in more.items()]
-    return [*(one.name for one in fields), *more], zip(*columns, *added, strict=True)
+    return [*(field.name for field in fields), *more], zip(*columns, *added, strict=True)
 
 
-def kinds_in(values: Iterable[Any]) -> set[type]:
-    return set(map(type, values)) - {type(None)}
-
-
-def suspect(fields: Iterable[Field], columns: Columns) -> Field | None:
-    """The first with a value that a driver may have refused without saying where."""
-
-    def is_odd(value: Any) -> bool:
-        if isinstance(value, str):
-            return "\0" in value or value.encode(errors="ignore").decode() != value
-        if isinstance(value, (float, Decimal)):
-            return not math.isfinite(value)
-        if isinstance(value, (list, tuple)):
-            return any(map(is_odd, value))
-        if isinstance(value, int):
-            return not -(2**63) <= value < 2**63
-        return not isinstance(value, (bytes, date, time, UUID, type(None)))
-
-    pairs = zip(fields, columns, strict=True)
-    return next((field for field, values in pairs if any(map(is_odd, values))), None)
-
-
-def time_of_day(span: timedelta) -> time | timedelta:
-    """MariaDB's drivers give a TIME as a duration."""
-    return (datetime.min + span).time() if timedelta(0) <= span < timedelta(1) else span
-
-
-def plain(value: Any) -> Any:
-    """Python's own form of a value of NumPy's or pandas', or of a subclass."""
-    library = type(value).__module__.partition(".")[0]
-    if library == "numpy":
-        unit = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(value.dtype.kind)
-        return (value.astype(unit) if unit else value).tolist()
-    if library == "pandas":
-        if type(value).__name__ in ("NAType", "NaTType"):
-            return None
-        if isinstance(value, (datetime, timedelta)):
-            stamp: Any = value
-            return stamp.to_pydatetime() if isinstance(value, date) else stamp.to_pytimedelta()
-    if isinstance(value, Enum):
-        return value.value
-    return bytes(value) if isinstance(value, (memoryview, bytearray)) else value
-
-
-def _json(value: Any) -> str:
-    def simple(part: Any) -> Any:
-        if isinstance(part, (UUID, Decimal, date, time)):  # in an array of the source's
-            return str(part)
-        if (found := plain(part)) is part:
-            raise TypeError(f"JSON cannot hold a {type(part).__name__}")
-        return found
-
-    return json.dumps(value, default=simple)
-
-
-def _is_json_text(value: Any) -> bool:
-    """SQLite, MariaDB and CSV files hand a document over as text."""
-    try:
-        return isinstance(value, str) and isinstance(json.loads(value), (dict, list))
-    except ValueError:
-        return False
+def each(change: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
+    """NULL stays as it is."""
+    return [None if value is None else change(value) for value in values]

@@ -16,6 +16,7 @@ from etlmanage.ledger.run_ledger import RunLedger
 from etlmanage.records import IncrementRecord, Piece, Progress, SourceKind, SourceRecord
 from etlmanage.targets.base import Output, RowCounts, TableName, Write
 from etlmanage.values import checked_name
+from etlmanage.writing.rules import Zone
 
 
 class Run(Protocol):
@@ -77,6 +78,10 @@ class Reading:
     def copy_in(self, rows: object) -> Copy | None:
         """What these rows are, if they come from this attempt's `read()` and nothing was done."""
         return None
+
+    def zones(self) -> list[Zone]:
+        """Those that the times of its input may be meant in."""
+        return []
 
     def add_nulls(self, rows: object, columns: Sequence[str]) -> None:
         """Give the rows of a copy these further columns, with NULL in them."""

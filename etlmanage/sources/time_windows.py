@@ -23,6 +23,7 @@ from etlmanage.sources.columns import ColumnSpec
 from etlmanage.sources.unix_time import check_unit
 from etlmanage.sources.windows import Windows
 from etlmanage.windows import Duration, Moment
+from etlmanage.writing.rules import Zone
 
 DEFAULT_LAG = timedelta(seconds=5)
 _DAY = timedelta(days=1)
@@ -124,6 +125,10 @@ class TimeWindows(Windows):
             wall.date() if shape is Shape.DATE else wall if shape is Shape.NAIVE else aware
         )
         return TimeBound(instant, wall, value)
+
+    def given_zones(self) -> list[Zone]:
+        given = Zone("the windows' timezone=", windows.zone_name(self.zone), self.zone)
+        return [given] if self._zone_given else []
 
     def has_zone_of(self, old: SourceRecord) -> bool:
         return old.timezone == windows.zone_name(self.zone)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,11 +13,12 @@ from sqlalchemy.sql.visitors import iterate
 from etlmanage import feeds
 from etlmanage.db import Database
 from etlmanage.errors import UsageError
+from etlmanage.feeds import Columns
 from etlmanage.row import Row, row_class
+from etlmanage.servers.reads import Reader
+from etlmanage.sources import declared
 from etlmanage.temporary import SpoolFile
-
-Portion = list[Sequence[Any]]
-"""Some rows, column by column."""
+from etlmanage.writing.types import Family, Origin
 
 
 class WindowRows(feeds.Feed):
@@ -31,23 +32,38 @@ class WindowRows(feeds.Feed):
         count: Callable[[int], None],
         until_end: ExitStack,
         key: Sequence[str] | None,
+        table: sa.TableClause | None,
     ) -> None:
-        """`key` is that of the tracked table, and None for a query of the script's."""
+        """`key` is that of the tracked table, and None for a query of the script's.
+
+        `table` is given if the query selects only that table's own columns.
+        """
+        self._table = table
         self._database, self._connect, self._query = database, connect, query
         self._count, self._until_end = count, until_end
         self._is_used, self._is_whole = False, key is not None
         self.unique_by = set(map(str.lower, key or ()))
 
     def __iter__(self) -> Iterator[Row]:
-        # The script may use the connection meanwhile, which on most servers would end the result.
-        names, portions = self._fetch(self._query, at_once=not self._database.server.has_cursors)
-        if twice := next((one for one in names if names.count(one) > 1), None):
+        reader, origin, portions = self._fetch()
+        names = reader.names
+        if twice := next((name for name in names if names.count(name) > 1), None):
             raise UsageError(f"The query has two columns called {twice!r}. Give one a label.")
-        make_row = row_class(names)
-        for portion in portions:
-            for values in zip(*portion, strict=True):
+        make_row, loaders = row_class(names), declared.loaders(reader, for_script=True)
+        documents = [
+            place
+            for place, kind in enumerate(reader.types)
+            if kind.contains(Family.JSON) and loaders[place]
+        ]
+        for stored in portions:
+            for number, values in enumerate(zip(*_loaded(stored, loaders), strict=True)):
                 self._count(1)
-                yield make_row(zip(names, values, strict=True))
+                row = make_row(zip(names, values, strict=True))
+                row.__origin__ = origin
+                row.__documents__ = (
+                    {names[at]: stored[at][number] for at in documents} if documents else None
+                )
+                yield row
 
     def add_nulls(self, columns: Sequence[str]) -> None:
         self._query = self._query.add_columns(*(sa.null().label(name) for name in columns))
@@ -65,22 +81,11 @@ class WindowRows(feeds.Feed):
         self._count(rows)
 
     def batches(self) -> Iterator[feeds.Batch]:
-        # A reader of a file would keep its writers waiting, this job too if it is the target.
-        server, connection = self._database.server, self._connect()
-
-        def as_stored(_: object, cursor: Any, *__: object) -> None:
-            server.fetch_as_stored(cursor)
-
-        sa.event.listen(connection, "before_cursor_execute", as_stored)
-        try:
-            names, portions = self._fetch(_as_stored(self._query), at_once=server.embedded)
-        finally:
-            sa.event.remove(connection, "before_cursor_execute", as_stored)
-        for portion in portions:
-            self._count(len(portion[0]))
-            batch = feeds.Batch(names, portion)
-            batch.is_as_stored = True
-            yield batch
+        reader, origin, portions = self._fetch()
+        loaders = declared.loaders(reader, for_script=False)
+        for stored in portions:
+            self._count(len(stored[0]))
+            yield feeds.Batch(reader.names, _loaded(stored, loaders), origin)
 
     def _require_unused(self) -> None:
         if self._is_used:
@@ -89,28 +94,29 @@ class WindowRows(feeds.Feed):
                 "them: rows = list(window.read())."
             )
 
-    def _fetch(
-        self, query: sa.Select[Any], *, at_once: bool
-    ) -> tuple[list[str], Iterator[Portion]]:
+    def _fetch(self) -> tuple[Reader, Origin, Iterator[Columns]]:
         self._require_unused()
         self._is_used = True
+        server = self._database.server
         with self._database.explained():
-            result = self._connect().execute(query, execution_options={"stream_results": True})
-        portions = self._portions(self._until_end.enter_context(result))
-        return list(result.keys()), self._from_file(portions) if at_once else portions
+            reader = server.reader(self._connect(), self._query, self._table)
+        portions = self._portions(self._until_end.enter_context(closing(reader)))
+        types = dict(zip(reader.names, reader.types, strict=True))
+        origin = Origin(types=types, key=tuple(sorted(self.unique_by)))
+        # Without a cursor, a slow script or target would hold the source up, or be cut off by it.
+        return reader, origin, portions if server.has_cursors else self._from_file(portions)
 
-    def _portions(self, result: sa.CursorResult[Any]) -> Iterator[Portion]:
-        size = feeds.FIRST_ROWS
+    def _portions(self, reader: Reader) -> Iterator[Columns]:
+        portions = reader.portions()
         while True:
             self._connect()  # which raises once the block is left
             with self._database.explained():
-                rows = result.fetchmany(size)
-            if not rows:
+                portion = next(portions, None)
+            if portion is None:
                 return
-            size = feeds.next_size(rows)
-            yield list(zip(*rows, strict=True))
+            yield portion
 
-    def _from_file(self, portions: Iterator[Portion]) -> Iterator[Portion]:
+    def _from_file(self, portions: Iterator[Columns]) -> Iterator[Columns]:
         with SpoolFile(2**21) as file:
             number = 0
             for portion in portions:
@@ -122,18 +128,9 @@ class WindowRows(feeds.Feed):
                 yield pickle.load(file)
 
 
-def _as_stored(query: sa.Select[Any]) -> sa.Select[Any]:
-    """Without the types that would change a value on its way to the target."""
-    columns: list[Any] = list(query.selected_columns)
-    has_text = any(isinstance(one, sa.TextClause) for one in query._raw_columns)  # noqa: SLF001
-    lossy = [isinstance(one.type, (sa.Enum, sa.JSON, sa.Float)) for one in columns]
-    if not any(lossy) or has_text or not all(getattr(one, "name", None) for one in columns):
-        return query
-    raw = (
-        sa.type_coerce(one, sa.types.NullType()).label(one.name) if is_lossy else one
-        for one, is_lossy in zip(columns, lossy, strict=True)
-    )
-    return query.with_only_columns(*raw, maintain_column_froms=True)
+def _loaded(columns: Columns, loaders: Sequence[declared.Loader | None]) -> Columns:
+    pairs = zip(columns, loaders, strict=True)
+    return [list(map(load, values)) if load else values for values, load in pairs]
 
 
 def in_order(query: sa.Select[Any], *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:

@@ -38,6 +38,7 @@ from etlmanage.sources.names import Name
 from etlmanage.sources.row_filter import FilterSpec, fingerprint, row_filter
 from etlmanage.sources.tracked import Tracked
 from etlmanage.windows import Duration, parse_duration
+from etlmanage.writing.rules import Zone
 
 log = logging.getLogger("etlmanage")
 
@@ -114,7 +115,8 @@ class Interval(Reading):
         query = query.where(windows.holding(tracked.column, piece))
         # In order, so that chunks() can resume.
         query = in_order(query, tracked.column, *map(Name, key or ()))
-        rows = WindowRows(tracked.database, connect, query, count, self._until_end, key)
+        table = None if columns is None else tracked.table
+        rows = WindowRows(tracked.database, connect, query, count, self._until_end, key, table)
         rows.is_same_key = tracked.is_same_key
         if columns is not None:
             self._copies[rows] = copy = Copy(
@@ -125,6 +127,14 @@ class Interval(Reading):
             )
             rows.unique_by = set(copy.key)
         return rows
+
+    def zones(self) -> list[Zone]:
+        found, database = self._windows.given_zones(), self._windows.database
+        if database:
+            with database.explained():
+                session = database.server.session_zone(self._connect(), "the source's session")
+            found += [session] if session else []
+        return found
 
     def copy_in(self, rows: object) -> Copy | None:
         return next((copy for made, copy in self._copies.items() if made is rows), None)
@@ -246,6 +256,9 @@ class Windows(Source):
             return {}
         counted = [record for record in records if record.source_rows]
         return dict(zip((record.id for record in counted), self.count(counted), strict=True))
+
+    def given_zones(self) -> list[Zone]:
+        return []
 
     def has_zone_of(self, old: SourceRecord) -> bool:
         return True

@@ -44,7 +44,7 @@ class MariaInserter(Inserter):
         )
 
     def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
-        return sa.func.hex(column) if isinstance(self.fields[name].type, sa.String) else None
+        return sa.func.hex(column) if isinstance(self.fields[name].native, sa.String) else None
 
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants

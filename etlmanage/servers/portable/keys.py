@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.servers.inserts import Holds
 from etlmanage.servers.portable import READ_AT_ONCE
 from etlmanage.servers.portable.inserts import PortableInserter, Row
+from etlmanage.writing.types import Family
 
 Key = tuple[Any, ...]
 
@@ -63,7 +63,7 @@ class KeyedRows:
         query = sa.select(*self._key, self._holder)
         for place, column in enumerate(self._key):
             values = [key[place] for key in keys]
-            is_integer = self._inserter.fields[column.name].holds is Holds.INTEGERS
+            is_integer = self._inserter.fields[column.name].type.family is Family.INTEGER
             if is_integer and all(isinstance(value, int) for value in values):
                 query = query.where(column.between(min(values), max(values)))
         return map(_stored, self._db.execute(query, execution_options={READ_AT_ONCE: True}))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Table, TableClause, text
@@ -30,8 +29,12 @@ from etlmanage.servers.sql_text import POSTGRESQL_SYNTAX, NamePart
 from etlmanage.servers.transaction import OWNED, LoadTransaction, ended
 
 if TYPE_CHECKING:
+    from sqlalchemy import Select
+
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
+    from etlmanage.servers.reads import Reader
+    from etlmanage.writing.rules import Zone
 
 _SCHEMA_LOCK = 0x65746C6D  # "etlm"
 _STATES = {
@@ -46,7 +49,6 @@ _STATES = {
     "25P02": Fault.ABORTED,
     "25P03": Fault.OUTAGE,  # ended for idling in a transaction
 }
-_INEXACT = (114, 3802, 1186)  # json, jsonb, interval
 _BROKEN = {
     "23503": Constraint.FOREIGN_KEY,
     "23001": Constraint.FOREIGN_KEY,  # with RESTRICT
@@ -265,17 +267,17 @@ class PostgreSQL(Server):
         found = connection.exec_driver_sql(_INDEXES, {"table": name})
         return [(columns, is_unique) for columns, is_unique in found]
 
-    def fetch_as_stored(self, cursor: Any) -> None:
-        if hasattr(cursor, "adapters"):
-            from psycopg.types.string import TextLoader
+    def reader(
+        self, connection: Connection, query: Select[Any], table: TableClause | None
+    ) -> Reader:
+        from etlmanage.servers.postgresql.reads import PostgresReader
 
-            for oid in _INEXACT:
-                cursor.adapters.register_loader(oid, TextLoader)
-        else:
-            extensions = import_module("psycopg2.extensions")
-            extensions.register_type(
-                extensions.new_type(_INEXACT, "TEXT", lambda text, _: text), cursor
-            )
+        return PostgresReader(connection, query, table)
+
+    def session_zone(self, connection: Connection, owner: str) -> Zone:
+        from etlmanage.servers.postgresql.types import session_zone
+
+        return session_zone(connection, owner)
 
     def prepare(self, connection: Connection) -> None:
         driver: Any = connection.connection.driver_connection

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple
-from uuid import UUID
+from typing import Any
 
 import psycopg
 import sqlalchemy as sa
@@ -18,67 +17,35 @@ from psycopg.adapt import PyFormat, Transformer
 from etlmanage.errors import DatabaseError
 from etlmanage.feeds import Columns
 from etlmanage.masking import mask
-from etlmanage.servers.inserts import (
-    PLACE,
-    BadValue,
-    Constants,
-    Field,
-    Holds,
-    Inserter,
-    kinds_in,
-    with_constants,
-)
+from etlmanage.servers.inserts import PLACE, Constants, Field, Inserter, each, with_constants
+from etlmanage.servers.postgresql import arrays
+from etlmanage.servers.postgresql.reads import PostgresReader
+from etlmanage.servers.postgresql.types import FIRST_OWN_OID, Catalog, Native, as_text
+from etlmanage.writing.exact import Span
+from etlmanage.writing.moments import clock_text
+from etlmanage.writing.types import ColumnType, Family
 
 # COPY ignores rules, and refuses views and row security.
 _COLUMNS = """
-    SELECT a.attname, t.typname, t.oid::bigint, format_type(t.oid, -1), t.typcategory,
-           a.attgenerated <> '', a.attidentity = 'a',
-           a.attcollation IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic),
-           c.relhastriggers,
+    SELECT a.attname AS name, a.atttypid::bigint AS oid, a.atttypmod AS modifier,
+           format_type(a.atttypid, a.atttypmod) AS sql, a.attnotnull AS is_required,
+           EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indisprimary
+                   AND a.attnum = ANY (i.indkey)) AS is_key,
+           a.attgenerated <> '' AS is_computed, a.attidentity = 'a' AS is_fixed,
+           a.attcollation IN (SELECT oid FROM pg_collation WHERE NOT collisdeterministic) AS folds,
+           c.relhastriggers AS has_triggers,
            c.relkind IN ('r', 'p', 'f') AND NOT c.relhasrules AND NOT row_security_active(c.oid)
+               AS takes_copy
     FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid
-    JOIN pg_type declared ON declared.oid = a.atttypid
-    JOIN pg_type t ON t.oid = coalesce(nullif(declared.typbasetype, 0), declared.oid)
     WHERE a.attrelid = to_regclass(%(table)s) AND a.attnum > 0 AND NOT a.attisdropped
     ORDER BY a.attnum
 """
-_WHOLE = ("int2", "int4", "int8")
-_NUMBERS = (*_WHOLE, "numeric", "float4", "float8")
-_TEXTS = ("text", "varchar")
-_HOLDS = {**dict.fromkeys(_WHOLE, Holds.INTEGERS), "json": Holds.JSON, "jsonb": Holds.JSON}
-# The columns that read a value's text as they would take the value. Elsewhere the server casts it.
-_READ_ALIKE: dict[type, tuple[str, ...]] = {
-    int: (*_NUMBERS, *_TEXTS, "bool"),
-    float: ("float4", "float8"),
-    Decimal: (*_NUMBERS, *_TEXTS),
-    bool: ("bool",),
-    datetime: ("timestamp", "timestamptz"),
-    date: ("date", "timestamp", "timestamptz"),
-    time: ("time", "timetz"),
-    timedelta: ("interval",),
-    bytes: ("bytea",),
-    UUID: ("uuid", *_TEXTS),
-}
-# By the oid of a source's type, those that hold each of its values exactly.
-_WIDER = {21: ("int4", "int8", "numeric"), 23: ("int8", "numeric"), 20: ("numeric",)}
-_WIDER |= {114: ("jsonb",), 3802: ("json",), 1082: ("timestamp",)}
-_TEXT_OIDS = (25, 1043, 2950)  # with uuid
-_FIRST_OWN_OID = 10_000
-"""From here on, the same number may mean different types in two databases."""
+_LINE = re.compile(r"^COPY .*?, line (\d+)", re.MULTILINE)
 _ESCAPES = ((b"\\", b"\\\\"), (b"\t", b"\\t"), (b"\n", b"\\n"), (b"\r", b"\\r"))
 _BUFFER = 2**16
 
 
-class _Type(NamedTuple):
-    name: str
-    oid: int
-    sql: str
-    is_text: bool
-    """Whether its binary form is its text."""
-
-
 class PostgresInserter(Inserter):
-    native = Inserter.native | {UUID}
     overriding = "OVERRIDING SYSTEM VALUE"  # as COPY does
     # Emptied and used again, because each table that a transaction makes costs it a lock.
     make_scratch = ("CREATE TEMPORARY TABLE IF NOT EXISTS {name} ON COMMIT DROP AS {rows}",)
@@ -91,58 +58,43 @@ class PostgresInserter(Inserter):
         self._me = {"table": spelled.replace("%%", "%")}
         self._columns = connection.exec_driver_sql(_COLUMNS, self._me).all()
         super().__init__(connection, table)
-        self.takes_rows = all(one[-1] for one in self._columns)
+        self.takes_rows = all(column.takes_copy for column in self._columns)
         # A deferred key is kept by a trigger.
-        self.refuses_known_keys = self.takes_rows and not any(one[-2] for one in self._columns)
+        has_triggers = any(column.has_triggers for column in self._columns)
+        self.refuses_known_keys = self.takes_rows and not has_triggers
 
     def describe(self) -> Iterable[Field]:
-        for name, kind, oid, sql, category, is_computed, is_fixed, *_ in self._columns:
-            holds = Holds.COLLECTIONS if category == "A" else _HOLDS.get(kind, Holds.OTHER)
+        catalog = Catalog(self.db, [column.oid for column in self._columns])
+        for column in self._columns:
+            native = catalog.native(column.oid, column.modifier)
             yield Field(
-                name=name,
-                holds=holds,
-                type=_Type(kind, oid, sql, category == "E" or kind in (*_TEXTS, "citext")),
-                is_computed=is_computed,
-                is_fixed=is_fixed,
+                name=column.name,
+                type=catalog.type_of(native, column.sql),
+                native=native,
+                is_key=column.is_key,
+                is_required=column.is_required,
+                is_computed=column.is_computed,
+                is_fixed=column.is_fixed,
             )
 
     def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
-        folding = [row[0] for row in self._columns if row[1] == "citext" or row[7]]
-        return sa.cast(column, sa.Text).collate("C") if name in folding else None
+        folds = any(row.folds for row in self._columns if row.name == name)
+        is_folded = folds or self.fields[name].native.name == "citext"
+        return sa.cast(column, sa.Text).collate("C") if is_folded else None
 
-    def convert(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
-        kinds = kinds_in(values)
-        if field.holds is Holds.JSON or self.foreign(field, kinds):
-            kinds = kinds_in(values := super().convert(field, values))
-        name = field.type.name
-        for kind in kinds.intersection(_READ_ALIKE):
-            if name not in _READ_ALIKE[kind] or name == "timestamp":
-                values = self._cast_by_server(field, values, kind)
-        return values
+    def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
+        if field.type.family is Family.ARRAY:
+            return each(partial(arrays.as_text, spell=_input_text), values)
+        return each(_input_text, values) if field.type.family is Family.INTERVAL else values
 
-    def _cast_by_server(self, field: Field, values: Sequence[Any], kind: type) -> Sequence[Any]:
-        values = list(values)
-        cast = f"SELECT CAST(v AS {field.type.sql.replace('%', '%%')})::text FROM unnest(%(all)s) v"
-        for is_aware in (True, False):
-            if is_aware or field.type.name not in _READ_ALIKE[kind]:
-                places = [
-                    place
-                    for place, one in enumerate(values)
-                    if type(one) is kind and is_aware == bool(getattr(one, "tzinfo", None))
-                ]
-                try:
-                    given = {"all": [values[place] for place in places]}
-                    texts: Any = self.db.exec_driver_sql(cast, given).scalars() if places else []
-                except (sa.exc.DataError, sa.exc.ProgrammingError) as error:
-                    raise BadValue(field, str(error.orig).splitlines()[0]) from None
-                for place, text in zip(places, texts, strict=True):
-                    values[place] = text
-        return values
+    def refused_row(self, error: BaseException) -> int | None:
+        line = _LINE.search(getattr(getattr(error, "diag", None), "context", None) or "")
+        return int(line[1]) - 1 if line else None
 
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
-        names, rows = with_constants(fields, columns, more)
+        names, rows = with_constants(fields, list(map(self.bound, fields, columns)), more)
         with self._driver.cursor() as cursor:
             if isinstance(cursor, psycopg.Cursor):
                 with cursor.copy(self._copy_from(into, names)) as copy:
@@ -163,24 +115,13 @@ class PostgresInserter(Inserter):
             return None
         if len({one.info.encoding for one in ends}) > 1:  # type: ignore[union-attr]
             return None
-        # Asked for no rows, to learn its types and how SQLAlchemy spells it and its parameters.
-        is_wanted = sa.bindparam("etl_wanted", False, sa.Boolean)
-        whole = sa.select(sa.text("*")).select_from(query.subquery()).where(is_wanted)
-        with _reading(), source.execute(whole) as result:
-            sent: Any = result.context
-            described: list[Any] = [(one[0], one[1]) for one in result.cursor.description]
-        given = {**sent.parameters[0], "etl_wanted": True}
-        oids = [oid for _, oid in described]
-        return [name for name, _ in described], partial(
-            self._pipe, ends[0], sent.statement, given, oids
-        )
+        with _reading():
+            reader = PostgresReader(source, query, None)
+        return reader.names, partial(self._pipe, reader)
 
     def _pipe(
         self,
-        source: Any,
-        statement: str,
-        parameters: dict[str, Any],
-        oids: Sequence[int],
+        reader: PostgresReader,
         into: sa.TableClause,
         fields: dict[int, Field],
         more: Constants,
@@ -188,31 +129,59 @@ class PostgresInserter(Inserter):
         """In the binary format, which no setting of either session changes."""
         columns = []
         for place, field in fields.items():
-            oid, kind = oids[place], field.type
-            if kind.is_text and (oid in _TEXT_OIDS or oid >= _FIRST_OWN_OID):
-                columns.append(f"c{place}::text")
-            elif oid == kind.oid < _FIRST_OWN_OID or kind.name in _WIDER.get(oid, ()):
-                columns.append(f"c{place}::{kind.sql}")
-            else:
+            column = _as_piped(f"c{place}", reader.natives[place], reader.types[place], field)
+            if column is None:
                 return None
+            columns.append(column)
         for name, value in more.items():
-            rises = " - 1 + row_number() OVER ()" * (name == PLACE)
-            kind = "bigint" if name == PLACE else self.fields[name].type.sql
-            columns.append(f"({value}{rises})::{kind}")
-        aliases = ", ".join(f"c{place}" for place in range(len(oids)))
-        select = f"SELECT {', '.join(columns)} FROM ({statement}) q ({aliases})"
+            if name == PLACE:
+                columns.append(f"({value} - 1 + row_number() OVER ())::bigint")
+            else:
+                columns.append(f"({value})::{self.fields[name].native.sql}")
+        aliases = ", ".join(f"c{place}" for place in range(len(reader.names)))
+        select = f"SELECT {', '.join(columns)} FROM ({reader.sql}) q ({aliases})"
+        source = reader.connection.connection.driver_connection
         copy_from = self._copy_from(into, [*(one.name for one in fields.values()), *more])
         copy_to = f"COPY ({select}) TO STDOUT (FORMAT binary)"
         total = 0  # the target's own count lacks the rows that a trigger has put elsewhere
         with (
             self._driver.cursor() as cursor,
             cursor.copy(f"{copy_from} (FORMAT binary)") as target,
-            closing(_blocks(source, copy_to, parameters)) as blocks,
+            closing(_blocks(source, copy_to, reader.parameters)) as blocks,
         ):
             for block, rows in blocks:
                 target.write(block)
                 total += rows
         return total
+
+
+def _as_piped(column: str, native: Native, kind: ColumnType, to: Field) -> str | None:
+    """SQL for a source's column in the field's binary form. None if a value might change."""
+    if kind.family is Family.UUID and to.type.family is Family.TEXT:
+        return f"{column}::text"
+    if kind.family is to.type.family is Family.TEXT and not (kind.is_padded or to.type.is_padded):
+        if to.type.length is None or to.type.covers(kind):
+            return f"{column}::text"
+        if to.type.counts_bytes:
+            return None
+        # The target would cut off spaces. With one more letter, it refuses the value.
+        text = f"{column}::text"
+        return f"CASE WHEN length({text}) > {to.type.length} THEN {text} || '.' ELSE {text} END"
+    is_same = native.oid == to.native.oid < FIRST_OWN_OID
+    is_widened = kind.family is Family.INTEGER or (native.name, to.native.name) == ("jsonb", "json")
+    if (is_same or is_widened) and to.type.covers(kind):
+        return f"{column}::{to.native.sql}"
+    is_any_numeric = to.type.family is Family.DECIMAL and (to.type.scale or 0) >= 0
+    return f"{column}::numeric" if kind.family is Family.INTEGER and is_any_numeric else None
+
+
+def _input_text(value: Any) -> str:
+    """With a sign on each part of an interval, every IntervalStyle reads it alike."""
+    if not isinstance(value, timedelta):
+        return as_text(value)
+    months, days, microseconds = Span.of(value)
+    sign = "-" if microseconds < 0 else "+"
+    return f"{months:+} mons {days:+} days {sign}{clock_text(abs(microseconds))}"
 
 
 def _blocks(

@@ -24,8 +24,11 @@ from etlmanage.servers.sql_text import NamePart, Syntax
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
 if TYPE_CHECKING:
+    from sqlalchemy import Select
+
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
+    from etlmanage.servers.reads import Reader
 
 _FAULTS = {
     "database is locked": Fault.LOCKED,
@@ -247,6 +250,13 @@ class SQLite(Server):
         from etlmanage.servers.sqlite.source import ServerProbe
 
         return ServerProbe(connection)
+
+    def reader(
+        self, connection: Connection, query: Select[Any], table: TableClause | None
+    ) -> Reader:
+        from etlmanage.servers.sqlite.types import SqliteReader
+
+        return SqliteReader(connection, query, table)
 
     def insert_if_absent(self, table: Table) -> Insert:
         return insert(table).prefix_with("OR IGNORE")

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import replace
-from datetime import date, datetime, time, timedelta
-from decimal import Decimal
+from collections.abc import Sequence
+from datetime import date, datetime, time
 from functools import cached_property
 from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.servers.inserts import Field, Holds, Inserter, time_of_day
+from etlmanage.servers.inserts import Field, Inserter, each
+from etlmanage.servers.sqlite import types
+from etlmanage.writing.types import Family
 
+_TIMES = (Family.DATE, Family.TIME, Family.TIMESTAMP)
 _COLLATIONS = """
     SELECT c.name, c.coll FROM pragma_index_list(?1, ?2) i, pragma_index_xinfo(i.name, ?2) c
     WHERE i."unique" AND c.key AND upper(c.coll) <> 'BINARY'
@@ -20,15 +21,13 @@ _COLLATIONS = """
 
 
 class SqliteInserter(Inserter):
-    native = frozenset({int, float, str, bytes, bool})
     # Kept, because no table can be dropped while the script reads a result.
     make_scratch = ("CREATE TEMPORARY TABLE IF NOT EXISTS {name} AS {rows}",)
     index_scratch = (*make_scratch, "CREATE INDEX IF NOT EXISTS temp.{name}_key ON {name} ({key})")
     end_scratch = "DELETE FROM {name}"
 
-    def describe(self) -> Iterable[Field]:
-        for one in super().describe():  # 1.5 fits into an INTEGER here, and 1.0 becomes 1
-            yield replace(one, holds=Holds.OTHER) if one.holds is Holds.INTEGERS else one
+    def describe(self) -> list[Field]:
+        return types.fields(self.db, self.table)
 
     @cached_property
     def _collations(self) -> dict[str, str]:
@@ -42,15 +41,15 @@ class SqliteInserter(Inserter):
     def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
         return sa.func.hex(column) if name in self._collations else None
 
-    def adapt(self, field: Field, value: Any) -> Any:
-        if isinstance(value, timedelta):
-            value = time_of_day(value)
-        if isinstance(value, Decimal):
-            return str(value)  # a column of numbers converts it
-        if not isinstance(value, (date, time)):
-            return super().adapt(field, value)
-        if isinstance(field.type, (sa.DateTime, sa.Date, sa.Time)):
-            dialect = self.db.dialect
-            spell: Any = field.type.dialect_impl(dialect).bind_processor(dialect)
-            return spell(value)
-        return value.isoformat(" ") if isinstance(value, datetime) else value.isoformat()
+    def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
+        return each(_as_stored, values) if field.type.family in _TIMES else values
+
+
+def _as_stored(value: Any) -> Any:
+    """As SQLAlchemy spells it, so that its own comparisons hold."""
+    if isinstance(value, datetime):
+        nanosecond = getattr(value, "nanosecond", 0)
+        return value.isoformat(" ", "microseconds") + (f"{nanosecond:03}" if nanosecond else "")
+    if isinstance(value, time):
+        return value.isoformat("microseconds")
+    return value.isoformat() if isinstance(value, date) else value

@@ -17,8 +17,9 @@ from pyarrow import types
 from etlmanage.error_text import safe_text
 from etlmanage.errors import RowsRefused, UsageError
 from etlmanage.feeds import Batch
-from etlmanage.servers.inserts import kinds_in, plain
 from etlmanage.values import plain as as_json
+from etlmanage.writing.exact import plain
+from etlmanage.writing.shortcuts import kinds_in
 
 ID = "increment_id"
 _NATIVE = {bool, int, float, str, bytes, Decimal, date, datetime}

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import difflib
 import re
-import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,15 +15,17 @@ from etlmanage.db import Database, Fault
 from etlmanage.errors import DatabaseError, EtlManageError, RowsRefused, UsageError
 from etlmanage.feeds import Batch, Feed
 from etlmanage.masking import mask
-from etlmanage.servers.inserts import BadValue, Constants, Field, Holds, RowTooLarge, suspect
+from etlmanage.servers.inserts import Constants, Field, RowTooLarge
 from etlmanage.targets.base import TableName
 from etlmanage.targets.sql import tables
+from etlmanage.targets.sql.declared import as_declared, own_columns
 from etlmanage.targets.sql.load import Load
 from etlmanage.values import digest
+from etlmanage.writing.fitting import Fitter
+from etlmanage.writing.rules import Zone
 
 ID = "increment_id"
-_OWN_TYPES = (sa.TypeDecorator, sa.Enum, sa.Uuid)
-"""Only the script's own `Table` says how these are stored."""
+_MEND = "Mend the rows or the table."
 _NAMES_DATA = re.compile(r"for column|Field '|CONSTRAINT ")
 """MariaDB calls some faults of a value operational."""
 
@@ -106,23 +106,41 @@ class Destination:
             sent: list[int | None] = []
 
             def send(into: sa.TableClause, more: Constants) -> int | None:
-                sent.append(piped[1](into, more))
+                try:
+                    sent.append(piped[1](into, more))
+                except RowsRefused as refusal:
+                    if self.load.database.fault(refusal.__cause__ or refusal) is Fault.OTHER:
+                        for fitter, fields, batch in self._batches(feed, declared, only):
+                            _find_unfit(fitter, fields, batch)
+                    raise
                 return sent[0]
 
             yield piped[0], send
             if sent and sent[0] is not None:
                 feed.fetched(sent[0])
                 return
-        own, rows_before = _own_columns(declared, only), 0
+        for fitter, fields, batch in self._batches(feed, declared, only):
+            names = [field.name for field in fields.values()]
+            yield names, partial(self._send, fitter, fields, batch)
+
+    def _batches(
+        self, feed: Feed, declared: sa.Table | None, only: Sequence[str] | None
+    ) -> Iterator[tuple[Fitter, dict[int, Field], Batch]]:
+        """Each is sent before the next is asked for."""
+        key = [field.name for field in self.inserter.fields.values() if field.is_key]
+        fitter = Fitter(self.name, feed.rules, key, lambda: self._zone)
+        own = own_columns(declared, only)
         for batch in feed.batches():
             if only and len(batch.names) == len(only):
                 batch.names = tuple(_as_key(batch.names, only))
-            batch, ready = self._as_declared(batch, own) if own else (batch, set())
-            fields = self._fields(batch.names, only)
-            fields |= {at: replace(fields[at], holds=Holds.OTHER) for at in ready if at in fields}
-            names = [field.name for field in fields.values()]
-            yield names, partial(self._send, fields, batch, rows_before)
-            rows_before += len(batch)
+            batch = as_declared(self.load, batch, own) if own else batch
+            yield fitter, self._fields(batch.names, only), batch
+            fitter.rows_before += len(batch)
+
+    @property
+    def _zone(self) -> Zone | None:
+        with self.load.own() as connection:
+            return self.load.database.server.session_zone(connection, "the target's session")
 
     def piped(
         self,
@@ -133,7 +151,7 @@ class Destination:
         any_order: bool = False,
     ) -> tuple[list[str], Send] | None:
         """All the rows as one part that bypasses Python, where that can be done."""
-        origin = None if _own_columns(declared, only) else feed.query(any_order=any_order)
+        origin = None if own_columns(declared, only) else feed.query(any_order=any_order)
         if not (pipe := origin and self.inserter.pipe(*origin)):
             return None
         names, fetch = pipe
@@ -182,9 +200,7 @@ class Destination:
         in_use.remove(name)
 
     @contextmanager
-    def refusing(
-        self, into: sa.TableClause, blame: Callable[[], Field | None] = lambda: None
-    ) -> Iterator[sa.Connection]:
+    def refusing(self, into: sa.TableClause) -> Iterator[sa.Connection]:
         """For statements that write, with an error that names the column."""
         database = self.load.database
         with self.load.own() as connection:
@@ -194,50 +210,58 @@ class Destination:
                 raise
             except Exception as error:
                 cause = getattr(error, "orig", None) or error
-                is_ours = isinstance(cause, (BadValue, ValueError, TypeError, OverflowError))
+                is_ours = isinstance(cause, (ValueError, TypeError, OverflowError))
                 if not is_ours and not database.is_from_driver(cause):
                     raise
-                why = _why(cause).replace(into.name, self.name.name)
                 is_trouble = _is_operational(cause) and not _NAMES_DATA.search(
                     Database.reason(cause)
                 )
                 if is_trouble or database.fault(error) not in (Fault.CONSTRAINT, Fault.OTHER):
                     raise  # such as a timeout, which is no fault of the rows
-                if "column" not in why and "constraint" not in why.lower() and (odd := blame()):
-                    why = f"column {odd.name}: {why}"
                 raise RowsRefused(
-                    f"{self.name} cannot take these rows ({mask(why)}). Mend the rows or the table."
+                    f"{self.name} cannot take these rows ({self._why(cause, into)}). {_MEND}"
                 ) from error
 
     def _send(
         self,
+        fitter: Fitter,
         fields: dict[int, Field],
         batch: Batch,
-        rows_before: int,
         into: sa.TableClause,
         more: Constants,
     ) -> int:
-        def blame() -> Field | None:
-            return suspect(fields.values(), [batch.columns[at] for at in fields])
-
+        columns = [self._fitted(fitter, batch, place, field) for place, field in fields.items()]
         try:
-            with self.refusing(into, blame):
-                self.inserter.insert_batch(into, fields, batch, more)
-        except RowTooLarge as error:
-            values = {field.name: batch.columns[at][error.row] for at, field in fields.items()}
-            row = self._row_name(rows_before + error.row + 1, values)
-            raise RowsRefused(
-                f"{self.name} cannot take column {error.field.name} of {row}: {error}. {error.move}"
+            with self.refusing(into):
+                self.inserter.insert(into, list(fields.values()), columns, more)
+        except RowTooLarge as large:
+            raise fitter.refusal(
+                batch, large.row, large.field.name, str(large), large.move
             ) from None
+        except RowsRefused as refusal:
+            error = refusal.__cause__ or refusal
+            cause = getattr(error, "orig", None) or error
+            if self.load.database.server.broken_constraint(cause) is None:
+                _find_unfit(fitter, fields, batch)
+            why, row = self._why(cause, into), self.inserter.refused_row(cause)
+            if row is None and "null" in why.lower():
+                row = _row_with_null(fields, batch, why)
+            if row is None:
+                raise
+            raise fitter.refusal(batch, row, "", why, _MEND) from error
         return len(batch)
 
-    def _row_name(self, number: int, values: dict[str, Any]) -> str:
-        """Its number among the rows given, with its key if the table has one."""
-        for key, is_unique in self.indexes or ():
-            if is_unique and key and set(key) <= set(values):
-                shown = ", ".join(f"{name}={reprlib.repr(values[name])}" for name in key)
-                return f"row {number} ({mask(shown)})"
-        return f"row {number}"
+    def _fitted(self, fitter: Fitter, batch: Batch, place: int, field: Field) -> Any:
+        if batch.arrow is not None and self.inserter.takes_arrow(field, batch.arrow.column(place)):
+            return batch.arrow.column(place)
+        return fitter.fit(batch, place, field.name, field.type)
+
+    def _why(self, error: BaseException, into: sa.TableClause) -> str:
+        """PostgreSQL names the column only in the context of a COPY."""
+        context = getattr(getattr(error, "diag", None), "context", None) or ""
+        column = context.partition(", column ")[2].partition(': "')[0].strip()
+        reason = Database.reason(error).replace(into.name, self.name.name)
+        return mask(f"column {column}: {reason}" if column else reason)
 
     def _fields(self, names: Sequence[str], only: Sequence[str] | None) -> dict[int, Field]:
         """By their place in `names`. The table fills its computed columns, and `write` the id."""
@@ -257,30 +281,19 @@ class Destination:
             raise RowsRefused(f"The rows for {self.name} have no column to write. Add one.")
         return found
 
-    def _as_declared(self, batch: Batch, own: list[sa.Column[Any]]) -> tuple[Batch, set[int]]:
-        """With the defaults and types of the script's `Table`, and where those have converted."""
-        names, columns, ready = list(batch.names), list(batch.columns), set()
-        for column in own:
-            default: Any = column.default
-            given = [at for at, name in enumerate(names) if name in (column.key, column.name)]
-            if not given and default is not None and not default.is_sequence:
-                given = [len(names)]
-                names.append(column.name)
-                columns.append([self._default(default) for _ in range(len(batch))])
-            dialect = self.load.connection.dialect
-            convert = column.type.dialect_impl(dialect).bind_processor(dialect)
-            for at in given:
-                names[at] = column.name
-                if convert and isinstance(column.type, _OWN_TYPES):
-                    columns[at] = list(map(convert, columns[at]))
-                    ready.add(at)
-        return Batch(names, columns), ready
 
-    def _default(self, default: Any) -> Any:
-        if default.is_clause_element:
-            with self.load.own() as connection:
-                return connection.scalar(sa.select(default.arg))
-        return default.arg(None) if default.is_callable else default.arg
+def _find_unfit(fitter: Fitter, fields: dict[int, Field], batch: Batch) -> None:
+    """Once the server has refused the rows: raise RowsRefused for a value that does not fit."""
+    for place, field in fields.items():
+        fitter.fit(batch, place, field.name, field.type, each=True)
+
+
+def _row_with_null(fields: dict[int, Field], batch: Batch, why: str) -> int | None:
+    for place, field in fields.items():
+        if field.is_required and re.search(rf"\b{re.escape(field.name)}\b", why, re.IGNORECASE):
+            nulls = (row for row, value in enumerate(batch.columns[place]) if value is None)
+            return next(nulls, None)
+    return None
 
 
 def _as_key(names: Sequence[str], key: Sequence[str]) -> Sequence[str]:
@@ -288,23 +301,6 @@ def _as_key(names: Sequence[str], key: Sequence[str]) -> Sequence[str]:
     return names if {one.lower() for one in names} & {one.lower() for one in key} else key
 
 
-def _own_columns(declared: sa.Table | None, only: Sequence[str] | None) -> list[sa.Column[Any]]:
-    own = (one for one in (declared.c if declared is not None else ()) if _is_own(one))
-    return [one for one in own if only is None or one.name in only]
-
-
-def _is_own(column: sa.Column[Any]) -> bool:
-    has_default = getattr(column, "default", None) is not None
-    return has_default or isinstance(column.type, _OWN_TYPES) or column.key != column.name
-
-
 def _is_operational(error: BaseException) -> bool:
     kinds = {kind.__name__ for kind in type(error).__mro__}
     return bool(kinds & {"OperationalError", "InternalError", "InterruptException"})
-
-
-def _why(error: BaseException) -> str:
-    """PostgreSQL names the column only in the context of a COPY."""
-    context = getattr(getattr(error, "diag", None), "context", None) or ""
-    column = context.partition(", column ")[2].partition(': "')[0].strip()
-    return (f"column {column}: " if column else "") + Database.reason(error)

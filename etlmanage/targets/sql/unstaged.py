@@ -126,7 +126,7 @@ class _Merge:
         self.written.add(now.key)
 
     def _is_text(self, name: str) -> bool:
-        return isinstance(self._table.to.field(name).type, sa.String)
+        return isinstance(self._table.to.field(name).native, sa.String)
 
     def _respelled(self, key: Key, stored: Stored) -> list[tuple[str, object, object]]:
         """Each column whose text differs, with its new and its old spelling."""
@@ -134,7 +134,7 @@ class _Merge:
         def differs(name: str, new: object, old: object) -> bool:
             if not isinstance(new, str) or not isinstance(old, str):
                 return False
-            is_padded = isinstance(self._table.to.field(name).type, (sa.CHAR, sa.NCHAR))
+            is_padded = isinstance(self._table.to.field(name).native, (sa.CHAR, sa.NCHAR))
             return new.rstrip(" ") != old.rstrip(" ") if is_padded else new != old
 
         if key == stored.key:

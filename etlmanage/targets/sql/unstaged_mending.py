@@ -91,7 +91,7 @@ class UnstagedCopiedRows:
             )
 
     def _compared(self, key: Sequence[Any]) -> Key:
-        return tuple(map(_comparable, (field.type for field in self._fields), key))
+        return tuple(map(_comparable, (field.native for field in self._fields), key))
 
 
 def _comparable(kind: object, value: Any) -> Any:
