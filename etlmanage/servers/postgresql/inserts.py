@@ -228,5 +228,8 @@ def _lines(rows: Iterable[Sequence[Any]]) -> Iterator[bytes]:
 
     dumper = Transformer()
     for row in rows:
-        values = dumper.dump_sequence(row, [PyFormat.TEXT] * len(row))
+        try:
+            values = dumper.dump_sequence(row, [PyFormat.TEXT] * len(row))
+        except psycopg.Error as error:  # which is none of this connection's driver
+            raise ValueError(str(error)) from None
         yield b"\t".join(b"\\N" if one is None else escaped(one) for one in values) + b"\n"

@@ -45,6 +45,8 @@ _MOST_ROWS, _MOST_VALUES = 2000, 100_000
 
 
 class PostgresReader(Reader):
+    _has_settings = False
+
     def describe(self) -> None:
         with self.tried("SELECT * FROM ({}) q LIMIT 0") as (result, sql, parameters):
             self.sql, self.parameters = sql, parameters
@@ -55,12 +57,14 @@ class PostgresReader(Reader):
         self.natives = list(map(self._catalog.native, self.codes, modifiers))
         self.types = list(map(self._catalog.type_of, self.natives))
 
-    def fix_settings(self) -> None:
+    def _fix_settings(self) -> None:
         """Until the transaction ends, the text of a value is whole, and has one form."""
-        self.connection.exec_driver_sql(_SETTINGS).close()
+        if not self._has_settings:
+            self.connection.exec_driver_sql(_SETTINGS).close()
+            self._has_settings = True
 
     def portions(self) -> Iterator[Columns]:
-        self.fix_settings()
+        self._fix_settings()
         loaders = [
             self._from_driver(*column) for column in zip(self.natives, self.types, strict=True)
         ]
@@ -126,6 +130,7 @@ class PostgresReader(Reader):
 
     def _by_driver(self, native: Native) -> Load:
         """Its own loader for that type's text. What Python has no value for stays text."""
+        self._fix_settings()  # which a loader of psycopg's goes by
         driver: Any = self.connection.connection.driver_connection
         if isinstance(driver, psycopg.Connection):
             loader = Transformer(driver).get_loader(native.oid, psycopg.pq.Format.TEXT)
