@@ -63,7 +63,7 @@ def as_float(value: Any, to: ColumnType, leeway: Leeway) -> float:
         raise Unfit("is outside the column's range")
     shown = shortest_single(stored) if to.precision == SINGLE else stored
     is_same_float = type(value) is float and stored == value
-    if not is_same_float and number not in (Decimal(repr(shown)), Decimal.from_float(stored)):
+    if not is_same_float and number != Decimal(repr(shown)):
         if number.copy_abs() >= 2 ** (to.precision or DOUBLE):
             raise Unfit("has more digits before the point than the column's floats")
         leeway.require_rounding("the digits of the column's floats")

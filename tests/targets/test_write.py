@@ -82,6 +82,11 @@ def test_the_fast_path_stores_what_a_plain_insert_does(control_url, target_url):
     runs = count()
 
     def insert(db, row):
+        """Except where an insert would drop a zone or digits."""
+        if row["aware"]:
+            row = row | {"aware": row["aware"].astimezone(timezone.utc)}
+        if kind == "postgresql" and isinstance(row["amount"], float):
+            row = row | {"amount": Decimal(repr(row["amount"]))}
         if reflected is not None:
             return db.execute(reflected.insert(), {k: v for k, v in row.items() if v is not None})
         row = row | {
@@ -208,7 +213,7 @@ def test_a_column_or_value_that_does_not_fit_is_named_and_nothing_is_committed(_
 
 def test_a_write_that_fails_halfway_is_not_committed_though_the_script_goes_on(target):
     def failing():
-        yield from ({"n": n} for n in range(100))
+        yield from ({"n": n} for n in range(6000))
         raise KeyError
 
     with pytest.raises(UsageError, match="write\\(\\) failed"):
@@ -272,7 +277,7 @@ def test_views_row_security_and_keys_work_through_each_driver(target, driver):
     ):
         sql(target, statement)
     url = target.replace("postgresql:", f"postgresql+{driver}:")
-    row = {"n": 1, "note": "a\t\\N\n", "raw": b"\\\0", "at": datetime(2024, 1, 2, 3)}
+    row = {"n": 1, "note": "a\t\\N\n", "raw": b"\\\0", "at": datetime(2024, 1, 2)}
     write(url, [row], "seen")
     write(url, [{"n": 5}])
     write(url, [row | {"n": 2}, {"n": 1, "note": None}], "t", keys={"t": "n"})

@@ -161,7 +161,7 @@ def test_a_time_gains_and_loses_its_zone_only_where_that_is_known(column, driver
     column.make("timestamp", *quoted(walls), into="timestamptz")
     as_server = "SELECT (v AT TIME ZONE 'Europe/Berlin')::text FROM s ORDER BY id"
     instants = execute(column.source, as_server)
-    with pytest.raises(RowsRefused, match="Europe/Berlin for the target's session.*timezone="):
+    with pytest.raises(RowsRefused, match=r"Europe/Berlin for the target's session.*timezone="):
         column.copy(target=berlin)
     assert column.copy(timezone="Europe/Berlin") == instants
     source = with_settings(column.source, driver, TimeZone="Europe/Berlin")
