@@ -42,6 +42,7 @@ def convert(value: Any, to: ColumnType, leeway: Leeway) -> Any:
 
 def _as_text(value: Any, to: ColumnType, leeway: Leeway) -> str:
     text = _text_of(value, to)
+    _require_storable(text, to)
     if not to.takes_nul and "\0" in text:
         raise Unfit("has a NUL character, which this server's text cannot hold")
     try:
@@ -74,9 +75,18 @@ def _as_bytes(value: Any, to: ColumnType, leeway: Leeway) -> bytes:
         value = _as_text(value, UNKNOWN, leeway).encode()
     if not isinstance(value, bytes):
         raise Unfit("is no string of bytes")
+    _require_storable(value, to)
     if to.length and (len(value) > to.length or (to.is_padded and len(value) < to.length)):
         raise Unfit(f"has {len(value):,} bytes, and the column holds {to.length:,}")
     return bytes(value)
+
+
+def _require_storable(value: str | bytes, to: ColumnType) -> None:
+    if not value and not to.takes_empty:
+        raise Unfit(
+            "is empty, which this server would store as NULL",
+            "Give NULL in its place, as by NULLIF() in the query or None in the script.",
+        )
 
 
 def _as_uuid(value: Any, to: ColumnType, leeway: Leeway) -> UUID:

@@ -44,8 +44,17 @@ def as_decimal(value: Any, to: ColumnType, leeway: Leeway) -> Decimal:
         return _if_it_has(number, to)
     if to.scale is not None:
         number = _to_scale(number, to.scale, leeway, is_float=type(value) is float)
+    if to.significant and len(number.as_tuple().digits) > to.significant:
+        places = to.significant - number.adjusted() - 1
+        number = _to_scale(number, places, leeway, is_float=type(value) is float)
     if to.precision and number and number.adjusted() >= to.precision - (to.scale or 0):
         raise Unfit("has more digits before the point than the column")
+    if to.low is not None and to.high is not None:
+        low, high = (
+            Decimal(end).scaleb(-(to.scale or 0), _ALL_DIGITS) for end in (to.low, to.high)
+        )
+        if not low <= number <= high:
+            raise Unfit(f"is outside the column's range of {low} to {high}")
     return number
 
 

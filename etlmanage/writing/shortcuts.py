@@ -82,6 +82,8 @@ def _keep_their_kind(values: Sequence[Any], kind: type, affinity: Family) -> boo
 
 
 def _lengths_fit(values: Sequence[Any], to: ColumnType) -> bool:
+    if not to.takes_empty and ("" in values or b"" in values):
+        return False
     if to.labels is not None:
         return set(values) - {None} <= to.labels
     if to.length is None:
@@ -97,13 +99,15 @@ def _decimals_fit(values: Sequence[Any], to: ColumnType) -> bool:
     if not all(map(Decimal.is_finite, given)):
         return False
     if to.scale is None:
-        return to.precision is None
+        return to.precision is None and to.significant is None
     has_scale = all(map(Decimal(1).scaleb(-to.scale).same_quantum, given))
     highest = max(map(Decimal.adjusted, given), default=-to.scale - 1)
     return has_scale and (to.precision is None or highest < to.precision - to.scale)
 
 
 def _times_fit(given: list[Any], kind: type, to: ColumnType) -> bool:
+    if to.ticks or to.least_unit != "second":
+        return False
     if kind is not date:
         zones = set(map(attrgetter("tzinfo"), given))
         if (None in zones) if to.family is Family.INSTANT else (zones != {None}):

@@ -47,6 +47,8 @@ def as_moment(value: Any, to: ColumnType, leeway: Leeway) -> date | str | None:
     if not low <= moment.in_utc <= high:
         first, last = (Moment(limit).text(with_time=False) for limit in (low, high))
         raise Unfit(f"is outside the column's range of {first} to {last}")
+    if to.least_unit == "minute" and moment.microseconds // 10**6 % 60:
+        raise Unfit("has seconds, which the column would lose")
     if to.family is not Family.DATE:
         return _to_scale(moment, to, leeway).as_datetime()
     if moment.microseconds % DAY or moment.nanosecond:
@@ -135,6 +137,8 @@ def _length(span: Span) -> int:
 def _to_scale(moment: Moment, to: ColumnType, leeway: Leeway) -> Moment:
     """Where microseconds are rounded, the server does that as in a plain insert."""
     scale = 6 if to.scale is None else to.scale
+    if to.ticks and not _is_tick(moment, to.ticks, scale):
+        leeway.require_rounding(f"1/{to.ticks} of a second")
     if (moment.microseconds * 1000 + moment.nanosecond) % 10 ** (9 - scale) == 0:
         return moment
     leeway.require_rounding(f"{scale} places of a second" if scale else "the second")
@@ -142,6 +146,12 @@ def _to_scale(moment: Moment, to: ColumnType, leeway: Leeway) -> Moment:
         return moment
     rounds_up = scale == 6 and moment.nanosecond >= 500
     return Moment(moment.microseconds + (1 if rounds_up else 0), 0, moment.offset)
+
+
+def _is_tick(moment: Moment, ticks: int, scale: int) -> bool:
+    """Whether the nearest step is shown as this time."""
+    fraction = moment.microseconds % 10**6 / 10**6
+    return round(round(fraction * ticks) / ticks, scale) == fraction
 
 
 def _infinity(text: str, to: ColumnType) -> str:

@@ -44,12 +44,17 @@ class ColumnType:
     """As its server spells it, for messages."""
     low: int | None = None
     high: int | None = None
-    """Of an integer, its value. Of a date or timestamp, microseconds since 1970, where None means
-    the years 1 to 9999. Of a time or interval, microseconds."""
+    """Of an integer, its value. Of a decimal, units of its last place. Of a date or timestamp,
+    microseconds since 1970, where None means the years 1 to 9999. Of a time or interval,
+    microseconds."""
     precision: int | None = None
     """Of a decimal, its digits. Of a float, SINGLE or DOUBLE."""
     scale: int | None = None
     """The digits after the point, also those of a time's seconds."""
+    significant: int | None = None
+    """The digits of a decimal whose point floats."""
+    ticks: int | None = None
+    """The steps of a timestamp's second, where they are coarser than its scale shows."""
     length: int | None = None
     """In characters, bytes or bits."""
     counts_bytes: bool = False
@@ -57,13 +62,16 @@ class ColumnType:
     is_padded: bool = False
     """Whether a shorter value is filled up to the length."""
     takes_nul: bool = True
+    takes_empty: bool = True
+    """False where empty text or bytes would be stored as NULL."""
     labels: frozenset[str] | None = None
     has_nan: bool = False
     has_infinity: bool = False
     has_months: bool = False
     """Whether an interval keeps months, days and time apart."""
     least_unit: str = "second"
-    """Of an interval: "year", "month", "day", "hour", "minute" or "second"."""
+    """Of an interval: "year", "month", "day", "hour", "minute" or "second". Of a
+    timestamp, one of the last two."""
     element: ColumnType | None = None
     """Of an array, or the values of a map."""
     has_dimensions: bool = False
@@ -91,6 +99,8 @@ class ColumnType:
             and _reaches(_negated(self.low), _negated(other.low))
             and _reaches(self._whole_digits, other._whole_digits)
             and _reaches(self.scale, other.scale)
+            and _reaches(self.significant, other.significant)
+            and self.ticks in (None, other.ticks)
             and _reaches(self.length, other.length)
             and self.least_unit in ("second", other.least_unit)
             and self.labels in (None, other.labels)
@@ -112,7 +122,7 @@ class ColumnType:
 
     @property
     def _specials(self) -> set[str]:
-        names = ("takes_nul", "has_nan", "has_infinity", "has_months")
+        names = ("takes_nul", "takes_empty", "has_nan", "has_infinity", "has_months")
         return {name for name in names if getattr(self, name)}
 
 
