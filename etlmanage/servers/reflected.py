@@ -17,8 +17,16 @@ _SIMPLE = {
 }
 
 
-def type_of(kind: Any) -> ColumnType:
-    return ColumnType(sql=type(kind).__name__, **_facts(kind))
+def type_of(kind: Any, **known: Any) -> ColumnType:
+    """`known` are facts that take the place of what reflection gives."""
+    return ColumnType(**{"sql": _spelled(kind), **_facts(kind), **known})
+
+
+def _spelled(kind: Any) -> str:
+    sizes = (getattr(kind, name, None) for name in ("length", "precision", "scale"))
+    listed = ", ".join(str(size) for size in sizes if size is not None)
+    name = "" if isinstance(kind, sa.types.NullType) else kind.__visit_name__.upper()
+    return f"{name}({listed})" if listed else name
 
 
 def _facts(kind: Any) -> dict[str, Any]:
@@ -32,17 +40,24 @@ def _facts(kind: Any) -> dict[str, Any]:
         }
     if isinstance(kind, sa.Numeric):
         return {"family": Family.DECIMAL, "precision": kind.precision, "scale": kind.scale}
+    if isinstance(kind, sa.Enum):
+        return {"family": Family.TEXT, "labels": frozenset(kind.enums)}
     if isinstance(kind, sa.String):
         # A TEXT's length is no limit: SQL Server's catalog gives that of the pointer to it.
         length = None if isinstance(kind, sa.Text) else kind.length
         is_padded = isinstance(kind, (sa.CHAR, sa.NCHAR))
         return {"family": Family.TEXT, "length": length, "is_padded": is_padded}
-    if isinstance(kind, (sa.LargeBinary, sa.BINARY, sa.VARBINARY)):
+    if isinstance(kind, (sa.BINARY, sa.VARBINARY)):
+        is_padded = isinstance(kind, sa.BINARY)
+        return {"family": Family.BYTES, "length": kind.length, "is_padded": is_padded}
+    if isinstance(kind, sa.LargeBinary):
         return {"family": Family.BYTES}
     if isinstance(kind, sa.DateTime):
-        return {"family": Family.INSTANT if kind.timezone else Family.TIMESTAMP}
+        family = Family.INSTANT if kind.timezone else Family.TIMESTAMP
+        return {"family": family, "scale": getattr(kind, "precision", None)}
     if isinstance(kind, sa.Time):
-        return {"family": Family.TIME_WITH_ZONE if kind.timezone else Family.TIME}
+        family = Family.TIME_WITH_ZONE if kind.timezone else Family.TIME
+        return {"family": family, "scale": getattr(kind, "precision", None)}
     if isinstance(kind, sa.ARRAY):
-        return {"family": Family.ARRAY, "element": type_of(kind.item_type)}
+        return {"family": Family.ARRAY, "element": type_of(kind.item_type), "has_dimensions": True}
     return {"family": next((_SIMPLE[k] for k in _SIMPLE if isinstance(kind, k)), Family.OTHER)}

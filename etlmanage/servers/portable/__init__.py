@@ -22,6 +22,8 @@ from etlmanage.servers.portable.transaction import FlaggedTransaction, flags
 
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
+    from etlmanage.servers.portable.columns import TableColumns
+    from etlmanage.writing.rules import Zone
 
 ENDINGS = (
     r"(commit|abort|(begin|start)\s+(distributed\s+)?tran(saction)?|(begin|end)(?=\s*(;|$))"
@@ -57,7 +59,7 @@ class PortableLoading(Loading):
     own_tables = (flags,)
     ends_transaction = re.compile(f"{ENDINGS}|{DDL}", re.IGNORECASE)
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Portable) -> None:
         self._server = server
 
     def transaction(self, connection: sa.Connection) -> FlaggedTransaction:
@@ -66,7 +68,7 @@ class PortableLoading(Loading):
     def inserter(self, connection: sa.Connection, table: sa.TableClause) -> Inserter:
         from etlmanage.servers.portable.inserts import PortableInserter
 
-        return PortableInserter(connection, table, self._server)
+        return PortableInserter(self._server.columns(connection, table), self._server)
 
     def create(self, connection: sa.Connection, item: sa.Table | sa.Index) -> None:
         """With no lock and no IF NOT EXISTS. Some servers use a table only once it is committed."""
@@ -173,6 +175,16 @@ class Portable(Server):
 
     def __init__(self) -> None:
         self.target = self.loading(self)
+
+    def columns(self, connection: sa.Connection, table: sa.TableClause) -> TableColumns:
+        from etlmanage.servers.portable.columns import TableColumns
+
+        return TableColumns(connection, table)
+
+    def session_zone(self, connection: sa.Connection, owner: str) -> Zone | None:
+        from etlmanage.writing.rules import Zone
+
+        return Zone(owner, "an unknown zone", None)
 
     def engine_options(self, url: sa.URL, *, writes: bool) -> dict[str, Any]:
         options = super().engine_options(url, writes=writes)

@@ -15,7 +15,8 @@ from etlmanage.servers.portable import ENDINGS, Portable, PortableLoading
 from etlmanage.servers.portable.transaction import FlaggedTransaction
 
 if TYPE_CHECKING:
-    from etlmanage.servers.inserts import Inserter
+    from etlmanage.servers.portable.columns import TableColumns
+    from etlmanage.writing.rules import Zone
 
 _CODES = {335544510: Fault.LOCKED, 335544451: Fault.LOCKED, 335544352: Fault.NO_RIGHT}
 """The second is "update conflicts", which is also how a wait for a row times out."""
@@ -57,12 +58,6 @@ class _Loading(PortableLoading):
     def transaction(self, connection: sa.Connection) -> FlaggedTransaction:
         return _Transaction(connection, self._server)
 
-    def inserter(self, connection: sa.Connection, table: sa.TableClause) -> Inserter:
-        from etlmanage.servers.portable.inserts import PortableInserter
-
-        # The dialect would cast each value to the reflected type, which lacks a NUMERIC's scale.
-        return PortableInserter(connection, table, self._server, is_typed=False)
-
     def keeps_snapshot(self, connection: sa.Connection) -> bool:
         return False
 
@@ -70,6 +65,15 @@ class _Loading(PortableLoading):
 class Firebird(Portable):
     name = "firebird"
     loading = _Loading
+
+    def columns(self, connection: sa.Connection, table: sa.TableClause) -> TableColumns:
+        from etlmanage.servers.portable.firebird_columns import FirebirdColumns
+
+        return FirebirdColumns(connection, table)
+
+    def session_zone(self, connection: sa.Connection, owner: str) -> Zone | None:
+        has_zones = (connection.dialect.server_version_info or ()) >= (4,)
+        return super().session_zone(connection, owner) if has_zones else None
 
     def fault(self, error: BaseException) -> Fault:
         known = (_CODES[one] for one in getattr(error, "gds_codes", ()) if one in _CODES)

@@ -20,6 +20,7 @@ from etlmanage.targets.sql.foreign_keys import ForeignKeys
 from etlmanage.targets.sql.keyed import takings_of, with_generations
 from etlmanage.targets.sql.load import Load
 from etlmanage.targets.sql.writing import Unwritten, Writing
+from etlmanage.writing.types import Family
 
 _TRIES = 4
 
@@ -35,7 +36,7 @@ class _Table:
         for name in (one for one in self.key if one not in names):
             raise RowsRefused(f"The rows for {self.to.name} lack its key {name!r}. Add it.")
         places = [names.index(name) for name in self.key]
-        return [tuple(row[at] for at in places) for row in rows]
+        return [self.rows.key_of(row[at] for at in places) for row in rows]
 
 
 class _Merge:
@@ -126,21 +127,16 @@ class _Merge:
         self.written.add(now.key)
 
     def _is_text(self, name: str) -> bool:
-        return isinstance(self._table.to.field(name).native, sa.String)
+        return self._table.to.field(name).type.family is Family.TEXT
 
     def _respelled(self, key: Key, stored: Stored) -> list[tuple[str, object, object]]:
         """Each column whose text differs, with its new and its old spelling."""
-
-        def differs(name: str, new: object, old: object) -> bool:
-            if not isinstance(new, str) or not isinstance(old, str):
-                return False
-            is_padded = isinstance(self._table.to.field(name).native, (sa.CHAR, sa.NCHAR))
-            return new.rstrip(" ") != old.rstrip(" ") if is_padded else new != old
-
         if key == stored.key:
             return []
         columns = zip(self._table.key, key, stored.key, strict=True)
-        return [column for column in columns if differs(*column)]
+        return [
+            (name, new, old) for name, new, old in columns if new != old and self._is_text(name)
+        ]
 
     def _merging(self) -> RowsRefused:
         return RowsRefused(
@@ -153,7 +149,7 @@ class _Merge:
         return RowsRefused(
             f"Rows for {self._table.to.name} are not found under their keys once written. If other "
             "transactions keep writing the same keys, run again. Else the key's type or a trigger "
-            "changes them, as Oracle turns '' into NULL: give the keys as the table stores them."
+            "changes them: give the keys as the table stores them."
         )
 
 

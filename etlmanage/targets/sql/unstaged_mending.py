@@ -5,10 +5,6 @@ from __future__ import annotations
 import pickle
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
-from datetime import date
-from typing import Any
-from uuid import UUID
 
 import sqlalchemy as sa
 
@@ -44,7 +40,7 @@ class UnstagedCopiedRows:
 
             def keep_lacking(names: list[str], rows: list[Row]) -> None:
                 places = [names.index(field.name) for field in self._fields]
-                keys = [self._compared([row[place] for place in places]) for row in rows]
+                keys = [self._rows.key_of(row[place] for place in places) for row in rows]
                 given.update(keys)
                 new.update(key for key in keys if key not in own)
                 lacking = [row for key, row in zip(keys, rows, strict=True) if key not in own]
@@ -75,12 +71,12 @@ class UnstagedCopiedRows:
 
     def _own_keys(self) -> Counter[Key]:
         with self._to.load.own():
-            return Counter(self._compared(row.key) for row in self._rows.scan(self._id))
+            return Counter(row.key for row in self._rows.scan(self._id))
 
     def _holders(self, keys: Collection[Key]) -> set[int | None]:
         with self._to.load.own():
             near = self._rows.scan_around(keys)
-            return {row.holder for row in near if self._compared(row.key) in keys}
+            return {row.holder for row in near if row.key in keys}
 
     def _require_stored(self, expected: Counter[Key]) -> None:
         if self._own_keys() != expected:
@@ -89,27 +85,6 @@ class UnstagedCopiedRows:
                 f"{self._to.name} stores {key} otherwise than the source has it, so it is not "
                 "known which rows it lacks"
             )
-
-    def _compared(self, key: Sequence[Any]) -> Key:
-        return tuple(map(_comparable, (field.native for field in self._fields), key))
-
-
-def _comparable(kind: object, value: Any) -> Any:
-    """One form for a value as it is given to a column of that type, and as it comes back."""
-    if isinstance(kind, sa.String) and isinstance(value, int):
-        return str(value)
-    if not isinstance(value, str):
-        return value
-    if isinstance(kind, (sa.CHAR, sa.NCHAR)):
-        return value.rstrip(" ")
-    with suppress(ValueError):
-        if isinstance(kind, sa.Integer):
-            return int(value)
-        if isinstance(kind, sa.Date):
-            return date.fromisoformat(value)
-        if isinstance(kind, sa.Uuid):
-            return UUID(value)
-    return value
 
 
 def _parts(file: SpoolFile) -> Iterator[tuple[list[str], list[Row]]]:

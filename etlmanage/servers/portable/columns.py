@@ -1,0 +1,89 @@
+"""A table's columns: what each holds, and how its values pass the driver unchanged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.types import NullType, TypeEngine
+
+from etlmanage.frozen import frozen
+from etlmanage.servers.inserts import Field
+from etlmanage.servers.reflected import type_of
+from etlmanage.writing.types import ColumnType, Family
+
+Change = Callable[[Any], Any]
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+@frozen
+class Transfer:
+    """How a column's values, other than NULL, go to the server and come back."""
+
+    typed_as: TypeEngine[Any] = sa.types.NULLTYPE
+    """SQLAlchemy's type for the parameter. Without one, the driver gets the value as it is."""
+    to_driver: Change = unchanged
+    from_parameter: Change = unchanged
+    """The SQL expression that makes the column's value of the parameter."""
+    to_result: Change = unchanged
+    """The SQL expression that is fetched in the column's place."""
+    from_driver: Change = unchanged
+
+
+class Transferred(sa.TypeDecorator[Any]):
+    """The type by which SQLAlchemy follows a Transfer. A query applies `to_result` by itself."""
+
+    impl: Any = NullType
+    cache_ok = True
+
+    def __init__(self, transfer: Transfer) -> None:
+        self.impl, self.transfer = transfer.typed_as, transfer
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> Any:
+        return None if value is None else self.transfer.to_driver(value)
+
+    def bind_expression(self, bindparam: sa.BindParameter[Any]) -> Any:
+        return self.transfer.from_parameter(bindparam)
+
+
+class TableColumns:
+    """As reflection describes them. A subclass adds what is known of its server."""
+
+    def __init__(self, connection: sa.Connection, table: sa.TableClause) -> None:
+        self.connection, self.table = connection, table
+        self.reflected = self.reflect()
+
+    def reflect(self) -> list[Any]:
+        return sa.inspect(self.connection).get_columns(self.table.name, self.table.schema)
+
+    def fields(self) -> list[Field]:
+        found = sa.inspect(self.connection).get_pk_constraint(self.table.name, self.table.schema)
+        return [
+            Field(
+                name=column["name"],
+                type=self.type_of(column),
+                native=column["type"],
+                is_key=column["name"] in found["constrained_columns"],
+                is_required=not column["nullable"],
+                is_computed="computed" in column,
+            )
+            for column in self.reflected
+        ]
+
+    def type_of(self, column: Any) -> ColumnType:
+        """`column` is an item of `reflected`."""
+        return type_of(column["type"])
+
+    def transfer(self, kind: ColumnType, native: TypeEngine[Any]) -> Transfer:
+        """SQLAlchemy's own types would encode a document twice, and may make a number a float."""
+        if kind.family is Family.DECIMAL and not self.connection.dialect.supports_native_decimal:
+            return Transfer(to_driver="{:f}".format)
+        if kind.family in (Family.DECIMAL, Family.FLOAT) or kind.labels is not None:
+            return Transfer()
+        if kind.family in (Family.JSON, Family.UUID):
+            return Transfer(to_driver=str)
+        return Transfer(typed_as=native)

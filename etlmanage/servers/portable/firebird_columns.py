@@ -1,0 +1,58 @@
+"""Firebird's columns, and its values as firebird-driver gives them."""
+
+from __future__ import annotations
+
+from decimal import Decimal
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.types import TypeEngine
+
+from etlmanage.servers.portable.columns import TableColumns, Transfer
+from etlmanage.servers.reflected import type_of
+from etlmanage.writing.spelling import scalar_text
+from etlmanage.writing.types import SINGLE, ColumnType, Family, integer
+
+_BITS = {"SMALLINT": 16, "INTEGER": 32, "BIGINT": 64, "INT128": 128}
+
+
+class FirebirdColumns(TableColumns):
+    def type_of(self, column: Any) -> ColumnType:
+        kind = column["type"]
+        name, charset = kind.__visit_name__, getattr(kind, "charset", None)
+        if name in _BITS:
+            return integer(name, _BITS[name])
+        if name in ("NUMERIC", "DECIMAL"):
+            return type_of(kind, **_range(name, kind.precision))
+        if isinstance(kind, sa.Float):
+            bits = {"precision": SINGLE} if name == "FLOAT" else {}
+            return type_of(kind, sql=name, has_nan=True, has_infinity=True, **bits)
+        if name == "DECFLOAT":
+            digits = {"precision": None, "significant": kind.precision}
+            return type_of(kind, has_nan=True, has_infinity=True, **digits)
+        if isinstance(kind, (sa.DateTime, sa.Time)):
+            return type_of(kind, scale=4)
+        if charset == "OCTETS":
+            return type_of(kind, family=Family.BYTES)
+        if isinstance(kind, sa.String):
+            return type_of(kind, counts_bytes=charset == "NONE", spell=_spell)
+        return type_of(kind)
+
+    def transfer(self, kind: ColumnType, native: TypeEngine[Any]) -> Transfer:
+        """The dialect would cast each value to the reflected type, less a NUMERIC's scale."""
+        return Transfer()
+
+
+def _range(name: str, precision: int | None) -> dict[str, Any]:
+    """The precision only chooses an integer, and the column holds all that this holds."""
+    digits = precision or 18
+    if name == "DECIMAL":
+        digits = max(digits, 9)
+    bits = next(bits for most, bits in ((4, 16), (9, 32), (18, 64), (38, 128)) if digits <= most)
+    stored = integer(name, bits)
+    return {"low": stored.low, "high": stored.high, "precision": len(str(stored.high))}
+
+
+def _spell(value: Any) -> str:
+    """As the driver spells a value for a column of text."""
+    return str(value) if isinstance(value, (bool, Decimal)) else scalar_text(value)
