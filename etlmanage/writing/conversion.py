@@ -33,7 +33,17 @@ _NESTED = (Mapping, list, tuple)
 
 def convert(value: Any, to: ColumnType, leeway: Leeway) -> Any:
     """Raises Unfit."""
-    if (value := plain(value)) is None:
+    converted = _converted(plain(value), to, leeway)
+    if converted is None and to.replaces_null:
+        raise Unfit(
+            "is no value, and the server would store one of its own",
+            "Let the column take NULL, or leave it out of the rows.",
+        )
+    return converted
+
+
+def _converted(value: Any, to: ColumnType, leeway: Leeway) -> Any:
+    if value is None:
         return None
     if to.affinity:
         return _as_any(value, to, leeway)
@@ -49,7 +59,7 @@ def _as_text(value: Any, to: ColumnType, leeway: Leeway) -> str:
         size = len(text.encode())
     except UnicodeEncodeError:
         raise Unfit("has half of a surrogate pair, which is no character") from None
-    if to.labels is not None and text not in to.labels:
+    if to.labels is not None and not to.labels.issuperset(_labels_in(text, to)):
         raise Unfit("is none of the column's labels")
     size = size if to.counts_bytes else len(text)
     if to.is_padded:
@@ -60,7 +70,15 @@ def _as_text(value: Any, to: ColumnType, leeway: Leeway) -> str:
     return text
 
 
+def _labels_in(text: str, to: ColumnType) -> list[str]:
+    if not to.is_set:
+        return [text]
+    return text.split(",") if text else []
+
+
 def _text_of(value: Any, to: ColumnType) -> str:
+    if to.is_set and isinstance(value, (set, frozenset)):
+        return ",".join(sorted(map(str, value)))
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, _NESTED):

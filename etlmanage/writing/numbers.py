@@ -35,6 +35,8 @@ def as_integer(value: Any, to: ColumnType, leeway: Leeway) -> int:
             raise Unfit("is not a whole number")
     if (to.low is not None and number < to.low) or (to.high is not None and number > to.high):
         raise Unfit(f"is outside the column's range of {to.low} to {to.high}")
+    if to.gap and int(number) in to.gap:
+        raise Unfit(f"is among {to.gap[0]} to {to.gap[-1]}, which the column does not hold")
     return int(number)
 
 

@@ -39,6 +39,8 @@ _PLAIN_TIME = re.compile(
 
 def as_they_are(values: Sequence[Any], to: ColumnType) -> Sequence[Any] | None:
     """The values for that column, or None if each must be converted."""
+    if to.replaces_null and type(None) in map(type, values):
+        return None
     kinds = kinds_in(values)
     if not kinds:
         return values
@@ -61,7 +63,7 @@ def _all_fit(values: Sequence[Any], kind: type, to: ColumnType) -> bool:
     if to.affinity:
         return to.family is not Family.JSON and _keep_their_kind(values, kind, to.affinity)
     if kind is _OWN_KIND.get(to.family):
-        return True
+        return to.gap is None
     if (kind, to.family) in ((str, Family.TEXT), (bytes, Family.BYTES)):
         return _lengths_fit(values, to)
     if kind is float and to.family is Family.FLOAT:

@@ -47,6 +47,8 @@ class ColumnType:
     """Of an integer, its value. Of a decimal, units of its last place. Of a date or timestamp,
     microseconds since 1970, where None means the years 1 to 9999. Of a time or interval,
     microseconds."""
+    gap: range | None = None
+    """Of an integer: values between those limits that its server would turn into others."""
     precision: int | None = None
     """Of a decimal, its digits. Of a float, SINGLE or DOUBLE."""
     scale: int | None = None
@@ -65,6 +67,10 @@ class ColumnType:
     takes_empty: bool = True
     """False where empty text or bytes would be stored as NULL."""
     labels: frozenset[str] | None = None
+    is_set: bool = False
+    """Whether a value is any number of the labels, with commas between them."""
+    replaces_null: bool = False
+    """Whether its server would store a value of its own in place of NULL."""
     has_nan: bool = False
     has_infinity: bool = False
     has_months: bool = False
@@ -104,6 +110,7 @@ class ColumnType:
             and _reaches(self.length, other.length)
             and self.least_unit in ("second", other.least_unit)
             and self.labels in (None, other.labels)
+            and self.gap in (None, other.gap)
             and self._specials >= other._specials
             and all(own.covers(theirs) for own, theirs in zip(self.parts, other.parts, strict=True))
         )
