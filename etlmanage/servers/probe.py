@@ -103,6 +103,10 @@ class Probe:
         """As `ColumnFacts.stray`, of a kind that only a look at each row of a range finds."""
         return None
 
+    def invisible_columns(self, table: TableClause) -> list[str]:
+        """Those that `SELECT *` leaves out, unless they are computed."""
+        return []
+
     def primary_key(self, table: TableClause) -> list[str]:
         found = inspect(self.connection).get_pk_constraint(table.name, table.schema)
         return found["constrained_columns"]

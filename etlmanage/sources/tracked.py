@@ -61,8 +61,20 @@ class Tracked:
                 return probe.primary_key(self.table)
         return []
 
-    @cached_property
+    @property
     def columns(self) -> list[str]:
+        """Those that `read()` gives of the whole table."""
+        return [*self._visible_columns, *self.invisible_columns]
+
+    @cached_property
+    def invisible_columns(self) -> list[str]:
+        if not isinstance(self.table, sa.TableClause):
+            return []
+        with consult(self.database) as probe:
+            return probe.invisible_columns(self.table)
+
+    @cached_property
+    def _visible_columns(self) -> list[str]:
         """Those that `SELECT *` gives."""
         nothing: Any = sa.select(sa.literal_column("*")).select_from(self.table).where(sa.false())
         with consult(self.database) as probe, probe.connection.execute(nothing) as result:
@@ -82,7 +94,8 @@ class Tracked:
         for column in selected:
             if not isinstance(column, sa.ColumnClause):
                 return None
-            names += self.columns if column.is_literal and column.name == "*" else [column.name]
+            is_star = column.is_literal and column.name == "*"
+            names += self._visible_columns if is_star else [column.name]
         is_own = set(map(str.lower, names)) <= set(map(str.lower, self.columns))
         return names if is_own else None
 

@@ -105,7 +105,8 @@ class Interval(Reading):
         is_whole = query is None and not isinstance(tracked.table, Table)
         if query is None:
             everything: Any = literal_column("*") if is_whole else tracked.table
-            query = select(everything).select_from(tracked.table)
+            invisible = tracked.invisible_columns if is_whole else []
+            query = select(everything, *map(Name, invisible)).select_from(tracked.table)
         columns = tracked.columns if is_whole else tracked.own_columns(query)
         piece: Any = self._piece
         may_overlap = bool(windows.lookback or self._lookback)

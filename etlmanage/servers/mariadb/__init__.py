@@ -16,6 +16,7 @@ from sqlalchemy import (
     Connection,
     CursorResult,
     Insert,
+    Select,
     Table,
     TableClause,
     insert,
@@ -40,6 +41,8 @@ from etlmanage.servers.transaction import LoadTransaction
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
+    from etlmanage.servers.reads import Reader
+    from etlmanage.writing.rules import Zone
 
 _CODES: dict[object, Fault] = {
     1205: Fault.LOCKED,
@@ -290,6 +293,18 @@ class MariaDB(Server):
         from etlmanage.servers.mariadb.source import ServerProbe
 
         return ServerProbe(connection)
+
+    def reader(
+        self, connection: Connection, query: Select[Any], table: TableClause | None
+    ) -> Reader:
+        from etlmanage.servers.mariadb.reads import MariaReader
+
+        return MariaReader(connection, query, table)
+
+    def session_zone(self, connection: Connection, owner: str) -> Zone:
+        from etlmanage.servers.mariadb.session import session_zone
+
+        return session_zone(connection, owner)
 
     def autocommits(self, driver: Any) -> bool:
         getter = getattr(driver, "get_autocommit", None)  # mysql-connector has the attribute

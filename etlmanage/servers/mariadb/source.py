@@ -12,6 +12,7 @@ from sqlalchemy import (
     ColumnClause,
     ColumnElement,
     String,
+    TableClause,
     cast,
     func,
     literal_column,
@@ -21,6 +22,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import DBAPIError
 
+from etlmanage.servers.mariadb.session import OFFSET_AT
+from etlmanage.servers.mariadb.types import columns_of
 from etlmanage.servers.probe import (
     CannotTell,
     ColumnFacts,
@@ -69,7 +72,7 @@ _NEXT_ID = """
     WHERE t.table_schema = COALESCE(%s, DATABASE()) AND t.table_name = %s AND c.column_name = %s
       AND c.extra LIKE '%%auto_increment%%'
 """
-_OFFSET = "SELECT TIMESTAMPDIFF(SECOND, '1970-01-01', FROM_UNIXTIME({0})) - {0}"
+_OFFSET = f"SELECT {OFFSET_AT}"
 
 
 class ServerProbe(Probe):
@@ -94,6 +97,10 @@ class ServerProbe(Probe):
         return next(
             (id for (id,) in self.rows(_NEXT_ID, (table.schema, table.name, column.name))), None
         )
+
+    def invisible_columns(self, table: TableClause) -> list[str]:
+        stored = (column for column in columns_of(self.connection, table) if not column.is_computed)
+        return [column.name for column in stored if column.is_invisible]
 
     def is_standby(self) -> bool:
         [flags] = self.rows("SELECT @@read_only, @@innodb_read_only")  # Aurora sets only the second
