@@ -130,10 +130,12 @@ def _as_json(value: Any, to: ColumnType, leeway: Leeway) -> JsonText:
 
 def _as_array(value: Any, to: ColumnType, leeway: Leeway) -> list[Any] | str:
     element, items = to.element or UNKNOWN, _parsed(value, "[")
-    if isinstance(items, str):
+    if isinstance(items, str) and to.reads_text:
         return items
     if not isinstance(items, (list, tuple)):
         raise Unfit("is no array")
+    if to.length not in (None, len(items)):
+        raise Unfit(f"has {len(items)} elements, and the column takes {to.length}")
 
     def is_dimension(item: Any) -> bool:
         if not to.has_dimensions or not isinstance(item, (list, tuple)):

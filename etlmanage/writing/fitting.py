@@ -47,11 +47,19 @@ class Fitter:
         """Its caller counts the rows of earlier batches here."""
 
     def fit(
-        self, batch: Rows, place: int, name: str, to: ColumnType, *, each: bool = False
+        self,
+        batch: Rows,
+        place: int,
+        name: str,
+        to: ColumnType,
+        *,
+        each: bool = False,
+        is_exact: bool = False,
     ) -> Sequence[Any]:
         """That column of the batch, for the table's column `name`. Raises RowsRefused.
 
         Some values are left for the server to refuse. With `each`, none is.
+        With `is_exact`, none is rounded.
         """
         values = batch.columns[place]
         if not each and (ready := shortcuts.as_they_are(values, to)) is not None:
@@ -64,6 +72,7 @@ class Fitter:
             and not origin.parts
             and origin.family is not Family.JSON,
             zone=lambda: self._zone,
+            is_exact=is_exact,
         )
         fitted: list[Any] = []
         try:

@@ -95,6 +95,8 @@ def as_bits(value: Any, to: ColumnType, leeway: Leeway) -> BitText:
         raise Unfit("is no string of bits")
     if to.length and (len(digits) > to.length or (to.is_padded and len(digits) < to.length)):
         raise Unfit(f"has {len(digits)} bits, and the column has {to.length}")
+    if to.low and len(digits) < to.low:
+        raise Unfit(f"has {len(digits)} bits, and the column needs at least {to.low}")
     return BitText(digits)
 
 

@@ -51,10 +51,14 @@ class Leeway:
     """Whether the values come from a source's column that is no JSON to its server."""
     zone: Callable[[], tzinfo]
     """Raises Unfit if it is not known."""
+    is_exact: bool = False
+    """Whether nobody has declared the column's precision, so that nothing is rounded to it."""
 
     def require_rounding(self, what: str, *, is_float: bool = False) -> None:
         """Raise Unfit unless a fraction may be rounded to `what`."""
         move = "Give the column more digits, or round the value in the query or the script."
+        if self.is_exact:
+            raise Unfit(f"would be rounded to {what}, which nobody has asked for", move)
         if self.is_key:
             raise Unfit(f"would be rounded to {what}, and a key is never rounded", move)
         if self.is_copy and not is_float:

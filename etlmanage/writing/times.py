@@ -33,7 +33,7 @@ def as_moment(value: Any, to: ColumnType, leeway: Leeway) -> date | str | None:
         except ValueError as error:
             raise Unfit(f"is no date ({error})") from None
         if moment is None:
-            return _left_to_server(value, leeway)
+            return _left_to_server(value, to, leeway)
     elif isinstance(value, date):
         moment = Moment.of(value)
     else:
@@ -59,7 +59,7 @@ def as_moment(value: Any, to: ColumnType, leeway: Leeway) -> date | str | None:
 def as_time(value: Any, to: ColumnType, leeway: Leeway) -> time | str:
     """For a time of day, with or without a zone."""
     if (clock := _clock(value)) is None:
-        return _left_to_server(value, leeway)
+        return _left_to_server(value, to, leeway)
     if not 0 <= clock.microseconds <= (DAY - 1 if to.high is None else to.high):
         raise Unfit("is no time of day")
     if to.family is Family.TIME_WITH_ZONE and clock.offset is None:
@@ -86,7 +86,7 @@ def as_interval(value: Any, to: ColumnType, leeway: Leeway) -> timedelta | str:
             return _infinity(value, to)
         span = intervals.parse(value.strip())
     if span is None:
-        return _left_to_server(value, leeway)
+        return _left_to_server(value, to, leeway)
     if not to.has_months:
         span = Span(0, 0, _length(span))
     low, high, length = to.low, to.high, span.microseconds
@@ -160,10 +160,10 @@ def _infinity(text: str, to: ColumnType) -> str:
     return text.strip().lower().removeprefix("+")
 
 
-def _left_to_server(value: Any, leeway: Leeway) -> str:
+def _left_to_server(value: Any, to: ColumnType, leeway: Leeway) -> str:
     """A server reads such text by its session's settings, which a copy must not depend on."""
     if not isinstance(value, str):
         raise Unfit("is no time or duration")
-    if leeway.is_copy:
+    if leeway.is_copy or not to.reads_text:
         raise Unfit("is no date or time in ISO's form")
     return value

@@ -46,7 +46,7 @@ class ColumnType:
     high: int | None = None
     """Of an integer, its value. Of a decimal, units of its last place. Of a date or timestamp,
     microseconds since 1970, where None means the years 1 to 9999. Of a time or interval,
-    microseconds."""
+    microseconds. Of bits, `low` is the fewest."""
     gap: range | None = None
     """Of an integer: values between those limits that its server would turn into others."""
     precision: int | None = None
@@ -58,7 +58,7 @@ class ColumnType:
     ticks: int | None = None
     """The steps of a timestamp's second, where they are coarser than its scale shows."""
     length: int | None = None
-    """In characters, bytes or bits."""
+    """In characters, bytes or bits. Of an array, the one number of elements that it takes."""
     counts_bytes: bool = False
     """Whether the length of a text is that of its UTF-8."""
     is_padded: bool = False
@@ -89,6 +89,8 @@ class ColumnType:
 
     That is INTEGER (if it is whole, and otherwise a float), FLOAT, TEXT, or OTHER for no change.
     """
+    reads_text: bool = True
+    """Whether its server reads a time or an array from text that is in no form known here."""
     spell: Callable[[Any], str] | None = None
     """How its server writes other values as text, if not as `spelling.scalar_text` does."""
 
