@@ -187,3 +187,11 @@ def _of_pandas(value: Any) -> Any:
         time = stamp.to_pydatetime(warn=False)
         return ExactTime.of(time, stamp.nanosecond) if stamp.nanosecond else time
     return stamp.to_pytimedelta() if isinstance(value, timedelta) else value
+
+
+def as_mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any] | list[tuple[Any, Any]]:
+    """A map's entries as a dict, if that can hold them all."""
+    with suppress(TypeError):
+        if len(mapping := dict(pairs)) == len(pairs):
+            return mapping
+    return pairs

@@ -1,4 +1,4 @@
-"""DuckDB, as a target."""
+"""DuckDB, as a source and as a target."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from sqlalchemy import (
     Index,
     Insert,
     NullPool,
+    Select,
     Table,
     TableClause,
     insert,
@@ -32,6 +33,8 @@ from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
+    from etlmanage.servers.reads import Reader
+    from etlmanage.writing.rules import Zone
 
 _ENDINGS = ("commit", "rollback", "begin", "close")
 _RUNNERS = ("execute", "executemany", "sql", "query", "from_query", "append")
@@ -262,6 +265,18 @@ class DuckDB(Server):
         from etlmanage.servers.duckdb.source import ServerProbe
 
         return ServerProbe(connection)
+
+    def reader(
+        self, connection: Connection, query: Select[Any], table: TableClause | None
+    ) -> Reader:
+        from etlmanage.servers.duckdb.reads import DuckReader
+
+        return DuckReader(connection, query, table)
+
+    def session_zone(self, connection: Connection, owner: str) -> Zone:
+        from etlmanage.servers.duckdb.types import session_zone
+
+        return session_zone(connection, owner)
 
     def insert_if_absent(self, table: Table) -> Insert:
         return insert(table).prefix_with("OR IGNORE")

@@ -1,0 +1,190 @@
+"""Reading DuckDB. What its driver would change is fetched as text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import date, datetime, timezone, tzinfo
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from etlmanage import feeds
+from etlmanage.feeds import Columns
+from etlmanage.servers.duckdb import types
+from etlmanage.servers.inserts import each
+from etlmanage.servers.reads import Reader
+from etlmanage.writing import documents, intervals, moments, ticks
+from etlmanage.writing.exact import BitText, JsonText, as_mapping, interval
+from etlmanage.writing.moments import Moment
+from etlmanage.writing.types import SINGLE, ColumnType, Family
+
+Load = Callable[[Any], Any]
+
+
+class _Fetch(NamedTuple):
+    sql: str
+    load: Load | None = None
+    """For a value other than NULL, unless it is right as it comes."""
+
+    def value(self, fetched: Any) -> Any:
+        return fetched if fetched is None or self.load is None else self.load(fetched)
+
+
+class DuckReader(Reader):
+    def describe(self) -> None:
+        with self.tried("DESCRIBE {}") as (result, self._sql, self._parameters):
+            described = result.cursor.fetchall()
+        self.names = [name for name, *_ in described]
+        self._natives = [types.parsed(self.connection, sql) for _, sql, *_ in described]
+        self.types = list(map(types.type_of, self._natives))
+        # The dialect would load a document by its code, and lose digits.
+        self.codes = [None if str(native) == "JSON" else native for native in self._natives]
+
+    def portions(self) -> Iterator[Columns]:
+        names = [f"c{place}" for place in range(len(self.names))]
+        fetches = list(map(self._fetch, names, self._natives))
+        selected = ", ".join(fetch.sql for fetch in fetches)
+        query = f"SELECT {selected} FROM ({self._sql}) q ({', '.join(names)})"
+        result = self.connection.exec_driver_sql(query, self._parameters)
+        self.until_closed.enter_context(result)
+        for columns in feeds.portions(iter(result.cursor.fetchone, None)):
+            pairs = zip(columns, fetches, strict=True)
+            yield [each(fetch.load, values) if fetch.load else values for values, fetch in pairs]
+
+    def as_driver_gives(self, place: int) -> Load | None:
+        kind = self.types[place]
+        if kind.family is Family.JSON:
+            return documents.load_all
+        if kind.family is Family.INSTANT:
+            return partial(_with_rules, self._zone)
+        return tuple if kind.family is Family.ARRAY and kind.length else None
+
+    def _fetch(self, sql: str, native: Any) -> _Fetch:
+        """How to get the values of that expression."""
+        kind = types.type_of(native)
+        if kind.parts or native.id == "union":
+            return self._nested(sql, native, kind)
+        if kind.family is Family.INSTANT:
+            return _Fetch(_in_utc(sql, kind), partial(_instant, self._zone))
+        if kind.family is Family.FLOAT and kind.precision == SINGLE:
+            return _Fetch(f"{sql}::VARCHAR", float)
+        if kind.family is Family.INTEGER and kind.high is None:
+            return _Fetch(f"{sql}::VARCHAR", int)
+        load = _FROM_TEXT.get(kind.family)
+        return _Fetch(f"{sql}::VARCHAR", load) if load else _Fetch(sql)
+
+    def _nested(self, sql: str, native: Any, kind: ColumnType) -> _Fetch:
+        item = f"item{len(str(native))}"  # the type of a list inside it has a shorter name
+        if kind.family is Family.ARRAY:
+            element = self._fetch(item, native.children[0][1])
+            return _Fetch(f"[{element.sql} FOR {item} IN {sql}]", partial(_list, element))
+        if kind.family is Family.MAP:
+            entry = self._members(item, dict(native.children), "struct_extract")
+            entries = f"[{_together(item, entry)} FOR {item} IN map_entries({sql})]"
+            return _Fetch(entries, partial(_map, entry))
+        if kind.family is Family.STRUCT:
+            fields = self._members(sql, dict(native.children), "struct_extract")
+            return _Fetch(_together(sql, fields), partial(_struct, fields))
+        members = self._members(sql, dict(native.children[1:]), "union_extract")  # after its tag
+        return _Fetch(_together(sql, members), partial(_member, members))
+
+    def _members(self, sql: str, natives: dict[str, Any], extract: str) -> dict[str, _Fetch]:
+        literals = {name: "'" + name.replace("'", "''") + "'" for name in natives}
+        return {
+            name: self._fetch(f"{extract}({sql}, {literals[name]})", native)
+            for name, native in natives.items()
+        }
+
+    @cached_property
+    def _zone(self) -> tzinfo:
+        """That of the session, in which the driver would give an instant."""
+        name = self.connection.exec_driver_sql("SELECT current_setting('TimeZone')").scalar()
+        try:
+            return ZoneInfo(str(name))
+        except (ZoneInfoNotFoundError, ValueError):
+            return timezone.utc
+
+
+def _in_utc(sql: str, kind: ColumnType) -> str:
+    """An instant's own text follows the session's zone and calendar."""
+    naive = f"make_timestamp(epoch_us({sql}))"
+    if kind.scale == 9:
+        naive = f"make_timestamp_ns(epoch_ns({sql}))"
+    return f"CASE WHEN isfinite({sql}) THEN {naive}::VARCHAR || '+00:00' ELSE {sql}::VARCHAR END"
+
+
+def _together(sql: str, members: dict[str, _Fetch]) -> str:
+    named = (f"m{place} := {fetch.sql}" for place, fetch in enumerate(members.values()))
+    return f"CASE WHEN {sql} IS NOT NULL THEN struct_pack({', '.join(named)}) END"
+
+
+def _list(element: _Fetch, items: list[Any]) -> list[Any]:
+    return list(map(element.value, items))
+
+
+def _struct(fields: dict[str, _Fetch], fetched: dict[str, Any]) -> dict[str, Any]:
+    pairs = zip(fields.items(), fetched.values(), strict=True)
+    return {name: fetch.value(value) for (name, fetch), value in pairs}
+
+
+def _map(entry: dict[str, _Fetch], fetched: list[dict[str, Any]]) -> Any:
+    pairs = (_struct(entry, pair).values() for pair in fetched)
+    return as_mapping([(key, item) for key, item in pairs])
+
+
+def _member(members: dict[str, _Fetch], fetched: dict[str, Any]) -> Any:
+    return next((value for value in _struct(members, fetched).values() if value is not None), None)
+
+
+def _date(text: str) -> date | str:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        return types.with_era_last(text)
+
+
+def _timestamp(text: str) -> datetime | str:
+    has_nanoseconds = len(text.removesuffix("+00:00")) > len("2025-01-01 00:00:00.000000")
+    if not has_nanoseconds:
+        try:
+            return datetime.fromisoformat(text)
+        except ValueError:
+            pass
+    moment = Moment.parse(types.with_era_last(text))
+    return moment.as_datetime() if moment else text
+
+
+def _instant(zone: tzinfo, text: str) -> datetime | str:
+    return ticks.in_zone(_timestamp(text), zone)
+
+
+def _with_rules(zone: tzinfo, instant: Any) -> Any:
+    """With the zone itself in place of its offset, as a script computes with it."""
+    with suppress(OverflowError):
+        if type(instant) is datetime:
+            return instant.astimezone(zone)
+    return instant
+
+
+def _time(text: str) -> Any:
+    moment = Moment.parse(f"1970-01-01 {text}")
+    if moment is None or moment.nanosecond:
+        return text
+    return moments.time_of_day(moment.microseconds, moment.offset)
+
+
+def _interval(text: str) -> Any:
+    span = intervals.parse(text)
+    return interval(*span) if span else text
+
+
+_FROM_TEXT: dict[Family, Load] = {
+    Family.JSON: JsonText,
+    Family.BITS: BitText,
+    Family.DATE: _date,
+    Family.TIMESTAMP: _timestamp,
+    Family.TIME: _time,
+    Family.TIME_WITH_ZONE: _time,
+    Family.INTERVAL: _interval,
+}

@@ -1,0 +1,134 @@
+"""What DuckDB's columns can hold, and its own text of a time."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+
+import sqlalchemy as sa
+
+from etlmanage.writing import zones
+from etlmanage.writing.exact import Span
+from etlmanage.writing.moments import DAY, Moment, clock_text, since_epoch
+from etlmanage.writing.rules import Unfit, Zone
+from etlmanage.writing.spelling import scalar_text
+from etlmanage.writing.types import DOUBLE, SINGLE, ColumnType, Family, integer
+
+_BITS_OF_INTEGER = {"TINYINT": 8, "SMALLINT": 16, "INTEGER": 32, "BIGINT": 64, "HUGEINT": 128}
+_FLOATS = {"family": Family.FLOAT, "has_nan": True, "has_infinity": True}
+_DAYS = {"low": -(2**31 - 2) * DAY, "high": (2**31 - 2) * DAY, "has_infinity": True}
+_MICROS = {"low": since_epoch(-290_308, 12, 22), "high": 2**63 - 2, "has_infinity": True}
+_NANOS = {"low": since_epoch(1677, 9, 22), "high": 2**63 // 1000 - 1, "has_infinity": True}
+_FACTS: dict[str, dict[str, Any]] = {
+    "BOOLEAN": {"family": Family.BOOLEAN},
+    "BIGNUM": {"family": Family.INTEGER},
+    "VARINT": {"family": Family.INTEGER},
+    "FLOAT": {**_FLOATS, "precision": SINGLE},
+    "DOUBLE": {**_FLOATS, "precision": DOUBLE},
+    "VARCHAR": {"family": Family.TEXT},
+    "BLOB": {"family": Family.BYTES},
+    "BIT": {"family": Family.BITS, "low": 1},
+    "UUID": {"family": Family.UUID},
+    "JSON": {"family": Family.JSON},
+    "DATE": {"family": Family.DATE, **_DAYS},
+    "TIME": {"family": Family.TIME, "high": DAY, "scale": 6},
+    "TIME_NS": {"family": Family.TIME, "high": DAY, "scale": 9},
+    "TIME WITH TIME ZONE": {"family": Family.TIME_WITH_ZONE, "high": DAY, "scale": 6},
+    "TIMESTAMP_S": {"family": Family.TIMESTAMP, **_MICROS, "scale": 0},
+    "TIMESTAMP_MS": {"family": Family.TIMESTAMP, **_MICROS, "scale": 3},
+    "TIMESTAMP": {"family": Family.TIMESTAMP, **_MICROS, "scale": 6},
+    "TIMESTAMP_NS": {"family": Family.TIMESTAMP, **_NANOS, "scale": 9},
+    "TIMESTAMP WITH TIME ZONE": {"family": Family.INSTANT, **_MICROS, "scale": 6},
+    "TIMESTAMPTZ_NS": {"family": Family.INSTANT, **_NANOS, "scale": 9},
+    "INTERVAL": {"family": Family.INTERVAL, "has_months": True, "scale": 6},
+}
+_OWN_KINDS = (bool, int, float, Decimal, bytes, date, datetime, time, timedelta)
+_OFFSETS = """
+    SELECT current_setting('TimeZone'), [timezone(to_timestamp(s)) FOR s IN {seconds}]
+"""
+
+
+def parsed(connection: sa.Connection, text: str) -> Any:
+    """The driver's description of the type that is spelled so."""
+    driver: Any = connection.connection.driver_connection
+    return driver.sqltype(text)
+
+
+def type_of(native: Any, *, is_part: bool = False) -> ColumnType:
+    sql = str(native)
+    if bits := _BITS_OF_INTEGER.get(sql.removeprefix("U")):
+        return integer(sql, bits, is_signed=not sql.startswith("U"))
+    if sql in _FACTS:
+        return ColumnType(sql=sql, spell=spell, **_FACTS[sql])
+    kind = ColumnType(sql=sql, spell=spell, **_composed(native))
+    return replace(kind, reads_text=False) if is_part and kind.parts else kind
+
+
+def _composed(native: Any) -> dict[str, Any]:
+    if native.id not in ("decimal", "enum", "list", "array", "map", "struct"):
+        return {"family": Family.OTHER}
+    children = dict(native.children)
+    if native.id == "decimal":
+        return {"family": Family.DECIMAL, **children}
+    if native.id == "enum":
+        return {"family": Family.TEXT, "labels": frozenset(children["values"])}
+    if native.id == "struct":
+        fields = tuple((name, type_of(part, is_part=True)) for name, part in native.children)
+        return {"family": Family.STRUCT, "fields": fields}
+    if native.id == "map":
+        key, element = (type_of(part, is_part=True) for part in children.values())
+        return {"family": Family.MAP, "key": key, "element": element}
+    element = type_of(children["child"], is_part=True)
+    return {"family": Family.ARRAY, "element": element, "length": children.get("size")}
+
+
+def of_column(native: Any) -> ColumnType:
+    """As a target. A UNION or VARIANT stores each value by its own kind, so that is kept."""
+    kind = type_of(native)
+    return replace(kind, spell=_unless_own_kind) if native.id in ("union", "variant") else kind
+
+
+def _unless_own_kind(value: Any) -> str:
+    if type(value) in _OWN_KINDS:
+        raise Unfit("is left as it is")
+    return spell(value)
+
+
+def spell(value: Any) -> str:
+    """As DuckDB casts it to text, but an instant with its own offset."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, datetime):
+        return Moment.of(value).text()
+    if isinstance(value, time) and not value.tzinfo:
+        return value.isoformat("microseconds").rstrip("0").rstrip(".")
+    if isinstance(value, timedelta):
+        return _interval_text(Span.of(value))
+    return scalar_text(value)
+
+
+def _interval_text(span: Span) -> str:
+    years = int(span.months / 12)
+    counts = {"year": years, "month": span.months - 12 * years, "day": span.days}
+    parts = [f"{n} {unit}" + ("" if abs(n) == 1 else "s") for unit, n in counts.items() if n]
+    if span.microseconds or not parts:
+        parts.append(("-" if span.microseconds < 0 else "") + clock_text(abs(span.microseconds)))
+    return " ".join(parts)
+
+
+def with_own_era(text: str) -> str:
+    """DuckDB names the era after the date, and PostgreSQL at the end."""
+    return re.sub(r"^(\S+)(.*) BC$", r"\1 (BC)\2", text)
+
+
+def with_era_last(text: str) -> str:
+    return text.replace(" (BC)", "") + " BC" if "(BC)" in text else text
+
+
+def session_zone(connection: sa.Connection, owner: str) -> Zone:
+    seconds = [int(instant.timestamp()) for instant in zones.SAMPLES]
+    name, offsets = connection.exec_driver_sql(_OFFSETS.format(seconds=seconds)).one()
+    return zones.of_session(owner, name, offsets)
