@@ -209,10 +209,10 @@ def _as_any(value: Any, to: ColumnType, leeway: Leeway) -> Any:
         value = _as_json(value, to, leeway)
     if isinstance(value, bytes) and not isinstance(value, Bits):
         return value
-    if isinstance(value, float) and value != value:
-        raise Unfit("is NaN, which this server would store as NULL")
     if to.affinity is Family.TEXT:
         return _as_text(value, to, leeway)
+    if isinstance(value, float) and value != value:
+        raise Unfit("is NaN, which this server would store as NULL")
     if isinstance(value, (int, float, Bits)) or _becomes_number(value, to):
         return _as_stored_number(value, to, leeway)
     return _as_text(value, to, leeway)

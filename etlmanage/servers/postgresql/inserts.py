@@ -228,8 +228,10 @@ def _lines(rows: Iterable[Sequence[Any]]) -> Iterator[bytes]:
 
     dumper = Transformer()
     for row in rows:
+        # Without a connection, psycopg would escape bytes as for a string literal.
+        given = [as_text(value) if isinstance(value, bytes) else value for value in row]
         try:
-            values = dumper.dump_sequence(row, [PyFormat.TEXT] * len(row))
+            values = dumper.dump_sequence(given, [PyFormat.TEXT] * len(row))
         except psycopg.Error as error:  # which is none of this connection's driver
             raise ValueError(str(error)) from None
         yield b"\t".join(b"\\N" if one is None else escaped(one) for one in values) + b"\n"
