@@ -59,6 +59,8 @@ def _as_text(value: Any, to: ColumnType, leeway: Leeway) -> str:
         size = len(text.encode())
     except UnicodeEncodeError:
         raise Unfit("has half of a surrogate pair, which is no character") from None
+    if to.encoding and text.encode(to.encoding, "ignore").decode(to.encoding) != text:
+        raise Unfit(f"has a character that the column's character set, {to.encoding}, lacks")
     if to.labels is not None and not to.labels.issuperset(_labels_in(text, to)):
         raise Unfit("is none of the column's labels")
     size = size if to.counts_bytes else len(text)

@@ -86,6 +86,8 @@ def _keep_their_kind(values: Sequence[Any], kind: type, affinity: Family) -> boo
 def _lengths_fit(values: Sequence[Any], to: ColumnType) -> bool:
     if not to.takes_empty and ("" in values or b"" in values):
         return False
+    if to.encoding and not all(map(str.isascii, filter(None, values))):
+        return False
     if to.labels is not None:
         return set(values) - {None} <= to.labels
     if to.length is None:

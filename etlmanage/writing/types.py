@@ -61,6 +61,8 @@ class ColumnType:
     """In characters, bytes or bits. Of an array, the one number of elements that it takes."""
     counts_bytes: bool = False
     """Whether the length of a text is that of its UTF-8."""
+    encoding: str | None = None
+    """Python's name of a character set, where the server would replace what that lacks."""
     is_padded: bool = False
     """Whether a shorter value is filled up to the length."""
     takes_nul: bool = True
@@ -108,6 +110,7 @@ class ColumnType:
             and _reaches(self._whole_digits, other._whole_digits)
             and _reaches(self.scale, other.scale)
             and _reaches(self.significant, other.significant)
+            and self.encoding in (None, other.encoding)
             and self.ticks in (None, other.ticks)
             and _reaches(self.length, other.length)
             and self.least_unit in ("second", other.least_unit)
