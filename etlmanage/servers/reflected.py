@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.types import TypeEngine
 
 from etlmanage.writing.types import DOUBLE, SINGLE, ColumnType, Family
 
@@ -13,8 +15,16 @@ _SIMPLE = {
     sa.Uuid: Family.UUID,
     sa.JSON: Family.JSON,
     sa.Date: Family.DATE,
-    sa.Interval: Family.INTERVAL,
 }
+_BY_VALUE: dict[type, Family] = {bytes: Family.BYTES, timedelta: Family.INTERVAL}
+"""The dialects' types for these have no public base class."""
+
+
+def _kind_of_value(kind: TypeEngine[Any]) -> type:
+    try:
+        return kind.python_type
+    except NotImplementedError:
+        return object
 
 
 def type_of(kind: Any, **known: Any) -> ColumnType:
@@ -50,8 +60,8 @@ def _facts(kind: Any) -> dict[str, Any]:
     if isinstance(kind, (sa.BINARY, sa.VARBINARY)):
         is_padded = isinstance(kind, sa.BINARY)
         return {"family": Family.BYTES, "length": kind.length, "is_padded": is_padded}
-    if isinstance(kind, sa.LargeBinary):
-        return {"family": Family.BYTES}
+    if (family := _BY_VALUE.get(_kind_of_value(kind))) is not None:
+        return {"family": family}
     if isinstance(kind, sa.DateTime):
         family = Family.INSTANT if kind.timezone else Family.TIMESTAMP
         return {"family": family, "scale": getattr(kind, "precision", None)}

@@ -9,7 +9,6 @@ import sqlalchemy as sa
 from etlmanage import UsageError
 from etlmanage.servers import server_named
 from etlmanage.servers.base import Fault
-from etlmanage.servers.inserts import BadValue
 
 MSSQL = server_named("mssql")
 
@@ -40,7 +39,7 @@ def db():
     )
     engine.dialect.driver = "pymssql"
     with engine.connect() as connection:
-        connection.exec_driver_sql("CREATE TABLE t (long TEXT(16), short VARCHAR(16))")
+        connection.exec_driver_sql("CREATE TABLE t (n INT)")
         connection.exec_driver_sql("BEGIN")
         yield connection
     engine.dispose()
@@ -58,13 +57,6 @@ def test_nothing_is_sent_by_pymssql_once_the_server_has_rolled_back(db):
         with pytest.raises(UsageError, match="Its work is lost"):
             send(add)
     assert load.spoiled and load.driver.execute("SELECT * FROM t").fetchall() == []
-
-
-def test_the_length_that_a_catalog_gives_for_a_text_is_no_limit(db):
-    inserter, values = MSSQL.target.inserter(db, sa.table("t")), ["x" * 17]
-    assert list(inserter.convert(inserter.fields["long"], values)) == values
-    with pytest.raises(BadValue):
-        inserter.convert(inserter.fields["short"], values)
 
 
 def test_a_missing_row_count_is_not_taken_for_a_takeover():

@@ -23,6 +23,7 @@ from etlmanage.servers.portable.transaction import FlaggedTransaction, flags
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.portable.columns import TableColumns
+    from etlmanage.servers.portable.reads import PortableReader
     from etlmanage.writing.rules import Zone
 
 ENDINGS = (
@@ -180,6 +181,17 @@ class Portable(Server):
         from etlmanage.servers.portable.columns import TableColumns
 
         return TableColumns(connection, table)
+
+    def reader(
+        self, connection: sa.Connection, query: sa.Select[Any], table: sa.TableClause | None
+    ) -> PortableReader:
+        columns = self.columns(connection, table) if isinstance(table, sa.TableClause) else None
+        return self.reader_class()(connection, query, columns)
+
+    def reader_class(self) -> type[PortableReader]:
+        from etlmanage.servers.portable.reads import PortableReader
+
+        return PortableReader
 
     def session_zone(self, connection: sa.Connection, owner: str) -> Zone | None:
         from etlmanage.writing.rules import Zone

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -86,4 +87,11 @@ class TableColumns:
             return Transfer()
         if kind.family in (Family.JSON, Family.UUID):
             return Transfer(to_driver=str)
+        if kind.family is Family.INTERVAL:
+            return Transfer(typed_as=native, to_driver=_without_subclass)
         return Transfer(typed_as=native)
+
+
+def _without_subclass(span: timedelta | str) -> timedelta | str:
+    """A driver may choose by the exact class how it sends a value."""
+    return span + timedelta(0) if isinstance(span, timedelta) else span

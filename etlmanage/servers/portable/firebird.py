@@ -16,6 +16,7 @@ from etlmanage.servers.portable.transaction import FlaggedTransaction
 
 if TYPE_CHECKING:
     from etlmanage.servers.portable.columns import TableColumns
+    from etlmanage.servers.portable.reads import PortableReader
     from etlmanage.writing.rules import Zone
 
 _CODES = {335544510: Fault.LOCKED, 335544451: Fault.LOCKED, 335544352: Fault.NO_RIGHT}
@@ -70,6 +71,11 @@ class Firebird(Portable):
         from etlmanage.servers.portable.firebird_columns import FirebirdColumns
 
         return FirebirdColumns(connection, table)
+
+    def reader_class(self) -> type[PortableReader]:
+        from etlmanage.servers.portable.firebird_columns import FirebirdReader
+
+        return FirebirdReader
 
     def session_zone(self, connection: sa.Connection, owner: str) -> Zone | None:
         has_zones = (connection.dialect.server_version_info or ()) >= (4,)

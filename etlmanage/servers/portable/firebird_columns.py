@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import re
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.types import TypeEngine
 
+from etlmanage.servers.portable import time_text
 from etlmanage.servers.portable.columns import TableColumns, Transfer
+from etlmanage.servers.portable.reads import SINGLE_FLOAT, Description, PortableReader
 from etlmanage.servers.reflected import type_of
 from etlmanage.writing.spelling import scalar_text
-from etlmanage.writing.types import SINGLE, ColumnType, Family, integer
+from etlmanage.writing.types import SINGLE, UNKNOWN, ColumnType, Family, integer
 
 _BITS = {"SMALLINT": 16, "INTEGER": 32, "BIGINT": 64, "INT128": 128}
+_DAY_ZERO = datetime(1858, 11, 17)
+_CHARSETS = re.compile(r"ASCII|ISO8859_\d+|WIN125\d")
 
 
 class FirebirdColumns(TableColumns):
@@ -35,12 +41,24 @@ class FirebirdColumns(TableColumns):
         if charset == "OCTETS":
             return type_of(kind, family=Family.BYTES)
         if isinstance(kind, sa.String):
-            return type_of(kind, counts_bytes=charset == "NONE", spell=_spell)
+            return type_of(
+                kind, counts_bytes=charset == "NONE", encoding=_codec(charset), spell=_spell
+            )
         return type_of(kind)
 
     def transfer(self, kind: ColumnType, native: TypeEngine[Any]) -> Transfer:
         """The dialect would cast each value to the reflected type, less a NUMERIC's scale."""
-        return Transfer()
+        return Transfer(to_driver=_timestamp) if kind.family is Family.TIMESTAMP else Transfer()
+
+
+class FirebirdReader(PortableReader):
+    def run(self, query: sa.Select[Any]) -> None:
+        super().run(query)
+        cursor: Any = self._result.cursor
+        cursor.stream_blob_threshold = -1  # or a large BLOB would come as an open file
+
+    def type_in_result(self, column: Description) -> ColumnType:
+        return SINGLE_FLOAT if column[1] is float and column[3] == 4 else UNKNOWN
 
 
 def _range(name: str, precision: int | None) -> dict[str, Any]:
@@ -51,6 +69,19 @@ def _range(name: str, precision: int | None) -> dict[str, Any]:
     bits = next(bits for most, bits in ((4, 16), (9, 32), (18, 64), (38, 128)) if digits <= most)
     stored = integer(name, bits)
     return {"low": stored.low, "high": stored.high, "precision": len(str(stored.high))}
+
+
+def _timestamp(value: datetime | str) -> datetime | str:
+    """The driver fails on one before the server's day zero."""
+    is_early = isinstance(value, datetime) and value < _DAY_ZERO
+    return time_text.of_moment(value, digits=4) if is_early else value
+
+
+def _codec(charset: str | None) -> str | None:
+    """The server too refuses a character that a set lacks, but does not say in which row."""
+    if charset and _CHARSETS.fullmatch(charset):
+        return charset.lower().replace("win", "cp")
+    return None
 
 
 def _spell(value: Any) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
@@ -12,6 +13,10 @@ from etlmanage.servers.portable import ENDINGS, Portable, PortableLoading
 from etlmanage.servers.portable.transaction import FlaggedTransaction
 from etlmanage.servers.sql_text import Syntax
 from etlmanage.servers.transaction import ended
+
+if TYPE_CHECKING:
+    from etlmanage.servers.portable.columns import TableColumns
+    from etlmanage.servers.portable.reads import PortableReader
 
 _CODES = {
     1222: Fault.LOCKED,
@@ -64,6 +69,19 @@ class SqlServer(Portable):
     name = "mssql"
     now = "SYSUTCDATETIME()", "DATEADD(second, {}, SYSUTCDATETIME())"
     loading = _Loading
+
+    def columns(self, connection: sa.Connection, table: sa.TableClause) -> TableColumns:
+        from etlmanage.servers.portable.mssql_columns import SqlServerColumns
+
+        return SqlServerColumns(connection, table)
+
+    def reader_class(self) -> type[PortableReader]:
+        from etlmanage.servers.portable.mssql_columns import SqlServerReader
+
+        return SqlServerReader
+
+    def session_zone(self, connection: sa.Connection, owner: str) -> None:
+        """Its sessions have none."""
 
     def fault(self, error: BaseException) -> Fault:
         found = _CODE.search(str(error))

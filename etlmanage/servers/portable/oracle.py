@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
-from sqlalchemy import Dialect
+import sqlalchemy as sa
 
 from etlmanage.servers.base import Fault
 from etlmanage.servers.portable import Portable, PortableLoading
+
+if TYPE_CHECKING:
+    from etlmanage.servers.portable.columns import TableColumns
+    from etlmanage.servers.portable.reads import PortableReader
 
 _CODES = {
     **dict.fromkeys((54, 2049, 4021, 30006), Fault.LOCKED),
@@ -29,13 +34,23 @@ class Oracle(Portable):
     now = "SYS_EXTRACT_UTC(SYSTIMESTAMP)", "(SYS_EXTRACT_UTC(SYSTIMESTAMP) + {} / 86400)"
     loading = _Loading
 
+    def columns(self, connection: sa.Connection, table: sa.TableClause) -> TableColumns:
+        from etlmanage.servers.portable.oracle_columns import OracleColumns
+
+        return OracleColumns(connection, table)
+
+    def reader_class(self) -> type[PortableReader]:
+        from etlmanage.servers.portable.oracle_columns import OracleReader
+
+        return OracleReader
+
     def fault(self, error: BaseException) -> Fault:
         if str(error).startswith("DPY-6005"):  # python-oracledb could not connect
             return Fault.OUTAGE
         found = re.match(r"ORA-(\d+)", str(error))
         return _CODES.get(int(found[1]), Fault.OTHER) if found else Fault.OTHER
 
-    def offline_dialect(self, backend: str) -> Dialect:
+    def offline_dialect(self, backend: str) -> sa.Dialect:
         dialect = super().offline_dialect(backend)
         dialect.supports_native_boolean = False  # before version 23
         return dialect

@@ -1,0 +1,75 @@
+"""Reading a source on the portable path."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from etlmanage import feeds
+from etlmanage.feeds import Columns
+from etlmanage.servers.inserts import Field, each
+from etlmanage.servers.portable.columns import Change, TableColumns
+from etlmanage.servers.reads import Reader
+from etlmanage.writing.exact import plain, shortest_single
+from etlmanage.writing.types import SINGLE, UNKNOWN, ColumnType, Family
+
+Description = Sequence[Any]
+"""A column, as the driver's cursor describes it."""
+_AT_ONCE = 16
+"""Few, since the size of a row is not known before it is fetched."""
+SINGLE_FLOAT = ColumnType(family=Family.FLOAT, precision=SINGLE, has_nan=True, has_infinity=True)
+
+
+class PortableReader(Reader):
+    """`columns` are those of the table, if the query selects only its own."""
+
+    def __init__(
+        self, connection: sa.Connection, query: sa.Select[Any], columns: TableColumns | None
+    ) -> None:
+        fields = columns.fields() if columns else []
+        self._fields = {field.name.lower(): field for field in fields}
+        self._fields.update((field.name, field) for field in fields)
+        super().__init__(connection, query, columns.table if columns else None)
+
+    def describe(self) -> None:
+        self.run(self.query)
+        self.learn(self._result)
+
+    def run(self, query: sa.Select[Any]) -> None:
+        result = self.connection.execute(query, execution_options={"stream_results": True})
+        self._result = self.until_closed.enter_context(result)
+
+    def learn(self, result: sa.CursorResult[Any]) -> None:
+        """Set what `describe` must."""
+        self.names = list(result.keys())
+        self.descriptions: list[Description] = list(result.cursor.description)
+        self.codes = [column[1] for column in self.descriptions]
+        self.types = [
+            field.type if (field := self.field(name)) else self.type_in_result(column)
+            for name, column in zip(self.names, self.descriptions, strict=True)
+        ]
+
+    def field(self, name: str) -> Field | None:
+        return self._fields.get(name) or self._fields.get(name.lower())
+
+    def type_in_result(self, column: Description) -> ColumnType:
+        return UNKNOWN
+
+    def from_driver(self, place: int) -> Change | None:
+        kind = self.types[place]
+        if kind.family is Family.FLOAT and kind.precision == SINGLE:
+            return shortest_single
+        return plain if kind.family is Family.BYTES else None  # a memoryview cannot be pickled
+
+    def portions(self) -> Iterator[Columns]:
+        changes = [self.from_driver(place) for place in range(len(self.names))]
+        for columns in feeds.portions(self._rows()):
+            pairs = zip(columns, changes, strict=True)
+            yield [each(change, values) if change else values for values, change in pairs]
+
+    def _rows(self) -> Iterator[Sequence[Any]]:
+        yield from getattr(self._result.cursor_strategy, "_rowbuffer", ())  # as of a streamed one
+        while rows := self._result.cursor.fetchmany(_AT_ONCE):
+            yield from rows

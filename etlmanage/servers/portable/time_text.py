@@ -1,0 +1,48 @@
+"""Times as ISO text, for drivers that would drop an offset or some digits."""
+
+from __future__ import annotations
+
+from datetime import datetime, time, timedelta, timezone
+from typing import Any
+
+from etlmanage.writing import moments
+from etlmanage.writing.moments import Moment
+
+_OFFSETS = timedelta(hours=-12), timedelta(hours=14)
+"""The range that both Oracle and SQL Server take."""
+
+
+def of_moment(value: datetime | str, digits: int) -> str:
+    """With that many digits of a second. Other text than ISO's is left to the server."""
+    moment = Moment.parse(value) if isinstance(value, str) else Moment.of(value)
+    if moment is None:
+        return str(value)
+    if moment.offset and not _is_usual(moment.offset):
+        moment = Moment(moment.in_utc, moment.nanosecond, timedelta(0))
+    wall = moments.EPOCH + timedelta(microseconds=moment.microseconds)
+    fraction = f"{wall.microsecond:06}{moment.nanosecond:03}"[:digits]
+    text = f"{wall.isoformat(' ', 'seconds')}.{fraction}"
+    if moment.offset is None:
+        return text
+    return f"{text} {time(tzinfo=timezone(moment.offset)).isoformat()[-6:]}"
+
+
+def as_moment(text: str) -> datetime | str:
+    """A year may have a sign, as Oracle's: -0001 is 1 BC."""
+    text = text.strip()
+    if text.startswith("-"):
+        text = f"{text[1:]} BC"
+    moment = Moment.parse(text)
+    return moment.as_datetime() if moment else text
+
+
+def as_time(text: str) -> Any:
+    """What is finer than a microsecond stays text."""
+    clock, _, fraction = text.partition(".")
+    if len(digits := fraction.rstrip("0")) > 6:
+        return f"{clock}.{digits}"
+    return time.fromisoformat(f"{clock}.{digits:0<6}")
+
+
+def _is_usual(offset: timedelta) -> bool:
+    return _OFFSETS[0] <= offset <= _OFFSETS[1] and not offset % timedelta(minutes=1)
