@@ -6,6 +6,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
@@ -37,6 +38,7 @@ from etlmanage.servers.base import (
 )
 from etlmanage.servers.sql_text import NamePart, Syntax
 from etlmanage.servers.transaction import LoadTransaction
+from etlmanage.writing.exact import Interval
 
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
@@ -288,6 +290,10 @@ class MariaDB(Server):
         # MySQL alone runs this comment. Its default bars temporary tables from XA transactions.
         with connection.connection.cursor() as cursor:  # type: ignore[attr-defined]
             cursor.execute("SET @etlmanage = NULL /*!80029 , xa_detach_on_prepare = OFF */")
+        # A script may pass on what read() gave it, and an encoder is found by the exact type.
+        encoders = getattr(connection.connection.driver_connection, "encoders", {})
+        if timedelta in encoders:
+            encoders[Interval] = encoders[timedelta]
 
     def probe(self, connection: Connection) -> Probe:
         from etlmanage.servers.mariadb.source import ServerProbe

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta, timezone
 from functools import partial
 from itertools import chain, islice
@@ -121,7 +121,7 @@ class MariaInserter(Inserter):
             rows = sa.select(*columns).select_from(scratch).order_by(sa.column(PLACE))
             super().insert_from(names, rows)
         finally:
-            if not self.db.invalidated:
+            with suppress(sa.exc.SQLAlchemyError):  # then it ends with the connection
                 self.db.exec_driver_sql(self.end_scratch.format(name=scratch.name))
 
     def _made(self, scratch: sa.TableClause, names: Sequence[str]) -> bool:

@@ -49,6 +49,7 @@ class MariaReader(Reader):
         no_rows = self.query.limit(sa.literal_column("0"))
         with self.connection.execute(no_rows) as result:
             self.names = list(result.keys())
+            self._labels = [column[0] for column in result.cursor.description]
             self.codes = [column[1] for column in result.cursor.description]
             self._sizes = [column[3] for column in result.cursor.description]
         self.types = [
@@ -69,8 +70,7 @@ class MariaReader(Reader):
         family = self.types[place].family
         if family is Family.BITS and self.connection.dialect.driver == "mysqlconnector":
             return partial(int.from_bytes, byteorder="big")
-        own: dict[Family, Load] = {Family.INSTANT: without_zone, Family.JSON: str.__str__}
-        return own.get(family)
+        return without_zone if family is Family.INSTANT else None
 
     def _portions(self) -> Generator[Columns, None, None]:
         session, width = Session(self.connection), len(self.names)
@@ -91,7 +91,7 @@ class MariaReader(Reader):
                 yield columns
 
     def _second_form(self, place: int) -> Any:
-        column = selected.expression(self.query, self.names, place)
+        column = selected.expression(self.query, self._labels, place)
         if isinstance(column, sa.Label):
             column = column.element
         untyped = sa.type_coerce(sa.Grouping(column), sa.types.NullType())

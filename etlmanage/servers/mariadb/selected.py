@@ -18,15 +18,15 @@ _MODIFIERS = re.compile(r"(?i)^\s*((all|distinct|distinctrow|straight_join|sql_\
 
 
 def expression(query: sa.Select[Any], names: Sequence[str], place: int) -> sa.ColumnElement[Any]:
-    """`names` are those of the result."""
+    """`names` are those that the server gives the result's columns."""
     selected, name = list(query.selected_columns), names[place]
     texts = [item.text for item in query._raw_columns if isinstance(item, sa.TextClause)]  # noqa: SLF001
-    texts += [column.name for column in selected if getattr(column, "is_literal", False)]
+    texts += [column.name for column in selected if _is_text(column)]
+    for column in selected:
+        if getattr(column, "name", None) == name and not _is_text(column):
+            return column
     if not texts and len(selected) == len(names):
         return selected[place]
-    for column in selected:
-        if getattr(column, "name", None) == name:
-            return column
     alias = rf"""[`"']?{re.escape(name)}[`"']?"""
     for item in (item for text in texts for item in _items(text)):
         if item == name or re.fullmatch(rf"\S+\.{alias}", item):
@@ -34,6 +34,10 @@ def expression(query: sa.Select[Any], names: Sequence[str], place: int) -> sa.Co
         if aliased := re.fullmatch(rf"(?s)(.+?)(?:\s+(?i:as))?(?:\s+|(?<=\))){alias}", item):
             return sa.literal_column(aliased[1])
     return sa.column(sa.quoted_name(name, True))
+
+
+def _is_text(column: sa.ColumnElement[Any]) -> bool:
+    return isinstance(column, sa.ColumnClause) and column.is_literal
 
 
 def _items(text: str) -> Iterator[str]:
