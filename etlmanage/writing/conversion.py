@@ -28,6 +28,7 @@ from etlmanage.writing.types import DOUBLE, UNKNOWN, ColumnType, Family, integer
 _LONG = integer("", 64)
 _DOUBLE = ColumnType(family=Family.FLOAT, precision=DOUBLE, has_infinity=True)
 _DATED = (Family.DATE, Family.TIMESTAMP, Family.INSTANT)
+_UUID_BYTES = 16
 _NESTED = (Mapping, list, tuple)
 
 
@@ -89,8 +90,8 @@ def _text_of(value: Any, to: ColumnType) -> str:
 
 
 def _as_bytes(value: Any, to: ColumnType, leeway: Leeway) -> bytes:
-    if isinstance(value, UUID) and to.length == len(value.bytes):
-        value = value.bytes
+    if to.length == _UUID_BYTES and (isinstance(value, UUID) or leeway.is_from_uuid):
+        value = _as_uuid(value, to, leeway).bytes
     elif isinstance(value, (str, UUID, *_NESTED)):
         value = _as_text(value, UNKNOWN, leeway).encode()
     if not isinstance(value, bytes):

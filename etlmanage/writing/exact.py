@@ -103,6 +103,18 @@ class Bits(bytes):
         return BitText(f"{int.from_bytes(self, 'big'):0{self.length}b}")
 
 
+class BitNumber(int):
+    """A string of bits that its driver gives as a number."""
+
+    bits = Bits()
+
+    @classmethod
+    def of(cls, bits: Bits) -> BitNumber:
+        made = cls.from_bytes(bits, "big")
+        made.bits = bits
+        return made
+
+
 class JsonText(str):
     """A whole JSON document, as its text."""
 
@@ -153,6 +165,8 @@ def plain(value: Any) -> Any:
         return _of_numpy(value)
     if library == "pandas":
         return _of_pandas(value)
+    if isinstance(value, BitNumber):
+        return value.bits
     if isinstance(value, ExactTime):
         return _of_exact_time(value)
     return value.value if isinstance(value, Enum) else value

@@ -71,6 +71,7 @@ class Fitter:
             is_from_text=origin is not None
             and not origin.parts
             and origin.family is not Family.JSON,
+            is_from_uuid=origin is not None and origin.family is Family.UUID,
             zone=lambda: self._zone,
             is_exact=is_exact,
         )

@@ -51,6 +51,8 @@ class Leeway:
     """Whether the values come from a source's column that is no JSON to its server."""
     zone: Callable[[], tzinfo]
     """Raises Unfit if it is not known."""
+    is_from_uuid: bool = False
+    """Whether they come from a column of UUIDs, which a driver may give as text."""
     is_exact: bool = False
     """Whether nobody has declared the column's precision, so that nothing is rounded to it."""
 

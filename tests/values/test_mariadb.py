@@ -142,6 +142,7 @@ INTO_POSTGRESQL = [
     ("BIT(1)", "1", "boolean", "true"),
     ("BIT(1)", "0", "boolean", "false"),
     ("BIT(10)", "5", "bit(10)", "0000000101"),
+    ("BIT(8)", "5", "text", "00000101"),
     ("BINARY(16)", f"X'{UUID(ID).hex}'", "uuid", ID),
     ("UUID", f"'{ID}'", "uuid", ID),
     ("INET6", "'::1'", "inet", "::1/128"),
@@ -284,6 +285,19 @@ def test_a_value_that_does_not_fit_is_refused_without_strict_mode(mariadb, sessi
                 job.write("t", [{"id": 7, name: None}, {"id": 8, name: value}])
         assert name in str(refusal.value)
     assert stored(url, "id") == []
+
+
+@pytest.mark.parametrize("mode", ["", "TIME_ROUND_FRACTIONAL"])
+def test_a_scripts_time_is_rounded_in_any_mode(mariadb, session, mode):
+    target = target_with(mariadb, "DATETIME")
+    write(session(target, sql_mode=mode), datetime(2025, 1, 1, 12, 0, 0, 750_000))
+    assert stored(target) == [datetime(2025, 1, 1, 12, 0, 1)]
+
+
+def test_a_uuid_becomes_its_bytes(mariadb):
+    target = target_with(mariadb, "BINARY(16)")
+    copy(source_with(mariadb, "UUID", repr(ID)), target, in_chunks=True)
+    assert stored(target) == [UUID(ID).bytes]
 
 
 def test_null_does_not_become_the_current_time(mariadb):

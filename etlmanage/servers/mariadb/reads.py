@@ -17,7 +17,14 @@ from etlmanage.servers.mariadb import cursors, selected, types
 from etlmanage.servers.mariadb.session import Session
 from etlmanage.servers.reads import Reader
 from etlmanage.writing import intervals
-from etlmanage.writing.exact import Bits, JsonText, interval, shortest_single, without_zone
+from etlmanage.writing.exact import (
+    BitNumber,
+    Bits,
+    JsonText,
+    interval,
+    shortest_single,
+    without_zone,
+)
 from etlmanage.writing.moments import EPOCH
 from etlmanage.writing.types import DOUBLE, SINGLE, UNKNOWN, ColumnType, Family
 
@@ -69,7 +76,7 @@ class MariaReader(Reader):
     def as_driver_gives(self, place: int) -> Load | None:
         family = self.types[place].family
         if family is Family.BITS and self.connection.dialect.driver == "mysqlconnector":
-            return partial(int.from_bytes, byteorder="big")
+            return BitNumber.of
         return without_zone if family is Family.INSTANT else None
 
     def _portions(self) -> Generator[Columns, None, None]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from etlmanage.servers.mariadb.types import is_mariadb
 from etlmanage.writing import zones
 from etlmanage.writing.rules import Zone
 
@@ -35,12 +36,14 @@ class Session:
 
     @contextmanager
     def storing_as_given(self) -> Iterator[None]:
-        """Meanwhile nothing is cut short, 0 is not renumbered and '' is not NULL.
+        """Meanwhile nothing is cut short, not even a time; 0 stays 0, and '' is not NULL.
 
         A trigger keeps the mode that it was created in.
         """
         modes = {*self.modes, "STRICT_ALL_TABLES", "NO_AUTO_VALUE_ON_ZERO"}
-        modes.discard("EMPTY_STRING_IS_NULL")
+        modes -= {"EMPTY_STRING_IS_NULL", "TIME_TRUNCATE_FRACTIONAL"}  # the second is MySQL's
+        if is_mariadb(self._connection):
+            modes.add("TIME_ROUND_FRACTIONAL")
         with self._with("sql_mode", ",".join(sorted(modes)), ",".join(self.modes)):
             yield
 

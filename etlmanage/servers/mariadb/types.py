@@ -67,7 +67,7 @@ class Native(NamedTuple):
 def columns_of(connection: sa.Connection, table: sa.TableClause) -> list[Native]:
     """A text that must be valid JSON has the kind "json", as on MySQL."""
     columns = [Native(*row) for row in _ask(connection, _COLUMNS, table)]
-    if not _is_mariadb(connection) or all(column.kind != "longtext" for column in columns):
+    if not is_mariadb(connection) or all(column.kind != "longtext" for column in columns):
         return columns
     checks = (_IS_JSON.fullmatch(clause) for (clause,) in _ask(connection, _CHECKS, table))
     documents = {check[1] for check in checks if check}
@@ -85,7 +85,7 @@ def _ask(connection: sa.Connection, sql: str, table: sa.TableClause) -> list[lis
     return [[part.decode() if isinstance(part, bytes) else part for part in row] for row in rows]
 
 
-def _is_mariadb(connection: sa.Connection) -> bool:
+def is_mariadb(connection: sa.Connection) -> bool:
     return bool(getattr(connection.dialect, "is_mariadb", False))
 
 
@@ -129,10 +129,10 @@ def _facts(column: Native) -> dict[str, Any]:
 
 def _instant(connection: sa.Connection, column: Native) -> dict[str, Any]:
     version = connection.dialect.server_version_info or ()
-    bits = 32 if _is_mariadb(connection) and version >= (11, 5) else 31
+    bits = 32 if is_mariadb(connection) and version >= (11, 5) else 31
     return {
         "family": Family.INSTANT,
-        "low": 1 if column.second_digits and _is_mariadb(connection) else 10**6,
+        "low": 1 if column.second_digits and is_mariadb(connection) else 10**6,
         "high": 2**bits * 10**6 - 1,
         "scale": column.second_digits,
         "replaces_null": bool(column.is_required),  # by the current time
