@@ -10,6 +10,7 @@ from typing import Any
 
 from sqlalchemy import Connection, MappingResult, Result, Select
 
+from etlmanage import frames
 from etlmanage.errors import UsageError
 from etlmanage.row import Row
 from etlmanage.writing.rules import Rules
@@ -18,7 +19,6 @@ from etlmanage.writing.types import NO_ORIGIN, Origin
 _MOST_ROWS, _MOST_BYTES = 5000, 2**21
 _BYTES_OF_ANY_VALUE = 20
 _NESTED = (dict, list, tuple)
-_ARROW_ROWS = 2**16
 
 Names = tuple[str, ...]
 Columns = Sequence[Sequence[Any]]
@@ -42,7 +42,7 @@ class Batch:
         return len(self.columns[0])
 
 
-class _ArrowBatch(Batch):
+class ArrowBatch(Batch):
     def __init__(self, arrow: Any) -> None:
         self.names, self.arrow = tuple(arrow.schema.names), arrow
 
@@ -51,7 +51,9 @@ class _ArrowBatch(Batch):
 
     @cached_property
     def columns(self) -> Columns:  # type: ignore[override]
-        return [one.to_pylist() for one in self.arrow.columns]
+        from etlmanage.writing.arrow import values_of
+
+        return list(map(values_of, self.arrow.columns))
 
 
 class Feed:
@@ -166,43 +168,15 @@ def _weight(value: Any) -> int:
 
 
 def _of_frame(frame: Any, key: Names) -> Iterator[Batch] | None:
-    """None for what is neither pandas', Polars' nor Arrow's. None of them is imported to tell."""
-    library = {kind.__module__.partition(".")[0] for kind in type(frame).__mro__}
-    if "pandas" in library and hasattr(frame, "columns"):
-        return _of_pandas(frame)
-    if hasattr(frame, "iter_slices") and "polars" in library:
-        parts = frame.iter_slices(_MOST_ROWS)
-        return (Batch(frame.columns, [one.to_list() for one in part]) for part in parts)
-    if key and hasattr(frame, "to_frame") and library & {"pandas", "polars"}:
-        return of_tuples(key[:1], zip(frame)) if len(key) == 1 else None
-    if key and hasattr(frame, "to_pylist") and not hasattr(frame, "schema"):
-        return of_tuples(key[:1], ((one.as_py(),) for one in frame))
-    return _of_arrow(frame) if hasattr(frame, "__arrow_c_stream__") else None
-
-
-def _of_pandas(frame: Any) -> Iterator[Batch]:
-    # A named index holds data, such as the groups of a groupby().
-    levels = [one for one in frame.index.names if one is not None and one not in frame.columns]
-    for start in range(0, len(frame), _MOST_ROWS):
-        part = frame.iloc[start : start + _MOST_ROWS]
-        part = part.reset_index(levels) if levels else part
-        yield Batch(part.columns, [_without_gaps(one) for _, one in part.items()])
-
-
-def _without_gaps(series: Any) -> list[Any]:
-    values: list[Any] = series.tolist()
-    for place in series.isna().to_numpy().nonzero()[0].tolist():
-        values[place] = None
-    return values
-
-
-def _of_arrow(data: Any) -> Iterator[Batch]:
-    import pyarrow
-
-    for batch in pyarrow.RecordBatchReader.from_stream(data):
-        rows = max(1, min(_ARROW_ROWS, _MOST_BYTES * len(batch) // (batch.nbytes + 1)))
-        for start in range(0, len(batch), rows):
-            yield _ArrowBatch(batch.slice(start, rows))
+    """None for what is neither pandas', Polars' nor Arrow's."""
+    if key and (keys := frames.as_frame(frame)) is not None:
+        batches = _of_frame(keys, ()) if len(key) == 1 else None
+        return batches and (Batch(key, batch.columns) for batch in batches)
+    if found := frames.rows_of(frame):
+        return of_tuples(*found)
+    if hasattr(frame, "__arrow_c_stream__"):
+        return map(ArrowBatch, frames.record_batches(frame))
+    return None
 
 
 def _no_rows(found: object, what: str = "rows") -> UsageError:

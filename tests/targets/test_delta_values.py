@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from deltalake import DeltaTable
 
 from etlmanage import RowsRefused, job_instance
-from etlmanage.feeds import Batch
+from etlmanage.feeds import Feed
 from etlmanage.targets.delta.columns import Columns
 
 NOON = datetime(2025, 1, 2, 12)
@@ -29,7 +29,7 @@ def write(lake, *feeds, table="loaded"):
 
 def converted(kind, values):
     columns = Columns("t", pa.schema([("increment_id", pa.int64()), ("v", kind)]), may_add=False)
-    return columns.convert(Batch(["v"], [values]), 1, None)["v"].to_pylist()
+    return next(columns.fitted(Feed([{"v": v} for v in values]), 1, None))["v"].to_pylist()
 
 
 def test_a_new_table_takes_its_types_from_the_values(lake):
@@ -133,5 +133,5 @@ def test_values_are_converted_to_a_column_s_type(kind, values, stored):
     ids=str,
 )
 def test_a_value_that_would_be_changed_is_refused(kind, value):
-    with pytest.raises(RowsRefused, match="Column v of t"):
+    with pytest.raises(RowsRefused, match=r"t cannot take column v .* of row 1"):
         converted(kind, [value])

@@ -55,12 +55,12 @@ def test_a_copy_of_the_table_does_not_stop_a_consumer(lake):
     ("kind", "value"),
     [
         (pa.map_(pa.string(), pa.int64()), {"a": 1.5}),
-        (pa.decimal128(5, 2), 0.129),
+        (pa.decimal128(5, 0), 0.129),
         (pa.float32(), 1e300),
         (pa.float64(), Decimal("12345678901234567.89")),
         (pa.list_(pa.date32()), [datetime(2025, 1, 2, 3)]),
     ],
-    ids=["map", "rounded", "infinite", "decimal_in_double", "list_of_dates"],
+    ids=["map", "rounded_to_whole", "infinite", "decimal_in_double", "list_of_dates"],
 )
 def test_a_value_that_would_change_is_refused(lake, kind, value):
     make(lake, kind)
@@ -70,9 +70,13 @@ def test_a_value_that_would_change_is_refused(lake, kind, value):
 
 @pytest.mark.parametrize(
     ("kind", "value", "stored"),
-    [(pa.decimal128(38, 18), 19.99, Decimal("19.99")), (pa.float64(), Decimal("19.99"), 19.99)],
+    [
+        (pa.decimal128(38, 18), 19.99, Decimal("19.99")),
+        (pa.float64(), Decimal("19.99"), 19.99),
+        (pa.decimal128(5, 2), 0.129, Decimal("0.13")),
+    ],
 )
-def test_floats_and_decimals_keep_their_digits(lake, kind, value, stored):
+def test_floats_and_decimals_keep_the_digits_that_the_column_declares(lake, kind, value, stored):
     make(lake, kind)
     write(lake, [{"n": value}])
     assert lake.numbers() == [stored]

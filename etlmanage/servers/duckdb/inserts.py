@@ -62,8 +62,7 @@ class DuckInserter(Inserter):
             # Named after the column, since an error of a cast tells only where its value came from.
             names = [field.name + " " * place for place in range(len(arrays))]
             named.update(zip(names, arrays, strict=True))
-            casts = [f"{quote(name)}::{field.native}" for name in names]
-            selected.append(_first_given(list(map(quote, names)), casts))
+            selected.append(_cast(list(map(quote, names)), field))
         if PLACE in more:
             named[PLACE] = pa.array(range(more[PLACE], more[PLACE] + len(columns[0])), pa.int64())
         selected += [PLACE if name == PLACE else str(value) for name, value in more.items()]
@@ -74,12 +73,11 @@ class DuckInserter(Inserter):
         driver.unregister(_ROWS)
 
 
-def _first_given(names: Sequence[str], casts: Sequence[str]) -> str:
-    if len(names) == 1:
-        return casts[0]
-    cases = (
-        f"WHEN {name} IS NOT NULL THEN {cast}" for name, cast in zip(names, casts, strict=True)
-    )
+def _cast(names: Sequence[str], field: Field) -> str:
+    """The value that one of these columns has. A cast would make a NULL a member of a UNION."""
+    if len(names) == 1 and field.type.family is not Family.OTHER:
+        return f"{names[0]}::{field.native}"
+    cases = (f"WHEN {name} IS NOT NULL THEN {name}::{field.native}" for name in names)
     return f"CASE {' '.join(cases)} END"
 
 

@@ -111,7 +111,8 @@ def _in_utc(sql: str, kind: ColumnType) -> str:
     naive = f"make_timestamp(epoch_us({sql}))"
     if kind.scale == 9:
         naive = f"make_timestamp_ns(epoch_ns({sql}))"
-    return f"CASE WHEN isfinite({sql}) THEN {naive}::VARCHAR || '+00:00' ELSE {sql}::VARCHAR END"
+    is_infinite = f"{sql} IN ('infinity', '-infinity')"
+    return f"CASE WHEN {is_infinite} THEN {sql}::VARCHAR ELSE {naive}::VARCHAR || '+00:00' END"
 
 
 def _together(sql: str, members: dict[str, _Fetch]) -> str:

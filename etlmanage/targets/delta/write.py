@@ -51,8 +51,8 @@ class DeltaWrite(Write):
         self.was_used = True
         columns, before = self._access.lake().columns(self._table), self._spool.rows
         with self.undoable():
-            for batch in feed.batches():
-                self._spool.add(columns.convert(batch, self._id, declared))
+            for batch in columns.fitted(feed, self._id, declared):
+                self._spool.add(batch)
             columns.schema_for(self._spool.schemas())  # so that this call raises, not the commit
         rows = self._spool.rows - before
         self._puts += bool(rows)
@@ -65,8 +65,8 @@ class DeltaWrite(Write):
         lake, before = self._access.lake(), self._spool.rows
         columns = lake.columns(self._table)
         with Spool() as staged, self.undoable():
-            for batch in feed.batches():
-                staged.add(columns.convert(batch, self._id, declared))
+            for batch in columns.fitted(feed, self._id, declared):
+                staged.add(batch)
             if not staged.rows:
                 return Written(rows=0)
             given = keys.keys_in(staged, columns, key)
