@@ -49,6 +49,8 @@ def as_moment(value: Any, to: ColumnType, leeway: Leeway) -> date | str | None:
         raise Unfit(f"is outside the column's range of {first} to {last}")
     if to.least_unit == "minute" and moment.microseconds // 10**6 % 60:
         raise Unfit("has seconds, which the column would lose")
+    if moment.offset and not moments.FIRST <= moment.microseconds <= moments.LAST:
+        moment = Moment(moment.in_utc, moment.nanosecond, timedelta(0))  # Python may have that year
     if to.family is not Family.DATE:
         return _to_scale(moment, to, leeway).as_datetime()
     if moment.microseconds % DAY or moment.nanosecond:
