@@ -9,6 +9,7 @@ from etlmanage.cli import SECTIONS, main
 from etlmanage.ledger import migrate
 from tests.support import api_reference
 from tests.support.processes import ROOT
+from tests.support.values import page as values_page
 
 SERVERS = ["sqlite", "postgresql", "mariadb"]
 SCHEMA = ROOT / "schema"
@@ -22,6 +23,7 @@ def files():
         **dict(schema_files()),
         CLI_PAGE: cli_page(),
         ROOT / "docs" / "api.md": api_reference.render(),
+        values_page.PAGE: values_page.render(),
     }
 
 
