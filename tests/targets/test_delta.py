@@ -183,7 +183,7 @@ PARTITIONS = """
 def test_partitions_share_a_new_table(lake, script, kind):
     if kind == "fork":  # an error comes back whole from the process that stands in for a fork
         failed = script.run(PARTITIONS, lake.url, kind, "fail", check=False)
-        assert "Column n of loaded" in failed.stderr
+        assert "loaded cannot take column n" in failed.stderr
     assert "3: 100" in script.run(PARTITIONS, lake.url, kind, "ok").stdout
     assert lake.numbers() == list(range(400))
 

@@ -120,6 +120,12 @@ def test_a_time_that_delta_cannot_hold_is_refused(lake, postgres):
         copy(lake, postgres.new_database(), "timestamp", ["'infinity'"])
 
 
+def test_an_instant_is_in_range_if_it_is_so_in_utc(lake):
+    make(lake, INSTANT)
+    last = datetime(9999, 12, 31, 23, 30, tzinfo=timezone.utc)
+    assert write(lake, "10000-01-01 00:30:00+01") == (INSTANT, [last])
+
+
 def test_only_a_declared_scale_is_rounded_to(lake):
     table = sa.Table("t", sa.MetaData(), sa.Column("v", sa.Numeric(5, 2)))
     assert write(lake, Decimal("0.129"), table=table) == (pa.decimal128(5, 2), [Decimal("0.13")])
