@@ -77,7 +77,7 @@ def _keep_their_kind(values: Sequence[Any], kind: type, affinity: Family) -> boo
     if kind is float:
         return affinity is not Family.TEXT and _are_finite(values)
     if kind is int:
-        return _largest(values) <= 2**DOUBLE
+        return _largest(values) <= 1 << DOUBLE
     if kind is str and affinity in (Family.INTEGER, Family.FLOAT):
         return not any(map(numbers.NUMBER.fullmatch, filter(None, values)))
     return kind in (str, bytes, bool)
