@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from deltalake import DeltaTable
 
 from etlmanage import RowsRefused, job_instance
-from tests.support.copies import as_new_dicts, directly, execute, in_chunks, with_settings
+from tests.support.column_copies import as_new_dicts, directly, execute, in_chunks, with_settings
 
 NOON = datetime(2025, 7, 1, 12)
 NOON_IN_BERLIN = datetime(2025, 7, 1, 10, tzinfo=timezone.utc)

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import RowsRefused, job_instance
-from tests.support.copies import Column, as_new_dicts, directly, execute, in_chunks
+from tests.support.column_copies import Column, as_new_dicts, directly, execute, in_chunks
 
 pytestmark = pytest.mark.servers("sqlite")
 LONG = '{"a": 12345678901234567890.123456789}'

@@ -4,7 +4,7 @@ import pytest
 
 from etlmanage import feeds, job_instance
 from tests.support import sql
-from tests.support.copies import with_settings
+from tests.support.column_copies import with_settings
 
 SMALL, LARGE, MOST_IN_A_PART = 40, 2**18, 2**24
 

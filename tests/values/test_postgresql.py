@@ -9,7 +9,14 @@ from decimal import Decimal
 import pytest
 
 from etlmanage import RowsRefused, job_instance
-from tests.support.copies import Column, as_new_dicts, directly, execute, in_chunks, with_settings
+from tests.support.column_copies import (
+    Column,
+    as_new_dicts,
+    directly,
+    execute,
+    in_chunks,
+    with_settings,
+)
 
 pytestmark = pytest.mark.servers("sqlite")
 drivers = pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
