@@ -62,7 +62,7 @@ FIXTURE_OF_RUN = {
 NOT_QUICK = {
     *("postgres", "postgresql", "mariadb", "pgbouncer", "duckdb", "sftp", "ftp", "s3", "http"),
     *("script", "browser", "release", "broker", "end_to_end", "firebird", "unknown"),
-    *("lake", "delta", "delta-s3"),
+    *("lake", "delta", "delta-s3", "second_release"),
 }
 """Names of fixtures, parameters and folders."""
 

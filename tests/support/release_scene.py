@@ -298,7 +298,7 @@ def kept_open(target):
     return engine(target).connect() if target.startswith("duckdb") else nullcontext()
 
 
-def die():
+def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -315,11 +315,11 @@ def run(function, *args):
         function(*args)
 
 
-def run_until_killed(function, *args):
+def run_until_killed(function, *args, **options):
     """A fork costs far less than another Python."""
     if not (pid := os.fork()):
         try:
-            function(*args)
+            function(*args, **options)
         except BaseException:
             traceback.print_exc()
         finally:
