@@ -61,6 +61,8 @@ class Listed:
     stamp: Stamp = Stamp()
     age: float | None = None
     """Seconds since the last write; None if the store does not say."""
+    may_be_local_time: bool = False
+    """The time behind `age` was taken for UTC, and may be that of the server's zone."""
     identity: object = None
     """Within one listing, equal for all names of one file. None if the store does not say."""
     is_link: bool = False

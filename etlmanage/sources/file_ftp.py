@@ -116,13 +116,19 @@ class Ftp(FileServer):
         if kind != "file" or "size" not in facts:
             return None
         size, written = int(facts["size"]), None
-        with suppress(ValueError):  # in UTC, by RFC 3659; a fraction of a second may follow
+        with suppress(ValueError):  # a fraction of a second may follow
             moment = datetime.strptime(facts.get("modify", "")[:14], "%Y%m%d%H%M%S")
             written = moment.replace(tzinfo=timezone.utc).timestamp()
         identity = (inode, size, written) if inode else real
         aliases = (self.locate(real),)
         return self._listed(
-            path, written, size=size, inode=inode, identity=identity, aliases=aliases
+            path,
+            written,
+            may_be_local_time=written is not None,  # RFC 3659 asks for UTC, but not all comply
+            size=size,
+            inode=inode,
+            identity=identity,
+            aliases=aliases,
         )
 
     @contextmanager

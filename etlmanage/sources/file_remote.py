@@ -243,7 +243,9 @@ class S3(Remote):
     def _objects(self, folder: str, stem: str, **options: Any) -> Iterator[tuple[str, Any]]:
         """By their path below the folder. That of a subfolder or a marker ends with a slash."""
         system = self._system
-        bucket, prefix, _ = system.split_path(folder)
+        # Asked for the folder itself, some releases of s3fs drop its last slash.
+        bucket, key, _ = system.split_path(f"{folder}name")
+        prefix = key.removesuffix("name")
         options.update(system.req_kw, Bucket=bucket, Prefix=prefix + stem)
         while True:
             page = system.call_s3("list_objects_v2", **options)

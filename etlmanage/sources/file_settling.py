@@ -13,9 +13,14 @@ from etlmanage.sources.base import Run
 from etlmanage.sources.file_facts import Listed
 from etlmanage.sources.filesystems import FileSystem
 
+_HOURS_BEHIND_UTC = (*range(1, 13), 2.5, 3.5, 9.5)
+"""Of all zones west of UTC, in summer and in winter."""
+_CLOCK_ERROR = 60
+"""Seconds by which a server's clock may be ahead of this machine's."""
+
 
 class Settling:
-    """Goes by a file's age, or if that is unknown, by how long it has been seen unchanged."""
+    """Goes by a file's age, or if that is in doubt, by how long it has been seen unchanged."""
 
     def __init__(self, run: Run, source_id: int, seconds: float) -> None:
         self._ledger = run.ledger
@@ -25,13 +30,33 @@ class Settling:
         self._unsaved: dict[str, str] = {}
 
     def is_young(self, file: Listed) -> bool:
-        return bool(self._seconds) and file.age is not None and file.age < self._seconds
+        """Whether its time says that it is still written, so that it is not even read."""
+        if not self._seconds or file.age is None or file.age >= self._seconds:
+            return False
+        if not file.may_be_local_time:
+            return True
+        return file.age > -_CLOCK_ERROR and not self._has_stayed(file, _size_and_time(file))
 
     def has_settled(self, file: Listed, content_hash: Callable[[Listed], str | None]) -> bool:
-        if not self._seconds or file.age is not None:
-            return not self.is_young(file)
+        if not self._seconds:
+            return True
+        if file.may_be_local_time:
+            return self._is_old_in_every_zone(file) or self._has_stayed(file, _size_and_time(file))
+        if file.age is not None:
+            return file.age >= self._seconds
+        return self._has_stayed(file, file.stamp.version or content_hash(file))
+
+    def _is_old_in_every_zone(self, file: Listed) -> bool:
+        """East of UTC a file is older than it looks. To the west it is younger, by the offset."""
+        if file.age is None or file.age < self._seconds:
+            return False
+        ages = (file.age - hours * 3600 for hours in _HOURS_BEHIND_UTC)
+        return not any(-_CLOCK_ERROR < age < self._seconds for age in ages)
+
+    def _has_stayed(self, file: Listed, version: str | None) -> bool:
+        """Whether runs have seen this version for long enough. A first sighting is noted."""
         key = values.digest(file.location)
-        stamp = json.dumps([file.location, file.stamp.version or content_hash(file)])
+        stamp = json.dumps([file.location, version])
         seen, seconds = self._sightings.get(key, (None, 0.0))
         if seen != stamp:
             self._unsaved[key] = stamp
@@ -57,3 +82,7 @@ class Settling:
         ]
         if obsolete:
             self._ledger.write(files.forget_sightings, self._source_id, obsolete)
+
+
+def _size_and_time(file: Listed) -> str:
+    return f"{file.size} {file.stamp.time}"

@@ -117,6 +117,19 @@ def test_a_listing_of_several_pages(control_url, store):
 
 
 @on("s3")
+def test_an_s3fs_that_drops_the_last_slash_of_a_folder(control_url, store, monkeypatch):
+    s3fs = fsspec.get_filesystem_class("s3")
+    split = s3fs.split_path
+    for path in ("top.csv", "in/a.csv", "in/sub/b.csv", "inside/c.csv"):
+        store.write(path, path)
+    # As 2025.12 and 2026.1 do.
+    monkeypatch.setattr(s3fs, "split_path", lambda self, path: split(self, path.rstrip("/")))
+    assert names(f"{store.url}/*.csv") == ["top.csv"]
+    assert names(f"{store.url}/in/*.csv") == ["a.csv"]
+    assert names(f"{store.url}/in/**/*.csv") == ["b.csv"]
+
+
+@on("s3")
 def test_folder_markers_are_left_out(control_url, store):
     for marker in ("in/", "in/sub/", "in/sub", "in/empty/", "in/old_$folder$"):
         store.write(marker, "")
@@ -165,13 +178,44 @@ def test_settle_goes_by_the_time_that_the_server_gives(control_url, store):
     assert names(f"{store.url}/in/*.csv", settle="1h") == ["old.csv"]
 
 
+def let_time_pass(control_url):
+    long_ago = datetime.fromtimestamp(LAST_YEAR, timezone.utc)
+    sql(control_url, sighting.update().values(first_seen_at=long_ago))
+
+
+def write_aged(store, path, text, seconds):
+    store.write(path, text)
+    os.utime(store.root / path, (time.time() - seconds,) * 2)
+
+
+@on("ftp", "old ftp")
+@pytest.mark.parametrize("hours_east", [-12, -3.5, 0, 5.75, 14])
+def test_a_fresh_file_settles_in_any_zone_of_an_ftp_server(control_url, store, hours_east):
+    store.hours_east = hours_east
+    run = partial(names, f"{store.url}/in/*.csv", settle="5m")
+    write_old(store, "in/old.csv", "0")
+    store.write("in/growing.csv", "1")
+    store.write("in/still.csv", "2")
+    write_aged(store, "in/clock ahead.csv", "3", -30)
+    assert run() + run() == ["old.csv"]
+    let_time_pass(control_url)
+    store.write("in/growing.csv", "1 4")
+    assert run() + run() == ["clock ahead.csv", "still.csv"]
+    let_time_pass(control_url)
+    assert run() + run() == ["growing.csv"]
+
+
+@on("ftp")
+@pytest.mark.parametrize("hours_east", [-5, 0])
+def test_a_file_that_is_old_in_every_zone_needs_no_second_run(control_url, store, hours_east):
+    store.hours_east = hours_east
+    write_aged(store, "in/a.csv", "1", 600)
+    assert names(f"{store.url}/in/*.csv", settle="1m") == ["a.csv"]
+
+
 @on_each_database
 @on("timeless ftp")
 def test_a_file_of_unknown_age_settles_once_it_has_been_seen_unchanged(control_url, target, store):
-    def let_time_pass():
-        long_ago = datetime.fromtimestamp(LAST_YEAR, timezone.utc)
-        sql(control_url, sighting.update().values(first_seen_at=long_ago))
-
     run = partial(load, target, f"{store.url}/in/*.csv", settle="1h", on_change="replace")
     store.write("in/a.csv", "1 0")
     store.write("in/temporary.csv", "9")
@@ -180,10 +224,10 @@ def test_a_file_of_unknown_age_settles_once_it_has_been_seen_unchanged(control_u
     assert len(sql(control_url, "SELECT * FROM etl_sighting")) == 2
     store.remove("in/temporary.csv")
     for content in ("1 2", "3 4"):
-        let_time_pass()
+        let_time_pass(control_url)
         store.write("in/a.csv", content)
         assert run() + run() == []
-        let_time_pass()
+        let_time_pass(control_url)
         assert run() + run() == ["a.csv"]
         assert sql(control_url, "SELECT * FROM etl_sighting") == []
     assert numbers(target) == [3, 4]

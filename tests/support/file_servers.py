@@ -8,6 +8,7 @@ the connection when asked for one in `.dropping`.
 import asyncio
 import os
 import socket
+import stat
 import sys
 import threading
 from contextlib import suppress
@@ -131,12 +132,16 @@ class Sftp(_FolderServer):
 
 
 class Ftp(_FolderServer):
-    """`without` names commands that the server lacks, as vsftpd lacks MLSD and MLST."""
+    """`without` names commands that the server lacks, as vsftpd lacks MLSD and MLST.
+
+    It gives file times in a zone that is `.hours_east` of UTC.
+    """
 
     scheme = "ftp"
 
     def __init__(self, root, without=()):
         super().__init__(root)
+        self.hours_east = 0
         self._without = without
         self._stopping = False
         self._hanging_up = False
@@ -148,6 +153,14 @@ class Ftp(_FolderServer):
             def chdir(self, path):
                 os.stat(os.path.join(path, "."))  # the original moves the whole process there
                 self.cwd = self.fs2ftp(path)
+
+            def stat(self, path):
+                found = list(super().stat(path))
+                found[stat.ST_MTIME] += outer.hours_east * 3600
+                return os.stat_result(found)
+
+            def getmtime(self, path):
+                return self.stat(path).st_mtime
 
             def listdir(self, path):
                 folder = self.fs2ftp(path).strip("/")
