@@ -1,5 +1,6 @@
 """What a Delta target does beyond the conformance suite."""
 
+import json
 import os
 import re
 import shutil
@@ -215,6 +216,43 @@ def test_a_job_on_another_target_imports_none_of_it(script):
     assert script.run(source).stdout == "[]\n"
 
 
+@pytest.mark.parametrize("lake", ["s3"], indirect=True)
+def test_other_threads_go_on_while_s3_is_awaited(lake, script):
+    """Each request passes through a thread of the job's process, or it is never answered."""
+    source = """
+        import os, socket, sys, threading
+        from contextlib import suppress
+        from etlmanage import job_instance
+        from etlmanage.targets.delta.store import Store
+
+        def copy(source, sink):
+            with suppress(OSError):
+                while data := source.recv(65536):
+                    sink.sendall(data)
+                sink.shutdown(socket.SHUT_WR)
+
+        def relay():
+            while True:
+                near, far = listener.accept()[0], socket.create_connection(("127.0.0.1", port))
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=copy, args=ends, daemon=True).start()
+
+        port = int(os.environ["AWS_ENDPOINT_URL"].rpartition(":")[2])
+        listener = socket.create_server(("127.0.0.1", 0))
+        os.environ["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        threading.Thread(target=relay, daemon=True).start()
+        with job_instance("load", target=sys.argv[1], tables=["loaded"]) as job:
+            job.write("loaded", [{"n": 1}])
+        store = Store(sys.argv[1].removeprefix("delta+"))
+        store.write("notes/a", "text")
+        print(store.names("notes"), store.read("notes/a"))
+        store.delete("notes/a")
+        print(store.names("notes"), store.read("notes/a"))
+    """
+    assert script.run(source, lake.url).stdout == "['a'] b'text'\n[] None\n"
+    assert lake.numbers() == [1]
+
+
 # Fencing.
 
 FREEZING = """
@@ -288,6 +326,19 @@ def test_a_commit_that_reports_an_error_is_not_repeated(lake, monkeypatch, point
 
 
 # What others do to the table.
+
+
+def test_no_retention_of_transactions_reaches_a_receipt(lake):
+    """Spark keeps a transaction only if it has a `lastUpdated` within the table's retention."""
+    load(lake)
+    lake.table().create_checkpoint()
+    log = Path(lake.path("loaded"), "_delta_log")
+    lines = [line for file in log.glob("*.json") for line in file.read_text().splitlines()]
+    committed = [action["txn"] for action in map(json.loads, lines) if "txn" in action]
+    kept = pl.read_parquet(max(log.glob("*.checkpoint.parquet")))["txn"].drop_nulls().to_list()
+    assert len(committed) >= len(kept) == 3
+    far_ahead = datetime(2150, 1, 1, tzinfo=timezone.utc).timestamp() * 1000
+    assert all(txn["lastUpdated"] > far_ahead for txn in committed + kept)
 
 
 @ON_S3_TOO

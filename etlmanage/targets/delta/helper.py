@@ -1,6 +1,8 @@
-"""A process that calls deltalake for a forked one, such as a pool's worker, which cannot.
+"""A process that calls deltalake for another.
 
-It ends with its caller. A commit that it finishes after that is fenced like any other.
+A forked process, such as a pool's worker, cannot call it at all, and any process would stand still
+during some calls to S3. The helper ends with its caller. A commit that it finishes after that is
+fenced like any other.
 """
 
 from __future__ import annotations
@@ -20,9 +22,13 @@ from etlmanage.targets.delta.spool import Spool
 _helpers: dict[int, subprocess.Popen[bytes]] = {}
 _locks: dict[int, threading.Lock] = {}
 """Both by process id, since a further fork must use neither."""
+_is_helper = False
 
 
 def call(access: Any, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Return `access.call(method, ...)`. The helper keeps its copy while `access.is_same`."""
+    if _is_helper:
+        return access.call(method, *args, **options)
     pid = os.getpid()
     with _locks.setdefault(pid, threading.Lock()):
         helper = _helpers.pop(pid, None) or _start()
@@ -36,7 +42,7 @@ def call(access: Any, method: str, args: tuple[Any, ...], options: dict[str, Any
                 helper.communicate()
             if isinstance(problem, (EOFError, OSError, pickle.UnpicklingError)):
                 raise DatabaseError(
-                    "The process that uses deltalake for this forked one has ended. Run again."
+                    "The process that uses deltalake for this one has ended. Run again."
                 ) from None
             raise
         _helpers[pid] = helper
@@ -46,6 +52,8 @@ def call(access: Any, method: str, args: tuple[Any, ...], options: dict[str, Any
 
 
 def serve() -> None:
+    global _is_helper
+    _is_helper = True
     for number in (signal.SIGINT, signal.SIGTERM):  # the caller decides when a commit is cut short
         signal.signal(number, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "wb")

@@ -1,4 +1,4 @@
-"""Small files in a lake, through deltalake's own storage, so that one configuration serves both."""
+"""Small files in a lake. While one is read or written, the process's other threads go on."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
+from uuid import uuid4
 
 # Its public wrapper, deltalake.fs.DeltaStorageHandler, cannot write with a recent pyarrow.
 from deltalake._internal import DeltaFileSystemHandler
 
 from etlmanage.errors import UsageError
+from etlmanage.targets.delta import helper
 
 OURS = "_etlmanage"
 """Readers and VACUUM pass over a folder whose name begins with an underscore."""
@@ -21,44 +24,28 @@ class Store:
     """Paths are relative to `root`."""
 
     def __init__(self, root: str) -> None:
-        self.root, self._is_local = root, not root.startswith("s3://")
-        unsafe = os.environ.get("AWS_S3_ALLOW_UNSAFE_RENAME", "").lower()
-        if not self._is_local and unsafe in ("1", "true", "on", "yes", "y"):
-            raise UsageError(
-                "With AWS_S3_ALLOW_UNSAFE_RENAME, one Delta commit can overwrite another, and "
-                "rows would be lost. Unset it."
-            )
-
-    @cached_property
-    def _files(self) -> Any:
-        return DeltaFileSystemHandler(self.root)
+        self.root = root
+        self._files = _Bucket(root) if root.startswith("s3://") else _Disk(root)
 
     def read(self, path: str) -> bytes | None:
         try:
-            with closing(self._files.open_input_file(path)) as file:
-                return bytes(file.read())
+            return self._files.read(path)
         except FileNotFoundError:
             return None
 
     def write(self, path: str, text: str) -> None:
         """The file appears whole, or not at all."""
-        with closing(self._files.open_output_stream(path)) as file:
-            file.write(text.encode())
+        self._files.write(path, text.encode())
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            self._files.delete_file(path)
+            self._files.delete(path)
 
     def names(self, folder: str = "") -> list[str]:
-        return [one.base_name for one in self._list(folder)]
+        return list(self._files.entries(folder))
 
     def folders(self) -> list[str]:
-        return [one.base_name for one in self._list("") if not one.is_file]
-
-    def _list(self, folder: str) -> list[Any]:
-        if self._is_local and not os.path.exists(self.root):
-            return []
-        return list(self._files.get_file_info_selector(folder, allow_not_found=True))
+        return [name for name, is_folder in self._files.entries("").items() if is_folder]
 
     def descending(self, folder: str, depth: int = 3) -> Iterator[list[int]]:
         """The numbers in each name that `shelf` has placed there. It lists only as far as asked."""
@@ -73,3 +60,92 @@ class Store:
 def shelf(number: int) -> str:
     """A folder for each thousand, so that the highest number is found by three short listings."""
     return f"{number // 10**6}/{number // 1000 % 1000}"
+
+
+class _Disk:
+    def __init__(self, root: str) -> None:
+        self._root = Path(root)
+
+    def read(self, path: str) -> bytes:
+        return (self._root / path).read_bytes()
+
+    def write(self, path: str, content: bytes) -> None:
+        file = self._root / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_name(f".{uuid4().hex}.tmp")
+        draft.write_bytes(content)
+        draft.replace(file)
+
+    def delete(self, path: str) -> None:
+        (self._root / path).unlink()
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        """By name, whether it is a folder."""
+        try:
+            with os.scandir(self._root / folder) as found:
+                return {entry.name: entry.is_dir() for entry in found}
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+
+
+class _Bucket:
+    """Through deltalake's own storage, so that one configuration serves tables and files.
+
+    That holds the GIL while it waits for S3, which would stop the heartbeat. So it is called in
+    the helper process.
+    """
+
+    def __init__(self, root: str) -> None:
+        unsafe = os.environ.get("AWS_S3_ALLOW_UNSAFE_RENAME", "").lower()
+        if unsafe in ("1", "true", "on", "yes", "y"):
+            raise UsageError(
+                "With AWS_S3_ALLOW_UNSAFE_RENAME, one Delta commit can overwrite another, and "
+                "rows would be lost. Unset it."
+            )
+        self.root = root
+        self.environment = dict(os.environ)
+        """The script may have set credentials since the helper was started."""
+
+    def read(self, path: str) -> bytes:
+        return cast(bytes, helper.call(self, "_read", (path,), {}))
+
+    def write(self, path: str, content: bytes) -> None:
+        helper.call(self, "_write", (path, content), {})
+
+    def delete(self, path: str) -> None:
+        helper.call(self, "_delete", (path,), {})
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        return cast(dict[str, bool], helper.call(self, "_entries", (folder,), {}))
+
+    # What follows runs in the helper.
+
+    def is_same(self, other: object) -> bool:
+        if not isinstance(other, _Bucket):
+            return False
+        return (self.root, self.environment) == (other.root, other.environment)
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self, method)(*args)
+
+    @cached_property
+    def _handler(self) -> Any:
+        if os.environ != self.environment:
+            os.environ.clear()
+            os.environ.update(self.environment)
+        return DeltaFileSystemHandler(self.root)
+
+    def _read(self, path: str) -> bytes:
+        with closing(self._handler.open_input_file(path)) as file:
+            return bytes(file.read())
+
+    def _write(self, path: str, content: bytes) -> None:
+        with closing(self._handler.open_output_stream(path)) as file:
+            file.write(content)
+
+    def _delete(self, path: str) -> None:
+        self._handler.delete_file(path)
+
+    def _entries(self, folder: str) -> dict[str, bool]:
+        found = self._handler.get_file_info_selector(folder, allow_not_found=True)
+        return {entry.base_name: not entry.is_file for entry in found}

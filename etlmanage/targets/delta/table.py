@@ -35,6 +35,9 @@ log = logging.getLogger("etlmanage")
 
 ADDS_COLUMNS = "etlmanage.addColumns"
 """The property of a table that etlmanage has made."""
+_NEVER_EXPIRES = 7_258_118_400_000
+"""The year 2200 in Unix ms, as a transaction's `lastUpdated`. Where a table has the property
+delta.setTransactionRetentionDuration, Spark drops transactions with an old one, or with none."""
 _TRIES = 100
 _VERSIONS_PER_HANDLE = 20
 """A `DeltaTable` gets slower with each version that it follows, until it is opened anew."""
@@ -197,7 +200,9 @@ class Table:
         with faults.around("target receipt files"):
             tokens = {one[0].increment_id: self.files.write(*one) for one in change.receipts}
         properties = CommitProperties(
-            app_transactions=[Transaction(app_id(id), token) for id, token in tokens.items()],
+            app_transactions=[
+                Transaction(app_id(id), token, _NEVER_EXPIRES) for id, token in tokens.items()
+            ],
             custom_metadata=dict(change.notes) or None,
             max_commit_retries=0 if change.notes else None,  # notes speak of the version before
         )
