@@ -13,7 +13,7 @@ import os
 import re
 import sys
 from datetime import date
-from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
 import clevercsv
@@ -21,6 +21,7 @@ import sqlalchemy as sa
 
 from etlmanage import job_instance
 
+ENCODING = "utf-8-sig"  # or "cp1252", "latin-1", "utf-16": the one that the sender uses
 HEADER = {"customer", "day", "amount"}
 folder = Path(sys.argv[1])
 warehouse = sa.create_engine(os.environ["WAREHOUSE_URL"])
@@ -37,6 +38,18 @@ staging, core = (
     for name in ("staging_payments", "daily_payments")
 )
 metadata.create_all(warehouse)
+
+
+def text_of(content):
+    """No encoding is guessed, since a wrong guess would load other letters."""
+    advice = f"Have it saved in that encoding, or set ENCODING in {Path(__file__).name}"
+    try:
+        text = content.decode(ENCODING)
+    except UnicodeError as error:
+        raise ValueError(f"its encoding is not {ENCODING} ({error}). {advice}") from None
+    if "\0" in text:  # as in UTF-16 without a byte order mark
+        raise ValueError(f"a NUL byte: it is damaged, or its encoding is not {ENCODING}. {advice}")
+    return text
 
 
 def records(text):
@@ -59,10 +72,12 @@ def payment(line, record):
     day, amount = record["day"], record["amount"]
     if not re.fullmatch(r"\d{4}-\d\d-\d\d", day):
         raise ValueError(f"line {line}: write the day {day!r} as YYYY-MM-DD")
-    if not re.fullmatch(r"[-+]?\d+([.,]\d\d?)?", amount):
+    if not re.fullmatch(r"[-+]?(\d+([.,]\d\d?)?|\d([.,]\d+)?[eE][-+]?\d\d?)", amount):
         raise ValueError(f"line {line}: write the amount {amount!r} like 1234.50")
-    cents = int(Decimal(amount.replace(",", ".")) * 100)
-    return {"customer": record["customer"], "day": date.fromisoformat(day), "cents": cents}
+    cents = Fraction(amount.replace(",", ".")) * 100
+    if cents.denominator != 1 or abs(cents) >= 10**15:
+        raise ValueError(f"line {line}: the amount {amount!r} is too large, or not in whole cents")
+    return {"customer": record["customer"], "day": date.fromisoformat(day), "cents": int(cents)}
 
 
 def stage_files():
@@ -70,12 +85,12 @@ def stage_files():
         for file in job.files("drop", folder / "*.[cC][sS][vV]", on_change="replace"):
             try:
                 with file, file.open() as stream:
-                    found = records(stream.read().decode("utf-8-sig"))
+                    found = records(text_of(stream.read()))
                     rows = [payment(*record) | {"increment_id": file.id} for record in found]
                     if rows:
                         file.connection.execute(staging.insert(), rows)
                     file.count(input=len(rows), output=len(rows))
-            except (ValueError, csv.Error) as error:
+            except (ValueError, csv.Error, clevercsv.Error, sa.exc.DataError) as error:
                 logging.error("%s: %s", file.path, error)  # the job fails at its end
 
 

@@ -1,6 +1,7 @@
 """Each script in examples/ runs as a process, and leaves the right rows."""
 
 import json
+import re
 import shutil
 from datetime import datetime
 from http.client import HTTPConnection
@@ -97,6 +98,32 @@ def test_csv_drop_names_a_bad_file_and_follows_corrections(example, target_url, 
     let_settle(drop)
     example("csv_drop", drop)
     assert daily_payments(target_url) == [(name, "2024-02-01", 900) for name in "ABC"]
+
+
+@pytest.mark.servers("sqlite")
+def test_csv_drop_sets_unreadable_files_aside_with_the_cause(example, target_url, tmp_path):
+    text = "customer,day,amount\nZoë,2024-02-01,{}\n".format
+    encoding = "encoding is not utf-8-sig.* set ENCODING in csv_drop.py"
+    bad = {
+        "huge": (text("1E+30").encode(), "too large"),
+        "latin": (text(1).encode("latin-1"), encoding),
+        "nul": (text("1\0").encode(), "NUL byte"),
+        "part": (text("1.2345E+01").encode(), "not in whole cents"),
+        "utf16": (text(1).encode("utf-16"), encoding),
+        "utf16le": (text(1).replace("ë", "e").encode("utf-16-le"), encoding),
+    }
+    drop = tmp_path / "drop"
+    drop.mkdir()
+    for name, (content, _) in bad.items():
+        (drop / f"{name}.csv").write_bytes(content)
+    (drop / "z.csv").write_bytes(text("1.250E+01").encode())
+    let_settle(drop)
+
+    run = example("csv_drop", drop, check=False)
+    assert run.returncode == 1
+    for name, (_, cause) in bad.items():
+        assert re.search(f"ERROR.*/{name}.csv: .*{cause}", run.stderr)
+    assert daily_payments(target_url) == [("Zoë", "2024-02-01", 1250)]
 
 
 class Feed(BaseHTTPRequestHandler):
