@@ -40,7 +40,9 @@ def params_of(params: Mapping[str, Any] | None) -> tuple[str | None, Identity]:
             "it. Use text, numbers, dates, lists and dicts."
         ) from None
     values.within(text, "params=", values.MAX_PARAMS)
-    return json.dumps(masking.mask_params(plain), sort_keys=True), identity_of(plain)
+    # JSON has no NaN or Infinity, so they are shown as text.
+    shown = json.loads(json.dumps(masking.mask_params(plain)), parse_constant=str)
+    return json.dumps(shown, sort_keys=True), identity_of(plain)
 
 
 def work_item_of(work_item: object) -> str | None:

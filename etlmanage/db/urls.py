@@ -10,6 +10,7 @@ from sqlalchemy import URL, Dialect, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
 from etlmanage import masking
+from etlmanage.db import odbc
 from etlmanage.errors import DatabaseError, UsageError
 from etlmanage.servers import server_named
 from etlmanage.servers.base import Server
@@ -65,6 +66,10 @@ def shown(url: URL) -> str:
     if server_for(url).embedded:
         return f"{url.get_backend_name()}:///{url.database or ''}"
     plain = url.difference_update_query(_secret_options(url))
+    if odbc.OPTION in _secret_options(url):  # it is all that tells one database from another
+        place = odbc.place_only(url.normalized_query[odbc.OPTION][0])
+        if not masking.holds_password(place):  # as it does after a forgotten semicolon
+            plain = plain.update_query_dict({odbc.OPTION: place})
     return str(plain.set(drivername=url.get_backend_name()))
 
 

@@ -67,7 +67,8 @@ def _select() -> Select[Any]:
 
 def _record(row: RowMapping) -> InstanceRecord:
     values: dict[str, Any] = {name: row[name] for name in (*_PLAIN, "job", "work_item")}
-    values.update(status=InstanceStatus(row["status"]), params=json.loads(row["params"] or "{}"))
+    params = json.loads(row["params"] or "{}", parse_constant=str)  # 0.2 stored a bare NaN
+    values.update(status=InstanceStatus(row["status"]), params=params)
     return InstanceRecord(
         **values, lease_expired=bool(row["lease_expired"]), counts=read_counts(row)
     )

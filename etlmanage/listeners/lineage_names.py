@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import posixpath
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
-from sqlalchemy import make_url
+from sqlalchemy import URL, make_url
 
+from etlmanage.db import odbc
+from etlmanage.frozen import frozen
 from etlmanage.masking import shown
 
 
@@ -21,6 +24,16 @@ class _Server(NamedTuple):
     port: int | None = None
     schema: str | None = None
     """That of a table which is named without one."""
+
+
+@frozen
+class _Site:
+    """Where a URL leads, as far as it says."""
+
+    host: str | None
+    port: int | str | None
+    database: str | None
+    schema: str | None
 
 
 _SERVERS = {
@@ -46,17 +59,58 @@ def table(address: str, name: str) -> Dataset:
     parts = (name if server.scheme == "mysql" else name.lower()).split(".")
     if server.scheme in ("sqlite", "duckdb"):  # the conventions have neither
         return Dataset(f"{server.scheme}://{url.database}", ".".join(parts).removeprefix("main."))
-    if len(parts) == 1 and server.schema:
-        parts.insert(0, server.schema)
-    if url.database and len(parts) < (2 if server.scheme == "mysql" else 3):
-        parts.insert(0, url.database)
+    site = _site(url, server)
+    if len(parts) == 1 and site.schema:
+        parts.insert(0, site.schema)
+    if site.database and len(parts) < (2 if server.scheme == "mysql" else 3):
+        parts.insert(0, site.database)
+    return Dataset(f"{server.scheme}://{_authority(site, server)}", ".".join(parts))
+
+
+def _site(url: URL, server: _Server) -> _Site:
     options = {key: values[0] for key, values in url.normalized_query.items()}
-    host = url.host or options.get("host", "/")
-    host = "localhost" if host.startswith("/") else f"[{host}]" if host.count(":") > 1 else host
-    port = url.port or options.get("port") or server.port
+    site = _Site(
+        host=url.host or options.get("host"),
+        port=url.port or options.get("port"),
+        database=url.database or options.get("database") or options.get("dbname"),
+        schema=server.schema,
+    )
+    if odbc.OPTION in options:
+        return _odbc_site(site, odbc.attributes(options[odbc.OPTION]))
+    if server.scheme == "oracle":
+        return _oracle_site(site, url.username, options)
+    return site
+
+
+def _odbc_site(site: _Site, attributes: dict[str, str]) -> _Site:
+    """A server is written as [protocol:]host[,port]. Only the driver knows what a DSN means."""
+    given = (attributes.get(keyword) for keyword in ("server", "address", "addr", "dsn"))
+    host, _, port = next(filter(None, given), "").partition(",")
+    host = re.sub(r"(?i)^(tcp|np|lpc|admin):", "", host.strip())
+    host = re.sub(r"(?i)^(\.|\(local\))(?=$|\\)", "localhost", host)
+    return replace(
+        site,
+        host=host,
+        port=port.strip() or attributes.get("port"),
+        database=attributes.get("database"),
+    )
+
+
+def _oracle_site(site: _Site, user: str | None, options: dict[str, str]) -> _Site:
+    """The service stands for the database, and a user's schema has the user's name."""
+    schema = user and user.rstrip("]").rpartition("[")[2].lower()  # a proxy is proxy[user]
+    return replace(site, database=options.get("service_name") or site.database, schema=schema)
+
+
+def _authority(site: _Site, server: _Server) -> str:
+    host = (site.host or "localhost").lower()
+    if host.startswith("/"):  # the folder of a socket
+        host = "localhost"
+    elif host.count(":") > 1:
+        host = f"[{host}]"
+    port = site.port or server.port
     has_port = re.search(r":\d+$", host)
-    authority = f"{host}:{port}" if port and not has_port else host
-    return Dataset(f"{server.scheme}://{authority.lower()}", ".".join(parts))
+    return f"{host}:{port}" if port and not has_port else host
 
 
 def folder_of(location: str) -> Dataset:

@@ -7,7 +7,7 @@ import pytest
 
 from etlmanage import ControlDb, job_instance
 from tests.listeners.backend import Backend, checked
-from tests.support import free_port, sql
+from tests.support import cli, free_port, sql
 from tests.support.runs import runs
 
 pytestmark = pytest.mark.servers("sqlite")
@@ -177,6 +177,25 @@ def test_each_ending_is_sent_without_secrets(backend, script, target):
     began, died, *_ = (one["run"] for one in backend.events if one["job"]["name"] == "killed")
     assert began["runId"] == died["runId"]
     assert "is gone" in died["facets"]["errorMessage"]["message"]
+
+
+def test_numbers_that_json_lacks_are_sent_and_printed_as_text(backend, script, control_url):
+    def strictly(text):
+        return json.loads(text, parse_constant=pytest.fail)
+
+    source = """
+        from math import inf, nan
+        from etlmanage import job_instance
+
+        with job_instance("odd", params={"limit": nan, "range": [-inf, 1.5, inf]}) as job:
+            print(job.params["limit"])
+    """
+    assert script.run(source, env=backend.env).stdout == "nan\n"
+    expected = {"limit": "NaN", "range": ["-Infinity", 1.5, "Infinity"]}
+    facets = [strictly(body)["run"]["facets"]["etlmanage_instance"] for body in backend.bodies]
+    assert [facet["params"] for facet in facets] == [expected, expected]
+    [run] = strictly(cli("list", "odd", "--format", "json").stdout)
+    assert strictly(run["params"]) == expected
 
 
 def test_a_backend_that_hangs_is_waited_for_by_one_worker_and_the_job(backend, script, tmp_path):

@@ -1,7 +1,9 @@
 """Dataset names, by OpenLineage's conventions."""
 
 import pytest
+from sqlalchemy import URL
 
+from etlmanage.db import urls
 from etlmanage.listeners import lineage_names as names
 
 
@@ -15,6 +17,11 @@ from etlmanage.listeners import lineage_names as names
         ("mariadb://me@db/shop", "Orders", "mysql://db:3306 shop.Orders"),
         ("mysql://me@db:3307/shop", "other.orders", "mysql://db:3307 other.orders"),
         ("mssql://me@db/shop", "orders", "mssql://db:1433 shop.dbo.orders"),
+        ("mssql://me@db?database=shop", "orders", "mssql://db:1433 shop.dbo.orders"),
+        ("postgresql://me@db?dbname=dwh", "t", "postgres://db:5432 dwh.public.t"),
+        ("oracle://me@db?service_name=sales", "hr.orders", "oracle://db:1521 sales.hr.orders"),
+        ("oracle://HR@db:1522/?service_name=sales", "t", "oracle://db:1522 sales.hr.t"),
+        ("oracle://me[hr]@db/orcl", "t", "oracle://db:1521 orcl.hr.t"),
         ("sqlite:////data/shop.db", "main.orders", "sqlite:///data/shop.db orders"),
         ("duckdb:////data/a+b.duckdb", "s.t", "duckdb:///data/a+b.duckdb s.t"),
         ("delta+file:///data/lake/", "orders", "file /data/lake/orders"),
@@ -23,6 +30,30 @@ from etlmanage.listeners import lineage_names as names
 )
 def test_a_table(address, table, expected):
     assert " ".join(names.table(address, table)) == expected
+
+
+@pytest.mark.parametrize(
+    "login", ["Trusted_Connection=yes", "UID=me;PWD=hunter22", "PWD={a}};Server=hunter22};UID=me"]
+)
+@pytest.mark.parametrize(
+    ("place", "expected"),
+    [
+        ("DRIVER={ODBC Driver 18};SERVER=DB1;DATABASE=shop", "mssql://db1:1433 shop.dbo.t"),
+        ("Server=tcp:db2, 1444; Database={a;b}}};", "mssql://db2:1444 a;b}.dbo.t"),
+        ("Address=db3;Port=1445;Database=shop;Database=other", "mssql://db3:1445 shop.dbo.t"),
+        ("Server=(local);Database=shop", "mssql://localhost:1433 shop.dbo.t"),
+        ("DSN=sales", "mssql://sales:1433 dbo.t"),
+    ],
+)
+def test_a_table_behind_an_odbc_connection_string(login, place, expected):
+    address = urls.shown(URL.create("mssql+pyodbc", query={"odbc_connect": f"{login};{place}"}))
+    assert "hunter22" not in address
+    assert " ".join(names.table(address, "t")) == expected
+
+
+@pytest.mark.parametrize("text", ["Server=db PWD=hunter22", "Server={db;PWD=hunter22"])
+def test_a_malformed_connection_string_keeps_its_password_out_of_the_name(text):
+    assert "hunter" not in urls.shown(URL.create("mssql+pyodbc", query={"odbc_connect": text}))
 
 
 @pytest.mark.parametrize(
