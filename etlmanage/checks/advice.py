@@ -2,18 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from etlmanage.records import JobRecord
+from sqlalchemy import Connection
+
+from etlmanage.ledger import consumers
+from etlmanage.records import Clearing, JobRecord
 from etlmanage.targets.base import Output, TableName, Unreadable
 
 
-def replaying(job: JobRecord, ids: Iterable[int], *, allow_shrink: bool = False) -> str:
+def replaying(
+    connection: Connection, job: JobRecord, ids: Sequence[int], *, allow_shrink: bool = False
+) -> str:
+    """The command that replays these increments, as `with_consumers` gives it."""
     words = ["etlmanage replay", job.arguments, *(f"--increment {id}" for id in ids)]
     if allow_shrink:
         words.append("--allow-shrink")
-    return " ".join(words)
+    return with_consumers(connection, " ".join(words), ids)
+
+
+def with_consumers(
+    connection: Connection, command: str, ids: Iterable[int], *, is_reset: bool = False
+) -> str:
+    """A command that replays or resets these increments, and what that costs their consumers."""
+    cannot_follow = (Clearing.NONE, Clearing.UPSERTS) if is_reset else (Clearing.NONE,)
+    prices = []
+    for _, job, follows in consumers.below(connection, ids):
+        if follows and job.clearing in cannot_follow:
+            prices.append(
+                f"The consumer {job.label} cannot take its output back, so it then fails until it "
+                "declares tables= or cleanup=, or you skip those of its increments"
+            )
+        elif is_reset and not follows:
+            prices.append(
+                f"The consumer {job.label} has follow_replays=False, so it then takes all of its "
+                "input a second time"
+            )
+    return ". ".join([command, *dict.fromkeys(prices)])
 
 
 def may_hold_copies(output: Output, tables: Iterable[TableName]) -> TableName | None:

@@ -100,6 +100,10 @@ class AlreadyLoaded(Check):
         else:
             self._stop_unless_accepted(source, loads)
 
+    def with_success(self, connection: Connection) -> None:
+        """A job that succeeds no longer asks for the source that an earlier run was stopped at."""
+        self.close_earlier_stops(connection)
+
     # The look.
 
     def _earlier_loads(self, source: Source) -> list[EarlierLoad]:
@@ -238,7 +242,7 @@ class AlreadyLoaded(Check):
             seen=_seen(loads),
             message=message,
             move=f"{move} If they are separate work and share no row, "
-            f"{separate}: {findings.accepting(job, source.name)}",
+            f"{separate}: {findings.accepting(job, source.name, kind=self.kind)}",
         )
         self.findings.stop(seen, SourceError)
 

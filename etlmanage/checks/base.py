@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
+from sqlalchemy import Connection
+
+from etlmanage.ledger import findings
 from etlmanage.ledger.findings import Finding, Kind
 from etlmanage.records import IncrementRecord, SourceKind, SourceRecord
 from etlmanage.runtime.moments import Moments
@@ -37,6 +40,13 @@ class Check(Moments):
         """One of this kind, about an increment."""
         facts |= {"source_id": record.source_id, "increment_id": record.id}
         return Finding(kind=self.kind, job_id=record.job_id, **facts)
+
+    def close_earlier_stops(self, connection: Connection) -> None:
+        """End the open findings of this kind that this run of the whole job has not met again."""
+        if self.ledger.has_findings and self.ledger.job.owner_id is None:
+            c = findings.c
+            earlier = (c.family_id == self.ledger.job.id, c.instance_id < self.ledger.id)
+            findings.close(connection, c.kind == self.kind.value, c.accepted_at.is_(None), *earlier)
 
     @property
     def can_see_target(self) -> bool:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
@@ -130,6 +131,10 @@ class _Table:
         resetting = {one.id for one in self._me.read(sources.where, sources.c.reset.is_not(None))}
         mine = (c.family_id == self._job.id, c.id > watch.floor)
         records = self._me.read(increments.where, *mine)
+        is_reloading = any(r.is_asked_for or r.source_id in resetting for r in records)
+        if is_reloading and self._run.findings.get(self._about):
+            # As the advice has said, what was written without a source does not come back.
+            records = [record for record in records if record.source_id or record.is_open]
         for one in sorted(records, key=lambda one: -one.epoch):
             evidence = one.progress.evidence
             counted = (evidence.target_rows or {}).get(str(name))
@@ -170,7 +175,7 @@ class _Table:
 
     def _advice(self) -> str:
         job, table = self._job, self._table
-        accept = f"To go on without the old rows: {accepting(job)}"
+        accept = f"To go on without the old rows: {accepting(job, kind=Kind.EMPTIED)}"
         if advice.may_hold_copies(self._run.output, [table]):
             return f"{accept}. {advice.about_copies(table)}"
         reloads = self._me.read(_ways_to_reload, job, has_table=self._target.has_table(table))
@@ -183,30 +188,40 @@ class _Table:
         return ". ".join([*first, accept, *last, staging])
 
 
-def _ways_to_reload(
-    connection: Connection, job: JobRecord, *, has_table: bool
-) -> list[tuple[str, bool]]:
-    """The commands that work for this job, each with whether it is known to lose nothing."""
+class _Reload(NamedTuple):
+    text: str
+    is_lossless: bool
+    """Whether it is known to lose nothing."""
+
+
+def _ways_to_reload(connection: Connection, job: JobRecord, *, has_table: bool) -> list[_Reload]:
+    """The commands that work for this job."""
     records = increments.where(connection, c.family_id == job.id, c.source_id.is_not(None))
     kinds = {sources.get(connection, id or 0).kind for id in {r.source_id for r in records}}
+    has_cursor = SourceKind.CURSOR in kinds
     loaded = [record for record in records if record.may_have_output]
-    lossy = [record.id for record in loaded if losses.by_reset(job, record)]
-    has_consumers = consumers.has_followers(connection, (record.id for record in loaded))
+    ids = [record.id for record in loaded]
+    has_lost_rows = any(losses.by_reset(job, record) for record in loaded)
     price = ", and drop from the job's output and its consumers' what it has lost"
+    of_runs = (c.family_id == job.id, increments.NO_SOURCE, c.target_rows > 0, ~c.retracted)
+    leaves_out_runs = records and increments.page(connection, *of_runs, after=0, size=1)
+
+    def reload(when: str, command: str, *, is_lossless: bool, is_reset: bool = False) -> _Reload:
+        text = f"{when}: {advice.with_consumers(connection, command, ids, is_reset=is_reset)}"
+        if leaves_out_runs:
+            text += ". That does not bring back what runs and steps without a source have written"
+        return _Reload(text, is_lossless)
+
     ways = []
-    if SourceKind.CURSOR not in kinds:
-        is_lossy = bool(lossy) and (job.clears_to_replay or has_consumers)
+    if not has_cursor:
         first = "" if has_table else "Create the table. "
-        command = f"etlmanage replay {job.arguments} --all"
-        if is_lossy:
-            ways.append(
-                (
-                    f"{first}To load what the source still has{price}: {command} --allow-shrink",
-                    False,
-                )
-            )
+        replay = f"etlmanage replay {job.arguments} --all"
+        if has_lost_rows and (job.clears_to_replay or consumers.has_followers(connection, ids)):
+            when = f"{first}To load what the source still has{price}"
+            ways.append(reload(when, f"{replay} --allow-shrink", is_lossless=False))
         else:
-            ways.append((f"{first}If the source still has all the rows: {command}", True))
+            when = f"{first}If the source still has all the rows"
+            ways.append(reload(when, replay, is_lossless=True))
     can_reset = (
         kinds
         and SourceKind.UNMARKED not in kinds
@@ -214,16 +229,13 @@ def _ways_to_reload(
     )
     if can_reset and not (ways and has_table):
         when = "If the script makes the table, start over" if ways else "Start over"
-        command = f"etlmanage reset {job.arguments}"
-        if lossy:
-            ways.append((f"{when}{price}: {command} --allow-shrink", False))
+        reset = f"etlmanage reset {job.arguments}"
+        if has_lost_rows:
+            when, reset = f"{when}{price}", f"{reset} --allow-shrink"
         else:
-            ways.append(
-                (
-                    f"{when}, if the source still has all the rows: {command}",
-                    SourceKind.CURSOR not in kinds,
-                )
-            )
+            when += ", if the source still has all the rows"
+        is_lossless = not (has_lost_rows or has_cursor)
+        ways.append(reload(when, reset, is_lossless=is_lossless, is_reset=True))
     return ways
 
 

@@ -226,11 +226,12 @@ class LateRows(Check):
         if_safe = "" if output.overwrites else ", if none has moved in from another window"
         if keys_held or losses.by_replay(job, record):
             windows = [record.id, *(keys_held.holders if keys_held else ())]
+            replay = self.ledger.read(advice.replaying, job, windows, allow_shrink=True)
             return (
                 f"{accept}. To have the rows that the source has now{if_safe}, and lose those that "
-                f"it no longer has there: {advice.replaying(job, windows, allow_shrink=True)}"
+                f"it no longer has there: {replay}"
             )
-        replay = advice.replaying(job, [record.id])
+        replay = self.ledger.read(advice.replaying, job, [record.id])
         if removed := self._removed(record):
             pruned = (table for table in output.tables if str(table).lower() in removed)
             if table := advice.may_hold_copies(output, pruned):

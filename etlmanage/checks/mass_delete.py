@@ -56,7 +56,7 @@ class MassDelete(Check):
             f"{deletion.table} are missing from the keys, {why} more than "
             f"max_share={deletion.max_share:g}.",
             move="If the keys are incomplete, mend that and run again. If the rows are to go, run "
-            f"again after: {accepting(self.ledger.job)}",
+            f"again after: {accepting(self.ledger.job, kind=self.kind)}",
         )
 
 

@@ -32,8 +32,8 @@ class OtherDatabase(Check):
             message=f"The target {target.name} is another database than the one that "
             f"{job.label} has loaded, such as a copy of it.",
             move="Point target= back, and give a copy a control database of its own. If the target "
-            f"has moved there with all its rows: {accepting(job)}. If it may lack some: "
-            + reconciling(self.run.claims),
+            f"has moved there with all its rows: {accepting(job, kind=self.kind)}. If it may "
+            f"lack some: {reconciling(self.run.claims)}",
         )
         self.findings.stop(seen, LedgerMismatch)
 
@@ -63,7 +63,7 @@ class OtherDatabase(Check):
         )
         move = (
             "Point db= back. For another shard, pass a work_item. If the database has moved there "
-            f"with all its rows: {accepting(self.ledger.job, record.name)}"
+            f"with all its rows: {accepting(self.ledger.job, record.name, kind=self.kind)}"
         )
         if not Places.parse(record.places).may_have_moved_to(place):
             return self.finding(record, seen=str(place), message=message, move=move)

@@ -56,13 +56,16 @@ class PrunedInput(Check):
     def _finding(self, source: Source, table: str, pruned: Pruned) -> Finding:
         job, first = self.ledger.job, pruned[0][0]
         rows = counted(sum(rows for _, rows in pruned), "row")
-        replay = advice.replaying(job, (record.id for record, _ in pruned), allow_shrink=True)
+        accept = accepting(job, source.name, kind=self.kind)
+        replay = self.ledger.read(
+            advice.replaying, job, [record.id for record, _ in pruned], allow_shrink=True
+        )
         return self.finding(
             source.record,
             table_name=table,
             message=f"{job.label} must do {counted(len(pruned), 'increment')} again, beginning "
             f"with {first.id}, and someone has removed {rows} of that input from {table}.",
             move="Neither way on is exact. To keep the old output wherever rows were removed from "
-            f"{table}, so that a sum counts an updated row twice: {accepting(job, source.name)}. "
+            f"{table}, so that a sum counts an updated row twice: {accept}. "
             f"To drop the removed rows from the output: {replay}",
         )

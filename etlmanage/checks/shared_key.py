@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sqlalchemy import ColumnElement, Connection
+from sqlalchemy import Connection
 
 from etlmanage.checks.base import Check
 from etlmanage.errors import UsageError
@@ -37,21 +37,18 @@ class SharedKey(Check):
             f"{record.label}.",
             move="If these are different rows, add a column that tells them apart to the key, or "
             "use a table for each. If rows move between work items, let the last load win, in "
-            f"this table and for all work items: {accepting(own)}",
+            f"this table and for all work items: {accepting(own, kind=self.kind)}",
         )
         self.findings.stop(seen, UsageError, "Nothing was overwritten")
 
     def with_success(self, connection: Connection) -> None:
         """A job that succeeds has loaded what an earlier run was stopped at, or given it up."""
-        if self.ledger.has_findings and self.ledger.job.owner_id is None:
-            earlier = (c.family_id == self.ledger.job.id, c.instance_id < self.ledger.id)
-            findings.close(connection, _IS_SHARED_KEY, c.accepted_at.is_(None), *earlier)
-
-
-_IS_SHARED_KEY: ColumnElement[bool] = c.kind == Kind.SHARED_KEY.value
+        self.close_earlier_stops(connection)
 
 
 def _accepted_tables(connection: Connection, name: str) -> set[str]:
-    accepted = findings.where(connection, _IS_SHARED_KEY, c.accepted_at.is_not(None))
+    accepted = findings.where(
+        connection, c.kind == Kind.SHARED_KEY.value, c.accepted_at.is_not(None)
+    )
     own = (known for known in accepted if jobs.get(connection, known.job_id).name == name)
     return {str(known.table_name) for known in own}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
 
+from etlmanage.checks import advice
 from etlmanage.checks.base import Check, is_counted, is_windows
 from etlmanage.errors import DatabaseError, SourceError
 from etlmanage.frozen import frozen
@@ -124,7 +125,7 @@ class SourceChanged(Check):
                 seen=json.dumps([source.filter_print, key]),
                 message=f"Source {source.name!r} {'; and it '.join(changes)}.",
                 move=f"Undo the change. Or, to keep what is loaded and go on{first}: "
-                + accepting(self.ledger.job, source.name),
+                + accepting(self.ledger.job, source.name, kind=self.kind),
             )
             self.findings.stop(seen, SourceError)
 
@@ -165,10 +166,15 @@ class SourceChanged(Check):
                 "those that are written from now on have NULL."
             )
         job = self.ledger.read(jobs.get, record.job_id)
-        move = f"To leave them as they are: {accepting(job, record.name)}"
+        move = f"To leave them as they are: {accepting(job, record.name, kind=self.kind)}"
         if gained and not self.ledger.read(losses.any_by_replay, job, record):
             replay = f"etlmanage replay {job.with_source(record.name)} --all"
-            move += f". If the source still has all the rows, load them again: {replay}"
+            loaded = self.ledger.read(increments.ids_of, record)
+            move += (
+                ". If the source still has all the rows, load them again, and with them any that "
+                "were removed from the target: "
+                + self.ledger.read(advice.with_consumers, replay, loaded)
+            )
         self.findings.report(
             replace(about, seen=now.isoformat(), message=" ".join(sentences), move=move)
         )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import ColumnElement
 
+from etlmanage.checks import advice
 from etlmanage.checks.base import Check, is_offsets
 from etlmanage.errors import SourceError
 from etlmanage.ledger import consumers, increments
@@ -92,22 +93,24 @@ class SourceRewound(Check):
 
     def _starting_over(self, source: OffsetWindows, mark: int) -> str:
         job = self.ledger.job
-        reset = f"etlmanage reset {job.with_source(source.name)}"
-        keeping = f"{reset} --keep-rows."
         newest = self.ledger.read(increments.window_before, source.record.id, mark, _is_closed())
-        if newest and self.ledger.read(consumers.has_followers, [newest.id]):
-            keeping = (
-                f"{reset} --keep-rows --allow-shrink. Consumers then drop what they have made of "
-                "the old rows."
-            )
-        advice = f"If every row in it is new, load them beside the old ones: {keeping}"
-        advice += _about_keys(job)
+        loaded = [newest.id] if newest else []
+
+        def resetting(options: str) -> str:
+            reset = f"etlmanage reset {job.with_source(source.name)} {options}"
+            return self.ledger.read(advice.with_consumers, reset, loaded, is_reset=True)
+
+        if self.ledger.read(consumers.has_followers, loaded):
+            keeping = resetting("--keep-rows --allow-shrink")
+            keeping += ". Consumers then drop what they have made of the old rows"
+        else:
+            keeping = resetting("--keep-rows")
+        move = f"If every row in it is new, load them beside the old ones: {keeping}."
+        move += _about_keys(job)
         if job.clearing in (Clearing.TABLES, Clearing.CLEANUP):
-            advice += (
-                " To load it anew, and drop for good the rows that it has lost: "
-                f"{reset} --allow-shrink"
-            )
-        return advice
+            move += " To load it anew, and drop for good the rows that it has lost: "
+            move += resetting("--allow-shrink")
+        return move
 
     # Ids that SQLite may have used again.
 
@@ -190,16 +193,20 @@ class SourceRewound(Check):
         else:  # or no new row would ever be noticed again
             price, columns = "That covers this one change.", []
         replay = f"etlmanage replay {job.with_source(source.name)} --from {start} --to {window.end}"
+        keeping, anew = (
+            self.ledger.read(advice.with_consumers, f"{replay} {option}", [window.id])
+            for option in ("--keep-rows", "--allow-shrink")
+        )
         accept = accepting(job, source.name, kind=self.kind)
         move = (
             f"If it was only updated: {accept}. {price} If every row with "
             f"an id from {start} to {window.end - 1} is new, load them beside the old ones: "
-            f"{replay} --keep-rows.{_about_keys(job)} "
+            f"{keeping}.{_about_keys(job)} "
         )
         if job.clearing is not Clearing.NONE:
             move += (
                 "To load those ids anew, and drop for good the rows that the source has deleted: "
-                f"{replay} --allow-shrink. "
+                f"{anew}. "
             )
         return self.finding(
             source.record,

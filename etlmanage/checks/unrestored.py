@@ -16,7 +16,7 @@ class Unrestored(Check):
         if record.cause not in (Cause.RESTORED, Cause.MEND_AGAIN):
             return
         job = self.ledger.read(jobs.get, record.job_id)
-        replay = advice.replaying(job, [record.id], allow_shrink=True)
+        replay = self.ledger.read(advice.replaying, job, [record.id], allow_shrink=True)
         accept = accepting(job, record.source, kind=self.kind)
         seen = self.about(
             record,

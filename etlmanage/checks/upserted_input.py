@@ -27,7 +27,7 @@ class UpsertedInput(Check):
             f"its increments, and would count twice in {job.label}.",
             move="Have that job use keys= and write(). If this job recomputes its rows, pass "
             "upserts=True to it; if it keeps a history, follow_replays=False. If it is right as it "
-            f"is: {accepting(job, source.name)}",
+            f"is: {accepting(job, source.name, kind=self.kind)}",
         )
         if job.is_from_release or self.ledger.read(increments.has_any, source.record):
             self.findings.report(seen)

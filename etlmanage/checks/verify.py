@@ -23,6 +23,7 @@ from etlmanage.ledger.increments import c
 from etlmanage.ledger.rows import evidence_text, read_bound
 from etlmanage.records import IncrementRecord, IncrementStatus, Receipt, SourceKind, SourceRecord
 from etlmanage.runtime import resets
+from etlmanage.runtime.recovery import reconciling
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
 from etlmanage.sources.recount import Recount
@@ -127,15 +128,14 @@ class Verify(Check):
         self.ledger.write_if_alive(note_audit)
         for record in done:
             if _lacks_receipt(record, receipts):
-                what = "has no receipt of its last load, so the target may need etlmanage reconcile"
-                self._tell(record, what, lambda: "")
+                self._tell(record, "has no receipt of its last load", self._reconciling)
             else:
                 what = self._difference(record, rows[record.id])
                 self._tell(record, what, partial(self._way_back, record, rows[record.id]))
         for record in gone:
             back = ", ".join(f"{n:,} in {name}" for name, n in rows[record.id].items() if n)
-            move = f"Delete the rows whose increment_id is {record.id}, and verify again."
-            self._tell(record, back and f"was retracted, and has rows again: {back}", move.strip)
+            what = back and f"was retracted, and has rows again: {back}"
+            self._tell(record, what, partial(self._deleting, record))
 
     def _rows_of(self, ids: list[int]) -> dict[int, dict[str, int]]:
         """By increment and table, with one query for each table."""
@@ -153,9 +153,16 @@ class Verify(Check):
         if not what:
             self.findings.close(about)
             return
-        move = f"If that is right: {accepting(self.ledger.job)}. {way_back()}".strip()
+        move = f"If that is right: {accepting(self.ledger.job, kind=self.kind)}. {way_back()}"
         message = f"In the target, {record.label} {what}."
         self.findings.report(replace(about, seen=what, message=message, move=move))
+
+    def _reconciling(self) -> str:
+        return f"If the target was restored: {reconciling(self.run.claims)}"
+
+    def _deleting(self, record: IncrementRecord) -> str:
+        verify = f"etlmanage verify {self.ledger.job.arguments}"
+        return f"Or delete the rows whose increment_id is {record.id}, and then: {verify}"
 
     def _way_back(self, record: IncrementRecord, now: RowCounts) -> str:
         output, job = self.run.output, self.ledger.job
@@ -167,12 +174,16 @@ class Verify(Check):
         if table := advice.may_hold_copies(output, fewer):
             return advice.about_copies(table)
         has_extra_rows = any(rows > left.get(table, rows) for table, rows in now.items())
-        if has_extra_rows or losses.by_reset(job, record):
-            replay = advice.replaying(job, [record.id], allow_shrink=True)
-            return f"To have just what the source has now, and lose its other rows: {replay}"
-        return (
-            f"If the source still has its rows, load it again: {advice.replaying(job, [record.id])}"
-        )
+        shrinks = has_extra_rows or bool(losses.by_reset(job, record))
+        replay = self.ledger.read(advice.replaying, job, [record.id], allow_shrink=shrinks)
+        # Without keys, a row that has moved would stay in its old window too.
+        may_double = record.start is not None and not output.overwrites
+        if_safe = ", if none has moved in from another window" if may_double else ""
+        if shrinks:
+            return (
+                f"To have just what the source has now{if_safe}, and lose its other rows: {replay}"
+            )
+        return f"If the source still has its rows, load them again{if_safe}: {replay}"
 
     def _counts(self, record: IncrementRecord, now: RowCounts) -> dict[str, Any]:
         """A count that was not taken at the load is filled in, with the rows taken since."""

@@ -32,7 +32,8 @@ class Volume(Check):
         seen = self.finding(
             seen=str(id),
             message=f"Instance {id} succeeded with {why}.",
-            move=f"See etlmanage show {id} and the source. If that is right: {accepting(job)}",
+            move=f"Look at the source, and see etlmanage show {id}. If that is right: "
+            + accepting(job, kind=self.kind),
         )
         findings.note(connection, seen, id)
 

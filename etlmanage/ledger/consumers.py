@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 from sqlalchemy import Connection
@@ -26,16 +27,18 @@ class Consumer(NamedTuple):
 
 def below(connection: Connection, ids: Iterable[int]) -> Iterator[Consumer]:
     """Those that took these increments, and those that took theirs."""
+    job_of = cache(partial(jobs.get, connection))
+    source_of = cache(partial(sources.get, connection))
     while ids := [
         id
         for some in batches(ids)
         for id in upstream.consumers_of(connection, some, only_followers=False)
     ]:
         for record in increments.by_ids(connection, ids):
-            job = jobs.get(connection, record.job_id)
-            is_retired = jobs.get(connection, job.family_id).retired_at
+            job = job_of(record.job_id)
+            is_retired = job_of(job.family_id).retired_at
             if record.status is not IncrementStatus.SKIPPED and not is_retired:
-                source = sources.get(connection, record.source_id or 0)
+                source = source_of(record.source_id or 0)
                 yield Consumer(record, job, follows=not source.ignores_replays)
 
 

@@ -106,7 +106,6 @@ def accept(connection: Connection, ids: list[int]) -> None:
     connection.execute(update(finding).where(c.id.in_(ids)).values(accepted_at=now()))
 
 
-def accepting(job: JobRecord, source: str | None = None, *, kind: Kind | None = None) -> str:
-    """The command that accepts a finding. With `kind`, it leaves the job's other findings open."""
-    only = f" --kind {kind}" if kind else ""
-    return f"etlmanage accept {job.with_source(source)}{only} --reason WHY"
+def accepting(job: JobRecord, source: str | None = None, *, kind: Kind) -> str:
+    """The command that accepts a finding, and leaves those of other kinds open."""
+    return f"etlmanage accept {job.with_source(source)} --kind {kind} --reason WHY"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -87,9 +86,10 @@ def _upstream(
         hint = nearest(str(item), (one.work_item or "" for one in named))
         return f"It consumes the work item {item!r} of {name}, which has never run.{hint}", correct
     if all(one.retired_at or known[one.family_id].retired_at for one in producers):
+        family = known[producers[0].family_id]  # a step is retired with its job
         return (
             f"It consumes the job {name!r}, which is retired.{nearest_job()}",
-            f"Name its successor in upstream(), or: etlmanage retire {shlex.quote(name)} --undo",
+            f"Name its successor in upstream(), or: etlmanage retire {family.arguments} --undo",
         )
     if wanted is not None:
         ids = (one.id for one in jobs.with_steps(connection, name) if item in (None, one.work_item))

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Connection, TableClause, select
+from sqlalchemy import ColumnElement, Connection, TableClause, exists, select
 
 from etlmanage.db.types import now
 from etlmanage.frozen import frozen
-from etlmanage.ledger import instances, jobs, reports, views
+from etlmanage.ledger import commands, increments, instances, jobs, reports, views
 from etlmanage.ledger.findings import Kind
 from etlmanage.ledger.inputs import missing_inputs
 from etlmanage.ledger.reports import Row
 from etlmanage.ledger.rows import among
 from etlmanage.ledger.tables import finding, job, request
-from etlmanage.records import UNKNOWN_WORK, InstanceRecord, InstanceStatus
+from etlmanage.records import (
+    UNKNOWN_WORK,
+    Clearing,
+    IncrementStatus,
+    InstanceRecord,
+    InstanceStatus,
+)
 
 OF_RUNS = ("failed", "dead", "stopped", "rolled_back")
 KINDS = (*OF_RUNS, "unknown", "increments", "held_back", "no_input", "overdue", *map(str, Kind))
@@ -51,6 +58,15 @@ class Checked:
         return [one for found in self.topics.values() for _, one in found]
 
 
+@frozen
+class _Left:
+    """What an open run has left in the increments that it and its steps are themselves."""
+
+    has_finished_steps: bool
+    cannot_clear: bool
+    """Whether some are half done, in a job that has no way to take their rows back."""
+
+
 def check(connection: Connection, statuses: list[Row]) -> Checked:
     """Each kind of problem is read for all jobs at once, since thousands may fail together."""
     watched = [row for row in statuses if not row["retired_at"]]
@@ -72,7 +88,8 @@ def check(connection: Connection, statuses: list[Row]) -> Checked:
     explained = {row["instance_id"] for rows in findings.values() for row in rows if row["is_stop"]}
     explained |= _runs_around(connection, explained)
     runs = _unresolved_runs(connection, watched)
-    rebuilt = _rebuilt_runs(connection, [run["id"] for rows in runs.values() for run in rows])
+    run_ids = [run["id"] for rows in runs.values() for run in rows]
+    rebuilt, left = _rebuilt_runs(connection, run_ids), _left_by(connection, run_ids)
     failing = [row["job_id"] for row in watched if row["failed_increments"]]
     # Once a stop is accepted, the increment that it ended only waits for the next run.
     blameless = explained | _stopped_runs(connection, failing)
@@ -87,9 +104,10 @@ def check(connection: Connection, statuses: list[Row]) -> Checked:
         for run in runs[id]:
             if run["id"] in rebuilt:
                 if run["is_open"]:
-                    yield "unknown", _unknown_outcome(run, rebuilt[run["id"]])
+                    yield "unknown", _unknown_outcome(run, rebuilt[run["id"]], left[run["id"]])
             elif run["id"] not in explained:
-                yield "stopped" if run["status"] == "stopped" else "failed", _unsuccessful(run)
+                topic = "stopped" if run["status"] == "stopped" else "failed"
+                yield topic, _unsuccessful(run, left[run["id"]])
         yield from _of_findings(status, findings[id])
         for source in with_failures[id]:
             if first := failed.get(source["source_id"]):
@@ -104,7 +122,12 @@ def check(connection: Connection, statuses: list[Row]) -> Checked:
         if status["is_overdue"]:
             yield "overdue", _overdue(status, arguments[id])
 
-    return Checked(statuses=statuses, topics={row["job_id"]: list(of_job(row)) for row in watched})
+    topics = {row["job_id"]: list(of_job(row)) for row in watched}
+    names = commands.names_with_work_items(connection) if any(topics.values()) else set()
+    for found in topics.values():
+        for place, (topic, problem) in enumerate(found):
+            found[place] = topic, replace(problem, move=commands.unambiguous(problem.move, names))
+    return Checked(statuses=statuses, topics=topics)
 
 
 def _problem(of: Row, kind: str, text: str, move: str, id: int | None = None) -> Problem:
@@ -146,14 +169,43 @@ def _unresolved_runs(connection: Connection, statuses: list[Row]) -> dict[int, l
     return found
 
 
-def _unsuccessful(run: Row) -> Problem:
+def _left_by(connection: Connection, ids: list[int]) -> dict[int, _Left]:
+    i, part = instances.c, increments.c
+
+    def runs_with(*conditions: ColumnElement[bool]) -> set[int]:
+        own = (part.scope_id == i.origin_id, part.family_id == i.job_id, part.job_id == job.c.id)
+        query = select(i.id).where(among(i.id, ids), exists().where(*own, *conditions))
+        return set(connection.scalars(query)) if ids else set()
+
+    finished = runs_with(part.status == IncrementStatus.DONE.value, part.result.is_not(None))
+    has_no_clearing = (job.c.clearing == Clearing.NONE.value, job.c.target.is_not(None))
+    # After `reconcile`, whose runs had no process, the ledger does not know how the job clears.
+    uncleared = runs_with(increments.OPEN, i.pid.is_not(None), *has_no_clearing)
+    return {
+        id: _Left(has_finished_steps=id in finished, cannot_clear=id in uncleared) for id in ids
+    }
+
+
+def _unsuccessful(run: Row, left: _Left) -> Problem:
     id, status = run["id"], run["status"]
     ended = {"dead": "was found dead", "failed": "failed"}.get(status, f"was {status}")
-    again = "run it again with the same params" if run["params"] else "run it again"
-    give_up = f", or: etlmanage abandon {id}" if run["is_open"] else "."
     why = _first_line(run["message"] or f"return code {run['return_code']}")
     text = f"Instance {id} {ended.replace('_', ' ')} at {_at(run['ended_at'])}: {why}"
-    return _problem(run, status, text, f"See etlmanage show {id}, then {again}{give_up}", id)
+    move = f"See etlmanage show {id}, then run it again"
+    if run["params"]:
+        move += " with the same params"
+    elif run["is_open"] and left.has_finished_steps:  # or the next run would stop and ask
+        move += f" after: etlmanage resume {id}"
+    move += f". {_giving_up(id, left)}" if run["is_open"] else "."
+    return _problem(run, status, text, move, id)
+
+
+def _giving_up(id: int, left: _Left) -> str:
+    abandon = f"etlmanage abandon {id}" + (" --keep-rows" if left.cannot_clear else "")
+    if left.has_finished_steps or left.cannot_clear:
+        price = "so that what it has finished stays, and the next run does that again"
+        return f"To give it up, {price}: {abandon}"
+    return f"To give it up: {abandon}"
 
 
 def _rebuilt_runs(connection: Connection, ids: list[int]) -> dict[int, InstanceRecord]:
@@ -163,7 +215,7 @@ def _rebuilt_runs(connection: Connection, ids: list[int]) -> dict[int, InstanceR
     return {run.id: run for run in found}
 
 
-def _unknown_outcome(run: Row, record: InstanceRecord) -> Problem:
+def _unknown_outcome(run: Row, record: InstanceRecord, left: _Left) -> Problem:
     id = record.id
     text = f"The outcome of run {record.origin_id} is unknown: the control database had lost it"
     resume = f"run the job with the same params after: etlmanage resume {id}"
@@ -172,7 +224,7 @@ def _unknown_outcome(run: Row, record: InstanceRecord) -> Problem:
         move = f"If it did not succeed, {resume}. If it did: etlmanage abandon {id}"
     else:
         text += ", and the target shows work of it that is unfinished."
-        move = f"To finish it, {resume}. To give it up: etlmanage abandon {id}"
+        move = f"To finish it, {resume}. {_giving_up(id, left)}"
     return _problem(run, "unknown", text, move, id)
 
 
@@ -226,7 +278,10 @@ def _at(time: datetime) -> str:
 
 def _first_line(message: str) -> str:
     line = (message.strip().splitlines() or [""])[0]
-    return (line if len(line) <= 200 else f"{line[:200]}..").removesuffix(".") + "."
+    if len(line) > 200:
+        # A command that has lost its end could do something else.
+        return line.partition(": etlmanage ")[0][:200] + "..."
+    return line.removesuffix(".") + "."
 
 
 def duration_text(seconds: float) -> str:

@@ -6,7 +6,7 @@ import logging
 from dataclasses import replace
 
 from etlmanage.errors import EtlManageError
-from etlmanage.ledger import findings
+from etlmanage.ledger import commands, findings
 from etlmanage.ledger.findings import Finding, Kind
 from etlmanage.ledger.run_ledger import RunLedger
 
@@ -30,14 +30,14 @@ class Findings:
 
     def report(self, seen: Finding) -> None:
         if self._note(seen):
-            log.warning("%s: %s %s", self._me.job.label, seen.message, seen.move)
+            log.warning("%s: %s %s", self._me.job.label, seen.message, self._move(seen))
 
     def stop(
         self, seen: Finding, error: type[EtlManageError], outcome: str = "Nothing was loaded"
     ) -> None:
         """Returns only if just this was accepted."""
         if self._note(replace(seen, stops=True)):
-            self.last_stop = error(f"{seen.message} {outcome} ({seen.kind}). {seen.move}")
+            self.last_stop = error(f"{seen.message} {outcome} ({seen.kind}). {self._move(seen)}")
             raise self.last_stop
 
     def close(self, about: Finding) -> None:
@@ -45,6 +45,11 @@ class Findings:
         if self.get(about) and self._known:
             self._me.write(findings.close, findings.c.key_hash == about.key)
             del self._known[about.key]
+
+    def _move(self, seen: Finding) -> str:
+        if self._me.job.work_item is not None:
+            return seen.move
+        return commands.unambiguous(seen.move, self._me.read(commands.names_with_work_items))
 
     def _all(self) -> dict[str, Finding]:
         if self._known is None:
