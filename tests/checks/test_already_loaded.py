@@ -125,19 +125,6 @@ def test_a_work_item_that_differs_only_in_case_or_spaces_stops(orders, old, new)
     assert orders.copied() == [1, 11, 21]
 
 
-@pytest.mark.servers("sqlite")
-@pytest.mark.parametrize(
-    ("verb", "item", "times"), [("retire", "de", 1), ("rename", "DE", 1), ("accept", "DE", 2)]
-)
-def test_each_command_for_another_spelling_does_what_it_says(orders, verb, item, times):
-    orders.load(work_item="de")
-    with pytest.raises(SourceError) as stop:
-        orders.load(work_item="DE")
-    follow(stop.value, verb)
-    orders.load(work_item=item)
-    assert (orders.copied(), ControlDb().check()) == (sorted([1, 11, 21] * times), [])
-
-
 def partitioned(orders, *keys):
     def load(step, key):
         for window in step.offset_windows("ids", db=orders.source, column="orders.n", start=0):

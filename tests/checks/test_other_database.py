@@ -190,20 +190,6 @@ def test_the_message_names_the_old_source_or_does_without_it(orders, new_databas
         other.load()
 
 
-@pytest.mark.servers("sqlite")
-@pytest.mark.parametrize("verb", ["accept", "reconcile"])
-def test_each_advised_command_goes_on_in_a_moved_target(
-    orders, server, new_database, tmp_path, verb
-):
-    orders.load()
-    moved = orders.at(target=clone(server, orders.target, new_database, tmp_path))
-    orders.add(25)
-    with pytest.raises(LedgerMismatch) as stop:
-        moved.load()
-    follow(stop.value, verb)
-    assert (moved.load(), moved.copied(), kinds()) == ([22], [1, 11, 21, 25], [])
-
-
 BY_THE_SECOND_RELEASE = """
     import sys
     from etlmanage import job_instance

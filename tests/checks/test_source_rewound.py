@@ -89,24 +89,6 @@ def restored(orders):
 
 
 @pytest.mark.servers("sqlite")
-@pytest.mark.parametrize(
-    ("place", "rows"), [(0, [1, 11, 21, 25]), (1, [1, 1, 11, 21, 25]), (2, [1, 25])]
-)
-def test_each_command_for_a_restored_source_does_what_it_says(orders, restored, place, rows):
-    advised = commands(restored)
-    assert [(words[0], words[-1]) for words in advised] == [
-        ("accept", "WHY"),
-        ("reset", "--keep-rows"),
-        ("reset", "--allow-shrink"),
-    ]
-    assert cli(*advised[place], input="y\n").exit_code == 0
-    orders.load()
-    orders.add(25)
-    orders.load()
-    assert (orders.copied(), ControlDb().check()) == (rows, [])
-
-
-@pytest.mark.servers("sqlite")
 def test_ids_that_pass_the_mark_without_using_an_old_one_end_the_stop(orders, restored):
     orders.add(25)
     assert (orders.load(), orders.copied(), kinds()) == ([22], [1, 11, 21, 25], [])

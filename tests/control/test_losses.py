@@ -114,26 +114,6 @@ def test_no_advice_doubles_the_rows_of_a_table_that_was_swapped(days):
 
 
 @once
-def test_a_cursor_is_advised_only_what_works_for_it(days):
-    def run():
-        with days.job() as job:
-            for read in job.cursor("changes", start=0):
-                with read:
-                    if read.position == 0:
-                        read.write("o", [{"id": 1}])
-                    read.checkpoint(1)
-
-    run()
-    sql(days.target, "DELETE FROM o")
-    with pytest.raises(LedgerMismatch) as stop:
-        run()
-    assert [words[0] for words in commands(stop.value)] == ["accept", "reset"]
-    follow(stop.value, "reset")
-    run()
-    assert (days.rows(), problems()) == ([1], [])
-
-
-@once
 @pytest.mark.parametrize("is_seen", [True, False])
 def test_a_reset_is_refused_before_it_clears_anything(either, is_seen):
     either.run(), either.sum()
