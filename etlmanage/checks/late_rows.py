@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("etlmanage")
 
+_IF_COMPLETE = "If the source still has all that was loaded"
 _MAY_HAVE_GROWN = "A late row may have taken the place of one that has left it."
 
 
@@ -237,11 +238,14 @@ class LateRows(Check):
             if table := advice.may_hold_copies(output, pruned):
                 return f"{accept}. {advice.about_copies(table)}"
             return (
-                f"{accept}. To load them{if_safe}, and bring the removed rows back, though "
-                f"consumers lose any that the source no longer has: {replay}"
+                f"{accept}. {_IF_COMPLETE}{if_safe}, load them and bring the "
+                f"removed rows back: {replay}"
             )
         if output.overwrites:
-            return f"To load them: {replay}. {accept}. {_hints(record)}".strip()
+            # A consumer would lose a row that is gone from both sides by then.
+            is_followed = self.ledger.read(consumers.has_followers, [record.id])
+            load = f"{_IF_COMPLETE}, load them" if is_followed else "To load them"
+            return f"{load}: {replay}. {accept}. {_hints(record)}".strip()
         return (
             f"If rows were only added there, and none has moved in or gone: {replay}. {accept}. "
             + _hints(record)
@@ -270,7 +274,8 @@ def _take_as_normal(connection: Connection, accepted: Finding) -> None:
     window = increments.get(connection, accepted.increment_id or 0)
     if window is None or window.expected_rows is None:
         return
-    rows = int(accepted.seen)
+    rows, latest = int(accepted.seen), counts.latest(connection, window.id)
     if (more := rows - window.expected_rows) > 0:
-        kept, with_moved = window.rows_kept + more, rows + window.moved
-        _note(connection, window, lowest_rows=rows, rows_kept=kept, lowest_with_moved=with_moved)
+        lowest = min(rows, latest or rows)  # it may have fallen while the finding was open
+        kept, with_moved = window.rows_kept + more, lowest + window.moved
+        _note(connection, window, lowest_rows=lowest, rows_kept=kept, lowest_with_moved=with_moved)

@@ -84,6 +84,11 @@ def windows(
     return [Counted(**row) for row in connection.execute(ordered).mappings()]
 
 
+def latest(connection: Connection, id: int) -> int | None:
+    """What the last recount of that window found."""
+    return connection.scalar(select(c.source_rows_now).where(c.id == id))
+
+
 def start_around(connection: Connection, of: SourceRecord, point: Any) -> Any:
     """The start of the window that holds this point, or else the point itself."""
     start, end = _bounds(of)

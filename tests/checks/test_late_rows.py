@@ -123,6 +123,9 @@ def test_a_finding_outlasts_the_purge_of_an_old_row(days):
     days.purge(1)
     assert (days.run(by_hand), problems()) == ([], ["late_rows"])
     follow(problem("late_rows").move, "accept")
+    days.add(6)
+    assert (days.run(by_hand), problems()) == ([], ["late_rows"])
+    follow(problem("late_rows").move, "accept")
     assert (days.run(by_hand), problems()) == ([], [])
 
 
