@@ -86,7 +86,8 @@ def windows(
 
 def latest(connection: Connection, id: int) -> int | None:
     """What the last recount of that window found."""
-    return connection.scalar(select(c.source_rows_now).where(c.id == id))
+    rows: int | None = connection.scalar(select(c.source_rows_now).where(c.id == id))
+    return rows
 
 
 def start_around(connection: Connection, of: SourceRecord, point: Any) -> Any:
