@@ -1,4 +1,4 @@
-"""`read()` and `write()` from PostgreSQL to PostgreSQL, beside dlt and a bare pipe."""
+"""`read()` and `write()` from PostgreSQL to PostgreSQL, beside dlt, Sling and a bare pipe."""
 
 import statistics
 import time
@@ -15,10 +15,15 @@ APPENDING = {
     "etlmanage, ten months": "The same, in windows of ten months",
     "dicts": "etlmanage, with a dict of each row in between",
     "dicts, ten months": "The same, in windows of ten months",
+    "sling": "Sling, incremental",
     "dlt fastest": "dlt at its fastest: connectorx, Parquet through ADBC",
     "dlt": "dlt, defaults",
 }
-MERGING = {"keys": "etlmanage with `keys=`", "dlt merge": "dlt's `merge`, at its fastest"}
+MERGING = {
+    "keys": "etlmanage with `keys=`",
+    "dlt merge": "dlt's `merge`, at its fastest",
+    "sling merge": "Sling, incremental with a primary key",
+}
 TENTH = "UPDATE live_flights SET dep_delay = :n, updated_at = :at WHERE id % 10 = 0"
 
 
@@ -38,7 +43,7 @@ def run(bench):
 
     def measure(how, target, state, *more):
         sql(server.admin_url(), "CHECKPOINT")
-        began, peer = time.perf_counter(), "dlt" if how.startswith("dlt") else None
+        began, peer = time.perf_counter(), peer_of(how)
         done = finished(bench.program("copies.py", how, source, target, state, *more, peer=peer))
         return time.perf_counter() - began, int(done.lines[-1]) / 1024
 
@@ -47,7 +52,7 @@ def run(bench):
         for how in APPENDING if turn == 1 else list(APPENDING)[:-1]:  # dlt's defaults only once
             urls = places()
             found.setdefault(how, []).append(measure(how, *urls))
-            table = "warehouse.flights" if how.startswith("dlt") else "staging_flights"
+            table = "warehouse.flights" if peer_of(how) else "staging_flights"
             assert sql(urls[0], f"SELECT count(*) FROM {table}") == [(FLIGHTS,)]
             drop(server, urls)
         copies = {how: places() for how in MERGING}
@@ -67,6 +72,10 @@ def run(bench):
         sql(source, "UPDATE live_flights SET updated_at = time_hour WHERE id % 10 = 0")
         settle(server, source)
     show(found)
+
+
+def peer_of(how):
+    return next((peer for peer in ("dlt", "sling") if how.startswith(peer)), None)
 
 
 def settle(server, url):

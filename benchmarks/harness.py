@@ -1,6 +1,7 @@
 """What the benchmarks share: servers, the peers' environments, taking turns, and the table."""
 
 import os
+import platform
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,8 @@ PEERS = {
     "dbos": "dbos==3.9.0",
     "dlt": "dlt[postgres,sql-database,parquet]==1.31.0 connectorx adbc-driver-postgresql",
     "reladiff": "reladiff[postgresql]==0.6.0",
+    # The last release whose program is on PyPI. Later ones fetch it from GitHub when first run.
+    "sling": f"sling-linux-{'arm64' if platform.machine() == 'aarch64' else 'amd64'}==1.4.11",
 }
 QUIET = {
     "RUNTIME__DLTHUB_TELEMETRY": "false",

@@ -52,12 +52,44 @@ def by_dlt(table, column, *, fastest, **hints):
     pipeline.run(flights, **{"loader_file_format": "parquet"} if fastest else {})
 
 
+def by_sling(table, column, *options):
+    """Runs its program without its Python wrapper. Returns that program's peak memory."""
+    import os
+    import resource
+    import socket
+    import subprocess
+    from glob import glob
+
+    [program] = glob(f"{sys.prefix}/lib/*/site-packages/sling_linux_*/bin/sling-linux-*")
+    ends = ["--src-conn", "SOURCE", "--src-stream", f"public.{table}", "--tgt-conn", "TARGET"]
+    load = ["--tgt-object", f"warehouse.{table}", "--mode", "incremental", "--update-key", column]
+    # It asks GitHub for newer releases even without telemetry. This proxy refuses at once.
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        proxy = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        env = {
+            "SOURCE": f"{source}?sslmode=disable",
+            "TARGET": f"{target}?sslmode=disable",
+            "SLING_DISABLE_TELEMETRY": "true",
+            "HOME": os.getcwd(),
+            "HTTP_PROXY": proxy,
+            "HTTPS_PROXY": proxy,
+        }
+        subprocess.run([program, "run", *ends, *load, *options], env=env, check=True)
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+
+
+def own_peak_memory():
+    with open("/proc/self/status") as status:
+        return next(line.split()[1] for line in status if line.startswith("VmHWM"))
+
+
 def each(rows):
     yield from rows
 
 
 MERGE = {"write_disposition": "merge", "primary_key": "id"}
-{
+peak_memory = {
     "limit": limit,
     "etlmanage": appending,
     "etlmanage, ten months": lambda: appending(size="10mo"),
@@ -69,6 +101,7 @@ MERGE = {"write_disposition": "merge", "primary_key": "id"}
     "dlt": lambda: by_dlt("flights", "time_hour", fastest=False),
     "dlt fastest": lambda: by_dlt("flights", "time_hour", fastest=True),
     "dlt merge": lambda: by_dlt("live_flights", "updated_at", fastest=True, **MERGE),
+    "sling": lambda: by_sling("flights", "time_hour"),
+    "sling merge": lambda: by_sling("live_flights", "updated_at", "--primary-key", "id"),
 }[how]()
-with open("/proc/self/status") as status:
-    print(next(line.split()[1] for line in status if line.startswith("VmHWM")))
+print(peak_memory or own_peak_memory())
