@@ -97,11 +97,13 @@ class LateRows(Check):
     def judge(self, source: Windows, windows: Sequence[Counted], *, retry: bool = False) -> None:
         """Queue or report each of these that has grown.
 
-        A finding outlasts a fall of the count, which does not show that the late rows have gone.
+        If the count has fallen again, an old row may be the one that has left. A mending tells.
         """
         for window in windows:
             known = self.findings.get(self.finding(source.record, increment_id=window.id))
             cause = self._cause(source, window)
+            if known and not window.has_grown:
+                self.findings.close(known)
             if window.has_grown or (cause is Cause.MEND and (known or window.may_have_grown)):
                 is_reported = known is not None and known.seen == str(window.source_rows_now)
                 if not (is_reported and cause is Cause.GROWN and source.replay_late is None):
@@ -274,8 +276,7 @@ def _take_as_normal(connection: Connection, accepted: Finding) -> None:
     window = increments.get(connection, accepted.increment_id or 0)
     if window is None or window.expected_rows is None:
         return
-    rows, latest = int(accepted.seen), counts.latest(connection, window.id)
+    rows = int(accepted.seen)
     if (more := rows - window.expected_rows) > 0:
-        lowest = min(rows, latest or rows)  # it may have fallen while the finding was open
-        kept, with_moved = window.rows_kept + more, lowest + window.moved
-        _note(connection, window, lowest_rows=lowest, rows_kept=kept, lowest_with_moved=with_moved)
+        kept, with_moved = window.rows_kept + more, rows + window.moved
+        _note(connection, window, lowest_rows=rows, rows_kept=kept, lowest_with_moved=with_moved)

@@ -14,7 +14,7 @@ from etlmanage.frozen import frozen
 from etlmanage.ledger.increments import c
 from etlmanage.ledger.rows import batches
 from etlmanage.ledger.tables import increment
-from etlmanage.records import Bound, IncrementStatus, SourceCounts, SourceKind, SourceRecord
+from etlmanage.records import Bound, Cause, IncrementStatus, SourceCounts, SourceKind, SourceRecord
 
 DONE = c.status == IncrementStatus.DONE.value
 _LOWEST = ("lowest_rows", "lowest_with_moved")
@@ -31,6 +31,7 @@ class Counted(SourceCounts):
     instance_id: int | None
     source_rows_now: int | None
     counted_at: datetime | None
+    cause: str | None
 
     @property
     def latest_rows(self) -> int | None:
@@ -47,11 +48,14 @@ class Counted(SourceCounts):
 
     @property
     def least_with_moved(self) -> int:
-        return (self.source_rows or 0) if self.lowest_with_moved is None else self.lowest_with_moved
+        """A replay runs before the new windows, so rows that it has kept may yet move on."""
+        if self.lowest_with_moved is not None:
+            return self.lowest_with_moved
+        return (self.source_rows or 0) + (0 if self.cause == Cause.MEND.value else self.rows_kept)
 
     @property
     def may_have_grown(self) -> bool:
-        """A row has moved on, and the count has not fallen. It may have, for that row, earlier."""
+        """A row has moved on, and the count has not fallen since every move was last known."""
         return self.knows_keys and self.now_with_moved > self.least_with_moved
 
 
@@ -82,12 +86,6 @@ def windows(
         found = found.where(start < until)
     ordered = found.order_by(start.desc() if newest else start).limit(limit)
     return [Counted(**row) for row in connection.execute(ordered).mappings()]
-
-
-def latest(connection: Connection, id: int) -> int | None:
-    """What the last recount of that window found."""
-    rows: int | None = connection.scalar(select(c.source_rows_now).where(c.id == id))
-    return rows
 
 
 def start_around(connection: Connection, of: SourceRecord, point: Any) -> Any:

@@ -13,7 +13,7 @@ from etlmanage.db.types import now
 from etlmanage.ledger import counts, ids, sources
 from etlmanage.ledger.counts import Counted
 from etlmanage.ledger.rows import read_bound
-from etlmanage.records import RecountState, bound_text
+from etlmanage.records import Piece, RecountState, bound_text
 from etlmanage.sources.base import Run
 
 if TYPE_CHECKING:
@@ -116,6 +116,13 @@ class Recount:
         for window, rows in zip(windows, found, strict=True):
             new = replace(window, source_rows_now=rows)
             counted.append(new if is_empty else _with_lowest(new, rows))
+        if not is_empty and any(map(_has_lost_rows, counted)) and self._knows_all_moves(counted):
+            counted = [
+                replace(window, lowest_with_moved=window.now_with_moved)
+                if _has_lost_rows(window)
+                else window
+                for window in counted
+            ]
         changed = [
             new
             for old, new in zip(windows, counted, strict=True)
@@ -130,11 +137,20 @@ class Recount:
         self._ledger.write_if_alive(note_counts)
         return counted
 
+    def _knows_all_moves(self, counted: list[Counted]) -> bool:
+        """Whether no row waits to be loaded, as far as a look shows. One might have moved."""
+        if any(window.has_grown for window in counted):
+            return False
+        record = self._ledger.read(sources.get, self._source.record.id)
+        return self._source.holds_newest_row(Piece(start=record.start, end=record.frontier))
+
+
+def _has_lost_rows(window: Counted) -> bool:
+    return window.knows_keys and window.now_with_moved < window.least_with_moved
+
 
 def _with_lowest(window: Counted, rows: int) -> Counted:
     if window.source_rows is None:  # this is its first count
         kept, with_moved = max(window.rows_kept, window.moved), window.now_with_moved
         return replace(window, source_rows=rows, rows_kept=kept, lowest_with_moved=with_moved)
-    if window.now_with_moved < window.least_with_moved:
-        window = replace(window, lowest_with_moved=window.now_with_moved)
     return replace(window, lowest_rows=rows) if rows < window.lowest else window

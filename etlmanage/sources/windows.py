@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, Table, and_, literal_column, select
+from sqlalchemy import ColumnElement, Connection, Select, Table, and_, func, literal_column, select
 from sqlalchemy.exc import CompileError, DBAPIError, SQLAlchemyError
 
 from etlmanage.db import Database, DatabaseSpec, Role, open_database
@@ -235,6 +235,16 @@ class Windows(Source):
             for window in windows
         ]
         return self.tracked.count(ranges) if ranges else []
+
+    def holds_newest_row(self, piece: Piece) -> bool:
+        """Raises DatabaseError."""
+        assert self.tracked
+        column, table = self.tracked.column, self.tracked.table
+        newest = select(func.max(column)).select_from(table).correlate(None).scalar_subquery()
+        inside = (column == newest, self.between(column, piece, is_own=True))
+        row: Any = select(literal_column("1")).select_from(table).where(*inside).limit(1)
+        with consult(self.tracked.database) as probe:
+            return probe.value(row) is not None
 
     def count_as_before(self, old: SourceRecord, records: list[IncrementRecord]) -> dict[int, int]:
         tracked = self.tracked

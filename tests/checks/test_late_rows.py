@@ -116,19 +116,6 @@ def test_an_accepted_count_that_falls_in_the_very_next_run_hides_no_late_row(day
     assert problems() == ["late_rows"]
 
 
-def test_a_finding_outlasts_the_purge_of_an_old_row(days):
-    days.run(by_hand)
-    days.add(5)
-    days.run(by_hand)
-    days.purge(1)
-    assert (days.run(by_hand), problems()) == ([], ["late_rows"])
-    follow(problem("late_rows").move, "accept")
-    days.add(6)
-    assert (days.run(by_hand), problems()) == ([], ["late_rows"])
-    follow(problem("late_rows").move, "accept")
-    assert (days.run(by_hand), problems()) == ([], [])
-
-
 def test_the_gap_in_a_history_outlasts_the_purge_of_an_old_row(days):
     days.with_keys().run(), days.sum(follow_replays=False)
     days.add(5)
