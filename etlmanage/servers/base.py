@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 from sqlalchemy import (
     URL,
     ColumnClause,
+    ColumnElement,
     Connection,
     CursorResult,
     Dialect,
@@ -204,6 +205,17 @@ class Loading(ABC):
 
     def finish_stream(self, result: CursorResult[Any]) -> None:
         """Keep a streamed result whole, now that another statement is about to be sent."""
+
+    def by_index(
+        self,
+        connection: Connection,
+        table: TableClause,
+        staged: TableClause,
+        key: Sequence[str],
+        keys: int,
+    ) -> list[ColumnElement[bool]] | None:
+        """A faster way to join that many staged keys to the table's unique `key`, if any."""
+        return None
 
     def rows_changed(self, result: CursorResult[Any]) -> int:
         return result.rowcount

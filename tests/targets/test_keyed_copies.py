@@ -262,6 +262,38 @@ def test_a_row_whose_key_changes_is_there_twice_until_delete_missing(copy):
     copy.assert_equal("id")
 
 
+# Many keys.
+
+
+@on("postgresql")
+@pytest.mark.parametrize(
+    ("kind", "value", "by_index"),
+    [("BIGINT", "n", True), ("UUID", "md5(n::text)::uuid", True), ("TEXT", "n", False)],
+)
+def test_many_keys_update_and_add_their_rows_by_the_index_where_it_serves(
+    copy, kind, value, by_index
+):
+    def note(connection, cursor, statement, *_):
+        if statement.startswith("UPDATE t "):
+            updates.append(statement)
+
+    updates = []
+    copy.create(f"id {kind} PRIMARY KEY, v INT")
+    copy.change(f"INSERT INTO t SELECT {value}, n, 1 FROM generate_series(1, 3000) n")
+    copy.run()
+    sql(copy.target, "ANALYZE t")
+    copy.change("UPDATE t SET v = -v, tick = 2 WHERE v <= 1000")
+    copy.change(f"INSERT INTO t SELECT {value}, n, 2 FROM generate_series(3001, 3010) n")
+    sa.event.listen(sa.Engine, "before_cursor_execute", note)
+    try:
+        copy.run()
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", note)
+    assert ["= ANY" in statement for statement in updates] == [by_index]
+    assert [record["count_output"] for record in ledger("copy")] == [3000, 1010]
+    copy.assert_equal("id, v")
+
+
 # Triggers.
 
 ROUTE = """CREATE FUNCTION route() RETURNS trigger LANGUAGE plpgsql AS

@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import URL, Connection, Insert, Table, TableClause, text
+from sqlalchemy import URL, ColumnElement, Connection, Insert, Table, TableClause, text
 
 from etlmanage.servers.base import (
     Constraint,
@@ -200,6 +200,18 @@ class _Loading(Loading):
     errors_abort = has_search_path = True
     row_address = ("tableoid", "ctid")
     syntax = POSTGRESQL_SYNTAX
+
+    def by_index(
+        self,
+        connection: Connection,
+        table: TableClause,
+        staged: TableClause,
+        key: Sequence[str],
+        keys: int,
+    ) -> list[ColumnElement[bool]] | None:
+        from etlmanage.servers.postgresql.lookups import by_index
+
+        return by_index(connection, table, staged, key, keys)
 
     def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
         written = ".".join(

@@ -65,11 +65,11 @@ class Keyed:
     def lacking_from(self, keys: sa.TableClause) -> Condition:
         return lambda rows: ~sa.exists().where(*self.same(rows, keys))
 
-    def holders(self, db: sa.Connection, keys: sa.TableClause, *conditions: Any) -> Takings:
-        """By increment, how many rows it has with these keys. They are now locked, and no other."""
+    def holders(self, db: sa.Connection, keys: sa.TableClause, *join: Any) -> Takings:
+        """By increment, its rows that `join` ties to these keys. They are now locked, no other."""
         table = self.to.table
         holder = sa.func.coalesce(table.c[self.to.id], number(NOBODY))
-        rows = sa.select(holder.label("id")).where(*self.same(table, keys), *conditions)
+        rows = sa.select(holder.label("id")).where(*join)
         rows = self.to.inserter.by_keys(rows, keys, table)
         if server_of(db).target.has_row_locks:
             rows = rows.with_for_update(of=table)
@@ -122,7 +122,8 @@ class Keyed:
     ) -> Written:
         table, server = self.to.table, server_of(db).target
         holder, same, me = table.c[self.to.id], self.same(table, staged), number(self._id)
-        held, later = self.holders(db, staged), set[int]()
+        found = server.by_index(db, table, staged, self.key, rows) or same
+        held, later = self.holders(db, staged, *found), set[int]()
         for some in batches(id for id in held if id not in (NOBODY, self._id)):
             later |= set(some).difference(may_take(set(some)))
         taken = Takings((id, taking) for id, taking in held.entries() if id not in later)
@@ -142,7 +143,7 @@ class Keyed:
             settable = self._settable(db, staged, others, *free)
             values = {name: staged.c[name] for name in (*respelled, *settable)}
             check(
-                db.execute(sa.update(table).where(*same, *free).values({**values, holder: me})),
+                db.execute(sa.update(table).where(*found, *free).values({**values, holder: me})),
                 updates,
             )
         new = sa.select(*(staged.c[name] for name in names), me)

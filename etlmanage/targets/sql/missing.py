@@ -65,7 +65,7 @@ class Missing:
             return sa.exists().select_from(gone).where(matches(rows))
 
         with to.refusing(table) as db:
-            deleted = self._keyed.holders(db, gone, table.c[to.id] == gone.c[to.id])
+            deleted = self._keyed.holders(db, gone, matches(table))
             along = ForeignKeys(db, [to.name]).reached(to.name, self._columns, is_gone)
             to.inserter.delete_by_keys(gone, table, matches(table))
             taken = Takings(with_generations(db, deleted.plus(takings_of(along))))
