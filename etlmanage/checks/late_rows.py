@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("etlmanage")
 
+_IF_COMPLETE = "If the source still has all that was loaded"
 _MAY_HAVE_GROWN = "A late row may have taken the place of one that has left it."
 
 
@@ -96,11 +97,13 @@ class LateRows(Check):
     def judge(self, source: Windows, windows: Sequence[Counted], *, retry: bool = False) -> None:
         """Queue or report each of these that has grown.
 
-        A finding outlasts a fall of the count, which does not show that the late rows have gone.
+        If the count has fallen again, an old row may be the one that has left. A mending tells.
         """
         for window in windows:
             known = self.findings.get(self.finding(source.record, increment_id=window.id))
             cause = self._cause(source, window)
+            if known and not window.has_grown:
+                self.findings.close(known)
             if window.has_grown or (cause is Cause.MEND and (known or window.may_have_grown)):
                 is_reported = known is not None and known.seen == str(window.source_rows_now)
                 if not (is_reported and cause is Cause.GROWN and source.replay_late is None):
@@ -226,21 +229,25 @@ class LateRows(Check):
         if_safe = "" if output.overwrites else ", if none has moved in from another window"
         if keys_held or losses.by_replay(job, record):
             windows = [record.id, *(keys_held.holders if keys_held else ())]
+            replay = self.ledger.read(advice.replaying, job, windows, allow_shrink=True)
             return (
                 f"{accept}. To have the rows that the source has now{if_safe}, and lose those that "
-                f"it no longer has there: {advice.replaying(job, windows, allow_shrink=True)}"
+                f"it no longer has there: {replay}"
             )
-        replay = advice.replaying(job, [record.id])
+        replay = self.ledger.read(advice.replaying, job, [record.id])
         if removed := self._removed(record):
             pruned = (table for table in output.tables if str(table).lower() in removed)
             if table := advice.may_hold_copies(output, pruned):
                 return f"{accept}. {advice.about_copies(table)}"
             return (
-                f"{accept}. To load them{if_safe}, and bring the removed rows back, though "
-                f"consumers lose any that the source no longer has: {replay}"
+                f"{accept}. {_IF_COMPLETE}{if_safe}, load them and bring the "
+                f"removed rows back: {replay}"
             )
         if output.overwrites:
-            return f"To load them: {replay}. {accept}. {_hints(record)}".strip()
+            # A consumer would lose a row that is gone from both sides by then.
+            is_followed = self.ledger.read(consumers.has_followers, [record.id])
+            load = f"{_IF_COMPLETE}, load them" if is_followed else "To load them"
+            return f"{load}: {replay}. {accept}. {_hints(record)}".strip()
         return (
             f"If rows were only added there, and none has moved in or gone: {replay}. {accept}. "
             + _hints(record)
