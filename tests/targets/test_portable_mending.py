@@ -15,8 +15,7 @@ def test_late_rows_are_added_a_purged_row_stays_and_a_moved_row_is_not_doubled(e
     either.run(), either.sum()
     either.purge(1)
     either.add(5), either.add(6), either.move(3, day=3)
-    left = [2] if either.keyed else []  # a late row may have taken the moved one's place
-    assert (either.run(), either.run(), either.run()) == ([1, 3], left, [])
+    assert (either.run(), either.run()) == ([1, 3], [])
     assert (either.rows(), either.sum()) == ([1, 2, 3, 4, 5, 6], 21)
     assert problems() == ([] if either.keyed else ["late_rows"])
 
