@@ -104,7 +104,9 @@ def _decimals_fit(values: Sequence[Any], to: ColumnType) -> bool:
         return False
     if to.scale is None:
         return to.precision is None and to.significant is None
-    has_scale = all(map(Decimal(1).scaleb(-to.scale).same_quantum, given))
+    places = -int(given[0].as_tuple().exponent) if given else 0
+    places = min(max(places, 0), to.scale)
+    has_scale = all(map(Decimal(1).scaleb(-places).same_quantum, given))
     highest = max(map(Decimal.adjusted, given), default=-to.scale - 1)
     return has_scale and (to.precision is None or highest < to.precision - to.scale)
 

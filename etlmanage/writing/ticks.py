@@ -11,6 +11,7 @@ from etlmanage.writing.moments import DAY, Moment
 
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 """In each unit."""
+_EPOCH_IN_UTC = moments.EPOCH.replace(tzinfo=timezone.utc)
 
 
 def as_date(days: int) -> date | str:
@@ -20,9 +21,11 @@ def as_date(days: int) -> date | str:
 def as_datetime(ticks: int, unit: str, zone: tzinfo | None) -> datetime | str:
     """Since 1970. With a zone it is an instant."""
     microseconds, nanosecond = divmod(ticks * NANOSECONDS[unit], 1000)
-    if zone is None:
-        return Moment(microseconds, nanosecond).as_datetime()
-    return in_zone(Moment(microseconds, nanosecond, timedelta(0)).as_datetime(), zone)
+    if nanosecond or not moments.FIRST <= microseconds <= moments.LAST:
+        value = Moment(microseconds, nanosecond, timedelta(0) if zone else None).as_datetime()
+    else:
+        value = (_EPOCH_IN_UTC if zone else moments.EPOCH) + timedelta(0, 0, microseconds)
+    return in_zone(value, zone) if zone else value
 
 
 def in_zone(instant: datetime | str, zone: tzinfo) -> datetime | str:

@@ -42,8 +42,6 @@ def as_moment(value: Any, to: ColumnType, leeway: Leeway) -> date | str | None:
         moment = moment.placed_in(leeway.zone())
     elif to.family is not Family.INSTANT and moment.offset is not None:
         moment = moment.shown_in(leeway.zone())
-    if to.family is Family.INSTANT and not moments.FIRST <= moment.microseconds <= moments.LAST:
-        moment = Moment(moment.in_utc, moment.nanosecond, timedelta(0))  # which Python may hold
     low = moments.FIRST if to.low is None else to.low
     high = moments.LAST if to.high is None else to.high
     if not low <= moment.in_utc <= high:

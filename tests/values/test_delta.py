@@ -126,6 +126,11 @@ def test_an_instant_is_in_range_if_it_is_so_in_utc(lake):
     assert write(lake, "10000-01-01 00:30:00+01") == (INSTANT, [last])
 
 
+def test_times_with_and_without_a_zone_make_no_column(lake):
+    with pytest.raises(RowsRefused, match="Column v of t cannot be added"):
+        write(lake, NOON, NOON_IN_BERLIN)
+
+
 def test_only_a_declared_scale_is_rounded_to(lake):
     table = sa.Table("t", sa.MetaData(), sa.Column("v", sa.Numeric(5, 2)))
     assert write(lake, Decimal("0.129"), table=table) == (pa.decimal128(5, 2), [Decimal("0.13")])

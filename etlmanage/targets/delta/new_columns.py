@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date, datetime
 from decimal import Decimal
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
@@ -72,7 +73,7 @@ def for_both(first: Any, second: Any) -> Any:
 
 def _as_its_values_are(origin: ColumnType, values: Sequence[Any]) -> ColumnType | None:
     """None if they are of another kind: SQLite takes any, and a script may have changed them."""
-    samples = [plain(value) for value in {type(v): v for v in values if v is not None}.values()]
+    samples = _samples(values)
     kinds = _KINDS_OF_VALUE.get(origin.family, (object,))
     if origin.family is Family.OTHER or not all(isinstance(value, kinds) for value in samples):
         return None
@@ -86,6 +87,12 @@ def _as_its_values_are(origin: ColumnType, values: Sequence[Any]) -> ColumnType 
             family = Family.TIMESTAMP if moment.offset is None else Family.INSTANT
             return replace(origin, family=family)
     return None if origin.affinity else origin
+
+
+def _samples(values: Sequence[Any]) -> list[Any]:
+    """A value of each class, other than NULL."""
+    by_class = dict(zip(map(type, values), values, strict=True))
+    return [sample for sample in map(plain, by_class.values()) if sample is not None]
 
 
 def _has_lists(array: Any) -> bool:
@@ -126,10 +133,12 @@ def _widened(kind: ColumnType) -> ColumnType:
 
 
 def _of_values(values: Sequence[Any]) -> Any:
-    samples = {(type(v), getattr(v, "tzinfo", None) is None): v for v in values}.values()
-    kind = pa.null()
-    for own in sorted({_of_value(plain(value)) for value in samples}, key=str):
-        kind = for_both(kind, own)
+    kinds = set(map(_of_value, _samples(values)))
+    if any(map(pa.types.is_timestamp, kinds)):  # one class has those with a zone and without
+        given = (value for value in values if value is not None)
+        by_zone = {getattr(value, "tzinfo", None) is None: value for value in given}
+        kinds.update(_of_value(plain(sample)) for sample in by_zone.values())
+    kind = reduce(for_both, sorted(kinds, key=str), pa.null())
     if not pa.types.is_decimal(kind):
         return kind
     decimals = (value for value in values if isinstance(value, Decimal) and value.is_finite())
