@@ -186,7 +186,7 @@ def _parsed(value: Any, opening: str) -> Any:
     """A server without nested types keeps them as JSON."""
     is_text = isinstance(value, str) and not isinstance(value, JsonString)
     if is_text and value.lstrip().startswith(opening) and documents.is_document(value):
-        return documents.load(value)
+        return documents.with_strings_marked(documents.load(value))
     return value
 
 

@@ -31,6 +31,15 @@ def load_all(value: Any) -> Any:
     return load(value) if isinstance(value, JsonText) else value
 
 
+def with_strings_marked(loaded: Any) -> Any:
+    """With a JsonString for each string in it, so that none is taken for a document's text."""
+    if isinstance(loaded, list):
+        return list(map(with_strings_marked, loaded))
+    if isinstance(loaded, dict):
+        return {name: with_strings_marked(part) for name, part in loaded.items()}
+    return JsonString(loaded) if type(loaded) is str else loaded
+
+
 def is_document(text: str) -> bool:
     try:
         json.loads(text, parse_int=str, parse_constant=int)  # which refuses NaN
