@@ -21,7 +21,7 @@ from tests.support.values.stores import STORES
 COVERING = sessions.covering_trips()
 TRIPS = [
     pytest.param(trip, id=str(trip), marks=() if trip in COVERING else pytest.mark.exhaustive)
-    for trip in sessions.all_trips()
+    for trip in dict.fromkeys([*COVERING, *sessions.all_trips()])
 ]
 FIXTURES = {"postgresql": "postgres", "mariadb": "mariadb", "firebird": "firebird"}
 
@@ -101,13 +101,14 @@ class Load:
         self.table = f"arrived_{next(scene.numbers)}"
         self._trip, self._routes, self._target = trip, routes, target
         self._types = {name: route.target_type for name, route in routes.items()}
-        target.create(self.table, {"id": "BIGINT", **self._types, "increment_id": "BIGINT"})
+        key = "BIGINT NOT NULL PRIMARY KEY" if trip.is_keyed else "BIGINT"
+        target.create(self.table, {"id": key, **self._types, "increment_id": "BIGINT"})
         self._source = trip.source.database(source.url)
         self._job = job_instance(
             self.table,
             url=scene.control,
             target=trip.target.database(target.url),
-            tables=[self.table],
+            **({"keys": {self.table: "id"}} if trip.is_keyed else {"tables": [self.table]}),
         )
 
     def texts(self, *, is_wide):
@@ -146,7 +147,7 @@ class Load:
         """One for each table of the source, with the names of the routes that it has."""
         lag = "0s" if self._trip.source.server == "duckdb" else None
         ids = {"db": self._source, "start": FIRST_ID - 1, "lag": lag, "recount": False}
-        for is_alone in (False, True):
+        for is_alone in (True, False):  # so that a keyed table has rows before the wide write
             table = source_table(self._trip, is_alone=is_alone)
             if names := [
                 name for name, route in self._routes.items() if route.is_alone == is_alone

@@ -573,6 +573,44 @@ TEXT_ARRAYS = Family(
     ],
 )
 
+FLOAT_ARRAYS = Family(
+    title="Arrays of floats",
+    meaning=meanings.document,
+    values=plain("[0.30000000000000004, 5e-324]"),
+    columns=[
+        Columns(types=on(postgresql="FLOAT8[]", duckdb="DOUBLE[]", delta="array<double>")),
+        Columns(types=JSON),
+    ],
+)
+
+INSTANT_ARRAYS = Family(
+    title="Arrays of instants",
+    meaning=meanings.moments,
+    values={
+        "a repeated hour": '["2025-11-02 04:00:00.000001+00", "2025-11-02 05:00:00.000001+00"]',
+        '["infinity"]': '["infinity"]',
+    },
+    columns=[
+        Columns(types=on(postgresql="TIMESTAMPTZ[]", duckdb="TIMESTAMPTZ[]")),
+        Columns(types=on(delta="array<timestamp>"), refuses=['["infinity"]']),
+        Columns(types=JSON),
+    ],
+)
+
+DOCUMENT_ARRAYS = Family(
+    title="Arrays of JSON",
+    meaning=meanings.document,
+    values={
+        **plain('[{"a": 1}, {"b": 2}]', '["[1]", "a", true]', "[[1], [2, 3]]"),
+        "29 digits": '[{"a": 12345678901234567890.123456789}]',
+    },
+    columns=[
+        Columns(types=on(postgresql="JSONB[]", duckdb="JSON[]")),
+        Columns(types=JSON),
+        AS_TEXT,
+    ],
+)
+
 RECORDS = ['{"a": 1, "b": 2}', '{"a": null, "b": null}']
 MAPPINGS = Family(
     title="Structs and maps",
@@ -624,5 +662,6 @@ OTHER_ARRAYS = Family(
 FAMILIES = [
     *(BOOLEANS, INTEGERS, DECIMALS, FLOATS, TEXTS, LABELS, BYTES, BITS, UUIDS, DOCUMENTS),
     *(DATES, NO_DATES, TIMESTAMPS, INSTANTS, LOSING_ZONES, GAINING_ZONES),
-    *(TIMES, TIMES_WITH_ZONES, DURATIONS, ARRAYS, TEXT_ARRAYS, MAPPINGS, OTHERS, OTHER_ARRAYS),
+    *(TIMES, TIMES_WITH_ZONES, DURATIONS, ARRAYS, TEXT_ARRAYS, FLOAT_ARRAYS, INSTANT_ARRAYS),
+    *(DOCUMENT_ARRAYS, MAPPINGS, OTHERS, OTHER_ARRAYS),
 ]

@@ -66,6 +66,10 @@ def moment(given):
     return Moment(seconds - _offset(found), has_zone=bool(found["offset"]))
 
 
+def moments(given):
+    return [moment(element) for element in json.loads(given)]
+
+
 def duration(given):
     """Months, days and seconds, and the offset of a time of day that has one."""
     if not (found := _DURATION.fullmatch(given)):

@@ -88,9 +88,11 @@ class Trip:
     target: Session
     way: str
     """A plain "copy", or rows that pass through "python"."""
+    is_keyed: bool = False
+    """Whether the values update rows that are there, by way of a temporary table."""
 
     def __str__(self):
-        return f"{self.source}-to-{self.target}-{self.way}"
+        return f"{self.source}-to-{self.target}-{self.way}" + ("-keyed" if self.is_keyed else "")
 
 
 def sessions(side, server):
@@ -113,16 +115,16 @@ def all_trips():
 
 def covering_trips():
     """Each pair by each way, with drivers and settings taking turns on both sides."""
-    trips = []
-    for (row, source), (column, target) in itertools.product(
-        enumerate(SOURCES), enumerate(TARGETS)
-    ):
-        for shift, way in enumerate(WAYS):
-            reading = _in_turn("source", source, column, shift)
-            trips.append(
-                Trip(source=reading, target=_in_turn("target", target, row, shift), way=way)
-            )
-    return trips
+    pairs = itertools.product(enumerate(SOURCES), enumerate(TARGETS), enumerate(WAYS))
+    return [
+        Trip(
+            source=_in_turn("source", source, column, shift),
+            target=_in_turn("target", target, row, shift),
+            way=way,
+            is_keyed=target != "delta" and row == (column + shift + 1) % len(SOURCES),
+        )
+        for (row, source), (column, target), (shift, way) in pairs
+    ]
 
 
 def _in_turn(side, server, turn, shift):

@@ -71,6 +71,8 @@ class PostgresStore(Store):
         self._run("CREATE TYPE mood_enum AS ENUM ('sad', 'so so')")
 
     def literal(self, text, sql):
+        if sql == "JSONB[]":
+            return f"ARRAY{_documents(text)}::JSONB[]"
         if sql == "BYTEA":
             text = rf"\x{text}"
         elif sql.endswith("[]"):
@@ -137,11 +139,15 @@ class DuckDbStore(Store):
         if sql == "INTERVAL":
             text = text.replace("+", "")
         quoted = super().literal(text, sql).replace("\0", "' || chr(0) || '")
+        if sql == "JSON[]":
+            return _documents(text)
         return f"CAST({quoted}::JSON AS {sql})" if self._NESTED.search(sql) else quoted
 
     def shown(self, column, sql):
         if sql == "BLOB":
             return f"hex({column})"
+        if sql == "JSON[]":  # to_json() would round its numbers
+            return f"'[' || array_to_string({column}, ',') || ']'"
         return f"to_json({column})::VARCHAR" if self._NESTED.search(sql) else f"{column}::VARCHAR"
 
 
@@ -160,8 +166,7 @@ class DeltaStore(Store):
         "timestamp": pa.timestamp("us", "UTC"),
         "timestamp_ntz": pa.timestamp("us"),
         "boolean": pa.bool_(),
-        "array<integer>": pa.list_(pa.int32()),
-        "array<string>": pa.list_(pa.string()),
+        "integer": pa.int32(),
         "struct<a:integer,b:integer>": pa.struct({"a": pa.int32(), "b": pa.int32()}),
         "map<string,integer>": pa.map_(pa.string(), pa.int32()),
     }
@@ -171,6 +176,8 @@ class DeltaStore(Store):
         DeltaTable.create(self._path(table), schema)
 
     def _arrow_type(self, sql):
+        if array := re.fullmatch("array<(.*)>", sql):
+            return pa.list_(self._arrow_type(array[1]))
         if sql.startswith("decimal"):
             return pa.decimal128(*map(int, re.findall(r"\d+", sql)))
         return self._TYPES.get(sql) or pa.type_for_alias(sql)
@@ -194,9 +201,19 @@ STORES = {
 }
 
 
+def _documents(array):
+    """SQL's list of the texts of a JSON array's elements."""
+    texts, rest = [], array[1:-1]
+    while rest:
+        _, end = json.JSONDecoder().raw_decode(rest)
+        texts.append(f"'{rest[:end]}'")
+        rest = rest[end:].lstrip(", ")
+    return f"[{', '.join(texts)}]"
+
+
 def _text(value, sql):
     if sql in _SINGLES:
         return str(numpy.float32(value))  # the shortest that is read as it
     if isinstance(value, bytes):
         return value.hex()
-    return json.dumps(value) if isinstance(value, (list, dict)) else str(value)
+    return json.dumps(value, default=str) if isinstance(value, (list, dict)) else str(value)
