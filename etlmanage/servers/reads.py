@@ -66,6 +66,7 @@ class Reader:
         sent: list[Any] = []
 
         def wrapped(_: object, __: object, sql: str, parameters: Any, *___: object) -> Any:
+            sql += "\n"  # it may end in a comment
             sent[:] = sql, parameters
             return wrap.format(sql), parameters
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -13,11 +13,13 @@ from sqlalchemy.types import NullType, TypeEngine
 
 from etlmanage.servers.reads import Reader
 from etlmanage.writing import documents
-from etlmanage.writing.exact import JsonText
+from etlmanage.writing.exact import ExactTime, JsonText
+from etlmanage.writing.moments import Moment
 
 Loader = Callable[[Any], Any]
 _OF_STORAGE = (sa.Boolean, sa.Uuid, sa.Interval, sa.Date, sa.DateTime, sa.Time)
 """A server without such a type holds the values in a form that only these know."""
+_TO_MICROSECONDS = len("2025-01-01 10:00:00.000000")
 
 
 def loaders(reader: Reader, *, for_script: bool) -> list[Loader | None]:
@@ -46,12 +48,15 @@ def _loader(
         return partial(_document, for_script=for_script)
     if isinstance(kind, _OF_STORAGE) and process:
         return _in_turn(as_driver if for_script else None, partial(_if_exact, process, kind))
-    if isinstance(kind, sa.TypeDecorator):  # the script's own code must see each value
+    # The script's own code must see each value, and only a declared hstore is known to be a dict.
+    if isinstance(kind, sa.TypeDecorator) or kind.__visit_name__ == "HSTORE":
         return _in_turn(as_driver, process)
     if not for_script:
         return None
     if isinstance(kind, (sa.Numeric, sa.Float)) and process:
         return partial(_number, process)
+    if process and (isinstance(kind, sa.ARRAY) or "RANGE" in kind.__visit_name__):
+        return _in_turn(as_driver, partial(_unless_text, process))
     return _in_turn(as_driver, process)
 
 
@@ -75,12 +80,28 @@ def _if_exact(process: Loader, kind: TypeEngine[Any], value: Any) -> Any:
         return value
     if isinstance(kind, sa.Boolean) and value not in (0, 1):
         return value
-    return process(value)
+    try:
+        made = process(value)
+    except ValueError:  # SQLite holds any text in such a column
+        return value
+    if isinstance(made, datetime) and isinstance(value, str) and len(value) > _TO_MICROSECONDS:
+        moment = Moment.parse(value)
+        return ExactTime.of(made, moment.nanosecond) if moment and moment.nanosecond else made
+    return made
+
+
+def _unless_text(process: Loader, value: Any) -> Any:
+    """What Python has no value for has stayed text."""
+    return value if isinstance(value, str) else process(value)
 
 
 def _number(process: Loader, value: Any) -> Any:
     """SQLAlchemy would round a float to the scale, or to ten places."""
     made = process(value)
-    if isinstance(made, Decimal) and isinstance(value, float) and made != Decimal(repr(value)):
+    if (
+        isinstance(made, Decimal)
+        and isinstance(value, (int, float))
+        and made != Decimal(repr(value))
+    ):
         return Decimal(repr(value))
     return made

@@ -22,13 +22,14 @@ from uuid import UUID
 from etlmanage.writing import documents, numbers, times
 from etlmanage.writing.exact import Bits, BitText, JsonString, JsonText, plain
 from etlmanage.writing.rules import Leeway, Unfit
-from etlmanage.writing.spelling import scalar_text
+from etlmanage.writing.spelling import is_multirange, scalar_text
 from etlmanage.writing.types import DOUBLE, UNKNOWN, ColumnType, Family, integer
 
 _LONG = integer("", 64)
 _DOUBLE = ColumnType(family=Family.FLOAT, precision=DOUBLE, has_infinity=True)
 _DATED = (Family.DATE, Family.TIMESTAMP, Family.INSTANT)
 _UUID_BYTES = 16
+_TAKE_DOCUMENTS = (Family.JSON, Family.TEXT, Family.BYTES, Family.OTHER)
 _NESTED = (Mapping, list, tuple)
 
 
@@ -48,6 +49,10 @@ def _converted(value: Any, to: ColumnType, leeway: Leeway) -> Any:
         return None
     if to.affinity:
         return _as_any(value, to, leeway)
+    if isinstance(value, JsonText) and to.family not in _TAKE_DOCUMENTS:
+        value = documents.load(value)
+        if value is None:
+            raise Unfit("is JSON's null, which is not NULL")
     return _BY_FAMILY[to.family](value, to, leeway)
 
 
@@ -84,7 +89,7 @@ def _text_of(value: Any, to: ColumnType) -> str:
         return ",".join(sorted(map(str, value)))
     if isinstance(value, str):
         return str.__str__(value)
-    if isinstance(value, _NESTED):
+    if isinstance(value, _NESTED) and not is_multirange(value):
         return documents.dump(value)
     return (to.spell or scalar_text)(value)
 

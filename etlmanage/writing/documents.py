@@ -50,11 +50,11 @@ def is_document(text: str) -> bool:
 
 def dump(value: Any) -> str:
     """As `json.dumps` lays it out. Raises Unfit."""
+    value = plain(value)
     if isinstance(value, JsonText):
         return value
     if isinstance(value, JsonNumber):
         return value.text
-    value = plain(value)
     if isinstance(value, Mapping):
         pairs = (f"{_name(name)}: {dump(value[name])}" for name in value)
         return "{" + ", ".join(pairs) + "}"

@@ -12,6 +12,8 @@ from datetime import datetime, timedelta, timezone
 from enum import Enum
 from typing import Any, NamedTuple
 
+from sqlalchemy import JSON
+
 MICROSECOND = timedelta(microseconds=1)
 
 
@@ -165,6 +167,10 @@ def plain(value: Any) -> Any:
         return _of_numpy(value)
     if library == "pandas":
         return _of_pandas(value)
+    if value is JSON.NULL:
+        return JsonText("null")
+    if library == "sqlalchemy" and type(value).__name__ == "BitString":
+        return BitText(value)
     if isinstance(value, BitNumber):
         return value.bits
     if isinstance(value, ExactTime):

@@ -55,6 +55,10 @@ class Moment(NamedTuple):
     def in_utc(self) -> int:
         return self.microseconds - (self.offset or timedelta(0)) // MICROSECOND
 
+    def at_offset_zero(self) -> Moment:
+        """One text for an instant, whatever offset it was given with."""
+        return self if self.offset is None else Moment(self.in_utc, self.nanosecond, timedelta(0))
+
     def placed_in(self, zone: tzinfo) -> Moment:
         """A repeated or skipped hour has the smaller of its two offsets, as in PostgreSQL."""
         wall, _ = _near(self.microseconds)

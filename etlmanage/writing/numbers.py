@@ -5,6 +5,7 @@ from __future__ import annotations
 import decimal
 import math
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -21,10 +22,10 @@ _ALL_DIGITS = decimal.Context(prec=decimal.MAX_PREC, rounding=decimal.ROUND_HALF
 def as_boolean(value: Any, to: ColumnType, leeway: Leeway) -> bool:
     if isinstance(value, str) and (word := value.strip().lower()) in _TRUE + _FALSE:
         return word in _TRUE
-    number = exactly(value)
-    if not number.is_finite() or number not in (0, 1):
-        raise Unfit("is neither true nor false")
-    return number == 1
+    with suppress(Unfit):
+        if (number := exactly(value)).is_finite() and number in (0, 1):
+            return number == 1
+    raise Unfit("is neither true nor false")
 
 
 def as_integer(value: Any, to: ColumnType, leeway: Leeway) -> int:

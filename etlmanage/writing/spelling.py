@@ -31,9 +31,14 @@ def scalar_text(value: Any) -> str:
         return _bytes_text(value)
     if hasattr(value, "lower_inc"):
         return _range_text(value)
-    if type(value).__name__.lower().endswith("multirange"):
+    if is_multirange(value):
         return "{" + ",".join(map(_range_text, value)) + "}"
     raise Unfit(f"is a {type(value).__name__}, for which etlmanage knows no text")
+
+
+def is_multirange(value: Any) -> bool:
+    """SQLAlchemy's is a list."""
+    return type(value).__name__.lower().endswith("multirange")
 
 
 def _time_text(value: date | time | timedelta) -> str:

@@ -19,6 +19,9 @@ from etlmanage.writing.types import ColumnType, Family
 _INFINITY = re.compile(r"\s*[+-]?infinity\s*", re.IGNORECASE)
 _ZERO_DATE = re.compile(r"0000-00-00([ T][0:.]+)?")
 _CLOCK = re.compile(moments.CLOCK, re.ASCII | re.IGNORECASE)
+_ZONE = re.compile(r"\d:\d\d[:.\d]*\s*([ap]m\s*)?([+-]\d|(?![ap]m\b)[a-z])", re.IGNORECASE)
+_CUT_OFF = {Family.DATE: re.compile(r"\d:\d\d"), Family.TIMESTAMP: _ZONE, Family.TIME: _ZONE}
+"""What a server would drop from other text than ISO's, without a word."""
 
 
 def as_moment(value: Any, to: ColumnType, leeway: Leeway) -> date | str | None:
@@ -50,7 +53,7 @@ def as_moment(value: Any, to: ColumnType, leeway: Leeway) -> date | str | None:
     if to.least_unit == "minute" and moment.microseconds // 10**6 % 60:
         raise Unfit("has seconds, which the column would lose")
     if moment.offset and not moments.FIRST <= moment.microseconds <= moments.LAST:
-        moment = Moment(moment.in_utc, moment.nanosecond, timedelta(0))  # Python may have that year
+        moment = moment.at_offset_zero()  # Python may have that year
     if to.family is not Family.DATE:
         return _to_scale(moment, to, leeway).as_datetime()
     if moment.microseconds % DAY or moment.nanosecond:
@@ -166,6 +169,7 @@ def _left_to_server(value: Any, to: ColumnType, leeway: Leeway) -> str:
     """A server reads such text by its session's settings, which a copy must not depend on."""
     if not isinstance(value, str):
         raise Unfit("is no time or duration")
-    if leeway.is_copy or not to.reads_text:
+    is_cut = to.family in _CUT_OFF and _CUT_OFF[to.family].search(value)
+    if leeway.is_copy or not to.reads_text or is_cut:
         raise Unfit("is no date or time in ISO's form")
     return value

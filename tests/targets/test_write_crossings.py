@@ -37,11 +37,11 @@ def create(dwh, columns, name="t"):
     sql(dwh, f"CREATE TABLE {name} ({columns}, increment_id BIGINT)")
 
 
-def copy(source, dwh, column="t.ts", key="id", end="2025-01-02", **options):
+def copy(source, dwh, column="t.ts", key="id", end="2025-01-02", zone=None, **options):
     with job_instance("copy", target=dwh, keys={"t": key}) as job:
         for window in job.time_windows("t", db=source, column=column, end=end, **DAYS | options):
             with window:
-                window.write("t", window.read())
+                window.write("t", window.read(), timezone=zone)
 
 
 def write(dwh, rows, table="t"):
@@ -121,9 +121,11 @@ def test_two_instants_do_not_become_one_key_when_the_clocks_go_back(dwh, postgre
     rows = ("'2025-10-26 00:30+00'", "'2025-10-26 01:30+00'")
     source = source_on(postgres, "ts TIMESTAMPTZ PRIMARY KEY", *rows)
     sql(source, f"ALTER DATABASE {sa.make_url(source).database} SET timezone = 'Europe/Berlin'")
-    create(dwh, "ts TIMESTAMP PRIMARY KEY")
+    create(
+        dwh, f"ts {'DATETIME' if dwh.startswith(('mysql', 'mariadb')) else 'TIMESTAMP'} PRIMARY KEY"
+    )
     with pytest.raises(RowsRefused, match="would be one in t"):
-        copy(source, dwh, key="ts", start="2025-10-26", end="2025-10-27")
+        copy(source, dwh, key="ts", start="2025-10-26", end="2025-10-27", zone="Europe/Berlin")
 
 
 @on("sqlite")

@@ -211,3 +211,9 @@ def test_sqlite_and_postgresql_keep_each_others_numbers_and_text(column, sqlite,
     for kind, text, into in [("float8", "NaN", "REAL"), ("numeric", "0." + "1" * 20, "NUMERIC")]:
         with pytest.raises(RowsRefused, match=r"column v .*\(id=1\)"):
             down.make(kind, f"'{text}'", into=into).copy(source=server)
+
+
+def test_an_instant_has_one_text_whatever_its_offset(column):
+    column.make("timestamptz", "'2025-01-01 10:00+00'", into="text")
+    source = with_settings(column.source, TimeZone="Asia/Kathmandu")
+    assert column.copy(source=source) == ["2025-01-01 10:00:00+00"]

@@ -102,7 +102,7 @@ def spell(value: Any) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, datetime):
-        return Moment.of(value).text()
+        return Moment.of(value).at_offset_zero().text()
     if isinstance(value, time) and not value.tzinfo:
         return value.isoformat("microseconds").rstrip("0").rstrip(".")
     if isinstance(value, timedelta):

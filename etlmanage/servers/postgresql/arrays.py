@@ -36,6 +36,10 @@ def as_text(items: list[Any] | str, spell: Callable[[Any], str]) -> str:
             return "NULL"
         if isinstance(item, list):
             return as_text(item, spell)
-        return '"' + spell(item).replace("\\", "\\\\").replace('"', '\\"') + '"'
+        return quoted(spell(item))
 
     return items if isinstance(items, str) else "{" + ",".join(map(of_item, items)) + "}"
+
+
+def quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'

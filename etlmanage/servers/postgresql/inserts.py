@@ -21,6 +21,7 @@ from etlmanage.servers.inserts import PLACE, Constants, Field, Inserter, each, w
 from etlmanage.servers.postgresql import arrays
 from etlmanage.servers.postgresql.reads import PostgresReader
 from etlmanage.servers.postgresql.types import FIRST_OWN_OID, Catalog, Native, as_text
+from etlmanage.writing import documents
 from etlmanage.writing.exact import Span
 from etlmanage.writing.moments import clock_text
 from etlmanage.writing.types import ColumnType, Family
@@ -83,6 +84,8 @@ class PostgresInserter(Inserter):
         return sa.cast(column, sa.Text).collate("C") if is_folded else None
 
     def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
+        if field.native.name == "hstore":
+            return each(_hstore_text, values)
         if field.type.family is Family.ARRAY:
             return each(partial(arrays.as_text, spell=_input_text), values)
         return each(_input_text, values) if field.type.family is Family.INTERVAL else values
@@ -173,6 +176,18 @@ def _as_piped(column: str, native: Native, kind: ColumnType, to: Field) -> str |
         return f"{column}::{to.native.sql}"
     is_any_numeric = to.type.family is Family.DECIMAL and (to.type.scale or 0) >= 0
     return f"{column}::numeric" if kind.family is Family.INTEGER and is_any_numeric else None
+
+
+def _hstore_text(text: str) -> str:
+    """A dict has become JSON by now."""
+    if not (text.startswith("{") and documents.is_document(text)):
+        return text
+
+    def quoted(part: Any) -> str:
+        whole = part if isinstance(part, str) else documents.dump(part)
+        return "NULL" if part is None else arrays.quoted(whole)
+
+    return ", ".join(f"{quoted(key)}=>{quoted(item)}" for key, item in documents.load(text).items())
 
 
 def _input_text(value: Any) -> str:

@@ -146,7 +146,7 @@ def _interval(modifier: int) -> dict[str, Any]:
 
 
 def as_text(value: Any) -> str:
-    """As the server writes it by default."""
+    """As the server writes it by default, in UTC."""
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, float) and not isinstance(value, JsonNumber):
@@ -154,7 +154,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, bytes) and not isinstance(value, Bits):
         return "\\x" + value.hex()
     if isinstance(value, date):
-        return Moment.of(value).text(with_time=isinstance(value, datetime))
+        return Moment.of(value).at_offset_zero().text(with_time=isinstance(value, datetime))
     if isinstance(value, time):
         clock = moments.clock_text(moments.since_midnight(value))
         return clock + moments.offset_text(value.utcoffset())

@@ -133,7 +133,7 @@ class Destination:
         for batch in feed.batches():
             if only and len(batch.names) == len(only):
                 batch.names = tuple(_as_key(batch.names, only))
-            batch = as_declared(self.load, batch, own) if own else batch
+            batch = as_declared(self.load, fitter, batch, own) if own else batch
             yield fitter, self._fields(batch.names, only), batch
             fitter.rows_before += len(batch)
 

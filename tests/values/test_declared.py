@@ -1,0 +1,126 @@
+"""Values under the types of the script's own `Table`, and in queries of its own."""
+
+import enum
+import json
+from functools import partial
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import HSTORE, JSONB, TSRANGE
+
+from etlmanage import RowsRefused, UsageError, job_instance
+from tests.support import engine
+from tests.support.column_copies import Column, execute
+
+pytestmark = pytest.mark.servers("sqlite")
+Mood = enum.Enum("Mood", {"sad": 1, "ok": 2})
+
+
+class Document(sa.TypeDecorator):
+    impl, cache_ok = JSONB, True
+
+
+class Hashed(sa.TypeDecorator):
+    impl, cache_ok = sa.Text, True
+
+    def bind_expression(self, value):
+        return sa.func.md5(value)
+
+
+@pytest.fixture
+def url(control_url, postgres):
+    return postgres.new_database()
+
+
+def write(url, kind, value, **options):
+    """Returns the server's text of it."""
+    columns = sa.Column("id", sa.Integer, primary_key=True), sa.Column("v", kind)
+    table = sa.Table("t", sa.MetaData(), *columns, sa.Column("increment_id", sa.BigInteger))
+    target = engine(url, **options)
+    table.create(target)
+    with job_instance("load", target=target, tables=["t"]) as job:
+        job.write(table, [{"id": 7, "v": value}])
+    return execute(url, "SELECT v::text FROM t")[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "text"),
+    [
+        (sa.ARRAY(sa.Enum(Mood, native_enum=False)), [Mood.ok], "{ok}"),
+        (JSONB, sa.JSON.NULL, "null"),
+        (Document, "[1]", '"[1]"'),
+        (HSTORE, {'a"': None, "bbb": "\\"}, '"a\\""=>NULL, "bbb"=>"\\\\"'),
+        (sa.DateTime, "Jan 2 2025 10:00 pm", "2025-01-02 22:00:00"),
+    ],
+)
+def test_a_value_is_stored_as_its_type_says(url, kind, value, text):
+    execute(url, "CREATE EXTENSION hstore")
+    assert write(url, kind, value) == text
+
+
+def test_the_engines_own_serializer_applies_under_a_decorator(url):
+    dumps = partial(json.dumps, default=list)
+    assert write(url, Document, {"a": {1}}, json_serializer=dumps) == '{"a": [1]}'
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Document, {"a": float("nan")}),
+        (sa.Enum(Mood), 5),
+        (sa.DateTime, "Wed, 01 Jan 2025 10:00:00 +0200"),
+        (sa.DateTime, "2025-01-01 10:00 CET"),
+        (sa.Date, "01/02/2025 10:00"),
+    ],
+)
+def test_what_a_type_cannot_take_whole_is_refused_by_name(url, kind, value):
+    with pytest.raises(RowsRefused, match=r"t cannot take column v .*\(id=7\)"):
+        write(url, kind, value)
+
+
+def test_a_conversion_in_sql_is_not_left_out(url):
+    with pytest.raises(UsageError, match="converts its values in SQL"):
+        write(url, Hashed, "secret")
+
+
+@pytest.mark.parametrize(
+    ("kind", "declared", "text"),
+    [
+        ("tsrange", TSRANGE, '["2025-01-01 00:00:00",infinity)'),
+        ("int[]", sa.ARRAY(sa.Integer), "[0:1]={1,2}"),
+    ],
+)
+def test_text_passes_a_declared_type_and_a_query_may_end_in_a_comment(url, kind, declared, text):
+    table = sa.table("s", sa.column("id"), sa.column("v", declared))
+
+    def copy(window):
+        window.write("t", list(window.read(sa.select(table).suffix_with("-- tag"))))
+
+    assert Column(url, url).make(kind, f"'{text}'").copy(copy) == [text]
+
+
+@pytest.mark.parametrize(
+    ("place", "kind", "into", "literal", "text"),
+    [
+        ("postgres", "bit(4)", "int", "B'1010'", "10"),
+        ("postgres", "hstore", "jsonb", "'a=>b'", '{"a": "b"}'),
+        ("postgres", "hstore", None, "'a=>b'", '"a"=>"b"'),
+        ("postgres", "int4multirange", None, "'{[1,5)}'", "{[1,5)}"),
+        ("postgres", "jsonb", "date", """'"2025-01-01"'""", "2025-01-01"),
+        ("sqlite", "DATETIME", None, "'2025-01-01 10:00:00.123456789'", None),
+        ("sqlite", "DATETIME", None, "'n/a'", None),
+        ("sqlite", "NUMERIC", None, "9007199254740993", None),
+    ],
+)
+def test_a_reflected_table_changes_no_value(request, control_url, place, kind, into, literal, text):
+    url = request.getfixturevalue(place).new_database()
+    if kind == "hstore":
+        execute(url, "CREATE EXTENSION hstore")
+    column = Column(url, url).make(kind, literal, into=into)
+    table = sa.Table("s", sa.MetaData(), autoload_with=engine(url))
+    for rows in (lambda read: read, list):
+
+        def copy(window, rows=rows):
+            window.write("t", rows(window.read(sa.select(table))))
+
+        assert column.copy(copy) == [text or literal.strip("'")]
