@@ -104,11 +104,9 @@ class Load:
         key = "BIGINT NOT NULL PRIMARY KEY" if trip.is_keyed else "BIGINT"
         target.create(self.table, {"id": key, **self._types, "increment_id": "BIGINT"})
         self._source = trip.source.database(source.url)
+        declared = {"keys": {self.table: "id"}} if trip.is_keyed else {"tables": [self.table]}
         self._job = job_instance(
-            self.table,
-            url=scene.control,
-            target=trip.target.database(target.url),
-            **({"keys": {self.table: "id"}} if trip.is_keyed else {"tables": [self.table]}),
+            self.table, url=scene.control, target=trip.target.database(target.url), **declared
         )
 
     def texts(self, *, is_wide):
@@ -169,10 +167,9 @@ class Load:
 
 
 def faults_of_kept(load, trip, routes):
-    # One column that needs converting would take all the others off the fast path.
-    may_bypass_python = trip.way == "copy" and trip.source.driver == trip.target.driver == "psycopg"
     try:
-        texts = load(routes).texts(is_wide=not may_bypass_python)
+        # One column that needs converting would take all the others off the fast path.
+        texts = load(routes).texts(is_wide=not trip.may_bypass_python)
     except EtlManageError:
         if not (errors := load(routes).errors()):
             raise
@@ -221,6 +218,7 @@ def test_each_driver_and_setting_is_on_each_side_by_each_way():
         }
 
     assert features(COVERING) == features(sessions.all_trips())
+    assert any(trip.may_bypass_python for trip in COVERING)
 
 
 def test_each_result_in_the_manual_is_tried():

@@ -94,6 +94,10 @@ class Trip:
     def __str__(self):
         return f"{self.source}-to-{self.target}-{self.way}" + ("-keyed" if self.is_keyed else "")
 
+    @property
+    def may_bypass_python(self):
+        return self.way == "copy" and self.source.driver == self.target.driver == "psycopg"
+
 
 def sessions(side, server):
     choices = itertools.product(DRIVERS.get(server, [None]), SETTINGS.get(server, [None]))
