@@ -98,7 +98,7 @@ def _unless_own_kind(value: Any) -> str:
 
 
 def spell(value: Any) -> str:
-    """As DuckDB casts it to text, but an instant with its own offset."""
+    """As DuckDB casts it to text, in UTC."""
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, datetime):
