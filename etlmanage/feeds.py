@@ -61,6 +61,8 @@ class Feed:
 
     rules = Rules()
     """Those of the call that it was given to."""
+    as_given: Collection[str] = ()
+    """Columns whose values go to the script's own types, which expect what the script saw."""
     unique_by: Collection[str] = ()
     """In lower case, the columns in which no two of its rows are alike, if that is known."""
     is_same_key: IsSameKey | None = None
@@ -104,7 +106,9 @@ class Feed:
     def _named(self, row: Any) -> tuple[Names, tuple[Any, ...], Origin]:
         """Taken apart at once, since a generator may yield one dict again and again."""
         if isinstance(row, Row) and row:  # which may have a column called `values`
-            values = _with_documents(row) if getattr(row, "__documents__", None) else row
+            values = (
+                _with_documents(row, self.as_given) if getattr(row, "__documents__", None) else row
+            )
             return tuple(row), tuple(dict.values(values)), getattr(row, "__origin__", NO_ORIGIN)
         if isinstance(row, (dict, Mapping)):
             if row:
@@ -119,13 +123,14 @@ class Feed:
         raise _no_rows(row, "a row")
 
 
-def _with_documents(row: Row) -> dict[str, Any]:
+def _with_documents(row: Row, as_given: Collection[str]) -> dict[str, Any]:
     """With the source's own text of each document that the script has not changed."""
     from etlmanage.writing.documents import load_all
 
     values = {**row}
     for name, stored in (row.__documents__ or {}).items():
-        if name in values and repr(values[name]) == repr(load_all(stored)):
+        is_kept = name in values and name not in as_given
+        if is_kept and repr(values[name]) == repr(load_all(stored)):
             values[name] = stored
     return values
 

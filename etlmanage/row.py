@@ -20,6 +20,11 @@ class Row(dict[str, Any]):
     __documents__: dict[str, Any] | None
     """The source's own text of its JSON. None in the row may be a document's `null`."""
 
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        if documents := getattr(self, "__documents__", None):
+            self.__documents__ = {other: text for other, text in documents.items() if other != name}
+
     def __getattr__(self, name: str) -> Any:
         if name not in self:
             raise AttributeError(f"The row has no column {name!r}. It has: {', '.join(self)}.")

@@ -15,6 +15,7 @@ from etlmanage.servers.reads import Reader
 from etlmanage.writing import documents
 from etlmanage.writing.exact import ExactTime, JsonText
 from etlmanage.writing.moments import Moment
+from etlmanage.writing.types import Family
 
 Loader = Callable[[Any], Any]
 _OF_STORAGE = (sa.Boolean, sa.Uuid, sa.Interval, sa.Date, sa.DateTime, sa.Time)
@@ -44,8 +45,14 @@ def _loader(
 ) -> Loader | None:
     dialect, as_driver = reader.connection.dialect, reader.as_driver_gives(place)
     process = kind.dialect_impl(dialect).result_processor(dialect, reader.codes[place])
+    load = getattr(dialect, "_json_deserializer", None)  # the Engine's own
     if isinstance(kind, sa.JSON):
-        return partial(_document, for_script=for_script)
+        return partial(_document, (load or documents.load) if for_script else JsonText)
+    if reader.types[place].family is Family.JSON and as_driver:
+        if _loads_documents(kind, dialect):
+            as_driver = None
+        elif load:
+            as_driver = load
     if isinstance(kind, _OF_STORAGE) and process:
         return _in_turn(as_driver if for_script else None, partial(_if_exact, process, kind))
     # The script's own code must see each value, and only a declared hstore is known to be a dict.
@@ -68,10 +75,16 @@ def _in_turn(first: Loader | None, second: Loader | None) -> Loader | None:
     return both if first or second else None
 
 
-def _document(value: Any, *, for_script: bool) -> Any:
-    if not isinstance(value, str):
-        return value
-    return documents.load(value) if for_script else JsonText(value)
+def _document(load: Loader, value: Any) -> Any:
+    return load(value) if isinstance(value, str) else value
+
+
+def _loads_documents(kind: TypeEngine[Any], dialect: sa.Dialect) -> bool:
+    """Whether it is the script's type over one of SQLAlchemy's that expects the text."""
+    below = getattr(kind, "impl_instance", None)
+    return isinstance(below, sa.JSON) and bool(
+        below.dialect_impl(dialect).result_processor(dialect, None)
+    )
 
 
 def _if_exact(process: Loader, kind: TypeEngine[Any], value: Any) -> Any:

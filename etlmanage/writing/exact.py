@@ -9,6 +9,7 @@ from __future__ import annotations
 import struct
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
+from decimal import Decimal
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -136,7 +137,8 @@ class JsonNumber(float):
 
     @classmethod
     def of(cls, text: str) -> float:
-        if repr(number := float(text)) == text:
+        number = float(text)
+        if repr(number) == text or Decimal(repr(number)) == Decimal(text):
             return number
         made = cls(text)
         made.text = text

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Callable, Collection, Sequence
 from datetime import tzinfo
 from decimal import Decimal
@@ -112,15 +111,16 @@ class Fitter:
 
 def _shown(value: Any) -> str:
     """Masked before it is cut, or the start of a password could stay."""
-    if isinstance(value, str):
-        text = repr(mask(value[:4096]))
-    elif isinstance(value, (bytes, bool)) or value is None:
-        text = repr(value[:_SHOWN] if isinstance(value, bytes) else value)
+    if isinstance(value, (str, bytes)):
+        text = repr(value[:4096])
+    elif isinstance(value, bool) or value is None:
+        text = repr(value)
     elif isinstance(value, Decimal):
         text = str(value)
     else:
         try:
             text = scalar_text(value)
         except Unfit:
-            text = "this value" if isinstance(value, (dict, list, tuple)) else reprlib.repr(value)
+            text = "this value"
+    text = mask(text)
     return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."

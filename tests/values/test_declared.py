@@ -2,6 +2,7 @@
 
 import enum
 import json
+from decimal import Decimal
 from functools import partial
 
 import pytest
@@ -124,3 +125,71 @@ def test_a_reflected_table_changes_no_value(request, control_url, place, kind, i
             window.write("t", rows(window.read(sa.select(table))))
 
         assert column.copy(copy) == [text or literal.strip("'")]
+
+
+class Sorted(sa.TypeDecorator):
+    impl, cache_ok = sa.JSON, True
+
+    def process_bind_param(self, value, dialect):
+        return dict(sorted(value.items()))
+
+
+class Encoded(sa.TypeDecorator):
+    impl, cache_ok = sa.Text, True
+
+    def process_bind_param(self, value, dialect):
+        return json.dumps(value, sort_keys=True)
+
+
+@pytest.mark.parametrize(("kind", "rows"), [(Sorted, list), (Encoded, list), (Sorted, lambda r: r)])
+def test_the_scripts_own_type_gets_a_document_and_not_its_text(url, sqlite, kind, rows):
+    column = Column(url, sqlite.new_database()).make("json", """'{"b":1,"a":2}'""", into="TEXT")
+    table = sa.Table("t", sa.MetaData(), sa.Column("v", kind))
+    assert column.copy(lambda window: window.write(table, rows(window.read()))) == [
+        '{"a": 2, "b": 1}'
+    ]
+
+
+@pytest.mark.parametrize("place", ["postgresql", "duckdb"])
+def test_the_scripts_own_type_reads_a_document_once(url, tmp_path, place):
+    source = url if place == "postgresql" else f"duckdb:///{tmp_path}/source.db"
+    query, seen = sa.select(sa.table("s", sa.column("v", Sorted))), []
+    Column(source, url).make("json", "'[1]'").copy(lambda window: seen.extend(window.read(query)))
+    assert seen == [{"v": [1]}]
+
+
+def test_the_engines_own_deserializer_applies(url):
+    source, seen = engine(url, json_deserializer=partial(json.loads, parse_float=Decimal)), []
+    column = Column(url, url).make("jsonb", "'[1.10]'")
+    column.copy(lambda window: seen.extend(window.read()), source=source)
+    assert repr(seen[0].v) == "[Decimal('1.10')]"
+
+
+def test_none_that_the_script_assigns_is_null(url):
+    def copy(window):
+        rows = list(window.read())
+        rows[0]["v"] = None
+        window.write("t", rows)
+
+    assert Column(url, url).make("jsonb", "'null'", "'null'").copy(copy) == [None, "null"]
+
+
+@pytest.mark.parametrize("form", [str, str.encode])
+def test_a_refusal_shows_no_start_of_a_password(url, form):
+    with pytest.raises(RowsRefused) as refusal:
+        write(url, sa.Integer, form("x" * 30 + " postgresql://u:hunter2hunter2hunter2@h/d"))
+    assert "hunter" not in str(refusal.value)
+
+
+def test_mariadb_reads_floats_through_a_star_in_a_join_and_through_distinct(control_url, mariadb):
+    url, seen = mariadb.new_database(), []
+    execute(url, "CREATE TABLE s (id INT, v FLOAT)", "INSERT INTO s VALUES (1, 51.507351)")
+    execute(url, "CREATE TABLE other AS SELECT id AS n, v FROM s")
+    table = sa.table("s", sa.column("v"))
+    joined = sa.select(sa.text("s.*")).select_from(table, sa.table("other"))
+    with job_instance("read") as job:
+        for window in job.offset_windows("s", db=url, column="s.id", start=0, lag=0):
+            with window:
+                for query in (joined, sa.select(sa.distinct(table.c.v))):
+                    seen.extend([*row.values()][-1] for row in window.read(query))
+    assert seen == [51.50735, 51.50735]

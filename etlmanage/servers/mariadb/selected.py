@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.sql.operators import distinct_op
 
 _TOKEN = re.compile(
     r"""'(?:[^'\\]|\\.)*'|"[^"]*"|`[^`]*`|/\*.*?\*/|(?:--\s|#)[^\n]*|.""", re.DOTALL
@@ -26,13 +27,19 @@ def expression(query: sa.Select[Any], names: Sequence[str], place: int) -> sa.Co
         if getattr(column, "name", None) == name and not _is_text(column):
             return column
     if not texts and len(selected) == len(names):
-        return selected[place]
+        column = selected[place]
+        is_distinct = isinstance(column, sa.UnaryExpression) and column.operator is distinct_op
+        return column.element if is_distinct else column
     alias = rf"""[`"']?{re.escape(name)}[`"']?"""
-    for item in (item for text in texts for item in _items(text)):
+    items = [item for text in texts for item in _items(text)]
+    for item in items:
         if item == name or re.fullmatch(rf"\S+\.{alias}", item):
             return sa.literal_column(item)
         if aliased := re.fullmatch(rf"(?s)(.+?)(?:\s+(?i:as))?(?:\s+|(?<=\))){alias}", item):
             return sa.literal_column(aliased[1])
+    stars = [item for item in items if item.endswith("*")]
+    if len(stars) == 1:  # another table of the join may have that name too
+        return sa.literal_column(f"{stars[0][:-1]}`{name.replace('`', '``')}`")
     return sa.column(sa.quoted_name(name, True))
 
 

@@ -28,6 +28,11 @@ def own_columns(declared: sa.Table | None, only: Sequence[str] | None) -> list[s
     return [column for column in own if only is None or column.name in only]
 
 
+def names_with_own_types(own: list[sa.Column[Any]]) -> set[str]:
+    typed = (column for column in own if _is_own_type(column.type))
+    return {name for column in typed for name in (column.key, column.name)}
+
+
 def as_declared(load: Load, fitter: Fitter, batch: Batch, own: list[sa.Column[Any]]) -> Batch:
     names, columns, types = list(batch.names), list(batch.columns), dict(batch.origin.types)
     for column in own:
@@ -73,6 +78,8 @@ def _converter(dialect: sa.Dialect, column: sa.Column[Any]) -> Callable[[Any], A
     if process is None or not _is_own_type(kind):
         return None
     dump = getattr(dialect, "_json_serializer", None) or documents.dump
+    if isinstance(getattr(kind, "impl_instance", None), sa.JSON):  # a copy gives text
+        return lambda value: _unwrapped(process(documents.load_all(value)), dump)
     return lambda value: _unwrapped(process(value), dump)
 
 

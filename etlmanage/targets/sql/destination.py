@@ -18,7 +18,7 @@ from etlmanage.masking import mask
 from etlmanage.servers.inserts import Constants, Field, RowTooLarge
 from etlmanage.targets.base import TableName
 from etlmanage.targets.sql import tables
-from etlmanage.targets.sql.declared import as_declared, own_columns
+from etlmanage.targets.sql.declared import as_declared, names_with_own_types, own_columns
 from etlmanage.targets.sql.load import Load
 from etlmanage.values import digest
 from etlmanage.writing.fitting import Fitter
@@ -130,6 +130,7 @@ class Destination:
         key = [field.name for field in self.inserter.fields.values() if field.is_key]
         fitter = Fitter(self.name, feed.rules, key, lambda: self._zone)
         own = own_columns(declared, only)
+        feed.as_given = names_with_own_types(own)
         for batch in feed.batches():
             if only and len(batch.names) == len(only):
                 batch.names = tuple(_as_key(batch.names, only))
