@@ -56,7 +56,8 @@ def _facts_of(shown: Shown) -> dict[str, object]:
     return {
         "message": run["message"] and Text(printable(run["message"], "\n")),
         "return code": run["return_code"] and str(run["return_code"]),
-        "next": is_unresolved and "For the ways on, see etlmanage check",
+        "next": is_unresolved
+        and f"Run the job again, or: etlmanage abandon {run['id']} (etlmanage check says more)",
         "resumed by": run["resumed_by"] and f"instance {run['resumed_by']}",
         "part of": " > ".join(f"{one['job']} ({one['id']})" for one in shown.ancestors),
         "started": _exact(run["started_at"]),

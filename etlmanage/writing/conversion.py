@@ -29,7 +29,15 @@ _LONG = integer("", 64)
 _DOUBLE = ColumnType(family=Family.FLOAT, precision=DOUBLE, has_infinity=True)
 _DATED = (Family.DATE, Family.TIMESTAMP, Family.INSTANT)
 _UUID_BYTES = 16
-_TAKE_DOCUMENTS = (Family.JSON, Family.TEXT, Family.BYTES, Family.OTHER)
+_TAKE_DOCUMENTS = (
+    Family.JSON,
+    Family.TEXT,
+    Family.BYTES,
+    Family.OTHER,
+    Family.ARRAY,
+    Family.STRUCT,
+    Family.MAP,
+)
 _NESTED = (Mapping, list, tuple)
 
 

@@ -14,9 +14,10 @@ from uuid import uuid4
 import sqlalchemy as sa
 
 from etlmanage.feeds import Columns
+from etlmanage.servers import server_of
 from etlmanage.servers.base import Fault
 from etlmanage.servers.inserts import PLACE, Constants, Field, Inserter, each, with_constants
-from etlmanage.servers.mariadb import server, types
+from etlmanage.servers.mariadb import types
 from etlmanage.servers.mariadb.packets import parts_that_fit
 from etlmanage.servers.mariadb.session import Session
 from etlmanage.writing.shortcuts import kinds_in
@@ -135,7 +136,10 @@ class MariaInserter(Inserter):
                 "t ON FALSE WHERE FALSE"
             )
         except sa.exc.DBAPIError as error:
-            if server.fault(error.orig or error) not in (Fault.NO_RIGHT, Fault.NO_LOGIN):
+            if server_of(self.db).fault(error.orig or error) not in (
+                Fault.NO_RIGHT,
+                Fault.NO_LOGIN,
+            ):
                 raise
             return False
         return True
