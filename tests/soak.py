@@ -54,6 +54,7 @@ def by_windows(table, column, source, control, target, lag):
         with job_instance(table, url=control, target=target, tables=[table]) as job:
             options = {"db": source, "column": EVENTS.c[column]}
             if column == "at":
+                options["replay_late"] = "1d"  # for the writers whose clocks are behind
                 plan = job.time_windows("events", start="2024-01-01", lag=lag, **options)
             else:
                 plan = job.offset_windows("events", start=0, **options)
