@@ -14,7 +14,8 @@ from tests.support import ROOT, Scripts, sql
 PROGRAMS = Path(__file__).parent / "programs"
 PEERS = {
     "dbos": "dbos==3.9.0",
-    "dlt": "dlt[postgres,sql-database,parquet]==1.31.0 connectorx adbc-driver-postgresql",
+    "dlt": "dlt[postgres,sql-database,parquet]==1.31.0 connectorx adbc-driver-postgresql "
+    "psycopg[binary]",
     "reladiff": "reladiff[postgresql]==0.6.0",
     # The last release whose program is on PyPI. Later ones fetch it from GitHub when first run.
     "sling": f"sling-linux-{'arm64' if platform.machine() == 'aarch64' else 'amd64'}==1.4.11",
@@ -68,7 +69,7 @@ def peer_python(name):
 
 
 def finished(process):
-    assert process.wait(timeout=None) == 0, process  # a timeout would poll, and round times up
+    assert process.wait(timeout=None) == 0, process.output  # a timeout would round times up
     return process
 
 
