@@ -23,9 +23,10 @@ from etlmanage.writing.types import ColumnType, Family
 
 Load = Callable[[Any], Any]
 
+# The planner expects a thousand empty rows after each, and would compile the query for that.
 _SETTINGS = (
     "SELECT set_config('DateStyle', 'ISO', true), set_config('IntervalStyle', 'postgres', true),"
-    " set_config('extra_float_digits', '3', true)"
+    " set_config('extra_float_digits', '3', true), set_config('jit', 'off', true)"
 )
 _BY_DRIVER = (
     Family.BOOLEAN,
@@ -39,6 +40,9 @@ _OF_ANY_SIZE = (Family.TEXT, Family.BYTES, Family.BITS, Family.JSON, Family.ARRA
 _BEYOND_PYTHON = re.compile(
     r"infinity|BC|\d{5}-|\b24:00|(?:0001-01-01|9999-12-31).*:\d\d[.\d]*[+-]"
 )
+_ORDINARY_YEAR = re.compile(r"[12]\d{3}-")
+_SHORT = 64
+"""Values of at most this length need not be measured."""
 _PART = 4096
 """A row is followed by an empty one for each so many bytes that it has."""
 _MOST_ROWS, _MOST_VALUES = 2000, 100_000
@@ -99,7 +103,7 @@ class PostgresReader(Reader):
         sizes = [
             f"coalesce(octet_length({name})::bigint, 0)"
             for name, kind in columns
-            if kind.family in _OF_ANY_SIZE
+            if kind.family in _OF_ANY_SIZE and (kind.length is None or kind.length > _SHORT)
         ]
         if not sizes:
             return f"SELECT *, 0 FROM ({rows}) fetched"
@@ -142,9 +146,11 @@ class PostgresReader(Reader):
             load = partial(self.until_closed.enter_context(driver.cursor()).cast, native.oid)
 
         may_hold_times = native.name not in ("numeric", "uuid", "bytea")
+        is_dated = native.name in ("date", "timestamp", "timestamptz")
 
         def exactly(text: str) -> Any:
-            if may_hold_times and _BEYOND_PYTHON.search(text):
+            is_ordinary = is_dated and _ORDINARY_YEAR.match(text) and text[-1] != "C"
+            if may_hold_times and not is_ordinary and _BEYOND_PYTHON.search(text):
                 return text
             value = load(text)
             return bytes(value) if isinstance(value, memoryview) else value
