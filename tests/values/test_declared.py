@@ -181,6 +181,7 @@ def test_a_refusal_shows_no_start_of_a_password(url, form):
     assert "hunter" not in str(refusal.value)
 
 
+@pytest.mark.filterwarnings("ignore:Column-expression-level unary distinct")
 def test_mariadb_reads_floats_through_a_star_in_a_join_and_through_distinct(control_url, mariadb):
     url, seen = mariadb.new_database(), []
     execute(url, "CREATE TABLE s (id INT, v FLOAT)", "INSERT INTO s VALUES (1, 51.507351)")
