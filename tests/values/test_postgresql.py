@@ -3,7 +3,7 @@
 import ipaddress
 import json
 import pickle
-from datetime import date, datetime, timedelta, timezone
+from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 
 import pytest
@@ -94,6 +94,8 @@ def test_a_script_gets_ordinary_values_that_stay_exact_in_rows_of_its_own(column
         ("jsonb", '"[1]"', "[1]"),
         ("interval", "1 year 1 mon", timedelta(days=395)),
         ("date[]", "{2025-01-02}", [date(2025, 1, 2)]),
+        ("time", "10:24:00", time(10, 24)),
+        ("timetz", "10:00:00.12345-05", time(10, 0, 0, 123450, timezone(timedelta(hours=-5)))),
     ]:
         assert column.make(kind, f"'{text}'").copy(look, source=source) == [text]
         assert seen.pop() == value

@@ -38,7 +38,7 @@ _BY_DRIVER = (
 )
 _OF_ANY_SIZE = (Family.TEXT, Family.BYTES, Family.BITS, Family.JSON, Family.ARRAY, Family.OTHER)
 _BEYOND_PYTHON = re.compile(
-    r"infinity|BC|\d{5}-|\b24:00|(?:0001-01-01|9999-12-31).*:\d\d[.\d]*[+-]"
+    r"infinity|BC|(?<![\d.])\d{5,}-|(?<!:)\b24:00|(?:0001-01-01|9999-12-31).*:\d\d[.\d]*[+-]"
 )
 _ORDINARY_YEAR = re.compile(r"[12]\d{3}-")
 _SHORT = 64
