@@ -18,7 +18,7 @@ from etlmanage.checks.late_rows import LateRows
 from etlmanage.errors import DatabaseError
 from etlmanage.ledger import counts, increments, jobs, losses, sources
 from etlmanage.ledger.compare import Difference, compare
-from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.findings import Kind, accepting
 from etlmanage.ledger.increments import c
 from etlmanage.ledger.rows import evidence_text, read_bound
 from etlmanage.records import IncrementRecord, IncrementStatus, Receipt, SourceKind, SourceRecord
@@ -147,9 +147,7 @@ class Verify(Check):
         return found
 
     def _tell(self, record: IncrementRecord, what: str, way_back: Callable[[], str]) -> None:
-        about = Finding(
-            kind=self.kind, job_id=record.job_id, source_id=record.source_id, increment_id=record.id
-        )
+        about = self.about(record)
         if not what:
             self.findings.close(about)
             return

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from datetime import timedelta
 
-from etlmanage.writing.exact import Span
+from etlmanage.writing.exact import Span, interval
 from etlmanage.writing.moments import clock_text
 
 _INTERVAL = re.compile(
@@ -22,6 +23,12 @@ def parse(text: str) -> Span | None:
     microseconds = whole * 10**6 + int(fraction.ljust(6, "0"))
     all_months = 12 * int(years) + int(months)
     return Span(all_months, int(days), -microseconds if sign == "-" else microseconds)
+
+
+def load(text: str) -> timedelta | str:
+    """Other text, such as `infinity`, stays as it is."""
+    span = parse(text)
+    return interval(*span) if span else text
 
 
 def as_text(span: Span) -> str:

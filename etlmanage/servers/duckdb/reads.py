@@ -15,7 +15,7 @@ from etlmanage.servers.duckdb import types
 from etlmanage.servers.inserts import each
 from etlmanage.servers.reads import Reader
 from etlmanage.writing import documents, intervals, moments, ticks
-from etlmanage.writing.exact import BitText, JsonText, as_mapping, interval
+from etlmanage.writing.exact import BitText, JsonText, as_mapping
 from etlmanage.writing.moments import Moment
 from etlmanage.writing.types import SINGLE, ColumnType, Family
 
@@ -175,11 +175,6 @@ def _time(text: str) -> Any:
     return moments.time_of_day(moment.microseconds, moment.offset)
 
 
-def _interval(text: str) -> Any:
-    span = intervals.parse(text)
-    return interval(*span) if span else text
-
-
 _FROM_TEXT: dict[Family, Load] = {
     Family.JSON: JsonText,
     Family.BITS: BitText,
@@ -187,5 +182,5 @@ _FROM_TEXT: dict[Family, Load] = {
     Family.TIMESTAMP: _timestamp,
     Family.TIME: _time,
     Family.TIME_WITH_ZONE: _time,
-    Family.INTERVAL: _interval,
+    Family.INTERVAL: intervals.load,
 }

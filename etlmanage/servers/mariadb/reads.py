@@ -21,7 +21,6 @@ from etlmanage.writing.exact import (
     BitNumber,
     Bits,
     JsonText,
-    interval,
     shortest_single,
     without_zone,
 )
@@ -119,7 +118,7 @@ class MariaReader(Reader):
             Family.DATE: partial(_dated, date.fromisoformat),
             Family.TIMESTAMP: partial(_dated, _datetime),
             Family.INSTANT: partial(_dated, _datetime),
-            Family.INTERVAL: _duration,
+            Family.INTERVAL: intervals.load,
             Family.JSON: JsonText,
         }
         return own.get(self.types[place].family)
@@ -136,11 +135,6 @@ def _dated(parse: Load, text: str) -> Any:
 def _datetime(text: str) -> datetime:
     # Python 3.10 reads only a fraction of three or six digits.
     return datetime.fromisoformat(text.ljust(26, "0") if "." in text else text)
-
-
-def _duration(text: str) -> timedelta | str:
-    span = intervals.parse(text)
-    return interval(*span) if span else text
 
 
 def _instant(shown: datetime | None, unix_time: Any) -> datetime | None:

@@ -18,7 +18,7 @@ from etlmanage.servers.postgresql import arrays
 from etlmanage.servers.postgresql.types import Catalog, Native
 from etlmanage.servers.reads import Reader
 from etlmanage.writing import documents, intervals
-from etlmanage.writing.exact import BitText, JsonText, interval
+from etlmanage.writing.exact import BitText, JsonText
 from etlmanage.writing.types import ColumnType, Family
 
 Load = Callable[[Any], Any]
@@ -128,7 +128,7 @@ class PostgresReader(Reader):
         own: dict[Family, Load] = {
             Family.JSON: JsonText,
             Family.BITS: BitText,
-            Family.INTERVAL: _interval,
+            Family.INTERVAL: intervals.load,
         }
         return own.get(kind.family) or self._by_driver(native)
 
@@ -173,11 +173,6 @@ def _modifiers(cursor: Any) -> list[int]:
     # psycopg2 shows only that of a numeric, in two parts.
     digits = ((column.precision, column.scale) for column in cursor.description)
     return [(p << 16 | s) + 4 if p and p <= 1000 else -1 for p, s in digits]
-
-
-def _interval(text: str) -> Any:
-    span = intervals.parse(text)
-    return interval(*span) if span else text
 
 
 def _in_lists(load: Load, value: Any) -> Any:
