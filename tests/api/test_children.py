@@ -154,7 +154,8 @@ def test_sigterm_stops_the_instances_of_every_thread(control_url, script):
 
         with job_instance("top"), job_instance("nested"):
             threading.Thread(target=work).start()
-            time.sleep(100)
+            while True:  # a long sleep would miss a signal that comes just before it
+                time.sleep(0.1)
     """
     process = paused(script, source)
     process.signal(signal.SIGTERM)

@@ -179,10 +179,11 @@ def test_a_password_that_only_its_field_names_is_in_no_event(target, script, hea
     source = f"""
         import collections, sys
         from etlmanage import job_instance
+        from tests.support.waiting import pause
 
         key = collections.namedtuple("Shard", "host password")("a", "hunter2")
         with job_instance("load", target=sys.argv[1], params={{"day": 1}}) as job:
-            job.partitions("shards", lambda step, key: step.connection and ({PAUSE}), [key])
+            job.partitions("shards", lambda step, key: step.connection and {PAUSE}, [key])
     """
     paused(script, source, target).kill()
     key = collections.namedtuple("Shard", "host password")("a", "hunter2")

@@ -191,12 +191,12 @@ def test_atomic_needs_a_target_and_a_clear_setting(nightly, monkeypatch):
 INTERRUPTED = """
     import sys
     import sqlalchemy as sa
-    from tests.support.steps import die, say
+    from tests.support.steps import die
     from tests.runtime.test_atomic import workflow
+    from tests.support.waiting import pause
 
     def wait(job):
-        say("waiting", job.id)
-        input()
+        pause("waiting", job.id)
 
     def die_after_commit(job):
         sa.event.listen(job.connection.engine, "reset", lambda *_: die())

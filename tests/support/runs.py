@@ -6,8 +6,7 @@ import sqlalchemy as sa
 
 from tests.support.databases import engine, sql
 
-PAUSE = 'print("paused") or input()'
-"""Not a prompt: Python would miss a signal that came between that and the read."""
+PAUSE = "pause()"
 
 FREEZE = "import signal; signal.raise_signal(signal.SIGSTOP)"
 
@@ -15,6 +14,7 @@ PAUSING_LOAD = f"""
     import sys
     from etlmanage import job_instance
     from tests.support.rows import put
+    from tests.support.waiting import pause
 
     with job_instance("load", target=sys.argv[1], tables=["loaded"]) as job:
         for window in job.offset_windows("ids", start=0, end=6, size=2):
@@ -28,6 +28,7 @@ PAUSING_LOAD = f"""
 
 WAITING_JOB = f"""
     from etlmanage import job_instance
+    from tests.support.waiting import pause
 
     with job_instance("load") as job:
         {PAUSE}
