@@ -8,7 +8,7 @@ from benchmarks.growth import copy
 from benchmarks.harness import finished, new_database, ratio, table
 from etlmanage import ControlDb
 from etlmanage.ledger import ids
-from etlmanage.ledger.tables import increment
+from etlmanage.ledger.schema.tables import increment
 from etlmanage.targets.sql.receipts import receipt
 from tests.support import engine, sql
 

@@ -8,7 +8,7 @@ from benchmarks.harness import medians, ratio, table, timed
 from benchmarks.scale import Warehouse
 from etlmanage.dashboard import create_app
 from etlmanage.db.types import now
-from etlmanage.ledger.tables import increment, instance, source
+from etlmanage.ledger.schema.tables import increment, instance, source
 from tests.support import sql
 
 PAGES = {

@@ -6,8 +6,8 @@ from functools import partial
 from benchmarks.harness import medians, new_database, ratio, table, timed
 from etlmanage import ControlDb, WorkFailed, job_instance
 from etlmanage.dashboard import create_app
-from etlmanage.ledger import tables
-from etlmanage.values import digest
+from etlmanage.ledger.schema import tables
+from etlmanage.model.encoding import digest
 from tests.support import engine, sql
 
 GOALS = {

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 from benchmarks.harness import medians, new_database, ratio, table, timed
 from etlmanage import ControlDb, job_instance
-from etlmanage.ledger import ids, tables
+from etlmanage.ledger import ids
+from etlmanage.ledger.schema import tables
 from etlmanage.targets.sql.receipts import receipt
 from tests.support import engine, sql
 

@@ -26,7 +26,7 @@ from etlmanage.errors import (
     WorkFailed,
 )
 from etlmanage.ledger.events import Event, subscribe
-from etlmanage.records import IncrementRecord, InstanceRecord
+from etlmanage.model.records import IncrementRecord, InstanceRecord
 from etlmanage.runtime.context import log_filter
 
 if TYPE_CHECKING:

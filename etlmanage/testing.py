@@ -13,15 +13,16 @@ from typing import Any, TypeVar
 import pytest
 from sqlalchemy import Connection, event
 
-from etlmanage import windows
 from etlmanage.api.entry import job_instance
 from etlmanage.control import ControlDb
 from etlmanage.control.base import find_job
 from etlmanage.db import Role, open_database
 from etlmanage.errors import NotFound
-from etlmanage.ledger import ids, instances
-from etlmanage.records import InstanceRecord
-from etlmanage.values import MAX_INTEGER
+from etlmanage.ledger import ids
+from etlmanage.ledger.runs import instances
+from etlmanage.model import times
+from etlmanage.model.limits import MAX_INTEGER
+from etlmanage.model.records import InstanceRecord
 
 T = TypeVar("T")
 
@@ -43,12 +44,12 @@ class Sandbox(ControlDb):
         """The control database's clock, which ends time windows and dates every record."""
         return self._read(ids.clock)
 
-    def advance(self, duration: windows.Duration) -> None:
-        self._shift += windows.parse_duration(duration, "duration")
+    def advance(self, duration: times.Duration) -> None:
+        self._shift += times.parse_duration(duration, "duration")
 
-    def set_time(self, moment: windows.Moment) -> None:
+    def set_time(self, moment: times.Moment) -> None:
         """Move the clock to `moment` (UTC unless it has a zone), from where it runs on."""
-        self._shift += windows.parse_moment(moment, windows.parse_zone("UTC"), "moment") - self.now
+        self._shift += times.parse_moment(moment, times.parse_zone("UTC"), "moment") - self.now
 
     def last(self, job: str, *, work_item: object = None) -> InstanceRecord:
         """The latest run of a job, or of a step named `job/step`."""

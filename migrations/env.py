@@ -1,4 +1,4 @@
-"""Alembic's entry point. etlmanage.store.migrate hands it a connection, or a dialect."""
+"""Alembic's entry point. etlmanage.ledger.schema.migrate hands it a connection, or a dialect."""
 
 from alembic import context
 

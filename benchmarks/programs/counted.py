@@ -4,7 +4,7 @@ import sys
 
 from etlmanage import job_instance
 from etlmanage.checks.emptied import Emptied
-from etlmanage.runtime.writer import Writer
+from etlmanage.writing.writer import Writer
 
 how, source, target, control, size = sys.argv[1:]
 if how == "off":

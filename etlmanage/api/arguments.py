@@ -11,14 +11,17 @@ from typing import Any, NoReturn
 
 from sqlalchemy import TableClause
 
-from etlmanage import masking, values
-from etlmanage.error_text import safe_text
 from etlmanage.errors import UsageError
-from etlmanage.identity import Identity, identity_of
-from etlmanage.records import ExpectedRows, RowBound
+from etlmanage.model import encoding
+from etlmanage.model.identity import Identity, identity_of
+from etlmanage.model.limits import MAX_PARAMS, MAX_WORK_ITEM, checked_name, within
+from etlmanage.model.masks import with_field_names
+from etlmanage.model.records import ExpectedRows, RowBound
+from etlmanage.secrets import masking
+from etlmanage.secrets.error_text import safe_text
 from etlmanage.targets.base import TableName, Target
 
-_NO_PARAMS = Identity(work=values.digest())
+_NO_PARAMS = Identity(work=encoding.digest())
 _YES_NO = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("", "0", "false", "no", "off"), False),
@@ -32,7 +35,7 @@ def params_of(params: Mapping[str, Any] | None) -> tuple[str | None, Identity]:
     if not params:
         return None, _NO_PARAMS
     try:
-        plain = values.plain(values.with_field_names(params))
+        plain = encoding.plain(with_field_names(params))
         text = json.dumps(plain, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         found = {RecursionError: "a reference to itself", ValueError: "a huge number"}
@@ -40,7 +43,7 @@ def params_of(params: Mapping[str, Any] | None) -> tuple[str | None, Identity]:
             f"params= holds {found.get(type(error), error)}, so two runs could not be compared by "
             "it. Use text, numbers, dates, lists and dicts."
         ) from None
-    values.within(text, "params=", values.MAX_PARAMS)
+    within(text, "params=", MAX_PARAMS)
     # JSON has no NaN or Infinity, so they are shown as text.
     shown = json.loads(json.dumps(masking.mask_params(plain)), parse_constant=str)
     return json.dumps(shown, sort_keys=True), identity_of(plain)
@@ -49,17 +52,17 @@ def params_of(params: Mapping[str, Any] | None) -> tuple[str | None, Identity]:
 def work_item_of(work_item: object) -> str | None:
     if work_item is None:
         return None
-    text = values.key_text(work_item, "work_item")
+    text = encoding.key_text(work_item, "work_item")
     if masking.holds_password(text) or getattr(work_item, "password", None):
         raise UsageError(
             "work_item holds a password. It is stored and shown as it is, so name the item "
             "without that."
         )
-    return values.checked_name(text, "work_item", values.MAX_WORK_ITEM)
+    return checked_name(text, "work_item", MAX_WORK_ITEM)
 
 
 def text_of(value: object, what: str, limit: int) -> str | None:
-    return None if value is None else safe_text(values.within(str(value), what, limit), limit)
+    return None if value is None else safe_text(within(str(value), what, limit), limit)
 
 
 def check_flags(**flags: object) -> None:
@@ -77,7 +80,7 @@ def table_names(tables: Iterable[str | TableClause] | str | TableClause) -> tupl
         if isinstance(one, TableClause):
             names.append(TableName(one.schema and str(one.schema), str(one.name)))
         elif isinstance(one, str):
-            names.append(TableName.parse(values.checked_name(one, "A name in tables=")))
+            names.append(TableName.parse(checked_name(one, "A name in tables=")))
         else:
             raise UsageError(
                 f'tables= takes names or SQLAlchemy tables, not {one!r}. Write tables=["orders"]; '
@@ -149,6 +152,6 @@ def expected_rows(given: object) -> ExpectedRows:
 def zone(given: str | tzinfo | None) -> tzinfo | None:
     if given is None:
         return None
-    from etlmanage.windows import parse_zone
+    from etlmanage.model.times import parse_zone
 
     return parse_zone(given)

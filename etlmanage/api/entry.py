@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from sqlalchemy import TableClause
 
-from etlmanage import callbacks, checks, process, values
+from etlmanage import checks
 from etlmanage.api import arguments
 from etlmanage.api.handle import Callback
 from etlmanage.api.increment import increment_for
@@ -20,12 +20,17 @@ from etlmanage.api.job import Job, job_for
 from etlmanage.db import DatabaseSpec
 from etlmanage.db.database import close_source_files
 from etlmanage.errors import UsageError
-from etlmanage.ledger.starts import Start
-from etlmanage.runtime import context, forks, launch
+from etlmanage.ledger.runs.starts import Start
+from etlmanage.model import callbacks
+from etlmanage.model.limits import checked_name
+from etlmanage.model.times import Duration, parse_duration
+from etlmanage.monitor import listeners
+from etlmanage.runtime import context, launch
+from etlmanage.runtime.process import forks
 from etlmanage.runtime.run import Spec
+from etlmanage.system import process
 from etlmanage.targets import open_target
 from etlmanage.targets.base import Output
-from etlmanage.windows import Duration, parse_duration
 
 forks.watch()
 
@@ -95,7 +100,7 @@ class job_instance:
     ) -> None:
         if callable(name):
             raise UsageError('The decorator needs the name of the job: @job_instance("name").')
-        name = values.checked_name(name, "The job's name")
+        name = checked_name(name, "The job's name")
         arguments.check_flags(upserts=upserts, atomic=atomic, concurrent=concurrent, resume=resume)
         self._url, self._atomic, self._resume = url, atomic, resume
         shown_params, self._identity = arguments.params_of(params)
@@ -142,6 +147,7 @@ class job_instance:
             params=self._params,
             identity=self._identity,
             checks=checks.for_run,
+            switch_listeners=listeners.follow_settings,
         )
         atomic = arguments.wants_atomic(self._atomic, self._output.target)
         self._open.append(job := job_for(launch.launch(spec, atomic=atomic, resume=self._resume)))

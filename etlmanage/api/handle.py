@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
-from etlmanage import callbacks
+from etlmanage.model import callbacks
 
 Inner = TypeVar("Inner")
 

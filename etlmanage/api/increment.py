@@ -7,11 +7,11 @@ from datetime import tzinfo
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
-from etlmanage import values
 from etlmanage.api import arguments
 from etlmanage.api.handle import Handle, existing
 from etlmanage.errors import UsageError
-from etlmanage.records import IncrementRecord, SourceKind
+from etlmanage.model.limits import checked_reason
+from etlmanage.model.records import IncrementRecord, SourceKind
 from etlmanage.runtime.attempt import Attempt
 
 if TYPE_CHECKING:
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from sqlalchemy import ColumnElement, Connection, Select, TableClause
     from typing_extensions import Self
 
-    from etlmanage.sources.columns import ColumnSpec
-    from etlmanage.sources.window_rows import WindowRows
+    from etlmanage.sources.windows.columns import ColumnSpec
+    from etlmanage.sources.windows.rows import WindowRows
     from etlmanage.targets.sql.connection import TargetConnection
 
 T = TypeVar("T")
@@ -112,7 +112,7 @@ class Increment(Handle[Attempt]):
 
         Uncommitted work is rolled back. It is not handed out again unless it is replayed.
         """
-        self._inner.skip(values.reason(reason))
+        self._inner.skip(checked_reason(reason))
 
     def __str__(self) -> str:
         return str(self._inner)

@@ -12,8 +12,8 @@ from etlmanage.api.increment import Increment, increment_for
 from etlmanage.api.plan import Held, Plan
 from etlmanage.api.plans import Plans
 from etlmanage.errors import UsageError
-from etlmanage.ledger import instances
-from etlmanage.records import InstanceRecord, InstanceStatus
+from etlmanage.ledger.runs import instances
+from etlmanage.model.records import InstanceRecord, InstanceStatus
 from etlmanage.runtime import context
 from etlmanage.runtime.run import Run, RunPhase
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
     from sqlalchemy import TableClause
 
-    from etlmanage.runtime.chunked import Errors
-    from etlmanage.runtime.steps import Steps
+    from etlmanage.runtime.steps.calls import Steps
+    from etlmanage.runtime.steps.chunked import Errors
     from etlmanage.targets.sql.connection import TargetConnection
 
 T = TypeVar("T")
@@ -289,7 +289,7 @@ class Job(Plans):
         raises one of `retry` is repeated up to `retry_limit` times, with growing pauses.
         Returns the counts `input`, `output`, `rejected` and `filtered`, which it makes for you.
         """
-        from etlmanage.runtime.chunked import Chunked
+        from etlmanage.runtime.steps.chunked import Chunked
 
         chunked = Chunked(read, process, write, size, skip, skip_limit, retry, retry_limit)
         return self.step(name, lambda step: chunked.run(step, step.__inner__().own_attempt()))
@@ -312,7 +312,7 @@ class Job(Plans):
         return own
 
     def _steps(self, executor: Executor | None = None, workers: int | None = None) -> Steps:
-        from etlmanage.runtime.steps import Steps
+        from etlmanage.runtime.steps.calls import Steps
 
         return Steps(self._inner, executor, workers)
 

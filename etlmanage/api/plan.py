@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from etlmanage.api.handle import Handle
 from etlmanage.api.increment import Increment, increment_for
-from etlmanage.frozen import frozen
+from etlmanage.model.frozen import frozen
 
 if TYPE_CHECKING:
     from etlmanage.runtime.handout import Handout  # noqa: F401 (it is named in quotes)

@@ -19,15 +19,15 @@ from etlmanage.api.increment import (
 )
 from etlmanage.api.plan import Plan
 from etlmanage.db import DatabaseSpec
+from etlmanage.model.times import Duration, Moment
 from etlmanage.runtime.run import Run
-from etlmanage.windows import Duration, Moment
 
 if TYPE_CHECKING:
     from datetime import tzinfo
 
     from etlmanage.sources.base import Source
-    from etlmanage.sources.columns import ColumnSpec
-    from etlmanage.sources.row_filter import FilterSpec
+    from etlmanage.sources.windows.columns import ColumnSpec
+    from etlmanage.sources.windows.row_filter import FilterSpec
 
 
 class Plans(Handle[Run]):
@@ -61,7 +61,7 @@ class Plans(Handle[Run]):
         Finished windows are counted again, unless `recount` is false. One that has grown is mended
         if it is a plain copy, or replayed if it was loaded within `replay_late`, or else reported.
         """
-        from etlmanage.sources.time_windows import TimeWindows
+        from etlmanage.sources.windows.by_time import TimeWindows
 
         check_flags(recount=recount)
         counting = {"where": where, "recount": recount, "replay_late": replay_late}
@@ -90,7 +90,7 @@ class Plans(Handle[Run]):
         Raises SourceError if the source's end lies below the mark, or `earliest` above it.
         `where`, `recount` and `replay_late` are as for `time_windows`.
         """
-        from etlmanage.sources.offset_windows import OffsetWindows
+        from etlmanage.sources.windows.by_offset import OffsetWindows
 
         check_flags(recount=recount)
         counting = {"where": where, "recount": recount, "replay_late": replay_late}
@@ -110,7 +110,7 @@ class Plans(Handle[Run]):
         Raises SourceError if a loaded file has other content now, unless `on_change` says what
         that means.
         """
-        from etlmanage.sources.files import Files
+        from etlmanage.sources.files.source import Files
 
         return self._plan(Files(name, pattern, settle=settle, on_change=on_change))
 
@@ -136,7 +136,7 @@ class Plans(Handle[Run]):
         done again, unless `follow_replays` is false. With `wait_for`, each is offered only once
         those jobs have loaded the time window that it stems from.
         """
-        from etlmanage.sources.upstream import Upstream
+        from etlmanage.sources.upstream.source import Upstream
 
         check_flags(follow_replays=follow_replays)
         item = work_item_of(work_item)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from etlmanage.checks.already_loaded import AlreadyLoaded
 from etlmanage.checks.emptied import Emptied
+from etlmanage.checks.findings import Findings
 from etlmanage.checks.late_rows import LateRows
 from etlmanage.checks.mass_delete import MassDelete
 from etlmanage.checks.other_database import OtherDatabase
@@ -37,4 +38,5 @@ CHECKS = (
 
 
 def for_run(run: Run) -> list[Moments]:
-    return [check(run) for check in CHECKS]
+    findings = Findings(run.ledger)
+    return [check(run, findings) for check in CHECKS]

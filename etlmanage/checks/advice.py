@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from sqlalchemy import Connection
 
-from etlmanage.ledger import consumers
-from etlmanage.records import Clearing, JobRecord
+from etlmanage.ledger.redo import consumers
+from etlmanage.model.records import Clearing, JobRecord
 from etlmanage.targets.base import Output, TableName, Unreadable
 
 

@@ -12,24 +12,19 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, exists, select
 
-from etlmanage import values
 from etlmanage.checks.base import Check
+from etlmanage.checks.findings import Findings
 from etlmanage.errors import LedgerMismatch, SourceError
-from etlmanage.ledger import (
-    backfills,
-    findings,
-    increments,
-    instances,
-    jobs,
-    sources,
-    steps,
-    tables,
-)
+from etlmanage.ledger import findings, increments, jobs, sources
 from etlmanage.ledger.findings import Kind
-from etlmanage.ledger.rows import batches
-from etlmanage.records import JobRecord, SourceRecord, bound_text
-from etlmanage.runtime import partitions
+from etlmanage.ledger.redo import backfills
+from etlmanage.ledger.runs import instances
+from etlmanage.ledger.schema import tables
+from etlmanage.model import encoding
+from etlmanage.model.batches import batches
+from etlmanage.model.records import JobRecord, SourceRecord, bound_text
 from etlmanage.runtime.run import Run
+from etlmanage.runtime.steps import partitions, stored
 from etlmanage.sources.base import Source
 from etlmanage.targets.base import TableName, Unreadable
 
@@ -60,8 +55,8 @@ class Names(NamedTuple):
 class AlreadyLoaded(Check):
     kind = Kind.ALREADY_LOADED
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
+    def __init__(self, run: Run, findings: Findings) -> None:
+        super().__init__(run, findings)
         self._undecided: dict[Source, list[EarlierLoad]] = {}
         """For each source that was looked at, the loads about which the run's end decides."""
 
@@ -164,7 +159,7 @@ class AlreadyLoaded(Check):
         if job.work_item is not None:
             spellings = [job.work_item, *names.work_items.get(_plain(job.work_item), [])]
             yield j.work_item.is_(None) | j.work_item.in_(spellings)
-        for step in steps.partitioned(connection, self.run.scope_id):
+        for step in stored.partitioned(connection, self.run.scope_id):
             if job.name.startswith(f"{step}/"):
                 is_partition = j.name.startswith(f"{step}/", autoescape=True)
                 yield ~is_partition | j.name.in_(self._spellings(connection, step, names))
@@ -177,7 +172,7 @@ class AlreadyLoaded(Check):
         own = self.ledger.job.name
         alike = [name for name in names.jobs.get(_plain(own), []) if name != own]
         if alike:
-            keys = map(values.decode, steps.partitions(connection, self.run.scope_id, step))
+            keys = map(encoding.decode, stored.partitions(connection, self.run.scope_id, step))
             listed = (f"{name}/" for name in partitions.names(step, keys))
             others = tuple(name for name in listed if not f"{own}/".startswith(name))
             alike = [name for name in alike if not f"{name}/".startswith(others)]

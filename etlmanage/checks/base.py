@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 from sqlalchemy import Connection
 
+from etlmanage.checks.findings import Findings
 from etlmanage.ledger import findings
 from etlmanage.ledger.findings import Finding, Kind
-from etlmanage.records import IncrementRecord, SourceKind, SourceRecord
+from etlmanage.model.records import IncrementRecord, SourceKind, SourceRecord
 from etlmanage.runtime.moments import Moments
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
 
 if TYPE_CHECKING:  # a kind of source is imported only by a script that uses it
-    from etlmanage.sources.offset_windows import OffsetWindows
-    from etlmanage.sources.upstream import Upstream
-    from etlmanage.sources.windows import Windows
+    from etlmanage.sources.upstream.source import Upstream
+    from etlmanage.sources.windows.base import Windows
+    from etlmanage.sources.windows.by_offset import OffsetWindows
 
 
 class Check(Moments):
@@ -27,8 +28,10 @@ class Check(Moments):
 
     kind: ClassVar[Kind]
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.ledger, self.findings = run, run.ledger, run.findings
+    def __init__(self, run: Run, findings: Findings) -> None:
+        self.run = run
+        self.ledger = run.ledger
+        self.findings = findings
 
     def finding(self, source: SourceRecord | None = None, **facts: Any) -> Finding:
         """One of this kind, about a source or else about the job."""

@@ -17,13 +17,16 @@ from sqlalchemy import Connection
 
 from etlmanage.checks import advice
 from etlmanage.checks.base import Check
+from etlmanage.checks.findings import Findings
 from etlmanage.errors import LedgerMismatch
-from etlmanage.ledger import backfills, consumers, counts, increments, jobs, losses, sources
+from etlmanage.ledger import increments, jobs, sources
 from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.ledger.increments import c
-from etlmanage.records import IncrementRecord, IncrementStatus, JobRecord, SourceKind
+from etlmanage.ledger.redo import backfills, consumers, losses
+from etlmanage.model.records import IncrementRecord, IncrementStatus, JobRecord, SourceKind
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
+from etlmanage.sources.windows import counts
 from etlmanage.targets.base import TableName, Unreadable
 
 log = logging.getLogger("etlmanage")
@@ -64,7 +67,7 @@ class Emptied(Check):
             if table not in output.transient:
                 watch = Watch(**stored.get(name, {}))
                 with suppress(Unreadable):
-                    watch = _Table(self.run, job, table, about).check(watch)
+                    watch = _Table(self.run, self.findings, job, table, about).check(watch)
                 watches[name] = asdict(watch)
             self.findings.close(about)
         if watches != stored:
@@ -72,7 +75,10 @@ class Emptied(Check):
 
 
 class _Table:
-    def __init__(self, run: Run, job: JobRecord, table: TableName, about: Finding) -> None:
+    def __init__(
+        self, run: Run, findings: Findings, job: JobRecord, table: TableName, about: Finding
+    ) -> None:
+        self._findings = findings
         self._run, self._me, self._job = run, run.ledger, job
         self._target, self._table, self._about = run.output.target, table, about
 
@@ -132,7 +138,7 @@ class _Table:
         mine = (c.family_id == self._job.id, c.id > watch.floor)
         records = self._me.read(increments.where, *mine)
         is_reloading = any(r.is_asked_for or r.source_id in resetting for r in records)
-        if is_reloading and self._run.findings.get(self._about):
+        if is_reloading and self._findings.get(self._about):
             # As the advice has said, what was written without a source does not come back.
             records = [record for record in records if record.source_id or record.is_open]
         for one in sorted(records, key=lambda one: -one.epoch):
@@ -163,7 +169,7 @@ class _Table:
         return self._target.is_elsewhere(self._table, next(self._batches(watch.floor)))
 
     def _stop(self, newest: int) -> None:
-        job, known = self._job, self._run.findings.get(self._about)
+        job, known = self._job, self._findings.get(self._about)
         seen = replace(
             self._about,
             seen=known.seen if known else str(newest),  # a run that was stopped may have added one
@@ -171,7 +177,7 @@ class _Table:
             "table was emptied, dropped or made anew.",
             move=self._advice(),
         )
-        self._run.findings.stop(seen, LedgerMismatch)
+        self._findings.stop(seen, LedgerMismatch)
 
     def _advice(self) -> str:
         job, table = self._job, self._table

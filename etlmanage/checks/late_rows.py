@@ -10,22 +10,24 @@ from sqlalchemy import Connection
 
 from etlmanage.checks import advice
 from etlmanage.checks.base import Check, is_counted
-from etlmanage.error_text import describe
 from etlmanage.errors import DatabaseError, ReplayRefused
-from etlmanage.ledger import consumers, counts, ids, increments, jobs, losses, replays
-from etlmanage.ledger.counts import Counted
+from etlmanage.ledger import ids, increments, jobs
 from etlmanage.ledger.findings import Finding, Kind, accepting
-from etlmanage.ledger.replays import Due
-from etlmanage.records import Cause, Clearing, IncrementRecord, Order
-from etlmanage.runtime.mending import KeysHeld
+from etlmanage.ledger.redo import consumers, losses, replays
+from etlmanage.ledger.redo.replays import Due
+from etlmanage.model.records import Cause, Clearing, IncrementRecord, Order
+from etlmanage.model.wording import counted
+from etlmanage.secrets.error_text import describe
 from etlmanage.sources.base import Source
-from etlmanage.sources.recount import Recount
+from etlmanage.sources.windows import counts
+from etlmanage.sources.windows.counts import Counted
+from etlmanage.sources.windows.recount import Recount
 from etlmanage.targets.base import RowCounts
 from etlmanage.targets.removed import removed_rows
-from etlmanage.values import counted
+from etlmanage.writing.mending import KeysHeld
 
 if TYPE_CHECKING:
-    from etlmanage.sources.windows import Windows
+    from etlmanage.sources.windows.base import Windows
 
 log = logging.getLogger("etlmanage")
 

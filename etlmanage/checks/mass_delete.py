@@ -8,12 +8,13 @@ from dataclasses import replace
 from sqlalchemy import Connection
 
 from etlmanage.checks.base import Check
+from etlmanage.checks.findings import Findings
 from etlmanage.errors import SourceError
 from etlmanage.ledger import findings
 from etlmanage.ledger.findings import Finding, Kind, accepting
-from etlmanage.runtime.moments import Deletion
+from etlmanage.model.wording import counted
 from etlmanage.runtime.run import Run
-from etlmanage.values import counted
+from etlmanage.writing.moments import Deletion
 
 ALWAYS_ALLOWED = 100
 """So many rows may go whatever their share, unless the list is empty."""
@@ -24,8 +25,8 @@ class MassDelete(Check):
 
     kind = Kind.MASS_DELETE
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
+    def __init__(self, run: Run, findings: Findings) -> None:
+        super().__init__(run, findings)
         self._used: set[str] = set()
 
     def before_deleting(self, deletion: Deletion) -> None:

@@ -6,8 +6,8 @@ from etlmanage.checks.base import Check, is_windows
 from etlmanage.errors import LedgerMismatch, SourceError
 from etlmanage.ledger import jobs
 from etlmanage.ledger.findings import Finding, Kind, accepting
-from etlmanage.places import Place, Places
-from etlmanage.records import SourceRecord
+from etlmanage.model.places import Place, Places
+from etlmanage.model.records import SourceRecord
 from etlmanage.runtime.recovery import reconciling
 from etlmanage.sources.base import Source
 

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from etlmanage.checks import advice
 from etlmanage.checks.base import Check, is_upstream
 from etlmanage.errors import LedgerMismatch
-from etlmanage.ledger import increments, replays
+from etlmanage.ledger import increments
 from etlmanage.ledger.findings import Finding, Kind, accepting
-from etlmanage.records import IncrementRecord
+from etlmanage.ledger.redo import replays
+from etlmanage.model.records import IncrementRecord
+from etlmanage.model.wording import counted
 from etlmanage.sources.base import Source
 from etlmanage.targets.removed import removed_rows, removed_since
-from etlmanage.values import counted
 
 Pruned = list[tuple[IncrementRecord, int]]
 """The consumer's increments, each with the rows that its input has lost."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 from sqlalchemy import Connection
 
 from etlmanage.checks.base import Check
+from etlmanage.checks.findings import Findings
 from etlmanage.errors import UsageError
 from etlmanage.ledger import findings, jobs
 from etlmanage.ledger.findings import Finding, Kind, accepting, c
-from etlmanage.records import IncrementRecord, JobRecord
+from etlmanage.model.records import IncrementRecord, JobRecord
 from etlmanage.runtime.run import Run
 from etlmanage.targets.base import TableName
 
@@ -18,8 +19,8 @@ class SharedKey(Check):
 
     kind = Kind.SHARED_KEY
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
+    def __init__(self, run: Run, findings: Findings) -> None:
+        super().__init__(run, findings)
         self._shared: set[str] = set()
 
     def before_taking(self, record: IncrementRecord, table: TableName, other: JobRecord) -> None:

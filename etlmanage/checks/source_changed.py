@@ -13,19 +13,22 @@ from sqlalchemy import Connection
 
 from etlmanage.checks import advice
 from etlmanage.checks.base import Check, is_counted, is_windows
+from etlmanage.checks.findings import Findings
 from etlmanage.errors import DatabaseError, SourceError
-from etlmanage.frozen import frozen
-from etlmanage.ledger import counts, ids, increments, jobs, losses, sources
+from etlmanage.ledger import ids, increments, jobs, sources
 from etlmanage.ledger.findings import Kind, accepting
 from etlmanage.ledger.increments import c
-from etlmanage.records import Cause, SourceRecord
+from etlmanage.ledger.redo import losses
+from etlmanage.model.frozen import frozen
+from etlmanage.model.records import Cause, SourceRecord
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Copy, Source
-from etlmanage.sources.recount import Recount
+from etlmanage.sources.windows import counts
+from etlmanage.sources.windows.recount import Recount
 from etlmanage.targets.base import TableName
 
 if TYPE_CHECKING:
-    from etlmanage.sources.windows import Windows
+    from etlmanage.sources.windows.base import Windows
 
 log = logging.getLogger("etlmanage")
 
@@ -45,8 +48,8 @@ class SourceChanged(Check):
 
     kind = Kind.SOURCE_CHANGED
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
+    def __init__(self, run: Run, findings: Findings) -> None:
+        super().__init__(run, findings)
         self._records: dict[int, SourceRecord] = {}
         self._to_count_anew: set[int] = set()
 

@@ -14,15 +14,16 @@ from sqlalchemy import ColumnElement
 from etlmanage.checks import advice
 from etlmanage.checks.base import Check, is_offsets
 from etlmanage.errors import SourceError
-from etlmanage.ledger import consumers, increments
+from etlmanage.ledger import increments
 from etlmanage.ledger.findings import Finding, Kind, accepting
-from etlmanage.records import Action, Clearing, IncrementRecord, JobRecord, Move, Piece
+from etlmanage.ledger.redo import consumers
+from etlmanage.model.records import Action, Clearing, IncrementRecord, JobRecord, Move, Piece
 from etlmanage.sources.base import Source
-from etlmanage.sources.last_row import LastRow, differs_from_fingerprint
-from etlmanage.sources.recount import Recount
+from etlmanage.sources.windows.last_row import LastRow, differs_from_fingerprint
+from etlmanage.sources.windows.recount import Recount
 
 if TYPE_CHECKING:
-    from etlmanage.sources.offset_windows import OffsetWindows
+    from etlmanage.sources.windows.by_offset import OffsetWindows
 
 
 class SourceRewound(Check):

@@ -6,7 +6,7 @@ from etlmanage.checks import advice
 from etlmanage.checks.base import Check
 from etlmanage.ledger import jobs
 from etlmanage.ledger.findings import Kind, accepting
-from etlmanage.records import Cause, IncrementRecord
+from etlmanage.model.records import Cause, IncrementRecord
 
 
 class Unrestored(Check):

@@ -14,19 +14,28 @@ from sqlalchemy import Connection
 
 from etlmanage.checks import advice
 from etlmanage.checks.base import Check, is_counted
+from etlmanage.checks.findings import Findings
 from etlmanage.checks.late_rows import LateRows
 from etlmanage.errors import DatabaseError
-from etlmanage.ledger import counts, increments, jobs, losses, sources
+from etlmanage.ledger import increments, jobs, sources
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.ledger.findings import Kind, accepting
 from etlmanage.ledger.increments import c
+from etlmanage.ledger.redo import losses
 from etlmanage.ledger.rows import evidence_text, read_bound
-from etlmanage.records import IncrementRecord, IncrementStatus, Receipt, SourceKind, SourceRecord
+from etlmanage.model.records import (
+    IncrementRecord,
+    IncrementStatus,
+    Receipt,
+    SourceKind,
+    SourceRecord,
+)
 from etlmanage.runtime import resets
 from etlmanage.runtime.recovery import reconciling
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
-from etlmanage.sources.recount import Recount
+from etlmanage.sources.windows import counts
+from etlmanage.sources.windows.recount import Recount
 from etlmanage.targets.base import RowCounts, Unreadable
 from etlmanage.targets.removed import with_untold_takings
 
@@ -39,8 +48,8 @@ log = logging.getLogger("etlmanage")
 class Verify(Check):
     kind = Kind.TARGET_CHANGED
 
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
+    def __init__(self, run: Run, findings: Findings) -> None:
+        super().__init__(run, findings)
         self._counted: set[Source] = set()
 
     def before_work(self) -> None:
@@ -62,7 +71,7 @@ class Verify(Check):
                 try:
                     for page in Recount(self.run, source).of_range(*_range(source.record)):
                         self.run.check()
-                        LateRows(self.run).judge(source, page, retry=True)
+                        LateRows(self.run, self.findings).judge(source, page, retry=True)
                 except DatabaseError as error:
                     log.warning("verify waits for a run that can count the source. %s", error)
                     return

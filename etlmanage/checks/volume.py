@@ -5,9 +5,10 @@ from __future__ import annotations
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from etlmanage.checks.base import Check
-from etlmanage.ledger import findings, increments, instances
+from etlmanage.ledger import findings, increments
 from etlmanage.ledger.findings import Kind, accepting
-from etlmanage.records import ExpectedRows, JobRecord, RowBound
+from etlmanage.ledger.runs import instances
+from etlmanage.model.records import ExpectedRows, JobRecord, RowBound
 
 RECENT = 20
 """The usual output is the median of this many runs with rows."""

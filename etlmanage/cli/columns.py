@@ -9,11 +9,11 @@ from typing import Any
 from rich.text import Text
 
 from etlmanage.cli.output import Column, coloured, text
-from etlmanage.ledger.problems import HELD_BACK_AFTER, duration_text
-from etlmanage.ledger.reports import Row
-from etlmanage.masking import shown
-from etlmanage.records import IncrementRecord, bound_text, job_label
-from etlmanage.values import counted
+from etlmanage.model.records import IncrementRecord, bound_text, job_label
+from etlmanage.model.wording import counted, duration_text
+from etlmanage.monitor.problems import HELD_BACK_AFTER
+from etlmanage.monitor.reports import Row
+from etlmanage.secrets.masking import shown
 
 
 def label(row: Row) -> str:

@@ -11,9 +11,9 @@ from etlmanage.cli import columns, output
 from etlmanage.cli.columns import label, took
 from etlmanage.cli.output import Column, coloured, printable, say, text
 from etlmanage.control.reports import Shown
-from etlmanage.ledger.reports import Row
-from etlmanage.records import STANDARD_COUNTS
-from etlmanage.values import counted
+from etlmanage.model.records import STANDARD_COUNTS
+from etlmanage.model.wording import counted
+from etlmanage.monitor.reports import Row
 
 _SOME, _LOG_LINES = 10, 40
 

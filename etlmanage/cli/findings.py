@@ -13,8 +13,8 @@ from etlmanage.cli.output import say
 from etlmanage.cli.runs import launch
 from etlmanage.control.findings import Verified
 from etlmanage.ledger.findings import Kind
-from etlmanage.masking import shown
-from etlmanage.values import counted
+from etlmanage.model.wording import counted
+from etlmanage.secrets.masking import shown
 
 
 @command("accept", example='etlmanage accept load_orders --reason "moved to the new server"')

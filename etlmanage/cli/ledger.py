@@ -12,9 +12,10 @@ from etlmanage.cli import columns, options, output, previews
 from etlmanage.cli.options import command, control
 from etlmanage.cli.output import say
 from etlmanage.cli.runs import launch
-from etlmanage.control.queueing import Touched
-from etlmanage.records import IncrementRecord, bound_text
-from etlmanage.values import MASK, counted
+from etlmanage.control.replays.queueing import Touched
+from etlmanage.model.masks import MASK
+from etlmanage.model.records import IncrementRecord, bound_text
+from etlmanage.model.wording import counted
 
 _SHOWN = 10
 

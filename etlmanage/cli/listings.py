@@ -10,9 +10,9 @@ from etlmanage.cli import columns, details, options, output
 from etlmanage.cli.options import command, control
 from etlmanage.cli.output import TABLE_ROWS, fetch_limit, listing
 from etlmanage.control.reports import REPORTS
-from etlmanage.ledger import views
-from etlmanage.records import IncrementStatus, InstanceStatus
-from etlmanage.values import counted
+from etlmanage.ledger.schema import views
+from etlmanage.model.records import IncrementStatus, InstanceStatus
+from etlmanage.model.wording import counted
 
 _REPORTS = {
     "trend": (columns.trend, "No run has ended yet."),

@@ -12,8 +12,8 @@ from etlmanage.cli import options, output
 from etlmanage.cli.columns import label
 from etlmanage.cli.options import command, control
 from etlmanage.errors import EtlManageError, UsageError
-from etlmanage.ledger.problems import KINDS, Problem
-from etlmanage.ledger.reports import Row
+from etlmanage.monitor.problems import KINDS, Problem
+from etlmanage.monitor.reports import Row
 
 # By metric: its column of etl_job_status, and its help.
 _GAUGES = {

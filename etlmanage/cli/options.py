@@ -11,8 +11,9 @@ import click
 from etlmanage.cli.output import FORMATS, printable
 from etlmanage.control import ControlDb
 from etlmanage.errors import EtlManageError
-from etlmanage.masking import mask
-from etlmanage.values import MAX_INTEGER, nearest
+from etlmanage.model.limits import MAX_INTEGER
+from etlmanage.model.wording import nearest
+from etlmanage.secrets.masking import mask
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Decorator = Callable[[Function], Function]
@@ -119,7 +120,7 @@ def together(*decorators: Decorator[Any]) -> Decorator[Any]:
 def _check_program(ctx: click.Context, _: click.Parameter, words: tuple[str, ...]) -> Any:
     """Before anything is changed, so that a mistyped name leaves nothing half done."""
     if words and not ctx.resilient_parsing:
-        from etlmanage.runtime import program
+        from etlmanage.runtime.process import program
 
         program.require(words)
     return words

@@ -17,7 +17,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from etlmanage.ledger.reports import Row
+from etlmanage.monitor.reports import Row
 
 FORMATS = ("table", "csv", "json")
 TABLE_ROWS = 30

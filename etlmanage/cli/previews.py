@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from etlmanage.cli.output import say
-from etlmanage.control.queueing import Touched
-from etlmanage.ledger import losses
-from etlmanage.records import Clearing, IncrementRecord, JobRecord
-from etlmanage.values import counted
+from etlmanage.control.replays.queueing import Touched
+from etlmanage.ledger.redo import losses
+from etlmanage.model.records import Clearing, IncrementRecord, JobRecord
+from etlmanage.model.wording import counted
 
 Records = list[IncrementRecord]
 Effect = Callable[[JobRecord, Records], str]

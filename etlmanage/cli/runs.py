@@ -11,9 +11,9 @@ import click
 from etlmanage.cli import options
 from etlmanage.cli.options import command, control
 from etlmanage.cli.output import say
-from etlmanage.masking import shown
-from etlmanage.records import InstanceStatus
-from etlmanage.values import counted
+from etlmanage.model.records import InstanceStatus
+from etlmanage.model.wording import counted
+from etlmanage.secrets.masking import shown
 
 
 def launch(program: Sequence[str]) -> None:
@@ -60,7 +60,7 @@ def run(name: str, program: tuple[str, ...], **settings: Any) -> None:
     SIGTERM, Ctrl-C and etlmanage stop are passed on to it and all that it started, and give 143 or
     130 once those have ended. If etlmanage is killed, so are they.
     """
-    from etlmanage.runtime.program import CannotStart
+    from etlmanage.runtime.process.program import CannotStart
 
     try:
         sys.exit(control().run(name, program, **settings))

@@ -10,9 +10,9 @@ import click
 from etlmanage.cli import options
 from etlmanage.cli.output import say
 from etlmanage.cli.upkeep import say_if_talend_view_is_missing
-from etlmanage.control.talend import HEADROOM, Handover
-from etlmanage.records import job_label
-from etlmanage.values import counted
+from etlmanage.control.talend.command import HEADROOM, Handover
+from etlmanage.model.records import job_label
+from etlmanage.model.wording import counted
 
 
 def _codes(ctx: click.Context, _: click.Parameter, given: tuple[str, ...]) -> list[int]:

@@ -11,7 +11,7 @@ from etlmanage.cli import options
 from etlmanage.cli.options import command, control
 from etlmanage.cli.output import say
 from etlmanage.control.upkeep import Upgraded
-from etlmanage.values import counted
+from etlmanage.model.wording import counted
 
 
 @command("retire", example="etlmanage retire old_export")

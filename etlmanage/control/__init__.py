@@ -4,12 +4,12 @@ from etlmanage.control.check import Checks
 from etlmanage.control.findings import Findings
 from etlmanage.control.marks import Marks
 from etlmanage.control.programs import Programs
-from etlmanage.control.reconcile import Reconciling
-from etlmanage.control.rename import Renames
-from etlmanage.control.replay import Replays
-from etlmanage.control.reset import Resets
+from etlmanage.control.reconcile.command import Reconciling
+from etlmanage.control.rename.command import Renames
+from etlmanage.control.replays.replay import Replays
+from etlmanage.control.replays.reset import Resets
 from etlmanage.control.runs import Runs
-from etlmanage.control.talend import Talend
+from etlmanage.control.talend.command import Talend
 from etlmanage.control.upkeep import Upkeep
 
 __all__ = ["ControlDb"]

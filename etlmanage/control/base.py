@@ -10,15 +10,19 @@ from typing import Concatenate
 
 from sqlalchemy import Connection
 
-from etlmanage import listeners, values
 from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import AlreadyRunning, DatabaseError, NotFound, UsageError
-from etlmanage.ledger import instances, jobs, liveness, schema, sources
+from etlmanage.ledger import jobs, location, sources
 from etlmanage.ledger.ledger import Ledger, P, T
-from etlmanage.ledger.run_ledger import lease_seconds
-from etlmanage.masking import shown
-from etlmanage.records import InstanceRecord, JobRecord, SourceRecord
-from etlmanage.values import nearest
+from etlmanage.ledger.runs import instances, liveness
+from etlmanage.ledger.runs.run_ledger import lease_seconds
+from etlmanage.ledger.schema import revisions
+from etlmanage.model import encoding
+from etlmanage.model.limits import MAX_INTEGER, storable
+from etlmanage.model.records import InstanceRecord, JobRecord, SourceRecord
+from etlmanage.model.wording import nearest
+from etlmanage.monitor import listeners
+from etlmanage.secrets.masking import shown
 
 
 class Base:
@@ -27,11 +31,11 @@ class Base:
         self._found: Database | None = None
 
     def _locate(self, *, create: bool = False) -> Database:
-        self._found = self._found or schema.locate(self._url, Path.cwd, create=create)
+        self._found = self._found or location.locate(self._url, Path.cwd, create=create)
         return self._found
 
     def _database(self, *, create: bool = False) -> Database:
-        return schema.ready(self._locate(create=create), create=create)
+        return revisions.ready(self._locate(create=create), create=create)
 
     def _read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
@@ -70,13 +74,13 @@ class Base:
 
 def item_named(work_item: object) -> str | None:
     """The empty text names "no work item"."""
-    return None if work_item in (None, "") else values.key_text(work_item, "work_item")
+    return None if work_item in (None, "") else encoding.key_text(work_item, "work_item")
 
 
 def find_jobs(connection: Connection, name: str, work_item: object = None) -> list[JobRecord]:
     """The job under the named work item, or under each."""
-    found = [one for one in jobs.named(connection, values.storable(name)) if one.name == name]
-    found = found or jobs.shown_as(connection, values.storable(name))
+    found = [one for one in jobs.named(connection, storable(name)) if one.name == name]
+    found = found or jobs.shown_as(connection, storable(name))
     if not found:
         hint = nearest(name, jobs.names(connection)) or " etlmanage status lists them."
         raise NotFound(f"There is no job {name!r}.{hint}")
@@ -145,7 +149,7 @@ def keep_from_starting(connection: Connection, job: JobRecord) -> None:
 
 
 def find_instance(connection: Connection, id: int) -> InstanceRecord:
-    if found := abs(id) <= values.MAX_INTEGER and instances.get(connection, id):
+    if found := abs(id) <= MAX_INTEGER and instances.get(connection, id):
         return found
     raise NotFound(f"There is no instance {id}. etlmanage list shows the ids.")
 

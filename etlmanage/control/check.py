@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from etlmanage import listeners
 from etlmanage.control.reports import Reports
-from etlmanage.ledger import problems
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.ledger.problems import Checked, Problem
+from etlmanage.monitor import listeners, problems
+from etlmanage.monitor.problems import Checked, Problem
 
 
 class Checks(Reports):

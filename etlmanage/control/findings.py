@@ -7,16 +7,19 @@ from datetime import datetime
 
 from sqlalchemy import Connection
 
-from etlmanage import process, values
 from etlmanage.control.base import Base, find_job, find_source, find_sources, find_with_steps
-from etlmanage.control.selection import Selector
+from etlmanage.control.replays.selection import Selector
 from etlmanage.errors import NotFound, UsageError
-from etlmanage.frozen import frozen
-from etlmanage.ledger import findings, ids, increments, jobs, reports, requests, sources, views
-from etlmanage.ledger.reports import Row
+from etlmanage.ledger import findings, ids, increments, jobs, requests, sources
 from etlmanage.ledger.rows import among
-from etlmanage.masking import shown
-from etlmanage.records import Cause, bound_text
+from etlmanage.ledger.schema import views
+from etlmanage.model.frozen import frozen
+from etlmanage.model.limits import checked_reason
+from etlmanage.model.records import Cause, bound_text
+from etlmanage.monitor import reports
+from etlmanage.monitor.reports import Row
+from etlmanage.secrets.masking import shown
+from etlmanage.system import process
 
 
 @frozen
@@ -53,7 +56,7 @@ class Findings(Base):
         """
         if (job is None) != bool(all) or (all and (source, work_item) != (None, None)):
             raise UsageError("Name a job, or pass --all alone for the findings of every job.")
-        values.reason(reason, "Accepting")
+        checked_reason(reason, "Accepting")
 
         def work(connection: Connection) -> list[Row]:
             if job is not None:

@@ -8,13 +8,16 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage import process, values, windows
 from etlmanage.control.base import Base, find_job, find_source, item_named
-from etlmanage.control.selection import bound_of
-from etlmanage.error_text import safe_text
+from etlmanage.control.replays.selection import bound_of
 from etlmanage.errors import UsageError
-from etlmanage.ledger import ids, increments, instances, jobs, moves, requests, sources
-from etlmanage.records import Bound, JobRecord, Piece, SourceKind, SourceRecord, bound_text
+from etlmanage.ledger import ids, increments, jobs, moves, requests, sources
+from etlmanage.ledger.runs import instances
+from etlmanage.model import times
+from etlmanage.model.limits import MAX_INTEGER, checked_name
+from etlmanage.model.records import Bound, JobRecord, Piece, SourceKind, SourceRecord, bound_text
+from etlmanage.secrets.error_text import safe_text
+from etlmanage.system import process
 
 
 class Marks(Base):
@@ -80,7 +83,7 @@ def _find_or_create(
     item = item_named(work_item)
     is_new = not jobs.named(connection, name) or (item and not jobs.find(connection, name, item))
     if source and is_new and "/" not in name:  # a step is known only once its job has run it
-        job = jobs.create(connection, values.checked_name(name, "The job's name"), item)
+        job = jobs.create(connection, checked_name(name, "The job's name"), item)
     else:
         job = find_job(connection, name, work_item)
     # Once runs have put sources on record, any other name is a typing error.
@@ -88,13 +91,11 @@ def _find_or_create(
         return job, find_source(connection, job, source)
     is_offset = re.fullmatch(r"\s*[+-]?[\d_]+\s*", str(to))
     kind = SourceKind.OFFSET if is_offset else SourceKind.TIME
-    return job, sources.create(
-        connection, job.id, values.checked_name(source, "A source's name"), kind
-    )
+    return job, sources.create(connection, job.id, checked_name(source, "A source's name"), kind)
 
 
 def _has_run(connection: Connection, job: JobRecord) -> bool:
-    return instances.previous(connection, job.id, values.MAX_INTEGER, None) is not None
+    return instances.previous(connection, job.id, MAX_INTEGER, None) is not None
 
 
 def _with_mark(source: SourceRecord) -> SourceRecord:
@@ -108,8 +109,8 @@ def _with_mark(source: SourceRecord) -> SourceRecord:
 
 def _parse(job: JobRecord, source: SourceRecord, to: Any) -> Bound:
     if source.kind is SourceKind.TIME and source.timezone is None:
-        zones = map(windows.parse_zone, ("UTC", "+01:00"))
-        if len({windows.parse_moment(to, zone, "The mark") for zone in zones}) > 1:
+        zones = map(times.parse_zone, ("UTC", "+01:00"))
+        if len({times.parse_moment(to, zone, "The mark") for zone in zones}) > 1:
             raise UsageError(
                 f"{job.label} has not read {source.name!r} yet, so nothing says which zone {to} is "
                 "in. Add its offset, such as 2024-01-31T00:00+00:00."

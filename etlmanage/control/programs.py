@@ -12,13 +12,14 @@ from typing import Any
 from etlmanage.api.entry import job_instance
 from etlmanage.control.base import Base
 from etlmanage.errors import DatabaseError, UsageError
-from etlmanage.ledger import instances
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.masking import mask_command
-from etlmanage.runtime import context, logs
+from etlmanage.ledger.runs import instances
+from etlmanage.model.limits import storable
+from etlmanage.model.times import Duration
+from etlmanage.runtime import context
 from etlmanage.runtime.exits import ProgramEnded
-from etlmanage.values import storable
-from etlmanage.windows import Duration
+from etlmanage.runtime.process import logs
+from etlmanage.secrets.masking import mask_command
 
 
 class _program_instance(job_instance):
@@ -60,13 +61,13 @@ class Programs(Base):
 
     def launch(self, command: Sequence[str]) -> int:
         """Like `run`, for a script that records itself: it gets this database as ETLMANAGE_URL."""
-        from etlmanage.runtime import program
+        from etlmanage.runtime.process import program
 
         return program.exit_code(program.run(command, {"ETLMANAGE_URL": self._locate().full_url}))
 
 
 def _run(recorded: job_instance, command: Sequence[str]) -> int:
-    from etlmanage.runtime import program  # with psutil, which other commands need not load
+    from etlmanage.runtime.process import program  # with psutil, which other commands need not load
 
     run = None
     try:

@@ -11,7 +11,6 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, TableClause
 
-from etlmanage import values, windows
 from etlmanage.control.base import (
     Base,
     find_instance,
@@ -20,15 +19,20 @@ from etlmanage.control.base import (
     item_named,
 )
 from etlmanage.errors import NotFound, UsageError
-from etlmanage.frozen import frozen
-from etlmanage.ledger import ids, instances, jobs, reports, sources, tables, views
-from etlmanage.ledger.reports import Row
-from etlmanage.ledger.rows import batches
-from etlmanage.masking import shown
-from etlmanage.records import IncrementStatus, InstanceStatus
-from etlmanage.values import nearest
+from etlmanage.ledger import ids, jobs, sources
+from etlmanage.ledger.runs import instances
+from etlmanage.ledger.schema import tables, views
+from etlmanage.model import times
+from etlmanage.model.batches import batches
+from etlmanage.model.frozen import frozen
+from etlmanage.model.limits import MAX_INTEGER, positive, storable
+from etlmanage.model.records import IncrementStatus, InstanceStatus
+from etlmanage.model.wording import nearest
+from etlmanage.monitor import reports
+from etlmanage.monitor.reports import Row
+from etlmanage.secrets.masking import shown
 
-When = windows.Moment | timedelta
+When = times.Moment | timedelta
 """A time (UTC unless it has a zone), or how long ago: a timedelta, or text such as "2d"."""
 
 REPORTS = {
@@ -170,7 +174,7 @@ class Reports(Base):
             worked_on = reports.newest_ids(connection, view, view.c.instance_id == id, limit=None)
             return reports.as_lineage(connection, id) + reports.lineage(connection, worked_on[::-1])
 
-        if found := abs(id) <= values.MAX_INTEGER and self._look(work):
+        if found := abs(id) <= MAX_INTEGER and self._look(work):
             return found
         raise unknown_id(id)
 
@@ -259,7 +263,7 @@ def _of_job(
         return [reports.of_jobs(view, _job_ids(connection, job, work_item, steps=steps))]
     if work_item is None:
         return []
-    item = (named := item_named(work_item)) and values.storable(named)
+    item = (named := item_named(work_item)) and storable(named)
     if not jobs.where(connection, tables.job.c.work_item == item):
         raise NotFound(f"No job has the work item {work_item!r}. etlmanage status lists them.")
     return [view.c.work_item == item]
@@ -278,12 +282,12 @@ def _with_status(
 
 
 def _checked(limit: int | None) -> int | None:
-    return None if limit is None else values.positive(limit, "limit")
+    return None if limit is None else positive(limit, "limit")
 
 
 def _moment(connection: Connection, when: When, what: str) -> datetime:
     if isinstance(when, timedelta) or (
         isinstance(when, str) and re.fullmatch(r"\s*([\d.]+\s*[A-Za-z]+\s*)+", when[:100])
     ):
-        return ids.clock(connection) - windows.parse_duration(when, what)
-    return windows.parse_moment(when, timezone.utc, what)
+        return ids.clock(connection) - times.parse_duration(when, what)
+    return times.parse_moment(when, timezone.utc, what)

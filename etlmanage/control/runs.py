@@ -6,12 +6,13 @@ import time
 
 from sqlalchemy import Connection
 
-from etlmanage import process
 from etlmanage.control.base import Base, find_instance
 from etlmanage.errors import UsageError
-from etlmanage.ledger import increments, instances, jobs, liveness, requests, resume
-from etlmanage.records import Action, InstanceRecord, InstanceStatus
-from etlmanage.runtime import heartbeat
+from etlmanage.ledger import increments, jobs, requests
+from etlmanage.ledger.runs import instances, liveness, resume
+from etlmanage.model.records import Action, InstanceRecord, InstanceStatus
+from etlmanage.runtime.process import heartbeat
+from etlmanage.system import process
 
 _STOP_WAIT = 3 * heartbeat.POLL
 

@@ -8,15 +8,20 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from etlmanage import process, values, windows
 from etlmanage.control.base import Base, find_job
+from etlmanage.control.purge import statements
 from etlmanage.db.types import now
 from etlmanage.errors import UsageError
-from etlmanage.frozen import frozen
-from etlmanage.ledger import ids, instances, jobs, purge, requests, schema
-from etlmanage.ledger.tables import REVISION
-from etlmanage.records import JobRecord
+from etlmanage.ledger import ids, jobs, requests
+from etlmanage.ledger.runs import instances
+from etlmanage.ledger.schema import revisions
+from etlmanage.ledger.schema.tables import REVISION
+from etlmanage.model import times
+from etlmanage.model.frozen import frozen
+from etlmanage.model.limits import MAX_INTEGER
+from etlmanage.model.records import JobRecord
 from etlmanage.servers import server_named
+from etlmanage.system import process
 from etlmanage.targets.sql.receipts import tables_sql
 
 BATCH = 500
@@ -42,11 +47,11 @@ class Purged:
 class Upkeep(Base):
     def upgrade(self) -> Upgraded:
         """Create or migrate the control database, as a job's first use would, and its views."""
-        from etlmanage.ledger import migrate
+        from etlmanage.ledger.schema import migrate
 
         database = self._locate(create=True)
-        before = schema.revision(database)
-        schema.upgrade(database)
+        before = revisions.revision(database)
+        revisions.upgrade(database)
         return Upgraded(
             database=database.name,
             before=before,
@@ -62,7 +67,7 @@ class Upkeep(Base):
         `server` defaults to the URL's kind. With `talend`, only the view job_instance_status.
         With `receipts`, the tables that a target needs instead.
         """
-        from etlmanage.ledger import migrate
+        from etlmanage.ledger.schema import migrate
 
         kind = self._locate().server if server is None else server_named(server.strip().lower())
         if receipts:
@@ -94,7 +99,7 @@ class Upkeep(Base):
 
         return self._act(work)
 
-    def purge(self, older_than: windows.Duration, *, dry_run: bool = False) -> Purged:
+    def purge(self, older_than: times.Duration, *, dry_run: bool = False) -> Purged:
         """Drop instances that ended longer ago than this, in short transactions, while jobs run.
 
         These stay: every increment, the daily trend, open runs with their earlier tries and steps,
@@ -104,21 +109,21 @@ class Upkeep(Base):
         if isinstance(older_than, str) and older_than.strip().isdecimal() and int(older_than):
             number = older_than.strip()
             raise UsageError(f"--older-than {number} has no unit. For days, write {number}d.")
-        cutoff = self._read(ids.clock) - windows.parse_duration(older_than, "--older-than")
+        cutoff = self._read(ids.clock) - times.parse_duration(older_than, "--older-than")
         dropped = 0
         for batch in self._unneeded(cutoff):
-            dropped += len(batch) if dry_run else self._write(partial(purge.drop, ids=batch))
-        while not dry_run and (used := self._read(purge.used_ids, limit=BATCH)):
-            self._write(partial(purge.forget_ids, ids=used))
+            dropped += len(batch) if dry_run else self._write(partial(statements.drop, ids=batch))
+        while not dry_run and (used := self._read(statements.used_ids, limit=BATCH)):
+            self._write(partial(statements.forget_ids, ids=used))
         return Purged(cutoff=cutoff, dropped=dropped)
 
     def _unneeded(self, cutoff: datetime) -> Iterator[list[int]]:
-        needed = self._read(purge.needed, cutoff)
+        needed = self._read(statements.needed, cutoff)
         gone: set[int] = set()  # children whose parent is yet to come
-        below = values.MAX_INTEGER
-        while runs := self._read(purge.old, cutoff=cutoff, below=below, limit=BATCH):
+        below = MAX_INTEGER
+        while runs := self._read(statements.old, cutoff=cutoff, below=below, limit=BATCH):
             below = runs[-1].id
-            children = self._read(purge.children, ids=[run.id for run in runs])
+            children = self._read(statements.children, ids=[run.id for run in runs])
             batch = []
             for run in runs:
                 if not needed.has(run) and children[run.id] <= gone:

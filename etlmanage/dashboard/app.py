@@ -18,8 +18,8 @@ from etlmanage.dashboard import pages, wording
 from etlmanage.dashboard.reader import Reader
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import EtlManageError, NotFound
-from etlmanage.ledger import instances
-from etlmanage.values import MAX_INTEGER
+from etlmanage.ledger.runs import instances
+from etlmanage.model.limits import MAX_INTEGER
 
 # Plotly adds an empty <style> element and fills it through the DOM. The hash is that of no text.
 # It also tries to add the styles of its maps, which are refused and not needed.

@@ -8,14 +8,13 @@ from datetime import datetime, timedelta, timezone
 
 from sqlalchemy import Connection
 
-from etlmanage.dashboard import calendar
+from etlmanage.dashboard import calendar, queries
 from etlmanage.dashboard.calendar import Cell, Scale
 from etlmanage.dashboard.states import WORST_FIRST, States
-from etlmanage.frozen import frozen
-from etlmanage.ledger import charts
 from etlmanage.ledger.rows import Values
-from etlmanage.records import SourceKind, SourceRecord
-from etlmanage.windows import parse_zone
+from etlmanage.model.frozen import frozen
+from etlmanage.model.records import SourceKind, SourceRecord
+from etlmanage.model.times import parse_zone
 
 MAX_WINDOWS = 2100
 """Enough for a full calendar at each scale, unless windows are shorter than a minute."""
@@ -53,7 +52,7 @@ def ledger(
         return _by_time(connection, states, source, _time(before))
     if source.kind is SourceKind.OFFSET:
         return _by_offset(connection, states, source, before)
-    found, older = charts.latest_increments(connection, source, MAX_TILES, before)
+    found, older = queries.latest_increments(connection, source, MAX_TILES, before)
     shown = sorted(states.increments(found), key=lambda one: one["id"])
     return LedgerPage(shown=shown, older=older, tiles=calendar.tiles(shown))
 
@@ -61,7 +60,7 @@ def ledger(
 def _by_offset(
     connection: Connection, states: States, source: SourceRecord, before: int | None
 ) -> LedgerPage:
-    found = charts.windows(connection, source, MAX_TILES + 1, before=before)
+    found = queries.windows(connection, source, MAX_TILES + 1, before=before)
     shown = calendar.with_gaps(states.increments(found), "offset")
     older = None
     if len(found) > MAX_TILES:  # the extra one was read to see a gap behind the page
@@ -73,7 +72,7 @@ def _by_offset(
 def _by_time(
     connection: Connection, states: States, source: SourceRecord, before: datetime | None
 ) -> LedgerPage:
-    recent = charts.windows(connection, source, 50, before=before)
+    recent = queries.windows(connection, source, 50, before=before)
     if not recent:
         return LedgerPage(shown=[], older=None, zone=source.timezone)
     scale = calendar.scale_for(recent, is_cut=source.size is not None)
@@ -81,12 +80,12 @@ def _by_time(
     zone = scale.zone(parse_zone(source.timezone), last)
     start, end = scale.page(last, zone)
     end = min(end, before or end)
-    found = charts.windows(connection, source, MAX_WINDOWS, since=start, before=end)
+    found = queries.windows(connection, source, MAX_WINDOWS, since=start, before=end)
     if len(found) == MAX_WINDOWS:
         start = found[-1]["time_start"]
-    behind = charts.windows(connection, source, 2, before=start)
+    behind = queries.windows(connection, source, 2, before=start)
     if before:  # a gap may reach past the page
-        found += charts.next_window(connection, source.id, end)
+        found += queries.next_window(connection, source.id, end)
     around = calendar.with_gaps(states.increments(behind + found), "time")
     shown = [one for one in around if one["time_end"] > start and one["time_start"] < end]
     return LedgerPage(

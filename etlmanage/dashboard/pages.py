@@ -9,15 +9,18 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection
 
-from etlmanage.dashboard import search, trend
+from etlmanage.dashboard import queries, search, trend
 from etlmanage.dashboard.ledgers import ledger
 from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.states import States
 from etlmanage.dashboard.timeline import timeline
 from etlmanage.errors import NotFound
-from etlmanage.ledger import charts, ids, instances, jobs, reports, sources, tables, views
-from etlmanage.ledger.problems import Problem
+from etlmanage.ledger import ids, jobs, sources
 from etlmanage.ledger.rows import Values
+from etlmanage.ledger.runs import instances
+from etlmanage.ledger.schema import tables, views
+from etlmanage.monitor import reports
+from etlmanage.monitor.problems import Problem
 
 Page = dict[str, Any]
 
@@ -50,7 +53,7 @@ def overview(reader: Reader, text: str, health: str, skip: int) -> Page:
         first = max(min(skip, (len(chosen) - 1) // JOBS * JOBS), 0)
         shown = chosen[first : first + JOBS]
         for row in shown:
-            row["runs"] = states.runs(charts.runs(connection, row["job_id"], STRIP))
+            row["runs"] = states.runs(queries.runs(connection, row["job_id"], STRIP))
         return {
             "now": ids.clock(connection),
             "jobs": shown,
@@ -100,7 +103,7 @@ def job(
         inputs.sort(key=lambda one: not one["failed_increments"])
         drawn = [one for one in inputs if one["source_id"] == source_id]
         paged = before if drawn else None
-        latest = states.runs(charts.runs(connection, id, MEDIAN_OF))
+        latest = states.runs(queries.runs(connection, id, MEDIAN_OF))
         succeeded = [run for run in latest if run["status"] == "succeeded"]
         return {
             "now": ids.clock(connection),
@@ -116,7 +119,7 @@ def job(
                 (one, ledger(connection, states, sources.get(connection, one["source_id"]), paged))
                 for one in drawn or inputs[:LEDGERS]
             ],
-            "open": states.increments(charts.open_increments(connection, id, STRIP)),
+            "open": states.increments(queries.open_increments(connection, id, STRIP)),
         }
 
     return reader.read(work)
@@ -137,11 +140,11 @@ def instance(reader: Reader, id: int) -> Page:
             run["message"] = f"Process {record.pid} on {record.host} is gone."
         [run] = states.runs([run])
         now = ids.clock(connection)
-        tree = charts.descendants(connection, id, ROWS + 1)
+        tree = queries.descendants(connection, id, ROWS + 1)
         below = states.runs(tree[:ROWS])
         runs = [id, *(one["id"] for one in below)]
         most = ROWS + len(runs)  # a run or step may be an increment itself
-        worked_on = states.increments(charts.worked_on(connection, runs, most))
+        worked_on = states.increments(queries.worked_on(connection, runs, most))
         inputs = [one for one in worked_on if one["source_id"]]
         parents = reports.by_ids(connection, views.instances, [record.parent_id or 0])
         return {
@@ -154,10 +157,10 @@ def instance(reader: Reader, id: int) -> Page:
             "timeline": timeline(run, below, inputs, now),
             "cut": len(tree) > ROWS or len(worked_on) >= most,
             "continued": [one for one in worked_on if one["is_continued"]],
-            "kept": charts.existing_runs(connection, [record.origin_id, record.resumed_by or id]),
+            "kept": queries.existing_runs(connection, [record.origin_id, record.resumed_by or id]),
             "counters": sorted(instances.counters(connection, id).items()),
             "findings": _findings(connection, views.findings.c.instance_id.in_(runs)),
-            "skipped": charts.skipped_items(connection, runs, ROWS),
+            "skipped": queries.skipped_items(connection, runs, ROWS),
         }
 
     return reader.read(work)
@@ -171,12 +174,12 @@ def increment(reader: Reader, id: int) -> Page | None:
         if not chain:
             return None
         [row] = reports.by_ids(connection, views.increments, [id])
-        above = charts.increments(connection, [one["increment_id"] for one in chain])
+        above = queries.increments(connection, [one["increment_id"] for one in chain])
         below = _consumers(connection, id)
         nodes = _lineage(connection, states.increments(above + below))
-        asked = charts.requests(connection, row["job_id"], id, STRIP)
+        asked = queries.requests(connection, row["job_id"], id, STRIP)
         history = [(one["requested_at"], one) for one in asked]
-        for one in charts.attempts(connection, id, STRIP):
+        for one in queries.attempts(connection, id, STRIP):
             history.append((one["started_at"] or one["ended_at"] or row["created_at"], one))
         return {
             "now": ids.clock(connection),
@@ -186,7 +189,7 @@ def increment(reader: Reader, id: int) -> Page | None:
             "findings": _findings(connection, views.findings.c.increment_id == id),
             "lineage": list(nodes.values()),
             "cut": len(below) == ROWS,
-            "kept": charts.existing_runs(
+            "kept": queries.existing_runs(
                 connection, [one["instance_id"] for one in nodes.values() if one["instance_id"]]
             ),
             "history": sorted(history, key=lambda event: event[0], reverse=True),
@@ -204,7 +207,7 @@ def _consumers(connection: Connection, id: int) -> list[Values]:
     found: list[Values] = []
     level = [id]
     while level and len(found) < ROWS:
-        rows = charts.consumers(connection, level, ROWS - len(found))
+        rows = queries.consumers(connection, level, ROWS - len(found))
         found += rows
         level = [row["id"] for row in rows]
     return found

@@ -10,14 +10,15 @@ from typing import Concatenate
 from sqlalchemy import Connection
 
 from etlmanage.control import ControlDb
+from etlmanage.dashboard import queries
 from etlmanage.dashboard.deadline import Deadline
 from etlmanage.dashboard.states import States
 from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import EtlManageError
-from etlmanage.ledger import charts, schema
 from etlmanage.ledger.ledger import Ledger, P, T
-from etlmanage.ledger.problems import Problem
-from etlmanage.ledger.reports import Row
+from etlmanage.ledger.schema import revisions
+from etlmanage.monitor.problems import Problem
+from etlmanage.monitor.reports import Row
 
 PATIENCE = 5.0
 """Seconds that one transaction may take."""
@@ -51,7 +52,7 @@ class Reader(ControlDb):
     ) -> list[tuple[Row, list[Problem]]]:
         """Each job's status with all that `check` finds. No problem links to a purged run."""
         found = self._check(job, None if job is None else work_item or "")
-        kept = self._read(charts.existing_runs, {one.instance_id or 0 for one in found.problems})
+        kept = self._read(queries.existing_runs, {one.instance_id or 0 for one in found.problems})
 
         def linked(one: Problem) -> Problem:
             return one if one.instance_id in kept else replace(one, instance_id=None)
@@ -77,5 +78,5 @@ class Reader(ControlDb):
         return self._deadline.call(work, seconds, self._locate())
 
     def _database(self, *, create: bool = False) -> Database:
-        ready = partial(schema.ready, self._locate(), create=False, migrate=False)
+        ready = partial(revisions.ready, self._locate(), create=False, migrate=False)
         return self._within(PATIENCE, ready)

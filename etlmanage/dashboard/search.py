@@ -6,10 +6,12 @@ import re
 
 from sqlalchemy import Connection
 
-from etlmanage.ledger import jobs, reports, tables, views
+from etlmanage.ledger import jobs
 from etlmanage.ledger.rows import Values
-from etlmanage.records import JobRecord, job_label
-from etlmanage.values import MAX_INTEGER
+from etlmanage.ledger.schema import tables, views
+from etlmanage.model.limits import MAX_INTEGER
+from etlmanage.model.records import JobRecord, job_label
+from etlmanage.monitor import reports
 
 _ID = re.compile(r"(?:#|instance |increment )?(\d[\d,_ ]{0,25})", re.ASCII | re.IGNORECASE)
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from etlmanage.ledger import instances, liveness
 from etlmanage.ledger.rows import Values
-from etlmanage.records import InstanceRecord
+from etlmanage.ledger.runs import instances, liveness
+from etlmanage.model.records import InstanceRecord
 
 WORST_FIRST = ("failed", "missing", "queued", "running", "retracted", "skipped", "replayed", "done")
 """The states of an increment. `missing` is a stretch between two windows that none covers."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from etlmanage.dashboard.wording import piece
-from etlmanage.frozen import frozen
 from etlmanage.ledger.rows import Values
+from etlmanage.model.frozen import frozen
 
 
 @frozen

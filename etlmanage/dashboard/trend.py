@@ -11,12 +11,12 @@ from datetime import datetime, time
 
 from flask import url_for
 
+from etlmanage.dashboard import queries
 from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.wording import counted, duration, moment
-from etlmanage.frozen import frozen
-from etlmanage.ledger import charts
 from etlmanage.ledger.rows import Values
-from etlmanage.records import STANDARD_COUNTS
+from etlmanage.model.frozen import frozen
+from etlmanage.model.records import STANDARD_COUNTS
 
 RUNS = 100
 """How many one page shows."""
@@ -77,7 +77,7 @@ class Trend:
 
 
 def latest(reader: Reader, job_id: int, before: int | None) -> Trend:
-    runs = reader.read(lambda db, states: states.runs(charts.runs(db, job_id, RUNS + 1, before)))
+    runs = reader.read(lambda db, states: states.runs(queries.runs(db, job_id, RUNS + 1, before)))
     older = runs[RUNS - 1]["id"] if len(runs) > RUNS else None
     return Trend(job_id=job_id, runs=runs[:RUNS], older=older)
 
@@ -85,14 +85,14 @@ def latest(reader: Reader, job_id: int, before: int | None) -> Trend:
 def all_time(reader: Reader, job_id: int) -> Trend:
     """Every run or, of too many, sums. Failures are summed only if they alone are too many."""
     limit = MOST_RUNS + 1
-    purged = reader.read(lambda db, _: charts.purged_days(db, job_id))
-    runs = reader.read(lambda db, states: states.runs(charts.runs(db, job_id, limit)))
+    purged = reader.read(lambda db, _: queries.purged_days(db, job_id))
+    runs = reader.read(lambda db, states: states.runs(queries.runs(db, job_id, limit)))
     if len(runs) < limit:
         return Trend(job_id=job_id, runs=runs, purged=purged)
     runs = reader.read(
-        lambda db, states: states.runs(charts.other_than_succeeded(db, job_id, limit))
+        lambda db, states: states.runs(queries.other_than_succeeded(db, job_id, limit))
     )
-    groups = reader.read_history(lambda db: charts.summed_runs(db, job_id, GROUPS))
+    groups = reader.read_history(lambda db: queries.summed_runs(db, job_id, GROUPS))
     return Trend(
         job_id=job_id, runs=runs if len(runs) < limit else [], groups=groups, purged=purged
     )

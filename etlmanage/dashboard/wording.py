@@ -8,9 +8,9 @@ from typing import Any
 
 import humanize
 
-from etlmanage import values
-from etlmanage.ledger.problems import duration_text
-from etlmanage.windows import parse_zone
+from etlmanage.model import encoding
+from etlmanage.model.times import parse_zone
+from etlmanage.model.wording import duration_text
 
 NOTHING = "\N{EN DASH}"
 
@@ -89,7 +89,7 @@ def leaves(value: Any, path: str = "") -> list[tuple[str, str]]:
 def stored(text: str) -> str:
     """A checkpoint. Masking a secret may have left it without its form."""
     try:
-        value = values.plain(values.decode(text))
+        value = encoding.plain(encoding.decode(text))
     except (ValueError, LookupError, ArithmeticError):
         return text
     return ", ".join(f"{name}: {one}" if name else one for name, one in leaves(value))

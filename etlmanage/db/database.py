@@ -24,10 +24,10 @@ from etlmanage.db import pools, urls
 from etlmanage.db.advice import next_move
 from etlmanage.db.statements import Batching
 from etlmanage.errors import DatabaseError, Locked, UsageError
-from etlmanage.masking import mask
-from etlmanage.places import Place
-from etlmanage.retrying import retrying
+from etlmanage.model.places import Place
+from etlmanage.secrets.masking import mask
 from etlmanage.servers.base import C, Fault
+from etlmanage.system.retrying import retrying
 
 T = TypeVar("T")
 DatabaseSpec = str | URL | Engine

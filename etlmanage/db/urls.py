@@ -9,9 +9,9 @@ from typing import Any
 from sqlalchemy import URL, Dialect, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError
 
-from etlmanage import masking
 from etlmanage.db import odbc
 from etlmanage.errors import DatabaseError, UsageError
+from etlmanage.secrets import masking
 from etlmanage.servers import server_named
 from etlmanage.servers.base import Server
 

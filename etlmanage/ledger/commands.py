@@ -8,7 +8,7 @@ import shlex
 from sqlalchemy import Connection, select
 
 from etlmanage.ledger import jobs
-from etlmanage.ledger.tables import job
+from etlmanage.ledger.schema.tables import job
 
 _SHELL_WORD = r"""(?:'[^']*'|"'"|[\w@%+=:,./-])+?"""
 _WITHOUT_WORK_ITEM = re.compile(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
-from etlmanage.records import IncrementRecord, Piece, Receipt
+from etlmanage.model.records import IncrementRecord, Piece, Receipt
 
 
 class Difference(Enum):

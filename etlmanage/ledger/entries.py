@@ -8,10 +8,12 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from etlmanage.frozen import frozen
-from etlmanage.ledger import findings, increments, instances, jobs, moves, replays, takings, waits
+from etlmanage.ledger import findings, increments, jobs, moves
 from etlmanage.ledger.compare import Difference, compare
-from etlmanage.records import (
+from etlmanage.ledger.redo import replays, taken_rows, waits
+from etlmanage.ledger.runs import instances
+from etlmanage.model.frozen import frozen
+from etlmanage.model.records import (
     Action,
     Cause,
     IncrementRecord,
@@ -113,11 +115,11 @@ def _follow(
     finished: Receipt | None = None,
 ) -> None:
     """Mark those that must do their work again, now that the ledger has heard of this progress."""
-    if losers := takings.hear(connection, record.progress.evidence, progress.evidence):
+    if losers := taken_rows.note_taken(connection, record.progress.evidence, progress.evidence):
         waits.redo_overlapping(connection, losers, Cause.LOST_ROWS)
     if finished:
         if record.cause is not Cause.RESET:  # all others go too
-            takings.uncover(connection, record, progress.evidence)
+            taken_rows.uncover(connection, record, progress.evidence)
         is_again = record.action is not Action.LOAD or finished.generation > 1
         if is_again:
             about = (findings.c.family_id == record.family_id, findings.c.increment_id == record.id)

@@ -10,11 +10,11 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage.callbacks import require_plain
 from etlmanage.db import Database
-from etlmanage.error_text import safe_text
 from etlmanage.ledger import jobs
-from etlmanage.records import Word
+from etlmanage.model.callbacks import require_plain
+from etlmanage.model.records import Word
+from etlmanage.secrets.error_text import safe_text
 
 OUTBOX = "etlmanage.events"
 

@@ -12,13 +12,13 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
 
 from etlmanage.db.types import now
-from etlmanage.error_text import safe_text
-from etlmanage.frozen import frozen
 from etlmanage.ledger import events, jobs
-from etlmanage.ledger.tables import finding
-from etlmanage.records import JobRecord, Word
+from etlmanage.ledger.schema.tables import finding
+from etlmanage.model.encoding import digest
+from etlmanage.model.frozen import frozen
+from etlmanage.model.records import JobRecord, Word
+from etlmanage.secrets.error_text import safe_text
 from etlmanage.servers import server_of
-from etlmanage.values import digest
 
 c = finding.c
 

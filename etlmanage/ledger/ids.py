@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select
 
 from etlmanage.db.statements import send
 from etlmanage.db.types import now
-from etlmanage.ledger.tables import control, counter
+from etlmanage.ledger.schema.tables import control, counter
 from etlmanage.servers import server_of
 
 _CLOCK = select(now())

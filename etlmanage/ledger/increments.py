@@ -19,9 +19,10 @@ from sqlalchemy import (
 )
 
 from etlmanage.db.statements import Statement
-from etlmanage.ledger.rows import batches, evidence_text, read_piece, read_progress, typed_bound
-from etlmanage.ledger.tables import attempt, increment, job, source
-from etlmanage.records import (
+from etlmanage.ledger.rows import evidence_text, read_piece, read_progress, typed_bound
+from etlmanage.ledger.schema.tables import attempt, increment, job, source
+from etlmanage.model.batches import batches
+from etlmanage.model.records import (
     Action,
     Bound,
     Cause,
@@ -245,7 +246,7 @@ def newest_version(
 
 def mark(connection: Connection, of: SourceRecord) -> Any:
     """The point before which every window of the source is done or skipped, as reports show it."""
-    from etlmanage.ledger import views  # few runs need them
+    from etlmanage.ledger.schema import views  # few runs need them
 
     s = views.sources.c
     column = s.time_mark if of.kind is SourceKind.TIME else s.offset_mark

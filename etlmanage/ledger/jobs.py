@@ -11,11 +11,11 @@ from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, 
 from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
 from etlmanage.ledger.rows import among
-from etlmanage.ledger.tables import job
-from etlmanage.masking import shown_if_other
-from etlmanage.records import Clearing, JobRecord
+from etlmanage.ledger.schema.tables import job
+from etlmanage.model.encoding import digest
+from etlmanage.model.records import Clearing, JobRecord
+from etlmanage.secrets.masking import shown_if_other
 from etlmanage.servers import server_of
-from etlmanage.values import digest
 
 SHOWN_NAME = func.coalesce(job.c.shown_name, job.c.name)
 

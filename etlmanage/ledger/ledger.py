@@ -7,9 +7,9 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection
 
-from etlmanage import faults
 from etlmanage.db import Database
 from etlmanage.ledger import events
+from etlmanage.system import faults
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -10,12 +10,12 @@ from sqlalchemy import Connection, bindparam, case, insert, or_, select, update
 
 from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
-from etlmanage.evidence import Evidence
 from etlmanage.ledger import events, increments, sources
 from etlmanage.ledger.ids import next_id
 from etlmanage.ledger.rows import Values, evidence_text, ledger_progress, piece_values, typed_bound
-from etlmanage.ledger.tables import attempt, increment
-from etlmanage.records import (
+from etlmanage.ledger.schema.tables import attempt, increment
+from etlmanage.model.evidence import Evidence
+from etlmanage.model.records import (
     Action,
     Cause,
     IncrementRecord,

@@ -8,10 +8,10 @@ from itertools import groupby
 from sqlalchemy import Connection, insert, select
 
 from etlmanage.db.types import now
-from etlmanage.ledger.tables import request
-from etlmanage.masking import mask
-from etlmanage.records import IncrementRecord
-from etlmanage.values import MAX_MESSAGE, storable
+from etlmanage.ledger.schema.tables import request
+from etlmanage.model.limits import MAX_MESSAGE, storable
+from etlmanage.model.records import IncrementRecord
+from etlmanage.secrets.masking import mask
 
 
 def add(

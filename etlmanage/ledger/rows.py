@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from datetime import datetime
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, bindparam
 
-from etlmanage.evidence import Evidence
-from etlmanage.masking import shown_if_other
-from etlmanage.records import STANDARD_COUNTS, Bound, Counts, Piece, Progress, bound_text
+from etlmanage.model.evidence import Evidence
+from etlmanage.model.records import STANDARD_COUNTS, Bound, Counts, Piece, Progress, bound_text
+from etlmanage.secrets.masking import shown_if_other
 
-T = TypeVar("T")
 Values = dict[str, Any]
 
 _NOT_AS_IS = ("start", "end", "stem", "last_row")
@@ -23,13 +21,6 @@ _PIECE = [field.name for field in fields(Piece) if field.name not in _NOT_AS_IS]
 _PROGRESS = [field.name for field in fields(Progress) if field.name not in ("counts", "evidence")]
 _EVIDENCE = ""
 """Its key among a receipt's counters, which no count has. A new column would need a DBA."""
-
-
-def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
-    """Lists short enough for an IN clause on every server."""
-    rest = iter(items)
-    while batch := list(islice(rest, size)):
-        yield batch
 
 
 def read_bound(text: str | None) -> Bound | None:

@@ -9,14 +9,14 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, select, update
 
-from etlmanage import windows
 from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
 from etlmanage.ledger import jobs
 from etlmanage.ledger.rows import typed_bound
-from etlmanage.ledger.tables import source
-from etlmanage.masking import shown_if_other
-from etlmanage.records import Bound, IncrementRecord, Piece, SourceKind, SourceRecord
+from etlmanage.ledger.schema.tables import source
+from etlmanage.model.records import Bound, IncrementRecord, Piece, SourceKind, SourceRecord
+from etlmanage.model.times import cut_offsets, cut_time, parse_size, parse_zone
+from etlmanage.secrets.masking import shown_if_other
 from etlmanage.servers import server_of
 
 c = source.c
@@ -111,10 +111,10 @@ def cut(of: SourceRecord, start: Any, end: Any) -> Iterator[Piece]:
     """New windows over a stretch, of the size that the source last had."""
     cuts: Iterator[tuple[Any, Any]]
     if of.kind is SourceKind.OFFSET:
-        cuts = windows.cut_offsets(start, end, int(of.size) if of.size else None)
+        cuts = cut_offsets(start, end, int(of.size) if of.size else None)
     else:
-        size = windows.parse_size(of.size) if of.size else None
-        cuts = windows.cut_time(start, end, size, windows.parse_zone(of.timezone))
+        size = parse_size(of.size) if of.size else None
+        cuts = cut_time(start, end, size, parse_zone(of.timezone))
     return (Piece(start=start, end=end) for start, end in cuts)
 
 

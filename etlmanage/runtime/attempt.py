@@ -12,24 +12,33 @@ from datetime import tzinfo
 from enum import Enum, auto
 from typing import Any, Protocol
 
-from etlmanage import values
-from etlmanage.error_text import describe, safe_text
 from etlmanage.errors import EtlManageError, ReplayRefused, Superseded, UsageError, WorkFailed
-from etlmanage.evidence import NONE
-from etlmanage.ledger import entries, takings
+from etlmanage.ledger import entries
 from etlmanage.ledger.entries import Entry
-from etlmanage.ledger.run_ledger import RunLedger
-from etlmanage.records import Action, Cause, Counts, IncrementStatus, Progress, Receipt, add_counts
+from etlmanage.ledger.redo import taken_rows
+from etlmanage.ledger.runs.run_ledger import RunLedger
+from etlmanage.ledger.runs.tally import Tally
+from etlmanage.model import encoding
+from etlmanage.model.evidence import NONE
+from etlmanage.model.records import (
+    Action,
+    Cause,
+    Counts,
+    IncrementStatus,
+    Progress,
+    Receipt,
+    add_counts,
+)
 from etlmanage.runtime.claims import Claim, Claims
+from etlmanage.runtime.clearing import Rows
 from etlmanage.runtime.exits import is_clean
 from etlmanage.runtime.moments import Checked, Moments
-from etlmanage.runtime.rows import Rows
-from etlmanage.runtime.signals import shielded
+from etlmanage.runtime.process.signals import shielded
 from etlmanage.runtime.units import Unit
-from etlmanage.runtime.writer import Writer
+from etlmanage.secrets.error_text import describe, safe_text
 from etlmanage.sources.base import Reading
-from etlmanage.tally import Tally
 from etlmanage.targets.base import Assignment, Output
+from etlmanage.writing.writer import Writer
 
 log = logging.getLogger("etlmanage")
 
@@ -129,7 +138,7 @@ class Attempt:
     def position(self) -> Any:
         if self.progress.position is None:
             return self.reading.first_position(self.progress)
-        return values.decode(self.progress.position)
+        return encoding.decode(self.progress.position)
 
     def require_inside(self, what: str) -> None:
         if not self.is_inside or os.getpid() != self.run.pid:
@@ -313,7 +322,7 @@ class Attempt:
                 "checkpoint() inside a chunks() loop would commit part of a chunk, which a resumed "
                 "run would load again. Remove it: chunks() checkpoints by itself."
             )
-        self.save(Progress(position=values.encode(value, "The checkpoint")))
+        self.save(Progress(position=encoding.encode(value, "The checkpoint")))
         self.phase, self._unsaved = Phase.OPEN, None
 
     def begin_chunks(self) -> None:
@@ -404,7 +413,7 @@ class Attempt:
     def _check_uncovered(self) -> None:
         if self.rows.dropped and self.record.cause is not Cause.RESET:
             taken = self.writer.evidence.taken
-            covered = self.run.ledger.read(takings.covered_by, self.record, taken)
+            covered = self.run.ledger.read(taken_rows.covered_by, self.record, taken)
             self.reading.require_replayable(covered)
 
     def _commit_checkpoint(self, progress: Progress) -> None:

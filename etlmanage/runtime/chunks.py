@@ -13,14 +13,14 @@ from dataclasses import fields, is_dataclass
 from itertools import chain, islice
 from typing import IO, Any, TypeVar
 
-from etlmanage import values
 from etlmanage.errors import SourceError, UsageError
-from etlmanage.ledger.rows import batches
-from etlmanage.records import Progress
-from etlmanage.row import Row
+from etlmanage.model.batches import batches
+from etlmanage.model.limits import positive
+from etlmanage.model.records import Progress
 from etlmanage.runtime.attempt import Attempt, Phase
+from etlmanage.system.temporary import SpoolFile
 from etlmanage.targets.none import NoWrite
-from etlmanage.temporary import SpoolFile
+from etlmanage.values.rows.row import Row
 
 T = TypeVar("T")
 log = logging.getLogger("etlmanage")
@@ -109,7 +109,7 @@ def chunks(attempt: Attempt, items: Iterable[T], size: int, *, watched: bool) ->
     """
     if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
         raise UsageError(f"chunks() takes a list or other iterable, not {items!r}.")
-    size = values.positive(size, "size")
+    size = positive(size, "size")
     attempt.begin_chunks()
     return _chunks(attempt, items, size, watched and not attempt.is_deferred)
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage.error_text import describe
 from etlmanage.errors import EtlManageError, Locked
-from etlmanage.evidence import Evidence
-from etlmanage.frozen import frozen
-from etlmanage.ledger import entries, replays, sources
+from etlmanage.ledger import entries, sources
 from etlmanage.ledger.compare import UNHEARD, compare
-from etlmanage.ledger.run_ledger import RunLedger
-from etlmanage.records import (
+from etlmanage.ledger.redo import replays
+from etlmanage.ledger.runs.run_ledger import RunLedger
+from etlmanage.model.evidence import Evidence
+from etlmanage.model.frozen import frozen
+from etlmanage.model.records import (
     Action,
     IncrementRecord,
     IncrementStatus,
@@ -26,6 +26,7 @@ from etlmanage.records import (
     Receipt,
     SourceRecord,
 )
+from etlmanage.secrets.error_text import describe
 from etlmanage.targets.base import (
     TAKEOVER_WAIT,
     Assignment,

@@ -13,17 +13,19 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection
 
-from etlmanage import process
 from etlmanage.db import Database, Fault, Role, open_database
 from etlmanage.errors import DatabaseError
-from etlmanage.ledger import events, instances, jobs, resume, run_ledger, schema
+from etlmanage.ledger import events, jobs
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.log_tail import Tail
-from etlmanage.masking import mask, names_secret
-from etlmanage.records import InstanceRecord, InstanceStatus
-from etlmanage.runtime import logs, signals
+from etlmanage.ledger.runs import instances, resume, run_ledger
+from etlmanage.ledger.runs.log_tail import Tail
+from etlmanage.ledger.schema import revisions
+from etlmanage.model.records import InstanceRecord, InstanceStatus
 from etlmanage.runtime.exits import skip_behind
+from etlmanage.runtime.process import logs, signals
 from etlmanage.runtime.run import Run, RunPhase
+from etlmanage.secrets.masking import mask, names_secret
+from etlmanage.system import process
 
 PARENT = "ETLMANAGE_PARENT"
 PARENT_URL = "ETLMANAGE_PARENT_URL"
@@ -142,7 +144,7 @@ def inherited_control() -> Database | None:
         return None
     control = _withheld.get(url) or open_database(url, Role.CONTROL)
     try:
-        return schema.ready(control)
+        return revisions.ready(control)
     except DatabaseError as error:
         if control.secrets or control.path or control.fault(error) is not Fault.NO_LOGIN:
             raise
@@ -157,7 +159,7 @@ def inherited_parent(control: Database) -> InstanceRecord | None:
     id, _, guid = _variable(PARENT).partition(":")
     if not re.fullmatch(r"[0-9]{1,18}", id):
         return None
-    found = Ledger(schema.ready(control)).read(instances.get, int(id))
+    found = Ledger(revisions.ready(control)).read(instances.get, int(id))
     return found if found and found.guid == guid else None
 
 

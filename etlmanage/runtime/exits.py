@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from etlmanage.error_text import describe, safe_text, trace_of
 from etlmanage.errors import Stopped, WorkFailed
-from etlmanage.records import Ending, InstanceStatus
-from etlmanage.runtime.signals import stop_code_behind
-from etlmanage.values import MAX_INTEGER
+from etlmanage.model.limits import MAX_INTEGER
+from etlmanage.model.records import Ending, InstanceStatus
+from etlmanage.runtime.process.signals import stop_code_behind
+from etlmanage.secrets.error_text import describe, safe_text, trace_of
 
 SUCCESS = Ending(status=InstanceStatus.SUCCEEDED, code=0)
 

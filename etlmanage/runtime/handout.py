@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Iterator
 
 from etlmanage.errors import UsageError
-from etlmanage.ledger import increments, instances, liveness, replays
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece
+from etlmanage.ledger import increments
+from etlmanage.ledger.redo import replays
+from etlmanage.ledger.runs import instances, liveness
+from etlmanage.model.records import Action, IncrementRecord, IncrementStatus, Piece
 from etlmanage.runtime import resets
 from etlmanage.runtime.attempt import Attempt, Phase
 from etlmanage.runtime.claims import Claim

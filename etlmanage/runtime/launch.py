@@ -7,12 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from etlmanage import listeners
 from etlmanage.db import Database, DatabaseSpec
 from etlmanage.errors import UsageError
-from etlmanage.ledger import ids, schema
+from etlmanage.ledger import ids, location
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.records import InstanceStatus, Link
+from etlmanage.model.records import InstanceStatus, Link
 from etlmanage.runtime import context
 from etlmanage.runtime.moments import Moments
 from etlmanage.runtime.run import Run, Spec
@@ -24,7 +23,7 @@ def find_control(url: DatabaseSpec | None, folder: Callable[[], Path]) -> Databa
     if url is None:
         outer = context.enclosing()
         inherited = outer.spec.control if outer else context.inherited_control()
-    return inherited or schema.locate(url, folder, create=True)
+    return inherited or location.locate(url, folder, create=True)
 
 
 def launch(spec: Spec, *, atomic: bool, resume: bool | None) -> Run:
@@ -34,7 +33,7 @@ def launch(spec: Spec, *, atomic: bool, resume: bool | None) -> Run:
             f"The target and the control database are one SQLite file, {spec.control.path}, which "
             "allows one writer at a time. Give the control database a file of its own."
         )
-    listeners.follow_settings()  # before the start, which may find earlier runs dead
+    spec.switch_listeners()  # before the start, which may find earlier runs dead
     outer = context.enclosing()
     spec = replace(spec, start=replace(spec.start, parent=_parent(spec, outer)))
     run = Run(spec, _unit(spec, outer, atomic=atomic), outer, within=outer)

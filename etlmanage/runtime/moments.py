@@ -7,27 +7,17 @@ from typing import Concatenate, Protocol
 
 from sqlalchemy import Connection
 
-from etlmanage.frozen import frozen
 from etlmanage.ledger.ledger import P
-from etlmanage.records import IncrementRecord, JobRecord, Piece
-from etlmanage.sources.base import Copy, Source
-from etlmanage.targets.base import TableName
+from etlmanage.model.records import IncrementRecord, Piece
+from etlmanage.sources.base import Source
+from etlmanage.writing.moments import WriteMoments
 
 
-@frozen
-class Deletion:
-    """One call of `delete_missing`."""
+class Moments(WriteMoments):
+    """In the order of a run, with those of a write coming after `before_replay`.
 
-    table: TableName
-    rows: int
-    total: int
-    """The rows that the job and work item have there."""
-    max_share: float
-    is_list_empty: bool
-
-
-class Moments:
-    """In the order of a run. A check overrides those that it needs, and may raise at any."""
+    A check overrides those that it needs, and may raise at any.
+    """
 
     def before_recovery(self, *, has_receipts: bool) -> None:
         """A job with a target has started, and has not touched the target yet."""
@@ -52,15 +42,6 @@ class Moments:
 
     def before_replay(self, record: IncrementRecord, source_rows: int | None) -> None:
         """A window is about to be loaded again, and the source has this many rows in it."""
-
-    def before_copy(self, source_id: int, table: TableName, copy: Copy) -> None:
-        """The rows of `read()` are about to be written as they are."""
-
-    def before_taking(self, record: IncrementRecord, table: TableName, other: JobRecord) -> None:
-        """A write is about to overwrite rows of that other work item of the job."""
-
-    def before_deleting(self, deletion: Deletion) -> None:
-        """`delete_missing` is about to delete rows, perhaps none."""
 
     def after_refusal(self, record: IncrementRecord, refusal: BaseException) -> None:
         """A replay was rolled back and withdrawn: it was refused, or its one try has failed."""

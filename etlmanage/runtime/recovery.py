@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import shlex
-from dataclasses import replace
-from typing import Any
 
 from sqlalchemy import Connection
 
 from etlmanage.errors import LedgerMismatch
-from etlmanage.ledger import entries, ids, increments, instances, jobs, renames
+from etlmanage.ledger import entries, ids, increments
 from etlmanage.ledger.compare import LEDGER_LOST, UNHEARD, Difference, compare
-from etlmanage.ledger.ledger import Ledger
-from etlmanage.records import IncrementRecord, Label
+from etlmanage.ledger.runs import instances
+from etlmanage.model.records import IncrementRecord
 from etlmanage.runtime.claims import Claims
 from etlmanage.runtime.moments import Checked, Moments
-from etlmanage.targets.base import Survey, Target
+from etlmanage.runtime.relabelling import relabel
+from etlmanage.targets.base import Survey
 
 
 def recover(claims: Claims, run: Checked) -> None:
@@ -63,37 +61,6 @@ def recover(claims: Claims, run: Checked) -> None:
     undone = [one for one in steps if Difference.FINISH_UNHEARD not in differences[one.id]]
     if undone:
         me.write(instances.note_rolled_back, [one.instance_id or 0 for one in undone])
-
-
-def relabel(ledger: Ledger, target: Target, family_id: int, wait: float | None = None) -> None:
-    """Give a job's receipts the names that the ledger has now, after a rename or a reset."""
-    job, labels = ledger.read(jobs.get, family_id), {}
-    families = json.loads(job.relabel or f"[{family_id}]") if target.promises.receipts else []
-    for family in (ledger.read(jobs.get, id) for id in families):
-        records = ledger.read(increments.where, increments.c.family_id == family.id)
-        receipts = target.receipts([one.id for one in records], wait)
-        for one in records:
-            receipt = receipts.get(one.id)
-            if receipt and compare(one, receipt) != compare(one, receipt, by_name=False):
-                old = receipt.label
-                if not job.relabel and ledger.read(_has_newer_name, one, old):
-                    continue
-                source = old.source and replace(old.source, name=str(one.source))
-                names: Any = {"family": family.name, "job": one.job, "work_item": one.work_item}
-                labels[one.id] = replace(old, source=source, **names)
-    if labels:
-        target.relabel(labels, wait)
-    if target.promises.checkpoints:  # an atomic job may yet roll back
-        ledger.write(jobs.change, family_id, relabel=None)
-
-
-def _has_newer_name(connection: Connection, record: IncrementRecord, label: Label) -> bool:
-    """Whether the receipt's source was renamed or reset in a time that the ledger has lost."""
-    if not label.source or (label.job, label.work_item) != (record.job, record.work_item):
-        return False
-    name = label.source.name
-    is_reset = renames.name_before_reset(str(record.source))
-    return not (is_reset or renames.successor(connection, renames.source_key(record.job_id, name)))
 
 
 def _to_compare(

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 import json
 
+from sqlalchemy import Connection
+
 from etlmanage.errors import AlreadyRunning, ReplayRefused, UsageError
-from etlmanage.ledger import consumers, increments, losses, renames, replays, sources
-from etlmanage.records import (
+from etlmanage.ledger import findings, increments, sources
+from etlmanage.ledger.redo import consumers, losses, replays
+from etlmanage.ledger.renames import rename_source
+from etlmanage.model.limits import MAX_NAME
+from etlmanage.model.records import (
     Action,
     Cause,
     IncrementRecord,
@@ -15,10 +20,10 @@ from etlmanage.records import (
     SourceRecord,
     bound_text,
 )
-from etlmanage.runtime import recovery
+from etlmanage.model.wording import counted
+from etlmanage.runtime import relabelling
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
-from etlmanage.values import counted
 
 
 def start_over(run: Run, source: Source, old: SourceRecord) -> None:
@@ -49,8 +54,8 @@ def start_over(run: Run, source: Source, old: SourceRecord) -> None:
             f"Instance {busy[0].instance_id} is at work on the reset of {old.name!r}. Run again "
             "when it has ended."
         )
-    me.write_if_alive(renames.set_aside, old, me.id)
-    recovery.relabel(me, run.output.target, me.job.family_id, run.lock_wait())
+    me.write_if_alive(set_aside, old, me.id)
+    relabelling.relabel(me, run.output.target, me.job.family_id, run.lock_wait())
 
 
 def _refuse_loss(
@@ -101,3 +106,15 @@ def _require_commits(run: Run, source: SourceRecord) -> None:
             f"Source {source.name!r} of {run.ledger.job.label} is to be reset, which commits as it "
             "goes, and this run is atomic. Run the job once with atomic=False."
         )
+
+
+def set_aside(connection: Connection, one: SourceRecord, id: int) -> None:
+    """Retire a source, and free its name. Its increments stay, so that consumers can follow.
+
+    `id` is from the counter, so that the name is new also in a ledger that was rebuilt.
+    """
+    suffix = f" (until reset {id})"
+    aside = one.name[: MAX_NAME - len(suffix)] + suffix
+    idle = dict.fromkeys(("reset", "verify", "asked_by", "held_by", "held_since", "wait_for"))
+    rename_source(connection, one, aside, was_named=one.name, **idle)
+    findings.close(connection, findings.c.source_id == one.id)

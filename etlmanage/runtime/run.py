@@ -14,25 +14,26 @@ from typing import Any, Concatenate
 from sqlalchemy.exc import SQLAlchemyError
 
 from etlmanage.db import Database
-from etlmanage.error_text import drop_frames, work_failed
 from etlmanage.errors import AlreadyRunning, DatabaseError, EtlManageError, UsageError, WorkFailed
-from etlmanage.frozen import frozen
-from etlmanage.identity import Identity
-from etlmanage.ledger import increments, resume
+from etlmanage.ledger import increments
 from etlmanage.ledger.ledger import P
-from etlmanage.ledger.run_findings import Findings
-from etlmanage.ledger.run_ledger import Closing, RunLedger
-from etlmanage.ledger.starts import Start
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, Piece, SourceRecord
-from etlmanage.runtime import heartbeat, recovery, signals
+from etlmanage.ledger.runs import resume
+from etlmanage.ledger.runs.run_ledger import Closing, RunLedger
+from etlmanage.ledger.runs.starts import Start
+from etlmanage.ledger.runs.tally import Tally
+from etlmanage.model.frozen import frozen
+from etlmanage.model.identity import Identity
+from etlmanage.model.records import Action, IncrementRecord, IncrementStatus, Piece, SourceRecord
+from etlmanage.runtime import recovery
 from etlmanage.runtime.attempt import Attempt, Phase
 from etlmanage.runtime.claims import Claim, Claims
 from etlmanage.runtime.exits import SUCCESS, ending_of, is_clean
 from etlmanage.runtime.moments import Moments
-from etlmanage.runtime.step_names import StepNames
+from etlmanage.runtime.process import heartbeat, signals
+from etlmanage.runtime.steps.names import StepNames
 from etlmanage.runtime.units import Unit
+from etlmanage.secrets.error_text import drop_frames, work_failed
 from etlmanage.sources.base import Reading
-from etlmanage.tally import Tally
 from etlmanage.targets.base import Output
 
 log = logging.getLogger("etlmanage")
@@ -59,6 +60,8 @@ class Spec:
     params: Mapping[str, Any] = field(default_factory=dict)
     identity: Identity
     checks: Callable[[Run], Sequence[Moments]]
+    switch_listeners: Callable[[], None]
+    """Called before a start, in whichever process that happens."""
 
     def __repr__(self) -> str:
         return f"<spec of {self.start.shown_name or self.start.name}>"  # the params hold secrets
@@ -87,7 +90,6 @@ class Run:
         self.pid, self.thread = os.getpid(), threading.get_ident()
         self.stop: signals.Stop = signals.Stop(within.stop if within else None)
         self.ledger = RunLedger(spec.control, start, self.stop.request)
-        self.findings = Findings(self.ledger)
         self.claims = Claims(self.ledger, self.output.target, spec.family, self.check)
         self.phase = RunPhase.WORKING if start.scope_id else RunPhase.RECOVERING
         self.origin_id = self.ledger.id

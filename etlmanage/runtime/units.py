@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
-from etlmanage.error_text import describe
 from etlmanage.errors import ReplayRefused, UsageError, WorkFailed
 from etlmanage.ledger import entries
 from etlmanage.ledger.entries import Entry
-from etlmanage.ledger.run_ledger import Closing, RunLedger
-from etlmanage.records import Ending, InstanceStatus
+from etlmanage.ledger.runs.run_ledger import Closing, RunLedger
+from etlmanage.model.records import Ending, InstanceStatus
+from etlmanage.secrets.error_text import describe
 from etlmanage.targets.base import SharedTarget
 
 

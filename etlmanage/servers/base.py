@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
     from etlmanage.servers.reads import Reader
-    from etlmanage.writing.rules import Zone
+    from etlmanage.values.rules import Zone
 
 C = TypeVar("C", bound=Connection)
 

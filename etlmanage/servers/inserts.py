@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
-from etlmanage.feeds import Columns
-from etlmanage.frozen import frozen
+from etlmanage.model.frozen import frozen
 from etlmanage.servers.reflected import type_of
-from etlmanage.writing.types import ColumnType
+from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.types import ColumnType
 
 
 @frozen

@@ -22,7 +22,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.sql.visitors import iterate
 
-from etlmanage.frozen import frozen
+from etlmanage.model.frozen import frozen
 
 _NOT_FINITE = ("infinity", "inf", "nan")
 

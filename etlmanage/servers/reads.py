@@ -8,10 +8,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage import feeds
-from etlmanage.feeds import Columns
 from etlmanage.servers.reflected import type_of
-from etlmanage.writing.types import UNKNOWN, ColumnType
+from etlmanage.values.rows import feeds
+from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.types import UNKNOWN, ColumnType
 
 
 class Reader:

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.types import TypeEngine
 
-from etlmanage.writing.types import DOUBLE, SINGLE, ColumnType, Family
+from etlmanage.values.types import DOUBLE, SINGLE, ColumnType, Family
 
 _SIMPLE = {
     sa.Boolean: Family.BOOLEAN,

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
-from etlmanage.frozen import frozen
+from etlmanage.model.frozen import frozen
 
 _COMMENT_MARKS = re.compile(r"/\*|\*/")
 _CLOSING = {"[": "]"}

@@ -9,14 +9,14 @@ from typing import Any, ClassVar, Protocol
 from sqlalchemy import Connection
 
 from etlmanage.errors import SourceError
-from etlmanage.evidence import Evidence
-from etlmanage.ledger import renames, sources
-from etlmanage.ledger.replays import Due
-from etlmanage.ledger.run_ledger import RunLedger
-from etlmanage.records import IncrementRecord, Piece, Progress, SourceKind, SourceRecord
+from etlmanage.ledger import former_names, sources
+from etlmanage.ledger.redo.replays import Due
+from etlmanage.ledger.runs.run_ledger import RunLedger
+from etlmanage.model.evidence import Evidence
+from etlmanage.model.limits import checked_name
+from etlmanage.model.records import IncrementRecord, Piece, Progress, SourceKind, SourceRecord
 from etlmanage.targets.base import Output, RowCounts, TableName, Write
-from etlmanage.values import checked_name
-from etlmanage.writing.rules import Zone
+from etlmanage.values.rules import Zone
 
 
 class Run(Protocol):
@@ -127,7 +127,7 @@ class Source:
         me = run.ledger
 
         def open_source(connection: Connection) -> SourceRecord:
-            if told := renames.successor(connection, *self.former_keys(me.job.id)):
+            if told := former_names.successor(connection, *self.former_keys(me.job.id)):
                 raise SourceError(f"{told} Use that name in the script.")
             settings = {"tracked_by": self.tracked_by}
             return sources.create(connection, me.job.id, self.name, self.kind, **settings)
@@ -140,7 +140,7 @@ class Source:
 
     def former_keys(self, job_id: int) -> list[str]:
         """Where to look whether this name was given up."""
-        return [renames.source_key(job_id, self.name)]
+        return [former_names.source_key(job_id, self.name)]
 
     def attach(self, run: Run, record: SourceRecord) -> None:
         """Take this as its record. Raises SourceError if that is of another kind or column."""

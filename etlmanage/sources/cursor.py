@@ -7,12 +7,19 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage import values
 from etlmanage.ledger import increments
-from etlmanage.records import Action, IncrementRecord, Piece, Progress, SourceKind, SourceRecord
+from etlmanage.model import encoding
+from etlmanage.model.records import (
+    Action,
+    IncrementRecord,
+    Piece,
+    Progress,
+    SourceKind,
+    SourceRecord,
+)
 from etlmanage.sources.base import Reading, Run, Source
 
-_KEY = values.digest("cursor")
+_KEY = encoding.digest("cursor")
 
 
 class _Read(Reading):
@@ -20,7 +27,7 @@ class _Read(Reading):
         self._inherited = inherited
 
     def first_position(self, progress: Progress) -> Any:
-        return values.decode(self._inherited)
+        return encoding.decode(self._inherited)
 
 
 class Cursor(Source):
@@ -28,7 +35,7 @@ class Cursor(Source):
 
     def __init__(self, name: str, start: Any) -> None:
         super().__init__(name)
-        self._start = values.encode(start, "start")
+        self._start = encoding.encode(start, "start")
         self._read_id: int | None = None
         """The one increment that this run loads, once it has begun."""
 

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator, Sized
 from itertools import islice, tee
 from typing import Any
 
-from etlmanage import masking, values
 from etlmanage.errors import UsageError
 from etlmanage.ledger import increments
-from etlmanage.ledger.rows import batches
-from etlmanage.records import Piece, SourceKind, SourceRecord
+from etlmanage.model import encoding
+from etlmanage.model.batches import batches
+from etlmanage.model.limits import MAX_INTEGER, MAX_KEY, storable
+from etlmanage.model.records import Piece, SourceKind, SourceRecord
+from etlmanage.secrets import masking
 from etlmanage.sources.base import Run, Source
 
 _PAGE = 2000
@@ -19,9 +21,9 @@ _PAGE = 2000
 def keyed(text: str, key: Any) -> dict[str, Any]:
     """The fields of a piece that is known by `text`, and gives `key` back with its type."""
     # Storing it masks what the text shows to be a secret. A tuple's fields may show more.
-    shown = values.storable(masking.shown(text, key) if isinstance(key, tuple) else text)
-    exact = None if key == shown else values.encode(key, "A key", 4 * values.MAX_KEY)
-    return {"item_key": shown, "item_json": exact, "key_hash": values.digest(text)}
+    shown = storable(masking.shown(text, key) if isinstance(key, tuple) else text)
+    exact = None if key == shown else encoding.encode(key, "A key", 4 * MAX_KEY)
+    return {"item_key": shown, "item_json": exact, "key_hash": encoding.digest(text)}
 
 
 class Items(Source):
@@ -39,13 +41,13 @@ class Items(Source):
         self._pieces: Iterator[Piece] = iter(list(pieces)) if isinstance(keys, Sized) else pieces
 
     def _piece(self, key: Any) -> Piece:
-        text = values.key_text(key, f"A key of {self.name!r}")
-        return Piece(**keyed(text, key if values.can_encode(key) else values.plain(key)))
+        text = encoding.key_text(key, f"A key of {self.name!r}")
+        return Piece(**keyed(text, key if encoding.can_encode(key) else encoding.plain(key)))
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
         self._pieces, pieces = tee(self._pieces)
         seen: set[str | None] = set()
-        me, before = run.ledger, values.MAX_INTEGER
+        me, before = run.ledger, MAX_INTEGER
         for batch in batches(pieces, self._batch):
             hashes = [str(piece.key_hash) for piece in batch if piece.key_hash not in seen]
             known = me.read(increments.known_keys, self.record.id, hashes) if hashes else set()

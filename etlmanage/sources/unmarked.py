@@ -7,12 +7,12 @@ from itertools import repeat
 
 from sqlalchemy import ColumnClause, ColumnElement, Connection, func, select
 
-from etlmanage import values
 from etlmanage.errors import UsageError
-from etlmanage.records import Action, IncrementRecord, Piece, SourceKind
+from etlmanage.model.limits import positive
+from etlmanage.model.records import Action, IncrementRecord, Piece, SourceKind
 from etlmanage.servers import server_of
 from etlmanage.sources.base import Reading, Run, Source
-from etlmanage.sources.columns import ColumnSpec, expression, named_column, table_of
+from etlmanage.sources.windows.columns import ColumnSpec, expression, named_column, table_of
 from etlmanage.targets.base import TableName, Write
 from etlmanage.targets.sql import SqlTarget
 from etlmanage.targets.sql.write import SqlWrite
@@ -47,7 +47,7 @@ class UnmarkedRows(Source):
         if table is None or not isinstance(found, ColumnClause):
             raise UsageError(f'column= of {name!r} must be a column of a table: "table.column".')
         self.given, self.column, self.table = column, found, table
-        self.size = values.positive(size, "size")
+        self.size = positive(size, "size")
         self.tracked_by = f"{table.fullname}.{found.name}".lower()
 
     def look(self, run: Run) -> None:

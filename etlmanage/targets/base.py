@@ -10,14 +10,14 @@ from dataclasses import field
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
-from etlmanage.error_text import describe
 from etlmanage.errors import DatabaseError, Locked, ReplayRefused, Superseded, UsageError
-from etlmanage.evidence import Takings
-from etlmanage.feeds import Feed
-from etlmanage.frozen import frozen
-from etlmanage.ledger.run_ledger import RunLedger
-from etlmanage.places import Place
-from etlmanage.records import Clearing, IncrementRecord, Label, Receipt
+from etlmanage.ledger.runs.run_ledger import RunLedger
+from etlmanage.model.frozen import frozen
+from etlmanage.model.places import Place
+from etlmanage.model.records import Clearing, IncrementRecord, Label, Receipt
+from etlmanage.model.rows_taken import RowsTakenById
+from etlmanage.secrets.error_text import describe
+from etlmanage.values.rows.feeds import Feed
 
 TAKEOVER_WAIT = 10.0
 """Seconds that an attempt waits for locks which a frozen predecessor may hold."""
@@ -78,7 +78,7 @@ class Written:
     rows: int
     added: int = 0
     """How many more rows the increment has there now."""
-    taken: Takings = field(default_factory=Takings)
+    taken: RowsTakenById = field(default_factory=RowsTakenById)
     """Of each other increment, the generation and the rows that it has lost."""
     yielded_to: Collection[int] = ()
     """Later increments, whose rows were left as they are."""

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from etlmanage.errors import UsageError
 from etlmanage.ledger import entries
-from etlmanage.records import IncrementRecord, Receipt
+from etlmanage.model.records import IncrementRecord, Receipt
 from etlmanage.targets.base import Assignment, Keys, Promises, TableName, Target, Write
 
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from etlmanage.ledger import increments, jobs
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.ledger.rows import among, batches
-from etlmanage.records import IncrementRecord, IncrementStatus, JobRecord
+from etlmanage.ledger.rows import among
+from etlmanage.model.batches import batches
+from etlmanage.model.records import IncrementRecord, IncrementStatus, JobRecord
 from etlmanage.targets.base import RowCounts, TableName, Target, Unreadable
 
 

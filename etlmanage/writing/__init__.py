@@ -1,1 +1,1 @@
-"""What a column can hold, and the one place that decides whether a value fits."""
+"""From rows to a table: `write()`, keys, deletions, plain copies and their mending."""

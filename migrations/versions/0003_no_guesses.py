@@ -13,7 +13,7 @@ from alembic import op
 from sqlalchemy.dialects import mysql
 
 from etlmanage.db.types import MYSQL, UtcTime
-from etlmanage.values import digest
+from etlmanage.model.encoding import digest
 
 revision = "0003"
 down_revision = "0002"

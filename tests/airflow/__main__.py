@@ -7,7 +7,7 @@ from pathlib import Path
 
 from etlmanage import ControlDb
 from tests.airflow.cluster import Airflow, eventually
-from tests.listeners.backend import Backend
+from tests.monitor.backend import Backend
 from tests.support import ROOT
 
 

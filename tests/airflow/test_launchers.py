@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from etlmanage import job_instance, process
+from etlmanage import job_instance
+from etlmanage.system import process
 from tests.support.runs import runs
 
 ONE_RUN = "import etlmanage\nwith etlmanage.job_instance('a'): print('ran')"

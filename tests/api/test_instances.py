@@ -297,7 +297,7 @@ def test_a_decorated_function_is_one_run_for_each_call(control_url):
 RACE = """
     import multiprocessing, sys
     # Imported once, and not in each process.
-    import etlmanage.ledger.migrate, psycopg, pymysql
+    import etlmanage.ledger.schema.migrate, psycopg, pymysql
     from sqlalchemy.dialects import mysql, postgresql, sqlite
     from etlmanage import AlreadyRunning, job_instance
 
@@ -434,7 +434,7 @@ def test_a_migration_that_is_killed_again_and_again_is_completed(control_url, ne
     source = """
         import os, signal
         import sqlalchemy as sa
-        import etlmanage.ledger.migrate, psycopg, pymysql
+        import etlmanage.ledger.schema.migrate, psycopg, pymysql
         from etlmanage import job_instance
 
         for kill_at in ("CREATE TABLE etl_instance", "CREATE INDEX", "CREATE TABLE etl_increment",

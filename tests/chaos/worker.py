@@ -9,8 +9,9 @@ from unittest.mock import patch
 
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, EtlManageError, LedgerMismatch, job_instance, process
+from etlmanage import ControlDb, EtlManageError, LedgerMismatch, job_instance
 from etlmanage.runtime.run import Run
+from etlmanage.system import process
 from etlmanage.targets.sql import receipts
 from tests.chaos import jobs
 

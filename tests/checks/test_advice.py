@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from etlmanage import ControlDb, SourceError
-from etlmanage.ledger.problems import KINDS
+from etlmanage.monitor.problems import KINDS
 from tests.checks.scenes import SCENES
 from tests.support import cli
 from tests.support.days import problems

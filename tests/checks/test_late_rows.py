@@ -8,8 +8,8 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, SourceError, UsageError
-from etlmanage.ledger.tables import increment
-from etlmanage.sources import recount
+from etlmanage.ledger.schema.tables import increment
+from etlmanage.sources.windows import recount
 from tests.support import sql
 from tests.support.days import S, commands, follow, problem, problems, through_python
 from tests.support.history import ok

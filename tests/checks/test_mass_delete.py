@@ -13,7 +13,8 @@ from tests.support.loads import Boom
 on_sqlite = pytest.mark.servers("sqlite")
 KILLED = """
     import os, signal, sys
-    from etlmanage import faults, job_instance
+    from etlmanage import job_instance
+    from etlmanage.system import faults
     with job_instance("copy", target=sys.argv[1], keys={"o": "id"}) as job:
         list(job.offset_windows("ids", start=0, end=1, size=1))
         kill = lambda point: point == sys.argv[2] and os.kill(os.getpid(), signal.SIGKILL)

@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 import pytest
 
 from etlmanage import ControlDb, ReplayRefused, job_instance
-from etlmanage.sources import recount
+from etlmanage.sources.windows import recount
 from tests.support import cli, sql
 from tests.support.history import ok
 from tests.support.loads import Boom, consume

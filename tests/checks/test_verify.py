@@ -5,7 +5,7 @@ import pytest
 from etlmanage import ControlDb
 from etlmanage.checks import verify
 from etlmanage.ledger import increments
-from etlmanage.sources import recount
+from etlmanage.sources.windows import recount
 from tests.support.days import problems
 from tests.support.history import ok, refused
 from tests.support.processes import ROOT
@@ -57,7 +57,7 @@ def test_cancel_withdraws_it(days):
 KILLED = """
     import os, sys
     from etlmanage.checks.verify import Verify
-    from etlmanage.sources.recount import Recount
+    from etlmanage.sources.windows.recount import Recount
     from tests.support.days import Days
 
     owner, name = {"source": (Recount, "of_range"), "target": (Verify, "_compare")}[sys.argv[3]]

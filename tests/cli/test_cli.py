@@ -17,8 +17,8 @@ import pytest
 from etlmanage import ControlDb, LedgerMismatch, job_instance
 from etlmanage.cli import main
 from etlmanage.cli.output import TABLE_ROWS
-from etlmanage.ledger import views
-from etlmanage.ledger.problems import duration_text
+from etlmanage.ledger.schema import views
+from etlmanage.model.wording import duration_text
 from tests.support import cli, free_port, generate
 from tests.support.history import (
     Boom,

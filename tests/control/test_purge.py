@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from etlmanage import ControlDb, job_instance
 from etlmanage.control import upkeep
 from etlmanage.db.types import now
-from etlmanage.ledger.tables import finding, talend_instance
+from etlmanage.ledger.schema.tables import finding, talend_instance
 from tests.support import sql
 from tests.support.history import (
     Boom,

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
-from etlmanage.ledger.tables import instance, talend_instance
+from etlmanage.ledger.schema.tables import instance, talend_instance
 from tests.support import engine, sql
 from tests.support.history import (
     Boom,

@@ -6,9 +6,10 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
-from etlmanage.dashboard import create_app, ledgers, pages
+from etlmanage.dashboard import create_app, ledgers, pages, queries
 from etlmanage.dashboard import trend as trends
-from etlmanage.ledger import charts, ids, tables
+from etlmanage.ledger import ids
+from etlmanage.ledger.schema import tables
 from tests.dashboard.visits import (
     cells,
     get,
@@ -74,7 +75,7 @@ def test_cell_of_several_windows_shows_and_opens_the_worst(control_url):
 def test_paging_reaches_every_increment_and_leads_back(control_url, monkeypatch, plan):
     monkeypatch.setattr(ledgers, "MAX_TILES", 5)
     monkeypatch.setattr(ledgers, "MAX_WINDOWS", 13)
-    monkeypatch.setattr(charts, "SEARCH_DEPTH", 7)
+    monkeypatch.setattr(queries, "SEARCH_DEPTH", 7)
     load("a", plan)
     client, path, counts = create_app().test_client(), job_path(control_url, "a"), []
     seen = []

@@ -11,7 +11,7 @@ import pytest
 
 from etlmanage import WorkFailed, job_instance
 from etlmanage.dashboard import create_app
-from etlmanage.ledger import tables
+from etlmanage.ledger.schema import tables
 from tests.support import engine, sql
 
 only_sqlite = pytest.mark.servers("sqlite")

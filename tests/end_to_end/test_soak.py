@@ -2,7 +2,7 @@
 
 import pytest
 
-from etlmanage.sources import horizon
+from etlmanage.sources.windows import horizon
 from tests.soak import failures, soak
 
 

@@ -196,7 +196,7 @@ def test_a_password_that_only_its_field_names_is_in_no_event(target, script, hea
 def test_a_death_that_the_receipts_correct_is_corrected_once(target, script, heard):
     source = """
         import os, sys
-        from etlmanage import faults
+        from etlmanage.system import faults
         from tests.ledger.test_events import load
 
         faults.hooks.append(lambda point: point == "after target atomic job" and os._exit(9))

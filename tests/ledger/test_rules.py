@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from etlmanage import UnfinishedRun
-from etlmanage.identity import Identity
 from etlmanage.ledger.compare import compare
-from etlmanage.ledger.resume import choose
-from etlmanage.records import (
+from etlmanage.ledger.runs.resume import choose
+from etlmanage.model.identity import Identity
+from etlmanage.model.records import (
     Action,
     IncrementRecord,
     IncrementStatus,

@@ -7,7 +7,7 @@ from benchmarks import trips
 from etlmanage import ControlDb, NotFound, Superseded, job_instance
 from etlmanage.db import Role, open_database
 from etlmanage.ledger import increments
-from etlmanage.ledger.run_ledger import RunLedger
+from etlmanage.ledger.runs.run_ledger import RunLedger
 from tests.support import sql
 from tests.support.proxy import Proxy
 

@@ -164,7 +164,7 @@ def test_a_process_frozen_inside_a_control_transaction_holds_no_one_up_for_ever(
 
 WORKERS = """
     import multiprocessing, os, signal, sys
-    import etlmanage.ledger.migrate, psycopg, pymysql  # once, and not in each process
+    import etlmanage.ledger.schema.migrate, psycopg, pymysql  # once, and not in each process
     from etlmanage import job_instance
     from tests.support.rows import put
 

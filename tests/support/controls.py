@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb
 from etlmanage.db import close_all
-from etlmanage.ledger.tables import metadata
+from etlmanage.ledger.schema.tables import metadata
 from tests.support.databases import engine, sql
 
 SHAPE = """

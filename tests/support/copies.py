@@ -7,7 +7,8 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, faults, job_instance
+from etlmanage import ControlDb, job_instance
+from etlmanage.system import faults
 from tests.support.databases import sql
 from tests.support.lakes import Lake
 from tests.support.release_scene import die

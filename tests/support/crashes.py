@@ -12,8 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import faults
 from etlmanage.db import statements
+from etlmanage.system import faults
 
 WRITES = re.compile(r"\s*(insert|update|delete|create|alter|drop)\b", re.IGNORECASE)
 DDL = re.compile(r"\s*(create|alter|drop)\b(?! temporary)", re.IGNORECASE)

@@ -6,7 +6,7 @@ import click
 from mako.lookup import TemplateLookup
 
 from etlmanage.cli import SECTIONS, main
-from etlmanage.ledger import migrate
+from etlmanage.ledger.schema import migrate
 from tests.support import api_reference
 from tests.support.processes import ROOT
 from tests.support.values import page as values_page

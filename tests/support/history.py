@@ -7,7 +7,7 @@ from datetime import datetime, timedelta, timezone
 import sqlalchemy as sa
 
 from etlmanage import job_instance
-from etlmanage.ledger.tables import instance
+from etlmanage.ledger.schema.tables import instance
 from tests.support.databases import sql
 from tests.support.processes import cli
 

@@ -3,7 +3,8 @@
 import sqlalchemy as sa
 
 from etlmanage import job_instance
-from etlmanage.ledger import ids, tables
+from etlmanage.ledger import ids
+from etlmanage.ledger.schema import tables
 from etlmanage.targets.sql.receipts import receipt
 from tests.support.databases import engine, sql
 

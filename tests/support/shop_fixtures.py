@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from etlmanage.sources import horizon
+from etlmanage.sources.windows import horizon
 from tests.support.shop import Shop
 
 

@@ -10,8 +10,7 @@ import sqlalchemy as sa
 import tests.support.targets  # noqa: F401
 from etlmanage import ControlDb, LedgerMismatch, ReplayRefused, Superseded, UsageError, job_instance
 from etlmanage.db import close_all
-from etlmanage.feeds import Feed
-from etlmanage.records import (
+from etlmanage.model.records import (
     IncrementRecord,
     IncrementStatus,
     Label,
@@ -23,6 +22,7 @@ from etlmanage.records import (
 )
 from etlmanage.targets import open_target
 from etlmanage.targets.base import Assignment, TableName, Write
+from etlmanage.values.rows.feeds import Feed
 from tests.support import engine, rows, sql
 from tests.support.dialects import unknown
 from tests.support.lakes import Lake

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from etlmanage.servers.postgresql import arrays
 from etlmanage.servers.postgresql.types import as_text
-from etlmanage.writing import intervals
-from etlmanage.writing.exact import Span, interval
-from etlmanage.writing.moments import DAY, FIRST, LAST, Moment, since_epoch
+from etlmanage.values.exact import Span, interval
+from etlmanage.values.temporal import intervals
+from etlmanage.values.temporal.moments import DAY, FIRST, LAST, Moment, since_epoch
 from tests.support import engine
 
 few = settings(max_examples=60)

@@ -9,10 +9,10 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from etlmanage.feeds import Feed
-from etlmanage.writing.conversion import convert
-from etlmanage.writing.rules import Leeway
-from etlmanage.writing.types import ColumnType, Family
+from etlmanage.values.conversion import convert
+from etlmanage.values.rows.feeds import Feed
+from etlmanage.values.rules import Leeway
+from etlmanage.values.types import ColumnType, Family
 
 NANOS = 1_761_442_200_123_456_789  # in the second of Berlin's two hours
 IN_BERLIN = "2025-10-26 02:30:00.123456789+01"

@@ -1,6 +1,6 @@
 """Values on the portable path, as target and as source. Firebird is run.
 
-tests/targets/test_portable_values.py has SQL Server and Oracle, which are not.
+tests/servers/portable/test_values.py has SQL Server and Oracle, which are not.
 """
 
 import math

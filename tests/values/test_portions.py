@@ -2,7 +2,8 @@
 
 import pytest
 
-from etlmanage import feeds, job_instance
+from etlmanage import job_instance
+from etlmanage.values.rows import feeds
 from tests.support import sql
 from tests.support.column_copies import with_settings
 

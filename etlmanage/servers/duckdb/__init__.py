@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
     from etlmanage.servers.reads import Reader
-    from etlmanage.writing.rules import Zone
+    from etlmanage.values.rules import Zone
 
 _ENDINGS = ("commit", "rollback", "begin", "close")
 _RUNNERS = ("execute", "executemany", "sql", "query", "from_query", "append")

@@ -10,12 +10,12 @@ from typing import Any
 import pyarrow as pa
 import sqlalchemy as sa
 
-from etlmanage.feeds import Columns
 from etlmanage.servers.duckdb import types
 from etlmanage.servers.inserts import PLACE, Constants, Field, Inserter
-from etlmanage.writing import arrow
-from etlmanage.writing.shortcuts import kinds_in
-from etlmanage.writing.types import ColumnType, Family
+from etlmanage.values import arrow
+from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.shortcuts import kinds_in
+from etlmanage.values.types import ColumnType, Family
 
 _DATED = (Family.DATE, Family.TIMESTAMP, Family.INSTANT)
 # Only a table's definition tells a computed column from one with a default.

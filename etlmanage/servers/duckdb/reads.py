@@ -9,15 +9,16 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from etlmanage import feeds
-from etlmanage.feeds import Columns
 from etlmanage.servers.duckdb import types
 from etlmanage.servers.inserts import each
 from etlmanage.servers.reads import Reader
-from etlmanage.writing import documents, intervals, moments, ticks
-from etlmanage.writing.exact import BitText, JsonText, as_mapping
-from etlmanage.writing.moments import Moment
-from etlmanage.writing.types import SINGLE, ColumnType, Family
+from etlmanage.values import documents
+from etlmanage.values.exact import BitText, JsonText, as_mapping
+from etlmanage.values.rows import feeds
+from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.temporal import intervals, moments, ticks
+from etlmanage.values.temporal.moments import Moment
+from etlmanage.values.types import SINGLE, ColumnType, Family
 
 Load = Callable[[Any], Any]
 

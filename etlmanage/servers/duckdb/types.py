@@ -10,12 +10,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.writing import zones
-from etlmanage.writing.exact import Span
-from etlmanage.writing.moments import DAY, Moment, clock_text, since_epoch
-from etlmanage.writing.rules import Unfit, Zone
-from etlmanage.writing.spelling import scalar_text
-from etlmanage.writing.types import DOUBLE, SINGLE, ColumnType, Family, integer
+from etlmanage.values.exact import Span
+from etlmanage.values.rules import Unfit, Zone
+from etlmanage.values.spelling import scalar_text
+from etlmanage.values.temporal import zones
+from etlmanage.values.temporal.moments import DAY, Moment, clock_text, since_epoch
+from etlmanage.values.types import DOUBLE, SINGLE, ColumnType, Family, integer
 
 _BITS_OF_INTEGER = {"TINYINT": 8, "SMALLINT": 16, "INTEGER": 32, "BIGINT": 64, "HUGEINT": 128}
 _FLOATS = {"family": Family.FLOAT, "has_nan": True, "has_infinity": True}

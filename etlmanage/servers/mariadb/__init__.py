@@ -38,13 +38,13 @@ from etlmanage.servers.base import (
 )
 from etlmanage.servers.sql_text import NamePart, Syntax
 from etlmanage.servers.transaction import LoadTransaction
-from etlmanage.writing.exact import Interval
+from etlmanage.values.exact import Interval
 
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
     from etlmanage.servers.reads import Reader
-    from etlmanage.writing.rules import Zone
+    from etlmanage.values.rules import Zone
 
 _CODES: dict[object, Fault] = {
     1205: Fault.LOCKED,

@@ -13,15 +13,15 @@ from uuid import uuid4
 
 import sqlalchemy as sa
 
-from etlmanage.feeds import Columns
 from etlmanage.servers import server_of
 from etlmanage.servers.base import Fault
 from etlmanage.servers.inserts import PLACE, Constants, Field, Inserter, each, with_constants
 from etlmanage.servers.mariadb import types
 from etlmanage.servers.mariadb.packets import parts_that_fit
 from etlmanage.servers.mariadb.session import Session
-from etlmanage.writing.shortcuts import kinds_in
-from etlmanage.writing.types import Family
+from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.shortcuts import kinds_in
+from etlmanage.values.types import Family
 
 _AT_ROW = re.compile(r"[`']([^`']+)[`'] at row (\d+)$")
 _OTHER_BYTES = 64

@@ -9,8 +9,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.feeds import Columns
 from etlmanage.servers.inserts import Field, RowTooLarge
+from etlmanage.values.rows.feeds import Columns
 
 _PER_CHARACTER = 4
 """The most bytes that a character or a byte takes in a statement."""

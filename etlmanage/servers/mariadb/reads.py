@@ -10,22 +10,16 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage import feeds
-from etlmanage.feeds import Columns
 from etlmanage.servers.inserts import each
 from etlmanage.servers.mariadb import cursors, selected, types
 from etlmanage.servers.mariadb.session import Session
 from etlmanage.servers.reads import Reader
-from etlmanage.writing import intervals
-from etlmanage.writing.exact import (
-    BitNumber,
-    Bits,
-    JsonText,
-    shortest_single,
-    without_zone,
-)
-from etlmanage.writing.moments import EPOCH
-from etlmanage.writing.types import DOUBLE, SINGLE, UNKNOWN, ColumnType, Family
+from etlmanage.values.exact import BitNumber, Bits, JsonText, shortest_single, without_zone
+from etlmanage.values.rows import feeds
+from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.temporal import intervals
+from etlmanage.values.temporal.moments import EPOCH
+from etlmanage.values.types import DOUBLE, SINGLE, UNKNOWN, ColumnType, Family
 
 Load = Callable[[Any], Any]
 

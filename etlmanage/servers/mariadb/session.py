@@ -11,8 +11,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from etlmanage.servers.mariadb.types import is_mariadb
-from etlmanage.writing import zones
-from etlmanage.writing.rules import Zone
+from etlmanage.values.rules import Zone
+from etlmanage.values.temporal import zones
 
 OFFSET_AT = "TIMESTAMPDIFF(SECOND, '1970-01-01', FROM_UNIXTIME({0})) - {0}"
 _ZONE = "IF(@@time_zone = 'SYSTEM', CONCAT('SYSTEM (', @@system_time_zone, ')'), @@time_zone)"

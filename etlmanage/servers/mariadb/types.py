@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from etlmanage.writing.exact import MICROSECOND, JsonNumber, Span
-from etlmanage.writing.moments import clock_text
-from etlmanage.writing.spelling import scalar_text
-from etlmanage.writing.types import DOUBLE, SINGLE, ColumnType, Family, integer
+from etlmanage.values.exact import MICROSECOND, JsonNumber, Span
+from etlmanage.values.spelling import scalar_text
+from etlmanage.values.temporal.moments import clock_text
+from etlmanage.values.types import DOUBLE, SINGLE, ColumnType, Family, integer
 
 _COLUMNS = """
     SELECT column_name, data_type, column_type, character_maximum_length,

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.portable.columns import TableColumns
     from etlmanage.servers.portable.reads import PortableReader
-    from etlmanage.writing.rules import Zone
+    from etlmanage.values.rules import Zone
 
 ENDINGS = (
     r"(commit|abort|(begin|start)\s+(distributed\s+)?tran(saction)?|(begin|end)(?=\s*(;|$))"
@@ -194,7 +194,7 @@ class Portable(Server):
         return PortableReader
 
     def session_zone(self, connection: sa.Connection, owner: str) -> Zone | None:
-        from etlmanage.writing.rules import Zone
+        from etlmanage.values.rules import Zone
 
         return Zone(owner, "an unknown zone", None)
 

@@ -9,10 +9,10 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.types import NullType, TypeEngine
 
-from etlmanage.frozen import frozen
+from etlmanage.model.frozen import frozen
 from etlmanage.servers.inserts import Field
 from etlmanage.servers.reflected import type_of
-from etlmanage.writing.types import ColumnType, Family
+from etlmanage.values.types import ColumnType, Family
 
 Change = Callable[[Any], Any]
 

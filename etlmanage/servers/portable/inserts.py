@@ -7,10 +7,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.feeds import Columns
 from etlmanage.servers.base import Server
 from etlmanage.servers.inserts import Constants, Field, Inserter, with_constants
 from etlmanage.servers.portable.columns import TableColumns, Transferred
+from etlmanage.values.rows.feeds import Columns
 
 Row = Sequence[Any]
 

@@ -15,8 +15,8 @@ from sqlalchemy.exc import DBAPIError
 
 from etlmanage.servers.portable import READ_AT_ONCE
 from etlmanage.servers.portable.inserts import PortableInserter, Row
-from etlmanage.writing.moments import Moment
-from etlmanage.writing.types import ColumnType, Family
+from etlmanage.values.temporal.moments import Moment
+from etlmanage.values.types import ColumnType, Family
 
 Key = tuple[Any, ...]
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage import feeds
-from etlmanage.feeds import Columns
 from etlmanage.servers.inserts import Field, each
 from etlmanage.servers.portable.columns import Change, TableColumns
 from etlmanage.servers.reads import Reader
-from etlmanage.writing.exact import plain, shortest_single
-from etlmanage.writing.types import SINGLE, UNKNOWN, ColumnType, Family
+from etlmanage.values.exact import plain, shortest_single
+from etlmanage.values.rows import feeds
+from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.types import SINGLE, UNKNOWN, ColumnType, Family
 
 Description = Sequence[Any]
 """A column, as the driver's cursor describes it."""

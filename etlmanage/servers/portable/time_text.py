@@ -5,8 +5,8 @@ from __future__ import annotations
 from datetime import datetime, time, timedelta, timezone
 from typing import Any
 
-from etlmanage.writing import moments
-from etlmanage.writing.moments import Moment
+from etlmanage.values.temporal import moments
+from etlmanage.values.temporal.moments import Moment
 
 _OFFSETS = timedelta(hours=-12), timedelta(hours=14)
 """The range that both Oracle and SQL Server take."""

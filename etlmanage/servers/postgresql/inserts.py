@@ -15,16 +15,16 @@ import sqlalchemy as sa
 from psycopg.adapt import PyFormat, Transformer
 
 from etlmanage.errors import DatabaseError
-from etlmanage.feeds import Columns
-from etlmanage.masking import mask
+from etlmanage.secrets.masking import mask
 from etlmanage.servers.inserts import PLACE, Constants, Field, Inserter, each, with_constants
 from etlmanage.servers.postgresql import arrays
 from etlmanage.servers.postgresql.reads import PostgresReader
 from etlmanage.servers.postgresql.types import FIRST_OWN_OID, Catalog, Native, as_text
-from etlmanage.writing import documents
-from etlmanage.writing.exact import Span
-from etlmanage.writing.moments import clock_text
-from etlmanage.writing.types import ColumnType, Family
+from etlmanage.values import documents
+from etlmanage.values.exact import Span
+from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.temporal.moments import clock_text
+from etlmanage.values.types import ColumnType, Family
 
 # COPY ignores rules, and refuses views and row security.
 _COLUMNS = """

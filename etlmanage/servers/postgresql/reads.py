@@ -12,14 +12,15 @@ from typing import Any
 import psycopg
 from psycopg.adapt import Transformer
 
-from etlmanage.feeds import Columns
 from etlmanage.servers.inserts import each
 from etlmanage.servers.postgresql import arrays
 from etlmanage.servers.postgresql.types import Catalog, Native
 from etlmanage.servers.reads import Reader
-from etlmanage.writing import documents, intervals
-from etlmanage.writing.exact import BitText, JsonText
-from etlmanage.writing.types import ColumnType, Family
+from etlmanage.values import documents
+from etlmanage.values.exact import BitText, JsonText
+from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.temporal import intervals
+from etlmanage.values.types import ColumnType, Family
 
 Load = Callable[[Any], Any]
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from etlmanage.writing import intervals, moments, zones
-from etlmanage.writing.exact import Bits, JsonNumber, Span
-from etlmanage.writing.moments import DAY, Moment, since_epoch
-from etlmanage.writing.rules import Zone
-from etlmanage.writing.spelling import scalar_text
-from etlmanage.writing.types import DOUBLE, SINGLE, ColumnType, Family, integer
+from etlmanage.values.exact import Bits, JsonNumber, Span
+from etlmanage.values.rules import Zone
+from etlmanage.values.spelling import scalar_text
+from etlmanage.values.temporal import intervals, moments, zones
+from etlmanage.values.temporal.moments import DAY, Moment, since_epoch
+from etlmanage.values.types import DOUBLE, SINGLE, ColumnType, Family, integer
 
 FIRST_OWN_OID = 10_000
 """From here on, the same number may mean different types in two databases."""

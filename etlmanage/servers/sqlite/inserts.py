@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from etlmanage.servers.inserts import Field, Inserter, each
 from etlmanage.servers.sqlite import types
-from etlmanage.writing.types import Family
+from etlmanage.values.types import Family
 
 _TIMES = (Family.DATE, Family.TIME, Family.TIMESTAMP)
 _COLLATIONS = """

@@ -12,9 +12,9 @@ from typing import Any
 from sqlalchemy import Connection, literal_column, select, type_coerce
 from sqlalchemy.types import NullType
 
+from etlmanage.model.times import uncovered
 from etlmanage.servers.conditions import TimeBound, days_around
 from etlmanage.servers.sqlite.iso_text import PLAIN
-from etlmanage.windows import uncovered
 
 Span = tuple[str, str]
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.feeds import Columns
 from etlmanage.servers.inserts import Field
 from etlmanage.servers.reads import Reader
-from etlmanage.writing.documents import is_document
-from etlmanage.writing.exact import JsonText
-from etlmanage.writing.moments import DAY, since_epoch
-from etlmanage.writing.types import DOUBLE, ColumnType, Family
+from etlmanage.values.documents import is_document
+from etlmanage.values.exact import JsonText
+from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.temporal.moments import DAY, since_epoch
+from etlmanage.values.types import DOUBLE, ColumnType, Family
 
 _COLUMNS = (
     'SELECT name, type, "notnull", pk, hidden FROM pragma_table_xinfo(?, ?) WHERE hidden <> 1'

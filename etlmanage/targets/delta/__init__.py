@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from etlmanage.errors import NotFound, UsageError
-from etlmanage.records import IncrementRecord, Label, Receipt
+from etlmanage.model.records import IncrementRecord, Label, Receipt
 from etlmanage.targets.base import Assignment, Keys, Survey, TableName, Target, Write
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ import threading
 from typing import Any, cast
 from uuid import uuid4
 
-from etlmanage.error_text import safe_text
 from etlmanage.errors import DatabaseError, EtlManageError, RowsRefused
+from etlmanage.secrets.error_text import safe_text
 from etlmanage.targets.delta import helper
 from etlmanage.targets.delta.lake import Lake
 

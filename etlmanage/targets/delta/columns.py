@@ -13,16 +13,16 @@ import pyarrow.compute as pc
 import sqlalchemy as sa
 from pyarrow import types
 
-from etlmanage.error_text import safe_text
 from etlmanage.errors import RowsRefused, UsageError
-from etlmanage.feeds import ArrowBatch, Batch, Feed
+from etlmanage.secrets.error_text import safe_text
 from etlmanage.targets.delta import new_columns
-from etlmanage.writing import arrow
-from etlmanage.writing.fitting import Fitter
-from etlmanage.writing.rules import CONVERT, Rules
-from etlmanage.writing.shortcuts import kinds_in
-from etlmanage.writing.spelling import scalar_text
-from etlmanage.writing.types import ColumnType
+from etlmanage.values import arrow
+from etlmanage.values.fitting import Fitter
+from etlmanage.values.rows.feeds import ArrowBatch, Batch, Feed
+from etlmanage.values.rules import CONVERT, Rules
+from etlmanage.values.shortcuts import kinds_in
+from etlmanage.values.spelling import scalar_text
+from etlmanage.values.types import ColumnType
 
 ID = "increment_id"
 _GENERATED = b"delta.generationExpression"

@@ -12,9 +12,9 @@ import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable
 from deltalake.exceptions import DeltaError, TableNotFoundError
 
-from etlmanage import faults
 from etlmanage.errors import DatabaseError, LedgerMismatch, UsageError
-from etlmanage.records import Label, Receipt, job_label
+from etlmanage.model.records import Label, Receipt, job_label
+from etlmanage.system import faults
 from etlmanage.targets.base import Survey
 from etlmanage.targets.delta import keys
 from etlmanage.targets.delta.columns import ID, Columns

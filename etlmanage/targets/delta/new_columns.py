@@ -13,13 +13,13 @@ from typing import Any
 import pyarrow as pa
 import sqlalchemy as sa
 
-from etlmanage.feeds import Batch
 from etlmanage.servers import reflected
-from etlmanage.writing import arrow
-from etlmanage.writing.arrow import MOST_DIGITS
-from etlmanage.writing.exact import plain
-from etlmanage.writing.moments import Moment
-from etlmanage.writing.types import ColumnType, Family
+from etlmanage.values import arrow
+from etlmanage.values.arrow import MOST_DIGITS
+from etlmanage.values.exact import plain
+from etlmanage.values.rows.feeds import Batch
+from etlmanage.values.temporal.moments import Moment
+from etlmanage.values.types import ColumnType, Family
 
 _PLACES = 18
 """Of a decimal whose scale is not known."""

@@ -23,9 +23,16 @@ from etlmanage.ledger.rows import (
     read_progress,
     receipt_progress,
 )
-from etlmanage.records import IncrementStatus, Label, Receipt, SourceKind, SourceRecord, bound_text
+from etlmanage.model.encoding import digest
+from etlmanage.model.records import (
+    IncrementStatus,
+    Label,
+    Receipt,
+    SourceKind,
+    SourceRecord,
+    bound_text,
+)
 from etlmanage.targets.delta.store import OURS, Store, shelf
-from etlmanage.values import digest
 
 _PLAIN = (
     *("increment_id", "epoch", "instance_id", "generation", "finished_epoch"),

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from typing import Any
 
-from etlmanage.records import IncrementStatus, Receipt
+from etlmanage.model.records import IncrementStatus, Receipt
 from etlmanage.targets.delta.receipts import Filed
 from etlmanage.targets.delta.store import OURS, Store
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from etlmanage.temporary import SpoolFile
+from etlmanage.system.temporary import SpoolFile
 
 _IN_MEMORY = 2**24
 

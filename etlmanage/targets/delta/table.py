@@ -21,15 +21,15 @@ from deltalake import (
 )
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 
-from etlmanage import faults
 from etlmanage.errors import Locked, RowsRefused
-from etlmanage.records import Receipt
+from etlmanage.model.limits import MAX_INTEGER
+from etlmanage.model.records import Receipt
+from etlmanage.system import faults
 from etlmanage.targets.delta.columns import ID, Columns
 from etlmanage.targets.delta.receipts import Filed, ReceiptFiles, app_id
 from etlmanage.targets.delta.rewrites import MENDED, History, Rewrite, true_receipt
 from etlmanage.targets.delta.spool import Spool
 from etlmanage.targets.delta.store import Store
-from etlmanage.values import MAX_INTEGER
 
 log = logging.getLogger("etlmanage")
 

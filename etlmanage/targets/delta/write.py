@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from etlmanage.errors import DatabaseError, LedgerMismatch, ReplayRefused, UsageError
-from etlmanage.feeds import Feed
-from etlmanage.records import Receipt
+from etlmanage.model.records import Receipt
 from etlmanage.targets.base import (
     Assignment,
     MayAdd,
@@ -22,6 +21,7 @@ from etlmanage.targets.base import (
 from etlmanage.targets.delta import keys
 from etlmanage.targets.delta.access import Access
 from etlmanage.targets.delta.spool import Spool
+from etlmanage.values.rows.feeds import Feed
 
 
 class DeltaWrite(Write):

@@ -10,12 +10,12 @@ from typing import TypeVar
 
 from sqlalchemy import Connection
 
-from etlmanage import faults
 from etlmanage.db import Database, DatabaseSpec, Fault, Role, open_database
 from etlmanage.errors import DatabaseError, Locked, NotFound, UsageError
-from etlmanage.places import Place
-from etlmanage.records import Action, IncrementRecord, IncrementStatus, Label, Receipt
+from etlmanage.model.places import Place
+from etlmanage.model.records import Action, IncrementRecord, IncrementStatus, Label, Receipt
 from etlmanage.servers.base import TURN_WAIT
+from etlmanage.system import faults
 from etlmanage.targets.base import (
     TAKEOVER_WAIT,
     Assignment,

@@ -26,7 +26,7 @@ from etlmanage.errors import UsageError
 from etlmanage.servers import server_of
 from etlmanage.servers.base import Fault
 from etlmanage.servers.transaction import ended, refusal
-from etlmanage.targets.sql.keyed_inserts import KeyedTables
+from etlmanage.targets.sql.keys.own_inserts import KeyedTables
 from etlmanage.targets.sql.sessions import Sessions
 
 _SAVEPOINTS = (SavepointClause, RollbackToSavepointClause, ReleaseSavepointClause)

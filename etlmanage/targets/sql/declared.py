@@ -8,15 +8,15 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.error_text import describe
 from etlmanage.errors import UsageError
-from etlmanage.feeds import Batch
+from etlmanage.secrets.error_text import describe
 from etlmanage.targets.sql.load import Load
-from etlmanage.writing import documents
-from etlmanage.writing.exact import JsonText
-from etlmanage.writing.fitting import Fitter
-from etlmanage.writing.rules import CONVERT
-from etlmanage.writing.types import UNKNOWN
+from etlmanage.values import documents
+from etlmanage.values.exact import JsonText
+from etlmanage.values.fitting import Fitter
+from etlmanage.values.rows.feeds import Batch
+from etlmanage.values.rules import CONVERT
+from etlmanage.values.types import UNKNOWN
 
 _OWN_TYPES = (sa.TypeDecorator, sa.Enum, sa.Uuid)
 """Only the script's own `Table` says how these are stored."""

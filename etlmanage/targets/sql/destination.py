@@ -13,16 +13,16 @@ import sqlalchemy as sa
 
 from etlmanage.db import Database, Fault
 from etlmanage.errors import DatabaseError, EtlManageError, RowsRefused, UsageError
-from etlmanage.feeds import Batch, Feed
-from etlmanage.masking import mask
+from etlmanage.model.encoding import digest
+from etlmanage.secrets.masking import mask
 from etlmanage.servers.inserts import Constants, Field, RowTooLarge
 from etlmanage.targets.base import TableName
 from etlmanage.targets.sql import tables
 from etlmanage.targets.sql.declared import as_declared, names_with_own_types, own_columns
 from etlmanage.targets.sql.load import Load
-from etlmanage.values import digest
-from etlmanage.writing.fitting import Fitter
-from etlmanage.writing.rules import Zone
+from etlmanage.values.fitting import Fitter
+from etlmanage.values.rows.feeds import Batch, Feed
+from etlmanage.values.rules import Zone
 
 ID = "increment_id"
 _MEND = "Mend the rows or the table."

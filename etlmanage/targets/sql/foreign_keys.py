@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, FromClause, Select, exists, func, inspect, select
 
-from etlmanage.frozen import frozen
+from etlmanage.model.frozen import frozen
 from etlmanage.servers import server_of
 from etlmanage.targets.base import TableName
 from etlmanage.targets.sql.tables import clause, identity

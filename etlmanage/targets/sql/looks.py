@@ -7,7 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.ledger.rows import among, batches
+from etlmanage.ledger.rows import among
+from etlmanage.model.batches import batches
 from etlmanage.servers import server_of
 from etlmanage.targets.base import TableName, Unreadable
 from etlmanage.targets.sql import receipts, tables

@@ -32,18 +32,25 @@ from sqlalchemy.schema import CreateIndex, CreateTable
 from etlmanage.db.types import AnyLongText, AnyText, LongText, UtcTime, for_ddl, is_about, now
 from etlmanage.ledger.rows import (
     Values,
-    batches,
     piece_values,
     read_bound,
     read_piece,
     read_progress,
     receipt_progress,
 )
-from etlmanage.ledger.tables import Hash, number, piece_columns, progress_columns
-from etlmanage.records import IncrementStatus, Label, Receipt, SourceKind, SourceRecord, bound_text
+from etlmanage.ledger.schema.tables import Hash, number, piece_columns, progress_columns
+from etlmanage.model.batches import batches
+from etlmanage.model.encoding import digest
+from etlmanage.model.records import (
+    IncrementStatus,
+    Label,
+    Receipt,
+    SourceKind,
+    SourceRecord,
+    bound_text,
+)
 from etlmanage.servers import server_named, server_of
 from etlmanage.servers.base import Server
-from etlmanage.values import digest
 
 FORMAT = 1
 

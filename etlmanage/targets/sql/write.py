@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
-from etlmanage import faults
 from etlmanage.db import Database, Fault
 from etlmanage.errors import DatabaseError, ReplayRefused, UsageError
-from etlmanage.feeds import Feed
-from etlmanage.records import Action, Receipt
+from etlmanage.model.records import Action, Receipt
+from etlmanage.system import faults
 from etlmanage.targets.base import (
     Assignment,
     Choose,
@@ -30,12 +29,13 @@ from etlmanage.targets.base import (
 from etlmanage.targets.sql import constraints, looks, receipts, tables
 from etlmanage.targets.sql.clearing import Cleared
 from etlmanage.targets.sql.connection import TargetConnection
-from etlmanage.targets.sql.keyed_inserts import KeyedTables
+from etlmanage.targets.sql.keys.own_inserts import KeyedTables
 from etlmanage.targets.sql.load import Load
+from etlmanage.values.rows.feeds import Feed
 
 if TYPE_CHECKING:
-    from etlmanage.targets.sql.mending import CopiedRows
-    from etlmanage.targets.sql.unstaged_mending import UnstagedCopiedRows
+    from etlmanage.targets.sql.keys.mending import CopiedRows
+    from etlmanage.targets.sql.keys.unstaged_mending import UnstagedCopiedRows
     from etlmanage.targets.sql.writing import Writing
 
 
@@ -236,7 +236,7 @@ class SqlWrite(Write):
     @cached_property
     def _writing(self) -> Writing:
         if not self._database.server.target.has_scratch_tables:
-            from etlmanage.targets.sql.unstaged import UnstagedWriting
+            from etlmanage.targets.sql.keys.unstaged import UnstagedWriting
 
             return UnstagedWriting(self.assignment)
         from etlmanage.targets.sql.writing import Writing
@@ -248,10 +248,10 @@ class SqlWrite(Write):
 
         to, id = Destination.of(self._used(), table), self.assignment.record.id
         if not self._database.server.target.has_scratch_tables:
-            from etlmanage.targets.sql.unstaged_mending import UnstagedCopiedRows
+            from etlmanage.targets.sql.keys.unstaged_mending import UnstagedCopiedRows
 
             return UnstagedCopiedRows(to, key, id)
-        from etlmanage.targets.sql.mending import CopiedRows
+        from etlmanage.targets.sql.keys.mending import CopiedRows
 
         return CopiedRows(to, key, id)
 

@@ -10,15 +10,15 @@ from operator import itemgetter
 import sqlalchemy as sa
 
 from etlmanage.errors import RowsRefused
-from etlmanage.feeds import Feed
 from etlmanage.servers.inserts import PLACE
 from etlmanage.targets.base import MOST_NEW_KEYS, Assignment, Choose, MayTake, TableName, Written
 from etlmanage.targets.sql import tables
 from etlmanage.targets.sql.destination import Destination, Send
 from etlmanage.targets.sql.foreign_keys import Condition
-from etlmanage.targets.sql.keyed import Keyed, number
+from etlmanage.targets.sql.keys.deleting import Missing
+from etlmanage.targets.sql.keys.merging import Keyed, number
 from etlmanage.targets.sql.load import Load
-from etlmanage.targets.sql.missing import Missing
+from etlmanage.values.rows.feeds import Feed
 
 Unwritten = dict[TableName, tuple[list[str], Condition]]
 """By table, its key and rows that a replay has not written again."""

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta, timezone
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, EtlManageError, Stopped, job_instance
-from etlmanage.ledger import tables
+from etlmanage.ledger.schema import tables
 from tests.support import engine, sql
 from tests.support.days import plain
 from tests.support.history import ok

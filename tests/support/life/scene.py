@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, EtlManageError, faults, job_instance
+from etlmanage import ControlDb, EtlManageError, job_instance
 from etlmanage.db import close_all
+from etlmanage.system import faults
 
 FIRST_DAY = date(2024, 3, 1)
 IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None

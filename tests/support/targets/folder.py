@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from etlmanage import faults
+from etlmanage.system import faults
 from etlmanage.targets.base import Survey, Target, Write, Written, taken_over
 
 

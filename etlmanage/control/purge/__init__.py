@@ -1,0 +1,1 @@
+"""`etlmanage purge`."""

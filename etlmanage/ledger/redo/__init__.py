@@ -1,0 +1,1 @@
+"""Doing finished increments again: who asks for that, who follows, and what it would lose."""

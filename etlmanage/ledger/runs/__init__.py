@@ -1,0 +1,1 @@
+"""The record of runs: their starts, their life, their ends, and which resumes which."""

@@ -1,0 +1,1 @@
+"""The tables and views of the control database, and their migration."""

@@ -1,0 +1,1 @@
+"""Plain values, and the rules about them that need no database."""

@@ -1,0 +1,91 @@
+"""What an increment saw in the source and did in the target. Its receipt carries this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import field, fields
+from typing import Any
+
+from etlmanage.model.frozen import frozen
+from etlmanage.model.packing import pack, unpack
+from etlmanage.model.rows_taken import RowsTaken, RowsTakenById
+
+HAS_FOREIGN_TAKINGS = "has_foreign_takings"
+"""A key in the stored form, by which a query finds takers from other jobs and work items."""
+
+
+@frozen
+class Evidence:
+    source_rows: int | None = None
+    """How many the tracked table had in its window, no later than the script's read."""
+    place: tuple[Any, ...] | None = None
+    """The `Place` of that table."""
+    last_row: str | None = None
+    """The `LastRow` below the window's end, if SQLite may give its id to a new row."""
+    lookback_us: int | None = None
+    """Its `lookback`, in microseconds."""
+    row_filter: str | None = None
+    """A digest of the window's `where=`, which is empty without one. None from before 0.3.0."""
+    input_removed: int = 0
+    """For a consumer, the rows of its upstream increment that someone had removed by then."""
+    key: tuple[str, ...] = ()
+    """If it is a plain copy that includes the source's primary key: that key, in lower case."""
+    copied: tuple[str, ...] = ()
+    """Then, the tables that it has copied to, in lower case."""
+    target_rows: Mapping[str, int] | None = None
+    """Those that it left, by table in lower case, where counting was cheap. None from 0.1.0."""
+    by_hand: bool = False
+    """Whether the script has written through the connection."""
+    filled: tuple[str, ...] = ()
+    """Then, of the tables where it counted none, those that were not empty."""
+    is_marked: bool = False
+    """`mark --set` has passed it."""
+    taken: RowsTakenById = field(default_factory=RowsTakenById)
+    """It outlasts a replay; the rest is of the latest load."""
+    yielded_to: tuple[int, ...] = ()
+    """Later increments that held some of its keys, by rising id."""
+    dropped: int = 0
+    """Its own rows that it has deleted from tables with a key."""
+    kept: int = 0
+    """Those that a replay or a mending did not write again, and left there."""
+    only_deletes: bool = False
+    """It stands for a call of `delete_missing`, and has nothing for a consumer."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Without what is as by default."""
+        found = {one.name: getattr(self, one.name) for one in fields(self)}
+        stored = {name: value for name, value in found.items() if value != getattr(NONE, name)}
+        if self.taken:
+            stored["taken"] = pack(self.taken.entries())
+        if self.taken.has_foreign:
+            stored[HAS_FOREIGN_TAKINGS] = True
+        if self.yielded_to:
+            stored["yielded_to"] = pack((id, ()) for id in self.yielded_to)
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any] | None) -> Evidence:
+        if not stored:
+            return NONE
+        given: Any = {
+            name: tuple(one) if isinstance(one, list) else one for name, one in stored.items()
+        }
+        given.pop(HAS_FOREIGN_TAKINGS, None)
+        if "taken" in given:
+            given["taken"] = _read_takings(given["taken"])
+        if isinstance(given.get("yielded_to"), str):
+            given["yielded_to"] = tuple(id for id, _ in unpack(given["yielded_to"]))
+        return cls(**given)
+
+
+def _read_takings(stored: str | Mapping[str, Any]) -> RowsTakenById:
+    """Version 0.2.0 stored them unpacked."""
+    if not isinstance(stored, str):
+        return RowsTakenById(sorted((int(id), RowsTaken(*values)) for id, values in stored.items()))
+    return RowsTakenById(
+        (id, RowsTaken(generation, rows, moved, bool(is_shared), bool(is_foreign)))
+        for id, (generation, rows, moved, is_shared, is_foreign) in unpack(stored)
+    )
+
+
+NONE = Evidence()

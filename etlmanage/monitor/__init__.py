@@ -1,0 +1,1 @@
+"""What is wrong right now, and telling people and other systems about it."""

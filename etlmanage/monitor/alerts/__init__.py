@@ -1,0 +1,1 @@
+"""Messages to the receivers of ETLMANAGE_NOTIFY."""

@@ -1,0 +1,77 @@
+"""What reacts to the ledger's events. Each is imported only where its setting is made."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+from etlmanage.ledger import events
+
+log = logging.getLogger("etlmanage")
+
+
+class Switch(NamedTuple):
+    name: str
+    """Of its setting, for a message."""
+    module: str
+    """Its function `on_event` is the listener."""
+    extra: str
+    is_set: Callable[[], bool]
+    """Asked at every start, so it must be cheap and import nothing."""
+
+
+def _has_lineage_settings() -> bool:
+    """It looks where the OpenLineage client does."""
+    if os.environ.get("OPENLINEAGE_DISABLED", "").strip().lower() == "true":
+        return False
+    files = ("openlineage.yml", os.path.expanduser("~/.openlineage/openlineage.yml"))
+    return (
+        any(map(os.environ.get, ("OPENLINEAGE_URL", "OPENLINEAGE_CONFIG")))
+        or any(name.startswith("OPENLINEAGE__") for name in os.environ)
+        or any(map(os.path.isfile, files))
+    )
+
+
+def _has_receivers() -> bool:
+    return bool(os.environ.get("ETLMANAGE_NOTIFY", "").strip())
+
+
+LINEAGE = Switch(
+    name="lineage",
+    module="etlmanage.monitor.lineage.listener",
+    extra="openlineage",
+    is_set=_has_lineage_settings,
+)
+NOTIFY = Switch(
+    name="notify", module="etlmanage.monitor.alerts.listener", extra="notify", is_set=_has_receivers
+)
+SWITCHES = (LINEAGE, NOTIFY)
+
+_loaded: dict[Switch, ModuleType | None] = {}
+"""None for one that cannot be imported."""
+
+
+def follow_settings() -> None:
+    """Switch each listener on or off, as its setting now says."""
+    for switch in SWITCHES:
+        is_on = module(switch) is not None
+        if known := _loaded.get(switch):
+            events.set_listening(known.on_event, is_on)
+
+
+def module(switch: Switch) -> ModuleType | None:
+    """None while it is switched off."""
+    if not switch.is_set():
+        return None
+    if switch not in _loaded:
+        try:
+            _loaded[switch] = import_module(switch.module)
+        except Exception as error:  # a missing or broken library must not fail the run
+            move = f"Install etlmanage with its extra: pip install '.[{switch.extra}]'"
+            log.warning("The settings for %s have no effect (%s). %s", switch.name, error, move)
+            _loaded[switch] = None
+    return _loaded[switch]

@@ -1,0 +1,1 @@
+"""A run's process: its signals, forks, heartbeat and log, and the programs that it starts."""

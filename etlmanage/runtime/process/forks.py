@@ -1,0 +1,28 @@
+"""All that happens at a fork. The child must never touch its parent's connections or runs."""
+
+from __future__ import annotations
+
+import os
+
+from etlmanage.db import database
+from etlmanage.ledger.runs import liveness, run_ledger
+from etlmanage.runtime import context
+from etlmanage.runtime.process import heartbeat, signals
+
+
+def _in_child() -> None:
+    database.in_child()
+    liveness.here.clear()
+    run_ledger.live.clear()
+    heartbeat.forget()
+    signals.forget()
+    context.hand_down()
+
+
+def watch() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=database.before_fork,
+            after_in_parent=database.after_fork,
+            after_in_child=_in_child,
+        )

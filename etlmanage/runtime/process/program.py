@@ -1,0 +1,143 @@
+"""Running another program, so that it gets our stop signals and does not outlive us."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from etlmanage.errors import Stopped, UsageError
+from etlmanage.runtime.process import signals, watchdog
+from etlmanage.secrets.masking import mask
+
+
+class CannotStart(UsageError):
+    """`code` is what a shell would exit with."""
+
+    def __init__(self, message: str, code: int = 126) -> None:
+        super().__init__(mask(message))
+        self.code = code
+
+
+def require(command: Sequence[str]) -> None:
+    """Raises CannotStart unless the program is there."""
+    name = command[0]
+    if shutil.which(name):
+        return
+    if os.path.exists(name):
+        raise CannotStart(
+            f"{name} cannot be run by that name. Give the path of an executable file, such as "
+            f"./{os.path.basename(name)}, or put its interpreter first."
+        )
+    move = "Check its spelling and the PATH."
+    if " " in name:
+        move = "Pass its arguments as separate words, or a shell line as: sh -c '...'"
+    raise CannotStart(f"There is no program {name!r}. {move}", 127)
+
+
+def run(command: Sequence[str], environ: Mapping[str, str], **streams: int) -> int:
+    """Its exit code, or minus the signal that ended it.
+
+    A stop is passed on, and raised again once the program has ended. The program stays in our
+    process group, so that it can use the terminal.
+    """
+    require(command)
+    child, listener = None, signals.Stop()  # so that SIGTERM raises Stopped, also outside a run
+    with _watched() as pipe:
+        try:
+            listener.listen()
+            with signals.shielded():
+                child = _start(command, environ, pipe, streams)
+            return child.wait()
+        except (Stopped, KeyboardInterrupt) as stop:
+            if child and child.poll() is None:
+                _stop(child, stop, pipe)
+            raise
+        finally:
+            listener.unlisten()
+
+
+def exit_code(returncode: int) -> int:
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+def _start(
+    command: Sequence[str], environ: Mapping[str, str], pipe: int, streams: Mapping[str, int]
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command,
+            env={**os.environ, **environ},
+            stdout=streams.get("stdout"),
+            stderr=streams.get("stderr"),
+            close_fds=False,  # it gets those that we were given, such as a shell's <(...)
+            # The child reports to the watchdog itself, so that it is never without one.
+            preexec_fn=lambda: _report(pipe, os.getpid()),
+        )
+    except OSError as error:
+        raise CannotStart(
+            f"{command[0]} cannot be run: {error.strerror}. If it is a script, check its #! line, "
+            "or put its interpreter first."
+        ) from None
+
+
+def _report(pipe: int, pid: int) -> None:
+    with suppress(BrokenPipeError):  # someone has killed the watchdog
+        os.write(pipe, b"%d\n" % pid)
+
+
+def _stop(child: subprocess.Popen[bytes], stop: BaseException, pipe: int) -> None:
+    """Signal all that the program started too, as a shell passes nothing on, and wait for all."""
+    family = watchdog.family(psutil.Process(child.pid))
+    for one in family:  # the watchdog could not find one whose parent ends first
+        _report(pipe, one.pid)
+    while True:
+        try:
+            number = signal.SIGTERM if isinstance(stop, Stopped) else signal.SIGINT
+            if number == signal.SIGTERM or not _owns_terminal():
+                for one in family:
+                    with suppress(psutil.Error):
+                        one.send_signal(number)
+            child.wait()
+            while any(map(_lives, family)):
+                time.sleep(0.05)
+            return
+        except (Stopped, KeyboardInterrupt) as again:
+            stop = again
+
+
+def _lives(one: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(one.is_running() and one.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _owns_terminal() -> bool:
+    """If so, Ctrl-C has reached the program already."""
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+@contextmanager
+def _watched() -> Iterator[int]:
+    """The pipe to a new watchdog, which is out of reach of signals to our process group."""
+    with subprocess.Popen(
+        [sys.executable, watchdog.__file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        bufsize=0,
+        start_new_session=True,
+    ) as process:
+        assert process.stdin
+        try:
+            yield process.stdin.fileno()
+        finally:
+            process.kill()

@@ -1,0 +1,1 @@
+"""Steps, partitions and `map`, in this thread or on an executor."""

@@ -1,0 +1,1 @@
+"""Keeping passwords and tokens out of all that is stored or shown."""

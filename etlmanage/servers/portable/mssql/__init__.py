@@ -1,0 +1,104 @@
+"""What the portable path knows of SQL Server, from its manual. No test has run it."""
+
+from __future__ import annotations
+
+import re
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import sqlalchemy as sa
+
+from etlmanage.servers.base import LOCK_WAIT, Fault
+from etlmanage.servers.portable import ENDINGS, Portable, PortableLoading
+from etlmanage.servers.portable.transaction import FlaggedTransaction
+from etlmanage.servers.sql_text import Syntax
+from etlmanage.servers.transaction import ended
+
+if TYPE_CHECKING:
+    from etlmanage.servers.portable.columns import TableColumns
+    from etlmanage.servers.portable.reads import PortableReader
+
+_CODES = {
+    1222: Fault.LOCKED,
+    **dict.fromkeys((1205, 3960), Fault.CONFLICT),
+    208: Fault.NO_TABLE,
+    **dict.fromkeys((4060, 18456), Fault.NO_LOGIN),
+    **dict.fromkeys((229, 230, 262), Fault.NO_RIGHT),
+    **dict.fromkeys((1101, 1105, 1204, 9002), Fault.OUTAGE),  # out of space, or of locks
+    **dict.fromkeys((20009, 40197, 40501, 40613), Fault.OUTAGE),  # FreeTDS's, and Azure's
+}
+_CODE = re.compile(r"^\((\d+), |\((\d+)\) \(SQL\w+\)")
+"""In the text of pymssql's errors, and of pyodbc's."""
+_TO_SAVEPOINT = r"rollback\s+tran(saction)?[ \t]+[\w@\[]"
+"""T-SQL has no TO. The name is not a transaction's, because a script cannot begin one."""
+
+
+def _limit_lock_waits(connection: sa.Connection, seconds: float | None) -> None:
+    if connection.info.get("etlmanage.wait") != seconds:
+        connection.exec_driver_sql(f"SET LOCK_TIMEOUT {int(seconds * 1000) if seconds else -1}")
+        connection.info["etlmanage.wait"] = seconds
+
+
+class _Transaction(FlaggedTransaction):
+    def start(self, lock_wait: float | None) -> None:
+        _limit_lock_waits(self.connection, lock_wait)
+
+    def sending(self, sql: str) -> None:
+        # Once the server has rolled back, as after a deadlock, pymssql begins no new transaction.
+        # Each statement would commit by itself, and so would a receipt for the rows that are lost.
+        if self.connection.dialect.driver == "pymssql":
+            with closing(self.driver.cursor()) as cursor:
+                cursor.execute("SELECT @@TRANCOUNT")
+                if not cursor.fetchall()[0][0]:
+                    self.spoiled = ended()
+                    raise self.spoiled
+        super().sending(sql)
+
+
+class _Loading(PortableLoading):
+    syntax = Syntax(quoted_name=r'"(?:[^"]|"")*"|\[(?:[^\]]|\]\])*\]', nests_comments=True)
+    errors_abort = False
+    # Its DDL is part of the transaction.
+    ends_transaction = re.compile(f"(?!{_TO_SAVEPOINT}){ENDINGS}", re.IGNORECASE)
+
+    def transaction(self, connection: sa.Connection) -> FlaggedTransaction:
+        return _Transaction(connection, self._server)
+
+
+class SqlServer(Portable):
+    name = "mssql"
+    now = "SYSUTCDATETIME()", "DATEADD(second, {}, SYSUTCDATETIME())"
+    loading = _Loading
+
+    def columns(self, connection: sa.Connection, table: sa.TableClause) -> TableColumns:
+        from etlmanage.servers.portable.mssql.columns import SqlServerColumns
+
+        return SqlServerColumns(connection, table)
+
+    def reader_class(self) -> type[PortableReader]:
+        from etlmanage.servers.portable.mssql.columns import SqlServerReader
+
+        return SqlServerReader
+
+    def session_zone(self, connection: sa.Connection, owner: str) -> None:
+        """Its sessions have none."""
+
+    def fault(self, error: BaseException) -> Fault:
+        found = _CODE.search(str(error))
+        return (found and _CODES.get(int(found[1] or found[2]))) or super().fault(error)
+
+    def begin_read(self, connection: sa.Connection) -> None:
+        _limit_lock_waits(connection, LOCK_WAIT)  # by default a reader waits for writers
+
+    def release(self, connection: sa.Connection, *, borrowed: bool, was_open: bool) -> None:
+        if borrowed:
+            _limit_lock_waits(connection, None)
+
+    def offline_dialect(self, backend: str) -> sa.Dialect:
+        dialect = super().offline_dialect(backend)
+        dialect.server_version_info = (13,)
+        vars(dialect).update(deprecate_large_types=True, _supports_offset_fetch=True)
+        return dialect
+
+
+server = SqlServer()

@@ -1,0 +1,1 @@
+"""The places that hold files: one module for each kind."""

@@ -1,0 +1,1 @@
+"""Another job's increments as a source."""

@@ -1,0 +1,1 @@
+"""Rows in the forms in which scripts give and get them."""

@@ -1,0 +1,67 @@
+"""What one `write()` may do to a value, and how a value is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import tzinfo
+from typing import NamedTuple
+
+from etlmanage.model.frozen import frozen
+
+CONVERT = "Give the column a type that holds it, or convert the value in the query or the script."
+
+
+class Unfit(Exception):
+    """A column cannot hold a value. The reason goes on from the value: "has a fraction"."""
+
+    def __init__(self, why: str, move: str = CONVERT) -> None:
+        super().__init__(why)
+        self.move = move
+
+
+class Zone(NamedTuple):
+    """A zone that is in play."""
+
+    owner: str
+    name: str
+    rules: tzinfo | None
+    """None if nothing on this machine has its offsets."""
+
+
+@frozen
+class Rules:
+    """Those of one call of `write()` or `delete_missing()`."""
+
+    is_copy: bool = False
+    """Whether the rows are a source table's own, which are never rounded."""
+    key: Sequence[str] = ()
+    """That of `keys=`."""
+    timezone: tzinfo | None = None
+    zones: Callable[[], list[Zone]] = list
+    """Those in play on the source's side. It is asked only if a time gains or loses its zone."""
+
+
+@frozen
+class Leeway:
+    """What follows from the rules for one column."""
+
+    is_copy: bool
+    is_key: bool
+    is_from_text: bool
+    """Whether the values come from a source's column that is no JSON to its server."""
+    zone: Callable[[], tzinfo]
+    """Raises Unfit if it is not known."""
+    is_from_uuid: bool = False
+    """Whether they come from a column of UUIDs, which a driver may give as text."""
+    is_exact: bool = False
+    """Whether nobody has declared the column's precision, so that nothing is rounded to it."""
+
+    def require_rounding(self, what: str, *, is_float: bool = False) -> None:
+        """Raise Unfit unless a fraction may be rounded to `what`."""
+        move = "Give the column more digits, or round the value in the query or the script."
+        if self.is_exact:
+            raise Unfit(f"would be rounded to {what}, which nobody has asked for", move)
+        if self.is_key:
+            raise Unfit(f"would be rounded to {what}, and a key is never rounded", move)
+        if self.is_copy and not is_float:
+            raise Unfit(f"would be rounded to {what}, and a plain copy never rounds", move)
