@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 
 from sqlalchemy import Connection, update
 
@@ -11,8 +10,6 @@ from etlmanage.ledger import jobs
 from etlmanage.ledger.schema.tables import source
 from etlmanage.model.records import SourceRecord
 from etlmanage.secrets.masking import shown_if_other
-
-_ASIDE = re.compile(r"(.*) \(until reset \d+\)")
 
 
 def must_relabel(connection: Connection, family_id: int, *also: int) -> None:
@@ -26,9 +23,3 @@ def rename_source(connection: Connection, one: SourceRecord, name: str, **more: 
     names = {"name": name, "shown_name": shown_if_other(name), **more}
     connection.execute(update(source).where(source.c.id == one.id).values(names))
     must_relabel(connection, jobs.get(connection, one.job_id).family_id)
-
-
-def name_before_reset(name: str) -> str | None:
-    """The receipts have only the name to show that a source is retired."""
-    found = _ASIDE.fullmatch(name)
-    return found[1] if found else None

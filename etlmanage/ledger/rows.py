@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from datetime import datetime
@@ -11,7 +12,15 @@ from typing import Any
 from sqlalchemy import BigInteger, ColumnElement, bindparam
 
 from etlmanage.model.evidence import Evidence
-from etlmanage.model.records import STANDARD_COUNTS, Bound, Counts, Piece, Progress, bound_text
+from etlmanage.model.records import (
+    STANDARD_COUNTS,
+    Bound,
+    Counts,
+    Piece,
+    Progress,
+    Receipt,
+    bound_text,
+)
 from etlmanage.secrets.masking import shown_if_other
 
 Values = dict[str, Any]
@@ -19,8 +28,13 @@ Values = dict[str, Any]
 _NOT_AS_IS = ("start", "end", "stem", "last_row")
 _PIECE = [field.name for field in fields(Piece) if field.name not in _NOT_AS_IS]
 _PROGRESS = [field.name for field in fields(Progress) if field.name not in ("counts", "evidence")]
-_EVIDENCE = ""
-"""Its key among a receipt's counters, which no count has. A new column would need a DBA."""
+_FACTS = ""
+"""Among a receipt's counters, the key of the facts that have no column. No count has this name.
+
+A new column in the target would need a DBA.
+"""
+_WAS_NAMED = "source_was_named"
+_RETIRED_BY_0_2 = re.compile(r"(.*) \(until reset \d+\)")
 
 
 def read_bound(text: str | None) -> Bound | None:
@@ -70,16 +84,29 @@ def named_counts(counts: Counts) -> dict[str, int]:
 
 def read_progress(row: Mapping[Any, Any]) -> Progress:
     named = json.loads(row["counters"] or "{}")
-    evidence = Evidence.from_json(
-        named.pop(_EVIDENCE, None) or json.loads(row.get("evidence") or "{}")
-    )
+    facts = named.pop(_FACTS, None) or json.loads(row.get("evidence") or "{}")
+    facts.pop(_WAS_NAMED, None)
+    evidence = Evidence.from_json(facts)
     counts = {**read_counts(row), **named}
     return Progress(counts=counts, evidence=evidence, **{name: row[name] for name in _PROGRESS})
 
 
-def receipt_progress(progress: Progress) -> Values:
-    evidence = progress.evidence.as_json()
-    return _progress_values(progress, {_EVIDENCE: evidence} if evidence else {})
+def receipt_progress(receipt: Receipt) -> Values:
+    """With the evidence, and whether its source is retired."""
+    facts = receipt.progress.evidence.as_json()
+    if receipt.label.source:
+        facts[_WAS_NAMED] = receipt.label.source.was_named
+    return _progress_values(receipt.progress, {_FACTS: facts} if facts else {})
+
+
+def read_was_named(row: Mapping[Any, Any], source_name: str) -> str | None:
+    """Of a receipt's source, the name that it had until it was reset. None if it is not retired."""
+    facts = json.loads(row["counters"] or "{}").get(_FACTS, {})
+    if _WAS_NAMED in facts:
+        was_named: str | None = facts[_WAS_NAMED]
+        return was_named
+    retired = _RETIRED_BY_0_2.fullmatch(source_name)  # its receipts say so in no other way
+    return retired[1] if retired else None
 
 
 def ledger_progress(progress: Progress) -> Values:

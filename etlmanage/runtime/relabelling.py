@@ -4,45 +4,62 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from typing import Any
+from functools import cache
 
 from sqlalchemy import Connection
 
-from etlmanage.ledger import former_names, increments, jobs, renames
-from etlmanage.ledger.compare import compare
+from etlmanage.ledger import former_names, increments, jobs, sources
+from etlmanage.ledger.compare import Difference, compare
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.model.records import IncrementRecord, Label
+from etlmanage.model.records import IncrementRecord, JobRecord, Label, SourceRecord
 from etlmanage.targets.base import Target
 
 
 def relabel(ledger: Ledger, target: Target, family_id: int, wait: float | None = None) -> None:
     """Give a job's receipts the names that the ledger has now, after a rename or a reset."""
-    job, labels = ledger.read(jobs.get, family_id), {}
-    families = json.loads(job.relabel or f"[{family_id}]") if target.promises.receipts else []
-    for family in (ledger.read(jobs.get, id) for id in families):
-        records = ledger.read(increments.where, increments.c.family_id == family.id)
-        receipts = target.receipts([one.id for one in records], wait)
-        for one in records:
-            receipt = receipts.get(one.id)
-            if receipt and compare(one, receipt) != compare(one, receipt, by_name=False):
-                old = receipt.label
-                if not job.relabel and ledger.read(_has_newer_name, one, old):
-                    continue
-                source = old.source and replace(old.source, name=str(one.source))
-                names: Any = {"family": family.name, "job": one.job, "work_item": one.work_item}
-                labels[one.id] = replace(old, source=source, **names)
+    job = ledger.read(jobs.get, family_id)
+    labels: dict[int, Label] = {}
+    if target.promises.receipts:
+        for id in json.loads(job.relabel) if job.relabel else [family_id]:
+            family = ledger.read(jobs.get, id)
+            labels |= _new_labels(ledger, target, family, wait, is_due=bool(job.relabel))
     if labels:
         target.relabel(labels, wait)
     if target.promises.checkpoints:  # an atomic job may yet roll back
         ledger.write(jobs.change, family_id, relabel=None)
 
 
-def _has_newer_name(connection: Connection, record: IncrementRecord, label: Label) -> bool:
+def _new_labels(
+    ledger: Ledger, target: Target, family: JobRecord, wait: float | None, *, is_due: bool
+) -> dict[int, Label]:
+    """By increment. Unless a relabelling `is_due`, the receipts may be newer than the ledger."""
+    records = ledger.read(increments.where, increments.c.family_id == family.id)
+    receipts = target.receipts([record.id for record in records], wait)
+    source_by_id = cache(lambda id: ledger.read(sources.get, id))
+    labels = {}
+    for record in records:
+        receipt = receipts.get(record.id)
+        if receipt is None or Difference.OTHER_WORK in compare(record, receipt, by_name=False):
+            continue
+        old = receipt.label
+        source = source_by_id(record.source_id) if record.source_id else None
+        new = replace(old, family=family.name, job=record.job, work_item=record.work_item)
+        if old.source and source:
+            renamed = replace(old.source, name=source.name, was_named=source.was_named)
+            new = replace(new, source=renamed)
+        if new != old and (is_due or not ledger.read(_is_newer, old, record, source)):
+            labels[record.id] = new
+    return labels
+
+
+def _is_newer(
+    connection: Connection, label: Label, record: IncrementRecord, source: SourceRecord | None
+) -> bool:
     """Whether the receipt's source was renamed or reset in a time that the ledger has lost."""
-    if not label.source or (label.job, label.work_item) != (record.job, record.work_item):
+    is_same_job = (label.job, label.work_item) == (record.job, record.work_item)
+    if not label.source or not source or not is_same_job:
         return False
-    name = label.source.name
-    is_reset = renames.name_before_reset(str(record.source))
-    return not (
-        is_reset or former_names.successor(connection, former_names.source_key(record.job_id, name))
-    )
+    if source.was_named and label.source.name != source.name:
+        return False
+    key = former_names.source_key(record.job_id, label.source.name)
+    return former_names.successor(connection, key) is None

@@ -8,7 +8,6 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
-from etlmanage.system import faults
 from tests.support.databases import sql
 from tests.support.lakes import Lake
 from tests.support.release_scene import die
@@ -98,6 +97,8 @@ class Copy:
 
 def copy_and_die_after_the_commit(window):
     """The target then has a receipt of which the ledger has not heard."""
+
+    from etlmanage import faults  # only 0.2.0 runs this, and has them there
 
     def die_after_the_target(point):
         if point.startswith("after target"):

@@ -97,20 +97,20 @@ class Rebuilding:
     def _follow_names(self, found: list[Receipt]) -> None:
         """For a ledger from before a source was renamed or reset."""
         by_id = {one.increment_id: one for one in found}
-        names: dict[int, str] = {}
+        in_target: dict[int, SourceRecord] = {}
         for record in increments.by_ids(self._db, by_id):
             label = (receipt := by_id[record.id]).label
             is_same = Difference.OTHER_WORK not in compare(record, receipt, by_name=False)
             is_mine = (label.job, label.work_item) == (record.job, record.work_item)
             if is_same and is_mine and record.source_id and label.source:
-                names[record.source_id] = label.source.name
-        for id, name in sorted(names.items()):
+                in_target[record.source_id] = label.source
+        for id, said in sorted(in_target.items()):
             source = sources.get(self._db, id)
-            taken = (sources.c.job_id == source.job_id, sources.c.name == name)
-            if not sources.where(self._db, *taken):
-                was_named = renames.name_before_reset(name)
-                reset = None if was_named else source.reset
-                renames.rename_source(self._db, source, name, was_named=was_named, reset=reset)
+            if not sources.find(self._db, source.job_id, said.name):
+                reset = None if said.was_named else source.reset
+                renames.rename_source(
+                    self._db, source, said.name, was_named=said.was_named, reset=reset
+                )
 
     def _follow_takings(self, found: list[Receipt], known: dict[int, IncrementRecord]) -> None:
         db = self._db
@@ -132,8 +132,8 @@ class Rebuilding:
                 jobs.change(self._db, job.id, target=self._target)
             source = None
             if said := label.source:
-                settings = {one: getattr(said, one) for one in ("tracked_by", "timezone", "size")}
-                settings["was_named"] = renames.name_before_reset(said.name)
+                kept = ("tracked_by", "timezone", "size", "was_named")
+                settings = {name: getattr(said, name) for name in kept}
                 source = sources.create(self._db, job.id, said.name, said.kind, **settings)
                 if source.kind is not said.kind:
                     raise self._diverged(f"different kinds of source under the name {said.name!r}")

@@ -21,6 +21,7 @@ from etlmanage.ledger.rows import (
     read_bound,
     read_piece,
     read_progress,
+    read_was_named,
     receipt_progress,
 )
 from etlmanage.model.encoding import digest
@@ -138,7 +139,7 @@ def _values(of: Receipt) -> dict[str, Any]:
         **{name: getattr(of, name) for name in _PLAIN},
         **{name: getattr(of.label, name) for name in _LABEL},
         **piece_values(of.piece),
-        **receipt_progress(of.progress),
+        **receipt_progress(of),
         "outcome": of.outcome,
         "source": source
         and {
@@ -156,6 +157,7 @@ def _receipt(stored: dict[str, Any]) -> Receipt:
         job_id=0,
         kind=SourceKind(row["source"]["kind"]),
         start=read_bound(row["source"]["start"]),
+        was_named=read_was_named(row, row["source"]["name"]),
         **{name: row["source"][name] for name in _SOURCE},
     )
     return Receipt(

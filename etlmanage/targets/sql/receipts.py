@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import (
@@ -36,6 +37,7 @@ from etlmanage.ledger.rows import (
     read_bound,
     read_piece,
     read_progress,
+    read_was_named,
     receipt_progress,
 )
 from etlmanage.ledger.schema.tables import Hash, number, piece_columns, progress_columns
@@ -112,6 +114,7 @@ def _receipt(row: RowMapping) -> Receipt:
         name=row["source"],
         kind=SourceKind(row["source_kind"]),
         start=read_bound(row["source_start"]),
+        was_named=read_was_named(row, row["source"]),
         **{name: row[f"source_{name}"] for name in _SETTINGS},
     )
     plain = ("increment_id", "epoch", "instance_id", "generation", "finished_epoch")
@@ -145,7 +148,7 @@ def _values(of: Receipt) -> Values:
         "outcome": of.outcome and of.outcome.value,
         "retracted": of.retracted,
         "shrink_generation": of.shrink_generation,
-        **receipt_progress(of.progress),
+        **receipt_progress(of),
     }
 
 
@@ -278,6 +281,17 @@ def relabel(connection: Connection, labels: Mapping[int, Label]) -> None:
         names = update(receipt).values({"work_item": None, **_label_values(label)})
         for some in batches(ids):
             connection.execute(names.where(c.increment_id.in_(some)))
+            if label.source and label.source.was_named:
+                _note_retired(connection, label, some)
+
+
+def _note_retired(connection: Connection, label: Label, ids: list[int]) -> None:
+    """That lies among the counters. No attempt is at work on a retired source to change those."""
+    rows = [
+        {"me": id, "counters": receipt_progress(replace(found, label=label))["counters"]}
+        for id, found in read(connection, ids).items()
+    ]
+    connection.execute(update(receipt).where(c.increment_id == bindparam("me")), rows)
 
 
 def adopt(

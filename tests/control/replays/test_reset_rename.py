@@ -59,6 +59,26 @@ def test_reset_asks_and_the_next_run_starts_over_with_another_column(orders, ser
     assert (follow(orders, source="orders"), ControlDb().mark("orders")) == ([2, 12, 22], 22)
 
 
+def test_a_source_that_is_only_named_like_a_retired_one_stays_in_use(orders, server):
+    name = "orders (until reset 7)"
+    orders.load(source=name)
+    lose_the_ledger(orders, server.new_database, "orders")
+    assert (orders.load(source=name), orders.copied()) == ([], [1, 11, 21])
+    assert ControlDb().mark("orders", source=name) == 22
+
+
+def test_a_retired_source_follows_a_rename_through_a_lost_ledger(orders, server):
+    orders.load()
+    ControlDb().reset("orders")
+    orders.load()
+    ControlDb().rename("source", "orders", "orders", "shop")
+    orders.load(source="shop")
+    lose_the_ledger(orders, server.new_database, "orders")
+    names = sql(os.environ["ETLMANAGE_URL"], "SELECT was_named FROM etl_source")
+    assert {was_named for (was_named,) in names} == {None, "shop"}
+    assert (orders.load(source="shop"), orders.copied()) == ([], [1, 11, 21])
+
+
 @on_controls
 def test_reset_refuses_a_later_start_before_it_clears(orders):
     orders.load()

@@ -249,6 +249,22 @@ def leave_requests(copy):
     control.verify("ranged", **first)
 
 
+def carry_out_a_reset(copy):
+    job = copy("reset").create(1, 11, 21)
+    job.load()
+    ControlDb().reset("reset")
+    job.load()
+
+
+def test_a_source_that_it_has_reset_is_still_retired_after_a_lost_ledger(in_0_2, new_database):
+    job = in_0_2(carry_out_a_reset)("reset")
+    os.environ["ETLMANAGE_URL"] = url = new_database()
+    ControlDb().reconcile("reset", job.target)
+    assert (job.load(), job.copied()) == ([], [1, 11, 21])
+    assert sql(url, "SELECT count(*), count(was_named) FROM etl_source") == [(2, 1)]
+    assert sql(url, "SELECT count(*) FROM etl_sources") == [(1,)]
+
+
 def test_waiting_requests_are_carried_out(in_0_2):
     copy = in_0_2(leave_requests)
     for name in ("reset", "replay"):
