@@ -4,8 +4,8 @@ import pytest
 
 from etlmanage import ControlDb, SourceError, job_instance
 from etlmanage.checks.mass_delete import is_covered, is_too_many
-from etlmanage.runtime.moments import Deletion
 from etlmanage.targets.base import TableName
+from etlmanage.writing.moments import Deletion
 from tests.support import sql
 from tests.support.days import follow, problem, problems
 from tests.support.loads import Boom

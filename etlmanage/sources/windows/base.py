@@ -33,10 +33,9 @@ from etlmanage.sources.windows.columns import (
     expression,
     named_column,
 )
-from etlmanage.sources.windows.counts import Counted
+from etlmanage.sources.windows.counts import Counted, RecountState
 from etlmanage.sources.windows.horizon import Horizon, consult
 from etlmanage.sources.windows.names import Name
-from etlmanage.sources.windows.recount import RecountState
 from etlmanage.sources.windows.row_filter import FilterSpec, fingerprint, row_filter
 from etlmanage.sources.windows.tracked import Tracked
 from etlmanage.values.rules import Zone

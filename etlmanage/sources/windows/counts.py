@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import fields
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, select, update
 
@@ -22,6 +23,9 @@ from etlmanage.model.records import (
     SourceKind,
     SourceRecord,
 )
+
+if TYPE_CHECKING:
+    pass
 
 DONE = c.status == IncrementStatus.DONE.value
 _LOWEST = ("lowest_rows", "lowest_with_moved")
@@ -144,3 +148,18 @@ def newest_first(
     if below is not None:
         found = found.where(c.id < below)
     return list(connection.scalars(found.order_by(c.id.desc()).limit(limit)))
+
+
+class RecountState(NamedTuple):
+    """What the recount hands on from run to run."""
+
+    turn: str | None
+    """Where the next of the older windows begin."""
+    is_indexed: bool | None
+
+    @classmethod
+    def parse(cls, stored: str | None) -> RecountState:
+        return cls._make(map(json.loads(stored or "{}").get, cls._fields))
+
+    def __str__(self) -> str:
+        return json.dumps(self._asdict())

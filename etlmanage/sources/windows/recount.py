@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
@@ -16,7 +15,7 @@ from etlmanage.ledger.rows import read_bound
 from etlmanage.model.records import Piece, bound_text
 from etlmanage.sources.base import Run
 from etlmanage.sources.windows import counts
-from etlmanage.sources.windows.counts import Counted
+from etlmanage.sources.windows.counts import Counted, RecountState
 
 if TYPE_CHECKING:
     from etlmanage.sources.windows.base import Windows
@@ -156,18 +155,3 @@ def _with_lowest(window: Counted, rows: int) -> Counted:
         kept, with_moved = max(window.rows_kept, window.moved), window.now_with_moved
         return replace(window, source_rows=rows, rows_kept=kept, lowest_with_moved=with_moved)
     return replace(window, lowest_rows=rows) if rows < window.lowest else window
-
-
-class RecountState(NamedTuple):
-    """What the recount hands on from run to run."""
-
-    turn: str | None
-    """Where the next of the older windows begin."""
-    is_indexed: bool | None
-
-    @classmethod
-    def parse(cls, stored: str | None) -> RecountState:
-        return cls._make(map(json.loads(stored or "{}").get, cls._fields))
-
-    def __str__(self) -> str:
-        return json.dumps(self._asdict())
