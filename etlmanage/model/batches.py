@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def batches(items: Iterable[T], size: int = 500) -> Iterator[list[T]]:
-    """Lists short enough for an IN clause on every server."""
+    """Cut the items into lists, by default short enough for an IN clause on every server."""
     rest = iter(items)
     while batch := list(islice(rest, size)):
         yield batch

@@ -14,24 +14,52 @@ from typing import Any
 from uuid import UUID
 
 from etlmanage.errors import UsageError
+from etlmanage.model.frozen import frozen
 from etlmanage.model.limits import MAX_KEY, MAX_VALUE, within
 
 _TAG = "$type"
-# In order of matching: a datetime is a date too.
-_TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "datetime": (datetime, lambda v: v.isoformat(), lambda v: datetime.fromisoformat(v)),
-    "date": (date, date.isoformat, date.fromisoformat),
-    "time": (time, time.isoformat, time.fromisoformat),
-    "timedelta": (timedelta, lambda v: v // timedelta.resolution, lambda v: timedelta(0, 0, v)),
-    "decimal": (Decimal, str, Decimal),
-    "uuid": (UUID, str, UUID),
-    "bytes": (bytes, bytes.hex, bytes.fromhex),
-    "tuple": (tuple, lambda v: [_tagged(item) for item in v], tuple),
-    "dict": (Mapping, lambda v: [[_tagged(k), _tagged(x)] for k, x in v.items()], dict),
+"""The key under which a JSON object names the type of its "value"."""
+
+
+@frozen
+class _TaggedType:
+    """A type that JSON lacks, and how a value of it is stored."""
+
+    python_type: type
+    to_json: Callable[[Any], Any]
+    from_json: Callable[[Any], Any]
+
+
+# By tag, in order of matching: a datetime is a date too.
+_TAGGED_TYPES = {
+    "datetime": _TaggedType(
+        python_type=datetime,
+        to_json=lambda moment: moment.isoformat(),
+        from_json=datetime.fromisoformat,
+    ),
+    "date": _TaggedType(python_type=date, to_json=date.isoformat, from_json=date.fromisoformat),
+    "time": _TaggedType(python_type=time, to_json=time.isoformat, from_json=time.fromisoformat),
+    "timedelta": _TaggedType(
+        python_type=timedelta,
+        to_json=lambda length: length // timedelta.resolution,
+        from_json=lambda microseconds: timedelta(microseconds=microseconds),
+    ),
+    "decimal": _TaggedType(python_type=Decimal, to_json=str, from_json=Decimal),
+    "uuid": _TaggedType(python_type=UUID, to_json=str, from_json=UUID),
+    "bytes": _TaggedType(python_type=bytes, to_json=bytes.hex, from_json=bytes.fromhex),
+    "tuple": _TaggedType(
+        python_type=tuple, to_json=lambda items: [_tagged(item) for item in items], from_json=tuple
+    ),
+    "dict": _TaggedType(
+        python_type=Mapping,
+        to_json=lambda mapping: [[_tagged(key), _tagged(item)] for key, item in mapping.items()],
+        from_json=dict,
+    ),
 }
 
 
 def _tagged(value: Any) -> Any:
+    """The value in JSON's types, with a tag on each part of another type. Raises TypeError."""
     if value is None or isinstance(value, (str, bool, int)):
         return value
     if isinstance(value, Integral):  # NumPy's, as pandas returns them
@@ -40,14 +68,20 @@ def _tagged(value: Any) -> Any:
         return float(value)
     if isinstance(value, list):
         return [_tagged(item) for item in value]
-    if isinstance(value, Mapping) and all(isinstance(k, str) and k != _TAG for k in value):
+    if isinstance(value, Mapping) and all(isinstance(key, str) and key != _TAG for key in value):
         return {key: _tagged(item) for key, item in value.items()}
     if getattr(value, "nanosecond", 0):  # a position cut short would read rows again
         raise TypeError("a timestamp with nanoseconds")
-    for tag, (kind, write, _) in _TAGGED.items():
-        if isinstance(value, kind):
-            return {_TAG: tag, "value": write(value)}
+    for tag, tagged_type in _TAGGED_TYPES.items():
+        if isinstance(value, tagged_type.python_type):
+            return {_TAG: tag, "value": tagged_type.to_json(value)}
     raise TypeError(f"a {type(value).__name__}")
+
+
+def _untagged(json_object: dict[str, Any]) -> Any:
+    if _TAG not in json_object:
+        return json_object
+    return _TAGGED_TYPES[json_object[_TAG]].from_json(json_object["value"])
 
 
 def encode(value: Any, what: str, limit: int = MAX_VALUE) -> str:
@@ -55,9 +89,9 @@ def encode(value: Any, what: str, limit: int = MAX_VALUE) -> str:
     try:
         text = json.dumps(_tagged(value))
     except (TypeError, RecursionError) as error:
-        found = error if isinstance(error, TypeError) else "a reference to itself"
+        unstorable = error if isinstance(error, TypeError) else "a reference to itself"
         raise UsageError(
-            f"{what} cannot be stored as JSON: it holds {found}. Use JSON types, dates and "
+            f"{what} cannot be stored as JSON: it holds {unstorable}. Use JSON types, dates and "
             "times, decimals, UUIDs, bytes or tuples."
         ) from None
     return within(text, what, limit)
@@ -72,10 +106,7 @@ def can_encode(value: Any) -> bool:
 
 
 def decode(text: str | None) -> Any:
-    def untag(found: dict[str, Any]) -> Any:
-        return _TAGGED[found[_TAG]][2](found["value"]) if _TAG in found else found
-
-    return None if text is None else json.loads(text, object_hook=untag)
+    return None if text is None else json.loads(text, object_hook=_untagged)
 
 
 def plain(value: Any) -> Any:
@@ -104,12 +135,12 @@ def plain(value: Any) -> Any:
 def key_text(key: Any, what: str) -> str:
     """The text that identifies a key. 7 and "7" are one key, as they are to a person."""
     try:
-        simple = plain(key)
+        plain_key = plain(key)
     except TypeError as error:
         raise UsageError(f"{what} is {error}. Use text, numbers, dates or tuples.") from None
-    if simple is None or simple == "" or key != key:  # NaN, NaT
+    if plain_key is None or plain_key == "" or key != key:  # NaN and NaT differ from themselves
         raise UsageError(f"{what} is {key!r}, which identifies nothing. Give it a value.")
-    text = simple if isinstance(simple, str) else json.dumps(simple, sort_keys=True)
+    text = plain_key if isinstance(plain_key, str) else json.dumps(plain_key, sort_keys=True)
     return within(text, what, MAX_KEY)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import field, fields
 from typing import Any
 
@@ -17,7 +17,7 @@ HAS_FOREIGN_TAKINGS = "has_foreign_takings"
 @frozen
 class Evidence:
     source_rows: int | None = None
-    """How many the tracked table had in its window, no later than the script's read."""
+    """How many rows the tracked table had in its window, no later than the script's read."""
     place: tuple[Any, ...] | None = None
     """The `Place` of that table."""
     last_row: str | None = None
@@ -31,30 +31,30 @@ class Evidence:
     key: tuple[str, ...] = ()
     """If it is a plain copy that includes the source's primary key: that key, in lower case."""
     copied: tuple[str, ...] = ()
-    """Then, the tables that it has copied to, in lower case."""
+    """For such a copy, the tables that it has copied to, in lower case."""
     target_rows: Mapping[str, int] | None = None
-    """Those that it left, by table in lower case, where counting was cheap. None from 0.1.0."""
+    """The rows it left, by table in lower case, where counting was cheap. None from 0.1.0."""
     by_hand: bool = False
     """Whether the script has written through the connection."""
     filled: tuple[str, ...] = ()
-    """Then, of the tables where it counted none, those that were not empty."""
+    """After such writes, the tables that were not empty though no row of its own was counted."""
     is_marked: bool = False
-    """`mark --set` has passed it."""
+    """Whether `mark --set` has passed it."""
     taken: RowsTakenById = field(default_factory=RowsTakenById)
-    """It outlasts a replay; the rest is of the latest load."""
+    """The rows that it has taken from others. Unlike the other fields, this outlasts a replay."""
     yielded_to: tuple[int, ...] = ()
     """Later increments that held some of its keys, by rising id."""
     dropped: int = 0
-    """Its own rows that it has deleted from tables with a key."""
+    """How many of its own rows it has deleted from tables with a key."""
     kept: int = 0
-    """Those that a replay or a mending did not write again, and left there."""
+    """How many of its rows a replay or a mending did not write again, and left there."""
     only_deletes: bool = False
-    """It stands for a call of `delete_missing`, and has nothing for a consumer."""
+    """Whether it stands for a call of `delete_missing`, and so has nothing for a consumer."""
 
     def as_json(self) -> dict[str, Any]:
-        """Without what is as by default."""
-        found = {one.name: getattr(self, one.name) for one in fields(self)}
-        stored = {name: value for name, value in found.items() if value != getattr(NONE, name)}
+        """The stored form, which leaves out each field that has its default."""
+        values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        stored = {name: value for name, value in values.items() if value != getattr(NONE, name)}
         if self.taken:
             stored["taken"] = pack(self.taken.entries())
         if self.taken.has_foreign:
@@ -67,25 +67,28 @@ class Evidence:
     def from_json(cls, stored: Mapping[str, Any] | None) -> Evidence:
         if not stored:
             return NONE
-        given: Any = {
-            name: tuple(one) if isinstance(one, list) else one for name, one in stored.items()
-        }
-        given.pop(HAS_FOREIGN_TAKINGS, None)
-        if "taken" in given:
-            given["taken"] = _read_takings(given["taken"])
-        if isinstance(given.get("yielded_to"), str):
-            given["yielded_to"] = tuple(id for id, _ in unpack(given["yielded_to"]))
-        return cls(**given)
+        values: dict[str, Any] = {}
+        for name, value in stored.items():
+            values[name] = tuple(value) if isinstance(value, list) else value
+        values.pop(HAS_FOREIGN_TAKINGS, None)
+        if "taken" in values:
+            values["taken"] = _read_rows_taken(values["taken"])
+        if isinstance(values.get("yielded_to"), str):  # version 0.2.0 stored a list
+            values["yielded_to"] = tuple(id for id, _ in unpack(values["yielded_to"]))
+        return cls(**values)
 
 
-def _read_takings(stored: str | Mapping[str, Any]) -> RowsTakenById:
-    """Version 0.2.0 stored them unpacked."""
-    if not isinstance(stored, str):
-        return RowsTakenById(sorted((int(id), RowsTaken(*values)) for id, values in stored.items()))
-    return RowsTakenById(
-        (id, RowsTaken(generation, rows, moved, bool(is_shared), bool(is_foreign)))
-        for id, (generation, rows, moved, is_shared, is_foreign) in unpack(stored)
-    )
+def _read_rows_taken(stored: str | Mapping[str, Any]) -> RowsTakenById:
+    if isinstance(stored, str):
+        return RowsTakenById(_unpack_rows_taken(stored))
+    # Version 0.2.0 stored them unpacked.
+    entries = [(int(id), RowsTaken(*values)) for id, values in stored.items()]
+    return RowsTakenById(sorted(entries))
+
+
+def _unpack_rows_taken(packed: str) -> Iterator[tuple[int, RowsTaken]]:
+    for id, (generation, rows, moved, is_shared, is_foreign) in unpack(packed):
+        yield id, RowsTaken(generation, rows, moved, bool(is_shared), bool(is_foreign))
 
 
 NONE = Evidence()

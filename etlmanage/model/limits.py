@@ -17,6 +17,7 @@ MAX_INTEGER = 2**63 - 1
 
 
 def within(text: str, what: str, limit: int) -> str:
+    """Return the text, or refuse it if it is longer than the limit."""
     if len(text) > limit:
         raise UsageError(
             f"{what} has {len(text):,} characters, and the limit is {limit:,}. "
@@ -26,7 +27,7 @@ def within(text: str, what: str, limit: int) -> str:
 
 
 def checked_name(name: object, what: str, limit: int = MAX_NAME) -> str:
-    """A name that reads the same in a terminal, a URL and every database."""
+    """Return the name, if it reads the same in a terminal, a URL and every database."""
     if not isinstance(name, str) or not name.strip():
         raise UsageError(f"{what} must be text that is not empty, not {name!r}. Give it a name.")
     if len(name) > limit:
@@ -37,18 +38,20 @@ def checked_name(name: object, what: str, limit: int = MAX_NAME) -> str:
 
 
 def positive(number: object, what: str) -> int:
+    """Return the number as an int, or refuse it unless it is whole and at least 1."""
     if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:
         raise UsageError(f"{what} must be a whole number of at least 1, not {number!r}.")
     return int(number)
 
 
 def storable(text: str, limit: int | None = None) -> str:
-    """`text` without what a database rejects (NUL, lone surrogates), cut in the middle to fit."""
+    """Escape what a database rejects (NUL, lone surrogates), and cut out the middle to fit."""
     text = text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
     if limit is None or len(text) <= limit:
         return text
-    half = (limit - 5) // 2
-    return f"{text[:half]} ... {text[-half:]}"
+    gap = " ... "
+    half = (limit - len(gap)) // 2
+    return text[:half] + gap + text[-half:]
 
 
 def checked_reason(text: object, what: str = "A skip") -> str:

@@ -10,14 +10,17 @@ MASK = "***"
 
 
 def blank(text: str, spans: Iterable[tuple[int, int]]) -> str:
-    """Mask all spans at once: masking one secret first could hide the name that shows another."""
+    """Replace these spans of the text with the mask. Spans that touch or overlap get one mask.
+
+    It takes all spans at once: masking one secret first could hide the name that shows another.
+    """
     parts: list[str] = []
-    done = 0
+    masked_until = 0
     for start, end in sorted(spans):
-        if start > done or not parts:
-            parts += [text[done:start], MASK]
-        done = max(done, end)
-    return "".join(parts) + text[done:]
+        if start > masked_until or not parts:
+            parts += [text[masked_until:start], MASK]
+        masked_until = max(masked_until, end)
+    return "".join(parts) + text[masked_until:]
 
 
 def snake_case(name: str) -> str:
@@ -25,9 +28,14 @@ def snake_case(name: str) -> str:
 
 
 def with_field_names(value: Any) -> Any:
-    """A named tuple, such as SQLAlchemy's URL, as a dict: its fields say which is the password."""
+    """Turn named tuples into dicts, at any depth.
+
+    In one such as SQLAlchemy's URL, only the names of the fields say which is the password.
+    """
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
         return {key: with_field_names(item) for key, item in value.items()}
-    return list(map(with_field_names, value)) if isinstance(value, (list, tuple)) else value
+    if isinstance(value, (list, tuple)):
+        return [with_field_names(item) for item in value]
+    return value

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from etlmanage.model.encoding import digest
 
-_KEPT = 20
+_MOST_ADDRESSES = 20
 
 
 class Place(NamedTuple):
+    """Where a database is, and which one it is. It is a tuple because it is stored as JSON."""
+
     address: str
-    """A digest."""
+    """A digest of its address."""
     description: str | None
     """A digest of what the server says of itself. None if it cannot."""
     storage: str | None = None
@@ -21,14 +23,20 @@ class Place(NamedTuple):
 
     @classmethod
     def of_file(cls, address: str, inode: int | None, path: str) -> Place:
-        return cls(_short(address), _short(str(inode)), path)
+        return cls(
+            address=_short_digest(address), description=_short_digest(str(inode)), storage=path
+        )
 
     @classmethod
     def of_server(cls, address: str, description: str | None, folder: str | None) -> Place:
-        return cls(_short(address), description and _short(description), folder and _short(folder))
+        return cls(
+            address=_short_digest(address),
+            description=_short_digest(description) if description else description,
+            storage=_short_digest(folder) if folder else folder,
+        )
 
     def __str__(self) -> str:
-        """As findings store it."""
+        """The text that findings store."""
         return f"Place(address={self.address!r}, description={self.description!r})"
 
 
@@ -48,11 +56,17 @@ class Places(NamedTuple):
         return json.dumps(self)
 
     def is_other(self, place: Place) -> bool:
-        """A failover keeps the address, a tunnel the description, and a new port the storage."""
-        if place.address in self.addresses or (place.storage and place.storage == self.storage):
+        """Whether that is known to be another database: nothing about it is the same.
+
+        A failover keeps the address, a tunnel the description, and a new port the storage.
+        """
+        if place.address in self.addresses:
             return False
-        can_tell = self.description and place.description
-        return bool(can_tell and self.description != place.description)
+        if place.storage and place.storage == self.storage:
+            return False
+        if not self.description or not place.description:
+            return False
+        return self.description != place.description
 
     def may_have_moved_to(self, place: Place) -> bool:
         """Whether both are files, and nothing is at the old path any more."""
@@ -60,18 +74,28 @@ class Places(NamedTuple):
             return False
         try:
             os.stat(str(self.storage))
-        except OSError as error:  # a folder that may not be read could still hold it
-            return isinstance(error, (FileNotFoundError, NotADirectoryError))
+        except (FileNotFoundError, NotADirectoryError):
+            return True
+        except OSError:  # a folder that may not be read could still hold it
+            return False
         return False
 
     def with_(self, place: Place) -> Places:
-        """Another database starts a list of its own, so that going back is a change too."""
-        kept = () if self.is_other(place) else self.addresses
-        addresses = kept if place.address in kept else (*kept, place.address)
-        return Places(addresses[-_KEPT:], place.description or self.description, place.storage)
+        """Add a place, as the last one.
+
+        Another database starts a list of its own, so that going back is a change too.
+        """
+        addresses = () if self.is_other(place) else self.addresses
+        if place.address not in addresses:
+            addresses = (*addresses, place.address)
+        return Places(
+            addresses=addresses[-_MOST_ADDRESSES:],
+            description=place.description or self.description,
+            storage=place.storage,
+        )
 
 
-def _short(text: str) -> str:
+def _short_digest(text: str) -> str:
     return digest(text)[:16]
 
 

@@ -12,6 +12,8 @@ from etlmanage.model.frozen import frozen
 Duration = timedelta | float | str
 
 _LONGEST = timedelta(days=366 * 200)
+_MOST_MONTHS = 12 * 200
+# A number and its unit, which may be left out: "1.5h", "30 min", "45".
 _PART = r"(\d*\.\d+|\d+)\s*([A-Za-z]*)\s*"
 _SECONDS = {
     **dict.fromkeys(("ms", "millisecond"), 0.001),
@@ -39,18 +41,22 @@ class Span:
 
     def __str__(self) -> str:
         """Text that parses to an equal span."""
-        if self.months or self.days:
-            return f"{self.months}mo" if self.months else f"{self.days}d"
-        return f"{self.length.total_seconds():f}".rstrip("0").rstrip(".") + "s"
+        if self.months:
+            return f"{self.months}mo"
+        if self.days:
+            return f"{self.days}d"
+        seconds = f"{self.length.total_seconds():f}".rstrip("0").rstrip(".")
+        return f"{seconds}s"
 
 
 def parse_duration(value: Duration, what: str) -> timedelta:
-    """As a timedelta, with a month at its longest."""
+    """Read a duration as a timedelta. A month counts as 31 days, its longest."""
     span = _parse(value, what)
     return span.length + timedelta(days=31 * span.months)
 
 
 def parse_size(value: Duration) -> Span:
+    """Read the size of a window."""
     span = _parse(value, "size")
     if not span.months and not span.length:
         raise UsageError("size must be more than zero. Leave it out to get a single window.")
@@ -59,17 +65,12 @@ def parse_size(value: Duration) -> Span:
 
 def _parse(value: Duration, what: str) -> Span:
     try:
-        if isinstance(value, str):
-            span = _parse_text(value.strip(), what)
-        elif isinstance(value, Real) and not isinstance(value, bool):
-            span = Span(length=timedelta(seconds=float(value)))
-        else:
-            span = Span(length=value) if isinstance(value, timedelta) else None
+        span = _to_span(value, what)
     except UsageError:
         raise
     except (OverflowError, ValueError):
         span = None
-    if span is None or not timedelta(0) <= span.length <= _LONGEST or span.months > 2400:
+    if span is None or not timedelta(0) <= span.length <= _LONGEST or span.months > _MOST_MONTHS:
         raise UsageError(
             f"{what} is {value!r}, which is not a duration from zero to 200 years. Give a "
             'timedelta, seconds, or text such as "30s", "15m", "1h", "1d", "1w" or "1mo".'
@@ -77,22 +78,43 @@ def _parse(value: Duration, what: str) -> Span:
     return span
 
 
+def _to_span(value: Duration, what: str) -> Span | None:
+    """The span that the value means, or None if it is no duration."""
+    if isinstance(value, str):
+        return _parse_text(value.strip(), what)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return Span(length=timedelta(seconds=float(value)))
+    if isinstance(value, timedelta):
+        return Span(length=value)
+    return None
+
+
 def _parse_text(text: str, what: str) -> Span | None:
-    parts = re.findall(_PART, text) if len(text) < 100 else []
-    if not parts or re.sub(_PART, "", text) or (len(parts) > 1 and not all(u for _, u in parts)):
+    """Read text such as "1h 30m". None if it is no duration."""
+    if len(text) >= 100:
         return None
-    seconds = months = 0.0
+    parts = re.findall(_PART, text)
+    other_text = re.sub(_PART, "", text)
+    if not parts or other_text:
+        return None
+    if len(parts) > 1 and not all(unit for _, unit in parts):
+        return None
+    seconds = 0.0
+    months = 0.0
     for number, unit in parts:
         if unit in _AMBIGUOUS and len(parts) == 1:
             raise UsageError(
                 f"{what} is {text!r}: {_AMBIGUOUS[unit]} or months? Write "
                 f'"{number}{unit.lower()}" or "{number}mo".'
             )
-        unit = unit.lower() if len(unit) < 3 else unit.lower().removesuffix("s")
+        unit = unit.lower()
+        if len(unit) > 2:  # "s" and "ms" are no plurals
+            unit = unit.removesuffix("s")
         if unit not in _SECONDS and unit not in _MONTHS:
             return None
         seconds += float(number) * _SECONDS.get(unit, 0)
         months += float(number) * _MONTHS.get(unit, 0)
-    if months % 1 or (months and seconds):
+    has_part_of_month = months % 1 != 0
+    if has_part_of_month or (months and seconds):
         return None
     return Span(months=int(months), length=timedelta(seconds=seconds))

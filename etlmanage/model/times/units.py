@@ -12,7 +12,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
 class Unit(Enum):
-    """Its symbol, how many make a second, and other spellings."""
+    """A unit of Unix time, given by its symbol, how many make a second, and other spellings."""
 
     SECONDS = ("s", 1, "sec")
     MILLISECONDS = ("ms", 10**3, "msec", "milli")
@@ -34,12 +34,16 @@ class Unit(Enum):
     def number(self, instant: datetime) -> int:
         """The lowest whole number that does not lie before `instant`, within 64 bits."""
         microseconds = (instant - _EPOCH) // timedelta.resolution
-        return max(-MAX_INTEGER, min(-(-microseconds * self.per_second // 10**6), MAX_INTEGER))
+        units, remainder = divmod(microseconds * self.per_second, 10**6)
+        if remainder:
+            units += 1
+        return max(-MAX_INTEGER, min(units, MAX_INTEGER))
 
 
 def parse_unit(value: object) -> Unit:
     text = value.strip().casefold() if isinstance(value, str) else ""
+    singular = text.removesuffix("s") if len(text) > 2 else text  # "s" and "ms" are no plurals
     for unit in Unit:
-        if text in unit.spellings or (len(text) > 2 and text.removesuffix("s") in unit.spellings):
+        if text in unit.spellings or singular in unit.spellings:
             return unit
     raise UsageError(f'unit is {value!r}. Give "s", "ms", "us" or "ns".')
