@@ -13,33 +13,41 @@ from etlmanage.errors import EtlManageError, WorkFailed
 from etlmanage.model.limits import MAX_MESSAGE, MAX_TRACEBACK, storable
 from etlmanage.secrets.masking import mask
 
-_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # since Python 3.11
+_EXCEPTION_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # since Python 3.11
+_NAMED_FAILURES = 3
+_UNCUT_MARGIN = 100_000
+"""How much text beyond its limit is searched for secrets."""
 
 
 def work_failed(failures: Mapping[str, BaseException]) -> WorkFailed:
-    shown = [f"{name}: {describe(error)}" for name, error in list(failures.items())[:3]]
-    more = f"; and {len(failures) - 3} more" if len(failures) > 3 else ""
-    error = WorkFailed(f"{len(failures)} failed. {'; '.join(shown)}{more}", failures)
+    """One error for all these failures. It names the first few, and has the first as its cause."""
+    named = list(failures.items())[:_NAMED_FAILURES]
+    parts = [f"{name}: {describe(error)}" for name, error in named]
+    if len(failures) > len(named):
+        parts.append(f"and {len(failures) - len(named)} more")
+    error = WorkFailed(f"{len(failures)} failed. {'; '.join(parts)}", failures)
     error.__cause__ = next(iter(failures.values()))
     return error
 
 
 def describe(error: BaseException) -> str:
-    """One line, or a few, for the record. Never raises, whatever the exception's own code does."""
+    """Describe an error in a line or a few. It never raises, whatever the error's own code does."""
     name = type(error).__name__
     try:
         if isinstance(error, SystemExit):
             return safe_text(f"Exited with {error.code!r}.")
         text = str(error)
-        if isinstance(error, _GROUP):
+        if isinstance(error, _EXCEPTION_GROUP):
             text = f"{text}, the first being {describe(error.exceptions[0])}"
     except Exception:
         text = "(its text cannot be shown)"
-    plain = type(error) is EtlManageError
-    return safe_text(text if plain else f"{name}: {text}" if text else name)
+    if type(error) is EtlManageError:
+        return safe_text(text)
+    return safe_text(f"{name}: {text}" if text else name)
 
 
 def trace_of(error: BaseException) -> str:
+    """The error's traceback, as text that is fit to store."""
     try:
         lines = traceback.format_exception(error)
     except Exception:  # its attributes raise, or hold what the traceback module does not expect
@@ -52,16 +60,21 @@ def drop_frames(error: BaseException) -> None:
     if error.__traceback__ is None:
         return
     vars(error).setdefault("__notes__", []).append(f"It came from:\n{trace_of(error)}")
-    waiting: list[BaseException | None] = [error]
-    while waiting:
-        if (one := waiting.pop()) is not None and one.__traceback__ is not None:
-            one.__traceback__ = None
-            if isinstance(one, StatementError):
-                one.params = None
-            waiting += [one.__cause__, one.__context__]
-            waiting += one.exceptions if isinstance(one, _GROUP) else []
+    linked_errors: list[BaseException | None] = [error]
+    while linked_errors:
+        linked = linked_errors.pop()
+        if linked is None or linked.__traceback__ is None:
+            continue
+        linked.__traceback__ = None
+        if isinstance(linked, StatementError):
+            linked.params = None
+        linked_errors += [linked.__cause__, linked.__context__]
+        if isinstance(linked, _EXCEPTION_GROUP):
+            linked_errors += linked.exceptions
 
 
 def safe_text(text: str, limit: int = MAX_MESSAGE) -> str:
-    """Without secrets, and fit to store. Masked before the last cut, which could split a secret."""
-    return storable(mask(storable(text, limit + 100_000)), limit)
+    """The text without secrets, and fit to store."""
+    # It is masked before the last cut, which could split a secret.
+    masked = mask(storable(text, limit + _UNCUT_MARGIN))
+    return storable(masked, limit)
