@@ -21,16 +21,19 @@ from etlmanage.writing.moments import Checked, Deletion, WriteMoments
 from etlmanage.writing.replayed_keys import Replays
 
 _NAMED_WRITERS = 5
+"""How many sources the error names at most, if several have written to the table."""
 
 
 def delete_missing(
     run: Checked,
     write: Write,
     table: TableName,
+    *,
     declared: Table | None,
     present: Feed,
     max_share: float,
 ) -> Written:
+    """Delete the job's rows whose keys are not among those that are `present`."""
     assignment = write.assignment
     if table not in assignment.keys:
         raise UsageError(
@@ -39,44 +42,58 @@ def delete_missing(
         )
 
     choice = _Choice(run, assignment, table, max_share)
-    done = write.delete_missing(table, present, declared, choice)
-    return replace(done, taken=RowsTakenById(choice.explained(done.taken)))
+    deleted = write.delete_missing(table, present, declared, choice)
+    return replace(deleted, taken=RowsTakenById(choice.with_foreign_marked(deleted.taken)))
 
 
 class _Choice:
-    """Chooses the rows that this job and work item had written before its run began."""
+    """Chooses the rows that this job and work item had written before its run began.
+
+    The target calls `count`, `among` and `confirm`, in that order.
+    """
 
     def __init__(
         self, run: Checked, assignment: Assignment, table: TableName, max_share: float
     ) -> None:
-        self._run, self._ledger, self._table = run, assignment.ledger, table
-        self._family_id, self._max_share = assignment.record.family_id, max_share
+        self._run = run
+        self._ledger = assignment.ledger
+        self._table = table
+        self._family_id = assignment.record.family_id
+        self._max_share = max_share
         job_run = self._ledger.read(_run_of_job, self._ledger.id)
-        self._began = job_run.started_at
-        replays = Replays.of(self._ledger.database).during(job_run)
-        known = [replayed for replayed in replays if table in replayed.new_keys]
-        self.new_keys = [key for replayed in known for key in replayed.new_keys[table]]
-        self._replay_epochs = {replayed.epoch for replayed in known}
+        self._run_began_at = job_run.started_at
+        all_replays = Replays.of(self._ledger.database).during(job_run)
+        replays = [replayed for replayed in all_replays if table in replayed.new_keys]
+        self.new_keys = [key for replayed in replays for key in replayed.new_keys[table]]
+        self._replay_epochs = {replayed.epoch for replayed in replays}
         self._writers: dict[tuple[int, int | None], int] = {}
-        """By job or step, and source, one of its increments."""
-        self._total = self._chosen = 0
+        """By job or step, and source, the id of one of its increments."""
+        self._total_rows = 0
+        self._chosen_rows = 0
 
     def count(self, rows: Mapping[int, int]) -> None:
-        for holder in self._own(rows):
-            self._total += rows[holder.id]
+        for holder in self._own_holders(rows):
+            self._total_rows += rows[holder.id]
             if not holder.retracted and len(self._writers) < _NAMED_WRITERS:
                 self._writers[holder.job_id, holder.source_id] = holder.id
 
     def among(self, missing: Mapping[int, int], *, has_new_keys: bool) -> list[int]:
-        replays = self._replay_epochs if has_new_keys else ()
-        chosen = [h.id for h in self._own(missing) if h.is_older or h.epoch in replays]
-        self._chosen += sum(missing[id] for id in chosen)
-        return chosen
+        # The target spares a replay's new keys, so its other rows are as good as older.
+        replay_epochs = self._replay_epochs if has_new_keys else ()
+        chosen_ids = [
+            holder.id
+            for holder in self._own_holders(missing)
+            if holder.is_older or holder.epoch in replay_epochs
+        ]
+        self._chosen_rows += sum(missing[id] for id in chosen_ids)
+        return chosen_ids
 
     def confirm(self, *, is_list_empty: bool) -> None:
         if len(self._writers) > 1:
-            writers = self._ledger.read(increments.listed, self._writers.values())
-            names = sorted(repr(w.source) if w.source else w.job for w in writers)
+            records = self._ledger.read(increments.listed, self._writers.values())
+            names = sorted(
+                repr(record.source) if record.source else record.job for record in records
+            )
             raise UsageError(
                 f"{self._table} holds rows of several sources of this job ({', '.join(names)}), "
                 "and one list of keys cannot speak for all. Nothing was deleted. Give each "
@@ -84,26 +101,26 @@ class _Choice:
             )
         deletion = Deletion(
             table=self._table,
-            rows=self._chosen,
-            total=self._total,
+            rows=self._chosen_rows,
+            total=self._total_rows,
             max_share=self._max_share,
             is_list_empty=is_list_empty,
         )
         self._run.look(WriteMoments.before_deleting, deletion)
 
-    def explained(self, taken: RowsTakenById) -> Iterator[tuple[int, RowsTaken]]:
-        """A foreign key may have deleted rows of other jobs too."""
-        for some in batches(taken):
-            own = {holder.id for holder in self._own(some)}
-            for id in some:
-                yield id, taken[id]._replace(is_foreign=id not in own)
+    def with_foreign_marked(self, taken: RowsTakenById) -> Iterator[tuple[int, RowsTaken]]:
+        """Mark the deleted rows that were another job's. A foreign key may have deleted such."""
+        for ids in batches(taken):
+            own_ids = {holder.id for holder in self._own_holders(ids)}
+            for id in ids:
+                yield id, taken[id]._replace(is_foreign=id not in own_ids)
 
-    def _own(self, ids: Collection[int]) -> list[OwnHolder]:
-        return self._ledger.read(holders.of_family, list(ids), self._family_id, self._began)
+    def _own_holders(self, ids: Collection[int]) -> list[OwnHolder]:
+        return self._ledger.read(holders.of_family, list(ids), self._family_id, self._run_began_at)
 
 
 def _run_of_job(connection: Connection, id: int) -> InstanceRecord:
-    """That instance or, for a step, its job's."""
+    """The run with that id or, if that is a step's, the run of its job."""
     run = instances.get(connection, id)
     while run and run.scope_id and run.parent_id:
         run = instances.get(connection, run.parent_id)

@@ -1,6 +1,6 @@
-"""The little that a write or a deletion must know of the increments whose rows it meets.
+"""Queries for holders: the increments whose rows a write or a deletion meets in a table.
 
-Each function takes one batch of ids.
+Each function takes one batch of ids. There may be very many holders, so each is a small tuple.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from etlmanage.model.records import Action, IncrementStatus
 
 
 class Holder(NamedTuple):
+    """What a write must know of a holder. The fields are named as the ledger's columns."""
+
     id: int
     family_id: int
     source_id: int | None
@@ -30,6 +32,8 @@ class Holder(NamedTuple):
 
 
 class OwnHolder(NamedTuple):
+    """What a deletion must know of a holder of its own job and work item."""
+
     id: int
     job_id: int
     source_id: int | None
@@ -40,23 +44,25 @@ class OwnHolder(NamedTuple):
 
 
 def read(connection: Connection, ids: Collection[int]) -> dict[int, Holder]:
-    query = select(*(c[name] for name in Holder._fields)).where(c.id.in_(ids))
+    columns = [c[name] for name in Holder._fields]
+    query = select(*columns).where(c.id.in_(ids))
     return {row.id: Holder(*row) for row in connection.execute(query)}
 
 
 def stems(connection: Connection, holders: dict[int, Holder]) -> dict[int, Holder]:
-    """For each, the increment that it was made from through all upstream jobs, or itself."""
-    found = above = holders
-    while wanted := {holder.upstream_id for holder in above.values() if holder.upstream_id}:
-        above = read(connection, wanted)
-        found = {id: above.get(stem.upstream_id or 0, stem) for id, stem in found.items()}
-    return found
+    """For each holder, the increment that it was made from through all upstream jobs, or itself."""
+    stem_by_id = holders
+    level = holders
+    while upstream_ids := {holder.upstream_id for holder in level.values() if holder.upstream_id}:
+        level = read(connection, upstream_ids)
+        stem_by_id = {id: level.get(stem.upstream_id or 0, stem) for id, stem in stem_by_id.items()}
+    return stem_by_id
 
 
 def of_family(
     connection: Connection, ids: Collection[int], family_id: int, time: datetime
 ) -> list[OwnHolder]:
-    """Those of that job and work item, by rising id."""
+    """The holders among `ids` that are of that job and work item, by rising id."""
     is_closed = c.status.in_([IncrementStatus.DONE.value, IncrementStatus.SKIPPED.value])
     has_ended = (c.ended_at <= time) & (is_closed | (c.action != Action.LOAD.value))
     # A replay that was refused has ended since, and has written nothing.
@@ -64,5 +70,5 @@ def of_family(
     is_older = case((has_ended | is_unchanged, True), else_=False)
     query = select(c.id, c.job_id, c.source_id, c.retracted, c.epoch, is_older)
     # The sum keeps the planner to the primary key.
-    own = query.where(c.id.in_(ids), c.family_id + 0 == family_id).order_by(c.id)
-    return [OwnHolder(*row) for row in connection.execute(own)]
+    query = query.where(c.id.in_(ids), c.family_id + 0 == family_id).order_by(c.id)
+    return [OwnHolder(*row) for row in connection.execute(query)]

@@ -1,4 +1,4 @@
-"""The moments at which a write has the run's checks look. `runtime/moments.py` has the others."""
+"""The moments at which a write calls the run's checks. `runtime/moments.py` has the others."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ class Deletion:
 
     table: TableName
     rows: int
+    """How many rows it would delete."""
     total: int
-    """The rows that the job and work item have there."""
+    """How many rows the job and work item have there."""
     max_share: float
     is_list_empty: bool
 
@@ -36,7 +37,7 @@ class WriteMoments:
 
 
 class Checked(Protocol):
-    """A run, as a write sees it."""
+    """All that a write needs of its run: a way to call the checks."""
 
     def look(
         self,

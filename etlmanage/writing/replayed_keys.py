@@ -1,7 +1,7 @@
 """The keys that this process's replays and mendings have added to their increments.
 
-`delete_missing` spares rows that may be newer than its list. With these it need not spare all
-rows of such an increment.
+`delete_missing` spares rows that may be newer than its list. With these keys it need not spare
+all rows of such an increment.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Replayed:
 
 
 class Replays:
-    """The latest ones of a control database, as far as they have `MOST_NEW_KEYS` together."""
+    """The latest replays under one control database, up to `MOST_NEW_KEYS` keys in all."""
 
     def __init__(self) -> None:
         self._latest: deque[Replayed] = deque()
@@ -43,9 +43,10 @@ class Replays:
 
     @staticmethod
     def of(control: Database) -> Replays:
-        """Shared by a job's steps and threads. A fork has its own, since the lock may be held."""
-        found: Replays = control.facts.setdefault(f"replays of {os.getpid()}", Replays())
-        return found
+        """The replays of this process, which a job's steps and threads share."""
+        # A fork has its own, since the lock may be held.
+        replays: Replays = control.facts.setdefault(f"replays of {os.getpid()}", Replays())
+        return replays
 
     def add(self, replayed: Replayed) -> None:
         with self._lock:
@@ -55,7 +56,12 @@ class Replays:
                 self._size -= self._latest.popleft().size
 
     def during(self, run: InstanceRecord) -> list[Replayed]:
-        """Those since that job's run began, of its increments that were loaded before."""
+        """The replays since that run began, of its job's increments that were loaded before."""
         with self._lock:
-            own = [replayed for replayed in self._latest if replayed.family_id == run.job_id]
-        return [r for r in own if r.epoch > run.id and r.loaded_at <= run.started_at]
+            of_job = [replayed for replayed in self._latest if replayed.family_id == run.job_id]
+        # Epochs and the ids of runs come from one counter.
+        return [
+            replayed
+            for replayed in of_job
+            if replayed.epoch > run.id and replayed.loaded_at <= run.started_at
+        ]
