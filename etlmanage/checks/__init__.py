@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from etlmanage.checks.already_loaded import AlreadyLoaded
 from etlmanage.checks.emptied import Emptied
-from etlmanage.checks.findings import Findings
+from etlmanage.checks.common.findings import Findings
 from etlmanage.checks.late_rows import LateRows
 from etlmanage.checks.mass_delete import MassDelete
 from etlmanage.checks.other_database import OtherDatabase
-from etlmanage.checks.pruned_input import PrunedInput
+from etlmanage.checks.target_changed.pruned_input import PrunedInput
 from etlmanage.checks.shared_key import SharedKey
 from etlmanage.checks.source_changed import SourceChanged
 from etlmanage.checks.source_rewound import SourceRewound
-from etlmanage.checks.unrestored import Unrestored
+from etlmanage.checks.target_changed.unrestored import Unrestored
 from etlmanage.checks.upserted_input import UpsertedInput
-from etlmanage.checks.verify import Verify
+from etlmanage.checks.target_changed.verify import Verify
 from etlmanage.checks.volume import Volume
 from etlmanage.runtime.moments import Moments
 from etlmanage.runtime.run import Run

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, exists, select
 
-from etlmanage.checks.base import Check
-from etlmanage.checks.findings import Findings
+from etlmanage.checks.common.base import Check
+from etlmanage.checks.common.findings import Findings
 from etlmanage.errors import LedgerMismatch, SourceError
 from etlmanage.ledger import findings, increments, jobs, sources
 from etlmanage.ledger.findings import Kind

@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from etlmanage.checks import advice
-from etlmanage.checks.base import Check
-from etlmanage.checks.findings import Findings
+from etlmanage.checks.common import advice
+from etlmanage.checks.common.base import Check
+from etlmanage.checks.common.findings import Findings
 from etlmanage.errors import LedgerMismatch
 from etlmanage.ledger import increments, jobs, sources
 from etlmanage.ledger.findings import Finding, Kind, accepting

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
 
-from etlmanage.checks import advice
-from etlmanage.checks.base import Check, is_counted
+from etlmanage.checks.common import advice
+from etlmanage.checks.common.base import Check, is_counted
 from etlmanage.errors import DatabaseError, ReplayRefused
 from etlmanage.ledger import ids, increments, jobs
 from etlmanage.ledger.findings import Finding, Kind, accepting

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from sqlalchemy import Connection
 
-from etlmanage.checks.base import Check
-from etlmanage.checks.findings import Findings
+from etlmanage.checks.common.base import Check
+from etlmanage.checks.common.findings import Findings
 from etlmanage.errors import SourceError
 from etlmanage.ledger import findings
 from etlmanage.ledger.findings import Finding, Kind, accepting

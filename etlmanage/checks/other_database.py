@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from etlmanage.checks.base import Check, is_windows
+from etlmanage.checks.common.base import Check, is_windows
 from etlmanage.errors import LedgerMismatch, SourceError
 from etlmanage.ledger import jobs
 from etlmanage.ledger.findings import Finding, Kind, accepting

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from sqlalchemy import Connection
 
-from etlmanage.checks.base import Check
-from etlmanage.checks.findings import Findings
+from etlmanage.checks.common.base import Check
+from etlmanage.checks.common.findings import Findings
 from etlmanage.errors import UsageError
 from etlmanage.ledger import findings, jobs
 from etlmanage.ledger.findings import Finding, Kind, accepting, c

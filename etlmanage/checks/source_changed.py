@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection
 
-from etlmanage.checks import advice
-from etlmanage.checks.base import Check, is_counted, is_windows
-from etlmanage.checks.findings import Findings
+from etlmanage.checks.common import advice
+from etlmanage.checks.common.base import Check, is_counted, is_windows
+from etlmanage.checks.common.findings import Findings
 from etlmanage.errors import DatabaseError, SourceError
 from etlmanage.ledger import ids, increments, jobs, sources
 from etlmanage.ledger.findings import Kind, accepting

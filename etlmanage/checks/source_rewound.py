@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import ColumnElement
 
-from etlmanage.checks import advice
-from etlmanage.checks.base import Check, is_offsets
+from etlmanage.checks.common import advice
+from etlmanage.checks.common.base import Check, is_offsets
 from etlmanage.errors import SourceError
 from etlmanage.ledger import increments
 from etlmanage.ledger.findings import Finding, Kind, accepting

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from etlmanage.checks.base import Check, is_upstream
+from etlmanage.checks.common.base import Check, is_upstream
 from etlmanage.errors import SourceError
 from etlmanage.ledger import increments, jobs
 from etlmanage.ledger.findings import Kind, accepting

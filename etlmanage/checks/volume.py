@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from etlmanage.checks.base import Check
+from etlmanage.checks.common.base import Check
 from etlmanage.ledger import findings, increments
 from etlmanage.ledger.findings import Kind, accepting
 from etlmanage.ledger.runs import instances

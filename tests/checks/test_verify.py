@@ -3,7 +3,7 @@
 import pytest
 
 from etlmanage import ControlDb
-from etlmanage.checks import verify
+from etlmanage.checks.target_changed import verify
 from etlmanage.ledger import increments
 from etlmanage.sources.windows import recount
 from tests.support.days import problems

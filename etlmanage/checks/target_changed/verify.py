@@ -12,9 +12,9 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage.checks import advice
-from etlmanage.checks.base import Check, is_counted
-from etlmanage.checks.findings import Findings
+from etlmanage.checks.common import advice
+from etlmanage.checks.common.base import Check, is_counted
+from etlmanage.checks.common.findings import Findings
 from etlmanage.checks.late_rows import LateRows
 from etlmanage.errors import DatabaseError
 from etlmanage.ledger import increments, jobs, sources

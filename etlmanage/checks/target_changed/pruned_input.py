@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from etlmanage.checks import advice
-from etlmanage.checks.base import Check, is_upstream
+from etlmanage.checks.common import advice
+from etlmanage.checks.common.base import Check, is_upstream
 from etlmanage.errors import LedgerMismatch
 from etlmanage.ledger import increments
 from etlmanage.ledger.findings import Finding, Kind, accepting

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
 
 from sqlalchemy import Connection
 
-from etlmanage.checks.findings import Findings
+from etlmanage.checks.common.findings import Findings
 from etlmanage.ledger import findings
 from etlmanage.ledger.findings import Finding, Kind
 from etlmanage.model.records import IncrementRecord, SourceKind, SourceRecord

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from etlmanage.checks import advice
-from etlmanage.checks.base import Check
+from etlmanage.checks.common import advice
+from etlmanage.checks.common.base import Check
 from etlmanage.ledger import jobs
 from etlmanage.ledger.findings import Kind, accepting
 from etlmanage.model.records import Cause, IncrementRecord
