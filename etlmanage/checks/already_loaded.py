@@ -6,9 +6,9 @@ import logging
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, exists, select
 
@@ -22,6 +22,7 @@ from etlmanage.ledger.runs import instances
 from etlmanage.ledger.schema import tables
 from etlmanage.model import encoding
 from etlmanage.model.batches import batches
+from etlmanage.model.frozen import frozen
 from etlmanage.model.records import JobRecord, SourceRecord, bound_text
 from etlmanage.runtime.run import Run
 from etlmanage.runtime.steps import partitions, stored
@@ -34,7 +35,8 @@ log = logging.getLogger("etlmanage")
 _SPACES = re.compile(r"\s|'|\\[nrt]")
 
 
-class EarlierLoad(NamedTuple):
+@frozen
+class EarlierLoad:
     """Another source that has loaded the same input, and a table that still has its rows."""
 
     job: JobRecord
@@ -42,12 +44,14 @@ class EarlierLoad(NamedTuple):
     table: TableName
 
 
-class Names(NamedTuple):
-    """All that the ledger and the target know."""
+@frozen
+class Names:
+    """All names that the ledger and the target know."""
 
     jobs: dict[str, list[str]]
     """The names of jobs and steps, by their `_plain` form."""
     work_items: dict[str, list[str]]
+    """The work items, by their `_plain` form."""
     only_in_target: dict[str, dict[str, list[int]]]
     """By the names of source and job, the increments of jobs that the ledger does not know."""
 
@@ -58,9 +62,10 @@ class AlreadyLoaded(Check):
     def __init__(self, run: Run, findings: Findings) -> None:
         super().__init__(run, findings)
         self._undecided: dict[Source, list[EarlierLoad]] = {}
-        """For each source that was looked at, the loads about which the run's end decides."""
+        """For each source that was checked, the loads about which the run's end decides."""
 
     def before_loading(self, source: Source) -> None:
+        """Stop a new source, or have it wait, if its input has been loaded before."""
         record = source.record
         if record.has_loaded or source in self._undecided:
             return
@@ -73,7 +78,8 @@ class AlreadyLoaded(Check):
         loads = self._earlier_loads(source) if self.run.output.tables else []
         known = self.findings.get(self.finding(record))
         # Another source of this job is the new one's old name, unless this run goes on to use it.
-        can_wait = not (known or has_begun) and all(load.job.id == record.job_id for load in loads)
+        are_all_of_this_job = all(load.job.id == record.job_id for load in loads)
+        can_wait = are_all_of_this_job and not known and not has_begun
         if not loads:
             self.findings.close(self.finding(record))
         elif can_wait:
@@ -83,12 +89,13 @@ class AlreadyLoaded(Check):
         self._undecided[source] = loads if can_wait else []
 
     def before_end(self, source: Source) -> None:
+        """Decide about a source that has waited: it is new if the run has used the others too."""
         loads = self._undecided.get(source)
         if not loads:
             return
         if all(self.run.uses_source(load.source.name) for load in loads):
-            seen = self.finding(source.record, seen=_seen(loads))
-            self.ledger.write_if_alive(findings.note_as_accepted, seen)
+            finding = self.finding(source.record, seen=_source_ids_text(loads))
+            self.ledger.write_if_alive(findings.note_as_accepted, finding)
             log.warning(
                 "The new source %r is no old one renamed, so the next run loads it.", source.name
             )
@@ -96,30 +103,42 @@ class AlreadyLoaded(Check):
             self._stop_unless_accepted(source, loads)
 
     def with_success(self, connection: Connection) -> None:
-        """A job that succeeds no longer asks for the source that an earlier run was stopped at."""
+        # A job that succeeds no longer asks for the source that an earlier run was stopped at.
         self.close_earlier_stops(connection)
 
-    # The look.
+    # The search for earlier loads.
 
     def _earlier_loads(self, source: Source) -> list[EarlierLoad]:
-        names, new, found = self._names(), source.record, []
+        names = self._names()
         self._refuse_load_of_unknown_job(source, names)
-        for job, other in self.ledger.read(self._other_sources, new, names):
-            if other.reset and other.job_id == new.job_id:  # whatever its column or kind
-                ids = self.ledger.read(increments.ids_of, other)
-            else:
-                ids = source.same_input(self.run, other) if other.kind is new.kind else []
-            if ids and not self._is_used_beside(other) and (table := self._table_holding(ids)):
-                found.append(EarlierLoad(job, other, table))
-        return found
+        loads = []
+        for job, other in self.ledger.read(self._other_sources, source.record, names):
+            ids = self._ids_with_same_input(source, other)
+            if not ids or self._is_used_in_this_run(other):
+                continue
+            if table := self._table_holding(ids):
+                loads.append(EarlierLoad(job=job, source=other, table=table))
+        return loads
+
+    def _ids_with_same_input(self, source: Source, other: SourceRecord) -> list[int]:
+        """The other source's increments that have loaded input of the new source."""
+        if other.reset and other.job_id == source.record.job_id:  # whatever its column or kind
+            return self.ledger.read(increments.ids_of, other)
+        if other.kind is source.record.kind:
+            return source.same_input(self.run, other)
+        return []
 
     def _refuse_load_of_unknown_job(self, source: Source, names: Names) -> None:
-        """A job that was renamed just before the ledger was lost has its receipts as they were."""
+        """Raise if a job that only the receipts know has loaded a source of this name.
+
+        A job that was renamed just before the ledger was lost has its receipts as they were.
+        """
         target = str(self.run.output.target.name)
         for job, ids in names.only_in_target.get(source.name, {}).items():
             # The ledger knows the ids of a job that has yet to relabel its receipts.
-            is_known = self.ledger.read(increments.get, ids[-1])
-            if not is_known and (table := self._table_holding(ids)):
+            if self.ledger.read(increments.get, ids[-1]):
+                continue
+            if table := self._table_holding(ids):
                 raise LedgerMismatch(
                     f"{table} has rows from a source {source.name!r} of the job {job}, "
                     "which this control database does not know. Nothing was loaded. First: "
@@ -127,103 +146,129 @@ class AlreadyLoaded(Check):
                 )
 
     def _table_holding(self, ids: list[int]) -> TableName | None:
+        """The first of the job's tables that has rows of any of these increments."""
         output = self.run.output
         for table in output.tables:
             with suppress(Unreadable):
-                if any(output.target.holder(table, some) for some in batches(ids, 10_000)):
+                if any(output.target.holder(table, batch) for batch in batches(ids, 10_000)):
                     return table
         return None
 
     def _other_sources(
         self, connection: Connection, new: SourceRecord, names: Names
     ) -> list[tuple[JobRecord, SourceRecord]]:
-        """Those that may have loaded the same input, with their jobs."""
-        j, s = tables.job.c, sources.c
-        is_alike = (s.kind == new.kind.value) | s.reset.is_not(None)
-        not_separate = self._not_separate_work(connection, names)
-        found = sources.where(
-            connection, s.job_id == j.id, s.id != new.id, sources.LIVE, is_alike, *not_separate
+        """The sources that may have loaded the same input, each with its job."""
+        job = tables.job.c
+        source = sources.c
+        is_alike = (source.kind == new.kind.value) | source.reset.is_not(None)
+        others = sources.where(
+            connection,
+            source.job_id == job.id,
+            source.id != new.id,
+            sources.LIVE,
+            is_alike,
+            *self._not_separate_work(connection, names),
         )
-        by_id = {
-            job.id: job
-            for some in batches({other.job_id for other in found})
-            for job in jobs.where(connection, j.id.in_(some))
-        }
-        return [(by_id[other.job_id], other) for other in found]
+        job_by_id = {}
+        for job_ids in batches({other.job_id for other in others}):
+            for record in jobs.where(connection, job.id.in_(job_ids)):
+                job_by_id[record.id] = record
+        return [(job_by_id[other.job_id], other) for other in others]
 
-    def _not_separate_work(
-        self, connection: Connection, names: Names
-    ) -> Iterator[ColumnElement[bool]]:
+    def _not_separate_work(self, connection: Connection, names: Names) -> list[ColumnElement[bool]]:
         """Conditions that rule out other work items, other partitions and the rest of this run."""
-        job, j, i = self.ledger.job, tables.job.c, instances.c
-        if job.work_item is not None:
-            spellings = [job.work_item, *names.work_items.get(_plain(job.work_item), [])]
-            yield j.work_item.is_(None) | j.work_item.in_(spellings)
+        own_job = self.ledger.job
+        job = tables.job.c
+        instance = instances.c
+        conditions: list[ColumnElement[bool]] = []
+        if own_job.work_item is not None:
+            alike = names.work_items.get(_plain(own_job.work_item), [])
+            conditions.append(
+                job.work_item.is_(None) | job.work_item.in_([own_job.work_item, *alike])
+            )
         for step in stored.partitioned(connection, self.run.scope_id):
-            if job.name.startswith(f"{step}/"):
-                is_partition = j.name.startswith(f"{step}/", autoescape=True)
-                yield ~is_partition | j.name.in_(self._spellings(connection, step, names))
+            if own_job.name.startswith(f"{step}/"):
+                is_partition = job.name.startswith(f"{step}/", autoescape=True)
+                spellings = self._partition_spellings(connection, step, names)
+                conditions.append(~is_partition | job.name.in_(spellings))
         root_id = self.ledger.link.root_id
-        has_run_beside = exists().where(i.job_id == j.id, i.id >= root_id, i.root_id == root_id)
-        yield j.id.in_(self._enclosing()) | ~has_run_beside
+        is_part_of_this_run = exists().where(
+            instance.job_id == job.id, instance.id >= root_id, instance.root_id == root_id
+        )
+        conditions.append(job.id.in_(self._enclosing_runs()) | ~is_part_of_this_run)
+        return conditions
 
-    def _spellings(self, connection: Connection, step: str, names: Names) -> list[str]:
+    def _partition_spellings(self, connection: Connection, step: str, names: Names) -> list[str]:
         """This partition's name, and those like it that are no other partitions of this run."""
-        own = self.ledger.job.name
-        alike = [name for name in names.jobs.get(_plain(own), []) if name != own]
-        if alike:
-            keys = map(encoding.decode, stored.partitions(connection, self.run.scope_id, step))
-            listed = (f"{name}/" for name in partitions.names(step, keys))
-            others = tuple(name for name in listed if not f"{own}/".startswith(name))
-            alike = [name for name in alike if not f"{name}/".startswith(others)]
-        return [own, *alike]
+        own_name = self.ledger.job.name
+        alike = [name for name in names.jobs.get(_plain(own_name), []) if name != own_name]
+        if not alike:
+            return [own_name]
+        keys = map(encoding.decode, stored.partitions(connection, self.run.scope_id, step))
+        other_partitions = [
+            partition
+            for partition in partitions.names(step, keys)
+            if not _is_within(own_name, partition)
+        ]
+        misspellings = [
+            name
+            for name in alike
+            if not any(_is_within(name, partition) for partition in other_partitions)
+        ]
+        return [own_name, *misspellings]
 
-    def _enclosing(self) -> dict[int, Run]:
-        """By job, this run and those around it."""
-        found: dict[int, Run] = {}
+    def _enclosing_runs(self) -> dict[int, Run]:
+        """This run and those around it, by the id of their job."""
+        by_job_id: dict[int, Run] = {}
         run: Run | None = self.run
         while run:
-            found.setdefault(run.ledger.job.id, run)
+            by_job_id.setdefault(run.ledger.job.id, run)
             run = run.outer
-        return found
+        return by_job_id
 
-    def _is_used_beside(self, other: SourceRecord) -> bool:
-        run = self._enclosing().get(other.job_id)
+    def _is_used_in_this_run(self, other: SourceRecord) -> bool:
+        run = self._enclosing_runs().get(other.job_id)
         return bool(run and run.uses_source(other.name))
 
     def _names(self) -> Names:
-        """That may read many receipts, so a run's steps share the answer within each process."""
-        shared = self.run.spec.control.facts
-        wanted = (self.ledger.link.root_guid, self.run.output.target.name)
-        last: tuple[object, Names] | None = shared.get(self.kind)
-        if last is None or last[0] != wanted:
-            last = shared[self.kind] = wanted, self._read_names()
-        return last[1]
+        """All known names. That may read many receipts, so a run's steps in a process share it."""
+        cache = self.run.spec.control.facts
+        key = (self.ledger.link.root_guid, self.run.output.target.name)
+        cached: tuple[object, Names] | None = cache.get(self.kind)
+        if cached is not None:
+            cached_key, names = cached
+            if cached_key == key:
+                return names
+        names = self._read_names()
+        cache[self.kind] = (key, names)
+        return names
 
     def _read_names(self) -> Names:
-        j, target = tables.job.c, self.run.output.target
-        query = select(j.name, j.work_item, jobs.SHOWN_NAME.label("shown"))
-        known = self.ledger.read(lambda connection: connection.execute(query).all())
+        target = self.run.output.target
+        query = select(tables.job.c.name, tables.job.c.work_item, jobs.SHOWN_NAME.label("shown"))
+        rows = self.ledger.read(lambda connection: connection.execute(query).all())
+        unknown_jobs = target.families() - {row.shown for row in rows}
         only_in_target: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for job in sorted(target.families() - {row.shown for row in known}):
+        for job in sorted(unknown_jobs):
             for receipt in target.receipts_of(job):
                 if receipt.label.source:
                     only_in_target[receipt.label.source.name][job].append(receipt.increment_id)
         return Names(
-            jobs=_by_plain_form(row.name for row in known),
-            work_items=_by_plain_form(row.work_item for row in known if row.work_item),
+            jobs=_by_plain_form(row.name for row in rows),
+            work_items=_by_plain_form(row.work_item for row in rows if row.work_item),
             only_in_target=only_in_target,
         )
 
     # The message.
 
     def _stop_unless_accepted(self, source: Source, loads: list[EarlierLoad]) -> None:
-        load, job = loads[0], self.ledger.job
+        load = loads[0]
+        job = self.ledger.job
         message = (
             f"Source {load.source.name!r} of {load.job.label} has already loaded input of the new "
             f"source {source.name!r} into {load.table}, and those rows are still there."
         )
-        move = self._if_same_work(source, load)
+        move = self._advice_if_same_work(source, load)
         if load.job.id != job.id and _plain(load.job.label) == _plain(job.label):
             message += f" The name {job.label} differs only in case or spaces."
             if job.owner_id is None:
@@ -232,24 +277,30 @@ class AlreadyLoaded(Check):
         if (load.source.row_filter or "") != (source.record.row_filter or ""):
             message += " Their where= differs, and nothing shows whether a row can meet both."
         separate = "give each a work_item, or" if job.work_item is None else "load both"
-        seen = self.finding(
+        finding = self.finding(
             source.record,
-            seen=_seen(loads),
+            seen=_source_ids_text(loads),
             message=message,
             move=f"{move} If they are separate work and share no row, "
             f"{separate}: {findings.accepting(job, source.name, kind=self.kind)}",
         )
-        self.findings.stop(seen, SourceError)
+        self.findings.stop(finding, SourceError)
 
-    def _if_same_work(self, source: Source, load: EarlierLoad) -> str:
-        job, other = self.ledger.job, load.job
-        if added := self.ledger.read(backfills.waiting, source.record):
-            ends: Any = [end for window in added for end in (window.start, window.end)]
-            stretch = f"--from {bound_text(min(ends))} --to {bound_text(max(ends))} --cancel"
+    def _advice_if_same_work(self, source: Source, load: EarlierLoad) -> str:
+        """What to do if the two sources are one: drop a backfill, move it back, or rename it."""
+        job = self.ledger.job
+        other = load.job
+        if backfill := self.ledger.read(backfills.waiting, source.record):
+            bounds: list[Any] = [
+                bound for window in backfill for bound in (window.start, window.end)
+            ]
+            options = f"--from {bound_text(min(bounds))} --to {bound_text(max(bounds))} --cancel"
             return (
-                f"To drop this backfill: etlmanage replay {job.with_source(source.name)} {stretch}."
+                f"To drop this backfill: etlmanage replay {job.with_source(source.name)} {options}."
             )
-        if (other.owner_id is None) != (job.owner_id is None):
+        was_step = other.owner_id is not None
+        is_step = job.owner_id is not None
+        if was_step != is_step:
             return "A source cannot move between a job and a step with its ledger. Move it back."
         old_family = self.ledger.read(jobs.get, other.family_id)
         new_family = self.ledger.read(jobs.get, job.family_id)
@@ -264,17 +315,23 @@ class AlreadyLoaded(Check):
         return f"If it was renamed: etlmanage rename {shlex.join(rename)}."
 
 
-def _seen(loads: list[EarlierLoad]) -> str:
+def _source_ids_text(loads: list[EarlierLoad]) -> str:
+    """What the finding has seen, so that an `accept` covers just these sources."""
     return " ".join(str(load.source.id) for load in loads)
 
 
+def _is_within(name: str, step: str) -> bool:
+    """Whether it names that step, or one inside it."""
+    return name == step or name.startswith(f"{step}/")
+
+
 def _plain(name: str) -> str:
-    """Without case and spaces."""
+    """The name without case and spaces."""
     return _SPACES.sub("", name).casefold()
 
 
 def _by_plain_form(names: Iterable[str]) -> dict[str, list[str]]:
-    found = defaultdict(list)
+    by_plain_form = defaultdict(list)
     for name in set(names):
-        found[_plain(name)].append(name)
-    return found
+        by_plain_form[_plain(name)].append(name)
+    return by_plain_form

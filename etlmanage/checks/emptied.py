@@ -8,10 +8,10 @@ from __future__ import annotations
 import json
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from sqlalchemy import Connection
 
@@ -23,6 +23,7 @@ from etlmanage.ledger import increments, jobs, sources
 from etlmanage.ledger.findings import Finding, Kind, accepting
 from etlmanage.ledger.increments import c
 from etlmanage.ledger.redo import backfills, consumers, losses
+from etlmanage.model.frozen import frozen
 from etlmanage.model.records import IncrementRecord, IncrementStatus, JobRecord, SourceKind
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
@@ -31,213 +32,309 @@ from etlmanage.targets.base import TableName, Unreadable
 
 log = logging.getLogger("etlmanage")
 
-_in_vain = deque[tuple[str, TableName]](maxlen=100)
-"""Runs, each with a table that has no rows of many increments. Their steps try only the newest."""
+_FIRST_BATCH = 50
+_LATER_BATCHES = 5000
+"""How many increments one query tries. The rows of a recent one are most likely there."""
+
+_failed_searches: deque[tuple[str, TableName]] = deque(maxlen=100)
+"""Runs, each with a table in which a step has tried many increments and found no row.
+
+The run's further steps try only the first batch.
+"""
 
 
-@dataclass(frozen=True)
+@frozen
 class Watch:
-    witness: int | None = None
+    """What a job remembers about one of its tables from run to run."""
+
+    holder_id: int | None = None
     """An increment whose rows were there. Without an index, the newest when any row was."""
     is_indexed: bool | None = None
+    """Whether an index serves `increment_id`. None if that is not known."""
     floor: int = 0
     """No increment up to this one is expected to have rows."""
     was_seen: bool = False
     """Whether a run has ever found the rows of an earlier one."""
 
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Watch:
+        values = dict(stored)
+        return cls(holder_id=values.pop("witness", None), **values)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "witness": self.holder_id,
+            "is_indexed": self.is_indexed,
+            "floor": self.floor,
+            "was_seen": self.was_seen,
+        }
+
 
 class Emptied(Check):
     kind = Kind.EMPTIED
-    _has_looked = False
+
+    def __init__(self, run: Run, findings: Findings) -> None:
+        super().__init__(run, findings)
+        self._has_checked = False
 
     def before_loading(self, source: Source) -> None:
-        """Once in a run, with the first source."""
-        if self.run.output.tables and not self._has_looked and self.can_see_target:
-            self._look()
-            self._has_looked = True
+        """Check the job's tables, once in a run, before its first source."""
+        if self.run.output.tables and not self._has_checked and self.can_see_target:
+            self._check_tables()
+            self._has_checked = True
 
-    def _look(self) -> None:
-        job, output = self.ledger.job, self.run.output
-        if job.owner_id is not None:
+    def _check_tables(self) -> None:
+        output = self.run.output
+        job = self.ledger.job
+        if job.owner_id is not None:  # a step's tables are watched by its job
             job = self.ledger.read(jobs.get, job.family_id)
-        stored, watches = json.loads(job.watches or "{}"), {}
+        old_watches = json.loads(job.watches or "{}")
+        new_watches = {}
         for table in output.tables:
             name = str(table).lower()
             about = Finding(kind=self.kind, job_id=job.id, table_name=name)
             if table not in output.transient:
-                watch = Watch(**stored.get(name, {}))
+                watch = Watch.from_json(old_watches.get(name, {}))
+                table_check = _TableCheck(
+                    self.run, self.findings, job=job, table=table, about=about
+                )
                 with suppress(Unreadable):
-                    watch = _Table(self.run, self.findings, job, table, about).check(watch)
-                watches[name] = asdict(watch)
+                    watch = table_check.check(watch)
+                new_watches[name] = watch.as_json()
             self.findings.close(about)
-        if watches != stored:
-            self.ledger.write(jobs.change, job.id, watches=json.dumps(watches) if watches else None)
+        if new_watches != old_watches:
+            stored = json.dumps(new_watches) if new_watches else None
+            self.ledger.write(jobs.change, job.id, watches=stored)
 
 
-class _Table:
+class _TableCheck:
+    """Searches one table for rows of the job."""
+
     def __init__(
-        self, run: Run, findings: Findings, job: JobRecord, table: TableName, about: Finding
+        self, run: Run, findings: Findings, *, job: JobRecord, table: TableName, about: Finding
     ) -> None:
+        self._run = run
+        self._ledger = run.ledger
+        self._target = run.output.target
         self._findings = findings
-        self._run, self._me, self._job = run, run.ledger, job
-        self._target, self._table, self._about = run.output.target, table, about
+        self._job = job
+        self._table = table
+        self._about = about
 
     def check(self, watch: Watch) -> Watch:
+        """Stop the run if the table was emptied. Else return what to remember for the next run."""
         if not watch.is_indexed:
-            is_indexed = self._target.is_indexed(self._table)
-            if is_indexed is False and watch.is_indexed is None:
-                log.warning(
-                    "No index serves %s.increment_id, so a replay reads the whole table. Run: "
-                    "CREATE INDEX %s_increment_id ON %s (increment_id)",
-                    *(self._table, self._table.name, self._table),
-                )
-            watch = replace(
-                watch, is_indexed=watch.is_indexed if is_indexed is None else is_indexed
-            )
-        if watch.witness and self._holder([watch.witness], watch):
+            watch = self._with_index_checked(watch)
+        if watch.holder_id and self._holder_among([watch.holder_id], watch):
             return watch
-        parent = self._run.spec.start.parent
-        here = (parent.guid, self._table) if parent and self._me.job.owner_id else None
-        newest, is_long = None, False
-        for ids in self._batches(watch.floor):
-            if (is_long := newest is not None) and here in _in_vain:
-                return watch
-            newest = newest or ids[0]
-            if found := self._holder(ids, watch):
-                return replace(watch, witness=found, was_seen=True)
-        if newest is None:
-            return watch
-        if self._is_expected(watch) and not self._is_anywhere(watch):
-            self._stop(newest)
-        elif self._me.read(increments.where, c.family_id == self._job.id, increments.OPEN):
-            if is_long and here:
-                _in_vain.append(here)
-            return watch  # what is open may yet leave rows
-        return replace(watch, witness=None, floor=newest)
 
-    def _holder(self, ids: list[int], watch: Watch) -> int | None:
+        search_key = self._search_key()
+        newest_id = None
+        is_long_search = False
+        for ids in self._id_batches(watch.floor):
+            if newest_id is None:
+                newest_id = ids[0]
+            elif search_key in _failed_searches:
+                return watch
+            else:
+                is_long_search = True
+            if holder_id := self._holder_among(ids, watch):
+                return replace(watch, holder_id=holder_id, was_seen=True)
+        if newest_id is None:  # there is no increment to look for
+            return watch
+
+        if self._expects_rows(watch) and not self._has_rows_after_all(watch):
+            self._stop_unless_accepted(newest_id)
+        elif self._ledger.read(increments.where, c.family_id == self._job.id, increments.OPEN):
+            if is_long_search and search_key:
+                _failed_searches.append(search_key)
+            return watch  # what is open may yet leave rows
+        return replace(watch, holder_id=None, floor=newest_id)
+
+    def _with_index_checked(self, watch: Watch) -> Watch:
+        """Ask whether the table has an index, and warn the first time that it has none."""
+        table = self._table
+        is_indexed = self._target.is_indexed(table)
+        if is_indexed is None:
+            return watch
+        if is_indexed is False and watch.is_indexed is None:
+            log.warning(
+                "No index serves %s.increment_id, so a replay reads the whole table. Run: "
+                "CREATE INDEX %s_increment_id ON %s (increment_id)",
+                table,
+                table.name,
+                table,
+            )
+        return replace(watch, is_indexed=is_indexed)
+
+    def _search_key(self) -> tuple[str, TableName] | None:
+        """For a step, what it has in common with the other steps of its run. Else None."""
+        parent = self._run.spec.start.parent
+        if parent and self._ledger.job.owner_id:
+            return parent.guid, self._table
+        return None
+
+    def _holder_among(self, ids: list[int], watch: Watch) -> int | None:
+        """One of these increments that has rows. Without an index, any row counts for the first."""
         if watch.is_indexed:
             return self._target.holder(self._table, ids)
         return ids[0] if self._target.has_rows(self._table) else None
 
-    def _batches(self, floor: int) -> Iterator[list[int]]:
-        """The job's increments, newest first."""
-        mine = (c.family_id == self._job.id, c.id > floor, c.attempts > 0)
-        below, size = None, 50
-        while ids := self._me.read(counts.newest_first, *mine, below=below, limit=size):
+    def _id_batches(self, floor: int) -> Iterator[list[int]]:
+        """The ids of the job's increments above the floor that were ever tried, newest first."""
+        conditions = (c.family_id == self._job.id, c.id > floor, c.attempts > 0)
+        below = None
+        size = _FIRST_BATCH
+        while ids := self._ledger.read(counts.newest_first, *conditions, below=below, limit=size):
             yield ids
-            below, size = ids[-1] if len(ids) == size else None, 5000
-            if below is None:
+            if len(ids) < size:
                 return
+            below = ids[-1]
+            size = _LATER_BATCHES
 
-    def _is_expected(self, watch: Watch) -> bool:
+    def _expects_rows(self, watch: Watch) -> bool:
         """Whether the ledger knows of rows that the job itself has not taken away."""
-        name, is_exact_only = self._about.table_name, False
+        name = str(self._about.table_name)
         is_trusted = watch.was_seen or not self._job.is_from_release
-        resetting = {one.id for one in self._me.read(sources.where, sources.c.reset.is_not(None))}
-        mine = (c.family_id == self._job.id, c.id > watch.floor)
-        records = self._me.read(increments.where, *mine)
-        is_reloading = any(r.is_asked_for or r.source_id in resetting for r in records)
+        resetting = self._ledger.read(sources.where, sources.c.reset.is_not(None))
+        resetting_ids = {source.id for source in resetting}
+        # Once a later load may have removed rows, only an exact count shows that some are left.
+        needs_count = False
+        for record in self._latest_loads_first(watch, resetting_ids):
+            if record.source_id in resetting_ids or not _keeps_its_rows(record):
+                if record.retracted or record.is_open:
+                    needs_count = True
+                continue
+            evidence = record.progress.evidence
+            rows = (evidence.target_rows or {}).get(name)
+            if is_trusted and (rows or 0) > record.rows_taken:
+                return True
+            if evidence.target_rows is None:  # version 0.1.0 took no counts
+                was_filled = _was_found_in_table(record, watch)
+            else:
+                was_filled = is_trusted and rows is None and name in evidence.filled
+            if was_filled and not needs_count:
+                return True
+            if evidence.by_hand and not rows and name not in evidence.filled:
+                return False  # the script had emptied it
+            if record.shrink_generation or evidence.only_deletes:
+                needs_count = True
+        return False
+
+    def _latest_loads_first(self, watch: Watch, resetting_ids: set[int]) -> list[IncrementRecord]:
+        """The job's increments above the floor that may speak for rows in the table."""
+        records = self._ledger.read(
+            increments.where, c.family_id == self._job.id, c.id > watch.floor
+        )
+        is_reloading = any(
+            record.is_asked_for or record.source_id in resetting_ids for record in records
+        )
         if is_reloading and self._findings.get(self._about):
             # As the advice has said, what was written without a source does not come back.
             records = [record for record in records if record.source_id or record.is_open]
-        for one in sorted(records, key=lambda one: -one.epoch):
-            evidence = one.progress.evidence
-            counted = (evidence.target_rows or {}).get(str(name))
-            if one.source_id in resetting or not _stands(one):
-                is_exact_only = is_exact_only or one.retracted or one.is_open
-                continue
-            if is_trusted and (counted or 0) > one.rows_taken:
-                return True
-            if evidence.target_rows is None:  # the release took no counts
-                was_there = one.id == watch.witness or (watch.was_seen and not watch.is_indexed)
-                is_filled = was_there and one.is_closed and not one.shrink_generation
-            else:
-                is_filled = is_trusted and counted is None and name in evidence.filled
-            if is_filled and not is_exact_only:
-                return True
-            if evidence.by_hand and not counted and name not in evidence.filled:
-                return False  # the script had emptied it
-            is_exact_only = is_exact_only or bool(one.shrink_generation or evidence.only_deletes)
-        return False
+        return sorted(records, key=lambda record: -record.epoch)
 
-    def _is_anywhere(self, watch: Watch) -> bool:
-        """Older increments may have been replayed, or the script may set a search path."""
-        older = (ids for ids in self._batches(0) if watch.floor and watch.is_indexed)
-        if any(self._holder(ids, watch) for ids in older):
-            return True
-        return self._target.is_elsewhere(self._table, next(self._batches(watch.floor)))
+    def _has_rows_after_all(self, watch: Watch) -> bool:
+        """Whether the job has rows where the search did not look."""
+        # Increments below the floor may have been replayed.
+        can_search_below_floor = watch.floor and watch.is_indexed
+        for ids in self._id_batches(floor=0):
+            if can_search_below_floor and self._holder_among(ids, watch):
+                return True
+        # The script may set a search path, and so write to another table of that name.
+        return self._target.is_elsewhere(self._table, next(self._id_batches(watch.floor)))
 
-    def _stop(self, newest: int) -> None:
-        job, known = self._job, self._findings.get(self._about)
-        seen = replace(
+    def _stop_unless_accepted(self, newest_id: int) -> None:
+        known = self._findings.get(self._about)
+        finding = replace(
             self._about,
-            seen=known.seen if known else str(newest),  # a run that was stopped may have added one
-            message=f"None of the rows that {job.label} has left in {self._table} is there: the "
-            "table was emptied, dropped or made anew.",
+            # A run that was stopped may have added an increment.
+            seen=known.seen if known else str(newest_id),
+            message=f"None of the rows that {self._job.label} has left in {self._table} is there: "
+            "the table was emptied, dropped or made anew.",
             move=self._advice(),
         )
-        self._findings.stop(seen, LedgerMismatch)
+        self._findings.stop(finding, LedgerMismatch)
 
     def _advice(self) -> str:
-        job, table = self._job, self._table
-        accept = f"To go on without the old rows: {accepting(job, kind=Kind.EMPTIED)}"
-        if advice.may_hold_copies(self._run.output, [table]):
-            return f"{accept}. {advice.about_copies(table)}"
-        reloads = self._me.read(_ways_to_reload, job, has_table=self._target.has_table(table))
-        first = [text for text, is_lossless in reloads if is_lossless]
-        last = [text for text, is_lossless in reloads if not is_lossless]
+        """The ways to go on, with those first that lose nothing."""
+        table = self._table
+        accept = f"To go on without the old rows: {accepting(self._job, kind=Kind.EMPTIED)}"
+        if advice.table_with_rows_without_id(self._run.output, [table]):
+            return f"{accept}. {advice.about_rows_without_id(table)}"
+        has_table = self._target.has_table(table)
+        reloads = self._ledger.read(_ways_to_reload, self._job, has_table=has_table)
+        lossless = [reload.text for reload in reloads if reload.is_lossless]
+        lossy = [reload.text for reload in reloads if not reload.is_lossless]
         staging = (
             f'If others delete from it, as from a staging table, pass transient=["{table}"] to '
             "job_instance."
         )
-        return ". ".join([*first, accept, *last, staging])
+        return ". ".join([*lossless, accept, *lossy, staging])
 
 
-class _Reload(NamedTuple):
+def _keeps_its_rows(record: IncrementRecord) -> bool:
+    """Whether its rows are meant to stay as they are."""
+    return record.status is IncrementStatus.DONE or record.is_loading
+
+
+def _was_found_in_table(record: IncrementRecord, watch: Watch) -> bool:
+    """Whether an earlier run has found its rows, and no replay has shrunk it."""
+    was_found = record.id == watch.holder_id or (watch.was_seen and not watch.is_indexed)
+    return was_found and record.is_closed and not record.shrink_generation
+
+
+@frozen
+class _Reload:
+    """One way to fill the table again."""
+
     text: str
     is_lossless: bool
     """Whether it is known to lose nothing."""
 
 
 def _ways_to_reload(connection: Connection, job: JobRecord, *, has_table: bool) -> list[_Reload]:
-    """The commands that work for this job."""
+    """Advise a replay, a reset, both or neither: whichever work for this job."""
     records = increments.where(connection, c.family_id == job.id, c.source_id.is_not(None))
-    kinds = {sources.get(connection, id or 0).kind for id in {r.source_id for r in records}}
+    source_ids = {record.source_id for record in records}
+    kinds = {sources.get(connection, id or 0).kind for id in source_ids}
     has_cursor = SourceKind.CURSOR in kinds
     loaded = [record for record in records if record.may_have_output]
     ids = [record.id for record in loaded]
     has_lost_rows = any(losses.by_reset(job, record) for record in loaded)
-    price = ", and drop from the job's output and its consumers' what it has lost"
-    of_runs = (c.family_id == job.id, increments.NO_SOURCE, c.target_rows > 0, ~c.retracted)
-    leaves_out_runs = records and increments.page(connection, *of_runs, after=0, size=1)
+    leaves_rows_out = bool(records) and _has_rows_without_source(connection, job)
+    and_drop = ", and drop from the job's output and its consumers' what it has lost"
 
     def reload(when: str, command: str, *, is_lossless: bool, is_reset: bool = False) -> _Reload:
         text = f"{when}: {advice.with_consumers(connection, command, ids, is_reset=is_reset)}"
-        if leaves_out_runs:
+        if leaves_rows_out:
             text += ". That does not bring back what runs and steps without a source have written"
-        return _Reload(text, is_lossless)
+        return _Reload(text=text, is_lossless=is_lossless)
 
     ways = []
-    if not has_cursor:
-        first = "" if has_table else "Create the table. "
+    can_replay = not has_cursor
+    if can_replay:
+        create = "" if has_table else "Create the table. "
         replay = f"etlmanage replay {job.arguments} --all"
         if has_lost_rows and (job.clears_to_replay or consumers.has_followers(connection, ids)):
-            when = f"{first}To load what the source still has{price}"
+            when = f"{create}To load what the source still has{and_drop}"
             ways.append(reload(when, f"{replay} --allow-shrink", is_lossless=False))
         else:
-            when = f"{first}If the source still has all the rows"
+            when = f"{create}If the source still has all the rows"
             ways.append(reload(when, replay, is_lossless=True))
+
     can_reset = (
-        kinds
+        bool(kinds)
         and SourceKind.UNMARKED not in kinds
         and not backfills.behind_mark(connection, records)
     )
-    if can_reset and not (ways and has_table):
-        when = "If the script makes the table, start over" if ways else "Start over"
+    replay_is_enough = can_replay and has_table
+    if can_reset and not replay_is_enough:
+        when = "If the script makes the table, start over" if can_replay else "Start over"
         reset = f"etlmanage reset {job.arguments}"
         if has_lost_rows:
-            when, reset = f"{when}{price}", f"{reset} --allow-shrink"
+            when += and_drop
+            reset += " --allow-shrink"
         else:
             when += ", if the source still has all the rows"
         is_lossless = not (has_lost_rows or has_cursor)
@@ -245,6 +342,7 @@ def _ways_to_reload(connection: Connection, job: JobRecord, *, has_table: bool) 
     return ways
 
 
-def _stands(record: IncrementRecord) -> bool:
-    """Whether its rows are meant to stay as they are."""
-    return record.status is IncrementStatus.DONE or record.is_loading
+def _has_rows_without_source(connection: Connection, job: JobRecord) -> bool:
+    """Whether the job's runs or steps have left rows outside any source's increments."""
+    conditions = (c.family_id == job.id, increments.NO_SOURCE, c.target_rows > 0, ~c.retracted)
+    return bool(increments.page(connection, *conditions, after=0, size=1))

@@ -21,40 +21,49 @@ ALWAYS_ALLOWED = 100
 
 
 class MassDelete(Check):
-    """An accepted finding stays until the run that uses it succeeds, so that a kill loses none."""
+    """Stops a deletion of too many rows. An `accept` covers one such deletion.
+
+    The accepted finding stays until the run that uses it succeeds, so that a kill loses none.
+    """
 
     kind = Kind.MASS_DELETE
 
     def __init__(self, run: Run, findings: Findings) -> None:
         super().__init__(run, findings)
-        self._used: set[str] = set()
+        self._used_keys: set[str] = set()
+        """The keys of the accepted findings that this run has used up."""
 
     def before_deleting(self, deletion: Deletion) -> None:
         about = self.finding(table_name=str(deletion.table).lower())
-        is_used = about.key in self._used
+        is_used = about.key in self._used_keys
         if not is_too_many(deletion):
             if not is_used:
                 self.findings.close(about)
             return
         known = self.findings.get(about)
-        accepted = known if known and known.accepted_at and not is_used else None
-        if accepted and is_covered(deletion, replace(deletion, **json.loads(accepted.seen))):
-            self._used.add(about.key)
-            return
+        if known and known.accepted_at and not is_used:
+            accepted = replace(deletion, **json.loads(known.seen))
+            if is_covered(deletion, accepted):
+                self._used_keys.add(about.key)
+                return
         self.findings.stop(self._described(about, deletion), SourceError, "Nothing was deleted")
 
     def with_success(self, connection: Connection) -> None:
-        if self._used:
-            findings.close(connection, findings.c.key_hash.in_(self._used))
+        if self._used_keys:
+            findings.close(connection, findings.c.key_hash.in_(self._used_keys))
 
     def _described(self, about: Finding, deletion: Deletion) -> Finding:
-        facts = {name: getattr(deletion, name) for name in ("rows", "total", "is_list_empty")}
-        why = "which are empty, and that is" if deletion.is_list_empty else "which is"
+        facts = {
+            "rows": deletion.rows,
+            "total": deletion.total,
+            "is_list_empty": deletion.is_list_empty,
+        }
+        which_is = "which are empty, and that is" if deletion.is_list_empty else "which is"
         return replace(
             about,
             seen=json.dumps(facts),
             message=f"{deletion.rows:,} of this job's {counted(deletion.total, 'row')} in "
-            f"{deletion.table} are missing from the keys, {why} more than "
+            f"{deletion.table} are missing from the keys, {which_is} more than "
             f"max_share={deletion.max_share:g}.",
             move="If the keys are incomplete, mend that and run again. If the rows are to go, run "
             f"again after: {accepting(self.ledger.job, kind=self.kind)}",
@@ -73,6 +82,10 @@ def is_covered(deletion: Deletion, accepted: Deletion) -> bool:
     """
     if deletion.is_list_empty and not accepted.is_list_empty:
         return False
-    meant_to_stay, staying = accepted.total - accepted.rows, deletion.total - deletion.rows
-    more = max(deletion.rows - accepted.rows, meant_to_stay - staying)
-    return not is_too_many(replace(deletion, rows=more, total=staying + more, is_list_empty=False))
+    meant_to_stay = accepted.total - accepted.rows
+    staying = deletion.total - deletion.rows
+    further_rows = max(deletion.rows - accepted.rows, meant_to_stay - staying)
+    beyond_accepted = replace(
+        deletion, rows=further_rows, total=staying + further_rows, is_list_empty=False
+    )
+    return not is_too_many(beyond_accepted)

@@ -19,15 +19,18 @@ class OtherDatabase(Check):
     kind = Kind.OTHER_DATABASE
 
     def before_recovery(self, *, has_receipts: bool) -> None:
+        """Stop if the target is another database."""
         if not has_receipts:
             return
-        job, target = self.ledger.job, self.run.output.target
-        place, places = target.place(), Places.parse(job.places)
+        job = self.ledger.job
+        target = self.run.output.target
+        place = target.place()
+        places = Places.parse(job.places)
         # The receipts, which are read next, show whether a file that may have moved is the same.
         if not place or not places.is_other(place) or places.may_have_moved_to(place):
             self.findings.close(self.finding())
             return
-        seen = self.finding(
+        finding = self.finding(
             seen=str(place),
             message=f"The target {target.name} is another database than the one that "
             f"{job.label} has loaded, such as a copy of it.",
@@ -35,28 +38,42 @@ class OtherDatabase(Check):
             f"has moved there with all its rows: {accepting(job, kind=self.kind)}. If it may "
             f"lack some: {reconciling(self.run.claims)}",
         )
-        self.findings.stop(seen, LedgerMismatch)
+        self.findings.stop(finding, LedgerMismatch)
 
     def after_recovery(self) -> None:
-        job, place = self.ledger.job, self.run.output.target.place()
-        if place and (known := str(Places.parse(job.places).with_(place))) != job.places:
-            self.ledger.write(jobs.change, job.id, places=known)
+        """Put the target's place on record."""
+        job = self.ledger.job
+        place = self.run.output.target.place()
+        if not place:
+            return
+        stored = str(Places.parse(job.places).with_(place))
+        if stored != job.places:
+            self.ledger.write(jobs.change, job.id, places=stored)
             self.findings.close(self.finding())
 
     def before_opening(self, source: Source) -> None:
+        """Stop if the source is in another database, and put its place on record."""
         if not is_windows(source) or source.tracked is None:
             return
-        tracked, record = source.tracked, source.record
-        address, places, place = tracked.database.name, Places.parse(record.places), tracked.place
-        if place and places.is_other(place) and record.frontier != record.start:
+        record = source.record
+        address = source.tracked.database.name
+        places = Places.parse(record.places)
+        place = source.tracked.place
+        has_windows = record.frontier != record.start
+        if place and places.is_other(place) and has_windows:
             self.findings.stop(self._other_source(record, address, place), SourceError)
         known = self.findings.get(self.finding(record))
-        if known and not (known.accepted_at and known.seen == _MOVED_FILE):
+        covers_later_files = known and known.accepted_at and known.seen == _MOVED_FILE
+        if known and not covers_later_files:
             self.findings.close(known)
-        source.keep(self.run, address=address, places=place and str(places.with_(place)))
+        stored = str(places.with_(place)) if place else None
+        source.keep(self.run, address=address, places=stored)
 
     def _other_source(self, record: SourceRecord, address: str, place: Place) -> Finding:
-        """A source has no receipts, so only a person can tell a moved file from the next shard."""
+        """The finding that a source is in another database.
+
+        A source has no receipts, so only a person can tell a moved file from the next shard.
+        """
         message = (
             f"Source {record.name!r} is now read from {address}, which is another database than "
             f"{record.address or 'the one that was loaded'}."

@@ -40,7 +40,9 @@ class Shape:
     primary_key: Sequence[str]
     columns: Sequence[str]
     is_whole: bool
+    """Whether it copies whichever columns the source's table has."""
     gone: Sequence[str] = ()
+    """The columns that earlier copies had."""
 
 
 class SourceChanged(Check):
@@ -51,9 +53,12 @@ class SourceChanged(Check):
     def __init__(self, run: Run, findings: Findings) -> None:
         super().__init__(run, findings)
         self._records: dict[int, SourceRecord] = {}
+        """The sources' records by id, with the shapes as this check has last stored them."""
         self._to_count_anew: set[int] = set()
+        """The ids of the sources whose `where=` has changed."""
 
     def before_opening(self, source: Source) -> None:
+        """Stop if `where=` or the primary key has changed, and put the present ones on record."""
         if not is_windows(source):
             return
         shapes = _shapes(source.record)
@@ -61,7 +66,7 @@ class SourceChanged(Check):
         old_filter = source.record.row_filter
         if old_filter is None:
             old_filter = self.ledger.read(_last_filter, source.record)
-        self._stop_if_other(source, old_filter, shapes, key)
+        self._stop_if_changed(source, old_filter=old_filter, old_shapes=shapes, key=key)
         if (old_filter or "") != source.filter_print:
             self.ledger.write_if_alive(counts.forget, source.record.id)
             self._to_count_anew.add(source.record.id)
@@ -72,46 +77,50 @@ class SourceChanged(Check):
         self._records[source.record.id] = source.record
         for table, shape in shapes.items():
             if shape.is_whole and source.tracked:
-                self._follow(
-                    source.record.id, table, replace(shape, columns=source.tracked.columns)
-                )
+                new_shape = replace(shape, columns=source.tracked.columns)
+                self._update_shape(source.record.id, table, new_shape)
 
     def before_loading(self, source: Source) -> None:
-        """Counts that were taken under another condition are taken anew, all at once."""
-        if source.record.id in self._to_count_anew and is_counted(source):
-            self._to_count_anew.remove(source.record.id)
-            try:
-                for _ in Recount(self.run, source).of_range():
-                    self.run.check()
-            except DatabaseError as error:
-                log.warning("Later runs count the windows of %r anew. %s", source.name, error)
+        """Take anew, all at once, the counts that were taken under another `where=`."""
+        if source.record.id not in self._to_count_anew or not is_counted(source):
+            return
+        self._to_count_anew.remove(source.record.id)
+        try:
+            for _page in Recount(self.run, source).of_range():
+                self.run.check()
+        except DatabaseError as error:
+            log.warning("Later runs count the windows of %r anew. %s", source.name, error)
 
     def before_copy(self, source_id: int, table: TableName, copy: Copy) -> None:
-        now = Shape(primary_key=copy.primary_key, columns=copy.columns, is_whole=copy.is_whole)
-        copy.gone = self._follow(source_id, str(table).lower(), now).gone
+        """Put the copy's shape on record, and fill in the columns that it no longer has."""
+        shape = Shape(primary_key=copy.primary_key, columns=copy.columns, is_whole=copy.is_whole)
+        copy.gone = self._update_shape(source_id, str(table).lower(), shape).gone
 
     def before_end(self, source: Source) -> None:
-        """A finding about columns ends once all rows have been loaded again."""
+        """Close a finding about columns once all rows have been loaded again."""
         for known in self.findings.of_kind(self.kind, source.record.id):
             if known.table_name and not known.accepted_at:
-                since = datetime.fromisoformat(known.seen)
-                if not self.ledger.read(_has_older_rows, source.record, since):
+                changed_at = datetime.fromisoformat(known.seen)
+                if not self.ledger.read(_has_older_rows, source.record, changed_at):
                     self.findings.close(known)
 
-    def _stop_if_other(
+    def _stop_if_changed(
         self,
         source: Windows,
+        *,
         old_filter: str | None,
-        shapes: dict[str, Shape],
+        old_shapes: dict[str, Shape],
         key: list[str] | None,
     ) -> None:
-        changes, first = [], ""
-        if old_filter not in (None, source.filter_print):
+        """Stop a source that has loaded windows under another `where=` or primary key."""
+        changes = []
+        precaution = ""
+        if old_filter is not None and old_filter != source.filter_print:
             changes.append(
                 "has another where= than before, so the windows that are loaded may lack rows, or "
                 "have too many"
             )
-        old_key = next((shape.primary_key for shape in shapes.values()), ())
+        old_key = next((shape.primary_key for shape in old_shapes.values()), ())
         if old_key and key is not None and _lower(key) != _lower(old_key):
             new_key = f"({', '.join(key)})" if key else "none"
             changes.append(
@@ -119,76 +128,91 @@ class SourceChanged(Check):
                 "rows could be taken for another"
             )
             if self.run.output.keys:
-                first = ", see that keys= and the target's unique index tell them apart, and run"
-        if not changes:
+                precaution = (
+                    ", see that keys= and the target's unique index tell them apart, and run"
+                )
+        if not changes or not self.ledger.read(increments.has_any, source.record, c.attempts > 0):
             return
-        if self.ledger.read(increments.has_any, source.record, c.attempts > 0):
-            seen = self.finding(
-                source.record,
-                seen=json.dumps([source.filter_print, key]),
-                message=f"Source {source.name!r} {'; and it '.join(changes)}.",
-                move=f"Undo the change. Or, to keep what is loaded and go on{first}: "
-                + accepting(self.ledger.job, source.name, kind=self.kind),
-            )
-            self.findings.stop(seen, SourceError)
+        finding = self.finding(
+            source.record,
+            seen=json.dumps([source.filter_print, key]),
+            message=f"Source {source.name!r} {'; and it '.join(changes)}.",
+            move=f"Undo the change. Or, to keep what is loaded and go on{precaution}: "
+            + accepting(self.ledger.job, source.name, kind=self.kind),
+        )
+        self.findings.stop(finding, SourceError)
 
-    def _follow(self, source_id: int, table: str, now: Shape) -> Shape:
-        """Put the shape on record, and report the columns that it has gained or lost."""
+    def _update_shape(self, source_id: int, table: str, shape: Shape) -> Shape:
+        """Put the shape on record, and report the columns that it has gained or lost.
+
+        Returns it with `gone` filled in.
+        """
         if source_id not in self._records:  # in a worker
             self._records[source_id] = self.ledger.read(sources.get, source_id)
         record = self._records[source_id]
         shapes = _shapes(record)
-        if before := shapes.get(table):
-            gained = _without(now.columns, before.columns)
-            lost = _without(before.columns, now.columns)
-            now = replace(now, gone=_without([*before.gone, *lost], now.columns))
+        if old_shape := shapes.get(table):
+            gained = _without(shape.columns, old_shape.columns)
+            lost = _without(old_shape.columns, shape.columns)
+            shape = replace(shape, gone=_without([*old_shape.gone, *lost], shape.columns))
             if gained or lost:
-                self._report_columns(record, table, gained, lost)
-        if (stored := _stored({**shapes, table: now})) != record.copies:
+                self._report_columns(record, table, gained=gained, lost=lost)
+        shapes[table] = shape
+        stored = _stored(shapes)
+        if stored != record.copies:
             self.ledger.write_if_alive(sources.change, source_id, copies=stored)
             self._records[source_id] = replace(record, copies=stored)
-        return now
+        return shape
 
     def _report_columns(
-        self, record: SourceRecord, table: str, gained: list[str], lost: list[str]
+        self, record: SourceRecord, table: str, *, gained: list[str], lost: list[str]
     ) -> None:
         now = self.ledger.read(ids.clock)
         if not self.ledger.read(_has_older_rows, record, now):
             return
         about = self.finding(record, table_name=table)
         known = self.findings.get(about)
-        sentences = [known.message] if known and not known.accepted_at else []
-        rows = f"The rows of {table} that were loaded before {now:%Y-%m-%d %H:%M:%S} UTC"
+        sentences = []
+        if known and not known.accepted_at:  # the earlier change is still open
+            sentences.append(known.message)
+        old_rows = f"The rows of {table} that were loaded before {now:%Y-%m-%d %H:%M:%S} UTC"
         if gained:
             sentences.append(
-                f"Source {record.name!r} has gained {_columns(gained)}. {rows} lack that."
+                f"Source {record.name!r} has gained {_columns_text(gained)}. {old_rows} lack that."
             )
         if lost:
             sentences.append(
-                f"Source {record.name!r} has lost {_columns(lost)}. {rows} still have that, and "
-                "those that are written from now on have NULL."
+                f"Source {record.name!r} has lost {_columns_text(lost)}. {old_rows} still have "
+                "that, and those that are written from now on have NULL."
             )
-        job = self.ledger.read(jobs.get, record.job_id)
-        move = f"To leave them as they are: {accepting(job, record.name, kind=self.kind)}"
-        if gained and not self.ledger.read(losses.any_by_replay, job, record):
-            replay = f"etlmanage replay {job.with_source(record.name)} --all"
-            loaded = self.ledger.read(increments.ids_of, record)
-            move += (
-                ". If the source still has all the rows, load them again, and with them any that "
-                "were removed from the target: "
-                + self.ledger.read(advice.with_consumers, replay, loaded)
-            )
+        move = self._advice_on_columns(record, has_gained=bool(gained))
         self.findings.report(
             replace(about, seen=now.isoformat(), message=" ".join(sentences), move=move)
         )
 
+    def _advice_on_columns(self, record: SourceRecord, *, has_gained: bool) -> str:
+        job = self.ledger.read(jobs.get, record.job_id)
+        move = f"To leave them as they are: {accepting(job, record.name, kind=self.kind)}"
+        if has_gained and not self.ledger.read(losses.any_by_replay, job, record):
+            replay = f"etlmanage replay {job.with_source(record.name)} --all"
+            loaded_ids = self.ledger.read(increments.ids_of, record)
+            move += (
+                ". If the source still has all the rows, load them again, and with them any that "
+                "were removed from the target: "
+                + self.ledger.read(advice.with_consumers, replay, loaded_ids)
+            )
+        return move
+
 
 def _shapes(record: SourceRecord) -> dict[str, Shape]:
+    """The shapes on record, by table."""
     return {table: Shape(**shape) for table, shape in json.loads(record.copies or "{}").items()}
 
 
 def _stored(shapes: dict[str, Shape]) -> str | None:
-    return json.dumps({table: asdict(shape) for table, shape in shapes.items()}) if shapes else None
+    if not shapes:
+        return None
+    return json.dumps({table: asdict(shape) for table, shape in shapes.items()})
 
 
 def _lower(names: Sequence[str]) -> set[str]:
@@ -196,21 +220,30 @@ def _lower(names: Sequence[str]) -> set[str]:
 
 
 def _without(names: Sequence[str], others: Sequence[str]) -> list[str]:
-    return [name for name in names if name.lower() not in _lower(others)]
+    """The names that are not among the others, in any case."""
+    left_out = _lower(others)
+    return [name for name in names if name.lower() not in left_out]
 
 
-def _columns(names: list[str]) -> str:
+def _columns_text(names: list[str]) -> str:
     return f"the column {names[0]}" if len(names) == 1 else f"the columns {', '.join(names)}"
 
 
 def _last_filter(connection: Connection, record: SourceRecord) -> str | None:
-    """For a ledger that was rebuilt from receipts. None if the last window does not say."""
-    for window in counts.windows(connection, record, newest=True, limit=1):
-        return increments.listed(connection, [window.id])[0].progress.evidence.row_filter
-    return None
+    """The digest of `where=` that the last window has, if any.
+
+    A ledger that was rebuilt from receipts has it only there.
+    """
+    newest = counts.windows(connection, record, newest=True, limit=1)
+    if not newest:
+        return None
+    window = increments.listed(connection, [newest[0].id])[0]
+    return window.progress.evidence.row_filter
 
 
 def _has_older_rows(connection: Connection, record: SourceRecord, time: datetime) -> bool:
-    """A mending leaves the rows that a window had."""
-    is_older = (c.receipted_at <= time) | c.cause.in_([Cause.MEND.value, Cause.MEND_AGAIN.value])
+    """Whether the target has rows of that source that were loaded by that time."""
+    # A mending leaves the rows that a window had.
+    was_mended = c.cause.in_([Cause.MEND.value, Cause.MEND_AGAIN.value])
+    is_older = (c.receipted_at <= time) | was_mended
     return increments.has_any(connection, record, ~c.retracted, c.target_rows > 0, is_older)

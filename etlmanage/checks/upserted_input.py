@@ -15,13 +15,14 @@ class UpsertedInput(Check):
     def before_loading(self, source: Source) -> None:
         if not is_upstream(source):
             return
-        output, job = self.run.output, self.ledger.job
+        output = self.run.output
+        job = self.ledger.job
         would_count_twice = output.tables and not output.overwrites and source.follows
         if source.upserting_job_id is None or not would_count_twice:
             self.findings.close(self.finding(source.record))
             return
         producer = self.ledger.read(jobs.get, source.upserting_job_id)
-        seen = self.finding(
+        finding = self.finding(
             source.record,
             message=f"{producer.label} upserts by hand, so a row that it updates comes in two of "
             f"its increments, and would count twice in {job.label}.",
@@ -29,7 +30,8 @@ class UpsertedInput(Check):
             "upserts=True to it; if it keeps a history, follow_replays=False. If it is right as it "
             f"is: {accepting(job, source.name, kind=self.kind)}",
         )
+        # Only a new consumer is stopped.
         if job.is_from_release or self.ledger.read(increments.has_any, source.record):
-            self.findings.report(seen)
+            self.findings.report(finding)
         else:
-            self.findings.stop(seen, SourceError)
+            self.findings.stop(finding, SourceError)

@@ -113,7 +113,7 @@ _BY_FORM = (
     rf"<[\w:-]{{0,40}}?{SECRET_NAME}[\w-]{{0,40}}>([^<\n]+)",
     # odbc_connect=PWD%3DSECRET%3B
     rf"(?:{PASSWORD})%3D((?:(?!%3B)[^\s&])+)",
-    # What follows the BEGIN line of a private key in PEM format, up to the END line.
+    # -----BEGIN PRIVATE KEY----- SECRET -----END PRIVATE KEY-----
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----((?:[^-]|-(?!----))+)",
     # ?key=SECRET_OF_20_CHARACTERS, https://SECRET_OF_20_CHARACTERS@host
     r"[?&](?:key|code)=([\w%=-]{20,})|https?://(\w{20,200})@",

@@ -15,7 +15,7 @@ from etlmanage.targets.base import Output, TableName, Unreadable
 def replaying(
     connection: Connection, job: JobRecord, ids: Sequence[int], *, allow_shrink: bool = False
 ) -> str:
-    """The command that replays these increments, as `with_consumers` gives it."""
+    """The command that replays these increments, and what that means for their consumers."""
     words = ["etlmanage replay", job.arguments, *(f"--increment {id}" for id in ids)]
     if allow_shrink:
         words.append("--allow-shrink")
@@ -25,27 +25,29 @@ def replaying(
 def with_consumers(
     connection: Connection, command: str, ids: Iterable[int], *, is_reset: bool = False
 ) -> str:
-    """A command that replays or resets these increments, and what that costs their consumers."""
+    """Add to a command that replays or resets these increments what it means for consumers."""
     cannot_follow = (Clearing.NONE, Clearing.UPSERTS) if is_reset else (Clearing.NONE,)
-    prices = []
-    for _, job, follows in consumers.below(connection, ids):
-        if follows and job.clearing in cannot_follow:
-            prices.append(
+    warnings = []
+    for consumer in consumers.below(connection, ids):
+        job = consumer.job
+        if consumer.follows and job.clearing in cannot_follow:
+            warnings.append(
                 f"The consumer {job.label} cannot take its output back, so it then fails until it "
                 "declares tables= or cleanup=, or you skip those of its increments"
             )
-        elif is_reset and not follows:
-            prices.append(
+        elif is_reset and not consumer.follows:
+            warnings.append(
                 f"The consumer {job.label} has follow_replays=False, so it then takes all of its "
                 "input a second time"
             )
-    return ". ".join([command, *dict.fromkeys(prices)])
+    distinct_warnings = dict.fromkeys(warnings)
+    return ". ".join([command, *distinct_warnings])
 
 
-def may_hold_copies(output: Output, tables: Iterable[TableName]) -> TableName | None:
-    """A table that lacks rows of the job, and may have them under no id, as after a swap.
+def table_with_rows_without_id(output: Output, tables: Iterable[TableName]) -> TableName | None:
+    """Of tables that lack rows of the job, find one without a key that has rows under no id.
 
-    Loading them again would then double them.
+    Those may be the missing rows, as after a swap. Loading them again would then double them.
     """
     for table in tables:
         with suppress(Unreadable):
@@ -54,7 +56,7 @@ def may_hold_copies(output: Output, tables: Iterable[TableName]) -> TableName | 
     return None
 
 
-def about_copies(table: TableName) -> str:
+def about_rows_without_id(table: TableName) -> str:
     return (
         f"{table} has rows that carry no increment's id. If those are the missing ones, loading "
         "them again would double them, so give them their ids back. If they are others, see "

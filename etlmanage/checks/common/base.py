@@ -21,9 +21,10 @@ if TYPE_CHECKING:  # a kind of source is imported only by a script that uses it
 
 
 class Check(Moments):
-    """Each run has one of its own, so a check may remember what it saw at an earlier moment.
+    """Looks for one kind of finding, at those of a run's moments that it overrides.
 
-    It tells `findings` what it sees: `report` goes on, `stop` raises, and `close` ends a finding.
+    Each run has its own checks, so a check may remember what it saw at an earlier moment.
+    It passes what it sees to `findings`: `report` goes on, `stop` raises, `close` ends a finding.
     """
 
     kind: ClassVar[Kind]
@@ -34,29 +35,41 @@ class Check(Moments):
         self.findings = findings
 
     def finding(self, source: SourceRecord | None = None, **facts: Any) -> Finding:
-        """One of this kind, about a source or else about the job."""
+        """Make a finding of this kind, about a source or else about the job."""
         if source is None:
             return Finding(kind=self.kind, job_id=self.ledger.job.id, **facts)
         return Finding(kind=self.kind, job_id=source.job_id, source_id=source.id, **facts)
 
     def about(self, record: IncrementRecord, **facts: Any) -> Finding:
-        """One of this kind, about an increment."""
-        facts |= {"source_id": record.source_id, "increment_id": record.id}
-        return Finding(kind=self.kind, job_id=record.job_id, **facts)
+        """Make a finding of this kind, about an increment."""
+        return Finding(
+            kind=self.kind,
+            job_id=record.job_id,
+            source_id=record.source_id,
+            increment_id=record.id,
+            **facts,
+        )
 
     def close_earlier_stops(self, connection: Connection) -> None:
         """End the open findings of this kind that this run of the whole job has not met again."""
-        if self.ledger.has_findings and self.ledger.job.owner_id is None:
-            c = findings.c
-            earlier = (c.family_id == self.ledger.job.id, c.instance_id < self.ledger.id)
-            findings.close(connection, c.kind == self.kind.value, c.accepted_at.is_(None), *earlier)
+        job = self.ledger.job
+        is_step = job.owner_id is not None
+        if is_step or not self.ledger.has_findings:
+            return
+        findings.close(
+            connection,
+            findings.c.kind == self.kind.value,
+            findings.c.accepted_at.is_(None),
+            findings.c.family_id == job.id,
+            findings.c.instance_id < self.ledger.id,
+        )
 
     @property
     def can_see_target(self) -> bool:
-        """Nothing can look into a file while this run itself is writing to it."""
+        """Whether the target can be queried. A file cannot while this run is writing to it."""
         run = self.run
-        is_writing = run.output.target.file and run.own and run.own.write.is_dirty()
-        return bool(run.unit.target or not is_writing)
+        is_writing_to_file = run.output.target.file and run.own and run.own.write.is_dirty()
+        return bool(run.unit.target or not is_writing_to_file)
 
 
 def is_windows(source: Source) -> TypeGuard[Windows]:

@@ -14,52 +14,69 @@ log = logging.getLogger("etlmanage")
 
 
 class Findings:
-    """They are read once, and only if the job has any. `about` is one without what was seen."""
+    """A run's copy of its job's findings. They are read once, and only if the job has any.
+
+    A parameter `about` is a finding that only says what it is about, and not what was seen.
+    """
 
     def __init__(self, ledger: RunLedger) -> None:
-        self._me = ledger
-        self._known: dict[str, Finding] | None = None if ledger.has_findings else {}
+        self._ledger = ledger
+        self._by_key: dict[str, Finding] | None = None if ledger.has_findings else {}
+        """None until they are read."""
         self.last_stop: EtlManageError | None = None
+        """The error that `stop` has raised last."""
 
     def get(self, about: Finding) -> Finding | None:
+        """The finding on record that is about the same thing, open or accepted."""
         return self._all().get(about.key)
 
     def of_kind(self, kind: Kind, source_id: int | None = None) -> list[Finding]:
-        """Those about that source, or else about none."""
-        return [f for f in self._all().values() if (f.kind, f.source_id) == (kind, source_id)]
+        """The findings of that kind about that source, or else those about no source."""
+        return [
+            finding
+            for finding in self._all().values()
+            if finding.kind == kind and finding.source_id == source_id
+        ]
 
-    def report(self, seen: Finding) -> None:
-        if self._note(seen):
-            log.warning("%s: %s %s", self._me.job.label, seen.message, self._move(seen))
+    def report(self, finding: Finding) -> None:
+        """Record the finding and warn of it, unless just this was accepted."""
+        if self._record(finding):
+            log.warning("%s: %s %s", self._ledger.job.label, finding.message, self._advice(finding))
 
     def stop(
-        self, seen: Finding, error: type[EtlManageError], outcome: str = "Nothing was loaded"
+        self, finding: Finding, error: type[EtlManageError], outcome: str = "Nothing was loaded"
     ) -> None:
-        """Returns only if just this was accepted."""
-        if self._note(replace(seen, stops=True)):
-            self.last_stop = error(f"{seen.message} {outcome} ({seen.kind}). {self._move(seen)}")
+        """Record the finding and raise the error, unless just this was accepted."""
+        if self._record(replace(finding, stops=True)):
+            advice = self._advice(finding)
+            self.last_stop = error(f"{finding.message} {outcome} ({finding.kind}). {advice}")
             raise self.last_stop
 
     def close(self, about: Finding) -> None:
-        """Its cause is undone, or its baseline is kept elsewhere by now."""
-        if self.get(about) and self._known:
-            self._me.write(findings.close, findings.c.key_hash == about.key)
-            del self._known[about.key]
+        """End the finding, if there is one: its cause is undone, or its baseline kept elsewhere."""
+        by_key = self._all()
+        if about.key in by_key:
+            self._ledger.write(findings.close, findings.c.key_hash == about.key)
+            del by_key[about.key]
 
-    def _move(self, seen: Finding) -> str:
-        if self._me.job.work_item is not None:
-            return seen.move
-        return commands.unambiguous(seen.move, self._me.read(commands.names_with_work_items))
+    def _advice(self, finding: Finding) -> str:
+        """Its next move, with `--work-item ''` in each command that would else be refused."""
+        if self._ledger.job.work_item is not None:
+            return finding.move
+        names_with_work_items = self._ledger.read(commands.names_with_work_items)
+        return commands.unambiguous(finding.move, names_with_work_items)
 
     def _all(self) -> dict[str, Finding]:
-        if self._known is None:
-            mine = self._me.read(findings.where, findings.c.family_id == self._me.job.family_id)
-            self._known = {known.key: known for known in mine}
-        return self._known
+        if self._by_key is None:
+            is_of_job = findings.c.family_id == self._ledger.job.family_id
+            stored = self._ledger.read(findings.where, is_of_job)
+            self._by_key = {finding.key: finding for finding in stored}
+        return self._by_key
 
-    def _note(self, seen: Finding) -> bool:
-        known = self.get(seen)
-        if known and known.accepted_at and known.seen == seen.seen:
+    def _record(self, finding: Finding) -> bool:
+        """Write the finding to the ledger. False, with nothing written, if it was accepted."""
+        known = self.get(finding)
+        if known and known.accepted_at and known.seen == finding.seen:
             return False
-        self._all()[seen.key] = seen
-        return self._me.write_if_alive(findings.note, seen, self._me.id)
+        self._all()[finding.key] = finding
+        return self._ledger.write_if_alive(findings.note, finding, self._ledger.id)

@@ -18,7 +18,7 @@ class Unrestored(Check):
         job = self.ledger.read(jobs.get, record.job_id)
         replay = self.ledger.read(advice.replaying, job, [record.id], allow_shrink=True)
         accept = accepting(job, record.source, kind=self.kind)
-        seen = self.about(
+        finding = self.about(
             record,
             seen="restored",
             message=f"The target was restored to an older load of {record.label}, and the newer "
@@ -26,4 +26,4 @@ class Unrestored(Check):
             move=f"To keep the older load: {accept}. To have just what the source has now, and "
             f"lose its other rows: {replay}",
         )
-        self.findings.report(seen)
+        self.findings.report(finding)

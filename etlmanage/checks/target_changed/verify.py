@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import ColumnElement, Connection
 
 from etlmanage.checks.common import advice
 from etlmanage.checks.common.base import Check, is_counted
@@ -36,7 +36,7 @@ from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
 from etlmanage.sources.windows import counts
 from etlmanage.sources.windows.recount import Recount
-from etlmanage.targets.base import RowCounts, Unreadable
+from etlmanage.targets.base import RowCounts, TableName, Unreadable
 from etlmanage.targets.removed import with_untold_takings
 
 PAGE = 2000
@@ -46,141 +46,226 @@ log = logging.getLogger("etlmanage")
 
 
 class Verify(Check):
+    """Carries out an `etlmanage verify` that waits for a run."""
+
     kind = Kind.TARGET_CHANGED
 
     def __init__(self, run: Run, findings: Findings) -> None:
         super().__init__(run, findings)
-        self._counted: set[Source] = set()
+        self._to_verify_in_target: set[Source] = set()
+        """The sources whose own side is done."""
 
     def before_work(self) -> None:
-        """The increments that the job's runs and steps are themselves."""
+        """Verify the increments without a source, which the job's runs and steps are themselves."""
         job = self.ledger.job
-        if not job.verify or self._is_given_up(job.verify_begun):
+        if not job.verify:
             return
-        change = partial(self.ledger.write, jobs.change, job.id)
-        with _begun(change):
-            if self._count_in_target(self._pages(c.family_id == job.id, increments.NO_SOURCE)):
-                change(verify=False)
+        if job.verify_begun:
+            self._warn_of_unfinished_verify()
+            return
+        change_job = partial(self.ledger.write, jobs.change, job.id)
+        with _marked_as_begun(change_job):
+            if self._verify_in_target(c.family_id == job.id, increments.NO_SOURCE):
+                change_job(verify=False)
 
     def after_loading(self, source: Source) -> None:
-        """The source's side comes first, so that this run can still mend what it finds."""
-        if source.record.verify is None or self._is_given_up(source.record.verify_begun):
+        """Verify the source's side. It comes first, so that this run can mend what it finds."""
+        if source.record.verify is None:
+            return
+        if source.record.verify_begun:
+            self._warn_of_unfinished_verify()
             return
         if is_counted(source):
-            with _begun(partial(source.change, self.run)):
+            late_rows = LateRows(self.run, self.findings)
+            with _marked_as_begun(partial(source.change, self.run)):
                 try:
-                    for page in Recount(self.run, source).of_range(*_range(source.record)):
+                    for page in Recount(self.run, source).of_range(*_asked_range(source.record)):
                         self.run.check()
-                        LateRows(self.run, self.findings).judge(source, page, retry=True)
+                        late_rows.judge(source, page, retry=True)
                 except DatabaseError as error:
                     log.warning("verify waits for a run that can count the source. %s", error)
                     return
-        self._counted.add(source)
+        self._to_verify_in_target.add(source)
 
     def before_end(self, source: Source) -> None:
-        if source not in self._counted:
+        """Verify the target's side of a source."""
+        if source not in self._to_verify_in_target:
             return
-        record = source.record
-        if bounds := _range(record):
-            pages = self._pages(*increments.within(record.id, *bounds))
-        else:
-            ids = [record.id, *(old.id for old in resets.before(self.run, record))]
-            pages = self._pages(c.job_id == record.job_id, c.source_id.in_(ids))
-        with _begun(partial(source.change, self.run)):
-            if self._count_in_target(pages):
+        conditions = self._asked_increments(source.record)
+        with _marked_as_begun(partial(source.change, self.run)):
+            if self._verify_in_target(*conditions):
                 source.change(self.run, verify=None)
 
-    def _is_given_up(self, was_begun: bool) -> bool:
-        """It may be what ended that run, and must not end every further one."""
-        if was_begun:
-            command = f"etlmanage verify {self.ledger.job.arguments}"
-            log.warning(
-                "A run ended during a verify, so that is not tried again. Ask for it anew, perhaps "
-                "for a shorter range, or withdraw it: %s --cancel",
-                command,
-            )
-        return was_begun
+    def _warn_of_unfinished_verify(self) -> None:
+        """Say why it is left undone: it may have ended that run, and must not end every other."""
+        log.warning(
+            "A run ended during a verify, so that is not tried again. Ask for it anew, perhaps "
+            "for a shorter range, or withdraw it: %s --cancel",
+            self._verify_command(),
+        )
 
-    def _pages(self, *conditions: Any) -> Iterator[list[IncrementRecord]]:
-        after = 0
-        while page := self.ledger.read(increments.page, *conditions, after=after, size=PAGE):
-            self.run.check()
-            yield page
-            after = max(record.id for record in page)
+    def _asked_increments(self, source: SourceRecord) -> Sequence[ColumnElement[bool]]:
+        """Conditions for the asked range or, without one, for all, also from before a reset."""
+        bounds = _asked_range(source)
+        if bounds:
+            return increments.within(source.id, *bounds)
+        source_ids = [source.id, *(old.id for old in resets.before(self.run, source))]
+        return [c.job_id == source.job_id, c.source_id.in_(source_ids)]
 
-    def _count_in_target(self, pages: Iterable[list[IncrementRecord]]) -> bool:
-        """False if it could not."""
+    # Counting in the target.
+
+    def _verify_in_target(self, *conditions: ColumnElement[bool]) -> bool:
+        """Verify these increments, a page at a time. False if a table could not be read."""
+        last_id = 0
         try:
-            for records in pages:
-                self._compare(records)
+            while page := self.ledger.read(increments.page, *conditions, after=last_id, size=PAGE):
+                self.run.check()
+                self._verify_page(page)
+                last_id = max(record.id for record in page)
         except Unreadable:
             log.warning("verify waits for a run whose user may read increment_id in each table.")
             return False
         return True
 
-    def _compare(self, records: list[IncrementRecord]) -> None:
-        output, wait = self.run.output, self.run.lock_wait()
-        target = output.target
+    def _verify_page(self, records: list[IncrementRecord]) -> None:
+        target = self.run.output.target
+        wait = self.run.lock_wait()
         done = [record for record in records if record.status is IncrementStatus.DONE]
-        gone = [r for r in records if r.retracted and r.is_closed and not r.keep_rows]
-        ids = [record.id for record in done]
-        rows = self._rows_of([*ids, *(record.id for record in gone)])
-        receipts = target.receipts(ids, wait) if target.promises.receipts else None
-        if output.keys:
-            done = with_untold_takings(self.ledger, target, ids, self.ledger.job.family_id, wait)
-        changes = [self._counts(record, rows[record.id]) for record in done if rows[record.id]]
+        retracted = [record for record in records if _must_have_no_rows(record)]
+        done_ids = [record.id for record in done]
+        rows = self._count_rows([*done_ids, *(record.id for record in retracted)])
+        receipts = target.receipts(done_ids, wait) if target.promises.receipts else None
+        if self.run.output.keys:
+            family_id = self.ledger.job.family_id
+            done = with_untold_takings(self.ledger, target, done_ids, family_id, wait)
+        changes = [self._new_counts(record, rows[record.id]) for record in done if rows[record.id]]
 
         def note_audit(connection: Connection) -> None:
             counts.change(connection, changes)
-            counts.note_verified(connection, ids)
+            counts.note_verified(connection, done_ids)
 
         self.ledger.write_if_alive(note_audit)
         for record in done:
-            if _lacks_receipt(record, receipts):
-                self._tell(record, "has no receipt of its last load", self._reconciling)
-            else:
-                what = self._difference(record, rows[record.id])
-                self._tell(record, what, partial(self._way_back, record, rows[record.id]))
-        for record in gone:
-            back = ", ".join(f"{n:,} in {name}" for name, n in rows[record.id].items() if n)
-            what = back and f"was retracted, and has rows again: {back}"
-            self._tell(record, what, partial(self._deleting, record))
+            self._judge_done(record, rows[record.id], receipts)
+        for record in retracted:
+            self._judge_retracted(record, rows[record.id])
 
-    def _rows_of(self, ids: list[int]) -> dict[int, dict[str, int]]:
-        """By increment and table, with one query for each table."""
-        found: dict[int, dict[str, int]] = {id: {} for id in ids}
-        for table in self.run.output.tables if ids else ():
-            rows = self.run.output.target.rows_by_increment(table, min(ids), max(ids))
+    def _count_rows(self, ids: list[int]) -> dict[int, dict[str, int]]:
+        """Count the target's rows by increment and table, with one query for each table."""
+        if not ids:
+            return {}
+        output = self.run.output
+        rows: dict[int, dict[str, int]] = {id: {} for id in ids}
+        for table in output.tables:
+            in_table = output.target.rows_by_increment(table, min(ids), max(ids))
             for id in ids:
-                found[id][str(table).lower()] = rows.get(id, 0)
-        return found
+                rows[id][str(table).lower()] = in_table.get(id, 0)
+        return rows
 
-    def _tell(self, record: IncrementRecord, what: str, way_back: Callable[[], str]) -> None:
-        about = self.about(record)
-        if not what:
-            self.findings.close(about)
+    def _new_counts(self, record: IncrementRecord, rows_now: RowCounts) -> dict[str, Any]:
+        """The increment's new values in the ledger.
+
+        A count that was not taken at the load is filled in: the rows now, and those taken since.
+        """
+        evidence = record.progress.evidence
+        rows_at_load = dict(rows_now)
+        # The rows taken are on record for all tables together, so the first with a key gets them.
+        first_keyed_table = next(iter(self.run.output.keys), None)
+        if first_keyed_table is not None:
+            rows_at_load[str(first_keyed_table).lower()] += record.rows_taken
+        rows_at_load.update(evidence.target_rows or {})
+        return {
+            "id": record.id,
+            "generation": record.generation,
+            "evidence": evidence_text(replace(evidence, target_rows=rows_at_load)),
+            "target_rows": sum(rows_at_load.values()),
+            "target_rows_now": sum(rows_now.values()),
+        }
+
+    # Judging the counts.
+
+    def _judge_done(
+        self, record: IncrementRecord, rows_now: RowCounts, receipts: dict[int, Receipt] | None
+    ) -> None:
+        if _lacks_receipt(record, receipts):
+            way_back = f"If the target was restored: {reconciling(self.run.claims)}"
+            self._report(record, "has no receipt of its last load", way_back)
+        elif difference := self._difference(record, rows_now):
+            self._report(record, difference, self._way_back(record, rows_now))
+        else:
+            self.findings.close(self.about(record))
+
+    def _judge_retracted(self, record: IncrementRecord, rows_now: RowCounts) -> None:
+        rows = ", ".join(f"{number:,} in {name}" for name, number in rows_now.items() if number)
+        if not rows:
+            self.findings.close(self.about(record))
             return
-        move = f"If that is right: {accepting(self.ledger.job, kind=self.kind)}. {way_back()}"
-        message = f"In the target, {record.label} {what}."
-        self.findings.report(replace(about, seen=what, message=message, move=move))
+        way_back = (
+            f"Or delete the rows whose increment_id is {record.id}, and then: "
+            f"{self._verify_command()}"
+        )
+        self._report(record, f"was retracted, and has rows again: {rows}", way_back)
 
-    def _reconciling(self) -> str:
-        return f"If the target was restored: {reconciling(self.run.claims)}"
+    def _difference(self, record: IncrementRecord, rows_now: RowCounts) -> str:
+        """Say how its rows differ from those it left. Empty if later increments explain that."""
+        output = self.run.output
+        rows_left = record.progress.evidence.target_rows or {}
+        keyed = _lower_names(output.keys)
+        # Others take rows from these, and nothing says how many.
+        may_shrink = _lower_names(output.tables if output.upserts else output.transient)
 
-    def _deleting(self, record: IncrementRecord) -> str:
-        verify = f"etlmanage verify {self.ledger.job.arguments}"
-        return f"Or delete the rows whose increment_id is {record.id}, and then: {verify}"
+        missing: dict[str, int] = {}  # by table, and negative where there are more rows
+        for name, rows in rows_now.items():
+            if name not in rows_left:
+                continue
+            has_more = rows > rows_left[name]
+            has_fewer = rows < rows_left[name]
+            if has_more or (has_fewer and name not in may_shrink):
+                missing[name] = rows_left[name] - rows
 
-    def _way_back(self, record: IncrementRecord, now: RowCounts) -> str:
-        output, job = self.run.output, self.ledger.job
-        source = record.source_id and self.ledger.read(sources.get, record.source_id)
-        if source and source.kind is SourceKind.CURSOR:
-            return "A cursor's increment cannot be loaded again."
-        left = record.progress.evidence.target_rows or {}
-        fewer = (t for t in output.tables if now[str(t).lower()] < left.get(str(t).lower(), 0))
-        if table := advice.may_hold_copies(output, fewer):
-            return advice.about_copies(table)
-        has_extra_rows = any(rows > left.get(table, rows) for table, rows in now.items())
+        unexplained = sum(missing.values()) - record.rows_taken
+        has_more_in_a_table = any(rows < 0 for rows in missing.values())
+        must_add_up = keyed and keyed.isdisjoint(may_shrink) and keyed <= rows_left.keys()
+        has_taken_rows_back = unexplained < 0 and must_add_up
+        if not (unexplained > 0 or has_more_in_a_table or has_taken_rows_back):
+            return ""
+        taken = ""
+        if record.rows_taken:
+            taken = f", of which later increments took {record.rows_taken:,}"
+        names = list(missing) or sorted(keyed)
+        return "; ".join(
+            f"has {rows_now[name]:,} rows in {name}, and left {rows_left[name]:,}{taken}"
+            for name in names
+        )
+
+    # The message.
+
+    def _report(self, record: IncrementRecord, problem: str, way_back: str) -> None:
+        finding = self.about(
+            record,
+            seen=problem,
+            message=f"In the target, {record.label} {problem}.",
+            move=f"If that is right: {accepting(self.ledger.job, kind=self.kind)}. {way_back}",
+        )
+        self.findings.report(finding)
+
+    def _way_back(self, record: IncrementRecord, rows_now: RowCounts) -> str:
+        """Advise how to give a done increment its right rows again."""
+        output = self.run.output
+        job = self.ledger.job
+        if record.source_id:
+            source = self.ledger.read(sources.get, record.source_id)
+            if source.kind is SourceKind.CURSOR:
+                return "A cursor's increment cannot be loaded again."
+        rows_left = record.progress.evidence.target_rows or {}
+
+        def lacks_rows(table: TableName) -> bool:
+            name = str(table).lower()
+            return rows_now[name] < rows_left.get(name, 0)
+
+        if table := advice.table_with_rows_without_id(output, filter(lacks_rows, output.tables)):
+            return advice.about_rows_without_id(table)
+        has_extra_rows = any(rows > rows_left.get(name, rows) for name, rows in rows_now.items())
         shrinks = has_extra_rows or bool(losses.by_reset(job, record))
         replay = self.ledger.read(advice.replaying, job, [record.id], allow_shrink=shrinks)
         # Without keys, a row that has moved would stay in its old window too.
@@ -192,57 +277,34 @@ class Verify(Check):
             )
         return f"If the source still has its rows, load them again{if_safe}: {replay}"
 
-    def _counts(self, record: IncrementRecord, now: RowCounts) -> dict[str, Any]:
-        """A count that was not taken at the load is filled in, with the rows taken since."""
-        evidence, then = record.progress.evidence, dict(now)
-        for name in list(self.run.output.keys)[:1]:
-            then[str(name).lower()] += record.rows_taken
-        filled = replace(evidence, target_rows={**then, **(evidence.target_rows or {})})
-        return {
-            "id": record.id,
-            "generation": record.generation,
-            "evidence": evidence_text(filled),
-            "target_rows": sum((filled.target_rows or {}).values()),
-            "target_rows_now": sum(now.values()),
-        }
-
-    def _difference(self, record: IncrementRecord, now: RowCounts) -> str:
-        """Empty if the job's own later increments explain it."""
-        output, left = self.run.output, record.progress.evidence.target_rows or {}
-        # Others take rows from these, and nothing says how many.
-        loose = {str(t).lower() for t in (output.tables if output.upserts else output.transient)}
-        fewer = {name: left[name] - now[name] for name in now if name in left}
-        fewer = {name: n for name, n in fewer.items() if n < 0 or (n and name not in loose)}
-        keyed = {str(table).lower() for table in output.keys}
-        unexplained = sum(fewer.values()) - record.rows_taken
-        is_exact = keyed and not keyed & loose and keyed <= left.keys()
-        has_extra_rows = min(fewer.values(), default=0) < 0 or (unexplained < 0 and is_exact)
-        if not has_extra_rows and unexplained <= 0:
-            return ""
-        taken = (
-            f", of which later increments took {record.rows_taken:,}" if record.rows_taken else ""
-        )
-        return "; ".join(
-            f"has {now[name]:,} rows in {name}, and left {left[name]:,}{taken}"
-            for name in fewer or sorted(keyed)
-        )
+    def _verify_command(self) -> str:
+        return f"etlmanage verify {self.ledger.job.arguments}"
 
 
 @contextmanager
-def _begun(change: Callable[..., object]) -> Iterator[None]:
-    """Around work that may end the run. If it does, the mark stays."""
+def _marked_as_begun(change: Callable[..., object]) -> Iterator[None]:
+    """Set `verify_begun` during the block. It stays set if the block ends the run."""
     change(verify_begun=True)
     yield
     change(verify_begun=False)
 
 
-def _range(source: SourceRecord) -> list[Any]:
-    """Empty for all."""
-    return list(map(read_bound, json.loads(source.verify or "[]")))
+def _asked_range(source: SourceRecord) -> list[Any]:
+    """The two bounds that `verify` was given. Empty for the whole source."""
+    return [read_bound(bound) for bound in json.loads(source.verify or "[]")]
+
+
+def _must_have_no_rows(record: IncrementRecord) -> bool:
+    return record.retracted and record.is_closed and not record.keep_rows
 
 
 def _lacks_receipt(record: IncrementRecord, receipts: dict[int, Receipt] | None) -> bool:
+    """Whether its last load had a receipt, and the target no longer has that."""
     if receipts is None or not record.receipted_at:
         return False
     differences = compare(record, receipts.get(record.id))
     return bool(differences & {Difference.FINISH_LOST, Difference.OTHER_WORK})
+
+
+def _lower_names(tables: Iterable[TableName]) -> set[str]:
+    return {str(table).lower() for table in tables}
