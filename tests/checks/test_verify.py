@@ -56,11 +56,11 @@ def test_cancel_withdraws_it(days):
 
 KILLED = """
     import os, sys
-    from etlmanage.checks.verify import Verify
+    from etlmanage.checks.target_changed.verify import Verify
     from etlmanage.sources.windows.recount import Recount
     from tests.support.days import Days
 
-    owner, name = {"source": (Recount, "of_range"), "target": (Verify, "_compare")}[sys.argv[3]]
+    owner, name = {"source": (Recount, "of_range"), "target": (Verify, "_verify_page")}[sys.argv[3]]
     setattr(owner, name, lambda *_: os.kill(os.getpid(), 9))  # as for want of memory
     Days(*sys.argv[1:3], until=4).run()
 """
