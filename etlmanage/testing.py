@@ -15,7 +15,7 @@ from sqlalchemy import Connection, event
 
 from etlmanage.api.entry import job_instance
 from etlmanage.control import ControlDb
-from etlmanage.control.base import find_job
+from etlmanage.control.lookup import find_job
 from etlmanage.db import Role, open_database
 from etlmanage.errors import NotFound
 from etlmanage.ledger import ids
@@ -49,20 +49,21 @@ class Sandbox(ControlDb):
 
     def set_time(self, moment: times.Moment) -> None:
         """Move the clock to `moment` (UTC unless it has a zone), from where it runs on."""
-        self._shift += times.parse_moment(moment, times.parse_zone("UTC"), "moment") - self.now
+        wanted = times.parse_moment(moment, times.parse_zone("UTC"), "moment")
+        self._shift += wanted - self.now
 
     def last(self, job: str, *, work_item: object = None) -> InstanceRecord:
         """The latest run of a job, or of a step named `job/step`."""
 
-        def work(connection: Connection) -> InstanceRecord:
+        def read_latest(connection: Connection) -> InstanceRecord:
             job_id = find_job(connection, job, work_item).id
-            found = instances.previous(connection, job_id, MAX_INTEGER, None)
-            if found is None:
+            latest = instances.previous(connection, job_id, MAX_INTEGER, None)
+            if latest is None:
                 raise NotFound(f"{job} has not run.")
-            return found
+            return latest
 
-        self._see_deaths()
-        return self._read(work)
+        self._refresh_liveness()
+        return self._read(read_latest)
 
     def sql(self, statement: str, *parameters: Any) -> list[tuple[Any, ...]]:
         """Run and commit a statement on `target`, with `?` for each parameter. Returns its rows."""
@@ -74,7 +75,9 @@ class Sandbox(ControlDb):
 
         `options` go to `job_instance`, where `target` defaults to this sandbox's.
         """
-        with job_instance("test", **{"url": self.url, "target": self.target, **options}) as job:
+        options.setdefault("url", self.url)
+        options.setdefault("target", self.target)
+        with job_instance("test", **options) as job:
             return job.step("step", function, *args)
 
     def close(self) -> None:
@@ -82,16 +85,19 @@ class Sandbox(ControlDb):
         open_database(self.target, Role.TARGET).close()
 
     def _shift_clock(self, connection: sqlite3.Connection, _: object) -> None:
-        """Every reading of SQLite's clock by etlmanage and its views is a call of strftime."""
+        """Replace strftime on a new connection with one whose "now" is shifted.
+
+        Every reading of SQLite's clock by etlmanage and its views is a call of strftime.
+        """
 
         def strftime(form: str, moment: Any, *modifiers: str) -> Any:
             if moment == "now":
                 modifiers = (f"{self._shift.total_seconds():+.3f} seconds", *modifiers)
             arguments = (form, moment, *modifiers)
-            with closing(sqlite3.connect(":memory:")) as plain:
-                return plain.execute(
-                    f"SELECT strftime({', '.join('?' * len(arguments))})", arguments
-                ).fetchone()[0]
+            placeholders = ", ".join("?" for _ in arguments)
+            with closing(sqlite3.connect(":memory:")) as unshifted:
+                cursor = unshifted.execute(f"SELECT strftime({placeholders})", arguments)
+                return cursor.fetchone()[0]
 
         connection.create_function("strftime", -1, strftime)
 
@@ -101,8 +107,9 @@ def etl(
     tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator[Sandbox]:
     """A `Sandbox`, which every `job_instance` without a `url` uses during the test."""
-    for name in [name for name in os.environ if name.startswith("ETLMANAGE_")]:
-        monkeypatch.delenv(name)
+    for name in list(os.environ):
+        if name.startswith("ETLMANAGE_"):
+            monkeypatch.delenv(name)
     monkeypatch.setenv("OPENLINEAGE_DISABLED", "true")
     with closing(Sandbox(tmp_path_factory.mktemp("etlmanage"))) as sandbox:
         monkeypatch.setenv("ETLMANAGE_URL", sandbox.url)

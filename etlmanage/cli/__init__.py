@@ -1,4 +1,7 @@
-"""The `etlmanage` command. Each subcommand parses, makes one `ControlDb` call, and renders."""
+"""The `etlmanage` command. Each subcommand parses, makes one `ControlDb` call, and renders.
+
+The modules are named after their commands, and laid out like those of `control/`.
+"""
 
 from __future__ import annotations
 
@@ -9,63 +12,87 @@ from typing import Any
 import click
 
 from etlmanage.cli import (
+    accept,
+    completion,
     dashboard,
-    findings,
-    ledger,
-    listings,
-    monitoring,
-    options,
+    db,
+    import_talend,
+    mark,
+    purge,
+    reconcile,
     rename,
-    runs,
-    talend,
-    upkeep,
+    retire,
+    run,
+    stop_resume_abandon,
+    verify,
 )
+from etlmanage.cli.queries import check, increments, list_instances, report, show, status, trace
+from etlmanage.cli.replays import replay_retract, reset, skip
+from etlmanage.cli.shared.commands import Failure, Group
 from etlmanage.errors import EtlManageError
 
 SECTIONS: dict[str, list[click.Command]] = {
     "Look": [
-        listings.status,
-        monitoring.check,
-        listings.list_instances,
-        listings.show,
-        listings.increments,
-        listings.trace,
-        listings.report,
-        dashboard.command,
+        status.status,
+        check.check,
+        list_instances.list_instances,
+        show.show,
+        increments.increments,
+        trace.trace,
+        report.report,
+        dashboard.dashboard,
     ],
-    "Runs": [runs.run, runs.stop, runs.resume, runs.abandon],
-    "Increments": [ledger.replay, ledger.retract, ledger.skip, ledger.mark, ledger.reconcile],
-    "Findings": [findings.verify, findings.accept, findings.reset, rename.group],
-    "Upkeep": [upkeep.retire, upkeep.purge, upkeep.db, talend.command, upkeep.completion],
+    "Runs": [
+        run.run,
+        stop_resume_abandon.stop,
+        stop_resume_abandon.resume,
+        stop_resume_abandon.abandon,
+    ],
+    "Increments": [
+        replay_retract.replay,
+        replay_retract.retract,
+        skip.skip,
+        mark.mark,
+        reconcile.reconcile,
+    ],
+    "Findings": [verify.verify, accept.accept, reset.reset, rename.rename],
+    "Upkeep": [
+        retire.retire,
+        purge.purge,
+        db.db,
+        import_talend.import_talend,
+        completion.completion,
+    ],
 }
+"""The commands, under the headings and in the order of `--help`."""
 
 
 @contextmanager
-def _in_one_line() -> Iterator[None]:
+def _errors_in_one_line() -> Iterator[None]:
     try:
         yield
     except EtlManageError as error:
-        raise options.Failure(str(error)) from None
+        raise Failure(str(error)) from None
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "etlmanage"
-        raise options.Failure(f"{error.format_message()} See: {path} --help", 2) from None
+        raise Failure(f"{error.format_message()} See: {path} --help", code=2) from None
 
 
-class _Main(options.Group):
+class _Main(Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _in_one_line():
+        with _errors_in_one_line():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _in_one_line():
+        with _errors_in_one_line():
             return super().invoke(ctx)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, commands in SECTIONS.items():
+            # Names are padded, so that the summaries of all sections line up.
+            rows = [(f"{command.name:13}", command.get_short_help_str(62)) for command in commands]
             with formatter.section(title):
-                formatter.write_dl(
-                    [(f"{one.name:13}", one.get_short_help_str(62)) for one in commands]
-                )
+                formatter.write_dl(rows)
 
 
 @click.group(

@@ -9,12 +9,12 @@ from importlib.util import find_spec
 
 import click
 
-from etlmanage.cli import options
+from etlmanage.cli.shared.commands import Failure, command, given_url
 
-_EXTRA = ("flask", "humanize", "plotly", "waitress")
+_NEEDED_PACKAGES = ("flask", "humanize", "plotly", "waitress")
 
 
-@options.command("dashboard", example="etlmanage dashboard --port 8765")
+@command("dashboard", example="etlmanage dashboard --port 8765")
 @click.option(
     "--host",
     default="127.0.0.1",
@@ -34,30 +34,34 @@ _EXTRA = ("flask", "humanize", "plotly", "waitress")
     metavar="NAME",
     help="A name to answer to besides localhost and IP addresses, such as a proxy's. Repeatable.",
 )
-def command(host: str, port: int, allow_host: tuple[str, ...]) -> None:
+def dashboard(host: str, port: int, allow_host: tuple[str, ...]) -> None:
     """Serve a view of all jobs to a browser."""
-    if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise options.Failure(
-            f"The dashboard needs {', '.join(missing)}. "
-            "Install etlmanage with its extra: pip install '.[dashboard]'"
-        )
+    _require_packages()
     from waitress.server import create_server
 
     from etlmanage.dashboard import create_app
 
     host = host.strip().strip("[]")
     if not host:  # an unset variable must not open the dashboard to every network
-        raise options.Failure("--host is empty. Name an address, or leave it out.", 2)
-    app = create_app(options.url(), allow_hosts=[host, *allow_host])
+        raise Failure("--host is empty. Name an address, or leave it out.", code=2)
+    app = create_app(given_url(), allow_hosts=[host, *allow_host])
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(address).is_loopback:
             click.echo("There is no login: whoever reaches this port can read it all.", err=True)
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # each page's files queue up
         server = create_server(app, sockets=[listener], ident="etlmanage", threads=16)
-        shown = f"[{address}]" if ":" in address else address
-        click.echo(f"The dashboard is at http://{shown}:{port}/ (Ctrl-C ends it)")
+        url_host = f"[{address}]" if ":" in address else address
+        click.echo(f"The dashboard is at http://{url_host}:{port}/ (Ctrl-C ends it)")
         server.run()
+
+
+def _require_packages() -> None:
+    if missing := [name for name in _NEEDED_PACKAGES if not find_spec(name)]:
+        raise Failure(
+            f"The dashboard needs {', '.join(missing)}. "
+            "Install etlmanage with its extra: pip install '.[dashboard]'"
+        )
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -66,7 +70,7 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:
         reason = getattr(error, "strerror", None) or str(error)
-        raise options.Failure(
+        raise Failure(
             f"Cannot listen on {host}, port {port}: {reason.partition(' (')[0]}. "
             "Choose another with --port or --host."
         ) from None

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import click
 
-from etlmanage.cli import options
-from etlmanage.cli.options import command, control
-from etlmanage.cli.output import say
+from etlmanage.cli.shared import options
+from etlmanage.cli.shared.commands import Group, command, control
+from etlmanage.cli.shared.output import say
 
 
-def _renamed() -> None:
+def _say_renamed() -> None:
     say("Renamed. Change the scripts, of its consumers too, before they run again.")
 
 
@@ -19,7 +19,7 @@ def _renamed() -> None:
 def rename_job(old: str, new: str) -> None:
     """Rename a job, with its steps and under all work items."""
     control().rename_job(old, new)
-    _renamed()
+    _say_renamed()
 
 
 @command("source", example="etlmanage rename source load_orders orders shop_orders")
@@ -29,7 +29,7 @@ def rename_job(old: str, new: str) -> None:
 def rename_source(job: str, old: str, new: str) -> None:
     """Rename a source of a job."""
     control().rename_source(job, old, new)
-    _renamed()
+    _say_renamed()
 
 
 @command("work-item", example='etlmanage rename work-item load_orders "" north')
@@ -39,10 +39,10 @@ def rename_source(job: str, old: str, new: str) -> None:
 def rename_work_item(job: str, old: str, new: str) -> None:
     """Rename a work item of a job. "" stands for none."""
     control().rename_work_item(job, old, new)
-    _renamed()
+    _say_renamed()
 
 
-group = options.Group(
+rename = Group(
     "rename",
     commands=[rename_job, rename_source, rename_work_item],
     help="Rename a job, source or work item, and keep its ledger.",

@@ -16,7 +16,7 @@ import pytest
 
 from etlmanage import ControlDb, LedgerMismatch, job_instance
 from etlmanage.cli import main
-from etlmanage.cli.output import TABLE_ROWS
+from etlmanage.cli.shared.output import TABLE_ROWS
 from etlmanage.ledger.schema import views
 from etlmanage.model.wording import duration_text
 from tests.support import cli, free_port, generate

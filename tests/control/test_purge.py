@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
-from etlmanage.control import upkeep
+from etlmanage.control.purge import command as purge_command
 from etlmanage.db.types import now
 from etlmanage.ledger.schema.tables import finding, talend_instance
 from tests.support import sql
@@ -27,7 +27,7 @@ from tests.support.history import (
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr(upkeep, "BATCH", 3)
+    monkeypatch.setattr(purge_command, "BATCH", 3)
 
 
 def ids():

@@ -1,1 +1,1 @@
-"""`etlmanage purge`."""
+"""`etlmanage purge`: deleting the records of old runs."""

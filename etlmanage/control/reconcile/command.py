@@ -1,4 +1,4 @@
-"""Bringing the ledger in line with a target's receipts, after either side was lost or restored."""
+"""Reading a target's receipts, rebuilding each work item's ledger, and adopting the target."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from etlmanage.control.base import Base, find_jobs, item_named, keep_from_starting
-from etlmanage.control.reconcile import statements
+from etlmanage.control.base import Base
+from etlmanage.control.locks import keep_from_starting
+from etlmanage.control.lookup import find_jobs, work_item_text
 from etlmanage.control.reconcile.rebuilding import Rebuilding
+from etlmanage.control.reconcile.sources import rescan_upstreams
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import UsageError
 from etlmanage.ledger import findings, ids, jobs, requests
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.model.frozen import frozen
 from etlmanage.model.places import Places
-from etlmanage.model.records import Receipt
+from etlmanage.model.records import JobRecord, Receipt
 from etlmanage.runtime.relabelling import relabel
 from etlmanage.system import process
 from etlmanage.targets import open_target
@@ -36,7 +38,7 @@ class Reconciled:
     """Jobs without a target had drawn ids that this target already holds."""
 
 
-class Reconciling(Base):
+class ReconcileCommand(Base):
     def reconcile(self, job: str, target: DatabaseSpec, *, work_item: object = None) -> Reconciled:
         """Make the ledger of a job and its steps say what the receipts in `target` say.
 
@@ -44,55 +46,75 @@ class Reconciling(Base):
         mismatched until they are reconciled too. Safe to repeat. Raises AlreadyRunning if the job
         is running, and LedgerMismatch if the two sides hold different work under one id or key.
         """
-        place = open_target(target)
-        if not place.promises.receipts:
+        opened = open_target(target)
+        if not opened.promises.receipts:
             raise UsageError("reconcile reads a target's receipts. Give it the target's URL.")
-        place.require_there()
+        opened.require_there()
         self._database(create=True)
-        self._see_deaths()
-        place.owner(guid := self._read(ids.control_guid))
-        wanted = item_named(work_item)
-        for known in self._read(jobs.named, job):
-            if known.was_renamed:  # a backup may have the receipts under their old names
-                relabel(Ledger(self._database()), place, known.family_id)
-        found: dict[str | None, list[Receipt]] = {}
-        for receipt in place.receipts_of(job):
-            if work_item is None or receipt.label.work_item == wanted:
-                found.setdefault(receipt.label.work_item, []).append(receipt)
-        self._write(partial(ids.raise_counter, to=place.highest_id()))
-        places = str(Places().with_(here)) if (here := place.place()) else None
-        named = (job, work_item, str(place.name), places)
-        done = self._write(lambda db: _reconcile(db, *named, found))
-        place.adopt(guid, job, found)
-        return done
+        self._refresh_liveness()
+        control_guid = self._read(ids.control_guid)
+        opened.owner(control_guid)  # makes or upgrades its receipt tables, if need be
+
+        wanted_item = work_item_text(work_item)
+        for record in self._read(jobs.named, job):
+            if record.was_renamed:  # a backup may have the receipts under their old names
+                relabel(Ledger(self._database()), opened, record.family_id)
+        receipts_by_item: dict[str | None, list[Receipt]] = {}
+        for receipt in opened.receipts_of(job):
+            if work_item is None or receipt.label.work_item == wanted_item:
+                receipts_by_item.setdefault(receipt.label.work_item, []).append(receipt)
+
+        self._write(partial(ids.raise_counter, to=opened.highest_id()))
+        place = opened.place()
+        rebuild = partial(
+            _rebuild_ledgers,
+            name=job,
+            work_item=work_item,
+            places=str(Places().with_(place)) if place else None,
+            target_name=str(opened.name),
+            receipts_by_item=receipts_by_item,
+        )
+        reconciled = self._write(rebuild)
+        opened.adopt(control_guid, job, receipts_by_item)
+        return reconciled
 
 
-def _reconcile(
+def _rebuild_ledgers(
     connection: Connection,
+    *,
     name: str,
     work_item: object,
-    target: str,
+    target_name: str,
     places: str | None,
-    found: dict[str | None, list[Receipt]],
+    receipts_by_item: dict[str | None, list[Receipt]],
 ) -> Reconciled:
-    for item in found:
+    """Rebuild the ledger of the job under each work item that writes to this target."""
+    for item in receipts_by_item:
         jobs.create(connection, name, item)
-    known = find_jobs(connection, name, work_item)
-    if known[0].owner_id is not None:
-        owner = jobs.get(connection, known[0].owner_id)
+    matches = find_jobs(connection, name, work_item)
+    if matches[0].owner_id is not None:
+        owner = jobs.get(connection, matches[0].owner_id)
         raise UsageError(f"{name} is a step. Reconcile {owner.name}, which includes it.")
     changes: Counter[str] = Counter()
-    for job in known:
+    for job in matches:
         # A work item may have a target of its own, whose receipts are not here.
-        if len(known) == 1 or job.work_item in found or job.target == target:
+        writes_here = job.work_item in receipts_by_item or job.target == target_name
+        if writes_here or len(matches) == 1:
             keep_from_starting(connection, job)
-            Rebuilding(connection, job, target, changes).follow(found.get(job.work_item, []))
-            jobs.change(connection, job.id, places=places)
-            moved = (
-                findings.c.kind == findings.Kind.OTHER_DATABASE.value,
-                findings.c.source_id.is_(None),
-            )
-            findings.close(connection, findings.c.job_id == job.id, *moved)
-            requests.add(connection, job.id, "reconcile", process.actor(), f"With {target}")
-    statements.rescan_upstreams(connection)
+            receipts = receipts_by_item.get(job.work_item, [])
+            changes += Rebuilding(connection, job, target_name, receipts).rebuild()
+            _note_target(connection, job, places)
+            requests.add(connection, job.id, "reconcile", process.actor(), f"With {target_name}")
+    rescan_upstreams(connection)
     return Reconciled(**changes)
+
+
+def _note_target(connection: Connection, job: JobRecord, places: str | None) -> None:
+    """Record where the job's target is now, and close any finding that it is another database."""
+    jobs.change(connection, job.id, places=places)
+    findings.close(
+        connection,
+        findings.c.job_id == job.id,
+        findings.c.kind == findings.Kind.OTHER_DATABASE.value,
+        findings.c.source_id.is_(None),
+    )

@@ -1,20 +1,19 @@
-"""Which increments `--instance`, `--increment` or `--from` and `--to` select."""
+"""Which increments `--instance`, `--increment`, `--from` and `--to`, or `--all` select."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage.control.base import (
+from etlmanage.control.lookup import (
     find_instance,
     find_job,
     find_source,
     find_sources,
     find_with_steps,
+    selects_source,
 )
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.ledger import increments
@@ -31,119 +30,148 @@ from etlmanage.model.records import (
     bound_text,
 )
 from etlmanage.model.wording import nearest
-from etlmanage.secrets.masking import shown
 
 
-@dataclass(frozen=True)
 class Selector:
-    job: str
-    source: str | None
-    work_item: object
-    instance: int | None
-    increment: int | Iterable[int] | None
-    start: object
-    end: object
-    all: bool = False
+    """An operator's choice among the increments of a job. It must be made in exactly one way."""
 
-    def __post_init__(self) -> None:
-        given = self.increment
-        many = isinstance(given, Iterable) and not isinstance(given, (str, bytes))
-        listed: Any = given if many else () if given is None else (given,)
-        ids = tuple(positive(id, "An increment's id") for id in listed)
-        object.__setattr__(self, "increment", ids)
-        if self.instance is not None:
-            object.__setattr__(self, "instance", positive(self.instance, "An instance's id"))
-        ranged = self.start is not None or self.end is not None
-        if (self.instance is not None) + bool(ids) + ranged + bool(self.all) != 1:
+    def __init__(
+        self,
+        job: str,
+        *,
+        source: str | None,
+        work_item: object,
+        instance: int | None = None,
+        increment: int | Iterable[int] | None = None,
+        start: object = None,
+        end: object = None,
+        all: bool = False,
+    ) -> None:
+        self.job = job
+        self.increment_ids = _checked_ids(increment)
+        self.all = all
+        self._source = source
+        self._work_item = work_item
+        self._instance_id = None if instance is None else positive(instance, "An instance's id")
+        self._start = start
+        self._end = end
+        has_range = start is not None or end is not None
+        ways = [instance is not None, bool(self.increment_ids), has_range, bool(all)]
+        if ways.count(True) != 1:
             raise UsageError(
                 "Select the increments in one way: --instance ID, --increment ID, --from X "
                 "--to Y, or --all."
             )
-        if ranged and (self.start is None or self.end is None):
+        if has_range and (start is None or end is None):
             raise UsageError("A range needs both --from and --to. The end is exclusive.")
 
-    @property
-    def ids(self) -> tuple[int, ...]:
-        assert isinstance(self.increment, tuple)
-        return self.increment
-
     def range(self, connection: Connection) -> Range | None:
-        if self.start is None:
+        """Return the range that `--from` and `--to` give. None if the choice is made otherwise."""
+        if self._start is None:
             return None
-        job = find_job(connection, self.job, self.work_item)
-        source = find_source(connection, job, self.source)
-        start: Any = bound_of(source, self.start, "--from")
-        end: Any = bound_of(source, self.end, "--to")
+        job = find_job(connection, self.job, self._work_item)
+        source = find_source(connection, job, self._source)
+        start: Any = parse_bound(source, self._start, "--from")
+        end: Any = parse_bound(source, self._end, "--to")
         if start >= end:
             raise UsageError(
                 f"The range from {bound_text(start)} to {bound_text(end)} is empty: --to is "
                 "exclusive, and must lie after --from."
             )
-        return Range(job, source, start, end)
+        return Range(job=job, source=source, start=start, end=end)
 
     def select(self, connection: Connection) -> list[IncrementRecord]:
-        """Oldest first. Ids may belong to the job or to its steps."""
-        if chosen := self.range(connection):
-            return increments.overlapping(connection, chosen.source.id, chosen.start, chosen.end)
-        if self.all:
-            return self._everything(connection)
-        mine = {job.id for job in find_with_steps(connection, self.job, self.work_item)}
-        if self.instance is None:
-            ids = [id for id in self.ids if id <= MAX_INTEGER]
-            found = {record.id: record for record in increments.by_ids(connection, ids)}
-            for id in self.ids:
-                if id not in found or found[id].job_id not in mine:
-                    whose = (
-                        f"It belongs to {found[id].job}"
-                        if id in found
-                        else f"etlmanage increments {self.job} lists them"
-                    )
-                    raise NotFound(f"{self.job} has no increment {id}. {whose}.")
-            records = list(found.values())
-        else:
-            run = find_instance(connection, self.instance)
-            if run.job_id not in mine:
-                raise NotFound(f"Instance {run.id} is a run of {run.job}, not of {self.job}.")
-            steps = [
-                one.id for one in instances.descendants(connection, run.id) if one.job_id in mine
-            ]
-            records = increments.worked_on_by(connection, [run.id, *steps])
-            if run.scope_id is None:  # with the steps that it skipped, as finished by earlier tries
-                seen = {one.id for one in records}
-                parts = increments.in_scope(connection, run.job_id, run.origin_id)
-                records += [
-                    one for one in parts if one.id not in seen and (one.instance_id or 0) < run.id
-                ]
-        narrowed = [
-            one for one in records if self.source in (None, one.source, shown(one.source or ""))
-        ]
-        if records and not narrowed:
-            names = sorted({one.source for one in records if one.source})
-            raise NotFound(
-                f"None of these increments is of a source {self.source!r}."
-                + (nearest(str(self.source), names) or " Leave out --source.")
+        """Read the selected increments, oldest first. Ids may belong to the job or to its steps."""
+        if window_range := self.range(connection):
+            return increments.overlapping(
+                connection, window_range.source.id, window_range.start, window_range.end
             )
-        return sorted(narrowed, key=increments.age)
+        if self.all:
+            return self._select_all(connection)
+        job_ids = {job.id for job in find_with_steps(connection, self.job, self._work_item)}
+        if self._instance_id is None:
+            records = self._select_by_ids(connection, job_ids)
+        else:
+            records = self._select_by_instance(connection, self._instance_id, job_ids)
+        return sorted(self._narrow_to_source(records), key=increments.age)
 
-    def _everything(self, connection: Connection) -> list[IncrementRecord]:
-        """All that have committed something. What was skipped or retracted stays so."""
-        job = find_job(connection, self.job, self.work_item)
-        if chosen := find_sources(connection, job, self.source, may_lack=True):
-            records = [one for each in chosen for one in increments.of_source(connection, each)]
+    def _select_all(self, connection: Connection) -> list[IncrementRecord]:
+        """Select all that have committed something. What was skipped or retracted stays so."""
+        job = find_job(connection, self.job, self._work_item)
+        if selected_sources := find_sources(connection, job, self._source, may_lack=True):
+            records = increments_of(connection, selected_sources)
         else:
             records = increments.where(connection, increments.c.family_id == job.family_id)
-        loaded = (one for one in records if one.is_open or one.status is IncrementStatus.DONE)
-        return [one for one in loaded if one.generation or one.progress.is_checkpoint]
+        return [record for record in records if _has_committed(record)]
+
+    def _select_by_ids(self, connection: Connection, job_ids: set[int]) -> list[IncrementRecord]:
+        possible_ids = [id for id in self.increment_ids if id <= MAX_INTEGER]
+        by_id = {record.id: record for record in increments.by_ids(connection, possible_ids)}
+        for id in self.increment_ids:
+            problem = f"{self.job} has no increment {id}."
+            if id not in by_id:
+                raise NotFound(f"{problem} etlmanage increments {self.job} lists them.")
+            if by_id[id].job_id not in job_ids:
+                raise NotFound(f"{problem} It belongs to {by_id[id].job}.")
+        return list(by_id.values())
+
+    def _select_by_instance(
+        self, connection: Connection, instance_id: int, job_ids: set[int]
+    ) -> list[IncrementRecord]:
+        run = find_instance(connection, instance_id)
+        if run.job_id not in job_ids:
+            raise NotFound(f"Instance {run.id} is a run of {run.job}, not of {self.job}.")
+        descendants = instances.descendants(connection, run.id)
+        step_ids = [child.id for child in descendants if child.job_id in job_ids]
+        worked_on = increments.worked_on_by(connection, [run.id, *step_ids])
+        if run.scope_id is not None:
+            return worked_on
+        # A job's run also stands for the steps that it skipped, as finished by earlier tries.
+        worked_on_ids = {record.id for record in worked_on}
+        of_earlier_tries = [
+            part
+            for part in increments.in_scope(connection, run.job_id, run.origin_id)
+            if part.id not in worked_on_ids and (part.instance_id or 0) < run.id
+        ]
+        return worked_on + of_earlier_tries
+
+    def _narrow_to_source(self, records: list[IncrementRecord]) -> list[IncrementRecord]:
+        of_source = [
+            record for record in records if selects_source(self._source, record.source or "")
+        ]
+        if records and not of_source:
+            names = sorted({record.source for record in records if record.source})
+            hint = nearest(str(self._source), names) or " Leave out --source."
+            raise NotFound(f"None of these increments is of a source {self._source!r}.{hint}")
+        return of_source
 
 
-def bound_of(source: SourceRecord, value: Any, what: str) -> Bound:
-    """A time without a zone is read in the source's."""
+def increments_of(connection: Connection, sources: list[SourceRecord]) -> list[IncrementRecord]:
+    return [record for source in sources for record in increments.of_source(connection, source)]
+
+
+def parse_bound(source: SourceRecord, value: Any, what: str) -> Bound:
+    """Parse an offset or a time, as the source has. A time without a zone is in the source's."""
     if source.kind is SourceKind.OFFSET:
         return times.parse_offset(value, what)
     if source.kind is SourceKind.TIME:
-        found: datetime = times.parse_moment(value, times.parse_zone(source.timezone), what)
-        return found
+        return times.parse_moment(value, times.parse_zone(source.timezone), what)
     raise UsageError(
         f"Source {source.name!r} is made of {source.kind}, not of windows, so it has no ranges "
         "and no mark. Select its increments with --increment or --instance."
     )
+
+
+def _checked_ids(given: int | Iterable[int] | None) -> list[int]:
+    """Turn no id, one id or several into a list. A text counts as one id, and is refused."""
+    if given is None:
+        return []
+    if isinstance(given, Iterable) and not isinstance(given, (str, bytes)):
+        return [positive(id, "An increment's id") for id in given]
+    return [positive(given, "An increment's id")]
+
+
+def _has_committed(record: IncrementRecord) -> bool:
+    """Whether it has finished or made a checkpoint, and is now done or open."""
+    is_done_or_open = record.is_open or record.status is IncrementStatus.DONE
+    return is_done_or_open and (record.generation > 0 or record.progress.is_checkpoint)

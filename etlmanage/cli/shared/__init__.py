@@ -1,0 +1,1 @@
+"""What the commands share: how they are declared, their options, and how they print."""

@@ -1,0 +1,45 @@
+"""`etlmanage trace`: from the id in a row back to where the row came from."""
+
+from __future__ import annotations
+
+from sqlalchemy import Connection
+
+from etlmanage.control.base import Base
+from etlmanage.errors import NotFound
+from etlmanage.ledger.schema import views
+from etlmanage.model.limits import MAX_INTEGER
+from etlmanage.monitor import reports
+from etlmanage.monitor.reports import Row
+
+
+class TraceCommand(Base):
+    def trace(self, id: int) -> list[Row]:
+        """Rows of `etl_lineage`, from the id in a row back through every upstream job.
+
+        For an instance's id, as `job.id` or Talend stamps it, the first row is that instance, with
+        no `increment_id`. The increments that it worked on follow, each with its own lineage.
+        """
+        if abs(id) > MAX_INTEGER:
+            raise unknown_id(id)
+        lineage = self._refresh_and_read(lambda connection: _read_lineage(connection, id))
+        if not lineage:
+            raise unknown_id(id)
+        return lineage
+
+
+def unknown_id(id: int) -> NotFound:
+    """Make the error for an id, taken from a row, that no increment or instance has."""
+    return NotFound(
+        f"No increment or instance has the id {id}. Check that the row was loaded under this "
+        "control database."
+    )
+
+
+def _read_lineage(connection: Connection, id: int) -> list[Row]:
+    """Read the lineage of the increment with this id or, if there is none, of the instance."""
+    if of_increment := reports.lineage(connection, [id]):
+        return of_increment
+    view = views.increments
+    worked_on = reports.newest_ids(connection, view, view.c.instance_id == id, limit=None)
+    oldest_first = worked_on[::-1]
+    return reports.as_lineage(connection, id) + reports.lineage(connection, oldest_first)

@@ -1,0 +1,56 @@
+"""`etlmanage retract`: having finished increments cleared, and not loaded again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+
+from etlmanage.control.base import Base
+from etlmanage.control.replays import cancelling, queueing
+from etlmanage.control.replays.selection import Selector
+from etlmanage.control.replays.touched import Touched
+from etlmanage.model.records import Action, Order
+from etlmanage.secrets.error_text import safe_text
+
+
+class RetractCommand(Base):
+    def retract(
+        self,
+        job: str,
+        *,
+        source: str | None = None,
+        work_item: object = None,
+        instance: int | None = None,
+        increment: int | Iterable[int] | None = None,
+        start: object = None,
+        end: object = None,
+        all: bool = False,
+        dry_run: bool = False,
+        cancel: bool = False,
+        keep_rows: bool = False,
+        reason: str | None = None,
+    ) -> Touched:
+        """Like `replay`, but the next run only clears the increments, which end as `skipped`."""
+        selector = Selector(
+            job,
+            source=source,
+            work_item=work_item,
+            instance=instance,
+            increment=increment,
+            start=start,
+            end=end,
+            all=all,
+        )
+        order = Order(
+            action=Action.RETRACT,
+            reason=safe_text(reason) if reason else reason,
+            allow_shrink=True,
+            keep_rows=keep_rows,
+        )
+        if cancel:
+            change = partial(cancelling.cancel, selector=selector, order=order, dry_run=dry_run)
+        else:
+            change = partial(
+                queueing.queue, selector=selector, order=order, only=True, dry_run=dry_run
+            )
+        return self._refresh_and_write(change, dry_run=dry_run)
