@@ -14,7 +14,7 @@ from etlmanage.values.spelling import scalar_text
 
 
 def load(text: str) -> Any:
-    """What Python cannot read, such as a very deep document, stays text."""
+    """Parse a document. What Python cannot read, such as a very deep one, stays text."""
     try:
         value = json.loads(text, parse_float=JsonNumber.of)
     except (ValueError, RecursionError):
@@ -23,7 +23,7 @@ def load(text: str) -> Any:
 
 
 def load_all(value: Any) -> Any:
-    """With each JsonText in it loaded."""
+    """Load each JsonText in a value, at any depth."""
     if isinstance(value, list):
         return list(map(load_all, value))
     if isinstance(value, dict):
@@ -32,7 +32,7 @@ def load_all(value: Any) -> Any:
 
 
 def with_strings_marked(loaded: Any) -> Any:
-    """With a JsonString for each string in it, so that none is taken for a document's text."""
+    """Make each string in it a JsonString, so that none is taken for a document's text."""
     if isinstance(loaded, list):
         return list(map(with_strings_marked, loaded))
     if isinstance(loaded, dict):
@@ -42,21 +42,22 @@ def with_strings_marked(loaded: Any) -> Any:
 
 def is_document(text: str) -> bool:
     try:
-        json.loads(text, parse_int=str, parse_constant=int)  # which refuses NaN
+        # str() takes an integer of any length, and int() refuses NaN and Infinity.
+        json.loads(text, parse_int=str, parse_constant=int)
     except (ValueError, RecursionError):
         return False
     return True
 
 
 def dump(value: Any) -> str:
-    """As `json.dumps` lays it out. Raises Unfit."""
+    """Write a value as JSON, laid out as by `json.dumps`. Raises Unfit."""
     value = plain(value)
     if isinstance(value, JsonText):
         return value
     if isinstance(value, JsonNumber):
         return value.text
     if isinstance(value, Mapping):
-        pairs = (f"{_name(name)}: {dump(value[name])}" for name in value)
+        pairs = (f"{_dump_name(name)}: {dump(value[name])}" for name in value)
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, (list, tuple)):
         return "[" + ", ".join(map(dump, value)) + "]"
@@ -71,6 +72,7 @@ def dump(value: Any) -> str:
     return json.dumps(scalar_text(value))
 
 
-def _name(name: Any) -> str:
+def _dump_name(name: Any) -> str:
+    """Write a member's name, which JSON allows only as a string."""
     text = dump(name)
     return text if text.startswith('"') else json.dumps(text)

@@ -33,7 +33,10 @@ class Span(NamedTuple):
 
 
 class Interval(timedelta):
-    """As a timedelta, it has 365 days for a year and 30 for a month."""
+    """A timedelta that also has its months, days and time apart, in `span`.
+
+    As a timedelta, it has 365 days for a year and 30 for a month.
+    """
 
     span: Span | None = None
 
@@ -42,9 +45,9 @@ class Interval(timedelta):
 
 
 def interval(months: int, days: int, microseconds: int) -> timedelta:
-    """A plain timedelta, if that has the same parts."""
+    """Make an Interval, or a plain timedelta if that has the same parts."""
     span = Span(months, days, microseconds)
-    years = int(months / 12)
+    years = int(months / 12)  # towards zero
     all_days = 365 * years + 30 * (months - 12 * years) + days
     try:
         value = Interval(days=all_days, microseconds=microseconds)
@@ -57,15 +60,18 @@ def interval(months: int, days: int, microseconds: int) -> timedelta:
 
 
 class ExactTime(datetime):
+    """A datetime with nanoseconds, or with an offset that it does not show."""
+
     nanosecond = 0
     offset: timedelta | None = None
     """Set on an instant that its driver gives without a zone."""
 
     @classmethod
     def of(cls, value: datetime, nanosecond: int = 0, offset: timedelta | None = None) -> ExactTime:
-        made = cls.combine(value.date(), value.timetz())
-        made.nanosecond, made.offset = nanosecond, offset
-        return made
+        exact = cls.combine(value.date(), value.timetz())
+        exact.nanosecond = nanosecond
+        exact.offset = offset
+        return exact
 
     @property
     def ordinary(self) -> datetime:
@@ -75,12 +81,12 @@ class ExactTime(datetime):
         return ExactTime.of, (self.ordinary, self.nanosecond, self.offset)
 
     def __conform__(self, protocol: type) -> str | None:
-        """For sqlite3, which takes no subclass of a datetime by itself."""
+        """Adapt it for sqlite3, which takes no subclass of a datetime by itself."""
         return self.isoformat(" ") if protocol.__module__ == "sqlite3" else None
 
 
 def without_zone(instant: datetime) -> ExactTime:
-    """As its clock shows it. To `write()` it is still that instant."""
+    """The instant as its clock shows it, with no zone. To `write()` it is still that instant."""
     return ExactTime.of(instant.replace(tzinfo=None), offset=instant.utcoffset())
 
 
@@ -97,9 +103,9 @@ class Bits(bytes):
 
     @classmethod
     def of(cls, number: int, length: int) -> Bits:
-        made = cls(number.to_bytes((length + 7) // 8, "big"))
-        made.length = length
-        return made
+        bits = cls(number.to_bytes((length + 7) // 8, "big"))
+        bits.length = length
+        return bits
 
     @property
     def digits(self) -> BitText:
@@ -113,9 +119,9 @@ class BitNumber(int):
 
     @classmethod
     def of(cls, bits: Bits) -> BitNumber:
-        made = cls.from_bytes(bits, "big")
-        made.bits = bits
-        return made
+        number = cls.from_bytes(bits, "big")
+        number.bits = bits
+        return number
 
 
 class JsonText(str):
@@ -137,12 +143,13 @@ class JsonNumber(float):
 
     @classmethod
     def of(cls, text: str) -> float:
+        """Parse a number. It is a plain float if that loses no digit."""
         number = float(text)
         if repr(number) == text or Decimal(repr(number)) == Decimal(text):
             return number
-        made = cls(text)
-        made.text = text
-        return made
+        exact = cls(text)
+        exact.text = text
+        return exact
 
 
 def as_single(number: float) -> float:
@@ -155,13 +162,14 @@ def shortest_single(number: float) -> float:
     """What a float of four bytes stands for: the shortest decimal that is read as it."""
     for digits in range(1, 10):
         with suppress(OverflowError):
-            if as_single(short := float(f"{number:.{digits}g}")) == number:
+            short = float(f"{number:.{digits}g}")
+            if as_single(short) == number:
                 return short
     return number
 
 
 def plain(value: Any) -> Any:
-    """Python's own form of a value of NumPy's, pandas' or a driver's, or of a subclass."""
+    """Turn a value of NumPy, pandas or a driver, or of a subclass, into Python's own form."""
     library = type(value).__module__.partition(".")[0]
     if library == "builtins":
         return bytes(value) if isinstance(value, (memoryview, bytearray)) else value
@@ -191,20 +199,30 @@ def _of_numpy(value: Any) -> Any:
     if value.ndim:
         return list(map(plain, value))
     if value.dtype.kind == "M":
-        coarse = value.astype("datetime64[us]")
-        if not isinstance(time := coarse.item(), datetime):  # None, or beyond Python's years
-            return time and str(coarse)
-        is_finer = value.dtype.name.endswith("[ns]") and value != coarse
-        return ExactTime.of(time, int(value.astype("int64")) % 1000) if is_finer else time
+        return _of_datetime64(value)
     if value.dtype.kind == "m":
         return value.astype("timedelta64[us]").item()
-    return float(str(value)) if value.dtype.kind == "f" else value.item()
+    if value.dtype.kind == "f":
+        return float(str(value))  # a float of fewer bytes stands for its shortest text
+    return value.item()
+
+
+def _of_datetime64(value: Any) -> Any:
+    in_microseconds = value.astype("datetime64[us]")
+    time = in_microseconds.item()
+    if time is None:
+        return None
+    if not isinstance(time, datetime):  # beyond Python's years
+        return str(in_microseconds)
+    if value.dtype.name.endswith("[ns]") and value != in_microseconds:
+        return ExactTime.of(time, int(value.astype("int64")) % 1000)
+    return time
 
 
 def _of_pandas(value: Any) -> Any:
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
-    stamp: Any = value
+    stamp: Any = value  # keeps pandas' methods for mypy
     if isinstance(value, datetime):
         time = stamp.to_pydatetime(warn=False)
         return ExactTime.of(time, stamp.nanosecond) if stamp.nanosecond else time
@@ -212,8 +230,9 @@ def _of_pandas(value: Any) -> Any:
 
 
 def as_mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any] | list[tuple[Any, Any]]:
-    """A map's entries as a dict, if that can hold them all."""
+    """A map's entries as a dict. They stay pairs if a dict would lose or refuse a key."""
     with suppress(TypeError):
-        if len(mapping := dict(pairs)) == len(pairs):
+        mapping = dict(pairs)
+        if len(mapping) == len(pairs):
             return mapping
     return pairs

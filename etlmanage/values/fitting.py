@@ -12,17 +12,17 @@ from etlmanage.errors import RowsRefused
 from etlmanage.secrets.masking import mask
 from etlmanage.values import shortcuts
 from etlmanage.values.conversion import convert
-from etlmanage.values.rules import Leeway, Rules, Unfit, Zone
+from etlmanage.values.rules import ColumnRules, Rules, Unfit, Zone
 from etlmanage.values.spelling import scalar_text
 from etlmanage.values.temporal import zones
 from etlmanage.values.types import ColumnType, Family, Origin
 
-_SHOWN = 60
+_MOST_SHOWN = 60
 """The most characters of a value in a message."""
 
 
 class Rows(Protocol):
-    """What is needed of a batch."""
+    """What a Fitter needs of a `Batch`."""
 
     names: tuple[str, ...]
     origin: Origin
@@ -32,7 +32,10 @@ class Rows(Protocol):
 
 
 class Fitter:
-    """One write's. `key` is the table's primary key, and `zone` that of its session, if any."""
+    """Fits the values of one write to its table.
+
+    `key` is the table's primary key. `zone` gives the zone of the target's session, if it has one.
+    """
 
     def __init__(
         self,
@@ -41,10 +44,12 @@ class Fitter:
         key: Collection[str] = (),
         zone: Callable[[], Zone | None] = lambda: None,
     ) -> None:
-        self._table, self._rules, self._own_zone = table, rules, zone
+        self._table = table
+        self._rules = rules
+        self._target_zone = zone
         self._keys = [[name.lower() for name in names] for names in (rules.key, key) if names]
         self.rows_before = 0
-        """Its caller counts the rows of earlier batches here."""
+        """The number of rows in earlier batches, which the caller keeps up to date."""
 
     def fit(
         self,
@@ -56,62 +61,75 @@ class Fitter:
         each: bool = False,
         is_exact: bool = False,
     ) -> Sequence[Any]:
-        """That column of the batch, for the table's column `name`. Raises RowsRefused.
+        """Convert the batch's column at `place` for the table's column `name`. Raises RowsRefused.
 
         Some values are left for the server to refuse. With `each`, none is.
         With `is_exact`, none is rounded.
         """
         values = batch.columns[place]
-        if not each and (ready := shortcuts.as_they_are(values, to)) is not None:
-            return ready
-        origin = batch.origin.types.get(batch.names[place])
-        leeway = Leeway(
-            is_copy=self._rules.is_copy,
-            is_key=any(name.lower() in key for key in self._keys),
-            is_from_text=origin is not None
-            and not origin.parts
-            and origin.family is not Family.JSON,
-            is_from_uuid=origin is not None and origin.family is Family.UUID,
-            zone=lambda: self._zone,
-            is_exact=is_exact,
-        )
+        if not each:
+            ready = shortcuts.as_they_are(values, to)
+            if ready is not None:
+                return ready
+        source_type = batch.origin.types.get(batch.names[place])
+        rules = self._column_rules(name, source_type, is_exact=is_exact)
         fitted: list[Any] = []
         try:
             for value in values:
-                fitted.append(convert(value, to, leeway))
+                fitted.append(convert(value, to, rules))
         except Unfit as unfit:
-            why = f"{_shown(values[len(fitted)])} {unfit}"
+            row = len(fitted)
+            why = f"{_shown(values[row])} {unfit}"
             column = f"{name} ({to.sql})" if to.sql else name
-            raise self.refusal(batch, len(fitted), column, why, unfit.move) from None
+            raise self.refusal(batch, row, column, why, unfit.move) from None
         return fitted
 
     def refusal(self, batch: Rows, row: int, column: str, why: str, move: str) -> RowsRefused:
-        """`row` is a place in the batch. `column` is empty if none is to blame."""
-        what = f"column {column} of " if column else ""
-        return RowsRefused(
-            mask(f"{self._table} cannot take {what}{self._row_name(batch, row)}: {why}. {move}")
+        """The error for the row at that place in the batch. `column` is "" if none is to blame."""
+        column_of = f"column {column} of " if column else ""
+        row_name = self._row_name(batch, row)
+        return RowsRefused(mask(f"{self._table} cannot take {column_of}{row_name}: {why}. {move}"))
+
+    def _column_rules(
+        self, name: str, source_type: ColumnType | None, *, is_exact: bool
+    ) -> ColumnRules:
+        is_from_text = is_from_uuid = False
+        if source_type is not None:
+            is_from_text = not source_type.parts and source_type.family is not Family.JSON
+            is_from_uuid = source_type.family is Family.UUID
+        return ColumnRules(
+            is_copy=self._rules.is_copy,
+            is_key=any(name.lower() in key for key in self._keys),
+            is_from_text=is_from_text,
+            is_from_uuid=is_from_uuid,
+            zone=lambda: self._zone,
+            is_exact=is_exact,
         )
 
     def _row_name(self, batch: Rows, row: int) -> str:
-        """Its number among the rows given, with its key if it has one."""
+        """Name a row by its number among the rows given, and by its key if it has one."""
         number = self.rows_before + row + 1
         places = {name.lower(): place for place, name in enumerate(batch.names)}
         for key in (*self._keys, batch.origin.key):
-            if key and places.keys() >= set(key):
+            if key and all(name in places for name in key):
                 parts = (f"{name}={_shown(batch.columns[places[name]][row])}" for name in key)
                 return f"row {number} ({', '.join(parts)})"
         return f"row {number}"
 
     @cached_property
     def _zone(self) -> tzinfo:
+        """The zone of `timezone=`, or else the one on which the source and the target agree."""
         if self._rules.timezone:
             return self._rules.timezone
-        own = self._own_zone()
-        return zones.agreed([*self._rules.zones(), *([own] if own else [])])
+        target_zone = self._target_zone()
+        in_play = list(self._rules.zones())
+        if target_zone:
+            in_play.append(target_zone)
+        return zones.agreed(in_play)
 
 
 def _shown(value: Any) -> str:
-    """Masked before it is cut, or the start of a password could stay."""
+    """A value for a message. It is masked before it is cut, or a password's start could stay."""
     if isinstance(value, (str, bytes)):
         text = repr(value[:4096])
     elif isinstance(value, bool) or value is None:
@@ -124,4 +142,4 @@ def _shown(value: Any) -> str:
         except Unfit:
             text = "this value"
     text = mask(text)
-    return text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
+    return text if len(text) <= _MOST_SHOWN else f"{text[:_MOST_SHOWN]}..."

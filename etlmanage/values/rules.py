@@ -9,10 +9,14 @@ from typing import NamedTuple
 from etlmanage.model.frozen import frozen
 
 CONVERT = "Give the column a type that holds it, or convert the value in the query or the script."
+"""The usual next move after a refusal."""
 
 
 class Unfit(Exception):
-    """A column cannot hold a value. The reason goes on from the value: "has a fraction"."""
+    """A column cannot hold a value.
+
+    `why` follows the value in the message, as in "has a fraction". `move` says what to do.
+    """
 
     def __init__(self, why: str, move: str = CONVERT) -> None:
         super().__init__(why)
@@ -20,9 +24,10 @@ class Unfit(Exception):
 
 
 class Zone(NamedTuple):
-    """A zone that is in play."""
+    """A time zone in play for a write: that of a session, or of the windows."""
 
     owner: str
+    """Whose zone it is, for a message."""
     name: str
     rules: tzinfo | None
     """None if nothing on this machine has its offsets."""
@@ -30,19 +35,19 @@ class Zone(NamedTuple):
 
 @frozen
 class Rules:
-    """Those of one call of `write()` or `delete_missing()`."""
+    """The rules of one call of `write()` or `delete_missing()`."""
 
     is_copy: bool = False
     """Whether the rows are a source table's own, which are never rounded."""
     key: Sequence[str] = ()
-    """That of `keys=`."""
+    """The table's key in `keys=`."""
     timezone: tzinfo | None = None
     zones: Callable[[], list[Zone]] = list
-    """Those in play on the source's side. It is asked only if a time gains or loses its zone."""
+    """Gives the zones of the source's side. Called only if a time gains or loses its zone."""
 
 
 @frozen
-class Leeway:
+class ColumnRules:
     """What follows from the rules for one column."""
 
     is_copy: bool
@@ -50,18 +55,18 @@ class Leeway:
     is_from_text: bool
     """Whether the values come from a source's column that is no JSON to its server."""
     zone: Callable[[], tzinfo]
-    """Raises Unfit if it is not known."""
+    """Gives the zone of the times that have none. Raises Unfit if that is not known."""
     is_from_uuid: bool = False
     """Whether they come from a column of UUIDs, which a driver may give as text."""
     is_exact: bool = False
     """Whether nobody has declared the column's precision, so that nothing is rounded to it."""
 
-    def require_rounding(self, what: str, *, is_float: bool = False) -> None:
-        """Raise Unfit unless a fraction may be rounded to `what`."""
+    def check_rounding(self, precision: str, *, is_float: bool = False) -> None:
+        """Raise Unfit unless a fraction may be rounded to `precision`, such as "2 places"."""
         move = "Give the column more digits, or round the value in the query or the script."
         if self.is_exact:
-            raise Unfit(f"would be rounded to {what}, which nobody has asked for", move)
+            raise Unfit(f"would be rounded to {precision}, which nobody has asked for", move)
         if self.is_key:
-            raise Unfit(f"would be rounded to {what}, and a key is never rounded", move)
+            raise Unfit(f"would be rounded to {precision}, and a key is never rounded", move)
         if self.is_copy and not is_float:
-            raise Unfit(f"would be rounded to {what}, and a plain copy never rounds", move)
+            raise Unfit(f"would be rounded to {precision}, and a plain copy never rounds", move)

@@ -14,7 +14,7 @@ from etlmanage.values.temporal.moments import DAY, Moment, time_of_day
 
 
 def scalar_text(value: Any) -> str:
-    """Raises Unfit for what has no text that is known to be whole."""
+    """Spell a value as text. Raises Unfit if no text is known that keeps all of it."""
     if isinstance(value, str):
         return value
     if isinstance(value, JsonNumber):
@@ -37,7 +37,7 @@ def scalar_text(value: Any) -> str:
 
 
 def is_multirange(value: Any) -> bool:
-    """SQLAlchemy's is a list."""
+    """Whether it is a multirange. That is told by its name, since SQLAlchemy's is a list."""
     return type(value).__name__.lower().endswith("multirange")
 
 
@@ -62,9 +62,16 @@ def _bytes_text(value: bytes) -> str:
 
 
 def _range_text(value: Any) -> str:
-    """For the ranges of psycopg, psycopg2 and SQLAlchemy."""
+    """Spell a range of psycopg, psycopg2 or SQLAlchemy."""
     if value.isempty:
         return "empty"
-    bounds = ("" if bound is None else scalar_text(bound) for bound in (value.lower, value.upper))
-    inner = ",".join(f'"{bound}"' if " " in bound else bound for bound in bounds)
-    return ("[" if value.lower_inc else "(") + inner + ("]" if value.upper_inc else ")")
+    opening = "[" if value.lower_inc else "("
+    closing = "]" if value.upper_inc else ")"
+    return f"{opening}{_bound_text(value.lower)},{_bound_text(value.upper)}{closing}"
+
+
+def _bound_text(bound: Any) -> str:
+    if bound is None:
+        return ""
+    text = scalar_text(bound)
+    return f'"{text}"' if " " in text else text

@@ -31,26 +31,27 @@ class Family(Enum):
     OTHER = auto()  # only its server knows it, and reads it from its text
 
 
-SINGLE, DOUBLE = 24, 53
+SINGLE = 24
+DOUBLE = 53
 """The precision of a float, in bits."""
 
 
 @frozen
 class ColumnType:
-    """A limit that is None does not apply."""
+    """What a column can hold. A limit that is None does not apply."""
 
     family: Family
     sql: str = ""
-    """As its server spells it, for messages."""
+    """The type as its server spells it, for messages."""
     low: int | None = None
     high: int | None = None
-    """Of an integer, its value. Of a decimal, units of its last place. Of a date or timestamp,
-    microseconds since 1970, where None means the years 1 to 9999. Of a time or interval,
-    microseconds. Of bits, `low` is the fewest."""
+    """The lowest and highest value. A decimal's are in units of its last place. A date's or
+    timestamp's are in microseconds since 1970, and None means the years 1 to 9999. A time's or
+    interval's are in microseconds. For bits, `low` is the fewest that a value may have."""
     gap: range | None = None
-    """Of an integer: values between those limits that its server would turn into others."""
+    """The integers between those limits that its server would turn into others."""
     precision: int | None = None
-    """Of a decimal, its digits. Of a float, SINGLE or DOUBLE."""
+    """The digits of a decimal. For a float, SINGLE or DOUBLE."""
     scale: int | None = None
     """The digits after the point, also those of a time's seconds."""
     significant: int | None = None
@@ -58,7 +59,7 @@ class ColumnType:
     ticks: int | None = None
     """The steps of a timestamp's second, where they are coarser than its scale shows."""
     length: int | None = None
-    """In characters, bytes or bits. Of an array, the one number of elements that it takes."""
+    """The most characters, bytes or bits. For an array, the exact number of its elements."""
     counts_bytes: bool = False
     """Whether the length of a text is that of its UTF-8."""
     encoding: str | None = None
@@ -78,14 +79,16 @@ class ColumnType:
     has_months: bool = False
     """Whether an interval keeps months, days and time apart."""
     least_unit: str = "second"
-    """Of an interval: "year", "month", "day", "hour", "minute" or "second". Of a
-    timestamp, one of the last two."""
+    """The finest unit of an interval: "year", "month", "day", "hour", "minute" or "second".
+    That of a timestamp is one of the last two."""
     element: ColumnType | None = None
-    """Of an array, or the values of a map."""
+    """The type of an array's elements, or of a map's values."""
     has_dimensions: bool = False
     """Whether an array may hold arrays in place of its elements."""
     key: ColumnType | None = None
+    """The type of a map's keys."""
     fields: tuple[tuple[str, ColumnType], ...] = ()
+    """The names and types of a struct's fields."""
     affinity: Family | None = None
     """Set where a column takes any value, as on SQLite: what it turns a number into.
 
@@ -105,37 +108,43 @@ class ColumnType:
         if (self.is_padded or other.is_padded) and self.length != other.length:
             return False
         return (
-            _reaches(self.high, other.high)
-            and _reaches(_negated(self.low), _negated(other.low))
-            and _reaches(self._whole_digits, other._whole_digits)
-            and _reaches(self.scale, other.scale)
-            and _reaches(self.significant, other.significant)
+            _is_at_least(self.high, other.high)
+            and _is_at_most(self.low, other.low)
+            and _is_at_least(self._whole_digits, other._whole_digits)
+            and _is_at_least(self.scale, other.scale)
+            and _is_at_least(self.significant, other.significant)
+            and _is_at_least(self.length, other.length)
             and self.encoding in (None, other.encoding)
             and self.ticks in (None, other.ticks)
-            and _reaches(self.length, other.length)
             and self.least_unit in ("second", other.least_unit)
             and self.labels in (None, other.labels)
             and self.gap in (None, other.gap)
-            and self._specials >= other._specials
+            and self._special_values >= other._special_values
             and all(own.covers(theirs) for own, theirs in zip(self.parts, other.parts, strict=True))
         )
 
     @property
     def parts(self) -> list[ColumnType]:
+        """The types directly inside an array, map or struct."""
         nested = [self.key, self.element, *(kind for _, kind in self.fields)]
         return [kind for kind in nested if kind]
 
     def contains(self, family: Family) -> bool:
+        """Whether this type, or one at any depth inside it, is of that family."""
         return self.family is family or any(part.contains(family) for part in self.parts)
 
     @property
     def _whole_digits(self) -> int | None:
-        return self.precision and self.precision - (self.scale or 0)
+        """The digits before the point."""
+        if not self.precision:
+            return self.precision
+        return self.precision - (self.scale or 0)
 
     @property
-    def _specials(self) -> set[str]:
-        names = ("takes_nul", "takes_empty", "has_nan", "has_infinity", "has_months")
-        return {name for name in names if getattr(self, name)}
+    def _special_values(self) -> set[str]:
+        """The names of the flags that are set, among those that admit an unusual value."""
+        flags = ("takes_nul", "takes_empty", "has_nan", "has_infinity", "has_months")
+        return {flag for flag in flags if getattr(self, flag)}
 
 
 UNKNOWN = ColumnType(family=Family.OTHER)
@@ -147,6 +156,7 @@ class Origin:
 
     types: Mapping[str, ColumnType]
     key: tuple[str, ...] = ()
+    """The columns of the source table's primary key."""
 
 
 NO_ORIGIN = Origin(types={})
@@ -157,9 +167,11 @@ def integer(sql: str, bits: int, *, is_signed: bool = True) -> ColumnType:
     return ColumnType(family=Family.INTEGER, sql=sql, low=low, high=low + 2**bits - 1)
 
 
-def _reaches(limit: int | None, needed: int | None) -> bool:
-    return limit is None or (needed is not None and limit >= needed)
+def _is_at_least(upper_limit: int | None, needed: int | None) -> bool:
+    """Compare two upper limits, where None is no limit."""
+    return upper_limit is None or (needed is not None and upper_limit >= needed)
 
 
-def _negated(limit: int | None) -> int | None:
-    return None if limit is None else -limit
+def _is_at_most(lower_limit: int | None, needed: int | None) -> bool:
+    """Compare two lower limits, where None is no limit."""
+    return lower_limit is None or (needed is not None and lower_limit <= needed)

@@ -11,7 +11,7 @@ import pytest
 
 from etlmanage.values.conversion import convert
 from etlmanage.values.rows.feeds import Feed
-from etlmanage.values.rules import Leeway
+from etlmanage.values.rules import ColumnRules
 from etlmanage.values.types import ColumnType, Family
 
 NANOS = 1_761_442_200_123_456_789  # in the second of Berlin's two hours
@@ -27,9 +27,9 @@ libraries = pytest.mark.parametrize("make", LIBRARIES.values(), ids=list(LIBRARI
 
 def texts(data, key=()):
     """Of its first column, as a column of text would get them."""
-    leeway = Leeway(is_copy=True, is_key=False, is_from_text=False, zone=lambda: None)
+    rules = ColumnRules(is_copy=True, is_key=False, is_from_text=False, zone=lambda: None)
     values = (value for batch in Feed(data, key).batches() for value in batch.columns[0])
-    return [convert(value, ColumnType(family=Family.TEXT), leeway) for value in values]
+    return [convert(value, ColumnType(family=Family.TEXT), rules) for value in values]
 
 
 @libraries

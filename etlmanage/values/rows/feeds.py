@@ -16,35 +16,46 @@ from etlmanage.values.rows.row import Row
 from etlmanage.values.rules import Rules
 from etlmanage.values.types import NO_ORIGIN, Origin
 
-_MOST_ROWS, _MOST_BYTES = 5000, 2**21
+_MOST_ROWS = 5000
+_MOST_BYTES = 2**21
 _BYTES_OF_ANY_VALUE = 20
 _NESTED = (dict, list, tuple)
 
 Names = tuple[str, ...]
 Columns = Sequence[Sequence[Any]]
 IsSameKey = Callable[[str, Any, Any], bool]
-"""Takes the name of a key's column, and two values."""
+"""Says whether two values are the same key. It takes the column's name, and the two values."""
+
+_RowParts = tuple[Names, tuple[Any, ...], Origin]
+"""A row's names, values and origin. A plain tuple, since one is made for each row."""
+_NAMES_AND_ORIGIN = itemgetter(0, 2)
+_VALUES = itemgetter(1)
 
 
 class Batch:
     """Some rows with the same columns."""
 
     arrow: Any = None
-    """The same as a RecordBatch, if the script gave it so."""
+    """The rows as a RecordBatch, if the script gave them so."""
     origin = NO_ORIGIN
 
     def __init__(
         self, names: Iterable[object], columns: Columns, origin: Origin = NO_ORIGIN
     ) -> None:
-        self.names, self.columns, self.origin = tuple(map(str, names)), columns, origin
+        self.names = tuple(map(str, names))
+        self.columns = columns
+        self.origin = origin
 
     def __len__(self) -> int:
         return len(self.columns[0])
 
 
 class ArrowBatch(Batch):
+    """A batch of Arrow data. It makes Python's values only if `columns` is asked for."""
+
     def __init__(self, arrow: Any) -> None:
-        self.names, self.arrow = tuple(arrow.schema.names), arrow
+        self.names = tuple(arrow.schema.names)
+        self.arrow = arrow
 
     def __len__(self) -> int:
         return len(self.arrow)
@@ -60,16 +71,17 @@ class Feed:
     """Rows that can be gone through once. `key` names the columns of plain values and tuples."""
 
     rules = Rules()
-    """Those of the call that it was given to."""
+    """The rules of the call that it was given to."""
     as_given: Collection[str] = ()
     """Columns whose values go to the script's own types, which expect what the script saw."""
     unique_by: Collection[str] = ()
     """In lower case, the columns in which no two of its rows are alike, if that is known."""
     is_same_key: IsSameKey | None = None
-    """Where that is known, asks its source whether two spellings are one key there."""
+    """Asks its source whether two spellings are one key there. Set where `unique_by` is known."""
 
     def __init__(self, rows: Any, key: Names = ()) -> None:
-        self._rows, self._key = rows, key
+        self._rows = rows
+        self._key = key
 
     def query(self, *, any_order: bool) -> tuple[Connection, Select[Any]] | None:
         """Where the rows come from, if a target may fetch them without Python's help."""
@@ -79,38 +91,46 @@ class Feed:
         """Called by a target that has run `query` itself, with the number of rows."""
 
     def batches(self) -> Iterator[Batch]:
-        """No batch is empty."""
+        """The rows, a few megabytes at a time. No batch is empty."""
         return filter(len, self._batches(self._rows))
 
     def _batches(self, rows: Any) -> Iterator[Batch]:
-        if isinstance(rows, (Result, MappingResult)):
-            names = tuple(rows.keys())
-            plain = (one.values() for one in rows) if isinstance(rows, MappingResult) else rows
-            return of_tuples(names, map(tuple, plain))
-        if (found := _of_frame(rows, self._key)) is not None:
-            return found
-        is_one = isinstance(rows, Mapping) and not self._key
-        if is_one or isinstance(rows, (str, bytes)) or not isinstance(rows, Iterable):
-            raise _no_rows(rows)
+        if isinstance(rows, MappingResult):
+            return of_tuples(tuple(rows.keys()), (tuple(row.values()) for row in rows))
+        if isinstance(rows, Result):
+            return of_tuples(tuple(rows.keys()), map(tuple, rows))
+        frame_batches = _of_frame(rows, self._key)
+        if frame_batches is not None:
+            return frame_batches
+        is_single_row = isinstance(rows, Mapping) and not self._key
+        if is_single_row or isinstance(rows, (str, bytes)) or not isinstance(rows, Iterable):
+            raise _cannot_take(rows)
         return self._of_items(iter(rows))
 
     def _of_items(self, items: Iterator[Any]) -> Iterator[Batch]:
-        for first in items:  # once at most
-            items = chain([first], items)
-            if _of_frame(first, self._key) is not None:  # such as the chunks of pandas.read_csv
-                yield from chain.from_iterable(map(self._batches, items))
-            else:
-                for (names, origin), rows in groupby(map(self._named, items), itemgetter(0, 2)):
-                    yield from of_tuples(names, map(itemgetter(1), rows), origin)
+        """Batch an iterator of rows, or one of frames, such as the chunks of pandas.read_csv."""
+        try:
+            first = next(items)
+        except StopIteration:
+            return
+        items = chain([first], items)
+        if _of_frame(first, self._key) is not None:
+            for frame in items:
+                yield from self._batches(frame)
+            return
+        # A new batch begins wherever the names or the origin change.
+        for (names, origin), rows in groupby(map(self._take_apart, items), _NAMES_AND_ORIGIN):
+            yield from of_tuples(names, map(_VALUES, rows), origin)
 
-    def _named(self, row: Any) -> tuple[Names, tuple[Any, ...], Origin]:
-        """Taken apart at once, since a generator may yield one dict again and again."""
-        if isinstance(row, Row) and row:  # which may have a column called `values`
-            values = (
-                _with_documents(row, self.as_given) if getattr(row, "__documents__", None) else row
-            )
-            return tuple(row), tuple(dict.values(values)), getattr(row, "__origin__", NO_ORIGIN)
-        if isinstance(row, (dict, Mapping)):
+    def _take_apart(self, row: Any) -> _RowParts:
+        """Copy a row's names and values at once: a generator may yield one dict again and again."""
+        if isinstance(row, Row) and row:
+            origin = getattr(row, "__origin__", NO_ORIGIN)
+            values: dict[str, Any] = row
+            if getattr(row, "__documents__", None):
+                values = _with_documents(row, self.as_given)
+            return tuple(row), tuple(dict.values(values)), origin  # a column may be called `values`
+        if isinstance(row, (dict, Mapping)):  # the test for a dict is much the faster
             if row:
                 return tuple(row), tuple(row.values()), NO_ORIGIN
         elif hasattr(row, "_fields"):
@@ -120,18 +140,18 @@ class Feed:
             if len(key) == len(self._key):
                 return self._key, key, NO_ORIGIN
             raise UsageError(f"{row!r} is no key of the columns {', '.join(self._key)}.")
-        raise _no_rows(row, "a row")
+        raise _cannot_take(row, "a row")
 
 
 def _with_documents(row: Row, as_given: Collection[str]) -> dict[str, Any]:
-    """With the source's own text of each document that the script has not changed."""
+    """Copy the row, with the source's own text of each document that the script has not changed."""
     from etlmanage.values.documents import load_all
 
     values = {**row}
-    for name, stored in (row.__documents__ or {}).items():
-        is_kept = name in values and name not in as_given
-        if is_kept and repr(values[name]) == repr(load_all(stored)):
-            values[name] = stored
+    for name, source_text in (row.__documents__ or {}).items():
+        may_restore = name in values and name not in as_given
+        if may_restore and repr(values[name]) == repr(load_all(source_text)):
+            values[name] = source_text
     return values
 
 
@@ -150,43 +170,57 @@ def of_tuples(
 def portions(rows: Iterable[Sequence[Any]]) -> Iterator[Columns]:
     """The rows column by column, in parts of a few megabytes and one more row at most."""
     rest = iter(rows)
-    for first in rest:
-        may_nest = [
-            at for at, value in enumerate(first) if value is None or isinstance(value, _NESTED)
+    for first in rest:  # the inner loop takes the other rows of the portion
+        # Only these columns are measured in depth, which is slow.
+        nested_places = [
+            place
+            for place, value in enumerate(first)
+            if value is None or isinstance(value, _NESTED)
         ]
-        some, size = [], 0
+        portion = []
+        size = 0
         for row in chain([first], rest):
-            some.append(row)
+            portion.append(row)
             size += sum(map(length_hint, row)) + _BYTES_OF_ANY_VALUE * len(row)
-            for at in may_nest:
-                if row[at]:
-                    size += _weight(row[at])
-            if size >= _MOST_BYTES or len(some) == _MOST_ROWS:
+            for place in nested_places:
+                if row[place]:
+                    size += _size_of(row[place])
+            if size >= _MOST_BYTES or len(portion) == _MOST_ROWS:
                 break
-        yield list(zip(*some, strict=True))
+        yield list(zip(*portion, strict=True))
 
 
-def _weight(value: Any) -> int:
+def _size_of(value: Any) -> int:
+    """Estimate the bytes of a value, with all that is nested in it."""
     if not isinstance(value, _NESTED):
         return _BYTES_OF_ANY_VALUE + length_hint(value)
-    return sum(map(_weight, value.items() if isinstance(value, dict) else value))
+    return sum(map(_size_of, value.items() if isinstance(value, dict) else value))
 
 
 def _of_frame(frame: Any, key: Names) -> Iterator[Batch] | None:
-    """None for what is neither pandas', Polars' nor Arrow's."""
-    if key and (keys := frames.as_frame(frame)) is not None:
-        batches = _of_frame(keys, ()) if len(key) == 1 else None
-        return batches and (Batch(key, batch.columns) for batch in batches)
-    if found := frames.rows_of(frame):
-        return of_tuples(*found)
+    """Batch the data of pandas, Polars or Arrow. None for anything else."""
+    if key:
+        key_frame = frames.as_frame(frame)
+        if key_frame is not None:
+            return _of_key_column(key_frame, key)
+    if names_and_rows := frames.rows_of(frame):
+        return of_tuples(*names_and_rows)
     if hasattr(frame, "__arrow_c_stream__"):
         return map(ArrowBatch, frames.record_batches(frame))
     return None
 
 
-def _no_rows(found: object, what: str = "rows") -> UsageError:
-    is_empty = isinstance(found, Mapping) and not found
-    shown = "an empty mapping" if is_empty else f"a {type(found).__name__}"
+def _of_key_column(frame: Any, key: Names) -> Iterator[Batch] | None:
+    """Batch a frame of one column under the key's name. None if the key has several columns."""
+    batches = _of_frame(frame, key=()) if len(key) == 1 else None
+    if batches is None:
+        return None
+    return (Batch(key, batch.columns) for batch in batches)
+
+
+def _cannot_take(given: object, what: str = "rows") -> UsageError:
+    is_empty = isinstance(given, Mapping) and not given
+    shown = "an empty mapping" if is_empty else f"a {type(given).__name__}"
     return UsageError(
         f"write() cannot take {shown} as {what}. Give it what read() returns, a SQLAlchemy result, "
         "a list or generator of dicts, a pandas or Polars DataFrame, or Arrow data."

@@ -21,6 +21,7 @@ class Row(dict[str, Any]):
     """The source's own text of its JSON. None in the row may be a document's `null`."""
 
     def __setitem__(self, name: str, value: Any) -> None:
+        """Set a value, which then no longer stands for the source's text of a document."""
         super().__setitem__(name, value)
         if documents := getattr(self, "__documents__", None):
             self.__documents__ = {other: text for other, text in documents.items() if other != name}
@@ -34,20 +35,22 @@ class Row(dict[str, Any]):
 def row_class(columns: Iterable[str]) -> type[Row]:
     """The class for rows with these columns. It refuses an attribute that has two meanings."""
     ambiguous = _DICT_METHODS.intersection(columns)
-    return _refusing(ambiguous) if ambiguous else Row
+    return _class_refusing(ambiguous) if ambiguous else Row
 
 
 @cache
-def _refusing(ambiguous: frozenset[str]) -> type[Row]:
-    def reduce(row: Row) -> tuple[Any, ...]:
-        known = {name: getattr(row, name) for name in Row.__slots__ if hasattr(row, name)}
-        return _unpickle, (ambiguous, {**row}), (None, known)
+def _class_refusing(ambiguous: frozenset[str]) -> type[Row]:
+    """Make a subclass of Row in which these methods of a dict are refused as attributes."""
 
-    refusals = {name: _refusal(name) for name in ambiguous}
+    def reduce(row: Row) -> tuple[Any, ...]:
+        slots = {name: getattr(row, name) for name in Row.__slots__ if hasattr(row, name)}
+        return _unpickle, (ambiguous, {**row}), (None, slots)
+
+    refusals = {name: _refusing_property(name) for name in ambiguous}
     return type("Row", (Row,), {"__slots__": (), "__reduce__": reduce, **refusals})
 
 
-def _refusal(name: str) -> property:
+def _refusing_property(name: str) -> property:
     def get(row: Row) -> Any:
         if name in row:
             raise UsageError(
@@ -61,4 +64,4 @@ def _refusal(name: str) -> property:
 
 
 def _unpickle(ambiguous: frozenset[str], values: dict[str, Any]) -> Row:
-    return _refusing(ambiguous)(values)
+    return _class_refusing(ambiguous)(values)

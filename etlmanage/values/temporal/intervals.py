@@ -16,31 +16,36 @@ _INTERVAL = re.compile(
 
 
 def parse(text: str) -> Span | None:
-    if not text or not (found := _INTERVAL.fullmatch(text)):
+    """The parts of an interval. None for text in another form."""
+    match = _INTERVAL.fullmatch(text)
+    if not text or not match:
         return None
-    years, months, days, sign, hours, minutes, seconds, fraction = found.groups("0")
-    whole = (int(hours) * 60 + int(minutes)) * 60 + int(seconds)
-    microseconds = whole * 10**6 + int(fraction.ljust(6, "0"))
+    years, months, days, sign, hours, minutes, seconds, fraction = match.groups("0")
+    whole_seconds = (int(hours) * 60 + int(minutes)) * 60 + int(seconds)
+    microseconds = whole_seconds * 10**6 + int(fraction.ljust(6, "0"))
     all_months = 12 * int(years) + int(months)
     return Span(all_months, int(days), -microseconds if sign == "-" else microseconds)
 
 
 def load(text: str) -> timedelta | str:
-    """Other text, such as `infinity`, stays as it is."""
+    """Parse an interval. Other text, such as `infinity`, stays as it is."""
     span = parse(text)
     return interval(*span) if span else text
 
 
 def as_text(span: Span) -> str:
-    years = int(span.months / 12)
-    parts, is_after_minus = [], False
+    """Spell it as PostgreSQL does, where a positive part after a negative one has a plus."""
+    years = int(span.months / 12)  # towards zero
+    parts = []
+    plus = ""
     for number, unit in ((years, "year"), (span.months - 12 * years, "mon"), (span.days, "day")):
         if number:
-            sign = "+" if is_after_minus and number > 0 else ""
-            parts.append(f"{sign}{number} {unit}" + ("" if number == 1 else "s"))
-            is_after_minus = number < 0
+            sign = plus if number > 0 else ""
+            plural = "" if number == 1 else "s"
+            parts.append(f"{sign}{number} {unit}{plural}")
+            plus = "+" if number < 0 else ""
     if span.microseconds < 0:
         parts.append(f"-{clock_text(-span.microseconds)}")
     elif span.microseconds or not parts:
-        parts.append(("+" if is_after_minus else "") + clock_text(span.microseconds))
+        parts.append(plus + clock_text(span.microseconds))
     return " ".join(parts)

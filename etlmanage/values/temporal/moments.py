@@ -19,16 +19,22 @@ _MOMENT = re.compile(rf"(\d{{4,7}})-(\d\d)-(\d\d)(?:[ T]{CLOCK})?( BC)?", re.ASC
 
 
 def since_epoch(year: int, month: int = 1, day: int = 1) -> int:
-    """In microseconds. The year 0 is 1 BC. Raises ValueError for a day that does not exist."""
+    """The microseconds from 1970 to that day. The year 0 is 1 BC.
+
+    Raises ValueError for a day that does not exist.
+    """
     cycles, rest = divmod(year - 2000, 400)
     return (datetime(2000 + rest, month, day) - EPOCH) // MICROSECOND + cycles * _CYCLE
 
 
-FIRST, LAST = since_epoch(1), since_epoch(10_000) - 1
-"""Of Python's own dates and times."""
+FIRST = since_epoch(1)
+LAST = since_epoch(10_000) - 1
+"""The range of Python's own dates and times, in microseconds since 1970."""
 
 
 class Moment(NamedTuple):
+    """A date and time of any year. It is a tuple, since one is made for each value."""
+
     microseconds: int
     """Since 1970, as its own clock shows it."""
     nanosecond: int = 0
@@ -43,10 +49,11 @@ class Moment(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Moment | None:
-        """None for other text than ISO's. Raises ValueError for a time that does not exist."""
-        if not (found := _MOMENT.fullmatch(text.strip())):
+        """Parse ISO text. None for other text. Raises ValueError for a time that does not exist."""
+        match = _MOMENT.fullmatch(text.strip())
+        if not match:
             return None
-        year, month, day, *clock, era = found.groups()
+        year, month, day, *clock, era = match.groups()
         midnight = since_epoch(1 - int(year) if era else int(year), int(month), int(day))
         of_day = parse_clock(*clock)
         return of_day._replace(microseconds=midnight + of_day.microseconds)
@@ -56,29 +63,32 @@ class Moment(NamedTuple):
         return self.microseconds - (self.offset or timedelta(0)) // MICROSECOND
 
     def at_offset_zero(self) -> Moment:
-        """One text for an instant, whatever offset it was given with."""
+        """The same instant in UTC, so that it has one text whatever offset it was given with."""
         return self if self.offset is None else Moment(self.in_utc, self.nanosecond, timedelta(0))
 
     def placed_in(self, zone: tzinfo) -> Moment:
-        """A repeated or skipped hour has the smaller of its two offsets, as in PostgreSQL."""
-        wall, _ = _near(self.microseconds)
+        """Give it the offset that its clock time has in that zone.
+
+        A repeated or skipped hour has the smaller of its two offsets, as in PostgreSQL.
+        """
+        wall, _ = _within_python_years(self.microseconds)
         offsets = (wall.replace(tzinfo=zone, fold=fold).utcoffset() for fold in (0, 1))
         return self._replace(offset=min(offset or timedelta(0) for offset in offsets))
 
     def shown_in(self, zone: tzinfo) -> Moment:
-        """Without a zone, as the clocks there show this instant."""
-        instant, _ = _near(self.in_utc)
+        """This instant as the clocks in that zone show it, without an offset."""
+        instant, _ = _within_python_years(self.in_utc)
         offset = instant.replace(tzinfo=timezone.utc).astimezone(zone).utcoffset()
         return Moment(self.in_utc + (offset or timedelta(0)) // MICROSECOND, self.nanosecond)
 
     def as_date(self) -> date | str:
-        """Beyond Python's years, its text."""
+        """Its date or, beyond Python's years, the text of that."""
         if FIRST <= self.microseconds <= LAST:
             return (EPOCH + self.microseconds * MICROSECOND).date()
         return self.text(with_time=False)
 
     def as_datetime(self) -> datetime | str:
-        """Beyond Python's years, its text."""
+        """Its datetime or, beyond Python's years, its text."""
         if not (FIRST <= self.microseconds <= LAST and FIRST <= self.in_utc <= LAST):
             return self.text()
         value = EPOCH + self.microseconds * MICROSECOND
@@ -87,10 +97,11 @@ class Moment(NamedTuple):
         return ExactTime.of(value, self.nanosecond) if self.nanosecond else value
 
     def text(self, *, with_time: bool = True) -> str:
-        """As PostgreSQL writes it."""
-        wall, years = _near(self.microseconds)
-        year = wall.year + years
-        text = f"{year if year > 0 else 1 - year:04}-{wall:%m-%d}"
+        """Spell it as PostgreSQL does."""
+        wall, years_left_out = _within_python_years(self.microseconds)
+        year = wall.year + years_left_out
+        year_of_era = year if year > 0 else 1 - year
+        text = f"{year_of_era:04}-{wall:%m-%d}"
         if with_time:
             text += f" {clock_text(self.microseconds % DAY, self.nanosecond)}"
             text += offset_text(self.offset)
@@ -98,7 +109,7 @@ class Moment(NamedTuple):
 
 
 def parse_clock(*parts: str | None) -> Moment:
-    """From the groups of CLOCK, as a moment of the first day. Raises ValueError."""
+    """Read the groups of CLOCK as a moment of 1 January 1970. Raises ValueError."""
     *clock, fraction, zone = parts
     hours, minutes, seconds = (int(part or 0) for part in clock)
     digits = (fraction or "").rstrip("0").ljust(9, "0")
@@ -111,7 +122,7 @@ def parse_clock(*parts: str | None) -> Moment:
 
 
 def time_of_day(microseconds: int, offset: timedelta | None = None) -> time | str:
-    """The end of the day is text."""
+    """The time so long after midnight. The end of the day, which Python lacks, is text."""
     if microseconds == DAY:
         return f"24:00:00{offset_text(offset)}"
     zone = None if offset is None else timezone(offset)
@@ -123,13 +134,14 @@ def since_midnight(value: time) -> int:
 
 
 def clock_text(microseconds: int, nanosecond: int = 0) -> str:
-    """With as many hours as it takes, and no needless digits."""
+    """Spell a length of time as hh:mm:ss, with as many hours as it takes and no needless digits."""
     seconds, fraction = divmod(microseconds, 10**6)
     digits = f".{fraction:06}{nanosecond:03}".rstrip("0").rstrip(".")
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{digits}"
 
 
 def offset_text(offset: timedelta | None) -> str:
+    """Spell an offset as +hh, with minutes and seconds only where it has them."""
     if offset is None:
         return ""
     sign = "-" if offset < timedelta(0) else "+"
@@ -144,7 +156,7 @@ def _parse_offset(text: str) -> timedelta:
     return -size if text.startswith("-") else size
 
 
-def _near(microseconds: int) -> tuple[datetime, int]:
+def _within_python_years(microseconds: int) -> tuple[datetime, int]:
     """The same day and time in a year well within Python's, and how many years that leaves out."""
     cycles = 0
     if microseconds < FIRST + DAY:

@@ -9,8 +9,7 @@ from etlmanage.values.exact import ExactTime, interval
 from etlmanage.values.temporal import moments
 from etlmanage.values.temporal.moments import DAY, Moment
 
-NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-"""In each unit."""
+_NANOSECONDS_IN = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _EPOCH_IN_UTC = moments.EPOCH.replace(tzinfo=timezone.utc)
 
 
@@ -19,17 +18,22 @@ def as_date(days: int) -> date | str:
 
 
 def as_datetime(ticks: int, unit: str, zone: tzinfo | None) -> datetime | str:
-    """Since 1970. With a zone it is an instant."""
-    microseconds, nanosecond = divmod(ticks * NANOSECONDS[unit], 1000)
+    """The time so many ticks after 1970. With a zone it is an instant."""
+    microseconds, nanosecond = divmod(ticks * _NANOSECONDS_IN[unit], 1000)
     if nanosecond or not moments.FIRST <= microseconds <= moments.LAST:
-        value = Moment(microseconds, nanosecond, timedelta(0) if zone else None).as_datetime()
+        offset = timedelta(0) if zone else None
+        value = Moment(microseconds, nanosecond, offset).as_datetime()
     else:
-        value = (_EPOCH_IN_UTC if zone else moments.EPOCH) + timedelta(0, 0, microseconds)
+        epoch = _EPOCH_IN_UTC if zone else moments.EPOCH
+        value = epoch + timedelta(0, 0, microseconds)  # keywords would be slower
     return in_zone(value, zone) if zone else value
 
 
 def in_zone(instant: datetime | str, zone: tzinfo) -> datetime | str:
-    """With the offset that it has there, so that the two of a repeated hour are not equal."""
+    """Give an instant the fixed offset that it has in that zone.
+
+    With the zone itself, the two instants of a repeated hour would be equal.
+    """
     if isinstance(instant, datetime):
         with suppress(OverflowError):
             shown = instant.astimezone(zone)
@@ -41,18 +45,19 @@ def in_zone(instant: datetime | str, zone: tzinfo) -> datetime | str:
 
 
 def as_time(ticks: int, unit: str) -> time | str:
-    """Since midnight."""
-    microseconds, nanosecond = divmod(ticks * NANOSECONDS[unit], 1000)
+    """The time so many ticks after midnight. With nanoseconds it is text."""
+    microseconds, nanosecond = divmod(ticks * _NANOSECONDS_IN[unit], 1000)
     if nanosecond:
         return moments.clock_text(microseconds, nanosecond)
     return moments.time_of_day(microseconds)
 
 
 def as_duration(ticks: int, unit: str) -> timedelta | str:
-    nanoseconds = ticks * NANOSECONDS[unit]
+    nanoseconds = ticks * _NANOSECONDS_IN[unit]
     if nanoseconds % 1000:
         return _exact_clock(nanoseconds)
-    return interval(0, *divmod(nanoseconds // 1000, DAY))
+    days, microseconds = divmod(nanoseconds // 1000, DAY)
+    return interval(0, days, microseconds)
 
 
 def as_interval(months: int, days: int, nanoseconds: int) -> timedelta | str:

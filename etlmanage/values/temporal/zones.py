@@ -21,19 +21,21 @@ Offsets = tuple[timedelta | None, ...]
 
 
 def of_session(owner: str, name: str, offsets: Sequence[int]) -> Zone:
-    """`offsets` are the session's at SAMPLES, in seconds.
+    """Identify a session's zone by its offsets at SAMPLES, which are in seconds.
 
     The name alone does not tell: to a server, `CET` or `SYSTEM` may mean something else.
     """
     exact = tuple(timedelta(seconds=int(seconds)) for seconds in offsets)
-    return Zone(owner, name, _having(name, exact))
+    return Zone(owner=owner, name=name, rules=_zone_with_offsets(name, exact))
 
 
 def agreed(zones: Sequence[Zone]) -> tzinfo:
-    """UTC if none is in play. Raises Unfit unless they are one and the same."""
-    rules = [zone.rules for zone in zones if zone.rules]
-    if len(rules) == len(zones) and len(set(map(_offsets, rules))) < 2:
-        return rules[0] if rules else timezone.utc
+    """The zone that all of these are, or UTC if there are none. Raises Unfit if they differ."""
+    if not zones:
+        return timezone.utc
+    known = [zone.rules for zone in zones if zone.rules]
+    if len(known) == len(zones) and len(set(map(_offsets, known))) == 1:
+        return known[0]
     listed = ", and ".join(f"{zone.name} for {zone.owner}" for zone in zones)
     raise Unfit(
         f"would gain or lose its zone, and which one is meant is not known: it is {listed}",
@@ -42,7 +44,7 @@ def agreed(zones: Sequence[Zone]) -> tzinfo:
 
 
 def fixed_offset(zone: tzinfo) -> timedelta:
-    """For a time of day, which has no date to tell summer from winter."""
+    """The zone's only offset, for a time of day, which has no date to tell summer from winter."""
     offsets = set(_offsets(zone))
     if len(offsets) > 1:
         raise Unfit(f"has no date, and so no offset in {zone}")
@@ -50,14 +52,19 @@ def fixed_offset(zone: tzinfo) -> timedelta:
 
 
 @cache
-def _having(name: str, offsets: Offsets) -> tzinfo | None:
+def _zone_with_offsets(name: str, offsets: Offsets) -> tzinfo | None:
+    """Find a zone with these offsets, preferably the one of that name."""
     with suppress(zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-        if _offsets(named := zoneinfo.ZoneInfo(name)) == offsets:
+        named = zoneinfo.ZoneInfo(name)
+        if _offsets(named) == offsets:
             return named
     if len(set(offsets)) == 1:
         return timezone(offsets[0] or timedelta(0))
-    known = map(zoneinfo.ZoneInfo, sorted(zoneinfo.available_timezones()))
-    return next((zone for zone in known if _offsets(zone) == offsets), None)
+    for other_name in sorted(zoneinfo.available_timezones()):
+        zone = zoneinfo.ZoneInfo(other_name)
+        if _offsets(zone) == offsets:
+            return zone
+    return None
 
 
 def _offsets(zone: tzinfo) -> Offsets:
