@@ -3,11 +3,14 @@
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 
+import duckdb
+import pandas as pd
 import pyarrow as pa
 import pytest
 import sqlalchemy as sa
 
 from etlmanage import RowsRefused, job_instance
+from tests.support import sql
 from tests.support.column_copies import Column, as_new_dicts, directly, execute, in_chunks
 
 pytestmark = pytest.mark.servers("sqlite")
@@ -207,3 +210,18 @@ def test_a_time_gains_the_zone_of_the_sessions_only_if_they_agree(column, zones)
 )
 def test_arrow_data_gives_what_its_values_would(column, kind, array, stored):
     assert written(column, kind, pa.table({"v": array})) == [stored]
+
+
+def test_a_registered_frame_can_be_queried_and_a_variable_is_no_table(tmp_path):
+    target = f"duckdb:///{tmp_path / 'target.duckdb'}"
+    sql(target, "CREATE TABLE loaded (n BIGINT, increment_id BIGINT)")
+    with job_instance("load", target=target) as job:
+        result = pd.DataFrame({"n": [1], "increment_id": [job.increment_id]})
+        with pytest.raises(duckdb.CatalogException, match="result does not exist"):
+            job.dbapi.execute("INSERT INTO loaded SELECT * FROM result")
+        job.dbapi.register("result", result)
+        job.dbapi.execute("INSERT INTO loaded SELECT * FROM result")
+        job.dbapi.sql("INSERT INTO loaded SELECT * FROM result")
+        job.connection.execute(sa.text("INSERT INTO loaded SELECT * FROM result"))
+        job.dbapi.append("loaded", result)
+    assert sql(target, "SELECT count(*) FROM loaded") == [(4,)]

@@ -3,206 +3,34 @@
 from __future__ import annotations
 
 import os
-import re
-import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import (
-    URL,
-    Connection,
-    CursorResult,
-    Index,
-    Insert,
-    NullPool,
-    Select,
-    Table,
-    TableClause,
-    insert,
-)
-from sqlalchemy.engine.cursor import FullyBufferedCursorFetchStrategy
+from sqlalchemy import URL, Connection, Insert, NullPool, Select, Table, TableClause, insert
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.servers.base import C, Fault, Loading, Server
-from etlmanage.servers.sql_text import POSTGRESQL_SYNTAX, NamePart
-from etlmanage.servers.transaction import LoadTransaction, ended, refusal
+from etlmanage.servers.base import C, Fault, Server
+from etlmanage.servers.duckdb.target import DuckLoading
 
 if TYPE_CHECKING:
-    from etlmanage.servers.inserts import Inserter
     from etlmanage.servers.probe import Probe
     from etlmanage.servers.reads import Reader
     from etlmanage.values.rules import Zone
 
-_ENDINGS = ("commit", "rollback", "begin", "close")
-_RUNNERS = ("execute", "executemany", "sql", "query", "from_query", "append")
-_WRITES = ("INSERT", "UPDATE", "DELETE", "MERGE_INTO", "COPY")
-_READS = ("SELECT", "SET", "PRAGMA")
-_HIDDEN_WRITE = re.compile(r"\b(insert|update|delete|merge)\b", re.IGNORECASE)  # in a SELECT
-_TEMPORARY = re.compile(r"\btemp(orary)?\b", re.IGNORECASE)
+_opening_locks: dict[int, threading.Lock] = {}
+"""The lock for opening a file. There is one for each process id: a fork may copy it held."""
 
 
-class _Transaction(LoadTransaction):
-    """DuckDB cannot refuse a COMMIT, so its parser is asked about each text before that runs.
+def _file_state(path: str | None) -> object:
+    """A value that changes with each of DuckDB's checkpoints. None if there is no file.
 
-    It numbers its queries, and each that is not known to have only read may have written.
+    A checkpoint changes the time or, within one tick of the clock, removes the log.
     """
-
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection)
-        self._reads = self._writes = 0
-        self._has_temporary_table = False
-
-    def begin(self, lock_wait: float | None) -> None:
-        self._id = self._ask("txid_current()")
-        self._guard(self.driver, _ENDINGS)
-        vars(self.driver)["cursor"] = partial(self._cursor, self.driver.cursor)
-        self.writes_at_begin, self._possible_writes_at_begin = self._writes, self._possible_writes()
-
-    def commit(self) -> None:
-        self.unguard()
-        if self._ask("txid_current()") != self._id:
-            raise ended()
-        self.connection.commit()
-
-    def unguard(self) -> None:
-        for name in (*_ENDINGS, *_RUNNERS, "cursor"):
-            vars(self.driver).pop(name, None)
-
-    def writes(self) -> object:
-        return self._writes
-
-    def is_dirty(self) -> bool:
-        return self._possible_writes() != self._possible_writes_at_begin
-
-    def may_discard(self) -> bool:
-        if not self.is_dirty():
-            return True
-        try:  # a transaction may write to one database only, so this fails if it has written
-            self.connection.exec_driver_sql(
-                "ATTACH ':memory:' AS etlmanage_probe; CREATE TABLE etlmanage_probe.t (n INT)"
-            )
-        except DBAPIError:
-            self.spoiled = refusal("The work on job.connection was not committed before a step")
-            return False
-        return True
-
-    def _possible_writes(self) -> int:
-        return self._ask("current_query_id()") - self._reads
-
-    def _ask(self, what: str) -> int:
-        return int(self.connection.exec_driver_sql(f"SELECT {what}").one()[0])
-
-    def _cursor(self, make: Callable[[], Any]) -> Any:
-        cursor = make()
-        self._guard(cursor, [name for name in _ENDINGS if name != "close"])
-        return cursor
-
-    def _guard(self, handle: Any, refused: Iterable[str]) -> None:
-        """Hide the methods of a connection or cursor behind attributes of the instance."""
-        vars(handle).update(
-            {name: partial(self._refuse, name) for name in refused},
-            **{name: partial(self._run, getattr(handle, name)) for name in _RUNNERS},
-        )
-
-    def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        given = args[0] if args else kwargs.get("query", "")
-        kinds = ["INSERT"] if method.__name__ == "append" else self._kinds(given)
-        # DuckDB looks for a table among its caller's variables, so the call is made with those.
-        caller, call = sys._getframe(1), partial(method, *args, **kwargs)  # noqa: SLF001
-        result = eval("_etlmanage()", caller.f_globals, {**caller.f_locals, "_etlmanage": call})
-        if method.__name__ == "execute":  # the others run a SELECT later, or many times
-            self._reads += sum(kind in _READS for kind in kinds)
-        self._writes += not self._has_temporary_table and any(kind in _WRITES for kind in kinds)
-        return result
-
-    def _kinds(self, query: Any) -> list[str]:
-        """Of its statements. Refuses one that would end the transaction."""
-        if isinstance(query, str) and query.lower().startswith("register"):
-            return []  # a word of the SQLAlchemy dialect's own
-        kinds = []
-        for one in self.driver.extract_statements(query) if isinstance(query, str) else [query]:
-            kind = one.type.name
-            if kind == "TRANSACTION":
-                self._refuse("rollback" if re.search("(?i)rollback|abort", one.query) else "commit")
-            self._has_temporary_table |= kind == "CREATE" and bool(_TEMPORARY.search(one.query))
-            if kind not in _READS or not _HIDDEN_WRITE.search(one.query):
-                kinds.append(kind)
-        return kinds
-
-    def _refuse(self, what: str, *_: object) -> NoReturn:
-        error = refusal(f"A {what} would end the target's transaction")
-        if what == "rollback":
-            self.spoiled = error
-        raise error
-
-
-# In the order in which DuckDB looks for a table.
-_NAMESAKES = """
-    SELECT lower(database_name), lower(schema_name),
-        temporary OR in_search_path(database_name, schema_name)
-    FROM duckdb_tables() WHERE lower(table_name) = ?
-    ORDER BY temporary DESC, database_name = current_database() DESC,
-        list_position(current_schemas(false), schema_name) NULLS LAST
-"""
-
-
-def _catalog(connection: Connection) -> str:
-    return str(connection.exec_driver_sql("SELECT lower(current_database())").scalar())
-
-
-class _Loading(Loading):
-    has_savepoints = has_row_locks = False
-    has_search_path = True
-    row_address = ("rowid",)
-    syntax = POSTGRESQL_SYNTAX
-
-    def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
-        *above, table = (part.text.lower() for part in name)
-        for catalog, schema, is_searched in connection.exec_driver_sql(_NAMESAKES, (table,)).all():
-            if above == [catalog, schema] or (is_searched and not above):
-                return catalog, schema, table
-            if above == [catalog] and schema == "main":
-                return catalog, schema, table
-            if above == [schema] and (is_searched or catalog == _catalog(connection)):
-                return catalog, schema, table
-        return None
-
-    def has_index(self, connection: Connection, index: Index) -> bool:
-        return True  # it has none: DuckDB scans fast, and its indexes trip over repeated updates
-
-    def kept(self, result: CursorResult[Any]) -> CursorResult[Any]:
-        # A connection has one result at a time: the next statement would end this one in silence.
-        if getattr(result, "cursor", None) is not None and result.returns_rows:
-            result.cursor_strategy = FullyBufferedCursorFetchStrategy(result.cursor)
-        return result
-
-    def rows_changed(self, result: CursorResult[Any]) -> int:
-        return int(result.one()[0])
-
-    def transaction(self, connection: Connection) -> LoadTransaction:
-        return _Transaction(connection)
-
-    def inserter(self, connection: Connection, table: TableClause) -> Inserter:
-        from etlmanage.servers.duckdb.inserts import DuckInserter
-
-        return DuckInserter(connection, table)
-
-    def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
-        return {}  # it cannot delete a parent and its child in one transaction in any order
-
-
-_opening: dict[int, threading.Lock] = {}
-"""By process, since a fork may copy one that is held."""
-
-
-def _state(path: str | None) -> object:
-    """A checkpoint changes the time or, within one tick of the clock, removes the log."""
     with suppress(OSError):
-        found = os.stat(path or "")
-        return found.st_mtime_ns, found.st_size, os.path.exists(f"{path}.wal")
+        stat = os.stat(path or "")
+        return stat.st_mtime_ns, stat.st_size, os.path.exists(f"{path}.wal")
     return None
 
 
@@ -211,26 +39,29 @@ class DuckDB(Server):
     extra = "duckdb"
     embedded = True
     now = "now()", "(now() + to_seconds({}))"
-    target = _Loading()
+    target = DuckLoading()
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         return {"poolclass": NullPool}  # an open connection locks every other process out
 
     def connect(self, make: Callable[[], C], path: str | None) -> C:
-        """DuckDB 2.0 reads the file's header before it takes the lock.
+        """Open the file, and open it again if it has changed meanwhile.
 
-        If another process closes the file in between, our next checkpoint would undo its commits.
+        DuckDB 2.0 reads the file's header before it takes the lock. If another process closes the
+        file in between, our next checkpoint would undo its commits.
         """
-        with _opening.setdefault(os.getpid(), threading.Lock()):  # threads share what is opened
+        lock = _opening_locks.setdefault(os.getpid(), threading.Lock())
+        with lock:  # threads share what is opened
             while True:
-                before = _state(path)
+                before = _file_state(path)
                 try:
                     connection = make()
                 except DBAPIError as error:
-                    if _state(path) == before or self.fault(error.orig or error) is Fault.LOCKED:
+                    has_changed = _file_state(path) != before
+                    if not has_changed or self.fault(error.orig or error) is Fault.LOCKED:
                         raise
                 else:
-                    if _state(path) == before:
+                    if _file_state(path) == before:
                         return connection
                     connection.invalidate()
                     Connection.close(connection)
@@ -245,8 +76,8 @@ class DuckDB(Server):
             return Fault.ABORTED
         if text.startswith("IO Error: Cannot open file"):
             return Fault.NO_LOGIN
-        missing = text.startswith("Catalog Error: Table") and "does not exist" in text
-        return Fault.NO_TABLE if missing else Fault.OTHER
+        is_missing = text.startswith("Catalog Error: Table") and "does not exist" in text
+        return Fault.NO_TABLE if is_missing else Fault.OTHER
 
     @contextmanager
     def schema_lock(self, connection: Connection, *, control: bool) -> Iterator[None]:

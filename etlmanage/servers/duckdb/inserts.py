@@ -31,7 +31,8 @@ class DuckInserter(Inserter):
     def describe(self) -> Iterable[Field]:
         table = self.db.dialect.identifier_preparer.format_table(self.table)
         quote = self.db.dialect.identifier_preparer.quote_identifier
-        made = self.db.exec_driver_sql(_DEFINITION, (self.table.name, self.table.schema)).scalar()
+        name_and_schema = (self.table.name, self.table.schema)
+        definition = self.db.exec_driver_sql(_DEFINITION, name_and_schema).scalar()
         for name, sql, takes_null, key, *_ in self.db.exec_driver_sql(f"DESCRIBE {table}").all():
             spelled = "|".join(map(re.escape, (name, quote(name))))
             generated = rf"[(,] ?({spelled}) {re.escape(sql)} GENERATED ALWAYS AS"
@@ -41,11 +42,11 @@ class DuckInserter(Inserter):
                 native=sql,
                 is_key=key == "PRI",
                 is_required=takes_null == "NO",
-                is_computed=bool(re.search(generated, made or "")),
+                is_computed=bool(re.search(generated, definition or "")),
             )
 
     def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
-        """Any text may have a collation, of its own or by the session's default."""
+        """Compare text by its bytes: any may have a collation, its own or the session's default."""
         return sa.func.encode(column) if self.fields[name].native == "VARCHAR" else None
 
     def takes_arrow(self, field: Field, array: Any) -> bool:
@@ -55,84 +56,97 @@ class DuckInserter(Inserter):
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
         quote = self.db.dialect.identifier_preparer.quote_identifier
-        named: dict[str, Any] = {}
+        arrays_by_name: dict[str, Any] = {}
         selected = []
         for field, values in zip(fields, columns, strict=True):
             arrays = _arrays(values, field.type)
             # Named after the column, since an error of a cast tells only where its value came from.
+            # Spaces at the end keep several arrays for one column apart.
             names = [field.name + " " * place for place in range(len(arrays))]
-            named.update(zip(names, arrays, strict=True))
+            arrays_by_name.update(zip(names, arrays, strict=True))
             selected.append(_cast(list(map(quote, names)), field))
         if PLACE in more:
-            named[PLACE] = pa.array(range(more[PLACE], more[PLACE] + len(columns[0])), pa.int64())
+            places = range(more[PLACE], more[PLACE] + len(columns[0]))
+            arrays_by_name[PLACE] = pa.array(places, pa.int64())
         selected += [PLACE if name == PLACE else str(value) for name, value in more.items()]
         target = self.spelled(into, [*(field.name for field in fields), *more])
         driver: Any = self.db.connection.driver_connection
-        driver.register(_ROWS, pa.table(named))
+        driver.register(_ROWS, pa.table(arrays_by_name))
         self.db.exec_driver_sql(f"INSERT INTO {target} SELECT {', '.join(selected)} FROM {_ROWS}")
         driver.unregister(_ROWS)
 
 
 def _cast(names: Sequence[str], field: Field) -> str:
-    """The value that one of these columns has. A cast would make a NULL a member of a UNION."""
+    """SQL that casts whichever of these Arrow columns has a value to the field's type.
+
+    NULL is left out of the cast where that could make it a member of a UNION.
+    """
     if len(names) == 1 and field.type.family is not Family.OTHER:
         return f"{names[0]}::{field.native}"
     cases = (f"WHEN {name} IS NOT NULL THEN {name}::{field.native}" for name in names)
     return f"CASE {' '.join(cases)} END"
 
 
-def _arrays(values: Any, to: ColumnType) -> list[Any]:
-    """For DuckDB to cast. Each value is in one of them, and the others have NULL in its place."""
+def _arrays(values: Any, column: ColumnType) -> list[Any]:
+    """Put a column's values into Arrow arrays, for DuckDB to cast.
+
+    Each value is in one of the arrays, and the others have NULL in its place.
+    """
     if isinstance(values, pa.Array):
         return [values]
     kinds = kinds_in(values)
-    if to.family is Family.OTHER and not kinds <= {str}:
+    if column.family is Family.OTHER and not kinds <= {str}:
         return _by_kind(values)
-    if to.family in _DATED and kinds <= {date, datetime}:
-        return [pa.array(values, arrow.arrow_type(to))]
-    if to.family is Family.ARRAY and not kinds <= {list}:  # text, for DuckDB to read
+    if column.family in _DATED and kinds <= {date, datetime}:
+        return [pa.array(values, arrow.arrow_type(column))]
+    if column.family is Family.ARRAY and not kinds <= {list}:  # text, for DuckDB to read
         texts = [value if isinstance(value, str) else None for value in values]
         lists = [value if isinstance(value, list) else None for value in values]
-        return [pa.array(texts, pa.string()), *_arrays(lists, to)]
-    carrier = _carrier(to)
-    if to.parts or (carrier == pa.string() and to.family is not Family.TEXT):
-        values = [_carried(value, to, carrier) for value in values]
-    return [pa.array(values, carrier)]
+        return [pa.array(texts, pa.string()), *_arrays(lists, column)]
+    arrow_type = _arrow_type(column)
+    is_sent_as_text = arrow_type == _TEXT and column.family is not Family.TEXT
+    if column.parts or is_sent_as_text:
+        values = [_for_arrow(value, column, arrow_type) for value in values]
+    return [pa.array(values, arrow_type)]
 
 
 def _by_kind(values: Sequence[Any]) -> list[Any]:
-    """For a UNION or VARIANT, in which each value has a type of its own."""
+    """Make an array for each kind of value. In a UNION or VARIANT, each has a type of its own."""
 
     def kind_of(value: Any) -> object:
         return type(value), getattr(value, "tzinfo", None) is None
 
     kinds = {kind_of(value) for value in values if value is not None}
-    return [pa.array([v if kind_of(v) == kind else None for v in values]) for kind in kinds]
+    return [
+        pa.array([value if kind_of(value) == kind else None for value in values]) for kind in kinds
+    ]
 
 
-def _carrier(kind: ColumnType) -> Any:
+def _arrow_type(kind: ColumnType) -> Any:
     """The Arrow type that holds every value of such a column. For a time that is text."""
     if kind.parts:
-        return arrow.nested_type(kind, _carrier)
+        return arrow.nested_type(kind, _arrow_type)
     return pa.string() if kind.family in _DATED else arrow.arrow_type(kind)
 
 
-def _carried(value: Any, kind: ColumnType, carrier: Any) -> Any:
+def _for_arrow(value: Any, kind: ColumnType, arrow_type: Any) -> Any:
+    """Give a value the form that its Arrow type takes, at any depth."""
     if value is None:
         return None
     if kind.family is Family.STRUCT:
-        parts = zip(kind.fields, carrier, strict=True)
-        return {name: _carried(value[name], part, own.type) for (name, part), own in parts}
+        parts = zip(kind.fields, arrow_type, strict=True)
+        return {name: _for_arrow(value[name], part, field.type) for (name, part), field in parts}
     if kind.key and kind.element:
-        key_type, item_type = carrier.key_type, carrier.item_type
+        key_type = arrow_type.key_type
+        item_type = arrow_type.item_type
         return [
-            (_carried(key, kind.key, key_type), _carried(item, kind.element, item_type))
+            (_for_arrow(key, kind.key, key_type), _for_arrow(item, kind.element, item_type))
             for key, item in value
         ]
     if kind.element:
-        item_type = carrier.value_type
-        return [_carried(item, kind.element, item_type) for item in value]
-    if carrier != _TEXT:
+        item_type = arrow_type.value_type
+        return [_for_arrow(item, kind.element, item_type) for item in value]
+    if arrow_type != _TEXT:
         return value
     text = types.spell(value)
-    return types.with_own_era(text) if kind.family in _DATED else text
+    return types.with_era_after_date(text) if kind.family in _DATED else text

@@ -9,7 +9,7 @@ from etlmanage.servers.probe import Probe
 
 class ServerProbe(Probe):
     def primary_key(self, table: TableClause) -> list[str]:
-        """The dialect reflects none."""
+        """Read it from DuckDB itself, since the dialect reflects none."""
         name = self.connection.dialect.identifier_preparer.format_table(table)
         query = "SELECT name FROM pragma_table_info(?) WHERE pk"
         return [column for (column,) in self.rows(query, (name,))]

@@ -19,9 +19,13 @@ from etlmanage.values.types import DOUBLE, SINGLE, ColumnType, Family, integer
 
 _BITS_OF_INTEGER = {"TINYINT": 8, "SMALLINT": 16, "INTEGER": 32, "BIGINT": 64, "HUGEINT": 128}
 _FLOATS = {"family": Family.FLOAT, "has_nan": True, "has_infinity": True}
-_DAYS = {"low": -(2**31 - 2) * DAY, "high": (2**31 - 2) * DAY, "has_infinity": True}
-_MICROS = {"low": since_epoch(-290_308, 12, 22), "high": 2**63 - 2, "has_infinity": True}
-_NANOS = {"low": since_epoch(1677, 9, 22), "high": 2**63 // 1000 - 1, "has_infinity": True}
+_DATE_RANGE = {"low": -(2**31 - 2) * DAY, "high": (2**31 - 2) * DAY, "has_infinity": True}
+_MICROSECOND_RANGE = {"low": since_epoch(-290_308, 12, 22), "high": 2**63 - 2, "has_infinity": True}
+_NANOSECOND_RANGE = {
+    "low": since_epoch(1677, 9, 22),
+    "high": 2**63 // 1000 - 1,
+    "has_infinity": True,
+}
 _FACTS: dict[str, dict[str, Any]] = {
     "BOOLEAN": {"family": Family.BOOLEAN},
     "BIGNUM": {"family": Family.INTEGER},
@@ -33,16 +37,16 @@ _FACTS: dict[str, dict[str, Any]] = {
     "BIT": {"family": Family.BITS, "low": 1},
     "UUID": {"family": Family.UUID},
     "JSON": {"family": Family.JSON},
-    "DATE": {"family": Family.DATE, **_DAYS},
+    "DATE": {"family": Family.DATE, **_DATE_RANGE},
     "TIME": {"family": Family.TIME, "high": DAY, "scale": 6},
     "TIME_NS": {"family": Family.TIME, "high": DAY, "scale": 9},
     "TIME WITH TIME ZONE": {"family": Family.TIME_WITH_ZONE, "high": DAY, "scale": 6},
-    "TIMESTAMP_S": {"family": Family.TIMESTAMP, **_MICROS, "scale": 0},
-    "TIMESTAMP_MS": {"family": Family.TIMESTAMP, **_MICROS, "scale": 3},
-    "TIMESTAMP": {"family": Family.TIMESTAMP, **_MICROS, "scale": 6},
-    "TIMESTAMP_NS": {"family": Family.TIMESTAMP, **_NANOS, "scale": 9},
-    "TIMESTAMP WITH TIME ZONE": {"family": Family.INSTANT, **_MICROS, "scale": 6},
-    "TIMESTAMPTZ_NS": {"family": Family.INSTANT, **_NANOS, "scale": 9},
+    "TIMESTAMP_S": {"family": Family.TIMESTAMP, **_MICROSECOND_RANGE, "scale": 0},
+    "TIMESTAMP_MS": {"family": Family.TIMESTAMP, **_MICROSECOND_RANGE, "scale": 3},
+    "TIMESTAMP": {"family": Family.TIMESTAMP, **_MICROSECOND_RANGE, "scale": 6},
+    "TIMESTAMP_NS": {"family": Family.TIMESTAMP, **_NANOSECOND_RANGE, "scale": 9},
+    "TIMESTAMP WITH TIME ZONE": {"family": Family.INSTANT, **_MICROSECOND_RANGE, "scale": 6},
+    "TIMESTAMPTZ_NS": {"family": Family.INSTANT, **_NANOSECOND_RANGE, "scale": 9},
     "INTERVAL": {"family": Family.INTERVAL, "has_months": True, "scale": 6},
 }
 _OWN_KINDS = (bool, int, float, Decimal, bytes, date, datetime, time, timedelta)
@@ -58,16 +62,18 @@ def parsed(connection: sa.Connection, text: str) -> Any:
 
 
 def type_of(native: Any, *, is_part: bool = False) -> ColumnType:
+    """Describe a type of the driver's. `is_part` is for one inside a list, map or struct."""
     sql = str(native)
     if bits := _BITS_OF_INTEGER.get(sql.removeprefix("U")):
         return integer(sql, bits, is_signed=not sql.startswith("U"))
     if sql in _FACTS:
         return ColumnType(sql=sql, spell=spell, **_FACTS[sql])
-    kind = ColumnType(sql=sql, spell=spell, **_composed(native))
+    kind = ColumnType(sql=sql, spell=spell, **_facts_of_composed(native))
     return replace(kind, reads_text=False) if is_part and kind.parts else kind
 
 
-def _composed(native: Any) -> dict[str, Any]:
+def _facts_of_composed(native: Any) -> dict[str, Any]:
+    """The fields of the ColumnType for a type that has parameters or parts."""
     if native.id not in ("decimal", "enum", "list", "array", "map", "struct"):
         return {"family": Family.OTHER}
     children = dict(native.children)
@@ -86,19 +92,21 @@ def _composed(native: Any) -> dict[str, Any]:
 
 
 def of_column(native: Any) -> ColumnType:
-    """As a target. A UNION or VARIANT stores each value by its own kind, so that is kept."""
+    """Describe a target's column. A UNION or VARIANT stores each value by its own kind."""
     kind = type_of(native)
-    return replace(kind, spell=_unless_own_kind) if native.id in ("union", "variant") else kind
+    return (
+        replace(kind, spell=_spell_unless_own_kind) if native.id in ("union", "variant") else kind
+    )
 
 
-def _unless_own_kind(value: Any) -> str:
+def _spell_unless_own_kind(value: Any) -> str:
     if type(value) in _OWN_KINDS:
-        raise Unfit("is left as it is")
+        raise Unfit("is left as it is")  # `convert` then passes it on unchanged
     return spell(value)
 
 
 def spell(value: Any) -> str:
-    """As DuckDB casts it to text, in UTC."""
+    """Spell a value as DuckDB casts it to text, in UTC."""
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, datetime):
@@ -111,20 +119,26 @@ def spell(value: Any) -> str:
 
 
 def _interval_text(span: Span) -> str:
-    years = int(span.months / 12)
+    years = int(span.months / 12)  # towards zero
     counts = {"year": years, "month": span.months - 12 * years, "day": span.days}
-    parts = [f"{n} {unit}" + ("" if abs(n) == 1 else "s") for unit, n in counts.items() if n]
+    parts = []
+    for unit, count in counts.items():
+        if count:
+            plural = "" if abs(count) == 1 else "s"
+            parts.append(f"{count} {unit}{plural}")
     if span.microseconds or not parts:
-        parts.append(("-" if span.microseconds < 0 else "") + clock_text(abs(span.microseconds)))
+        sign = "-" if span.microseconds < 0 else ""
+        parts.append(sign + clock_text(abs(span.microseconds)))
     return " ".join(parts)
 
 
-def with_own_era(text: str) -> str:
-    """DuckDB names the era after the date, and PostgreSQL at the end."""
+def with_era_after_date(text: str) -> str:
+    """Move BC from the end, where PostgreSQL has it, to after the date, where DuckDB has it."""
     return re.sub(r"^(\S+)(.*) BC$", r"\1 (BC)\2", text)
 
 
 def with_era_last(text: str) -> str:
+    """Undo `with_era_after_date`."""
     return text.replace(" (BC)", "") + " BC" if "(BC)" in text else text
 
 
