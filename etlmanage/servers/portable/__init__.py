@@ -1,6 +1,6 @@
 """Any other SQLAlchemy dialect: plain SQL through Core, and nothing taken on trust.
 
-firebird.py, mssql.py and oracle.py add what is known of those.
+The packages firebird, mssql and oracle add what is known of those servers.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from sqlalchemy.exc import DBAPIError
 from etlmanage.errors import Locked, UsageError
 from etlmanage.servers.base import Fault, Loading, Server
 from etlmanage.servers.portable import trial
+from etlmanage.servers.portable.statements import DDL, ENDINGS
 from etlmanage.servers.portable.transaction import FlaggedTransaction, flags
 
 if TYPE_CHECKING:
@@ -26,19 +27,10 @@ if TYPE_CHECKING:
     from etlmanage.servers.portable.reads import PortableReader
     from etlmanage.values.rules import Zone
 
-ENDINGS = (
-    r"(commit|abort|(begin|start)\s+(distributed\s+)?tran(saction)?|(begin|end)(?=\s*(;|$))"
-    r"|rollback(?!\s+(work\s+|transaction\s+)?to\b))\b"
-)
-DDL = (
-    r"(create|alter(?!\s+session)|drop|truncate|rename|grant|revoke|comment|analyze|purge"
-    r"|flashback|(no)?audit|(dis)?associate)\b"
-)
-
 READ_AT_ONCE = "etlmanage_read_at_once"
 """An execution option: the result is read to its end before the next statement."""
 
-_STATES = {
+_FAULTS = {
     "08": Fault.OUTAGE,
     "23": Fault.CONSTRAINT,
     "25P02": Fault.ABORTED,
@@ -53,8 +45,12 @@ _STATES = {
 
 
 class PortableLoading(Loading):
+    """The portable path's part for a target."""
+
     errors_abort: ClassVar[bool] = True  # as on PostgreSQL; assumed of a server that is not known
-    has_scratch_tables = takes_any_text = stops_commits = False
+    has_scratch_tables = False
+    takes_any_text = False
+    stops_commits = False
     longest_list = 1000  # Oracle's
     needs_trial = True
     own_tables = (flags,)
@@ -72,31 +68,35 @@ class PortableLoading(Loading):
         return PortableInserter(self._server.columns(connection, table), self._server)
 
     def create(self, connection: sa.Connection, item: sa.Table | sa.Index) -> None:
-        """With no lock and no IF NOT EXISTS. Some servers use a table only once it is committed."""
+        """Create it unless it is there, with no lock and no IF NOT EXISTS.
+
+        This commits, since some servers use a table only after that.
+        """
         try:
-            if not self.has(connection, item):
+            if not self._exists(connection, item):
                 item.create(connection)
             connection.commit()
         except DBAPIError:
             connection.rollback()
-            if not self.has(connection, item):  # else another process was faster
+            if not self._exists(connection, item):  # else another process was faster
                 raise
 
-    def has(self, connection: sa.Connection, item: sa.Table | sa.Index) -> bool:
+    def _exists(self, connection: sa.Connection, item: sa.Table | sa.Index) -> bool:
         if isinstance(item, sa.Index):
             return self.has_index(connection, item)
         return sa.inspect(connection).has_table(item.name, connection.schema_for_object(item))
 
     def try_out(self, connection: sa.Connection, table: sa.Table, row: Mapping[str, Any]) -> None:
-        for one in (table, flags):
-            given = {name: value for name, value in row.items() if name in one.c}
-            trial.run(connection, self._server, one, given)
+        for tried in (table, flags):
+            trial_row = {name: value for name, value in row.items() if name in tried.c}
+            trial.run(connection, self._server, tried, trial_row)
 
     def add_if_absent(
         self, connection: sa.Connection, server: Server, table: sa.Table, row: Mapping[str, Any]
     ) -> None:
-        there = sa.select(*table.primary_key).where(*(c == row[c.name] for c in table.primary_key))
-        if connection.execute(there).all():
+        has_same_key = [column == row[column.name] for column in table.primary_key]
+        existing = sa.select(*table.primary_key).where(*has_same_key)
+        if connection.execute(existing).all():
             return
         try:
             with connection.begin_nested():
@@ -104,7 +104,7 @@ class PortableLoading(Loading):
         except DBAPIError as error:
             if not server.breaks_constraint(error):
                 raise
-            if not connection.execute(there).all():
+            if not connection.execute(existing).all():
                 raise Locked(
                     f"Another process is writing the same row of {table.name}. Wait for it to "
                     "finish, or end it if it is frozen, then run again."
@@ -116,8 +116,8 @@ class PortableLoading(Loading):
         # Firebird ends a result at a commit, and SQL Server allows no statement beside one.
         is_open = getattr(result, "cursor", None) is not None and result.returns_rows
         if is_open and not isinstance(result.cursor_strategy, FullyBufferedCursorFetchStrategy):
-            ahead = getattr(result.cursor_strategy, "_rowbuffer", ())  # as of a streamed one
-            rows = [*ahead, *result.cursor.fetchall()]
+            read_ahead = getattr(result.cursor_strategy, "_rowbuffer", ())  # if it is streamed
+            rows = [*read_ahead, *result.cursor.fetchall()]
             result.cursor_strategy = FullyBufferedCursorFetchStrategy(result.cursor, None, rows)
         return result
 
@@ -131,13 +131,14 @@ class PortableLoading(Loading):
         return result.rowcount
 
     def tables_without_transactions(self, connection: sa.Connection) -> frozenset[str]:
-        """MySQL's kin have an engine for each table, and the trial has tested only that of ours."""
+        """On MySQL's kin, the tables with another engine than ours, which the trial has tested."""
         if all(kind.__name__ != "MySQLDialect" for kind in type(connection.dialect).__mro__):
             return frozenset()
-        engine = f"{connection.dialect.name}_engine"
-        found = sa.inspect(connection).get_multi_table_options()
-        engines = {name.lower(): options.get(engine) for (_, name), options in found.items()}
-        return frozenset(name for name, one in engines.items() if one != engines.get(flags.name))
+        option = f"{connection.dialect.name}_engine"
+        tables = sa.inspect(connection).get_multi_table_options()
+        engines = {name.lower(): options.get(option) for (_, name), options in tables.items()}
+        tested_engine = engines.get(flags.name)
+        return frozenset(name for name, engine in engines.items() if engine != tested_engine)
 
     def stamp(
         self,
@@ -147,31 +148,38 @@ class PortableLoading(Loading):
         id: int,
         rows: int,
     ) -> None:
-        found = sa.inspect(connection).get_pk_constraint(table.name, table.schema)
-        if not (names := found["constrained_columns"]):
+        primary_key = sa.inspect(connection).get_pk_constraint(table.name, table.schema)
+        names = primary_key["constrained_columns"]
+        if not names:
             raise UsageError(
                 f"On this server unmarked_rows() tells the rows of {table.name} apart by their "
                 "primary key. Give the table one."
             )
         key: list[sa.ColumnClause[Any]] = [sa.column(name) for name in names]
-        free = column.is_(None)
-        chosen = sa.select(*key).select_from(table).where(free).order_by(*key).limit(rows)
-        given = [{f"k{n}": v for n, v in enumerate(row)} for row in connection.execute(chosen)]
-        same = (one == sa.bindparam(f"k{n}") for n, one in enumerate(key))
-        if given:
-            connection.execute(sa.update(table).where(free, *same).values({column: id}), given)
+        is_unmarked = column.is_(None)
+        chosen = sa.select(*key).select_from(table).where(is_unmarked).order_by(*key).limit(rows)
+        parameters = [
+            {f"k{place}": value for place, value in enumerate(row)}
+            for row in connection.execute(chosen)
+        ]
+        if parameters:
+            has_key = [part == sa.bindparam(f"k{place}") for place, part in enumerate(key)]
+            mark = sa.update(table).where(is_unmarked, *has_key).values({column: id})
+            connection.execute(mark, parameters)
 
     def foreign_keys(
         self, connection: sa.Connection, schema: str | None
     ) -> dict[str, list[ReflectedForeignKeyConstraint]]:
-        found = sa.inspect(connection).get_multi_foreign_keys(schema)
-        return {name: keys for (_, name), keys in found.items()}
+        by_table = sa.inspect(connection).get_multi_foreign_keys(schema)
+        return {name: keys for (_, name), keys in by_table.items()}
 
     def namesakes(self, connection: sa.Connection, table: str) -> list[str]:
         return []
 
 
 class Portable(Server):
+    """A server of which only SQLAlchemy's dialect is known. Subclasses know more."""
+
     loading: ClassVar[type[PortableLoading]] = PortableLoading
 
     def __init__(self) -> None:
@@ -196,7 +204,7 @@ class Portable(Server):
     def session_zone(self, connection: sa.Connection, owner: str) -> Zone | None:
         from etlmanage.values.rules import Zone
 
-        return Zone(owner, "an unknown zone", None)
+        return Zone(owner=owner, name="an unknown zone", rules=None)
 
     def engine_options(self, url: sa.URL, *, writes: bool) -> dict[str, Any]:
         options = super().engine_options(url, writes=writes)
@@ -207,7 +215,9 @@ class Portable(Server):
 
     def fault(self, error: BaseException) -> Fault:
         state = str(getattr(error, "sqlstate", None) or next(iter(error.args), ""))
-        return (len(state) == 5 and (_STATES.get(state) or _STATES.get(state[:2]))) or Fault.OTHER
+        if len(state) != 5:  # it is no SQLSTATE
+            return Fault.OTHER
+        return _FAULTS.get(state) or _FAULTS.get(state[:2], Fault.OTHER)
 
     def autocommits(self, driver: Any) -> bool:
         return getattr(driver, "autocommit", None) is True  # the trial finds the others

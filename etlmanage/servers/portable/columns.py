@@ -28,11 +28,13 @@ class Transfer:
     typed_as: TypeEngine[Any] = sa.types.NULLTYPE
     """SQLAlchemy's type for the parameter. Without one, the driver gets the value as it is."""
     to_driver: Change = unchanged
+    """Applied in Python to each value that is sent."""
     from_parameter: Change = unchanged
-    """The SQL expression that makes the column's value of the parameter."""
+    """Wraps the parameter in the SQL that makes the column's value of it."""
     to_result: Change = unchanged
-    """The SQL expression that is fetched in the column's place."""
+    """Wraps the column in the SQL that is fetched in its place."""
     from_driver: Change = unchanged
+    """Applied in Python to each value that is fetched."""
 
 
 class Transferred(sa.TypeDecorator[Any]):
@@ -42,7 +44,8 @@ class Transferred(sa.TypeDecorator[Any]):
     cache_ok = True
 
     def __init__(self, transfer: Transfer) -> None:
-        self.impl, self.transfer = transfer.typed_as, transfer
+        self.impl = transfer.typed_as
+        self.transfer = transfer
 
     def process_bind_param(self, value: Any, dialect: sa.Dialect) -> Any:
         return None if value is None else self.transfer.to_driver(value)
@@ -52,23 +55,24 @@ class Transferred(sa.TypeDecorator[Any]):
 
 
 class TableColumns:
-    """As reflection describes them. A subclass adds what is known of its server."""
+    """A table's columns as reflection describes them. A subclass adds what else is known."""
 
     def __init__(self, connection: sa.Connection, table: sa.TableClause) -> None:
-        self.connection, self.table = connection, table
+        self.connection = connection
+        self.table = table
         self.reflected = self.reflect()
 
     def reflect(self) -> list[Any]:
         return sa.inspect(self.connection).get_columns(self.table.name, self.table.schema)
 
     def fields(self) -> list[Field]:
-        found = sa.inspect(self.connection).get_pk_constraint(self.table.name, self.table.schema)
+        key = sa.inspect(self.connection).get_pk_constraint(self.table.name, self.table.schema)
         return [
             Field(
                 name=column["name"],
                 type=self.type_of(column),
                 native=column["type"],
-                is_key=column["name"] in found["constrained_columns"],
+                is_key=column["name"] in key["constrained_columns"],
                 is_required=not column["nullable"],
                 is_computed="computed" in column,
             )
@@ -76,11 +80,14 @@ class TableColumns:
         ]
 
     def type_of(self, column: Any) -> ColumnType:
-        """`column` is an item of `reflected`."""
+        """Describe an item of `reflected`."""
         return type_of(column["type"])
 
     def transfer(self, kind: ColumnType, native: TypeEngine[Any]) -> Transfer:
-        """SQLAlchemy's own types would encode a document twice, and may make a number a float."""
+        """Choose how a column's values pass the driver.
+
+        SQLAlchemy's own types would encode a document twice, and may make a number a float.
+        """
         if kind.family is Family.DECIMAL and not self.connection.dialect.supports_native_decimal:
             return Transfer(to_driver="{:f}".format)
         if kind.family in (Family.DECIMAL, Family.FLOAT) or kind.labels is not None:
@@ -93,5 +100,5 @@ class TableColumns:
 
 
 def _without_subclass(span: timedelta | str) -> timedelta | str:
-    """A driver may choose by the exact class how it sends a value."""
+    """Make a plain timedelta. A driver may choose by the exact class how it sends a value."""
     return span + timedelta(0) if isinstance(span, timedelta) else span

@@ -27,7 +27,8 @@ class Receiver(sa.TableClause):
 
 class PortableInserter(Inserter):
     def __init__(self, columns: TableColumns, server: Server) -> None:
-        self.server, self._columns = server, columns
+        self.server = server
+        self._columns = columns
         super().__init__(columns.connection, columns.table)
         self.transfers = {
             name: columns.transfer(field.type, field.native) for name, field in self.fields.items()
@@ -44,19 +45,23 @@ class PortableInserter(Inserter):
         return self._columns.fields()
 
     def name(self, column: str) -> str:
-        """As reflected: where a server folds names to upper case, quotes would make it another."""
+        """The name as reflected: where a server folds names to upper case, quotes change it."""
         return self.fields[column].name if column in self.fields else column
 
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
         names, rows = with_constants(fields, columns, more)
-        (into.take if isinstance(into, Receiver) else self.add)(names, list(rows))
+        if isinstance(into, Receiver):
+            into.take(names, list(rows))
+        else:
+            self.add(names, list(rows))
 
     def add(self, names: Sequence[str], rows: Sequence[Row]) -> None:
-        given = [dict(zip(names, row, strict=True)) for row in rows]
-        if given:
-            self.db.execute(sa.insert(self.rows), given)
+        """Insert rows into the table itself."""
+        parameters = [dict(zip(names, row, strict=True)) for row in rows]
+        if parameters:
+            self.db.execute(sa.insert(self.rows), parameters)
 
     def _column(self, reflected: Any) -> sa.Column[Any]:
         name = reflected["name"]

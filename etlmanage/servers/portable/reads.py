@@ -17,47 +17,50 @@ from etlmanage.values.types import SINGLE, UNKNOWN, ColumnType, Family
 
 Description = Sequence[Any]
 """A column, as the driver's cursor describes it."""
-_AT_ONCE = 16
+_ROWS_PER_FETCH = 16
 """Few, since the size of a row is not known before it is fetched."""
 SINGLE_FLOAT = ColumnType(family=Family.FLOAT, precision=SINGLE, has_nan=True, has_infinity=True)
 
 
 class PortableReader(Reader):
-    """`columns` are those of the table, if the query selects only its own."""
+    """Reads through any driver. `columns` are the table's, if the query selects only its own."""
 
     def __init__(
         self, connection: sa.Connection, query: sa.Select[Any], columns: TableColumns | None
     ) -> None:
         fields = columns.fields() if columns else []
+        # A name in the result may have another case than in the table. An exact match wins.
         self._fields = {field.name.lower(): field for field in fields}
         self._fields.update((field.name, field) for field in fields)
         super().__init__(connection, query, columns.table if columns else None)
 
     def describe(self) -> None:
         self.run(self.query)
-        self.learn(self._result)
+        self.describe_result(self._result)
 
     def run(self, query: sa.Select[Any]) -> None:
         result = self.connection.execute(query, execution_options={"stream_results": True})
         self._result = self.until_closed.enter_context(result)
 
-    def learn(self, result: sa.CursorResult[Any]) -> None:
-        """Set what `describe` must."""
+    def describe_result(self, result: sa.CursorResult[Any]) -> None:
+        """Set `names`, `types` and `codes` from the columns of a result."""
         self.names = list(result.keys())
         self.descriptions: list[Description] = list(result.cursor.description)
         self.codes = [column[1] for column in self.descriptions]
-        self.types = [
-            field.type if (field := self.field(name)) else self.type_in_result(column)
-            for name, column in zip(self.names, self.descriptions, strict=True)
-        ]
+        self.types = []
+        for name, column in zip(self.names, self.descriptions, strict=True):
+            field = self.field(name)
+            self.types.append(field.type if field else self.type_in_result(column))
 
     def field(self, name: str) -> Field | None:
         return self._fields.get(name) or self._fields.get(name.lower())
 
     def type_in_result(self, column: Description) -> ColumnType:
+        """The type of a column that is not the table's own, as far as the driver tells it."""
         return UNKNOWN
 
     def from_driver(self, place: int) -> Change | None:
+        """What makes that column's fetched values exact. None if they are so already."""
         kind = self.types[place]
         if kind.family is Family.FLOAT and kind.precision == SINGLE:
             return shortest_single
@@ -70,6 +73,8 @@ class PortableReader(Reader):
             yield [each(change, values) if change else values for values, change in pairs]
 
     def _rows(self) -> Iterator[Sequence[Any]]:
-        yield from getattr(self._result.cursor_strategy, "_rowbuffer", ())  # as of a streamed one
-        while rows := self._result.cursor.fetchmany(_AT_ONCE):
+        yield from getattr(
+            self._result.cursor_strategy, "_rowbuffer", ()
+        )  # read ahead, if streamed
+        while rows := self._result.cursor.fetchmany(_ROWS_PER_FETCH):
             yield from rows

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.servers.base import Server
+from etlmanage.servers.portable import statements
 from etlmanage.servers.portable.watched import Watched
 from etlmanage.servers.transaction import LoadTransaction, ended, refusal
 
@@ -22,22 +22,11 @@ flags = sa.Table(
     sa.Column("epoch", sa.BigInteger, primary_key=True, autoincrement=False),
 )
 _ADD_FLAG = sa.insert(flags)
-_DELETE_FLAG = sa.delete(flags).where(*(one == sa.bindparam(one.name) for one in flags.c))
-
-_CHANGES_NOTHING = re.compile(
-    r"(?is)[\s(]*((select|with)\b(?=.*\bfrom\b)(?!.*\b(into|insert|update|delete|merge|exec\w*)\b)"
-    r"|(show|savepoint|release|rollback|save\s+transaction)\b|if @@trancount = 0 begin)"
-)
-_LITERAL = re.compile(r"'[^'\n]*'")
-_NAME = r"""(?:"[^"]+"|`[^`]+`|\[[^]]+]|[\w$]+)"""
-_WRITTEN = re.compile(
-    r"(?is)(?:\s|--[^\n]*\n|/\*.*?\*/)*(?:insert|update(?:\s+or\s+insert)?|delete|merge)\s+"
-    rf"(?:(?:into|from)\s+)?(?:({_NAME})\.)?({_NAME})(?![\w$.])"
-)
+_DELETE_FLAG = sa.delete(flags).where(*(column == sa.bindparam(column.name) for column in flags.c))
 
 
 class FlaggedTransaction(LoadTransaction):
-    """Each begins by inserting a flag for the attempt, and deletes it just before it commits.
+    """A transaction that first inserts an open flag, and deletes it just before it commits.
 
     So a flag that is missing then proves a rollback, and one that others can see proves a commit
     without the receipt. What was written is judged by the text of the statements.
@@ -46,43 +35,49 @@ class FlaggedTransaction(LoadTransaction):
     def __init__(self, connection: sa.Connection, server: Server) -> None:
         super().__init__(connection)
         self._server = server
-        self._attempts: list[dict[str, int]] = []
-        self._is_dirty = self._is_unwatched = self._is_rolled_back = False
-        self._written: Counter[tuple[str | None, str]] = Counter()
-        self._lasting: dict[str | None, set[str]] = {}
+        self._own_flags: list[dict[str, int]] = []
+        """A row of `flags` for each attempt whose work it holds."""
+        self._is_dirty = False
+        self._is_unwatched = False
+        self._is_rolled_back = False
+        self._writes_by_table: Counter[statements.SchemaAndTable] = Counter()
+        self._lasting_tables: dict[str | None, set[str]] = {}
+        """By schema."""
         sa.event.listen(connection, "before_cursor_execute", self._before_statement)
 
     def begin(self, lock_wait: float | None) -> None:
         self._is_rolled_back = False
-        self.start(lock_wait)
-        for attempt in self._attempts:
-            self._flag(attempt)
-        self._is_dirty, self.writes_at_begin = False, 0
-        self._written.clear()
+        self.limit_lock_waits(lock_wait)
+        for flag in self._own_flags:
+            self._insert_flag(flag)
+        self._is_dirty = False
+        self.writes_at_begin = 0
+        self._writes_by_table.clear()
 
-    def start(self, lock_wait: float | None) -> None:
-        """For a server whose lock waits can be bounded."""
+    def limit_lock_waits(self, lock_wait: float | None) -> None:
+        """Called first in each transaction, for a server whose lock waits can be bounded."""
 
     def work_for(self, increment_id: int, epoch: int) -> None:
-        if (attempt := {"increment_id": increment_id, "epoch": epoch}) not in self._attempts:
-            self._flag(attempt)
-            self._attempts.append(attempt)
+        flag = {"increment_id": increment_id, "epoch": epoch}
+        if flag not in self._own_flags:
+            self._insert_flag(flag)
+            self._own_flags.append(flag)
 
     def committed_early(self, increment_id: int) -> bool:
-        own = [one["epoch"] for one in self._attempts if one["increment_id"] == increment_id]
-        found = sa.select(flags).where(flags.c.increment_id == increment_id)
-        left = [dict(one) for one in self.connection.execute(found).mappings()]
-        left = [one for one in left if one["epoch"] not in own]
-        if left:
-            self.connection.execute(_DELETE_FLAG, left)
-        return bool(left)
+        query = sa.select(flags).where(flags.c.increment_id == increment_id)
+        visible = [dict(row) for row in self.connection.execute(query).mappings()]
+        own_epochs = [
+            flag["epoch"] for flag in self._own_flags if flag["increment_id"] == increment_id
+        ]
+        left_behind = [flag for flag in visible if flag["epoch"] not in own_epochs]
+        if left_behind:
+            self.connection.execute(_DELETE_FLAG, left_behind)
+        return bool(left_behind)
 
     def commit(self) -> None:
-        for attempt in self._attempts:
-            if (
-                self._server.target.rows_changed(self.connection.execute(_DELETE_FLAG, attempt))
-                != 1
-            ):
+        for flag in self._own_flags:
+            result = self.connection.execute(_DELETE_FLAG, flag)
+            if self._server.target.rows_changed(result) != 1:
                 self.spoiled = ended()
                 raise self.spoiled
         self.connection.commit()
@@ -96,62 +91,69 @@ class FlaggedTransaction(LoadTransaction):
     def handed_out(self, connection: Any) -> Any:
         return Watched(connection, self)
 
-    def may_have_written(self) -> None:
+    def mark_dirty(self) -> None:
         self._is_dirty = True
 
     def is_dirty(self) -> bool:
         return self._is_dirty
 
     def writes(self) -> object:
-        return sum(number for name, number in list(self._written.items()) if self._lasts(*name))
+        counts = list(self._writes_by_table.items())  # another thread may be adding to them
+        return sum(count for (schema, table), count in counts if self._is_lasting(schema, table))
 
-    def sending(self, sql: str) -> None:
-        if not _CHANGES_NOTHING.match(_LITERAL.sub("''", sql)):
+    def note_statement(self, sql: str) -> None:
+        """Record what a statement that is about to be sent may write."""
+        if statements.may_write(sql):
             self._is_dirty = True
-            if found := _WRITTEN.match(sql):
-                schema, name = (one and one.strip('"`[]').lower() for one in found.groups())
-                self._written[schema, name] += 1
+            if table := statements.written_table(sql):
+                self._writes_by_table[table] += 1
 
-    def screen(self, sql: str) -> None:
+    def check_statement(self, sql: str) -> None:
+        """Raise if the transaction has ended, or if the statement would end it."""
         if self._is_rolled_back:
             raise ended()
-        if found := self._server.target.ends_transaction.match(sql.lstrip()):
-            self.refuse(found[0].split()[0].upper())
+        if ending := self._server.target.ends_transaction.match(sql.lstrip()):
+            first_word = ending[0].split()[0]
+            self.refuse(first_word.upper())
 
-    def refuse(self, what: str) -> None:
-        if self._is_rolled_back and what == "rollback()":  # SQLAlchemy's, after `allow_rollback`
+    def refuse(self, action: str) -> None:
+        """Raise for a call or statement that would end the transaction."""
+        if self._is_rolled_back and action == "rollback()":  # SQLAlchemy's, after `allow_rollback`
             return
-        error = refusal(f"{what} would end the target's transaction")
-        if what.lower().startswith(("rollback", "abort")):  # the script believes its work undone
+        error = refusal(f"{action} would end the target's transaction")
+        if action.lower().startswith(("rollback", "abort")):  # the script believes its work undone
             self.spoiled = error
         raise error
 
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
-        was_dirty, self._is_unwatched = self._is_dirty, True
+        """For statements of our own, which must not count as the script's work."""
+        was_dirty = self._is_dirty
+        self._is_unwatched = True
         try:
             yield
         finally:
-            self._is_dirty, self._is_unwatched = was_dirty, False
+            self._is_dirty = was_dirty
+            self._is_unwatched = False
 
     def _before_statement(self, _: object, cursor: object, sql: str, *rest: object) -> None:
         if not self._is_unwatched:
-            self.sending(sql)
+            self.note_statement(sql)
 
-    def _flag(self, attempt: dict[str, int]) -> None:
+    def _insert_flag(self, flag: dict[str, int]) -> None:
         try:
             with self._unwatched():
-                self.connection.execute(_ADD_FLAG, attempt)
+                self.connection.execute(_ADD_FLAG, flag)
         except DBAPIError as error:
             if not self._server.breaks_constraint(error):
                 raise
-            self.spoiled = ended()  # the last one was committed
+            self.spoiled = ended()  # the flag of the last transaction was committed
             raise self.spoiled from None
 
-    def _lasts(self, schema: str | None, name: str) -> bool:
-        """SQLAlchemy lists no temporary table, and no view, which may lead to one."""
-        if schema not in self._lasting:
+    def _is_lasting(self, schema: str | None, table: str) -> bool:
+        """Whether it is a table that is not temporary. A view is not, since it may lead to one."""
+        if schema not in self._lasting_tables:
             with self._unwatched():
-                found = sa.inspect(self.connection).get_table_names(schema)
-            self._lasting[schema] = set(map(str.lower, found))
-        return name in self._lasting[schema]
+                names = sa.inspect(self.connection).get_table_names(schema)
+            self._lasting_tables[schema] = set(map(str.lower, names))
+        return table in self._lasting_tables[schema]

@@ -18,25 +18,29 @@ _RECIPE = (
 )
 
 
-def run(db: sa.Connection, server: Server, table: sa.Table, row: Mapping[str, Any]) -> None:
-    """`row` has a key that no real one has. It is never committed."""
-    add = sa.insert(table).values(row)
-    mine = table.c.increment_id == row["increment_id"]
-    db.execute(add.values(epoch=0))
-    counted = db.execute(sa.update(table).where(mine).values(epoch=row["epoch"])).rowcount
+def run(connection: sa.Connection, server: Server, table: sa.Table, row: Mapping[str, Any]) -> None:
+    """Raise UsageError unless the server rolls back, enforces the table's key and counts rows.
+
+    `row` has a key that no real one has. It is never committed.
+    """
+    insert_row = sa.insert(table).values(row)
+    is_trial_row = table.c.increment_id == row["increment_id"]
+    connection.execute(insert_row.values(epoch=0))
+    update_row = sa.update(table).where(is_trial_row).values(epoch=row["epoch"])
+    rows_updated = connection.execute(update_row).rowcount
     try:
-        db.execute(add)
+        connection.execute(insert_row)
         has_key = False
     except DBAPIError as error:
         if not server.breaks_constraint(error):
             raise
         has_key = True
     with suppress(sa.exc.NotSupportedError):
-        db.rollback()
-    if db.execute(sa.select(*table.primary_key).where(mine)).all():
+        connection.rollback()
+    if connection.execute(sa.select(*table.primary_key).where(is_trial_row)).all():
         with suppress(DBAPIError):
-            db.execute(sa.delete(table).where(mine))
-            db.commit()
+            connection.execute(sa.delete(table).where(is_trial_row))
+            connection.commit()
         raise UsageError(
             f"This target does not roll back: a trial row stayed in {table.name}. So a killed run "
             "would load rows twice. If its connection autocommits or its tables lack "
@@ -48,8 +52,8 @@ def run(db: sa.Connection, server: Server, table: sa.Table, row: Mapping[str, An
             "twice. So two runs could both commit an increment. If the table lacks that key, add "
             f"it. Otherwise {_RECIPE}"
         )
-    if counted != 1:
+    if rows_updated != 1:
         raise UsageError(
-            f"This target reported {counted} rows for an update of one, so a run could not tell "
-            f"that it was taken over. If row counts are off, turn them on. Otherwise {_RECIPE}"
+            f"This target reported {rows_updated} rows for an update of one, so a run could not "
+            f"tell that it was taken over. If row counts are off, turn them on. Otherwise {_RECIPE}"
         )

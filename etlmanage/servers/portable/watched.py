@@ -6,49 +6,53 @@ from typing import Any, Protocol
 
 _LEADS_TO_DRIVER = ("connection", "driver_connection", "dbapi_connection")
 _ENDS_TRANSACTION = ("commit", "rollback", "begin", "autocommit")
-_WRITES = ("callproc", "bulk_copy")
-"""Statements that have no text."""
+_WRITES_WITHOUT_TEXT = ("callproc", "bulk_copy")
 _HARMLESS = ("description", "rowcount", "info", "is_valid", "is_active", "cursor", "close")
 
 
 class Watcher(Protocol):
-    def sending(self, sql: str) -> None: ...
-    def screen(self, sql: str) -> None: ...
-    def may_have_written(self) -> None: ...
-    def refuse(self, what: str) -> None: ...
+    def note_statement(self, sql: str) -> None: ...
+    def check_statement(self, sql: str) -> None: ...
+    def mark_dirty(self) -> None: ...
+    def refuse(self, action: str) -> None: ...
 
 
 class Watched:
-    """A connection, or one of its cursors."""
+    """Stands in for the driver's connection, or for one of its cursors."""
 
     def __init__(self, inner: Any, watcher: Watcher, *, is_cursor: bool = False) -> None:
+        # Not by assignment, which `__setattr__` passes on to the driver.
         vars(self).update(_inner=inner, _watcher=watcher, _is_cursor=is_cursor)
 
     def __getattr__(self, name: str) -> Any:
-        found, watcher = getattr(self._inner, name), self._watcher
+        attribute = getattr(self._inner, name)
         if name in _LEADS_TO_DRIVER:
-            return Watched(found, watcher)
-        is_harmless = name in _HARMLESS or name.startswith("fetch")
-        if not callable(found):
-            if not is_harmless:
-                watcher.may_have_written()  # it may lead to the driver by another way
-            return found
+            return Watched(attribute, self._watcher)
+        if not callable(attribute):
+            if not _is_harmless(name):
+                self._watcher.mark_dirty()  # it may lead to the driver by another way
+            return attribute
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if name in _ENDS_TRANSACTION or (name == "close" and not self._is_cursor):
-                watcher.refuse(f"{name}()")
-            if name.startswith("execute") and args and isinstance(args[0], str):
-                watcher.screen(args[0])
-                watcher.sending(args[0])
-            elif name in _WRITES:
-                watcher.sending("")
-            elif not is_harmless:
-                watcher.may_have_written()
-            result = found(*args, **kwargs)
+            self._before_call(name, args)
+            result = attribute(*args, **kwargs)
             is_cursor = hasattr(result, "executemany")
-            return Watched(result, watcher, is_cursor=True) if is_cursor else result
+            return Watched(result, self._watcher, is_cursor=True) if is_cursor else result
 
         return call
+
+    def _before_call(self, method: str, args: tuple[Any, ...]) -> None:
+        """Refuse a call that would end the transaction, and report what another may write."""
+        closes_connection = method == "close" and not self._is_cursor
+        if method in _ENDS_TRANSACTION or closes_connection:
+            self._watcher.refuse(f"{method}()")
+        if method.startswith("execute") and args and isinstance(args[0], str):
+            self._watcher.check_statement(args[0])
+            self._watcher.note_statement(args[0])
+        elif method in _WRITES_WITHOUT_TEXT:
+            self._watcher.note_statement("")
+        elif not _is_harmless(method):
+            self._watcher.mark_dirty()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "autocommit":
@@ -67,3 +71,7 @@ class Watched:
     def __exit__(self, *_: object) -> None:
         if self._is_cursor:  # a connection's own would commit or close
             self._inner.close()
+
+
+def _is_harmless(name: str) -> bool:
+    return name in _HARMLESS or name.startswith("fetch")

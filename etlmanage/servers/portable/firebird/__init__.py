@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 
 from etlmanage.servers.base import LOCK_WAIT, Fault
-from etlmanage.servers.portable import ENDINGS, Portable, PortableLoading
+from etlmanage.servers.portable import Portable, PortableLoading
+from etlmanage.servers.portable.statements import ENDINGS
 from etlmanage.servers.portable.transaction import FlaggedTransaction
 
 if TYPE_CHECKING:
@@ -19,37 +20,44 @@ if TYPE_CHECKING:
     from etlmanage.servers.portable.reads import PortableReader
     from etlmanage.values.rules import Zone
 
-_CODES = {335544510: Fault.LOCKED, 335544451: Fault.LOCKED, 335544352: Fault.NO_RIGHT}
-"""The second is "update conflicts", which is also how a wait for a row times out."""
+_FAULTS = {
+    335544510: Fault.LOCKED,
+    335544451: Fault.LOCKED,  # "update conflicts", which is also how a wait for a row times out
+    335544352: Fault.NO_RIGHT,
+}
 
 
-def _start(driver: Any, lock_wait: float | None) -> None:
-    """The driver's default is a snapshot, which cannot update a row that was just committed."""
+def _begin_read_committed(driver: Any, lock_wait: float | None) -> None:
+    """Begin a transaction that sees each commit, and waits that long for a lock.
+
+    The driver's default is a snapshot, which cannot update a row that was just committed.
+    """
     api = import_module("firebird.driver")
     # By default it commits a transaction that is garbage collected, or that a begin() follows.
     driver.main_transaction.default_action = api.DefaultAction.ROLLBACK
-    wait = max(1, int(lock_wait)) if lock_wait else -1
+    wait = max(1, int(lock_wait)) if lock_wait else -1  # no limit
     driver.begin(api.tpb(api.Isolation.READ_COMMITTED_RECORD_VERSION, wait))
 
 
 class _Transaction(FlaggedTransaction):
     """A SELECT from a procedure may write, so the server's counts of rows are asked as well."""
 
-    def start(self, lock_wait: float | None) -> None:
-        _start(self.driver, lock_wait)
+    def limit_lock_waits(self, lock_wait: float | None) -> None:
+        _begin_read_committed(self.driver, lock_wait)
 
     def begin(self, lock_wait: float | None) -> None:
         super().begin(lock_wait)
-        self._changes_at_begin = self._changes()
+        self._rows_changed_at_begin = self._rows_changed()
 
     def is_dirty(self) -> bool:
-        return super().is_dirty() or self._changes() != self._changes_at_begin
+        return super().is_dirty() or self._rows_changed() != self._rows_changed_at_begin
 
-    def _changes(self) -> int:
+    def _rows_changed(self) -> int:
+        """The server's count of the rows that this connection has changed, less the open flags."""
         codes = import_module("firebird.driver").DbInfoCode
         kinds = (codes.INSERT_COUNT, codes.UPDATE_COUNT, codes.DELETE_COUNT)
         rows: int = sum(sum(self.driver.info.get_info(kind).values()) for kind in kinds)
-        return rows - len(self._attempts)
+        return rows - len(self._own_flags)
 
 
 class _Loading(PortableLoading):
@@ -82,21 +90,25 @@ class Firebird(Portable):
         return super().session_zone(connection, owner) if has_zones else None
 
     def fault(self, error: BaseException) -> Fault:
-        known = (_CODES[one] for one in getattr(error, "gds_codes", ()) if one in _CODES)
-        return next(known, None) or super().fault(error)
+        for code in getattr(error, "gds_codes", ()):
+            if code in _FAULTS:
+                return _FAULTS[code]
+        return super().fault(error)
 
     def prepare(self, connection: sa.Connection) -> None:
         driver: Any = connection.connection.driver_connection
         if not hasattr(driver, "terminate"):  # the dialect calls it to discard a connection
             type(driver).terminate = type(driver).close
-        # On its first connection the client library takes these, to close all connections.
+        # On its first connection the client library takes these signals, to close all
+        # connections. Setting Python's handlers again takes them back.
         for number in (signal.SIGTERM, signal.SIGINT):
-            if callable(handler := signal.getsignal(number)):
+            handler = signal.getsignal(number)
+            if callable(handler):
                 with suppress(ValueError):  # not on the main thread
                     signal.signal(number, handler)
 
     def begin_read(self, connection: sa.Connection) -> None:
-        _start(connection.connection.driver_connection, LOCK_WAIT)
+        _begin_read_committed(connection.connection.driver_connection, LOCK_WAIT)
 
     def offline_dialect(self, backend: str) -> sa.Dialect:
         dialect: Any = super().offline_dialect(backend)

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 import sqlalchemy as sa
 
 from etlmanage.servers.base import LOCK_WAIT, Fault
-from etlmanage.servers.portable import ENDINGS, Portable, PortableLoading
+from etlmanage.servers.portable import Portable, PortableLoading
+from etlmanage.servers.portable.statements import ENDINGS
 from etlmanage.servers.portable.transaction import FlaggedTransaction
 from etlmanage.servers.sql_text import Syntax
 from etlmanage.servers.transaction import ended
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from etlmanage.servers.portable.columns import TableColumns
     from etlmanage.servers.portable.reads import PortableReader
 
-_CODES = {
+_FAULTS = {
     1222: Fault.LOCKED,
     **dict.fromkeys((1205, 3960), Fault.CONFLICT),
     208: Fault.NO_TABLE,
@@ -28,31 +29,34 @@ _CODES = {
     **dict.fromkeys((20009, 40197, 40501, 40613), Fault.OUTAGE),  # FreeTDS's, and Azure's
 }
 _CODE = re.compile(r"^\((\d+), |\((\d+)\) \(SQL\w+\)")
-"""In the text of pymssql's errors, and of pyodbc's."""
+"""Finds the code in the text of pymssql's errors, and of pyodbc's."""
 _TO_SAVEPOINT = r"rollback\s+tran(saction)?[ \t]+[\w@\[]"
-"""T-SQL has no TO. The name is not a transaction's, because a script cannot begin one."""
+"""A rollback to a savepoint, for which T-SQL has no TO. The name cannot be a transaction's,
+because a script cannot begin one."""
 
 
-def _limit_lock_waits(connection: sa.Connection, seconds: float | None) -> None:
+def _set_lock_timeout(connection: sa.Connection, seconds: float | None) -> None:
     if connection.info.get("etlmanage.wait") != seconds:
-        connection.exec_driver_sql(f"SET LOCK_TIMEOUT {int(seconds * 1000) if seconds else -1}")
+        milliseconds = int(seconds * 1000) if seconds else -1  # no limit
+        connection.exec_driver_sql(f"SET LOCK_TIMEOUT {milliseconds}")
         connection.info["etlmanage.wait"] = seconds
 
 
 class _Transaction(FlaggedTransaction):
-    def start(self, lock_wait: float | None) -> None:
-        _limit_lock_waits(self.connection, lock_wait)
+    def limit_lock_waits(self, lock_wait: float | None) -> None:
+        _set_lock_timeout(self.connection, lock_wait)
 
-    def sending(self, sql: str) -> None:
+    def note_statement(self, sql: str) -> None:
         # Once the server has rolled back, as after a deadlock, pymssql begins no new transaction.
         # Each statement would commit by itself, and so would a receipt for the rows that are lost.
         if self.connection.dialect.driver == "pymssql":
             with closing(self.driver.cursor()) as cursor:
                 cursor.execute("SELECT @@TRANCOUNT")
-                if not cursor.fetchall()[0][0]:
+                open_transactions = cursor.fetchall()[0][0]
+                if not open_transactions:
                     self.spoiled = ended()
                     raise self.spoiled
-        super().sending(sql)
+        super().note_statement(sql)
 
 
 class _Loading(PortableLoading):
@@ -84,15 +88,18 @@ class SqlServer(Portable):
         """Its sessions have none."""
 
     def fault(self, error: BaseException) -> Fault:
-        found = _CODE.search(str(error))
-        return (found and _CODES.get(int(found[1] or found[2]))) or super().fault(error)
+        if match := _CODE.search(str(error)):
+            code = int(match[1] or match[2])
+            if code in _FAULTS:
+                return _FAULTS[code]
+        return super().fault(error)
 
     def begin_read(self, connection: sa.Connection) -> None:
-        _limit_lock_waits(connection, LOCK_WAIT)  # by default a reader waits for writers
+        _set_lock_timeout(connection, LOCK_WAIT)  # by default a reader waits for writers
 
     def release(self, connection: sa.Connection, *, borrowed: bool, was_open: bool) -> None:
         if borrowed:
-            _limit_lock_waits(connection, None)
+            _set_lock_timeout(connection, None)
 
     def offline_dialect(self, backend: str) -> sa.Dialect:
         dialect = super().offline_dialect(backend)

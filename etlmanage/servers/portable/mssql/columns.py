@@ -12,7 +12,7 @@ from sqlalchemy.dialects import mssql
 from sqlalchemy.types import TypeEngine
 
 from etlmanage.servers.portable import time_text
-from etlmanage.servers.portable.columns import Change, TableColumns, Transfer, unchanged
+from etlmanage.servers.portable.columns import Change, TableColumns, Transfer
 from etlmanage.servers.portable.reads import SINGLE_FLOAT, Description, PortableReader
 from etlmanage.servers.reflected import type_of
 from etlmanage.values.spelling import scalar_text
@@ -24,12 +24,15 @@ _DETAILS = sa.text(
     " FROM sys.dm_exec_describe_first_result_set(:query, NULL, 0)"
 ).bindparams(sa.bindparam("query", type_=sa.Unicode))
 """What reflection leaves out."""
-_UTF8 = 65001
+_UTF8_CODE_PAGE = 65001
 _MOST_DIGITS = 7
-_WIDEST: list[Any] = [mssql.TIME, mssql.DATETIME2, mssql.DATETIMEOFFSET]
-_TIME, _DATETIME2, _DATETIMEOFFSET = (kind(_MOST_DIGITS) for kind in _WIDEST)
+"""The most digits of a second."""
+_TIME = mssql.TIME(_MOST_DIGITS)  # type: ignore[no-untyped-call]
+_DATETIME2 = mssql.DATETIME2(_MOST_DIGITS)  # type: ignore[no-untyped-call]
+_DATETIMEOFFSET = mssql.DATETIMEOFFSET(_MOST_DIGITS)  # type: ignore[no-untyped-call]
+_TIME_FAMILIES = {"DATETIMEOFFSET": Family.INSTANT, "TIME": Family.TIME}
 
-_FIXED = {
+_TYPES_BY_NAME = {
     kind.sql: kind
     for kind in (
         integer("TINYINT", 8, is_signed=False),
@@ -70,36 +73,37 @@ _FIXED = {
 class SqlServerColumns(TableColumns):
     def reflect(self) -> list[Any]:
         table = self.connection.dialect.identifier_preparer.format_table(self.table)
-        found = self.connection.execute(_DETAILS, {"query": f"SELECT * FROM {table}"})
-        details = {name: {"scale": scale, "code_page": page} for name, scale, page in found}
+        rows = self.connection.execute(_DETAILS, {"query": f"SELECT * FROM {table}"})
+        details = {name: {"scale": scale, "code_page": page} for name, scale, page in rows}
         return [{**column, **details.get(column["name"], {})} for column in super().reflect()]
 
     def type_of(self, column: Any) -> ColumnType:
-        kind, page = column["type"], column.get("code_page")
+        kind = column["type"]
         name = kind.__visit_name__
-        if name in _FIXED:
-            return _FIXED[name]
+        if name in _TYPES_BY_NAME:
+            return _TYPES_BY_NAME[name]
         if isinstance(kind, (sa.DateTime, sa.Time)):
             scale = column.get("scale", _MOST_DIGITS)
-            family = {"DATETIMEOFFSET": Family.INSTANT, "TIME": Family.TIME}.get(name)
-            sql = f"{name}({scale})"
-            return type_of(kind, family=family or Family.TIMESTAMP, scale=scale, sql=sql)
-        if name in ("CHAR", "VARCHAR", "TEXT") and page:
-            is_utf8 = page == _UTF8
-            return type_of(kind, counts_bytes=is_utf8, encoding=None if is_utf8 else f"cp{page}")
+            family = _TIME_FAMILIES.get(name, Family.TIMESTAMP)
+            return type_of(kind, family=family, scale=scale, sql=f"{name}({scale})")
+        code_page = column.get("code_page")
+        if name in ("CHAR", "VARCHAR", "TEXT") and code_page:
+            is_utf8 = code_page == _UTF8_CODE_PAGE
+            encoding = None if is_utf8 else f"cp{code_page}"
+            return type_of(kind, counts_bytes=is_utf8, encoding=encoding)
         return type_of(kind)
 
     def transfer(self, kind: ColumnType, native: TypeEngine[Any]) -> Transfer:
-        """pymssql puts a decimal into the statement, where one with an exponent is a float."""
         if kind.family is not Family.DECIMAL:
             return _time_transfer(kind, native) or super().transfer(kind, native)
         if kind.scale == 0:  # it may be an identity, which SQLAlchemy knows only as an integer
             return Transfer(typed_as=sa.BigInteger(), to_driver=lambda number: Decimal(int(number)))
+        # pymssql puts a decimal into the statement, where one with an exponent is a float.
         return Transfer(to_driver="{:f}".format, from_parameter=partial(_cast, [native]))
 
 
 class SqlServerReader(PortableReader):
-    """Only in a query of a table's own columns can a time be exchanged for its text."""
+    """Fetches times as text, which is possible only in a query of a table's own columns."""
 
     def describe(self) -> None:
         self._transfers: dict[int, Transfer] = {}
@@ -107,18 +111,22 @@ class SqlServerReader(PortableReader):
             super().describe()
             return
         with self.connection.execute(self.query.where(sa.text("1 = 0"))) as empty:
-            self.learn(empty)
+            self.describe_result(empty)
         selected = []
         for place, name in enumerate(self.names):
+            column: Any = sa.column(name)
             field = self.field(name)
-            if field and (transfer := _time_transfer(field.type, field.native)):
+            transfer = _time_transfer(field.type, field.native) if field else None
+            if transfer:
                 self._transfers[place] = transfer
-            to_result = self._transfers[place].to_result if place in self._transfers else unchanged
-            selected.append(to_result(sa.column(name)).label(f"etl_{place}"))
+                column = transfer.to_result(column)
+            selected.append(column.label(f"etl_{place}"))
         self.run(self.query.with_only_columns(*selected, maintain_column_froms=True))
 
     def type_in_result(self, column: Description) -> ColumnType:
-        return SINGLE_FLOAT if column[1] is float and column[4] == SINGLE else UNKNOWN
+        type_code = column[1]
+        precision = column[4]
+        return SINGLE_FLOAT if type_code is float and precision == SINGLE else UNKNOWN
 
     def from_driver(self, place: int) -> Change | None:
         transfer = self._transfers.get(place)
@@ -129,17 +137,21 @@ class SqlServerReader(PortableReader):
 
 
 def _time_transfer(kind: ColumnType, native: TypeEngine[Any]) -> Transfer | None:
+    """How a column of times passes the driver as text. None for any other column."""
     to_text: Change = partial(time_text.of_moment, digits=_MOST_DIGITS)
     from_text: Change = time_text.as_moment
     casts: list[TypeEngine[Any]]
     if kind.family is Family.TIME:
-        to_text, from_text, casts = _clock_text, time_text.as_time, [_TIME]
+        to_text = _clock_text
+        from_text = time_text.as_time
+        casts = [_TIME]
     elif kind.family is Family.INSTANT:
         casts = [_DATETIMEOFFSET]
     elif kind.family is Family.TIMESTAMP:
         # The older types read text by the session's language. And as a key, a DATETIME's .003
         # does not equal a DATETIME2's.
-        casts = [_DATETIME2, *([native] if kind.sql in _FIXED else [])]
+        is_older_type = kind.sql in _TYPES_BY_NAME
+        casts = [_DATETIME2, native] if is_older_type else [_DATETIME2]
     else:
         return None
     return Transfer(
@@ -157,6 +169,7 @@ def _cast(kinds: list[TypeEngine[Any]], value: Any) -> Any:
 
 
 def _as_text(column: Any) -> Any:
+    """SQL for a time's text. Style 121 is ISO's form with a space."""
     return sa.func.CONVERT(sa.literal_column("VARCHAR(40)"), column, sa.literal_column("121"))
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from etlmanage.servers.portable.columns import TableColumns
     from etlmanage.servers.portable.reads import PortableReader
 
-_CODES = {
+_FAULTS = {
     **dict.fromkeys((54, 2049, 4021, 30006), Fault.LOCKED),
     **dict.fromkeys((60, 8177), Fault.CONFLICT),
     942: Fault.NO_TABLE,
@@ -47,8 +47,8 @@ class Oracle(Portable):
     def fault(self, error: BaseException) -> Fault:
         if str(error).startswith("DPY-6005"):  # python-oracledb could not connect
             return Fault.OUTAGE
-        found = re.match(r"ORA-(\d+)", str(error))
-        return _CODES.get(int(found[1]), Fault.OTHER) if found else Fault.OTHER
+        match = re.match(r"ORA-(\d+)", str(error))
+        return _FAULTS.get(int(match[1]), Fault.OTHER) if match else Fault.OTHER
 
     def offline_dialect(self, backend: str) -> sa.Dialect:
         dialect = super().offline_dialect(backend)
