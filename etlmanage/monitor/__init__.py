@@ -1,1 +1,1 @@
-"""What is wrong right now, and telling people and other systems about it."""
+"""Monitoring: the problems that jobs have now, alerts about them, and lineage events."""

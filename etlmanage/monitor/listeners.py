@@ -7,25 +7,29 @@ import os
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import NamedTuple
 
 from etlmanage.ledger import events
+from etlmanage.model.frozen import frozen
 
 log = logging.getLogger("etlmanage")
 
 
-class Switch(NamedTuple):
+@frozen
+class Switch:
+    """A listener of etlmanage's own, and the setting that turns it on."""
+
     name: str
-    """Of its setting, for a message."""
+    """The name of the setting, for a message."""
     module: str
-    """Its function `on_event` is the listener."""
+    """The module whose function `on_event` is the listener."""
     extra: str
+    """The extra that installs what it needs."""
     is_set: Callable[[], bool]
     """Asked at every start, so it must be cheap and import nothing."""
 
 
 def _has_lineage_settings() -> bool:
-    """It looks where the OpenLineage client does."""
+    """Whether there are settings in any of the places where the OpenLineage client reads them."""
     if os.environ.get("OPENLINEAGE_DISABLED", "").strip().lower() == "true":
         return False
     files = ("openlineage.yml", os.path.expanduser("~/.openlineage/openlineage.yml"))
@@ -51,27 +55,27 @@ NOTIFY = Switch(
 )
 SWITCHES = (LINEAGE, NOTIFY)
 
-_loaded: dict[Switch, ModuleType | None] = {}
-"""None for one that cannot be imported."""
+_loaded: dict[str, ModuleType | None] = {}
+"""The listeners' modules by name. None for one that cannot be imported."""
 
 
 def follow_settings() -> None:
     """Switch each listener on or off, as its setting now says."""
     for switch in SWITCHES:
         is_on = module(switch) is not None
-        if known := _loaded.get(switch):
-            events.set_listening(known.on_event, is_on)
+        if listener := _loaded.get(switch.module):
+            events.set_listening(listener.on_event, is_on)
 
 
 def module(switch: Switch) -> ModuleType | None:
-    """None while it is switched off."""
+    """Import a listener's module. None while it is switched off, or if that fails."""
     if not switch.is_set():
         return None
-    if switch not in _loaded:
+    if switch.module not in _loaded:
         try:
-            _loaded[switch] = import_module(switch.module)
+            _loaded[switch.module] = import_module(switch.module)
         except Exception as error:  # a missing or broken library must not fail the run
             move = f"Install etlmanage with its extra: pip install '.[{switch.extra}]'"
             log.warning("The settings for %s have no effect (%s). %s", switch.name, error, move)
-            _loaded[switch] = None
-    return _loaded[switch]
+            _loaded[switch.module] = None
+    return _loaded[switch.module]

@@ -1,40 +1,52 @@
-"""What is wrong right now, each with its next move."""
+"""What is wrong right now, each with its next move.
+
+This is the one source for `etlmanage check`, the dashboard's overview and alerts.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, TableClause, exists, select
+from sqlalchemy import ColumnElement, Connection, TableClause, select
 
 from etlmanage.db.types import now
-from etlmanage.ledger import commands, increments, jobs
+from etlmanage.ledger import commands, jobs
 from etlmanage.ledger.findings import Kind
 from etlmanage.ledger.rows import among
-from etlmanage.ledger.runs import instances
 from etlmanage.ledger.schema import views
-from etlmanage.ledger.schema.tables import finding, job, request
+from etlmanage.ledger.schema.tables import finding, increment, instance, job
+from etlmanage.model.batches import batches
 from etlmanage.model.frozen import frozen
-from etlmanage.model.records import (
-    UNKNOWN_WORK,
-    Clearing,
-    IncrementStatus,
-    InstanceRecord,
-    InstanceStatus,
-)
+from etlmanage.model.records import UNKNOWN_WORK, InstanceRecord, InstanceStatus
 from etlmanage.model.wording import duration_text
-from etlmanage.monitor import reports
-from etlmanage.monitor.missing_inputs import missing_inputs
+from etlmanage.monitor import reports, unresolved_runs
+from etlmanage.monitor.missing_inputs import MissingInput, missing_inputs
 from etlmanage.monitor.reports import Row
+from etlmanage.monitor.unresolved_runs import UNSUCCESSFUL, UnresolvedRun
 
-OF_RUNS = ("failed", "dead", "stopped", "rolled_back")
-KINDS = (*OF_RUNS, "unknown", "increments", "held_back", "no_input", "overdue", *map(str, Kind))
+KINDS = (
+    *UNSUCCESSFUL,
+    "unknown",
+    "increments",
+    "held_back",
+    "no_input",
+    "overdue",
+    *map(str, Kind),
+)
 
 HELD_BACK_AFTER = timedelta(minutes=15)
 """A source that has been held back for less than this is no problem yet."""
+
+_LONGEST_LINE = 200
+_HOW_IT_ENDED = {
+    "failed": "failed",
+    "dead": "was found dead",
+    "stopped": "was stopped",
+    "rolled_back": "was rolled back",
+}
 
 
 @frozen
@@ -50,239 +62,283 @@ class Problem:
 
 @frozen
 class Checked:
-    """One look at some jobs."""
+    """The result of checking some jobs."""
 
     statuses: list[Row]
     """Rows of `etl_job_status`."""
     topics: dict[int, list[tuple[str, Problem]]]
-    """By job, each problem with a name that stays the same while it lasts."""
+    """By job, each problem with its topic: a name that stays the same while the problem lasts."""
 
     @property
     def problems(self) -> list[Problem]:
-        return [one for found in self.topics.values() for _, one in found]
+        return [problem for of_job in self.topics.values() for _, problem in of_job]
 
 
 @frozen
-class _Left:
-    """What an open run has left in the increments that it and its steps are themselves."""
+class _Facts:
+    """All that problems are made from. The dicts are by job, unless they say otherwise."""
 
-    has_finished_steps: bool
-    cannot_clear: bool
-    """Whether some are half done, in a job that has no way to take their rows back."""
+    held_sources: dict[int, list[Row]]
+    failing_sources: dict[int, list[Row]]
+    findings: dict[int, list[Row]]
+    missing_inputs: dict[int, list[MissingInput]]
+    runs: dict[int, list[UnresolvedRun]]
+    explained_runs: set[int]
+    """The runs that an open finding has stopped. It is reported in their place."""
+    first_failed: dict[int, Row]
+    """By source, its oldest failed increment."""
+    arguments: dict[int, str]
+    """How a command names the job."""
 
 
 def check(connection: Connection, statuses: list[Row]) -> Checked:
-    """Each kind of problem is read for all jobs at once, since thousands may fail together."""
+    """Find the problems of the jobs with these rows of `etl_job_status`. Retired jobs have none."""
     watched = [row for row in statuses if not row["retired_at"]]
-
-    def by_family(view: TableClause, order: str, *wanted: Any) -> dict[int, list[Row]]:
-        if len(statuses) == 1:
-            wanted += (view.c.family_id == statuses[0]["job_id"],)
-        found = defaultdict(list)
-        for row in reports.rows(connection, view, *wanted, order=[view.c[order]]):
-            found[row["family_id"]].append(row)
-        return found
-
-    c = views.sources.c
-    is_held_long = c.held_since <= now(-HELD_BACK_AFTER.total_seconds())
-    held = by_family(views.sources, "source_id", is_held_long)
-    with_failures = by_family(views.sources, "source_id", c.failed_increments > 0)
-    findings, lacking = by_family(views.findings, "id"), missing_inputs(connection)
-    # A finding that has stopped a run is reported in place of that run and its increments.
-    explained = {row["instance_id"] for rows in findings.values() for row in rows if row["is_stop"]}
-    explained |= _runs_around(connection, explained)
-    runs = _unresolved_runs(connection, watched)
-    run_ids = [run["id"] for rows in runs.values() for run in rows]
-    rebuilt, left = _rebuilt_runs(connection, run_ids), _left_by(connection, run_ids)
-    failing = [row["job_id"] for row in watched if row["failed_increments"]]
-    # Once a stop is accepted, the increment that it ended only waits for the next run.
-    blameless = explained | _stopped_runs(connection, failing)
-    failed = reports.first_failed(connection, failing, but_in=blameless)
-    named = [
-        row["job_id"] for row in watched if row["is_overdue"] or row["job_id"] in with_failures
-    ]
-    arguments = {one.id: one.arguments for one in jobs.where(connection, among(job.c.id, named))}
-
-    def of_job(status: Row) -> Iterator[tuple[str, Problem]]:
-        id = status["job_id"]
-        for run in runs[id]:
-            if run["id"] in rebuilt:
-                if run["is_open"]:
-                    yield "unknown", _unknown_outcome(run, rebuilt[run["id"]], left[run["id"]])
-            elif run["id"] not in explained:
-                topic = "stopped" if run["status"] == "stopped" else "failed"
-                yield topic, _unsuccessful(run, left[run["id"]])
-        yield from _of_findings(status, findings[id])
-        for source in with_failures[id]:
-            if first := failed.get(source["source_id"]):
-                problem = _failed_increments(status, source, first, arguments[id])
-                yield f"increments {source['source_id']}", problem
-        for source in held[id]:
-            yield f"held_back {source['source_id']}", _held_back(status, source)
-        for missing in lacking.get(id, []):
-            if missing.asked_by >= (status["last_success_id"] or 0):  # else the script was mended
-                one = _problem(status, "no_input", missing.text, missing.move)
-                yield f"{one.kind} {missing.source_id}", one
-        if status["is_overdue"]:
-            yield "overdue", _overdue(status, arguments[id])
-
-    topics = {row["job_id"]: list(of_job(row)) for row in watched}
-    names = commands.names_with_work_items(connection) if any(topics.values()) else set()
-    for found in topics.values():
-        for place, (topic, problem) in enumerate(found):
-            found[place] = topic, replace(problem, move=commands.unambiguous(problem.move, names))
+    only_job_id = statuses[0]["job_id"] if len(statuses) == 1 else None
+    facts = _read_facts(connection, watched, only_job_id)
+    topics = {row["job_id"]: list(_problems_of_job(row, facts)) for row in watched}
+    if any(topics.values()):
+        names = commands.names_with_work_items(connection)
+        for job_id, of_job in topics.items():
+            topics[job_id] = [
+                (topic, replace(problem, move=commands.unambiguous(problem.move, names)))
+                for topic, problem in of_job
+            ]
     return Checked(statuses=statuses, topics=topics)
 
 
-def _problem(of: Row, kind: str, text: str, move: str, id: int | None = None) -> Problem:
-    name, item = of["job"], of["work_item"]
-    return Problem(job=name, work_item=item, kind=kind, instance_id=id, text=text, move=move)
+def _read_facts(connection: Connection, watched: list[Row], only_job_id: int | None) -> _Facts:
+    """Read each kind of fact for all jobs at once, since thousands may fail together."""
 
+    def by_job(
+        view: TableClause, *conditions: ColumnElement[bool], order: str
+    ) -> dict[int, list[Row]]:
+        if only_job_id is not None:
+            conditions += (view.c.family_id == only_job_id,)
+        rows = defaultdict(list)
+        for row in reports.rows(connection, view, *conditions, order=[view.c[order]]):
+            rows[row["family_id"]].append(row)
+        return rows
 
-def _runs_around(connection: Connection, ids: set[int]) -> set[int]:
-    """For each step among these runs, the steps and the job that it is part of."""
-    i, found = instances.c, set[int]()
-    while ids := ids - {None}:
-        parents = select(i.parent_id).where(among(i.id, ids), i.scope_id.is_not(None))
-        ids = set(connection.scalars(parents)) - found
-        found |= ids
-    return found
+    is_held_long = views.sources.c.held_since <= now(-HELD_BACK_AFTER.total_seconds())
+    has_failures = views.sources.c.failed_increments > 0
+    held_sources = by_job(views.sources, is_held_long, order="source_id")
+    failing_sources = by_job(views.sources, has_failures, order="source_id")
+    findings = by_job(views.findings, order="id")
+    missing = missing_inputs(connection)
 
+    stopped = {row["instance_id"] for rows in findings.values() for row in rows if row["is_stop"]}
+    explained_runs = stopped | _enclosing_runs(connection, stopped)
+    runs = unresolved_runs.by_job(connection, watched)
 
-def _stopped_runs(connection: Connection, family_ids: list[int]) -> set[int]:
-    """Those that a finding has stopped, accepted or not."""
-    stops = select(finding.c.instance_id).where(
-        among(finding.c.family_id, family_ids), finding.c.stops
+    failing_jobs = [row["job_id"] for row in watched if row["failed_increments"]]
+    # Once a stop is accepted, the increment that it ended only waits for the next run.
+    ignored_runs = explained_runs | _runs_ever_stopped(connection, failing_jobs)
+    first_failed = _first_failed(connection, failing_jobs, ignored_runs)
+
+    jobs_in_moves = [
+        row["job_id"] for row in watched if row["is_overdue"] or row["job_id"] in failing_sources
+    ]
+    records = jobs.where(connection, among(job.c.id, jobs_in_moves))
+    return _Facts(
+        held_sources=held_sources,
+        failing_sources=failing_sources,
+        findings=findings,
+        missing_inputs=missing,
+        runs=runs,
+        explained_runs=explained_runs,
+        first_failed=first_failed,
+        arguments={record.id: record.arguments for record in records},
     )
-    return set(connection.scalars(stops)) if family_ids else set()
 
 
-def _unresolved_runs(connection: Connection, statuses: list[Row]) -> dict[int, list[Row]]:
-    """By job and oldest first: the open runs, and the last one unless someone has abandoned it."""
-    i, r = instances.c, request.c
-    unresolved = among(i.job_id, (row["job_id"] for row in statuses if row["unresolved_runs"]))
-    ids = set(connection.scalars(select(i.id).where(unresolved, instances.OPEN)))
-    # One that failed before its work began was never open.
-    last = {row["job_id"]: row["last_instance_id"] for row in statuses if row["status"] in OF_RUNS}
-    abandoned = select(r.instance_id).where(among(r.job_id, last), r.action == "abandon")
-    ids |= set(last.values()).difference(connection.scalars(abandoned))
-    found = defaultdict(list)
-    for run in reports.by_ids(connection, views.instances, sorted(ids)):
-        if run["status"] in OF_RUNS:
-            found[run["job_id"]].append(run)
-    return found
+def _enclosing_runs(connection: Connection, run_ids: set[int]) -> set[int]:
+    """For each step among these runs, the runs of the steps and the job that it is part of."""
+    enclosing: set[int] = set()
+    level = run_ids - {None}
+    while level:
+        is_step = instance.c.scope_id.is_not(None)
+        parents = select(instance.c.parent_id).where(among(instance.c.id, level), is_step)
+        level = set(connection.scalars(parents)) - enclosing
+        enclosing |= level
+        level -= {None}
+    return enclosing
 
 
-def _left_by(connection: Connection, ids: list[int]) -> dict[int, _Left]:
-    i, part = instances.c, increments.c
-
-    def runs_with(*conditions: ColumnElement[bool]) -> set[int]:
-        own = (part.scope_id == i.origin_id, part.family_id == i.job_id, part.job_id == job.c.id)
-        query = select(i.id).where(among(i.id, ids), exists().where(*own, *conditions))
-        return set(connection.scalars(query)) if ids else set()
-
-    finished = runs_with(part.status == IncrementStatus.DONE.value, part.result.is_not(None))
-    has_no_clearing = (job.c.clearing == Clearing.NONE.value, job.c.target.is_not(None))
-    # After `reconcile`, whose runs had no process, the ledger does not know how the job clears.
-    uncleared = runs_with(increments.OPEN, i.pid.is_not(None), *has_no_clearing)
-    return {
-        id: _Left(has_finished_steps=id in finished, cannot_clear=id in uncleared) for id in ids
-    }
+def _runs_ever_stopped(connection: Connection, job_ids: list[int]) -> set[int]:
+    """The runs of these jobs that a finding has stopped, whether or not it is accepted."""
+    if not job_ids:
+        return set()
+    of_jobs = among(finding.c.family_id, job_ids)
+    return set(connection.scalars(select(finding.c.instance_id).where(of_jobs, finding.c.stops)))
 
 
-def _unsuccessful(run: Row, left: _Left) -> Problem:
-    id, status = run["id"], run["status"]
-    ended = {"dead": "was found dead", "failed": "failed"}.get(status, f"was {status}")
-    why = _first_line(run["message"] or f"return code {run['return_code']}")
-    text = f"Instance {id} {ended.replace('_', ' ')} at {_at(run['ended_at'])}: {why}"
+def _first_failed(
+    connection: Connection, job_ids: list[int], ignored_runs: Collection[int]
+) -> dict[int, Row]:
+    """By source, the oldest failed increment of these jobs, found among the open ones."""
+    c = increment.c
+    candidates = select(c.id, c.source_id, c.instance_id).where(
+        among(c.family_id, job_ids), c.open_since.is_not(None), c.status.in_(["failed", "running"])
+    )
+    first: dict[int, Row] = {}
+    for batch in batches(sorted(connection.execute(candidates))):
+        ids = [
+            id
+            for id, source_id, instance_id in batch
+            if source_id and source_id not in first and instance_id not in ignored_runs
+        ]
+        for row in reports.by_ids(connection, views.increments, ids):
+            if row["status"] == "failed":  # the view knows whether a running one has died
+                first.setdefault(row["source_id"], row)
+    return first
+
+
+def _problems_of_job(status: Row, facts: _Facts) -> Iterator[tuple[str, Problem]]:
+    """Each problem of a job, with its topic. Alerts store the topics."""
+    job_id = status["job_id"]
+    for run in facts.runs.get(job_id, []):
+        if run.rebuilt:
+            if run.row["is_open"]:
+                yield "unknown", _unknown_outcome(run, run.rebuilt)
+        elif run.row["id"] not in facts.explained_runs:
+            topic = "stopped" if run.row["status"] == "stopped" else "failed"
+            yield topic, _unsuccessful(run)
+    yield from _of_findings(status, facts.findings.get(job_id, []))
+    for source in facts.failing_sources.get(job_id, []):
+        if first := facts.first_failed.get(source["source_id"]):
+            problem = _failed_increments(status, source, first, facts.arguments[job_id])
+            yield f"increments {source['source_id']}", problem
+    for source in facts.held_sources.get(job_id, []):
+        yield f"held_back {source['source_id']}", _held_back(status, source)
+    for missing in facts.missing_inputs.get(job_id, []):
+        is_still_wanted = missing.asked_by >= (status["last_success_id"] or 0)
+        if is_still_wanted:  # else the script has been corrected
+            problem = _problem(status, kind="no_input", text=missing.text, move=missing.move)
+            yield f"no_input {missing.source_id}", problem
+    if status["is_overdue"]:
+        yield "overdue", _overdue(status, facts.arguments[job_id])
+
+
+def _problem(
+    row: Row, *, kind: str, text: str, move: str, instance_id: int | None = None
+) -> Problem:
+    """Make a problem of the job that a view's row names."""
+    return Problem(
+        job=row["job"],
+        work_item=row["work_item"],
+        kind=kind,
+        instance_id=instance_id,
+        text=text,
+        move=move,
+    )
+
+
+def _unsuccessful(run: UnresolvedRun) -> Problem:
+    row = run.row
+    id = row["id"]
+    why = _first_line(row["message"] or f"return code {row['return_code']}")
+    text = f"Instance {id} {_HOW_IT_ENDED[row['status']]} at {_time_text(row['ended_at'])}: {why}"
     move = f"See etlmanage show {id}, then run it again"
-    if run["params"]:
+    if row["params"]:
         move += " with the same params"
-    elif run["is_open"] and left.has_finished_steps:  # or the next run would stop and ask
+    elif row["is_open"] and run.has_finished_steps:  # or the next run would stop and ask
         move += f" after: etlmanage resume {id}"
-    move += f". {_giving_up(id, left)}" if run["is_open"] else "."
-    return _problem(run, status, text, move, id)
+    move += f". {_how_to_give_up(run)}" if row["is_open"] else "."
+    return _problem(row, kind=row["status"], text=text, move=move, instance_id=id)
 
 
-def _giving_up(id: int, left: _Left) -> str:
-    abandon = f"etlmanage abandon {id}" + (" --keep-rows" if left.cannot_clear else "")
-    if left.has_finished_steps or left.cannot_clear:
-        price = "so that what it has finished stays, and the next run does that again"
-        return f"To give it up, {price}: {abandon}"
-    return f"To give it up: {abandon}"
+def _how_to_give_up(run: UnresolvedRun) -> str:
+    command = f"etlmanage abandon {run.row['id']}"
+    if run.cannot_clear:
+        command += " --keep-rows"
+    if run.has_finished_steps or run.cannot_clear:
+        effect = "so that what it has finished stays, and the next run does that again"
+        return f"To give it up, {effect}: {command}"
+    return f"To give it up: {command}"
 
 
-def _rebuilt_runs(connection: Connection, ids: list[int]) -> dict[int, InstanceRecord]:
-    """Those that `reconcile` has made. Each stands for an earlier run, and had no process."""
-    i = instances.c
-    found = instances.where(connection, among(i.id, ids), i.pid.is_(None), i.origin_id != i.id)
-    return {run.id: run for run in found}
-
-
-def _unknown_outcome(run: Row, record: InstanceRecord, left: _Left) -> Problem:
-    id = record.id
+def _unknown_outcome(run: UnresolvedRun, record: InstanceRecord) -> Problem:
     text = f"The outcome of run {record.origin_id} is unknown: the control database had lost it"
-    resume = f"run the job with the same params after: etlmanage resume {id}"
+    resume = f"run the job with the same params after: etlmanage resume {record.id}"
     if record.tokens_hash == UNKNOWN_WORK:
         text += ", and the target shows only that steps of it finished."
-        move = f"If it did not succeed, {resume}. If it did: etlmanage abandon {id}"
+        move = f"If it did not succeed, {resume}. If it did: etlmanage abandon {record.id}"
     else:
         text += ", and the target shows work of it that is unfinished."
-        move = f"To finish it, {resume}. {_giving_up(id, left)}"
-    return _problem(run, "unknown", text, move, id)
+        move = f"To finish it, {resume}. {_how_to_give_up(run)}"
+    return _problem(run.row, kind="unknown", text=text, move=move, instance_id=record.id)
 
 
 def _failed_increments(status: Row, source: Row, first: Row, arguments: str) -> Problem:
-    """`first` is the oldest of them."""
-    more = source["failed_increments"] - 1
-    what = f"Increment {first['id']}" + (f" and {more:,} more" if more else "")
+    """One problem for all failed increments of a source, of which `first` is the oldest."""
+    subject = f"Increment {first['id']}"
+    if others := source["failed_increments"] - 1:
+        subject += f" and {others:,} more"
     why = _first_line(first["message"] or "")
-    text = f"{what} of source {_source_name(status, source)} failed: {why}"
     skip = f"etlmanage skip {arguments} --increment {first['id']}"
-    move = f"The next run tries again. To give up: {skip} --reason WHY"
-    return _problem(status, "increments", text, move, first["instance_id"])
+    return _problem(
+        status,
+        kind="increments",
+        text=f"{subject} of source {_source_name(status, source)} failed: {why}",
+        move=f"The next run tries again. To give up: {skip} --reason WHY",
+        instance_id=first["instance_id"],
+    )
 
 
 def _held_back(status: Row, source: Row) -> Problem:
-    since, by = _at(source["held_since"]), _first_line(source["held_by"])
-    text = f"Source {_source_name(status, source)} is held back since {since} by {by}"
+    since = _time_text(source["held_since"])
+    transaction = _first_line(source["held_by"])
+    text = f"Source {_source_name(status, source)} is held back since {since} by {transaction}"
     move = "End that transaction in the source, then run the job again."
-    return _problem(status, "held_back", text, move)
+    return _problem(status, kind="held_back", text=text, move=move)
 
 
 def _source_name(status: Row, source: Row) -> str:
+    """The source's name, with that of its step if it is not the job's own."""
     name = repr(source["source"])
     return name if source["job"] == status["job"] else f"{name} of {source['job']}"
 
 
-def _of_findings(status: Row, rows: list[Row]) -> Iterator[tuple[str, Problem]]:
-    """One for all of a kind and source, of which there may be thousands."""
-    alike = defaultdict(list)
-    for row in rows:
-        alike[f"{row['kind']} {row['source_id']} {row['table_name']}"].append(row)
-    for topic, (first, *rest) in alike.items():
-        more = f" The like holds for {len(rest):,} more, which the view etl_findings lists."
-        text = f"{first['kind']}: {first['message']}{more * bool(rest)}"
-        yield topic, _problem(status, first["kind"], text, first["move"], first["instance_id"])
+def _of_findings(status: Row, findings: list[Row]) -> Iterator[tuple[str, Problem]]:
+    """One problem for all findings of a kind, source and table, of which there may be thousands."""
+    by_topic = defaultdict(list)
+    for row in findings:
+        by_topic[f"{row['kind']} {row['source_id']} {row['table_name']}"].append(row)
+    for topic, (first, *others) in by_topic.items():
+        text = f"{first['kind']}: {first['message']}"
+        if others:
+            text += f" The like holds for {len(others):,} more, which the view etl_findings lists."
+        problem = _problem(
+            status,
+            kind=first["kind"],
+            text=text,
+            move=first["move"],
+            instance_id=first["instance_id"],
+        )
+        yield topic, problem
 
 
 def _overdue(status: Row, arguments: str) -> Problem:
-    last, run = status["last_success_at"], status["last_instance_id"]
+    last_success = status["last_success_at"]
     text = f"Expected to succeed every {duration_text(status['expect_seconds'])}, and "
-    text += f"last did at {_at(last)}." if last else "never has."
-    move = f"Check its scheduler. If it is gone for good: etlmanage retire {arguments}"
+    text += f"last did at {_time_text(last_success)}." if last_success else "never has."
     if status["status"] == InstanceStatus.RUNNING:
-        move = f"It is running. See whether it hangs: etlmanage show {run}"
-    return _problem(status, "overdue", text, move)
+        move = f"It is running. See whether it hangs: etlmanage show {status['last_instance_id']}"
+    else:
+        move = f"Check its scheduler. If it is gone for good: etlmanage retire {arguments}"
+    return _problem(status, kind="overdue", text=text, move=move)
 
 
-def _at(time: datetime) -> str:
+def _time_text(time: datetime) -> str:
     return f"{time:%Y-%m-%d %H:%M} UTC"
 
 
 def _first_line(message: str) -> str:
-    line = (message.strip().splitlines() or [""])[0]
-    if len(line) > 200:
-        # A command that has lost its end could do something else.
-        return line.partition(": etlmanage ")[0][:200] + "..."
+    """A message's first line, shortened, and ending in a full stop."""
+    lines = message.strip().splitlines()
+    line = lines[0] if lines else ""
+    if len(line) > _LONGEST_LINE:
+        # A command that has lost its end could do something else, so it is left out whole.
+        return line.partition(": etlmanage ")[0][:_LONGEST_LINE] + "..."
     return line.removesuffix(".") + "."

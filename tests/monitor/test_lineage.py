@@ -200,7 +200,7 @@ def test_numbers_that_json_lacks_are_sent_and_printed_as_text(backend, script, c
 
 def test_a_backend_that_hangs_is_waited_for_by_one_worker_and_the_job(backend, script, tmp_path):
     backend.status = None
-    impatient = "from etlmanage.monitor.lineage import sender; sender.PATIENCE = 0.2"
+    impatient = "from etlmanage.monitor.lineage import sender; sender.WAIT_SECONDS = 0.2"
     done = script.run(
         f"\n    {impatient}{FAMILY}", "threads", "fork1", "fork2", "fork3", env=backend.env
     )

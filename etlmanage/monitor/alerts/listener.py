@@ -1,4 +1,4 @@
-"""The alerts' listener: it tells people of a job's problems, and of their end."""
+"""When alerts are stored and sent: at the end of a run, and by `etlmanage check`."""
 
 from __future__ import annotations
 
@@ -12,60 +12,73 @@ from etlmanage.ledger.events import Event, EventKind
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.runs import instances
 from etlmanage.model.records import InstanceStatus
-from etlmanage.monitor.alerts import outbox
+from etlmanage.monitor.alerts import changes, outbox
 from etlmanage.monitor.problems import Checked
 
 if find_spec("apprise") is None:  # it is slow to import, so only a message does that
     raise ImportError("No module named 'apprise'")
 
-RUN_SECONDS, CHECK_SECONDS = 2.0, 60.0
-"""After so long, no further message is begun."""
+# After so long, a run or `etlmanage check` begins no further message.
+RUN_SECONDS = 2.0
+CHECK_SECONDS = 60.0
 
 log = logging.getLogger("etlmanage")
 
-_due: dict[str, set[int]] = {}
-"""By control database, the jobs for which this process has stored a message."""
+_unsent: dict[str, set[int]] = {}
+"""By control database, the jobs for which this process has stored a message and not yet sent it."""
 
 
 def on_event(event: Event) -> None:
+    """Store a message when a job's run ends, and send what this process has stored."""
     if event.kind not in (EventKind.RUN_STARTED, EventKind.RUN_ENDED) or not event.instance_id:
         return
-    ledger, due = Ledger(event.control), _due.setdefault(event.control.name, set())
+    ledger = Ledger(event.control)
+    unsent = _unsent.setdefault(event.control.name, set())
     if event.kind is EventKind.RUN_ENDED:
         run = ledger.read(instances.get, event.instance_id)
         if run is None or run.scope_id is not None:  # a step's end shows in that of its job
             return
-        due.update(_note(ledger, ledger.read(outbox.look, run.job_id)))
-        # A death is found by a start that no heartbeat tends yet, or by a command.
+        checked = ledger.read(changes.check_job, run.job_id)
+        unsent.update(_store_messages(ledger, checked))
+        # A death is found by a start that has no heartbeat yet, or by a command. So its message
+        # waits for the next event, or for `etlmanage check`.
         if event.status == InstanceStatus.DEAD:
             return
-    if job_ids := set(due):
-        due -= job_ids
-        _deliver(ledger, job_ids, RUN_SECONDS, is_run=True)
+    job_ids = set(unsent)
+    if job_ids:
+        unsent -= job_ids
+        _send_messages(ledger, job_ids, RUN_SECONDS, is_run=True)
 
 
 def tell_all(ledger: Ledger, checked: Checked) -> None:
-    """For `etlmanage check`, which also sends what others could not."""
+    """Store and send the alerts of the checked jobs, also those that others could not send."""
+    job_ids = [row["job_id"] for row in checked.statuses]
     try:
-        _note(ledger, checked)
-        _deliver(ledger, [row["job_id"] for row in checked.statuses], CHECK_SECONDS, is_run=False)
+        _store_messages(ledger, checked)
+        _send_messages(ledger, job_ids, CHECK_SECONDS, is_run=False)
     except DatabaseError as error:
         log.warning("No alert was sent, since it could not be put on record. %s", error)
 
 
-def _note(ledger: Ledger, checked: Checked) -> list[int]:
-    for id in (found := ledger.read(outbox.with_news, checked)):
-        ledger.write(outbox.note, id)
-    return found
+def _store_messages(ledger: Ledger, checked: Checked) -> list[int]:
+    """Store a message for each job whose problems have changed, and return those jobs' ids."""
+    job_ids = [change.status["job_id"] for change in ledger.read(changes.find, checked)]
+    for job_id in job_ids:
+        ledger.write(outbox.add_message, job_id)
+    return job_ids
 
 
-def _deliver(ledger: Ledger, job_ids: Collection[int], seconds: float, *, is_run: bool) -> None:
+def _send_messages(
+    ledger: Ledger, job_ids: Collection[int], seconds: float, *, is_run: bool
+) -> None:
     from etlmanage.monitor.alerts.receivers import Receivers
 
-    receivers, began = Receivers(is_run=is_run), time.monotonic()
+    receivers = Receivers(is_run=is_run)
+    began = time.monotonic()
     for id in ledger.read(outbox.waiting, job_ids):
-        if time.monotonic() - began > seconds or not receivers.any_left:
+        if time.monotonic() - began > seconds or not receivers.any_usable:
             return
         if message := ledger.write(outbox.claim, id):
-            sent_to, is_done = receivers.send(message)
-            ledger.write(outbox.note_sent, id, sent_to, is_done=is_done)
+            sent_to = receivers.send(message)
+            is_complete = receivers.are_all_among(sent_to)
+            ledger.write(outbox.record_delivery, id, sent_to, is_complete=is_complete)

@@ -22,39 +22,45 @@ def outputs(job: JobRecord) -> list[Dataset]:
 
 
 def inputs(connection: Connection, job: JobRecord, instance_id: int) -> list[Dataset]:
-    """Those of its steps too."""
+    """The tables and folders that a job and its steps read."""
     c = tables.job.c
     family = select(c.id).where((c.id == job.id) | (c.owner_id == job.id))
-    known = sources.where(connection, sources.c.job_id.in_(family))
-    found = {one for source in known for one in _tables(connection, job, source)}
-    if of_files := [one for one in known if one.kind is SourceKind.FILES]:
-        files = _files(connection, of_files, instance_id)
-        found.update(names.folder_of(restored(one.piece.file_path)) for one in files)
-    return sorted(found)
+    job_sources = sources.where(connection, sources.c.job_id.in_(family))
+    datasets: set[Dataset] = set()
+    for source in job_sources:
+        datasets.update(_tables(connection, job, source))
+    file_sources = [source for source in job_sources if source.kind is SourceKind.FILES]
+    if file_sources:
+        for file in _files(connection, file_sources, instance_id):
+            datasets.add(names.folder_of(restored(file.piece.file_path)))
+    return sorted(datasets)
 
 
 def _tables(connection: Connection, job: JobRecord, source: SourceRecord) -> Iterator[Dataset]:
+    """The tables behind a source: its upstream job's outputs, or the one that it tracks."""
     if source.upstream_job:
-        for other in jobs.named(connection, source.upstream_job):
-            if source.upstream_work_item in (None, other.work_item):
-                yield from outputs(other)
+        for upstream in jobs.named(connection, source.upstream_job):
+            if source.upstream_work_item in (None, upstream.work_item):
+                yield from outputs(upstream)
     elif source.tracked_by:
         is_in_target = source.kind is SourceKind.UNMARKED
         address = job.target if is_in_target else source.address
-        if address and (table := names.tracked_table(source.tracked_by)):
+        table = names.tracked_table(source.tracked_by)
+        if address and table:
             yield names.table(address, table)
 
 
 def _files(
-    connection: Connection, of: list[SourceRecord], instance_id: int
+    connection: Connection, file_sources: list[SourceRecord], instance_id: int
 ) -> Iterator[IncrementRecord]:
-    """Those that the run took. Of a source with none, the last one, so that the input stays."""
-    steps = [one.id for one in instances.descendants(connection, instance_id) if one.scope_id]
-    taken = increments.worked_on_by(connection, [instance_id, *steps])
+    """The files that the run took. A source with none gives its last, so that the input stays."""
+    step_ids = [run.id for run in instances.descendants(connection, instance_id) if run.scope_id]
+    worked_on = increments.worked_on_by(connection, [instance_id, *step_ids])
     c = increments.c
-    for source in of:
-        if mine := [one for one in taken if one.source_id == source.id]:
-            yield from mine
+    for source in file_sources:
+        files = [increment for increment in worked_on if increment.source_id == source.id]
+        if files:
+            yield from files
         else:
             ids = select(c.id).where(c.job_id == source.job_id, c.source_id == source.id)
             last = connection.scalars(ids.order_by(c.epoch.desc()).limit(1)).all()

@@ -15,15 +15,20 @@ from etlmanage.secrets.masking import shown
 
 
 class Dataset(NamedTuple):
+    """A tuple, so that datasets can be sorted."""
+
     namespace: str
     name: str
 
 
-class _Server(NamedTuple):
+@frozen
+class _Server:
+    """A kind of server, with the defaults for what a URL leaves out."""
+
     scheme: str
     port: int | None = None
     schema: str | None = None
-    """That of a table which is named without one."""
+    """The schema of a table that is named without one."""
 
 
 @frozen
@@ -36,33 +41,39 @@ class _Site:
     schema: str | None
 
 
+_POSTGRES = _Server(scheme="postgres", port=5432, schema="public")
+_MYSQL = _Server(scheme="mysql", port=3306)
 _SERVERS = {
-    "postgresql": _Server("postgres", 5432, "public"),
-    "postgres": _Server("postgres", 5432, "public"),
-    "mysql": _Server("mysql", 3306),
-    "mariadb": _Server("mysql", 3306),
-    "mssql": _Server("mssql", 1433, "dbo"),
-    "oracle": _Server("oracle", 1521),
+    "postgresql": _POSTGRES,
+    "postgres": _POSTGRES,
+    "mysql": _MYSQL,
+    "mariadb": _MYSQL,
+    "mssql": _Server(scheme="mssql", port=1433, schema="dbo"),
+    "oracle": _Server(scheme="oracle", port=1521),
 }
-_BUCKETS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
-_AZURE = ("abfs", "abfss", "wasb", "wasbs")  # before the @ stands a container, not a user
+_BUCKET_SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs"}
+_AZURE_SCHEMES = ("abfs", "abfss", "wasb", "wasbs")
+"""In these, a container stands before the @, not a user."""
 
 
 def table(address: str, name: str) -> Dataset:
-    """`address` is the name of a database or a target, and `name` is `[schema.]table`."""
+    """Name a table. `address` is that of a database or a target, `name` is `[schema.]table`."""
     kind, plus, store = address.partition("+")
     if plus and kind.isalpha():  # a folder of tables, such as delta+s3://bucket/lake
-        return place(f"{store.partition('?')[0].rstrip('/')}/{name}")
+        folder = store.partition("?")[0].rstrip("/")
+        return _of_location(f"{folder}/{name}")
     url = make_url(address)
-    server = _SERVERS.get(url.drivername, _Server(url.drivername))
+    server = _SERVERS.get(url.drivername, _Server(scheme=url.drivername))
     # The ledger has tracked tables in lower case, and only MySQL tells the cases apart.
-    parts = (name if server.scheme == "mysql" else name.lower()).split(".")
+    is_mysql = server.scheme == "mysql"
+    parts = name.split(".") if is_mysql else name.lower().split(".")
     if server.scheme in ("sqlite", "duckdb"):  # the conventions have neither
         return Dataset(f"{server.scheme}://{url.database}", ".".join(parts).removeprefix("main."))
     site = _site(url, server)
     if len(parts) == 1 and site.schema:
         parts.insert(0, site.schema)
-    if site.database and len(parts) < (2 if server.scheme == "mysql" else 3):
+    parts_of_full_name = 2 if is_mysql else 3
+    if site.database and len(parts) < parts_of_full_name:
         parts.insert(0, site.database)
     return Dataset(f"{server.scheme}://{_authority(site, server)}", ".".join(parts))
 
@@ -83,7 +94,10 @@ def _site(url: URL, server: _Server) -> _Site:
 
 
 def _odbc_site(site: _Site, attributes: dict[str, str]) -> _Site:
-    """A server is written as [protocol:]host[,port]. Only the driver knows what a DSN means."""
+    """Read the site from an ODBC string, where a server is [protocol:]host[,port].
+
+    A DSN stands for the host, since only the driver knows what it means.
+    """
     given = (attributes.get(keyword) for keyword in ("server", "address", "addr", "dsn"))
     host, _, port = next(filter(None, given), "").partition(",")
     host = re.sub(r"(?i)^(tcp|np|lpc|admin):", "", host.strip())
@@ -98,15 +112,18 @@ def _odbc_site(site: _Site, attributes: dict[str, str]) -> _Site:
 
 def _oracle_site(site: _Site, user: str | None, options: dict[str, str]) -> _Site:
     """The service stands for the database, and a user's schema has the user's name."""
-    schema = user and user.rstrip("]").rpartition("[")[2].lower()  # a proxy is proxy[user]
+    schema = None
+    if user:
+        schema = user.rstrip("]").rpartition("[")[2].lower()  # a proxy is proxy[user]
     return replace(site, database=options.get("service_name") or site.database, schema=schema)
 
 
 def _authority(site: _Site, server: _Server) -> str:
+    """The `host:port` of a namespace."""
     host = (site.host or "localhost").lower()
     if host.startswith("/"):  # the folder of a socket
         host = "localhost"
-    elif host.count(":") > 1:
+    elif host.count(":") > 1:  # IPv6
         host = f"[{host}]"
     port = site.port or server.port
     has_port = re.search(r":\d+$", host)
@@ -114,31 +131,36 @@ def _authority(site: _Site, server: _Server) -> str:
 
 
 def folder_of(location: str) -> Dataset:
-    namespace, path = place(location)
+    """Name the folder of a file."""
+    namespace, path = _of_location(location)
     return Dataset(namespace, posixpath.dirname(path) or "/")
 
 
-def place(location: str) -> Dataset:
-    """A path or a URL. Of a file in an archive, such as zip://a.csv::s3://b/c.zip, the archive."""
-    found = re.fullmatch(r"(?s)(?:.*::)?([a-z][\w+]*)://([^/]*)(.*)", location)
-    if not found:
+def _of_location(location: str) -> Dataset:
+    """Name a path or a URL. A file in an archive, as zip://a.csv::s3://b/c.zip, is the archive."""
+    match = re.fullmatch(r"(?s)(?:.*::)?([a-z][\w+]*)://([^/]*)(.*)", location)
+    if not match:
         return Dataset("file", shown(location))
-    scheme, server, path = found.groups()
-    path = shown(path.partition("?")[0] if scheme.startswith("http") else path)
+    scheme, server, path = match.groups()
+    if scheme.startswith("http"):
+        path = path.partition("?")[0]
+    path = shown(path)
     user, _, host = server.rpartition("@")
-    if scheme in _BUCKETS:
-        return Dataset(f"{_BUCKETS[scheme]}://{host}", path.lstrip("/"))
+    if scheme in _BUCKET_SCHEMES:
+        return Dataset(f"{_BUCKET_SCHEMES[scheme]}://{host}", path.lstrip("/"))
     if scheme in ("file", "sftp", "ssh", "ftp", "ftps"):
         host = re.sub(r":\d+$", "", host)
         return Dataset(f"file://{host}" if host else "file", path)
-    container = f"{user.partition(':')[0]}@" if user and scheme in _AZURE else ""
+    container = f"{user.partition(':')[0]}@" if user and scheme in _AZURE_SCHEMES else ""
     return Dataset(f"{scheme}://{container}{host}", path)
 
 
 def tracked_table(tracked_by: str) -> str | None:
     """The `[schema.]table` of a source's column or expression. It reads one table at most."""
+    # Without literals and the unit, which may look like names.
     text = re.sub(r"'[^']*'| in Unix \w+$", "", tracked_by)
     if re.fullmatch(r"(?!.* - )[\w$. -]+", text):  # a column, whose quotes the ledger leaves out
         return text.rpartition(".")[0] or None
+    # In an expression, the first qualified name that is no function.
     column = re.search(r"(?<![\w$.])((?:[^\W\d][\w$]*\.)+)[\w$]+(?![\w$.(])", text)
     return column[1].rstrip(".") if column else None

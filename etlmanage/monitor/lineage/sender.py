@@ -18,13 +18,13 @@ from openlineage.client.event_v2 import RunEvent
 from etlmanage.secrets.error_text import describe, trace_of
 from etlmanage.secrets.masking import mask, mask_params
 
-PATIENCE = 2.0
-"""Seconds for which a process waits on behalf of one tree of runs."""
-EARNED = 0.25
-"""Seconds of patience that each delivered event gives back, so a healthy backend gets them all."""
+WAIT_SECONDS = 2.0
+"""How long a process waits for deliveries, in all, on behalf of one tree of runs."""
+SECONDS_PER_DELIVERY = 0.25
+"""What each delivered event gives back of that time, so that a healthy backend gets them all."""
 MOST_QUEUED = 10_000
 
-_THREAD = "etlmanage-lineage"
+_THREAD_NAME = "etlmanage-lineage"
 
 log = logging.getLogger("etlmanage")
 
@@ -38,61 +38,64 @@ class Sender:
         """None closes the client, since some transports have a queue of their own."""
         self._client: OpenLineageClient | None = None
         self._is_sending = False
-        self._patience = PATIENCE
-        self._root: str | None = None
+        self._wait_left = WAIT_SECONDS
+        self._root_guid: str | None = None
         self._has_warned = False
 
-    def begin(self, root: str) -> None:
-        """A run starts in the tree under the GUID `root`. A new tree has new patience."""
+    def begin(self, root_guid: str) -> None:
+        """Note that a run starts in that tree. A new tree has the full time to wait."""
         with self._changed:
-            if root != self._root:
-                self._root, self._patience = root, PATIENCE
+            if root_guid != self._root_guid:
+                self._root_guid = root_guid
+                self._wait_left = WAIT_SECONDS
 
     def send(self, event: RunEvent | None) -> None:
+        """Queue an event, or None to close the client, and return at once."""
         with self._changed:
             self._queue.append(event)
             if not self._is_sending:
-                threading.Thread(target=self._work, name=_THREAD, daemon=True).start()
+                threading.Thread(target=self._send_queued, name=_THREAD_NAME, daemon=True).start()
                 self._is_sending = True
 
-    def finish(self, root: str, *, is_root: bool) -> None:
-        """The last run of a tree has ended in this process."""
-        # A run may start any number of processes. The first to give up tells the others by a file.
-        gave_up = Path(tempfile.gettempdir(), f"etlmanage-lineage-{root}")
-        if not is_root and os.path.exists(gave_up):
-            self._patience = 0
+    def finish(self, root_guid: str, *, is_root: bool) -> None:
+        """Wait for the deliveries, now that the last run of a tree has ended in this process."""
+        # A run may start any number of processes. The first to give up leaves a file, so that
+        # the others do not wait.
+        gave_up_file = Path(tempfile.gettempdir(), f"etlmanage-lineage-{root_guid}")
+        if not is_root and os.path.exists(gave_up_file):
+            self._wait_left = 0
         self.send(None)
         is_sent = self.wait()
         with suppress(OSError):
             if is_root:
-                gave_up.unlink(missing_ok=True)
+                gave_up_file.unlink(missing_ok=True)
             elif not is_sent:
-                gave_up.touch(exist_ok=False)
+                gave_up_file.touch(exist_ok=False)
 
     def finish_at_exit(self) -> None:
-        """For the deaths that a command has found: no run of this process waits for those."""
+        """Wait for the events of deaths that a command has found, for which no run waits."""
         if self.wait() and self._client:
             with suppress(RuntimeError):  # Python 3.12 starts no thread at exit
                 self.send(None)
                 self.wait()
 
     def wait(self) -> bool:
-        """Until all is sent. False if the patience ran out first."""
+        """Wait until all is sent. False if the time ran out first."""
         with self._changed:
-            had_patience = self._patience > 0
-            while self._is_sending and self._patience > 0:
+            had_time = self._wait_left > 0
+            while self._is_sending and self._wait_left > 0:
                 began = time.monotonic()
-                self._changed.wait(self._patience)
-                self._patience -= time.monotonic() - began
+                self._changed.wait(self._wait_left)
+                self._wait_left -= time.monotonic() - began
             is_sent = not self._is_sending
-        if had_patience and not is_sent:
+        if had_time and not is_sent:
             log.warning(
                 "The OpenLineage backend is down or too slow, so some events may not arrive. "
                 "The run is not affected."
             )
         return is_sent
 
-    def _work(self) -> None:
+    def _send_queued(self) -> None:
         while True:
             with self._changed:
                 if not self._queue:
@@ -101,21 +104,26 @@ class Sender:
                     return
                 event = self._queue.popleft()
             try:
-                if event is not None:
-                    self._client = self._client or _new_client()
-                    self._client.emit(event)
-                    self._note_delivery()
-                elif client := self._client:
-                    self._client = None
-                    client.close(10 * PATIENCE)
+                if event is None:
+                    self._close_client()
+                else:
+                    self._deliver(event)
             except Exception as error:
                 if not self._has_warned:
                     log.warning("An OpenLineage event was not delivered: %s", describe(error))
                 self._has_warned = True
 
-    def _note_delivery(self) -> None:
+    def _close_client(self) -> None:
+        client = self._client
+        if client:
+            self._client = None
+            client.close(10 * WAIT_SECONDS)
+
+    def _deliver(self, event: RunEvent) -> None:
+        self._client = self._client or _new_client()
+        self._client.emit(event)
         with self._changed:
-            self._patience = min(max(self._patience, 0) + EARNED, PATIENCE)
+            self._wait_left = min(max(self._wait_left, 0) + SECONDS_PER_DELIVERY, WAIT_SECONDS)
             self._has_warned = False
             self._changed.notify_all()
 
@@ -131,10 +139,15 @@ def _new_client() -> OpenLineageClient:
 
 
 def _mask_record(record: logging.LogRecord) -> bool:
-    if record.name.startswith("openlineage.") or record.threadName == _THREAD:
-        error = record.exc_info and record.exc_info[1]
-        text = mask(record.getMessage()) + (f"\n{trace_of(error)}" if error else "")
-        record.msg, record.args, record.exc_info = text, (), None
+    """A log filter that masks the secrets in the client's records, and drops none."""
+    if record.name.startswith("openlineage.") or record.threadName == _THREAD_NAME:
+        text = mask(record.getMessage())
+        error = record.exc_info[1] if record.exc_info else None
+        if error:
+            text += f"\n{trace_of(error)}"
+        record.msg = text
+        record.args = ()
+        record.exc_info = None
     return True
 
 
@@ -142,7 +155,7 @@ _senders: dict[int, Sender] = {}
 
 
 def of_this_process() -> Sender:
-    """A forked child has neither its parent's thread nor its events to send."""
+    """This process's sender. A forked child has neither its parent's thread nor its events."""
     return _senders.get(os.getpid()) or _senders.setdefault(os.getpid(), Sender())
 
 

@@ -1,0 +1,157 @@
+"""Which of a job's problems are new since its last alert, and which are over."""
+
+from __future__ import annotations
+
+import json
+from datetime import datetime
+from typing import NamedTuple
+
+from sqlalchemy import Connection, func, select
+
+from etlmanage.ledger import jobs
+from etlmanage.ledger.findings import Kind
+from etlmanage.ledger.rows import among
+from etlmanage.ledger.schema import views
+from etlmanage.ledger.schema.tables import finding, instance, job, request
+from etlmanage.model.frozen import frozen
+from etlmanage.monitor import problems, reports
+from etlmanage.monitor.problems import Checked, Problem
+from etlmanage.monitor.reports import Row
+from etlmanage.monitor.unresolved_runs import UNSUCCESSFUL
+
+_SEARCH_DEPTH = 20
+"""How many of a job's successes, and of its requests, are searched for the one before a failure."""
+
+
+class AlertedProblem(NamedTuple):
+    """A problem that an alert has named. `etl_job.told` stores them by topic, as JSON lists."""
+
+    text: str
+    last_instance_id: int
+    """The job's last run at the time of the alert."""
+    since: float
+    """What `_since` gave at that time."""
+
+
+@frozen
+class Change:
+    """How a job's problems differ from those that alerts have named."""
+
+    status: Row
+    """The job's row of `etl_job_status`."""
+    new: list[Problem]
+    over: list[str]
+    """The texts of the problems that have ended."""
+    alerted: dict[str, AlertedProblem]
+    """By topic, the problems that stand as named once this change is in an alert."""
+
+
+def check_job(connection: Connection, job_id: int) -> Checked:
+    statuses = reports.having(connection, views.job_status, "job_id", [job_id])
+    return problems.check(connection, statuses)
+
+
+def find(connection: Connection, checked: Checked) -> list[Change]:
+    """Find the change of each checked job for which a problem is new or over."""
+    alerted_by_job = _read_alerted(connection, [row["job_id"] for row in checked.statuses])
+    changes = []
+    for status in checked.statuses:
+        job_id = status["job_id"]
+        # Of a job's failed runs, which share a topic, `dict` keeps the newest.
+        current = dict(checked.topics.get(job_id, []))
+        change = _compare(connection, status, current, alerted_by_job.get(job_id, {}))
+        if change.new or change.over:
+            changes.append(change)
+    return changes
+
+
+def record_as_alerted(connection: Connection, change: Change) -> None:
+    stored = json.dumps(change.alerted) if change.alerted else None
+    jobs.change(connection, change.status["job_id"], told=stored)
+
+
+def _read_alerted(
+    connection: Connection, job_ids: list[int]
+) -> dict[int, dict[str, AlertedProblem]]:
+    query = select(job.c.id, job.c.told).where(among(job.c.id, job_ids), job.c.told.is_not(None))
+    return {
+        job_id: {topic: AlertedProblem(*fields) for topic, fields in json.loads(stored).items()}
+        for job_id, stored in connection.execute(query)
+    }
+
+
+def _compare(
+    connection: Connection,
+    status: Row,
+    current: dict[str, Problem],
+    earlier: dict[str, AlertedProblem],
+) -> Change:
+    """Compare a job's current problems with those that earlier alerts named, both by topic."""
+    alerted = {}
+    over = []
+    for topic, old in earlier.items():
+        if topic in current or _is_being_retried(status, old):
+            alerted[topic] = old
+        else:
+            over.append(old.text)
+    new = []
+    for topic, problem in current.items():
+        since = _since(connection, status["job_id"], problem)
+        if topic not in earlier or since > earlier[topic].since:
+            new.append(problem)
+            alerted[topic] = AlertedProblem(
+                text=problem.text, last_instance_id=status["last_instance_id"] or 0, since=since
+            )
+    return Change(status=status, new=new, over=over, alerted=alerted)
+
+
+def _is_being_retried(status: Row, problem: AlertedProblem) -> bool:
+    """A run that has taken up failed work hides the problem, but has not ended it yet."""
+    has_succeeded_since = (status["last_success_id"] or 0) > problem.last_instance_id
+    return status["status"] == "running" and not has_succeeded_since
+
+
+def _since(connection: Connection, job_id: int, problem: Problem) -> float:
+    """A Unix time that moves on only when the problem begins anew. 0 if there is none.
+
+    It shows a problem that has ended and come back with no check in between.
+    """
+    if problem.kind in map(str, Kind):
+        latest = _latest_finding(connection, job_id, problem.kind)
+    elif problem.kind in UNSUCCESSFUL:
+        latest = _resolution_before(connection, job_id, problem.instance_id)
+    else:
+        latest = None
+    return latest.timestamp() if latest else 0.0
+
+
+def _latest_finding(connection: Connection, job_id: int, kind: str) -> datetime | None:
+    query = select(func.max(finding.c.found_at)).where(
+        finding.c.family_id == job_id, finding.c.kind == kind, finding.c.accepted_at.is_(None)
+    )
+    found_at: datetime | None = connection.scalar(query)
+    return found_at
+
+
+def _resolution_before(connection: Connection, job_id: int, run_id: int | None) -> datetime | None:
+    """The time of the last success, abandon or skip before that run ended.
+
+    Failures in a row are one problem, and each of these ends such a row.
+    """
+    ended_at = connection.scalar(select(instance.c.ended_at).where(instance.c.id == run_id))
+    successes = (
+        select(instance.c.ended_at)
+        .where(instance.c.job_id == job_id, instance.c.status == "succeeded")
+        .order_by(instance.c.id.desc())
+    )
+    requests = (
+        select(request.c.requested_at)
+        .where(request.c.job_id == job_id, request.c.action.in_(["abandon", "skip"]))
+        .order_by(request.c.id.desc())
+    )
+    times: list[datetime] = []
+    for query in (successes, requests):
+        times += connection.scalars(query.limit(_SEARCH_DEPTH))
+    if ended_at:
+        times = [time for time in times if time <= ended_at]
+    return max(filter(None, times), default=None)
