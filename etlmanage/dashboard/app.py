@@ -14,7 +14,8 @@ from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
 from etlmanage.control.reports import unknown_id
-from etlmanage.dashboard import pages, wording
+from etlmanage.dashboard import limits, pages, wording
+from etlmanage.dashboard.health import HEALTH_GROUPS, LATE_KINDS
 from etlmanage.dashboard.reader import Reader
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import EtlManageError, NotFound
@@ -35,7 +36,13 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _ID = f"<int(max={MAX_INTEGER}):id>"
-_YEAR = 365 * 86400
+_SECONDS_IN_YEAR = 365 * 86400
+_ERROR_TEXTS = {
+    404: "There is no page at this address. The overview lists every job.",
+    405: "The dashboard only reads. Make changes with the etlmanage command.",
+    500: "This page could not be made. The dashboard's log has the cause.",
+}
+_KNOWN_ARGUMENTS = ("q", "health", "skip", "span", "runs_before", "source", "before")
 
 
 def create_app(url: DatabaseSpec | None = None, *, allow_hosts: Iterable[str] = ()) -> Flask:
@@ -46,12 +53,15 @@ def create_app(url: DatabaseSpec | None = None, *, allow_hosts: Iterable[str] = 
     Raises an EtlManageError if the database cannot be read now.
     """
     reader = Reader(url)
-    reader.read(lambda connection, states: None)
+    reader.read(lambda connection, states: None)  # to fail now, and not on the first page
     app = Flask(__name__)
     app.jinja_env.undefined = StrictUndefined
-    app.jinja_env.trim_blocks = app.jinja_env.lstrip_blocks = True
+    app.jinja_env.trim_blocks = True
+    app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update({spell.__name__: spell for spell in wording.FILTERS})
-    app.jinja_env.globals.update(here=_here, limits=pages)
+    app.jinja_env.globals.update(
+        here=_here, limits=limits, HEALTH_GROUPS=HEALTH_GROUPS, LATE_KINDS=LATE_KINDS
+    )
     _add_checks(app, {"localhost", *map(_host_name, allow_hosts)})
     _add_pages(app, reader)
     _add_chart_library(app)
@@ -62,12 +72,15 @@ def create_app(url: DatabaseSpec | None = None, *, allow_hosts: Iterable[str] = 
 def _add_pages(app: Flask, reader: Reader) -> None:
     @app.get("/")
     def overview() -> ResponseReturnValue:
-        search, health = request.args.get("q", "").strip(), request.args.get("health", "")
-        if health not in ("", *pages.HEALTH):
-            abort(400, f"health in this address must be one of: {', '.join(pages.HEALTH)}.")
-        page = pages.overview(reader, search, health, _number("skip") or 0)
-        if page["by_id"] and not page["tally"] and not page["steps"]:
-            return redirect(url_for("increment", id=page["by_id"][0][1]["id"]))
+        search = request.args.get("q", "").strip()
+        health = request.args.get("health", "")
+        if health not in ("", *HEALTH_GROUPS):
+            abort(400, f"health in this address must be one of: {', '.join(HEALTH_GROUPS)}.")
+        page = pages.overview(reader, search, health, _number_argument("skip") or 0)
+        matches_only_an_id = page["by_id"] and not page["tally"] and not page["steps"]
+        if matches_only_an_id:
+            _, row = page["by_id"][0]
+            return redirect(url_for("increment", id=row["id"]))
         return render_template("overview.html", search=search, health=health, **page)
 
     @app.get(f"/jobs/{_ID}")
@@ -77,9 +90,9 @@ def _add_pages(app: Flask, reader: Reader) -> None:
             reader,
             id,
             all_time=all_time,
-            runs_before=_number("runs_before"),
-            source_id=_number("source"),
-            before=_number("before"),
+            runs_before=_number_argument("runs_before"),
+            source_id=_number_argument("source"),
+            before=_number_argument("before"),
         )
         return render_template("job.html", all_time=all_time, **page)
 
@@ -98,21 +111,21 @@ def _add_pages(app: Flask, reader: Reader) -> None:
 
 
 def _add_chart_library(app: Flask) -> None:
-    """plotly.js, out of the installed package. Its version in the address lets browsers keep it."""
+    """Serve plotly.js from the installed package. Its address has the version, for caching."""
     plotly = distribution("plotly")
     path = str(plotly.locate_file("plotly/package_data/plotly.min.js"))
 
     @app.get(f"/plotly-{plotly.version}.min.js")
     def chart_library() -> ResponseReturnValue:
-        return send_file(path, mimetype="text/javascript", max_age=_YEAR)
+        return send_file(path, mimetype="text/javascript", max_age=_SECONDS_IN_YEAR)
 
 
-def _add_checks(app: Flask, names: set[str]) -> None:
+def _add_checks(app: Flask, allowed_names: set[str]) -> None:
     @app.before_request
     def refuse_other_names() -> None:
         """Any site can point a name of its own at this machine, and then read what it answers."""
         name = _host_name(request.headers.get("Host", ""))
-        if name not in names and not _is_address(name):
+        if name not in allowed_names and not _is_ip_address(name):
             abort(
                 400,
                 f"This dashboard does not answer to the name {name!r}. If that is its name, "
@@ -132,25 +145,23 @@ def _add_error_pages(app: Flask, reader: Reader) -> None:
 
     @app.errorhandler(HTTPException)
     def refused(error: HTTPException) -> ResponseReturnValue:
-        texts = {
-            404: "There is no page at this address. The overview lists every job.",
-            405: "The dashboard only reads. Make changes with the etlmanage command.",
-            500: "This page could not be made. The dashboard's log has the cause.",
-        }
-        return page(error.code or 500, error.name, texts.get(error.code or 500, error.description))
+        code = error.code or 500
+        return page(code, error.name, _ERROR_TEXTS.get(code, error.description))
 
     @app.errorhandler(EtlManageError)
     def failed(error: EtlManageError) -> ResponseReturnValue:
-        if isinstance(error, NotFound) and reader.is_there():
+        if isinstance(error, NotFound) and reader.is_reachable():
             return page(404, "Not Found", error)
         return page(503, "The control database cannot be read", error)
 
 
 def _host_name(host: str) -> str:
-    return re.sub(r"^(\[.*\]|[^:]*):\d*$", r"\1", host.strip()).lower().strip("[]").rstrip(".")
+    """A host in lower case, without its port, the brackets of IPv6 or a final dot."""
+    without_port = re.sub(r"^(\[.*\]|[^:]*):\d*$", r"\1", host.strip())
+    return without_port.lower().strip("[]").rstrip(".")
 
 
-def _is_address(name: str) -> bool:
+def _is_ip_address(name: str) -> bool:
     try:
         ipaddress.ip_address(name)
     except ValueError:
@@ -158,9 +169,13 @@ def _is_address(name: str) -> bool:
     return True
 
 
-def _number(name: str) -> int | None:
-    """The last under that name. "Older" adds one to an address, and "Newer" takes it off again."""
-    text = ["", *request.args.getlist(name)][-1].strip()
+def _number_argument(name: str) -> int | None:
+    """The number that the address has under that name, if any.
+
+    Of several, the last counts: "Older" adds one to an address, and "Newer" takes it off again.
+    """
+    texts = request.args.getlist(name)
+    text = texts[-1].strip() if texts else ""
     if not text:
         return None
     if not re.fullmatch(r"-?[0-9]{1,19}", text) or abs(int(text)) > MAX_INTEGER:
@@ -170,8 +185,6 @@ def _number(name: str) -> int | None:
 
 def _here(**changes: Any) -> str:
     """This page's address with some of its arguments changed. None removes one."""
-    known = ("q", "health", "skip", "span", "runs_before", "source", "before")
-    kept = {name: list(filter(None, request.args.getlist(name))) for name in known}
-    return url_for(
-        request.endpoint or "overview", **{**(request.view_args or {}), **kept, **changes}
-    )
+    kept = {name: list(filter(None, request.args.getlist(name))) for name in _KNOWN_ARGUMENTS}
+    arguments = {**(request.view_args or {}), **kept, **changes}
+    return url_for(request.endpoint or "overview", **arguments)

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone, tzinfo
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from statistics import median_high
 from typing import Any
 
@@ -15,8 +15,17 @@ from dateutil.relativedelta import relativedelta
 from etlmanage.dashboard.states import WORST_FIRST
 from etlmanage.dashboard.wording import piece
 from etlmanage.ledger.rows import Values
+from etlmanage.model.frozen import frozen
 
 SHADES = 4
+"""A cell with rows has a shade from 1 to this. One without has 0."""
+
+_START_OF_LINE: dict[str, dict[str, Any]] = {
+    "day": {"day": 1, "hour": 0, "minute": 0, "second": 0, "microsecond": 0},
+    "hour": {"hour": 0, "minute": 0, "second": 0, "microsecond": 0},
+    "minute": {"minute": 0, "second": 0, "microsecond": 0},
+}
+"""By the unit of a line's cells, what to replace in a time to get to the line's start."""
 
 
 @dataclass
@@ -25,39 +34,48 @@ class Cell:
 
     label: str
     held: list[Values] = field(default_factory=list)
+    """The increments and gaps in it."""
     rows: float = 0
     shade: int = SHADES - 1
 
     @property
     def worst(self) -> Values | None:
-        return min(self.held, key=lambda one: WORST_FIRST.index(one["state"]), default=None)
+        return min(self.held, key=lambda row: WORST_FIRST.index(row["state"]), default=None)
 
 
-@dataclass(frozen=True)
+Line = tuple[str, list[Cell]]
+"""A line of a calendar: its label and its cells."""
+
+
+@frozen
 class Scale:
     """A calendar whose lines are one `line` long, such as a month, and hold one cell a `unit`."""
 
     unit: str
     line: str
     lines: int
+    """How many lines a page has."""
     columns: range
+    """The numbers above the cells."""
     line_format: str
     cell_format: str
 
-    def zone(self, own: tzinfo, at: datetime) -> tzinfo:
-        """A clock change would tear a line of minutes apart, so their page keeps one offset."""
-        if self.unit != "minute" or isinstance(own, timezone):
-            return own
-        offset = at.astimezone(own).utcoffset() or timedelta(0)
-        return timezone(offset, f"{own} ({timezone(offset)})")
+    def zone(self, source_zone: tzinfo, at: datetime) -> tzinfo:
+        """The zone in which the page at that time is laid out.
+
+        A clock change would tear a line of minutes apart, so their page keeps one offset.
+        """
+        if self.unit != "minute" or isinstance(source_zone, timezone):
+            return source_zone
+        offset = at.astimezone(source_zone).utcoffset() or timedelta(0)
+        return timezone(offset, f"{source_zone} ({timezone(offset)})")
 
     def line_start(self, wall: datetime) -> datetime:
         """The start of the line that holds the instant just before `wall`."""
-        first = {"day": 1, "hour": 0, "minute": 0, "second": 0, "microsecond": 0}
-        reset: dict[str, Any] = dict(list(first.items())[list(first).index(self.unit) :])
-        return (wall - timedelta.resolution).replace(**reset)
+        return (wall - timedelta.resolution).replace(**_START_OF_LINE[self.unit])
 
     def after(self, wall: datetime, lines: int) -> datetime:
+        """The time that many lines later."""
         length: dict[str, Any] = {f"{self.line}s": lines}
         return wall + relativedelta(**length)
 
@@ -67,9 +85,30 @@ class Scale:
         return _utc(self.after(last, 1 - self.lines)), _utc(self.after(last, 1))
 
 
-DAYS = Scale("day", "month", 12, range(1, 32), "%b %Y", "%a %Y-%m-%d")
-HOURS = Scale("hour", "day", 14, range(24), "%a %d %b", "%Y-%m-%d %H:%M")
-MINUTES = Scale("minute", "hour", 12, range(60), "%d %b %H:%M", "%Y-%m-%d %H:%M")
+DAYS = Scale(
+    unit="day",
+    line="month",
+    lines=12,
+    columns=range(1, 32),
+    line_format="%b %Y",
+    cell_format="%a %Y-%m-%d",
+)
+HOURS = Scale(
+    unit="hour",
+    line="day",
+    lines=14,
+    columns=range(24),
+    line_format="%a %d %b",
+    cell_format="%Y-%m-%d %H:%M",
+)
+MINUTES = Scale(
+    unit="minute",
+    line="hour",
+    lines=12,
+    columns=range(60),
+    line_format="%d %b %H:%M",
+    cell_format="%Y-%m-%d %H:%M",
+)
 
 
 def scale_for(windows: Sequence[Values], *, is_cut: bool) -> Scale:
@@ -78,66 +117,109 @@ def scale_for(windows: Sequence[Values], *, is_cut: bool) -> Scale:
     Where windows are cut to a size, each run also ends on a sliver. So there the usual one is
     that in which most time passes. Elsewhere a single long window is only a catch-up.
     """
-    lengths = sorted((one["time_end"] - one["time_start"]).total_seconds() for one in windows)
-    passed = list(accumulate(lengths))
-    usual = lengths[bisect_left(passed, passed[-1] / 2)] if is_cut else median_high(lengths)
-    return DAYS if usual >= 11 * 3600 else HOURS if usual >= 600 else MINUTES
+    lengths = sorted(
+        (window["time_end"] - window["time_start"]).total_seconds() for window in windows
+    )
+    if is_cut:
+        time_passed = list(accumulate(lengths))
+        usual = lengths[bisect_left(time_passed, time_passed[-1] / 2)]
+    else:
+        usual = median_high(lengths)
+    if usual >= 11 * 3600:
+        return DAYS
+    return HOURS if usual >= 600 else MINUTES
 
 
-def with_gaps(windows: Iterable[Values], unit: str) -> list[Values]:
-    """The windows in order, and between two that do not touch, a stand-in that is `missing`."""
-    start, end = f"{unit}_start", f"{unit}_end"
-    found: list[Values] = []
-    for one in sorted(windows, key=lambda one: (one[start], one[end])):
-        if found and found[-1][end] < one[start]:
-            gap = {start: found[-1][end], end: one[start]}
-            found.append({"id": None, "state": "missing", "zone": one["zone"], **gap})
-        if one[start] < one[end]:
-            found.append(one)
-    return found
+def with_gaps(windows: Iterable[Values], kind: str) -> list[Values]:
+    """Sort windows, and put a stand-in that is `missing` between two that do not touch.
+
+    `kind` is "time" or "offset". Empty windows are left out.
+    """
+    start = f"{kind}_start"
+    end = f"{kind}_end"
+    in_order: list[Values] = []
+    for window in sorted(windows, key=lambda window: (window[start], window[end])):
+        if in_order and in_order[-1][end] < window[start]:
+            gap = {start: in_order[-1][end], end: window[start]}
+            in_order.append({"id": None, "state": "missing", "zone": window["zone"], **gap})
+        if window[start] < window[end]:
+            in_order.append(window)
+    return in_order
 
 
 def calendar(
     windows: Sequence[Values], scale: Scale, zone: tzinfo, start: datetime, end: datetime
-) -> list[tuple[str, list[Cell]]]:
-    """Labelled lines of cells from `start` to `end`. Empty lines at either end are left out."""
-    lines: list[tuple[str, list[Cell]]] = []
-    edges: list[datetime] = []
-    line = scale.line_start((start + timedelta.resolution).astimezone(zone))
-    while _utc(line) < end:
-        steps = (line + timedelta(**{f"{scale.unit}s": n}) for n in range(len(scale.columns)))
-        following = scale.after(line, 1)
-        walls = [wall for wall in steps if wall < following]
-        cells = [Cell(f"{wall:{scale.cell_format}}") for wall in walls]
-        lines.append((f"{line:{scale.line_format}}", cells))
-        edges += map(_utc, walls)
-        line = following
-    cells = [cell for _, some in lines for cell in some]
-    spans = list(pairwise([*edges, _utc(line)]))
-    for one in windows:
-        begins, ends = one["time_start"], one["time_end"]
-        for n in range(max(bisect_right(edges, begins) - 1, 0), bisect_left(edges, ends)):
-            shared = min(ends, spans[n][1]) - max(begins, spans[n][0])
-            if shared > timedelta(0):  # not in the hour that a clock change leaves out
-                cells[n].held.append(one)
-                cells[n].rows += (one.get("count_output") or 0) * (shared / (ends - begins))
+) -> list[Line]:
+    """Lay windows out in lines from `start` to `end`. Empty lines at either end are left out."""
+    lines, edges = _empty_lines(scale, zone, start, end)
+    cells = [cell for _, line_cells in lines for cell in line_cells]
+    for window in windows:
+        _spread(window, cells, edges)
     _shade(cells)
-    used = [n for n, (_, some) in enumerate(lines) if any(cell.held for cell in some)]
+    used = [
+        place
+        for place, (_, line_cells) in enumerate(lines)
+        if any(cell.held for cell in line_cells)
+    ]
     return lines[used[0] : used[-1] + 1] if used else []
 
 
+def _empty_lines(
+    scale: Scale, zone: tzinfo, start: datetime, end: datetime
+) -> tuple[list[Line], list[datetime]]:
+    """The lines, and the edges of their cells in UTC: each one's start, and the last one's end."""
+    lines: list[Line] = []
+    edges: list[datetime] = []
+    cell_length = timedelta(**{f"{scale.unit}s": 1})
+    line_start = scale.line_start((start + timedelta.resolution).astimezone(zone))
+    while _utc(line_start) < end:
+        line_end = scale.after(line_start, 1)
+        cells = []
+        for column in range(len(scale.columns)):
+            cell_start = line_start + column * cell_length
+            if cell_start < line_end:  # a month may be short
+                cells.append(Cell(label=f"{cell_start:{scale.cell_format}}"))
+                edges.append(_utc(cell_start))
+        lines.append((f"{line_start:{scale.line_format}}", cells))
+        line_start = line_end
+    edges.append(_utc(line_start))
+    return lines, edges
+
+
+def _spread(window: Values, cells: list[Cell], edges: list[datetime]) -> None:
+    """Add a window to each cell that it touches, with that cell's share of its rows."""
+    start = window["time_start"]
+    end = window["time_end"]
+    first = max(bisect_right(edges, start, hi=len(cells)) - 1, 0)
+    after_last = bisect_left(edges, end, hi=len(cells))
+    for place in range(first, after_last):
+        overlap = min(end, edges[place + 1]) - max(start, edges[place])
+        if overlap > timedelta(0):  # not in the hour that a clock change leaves out
+            cells[place].held.append(window)
+            cells[place].rows += (window.get("count_output") or 0) * (overlap / (end - start))
+
+
 def tiles(increments: Iterable[Values]) -> list[Cell]:
-    cells = [Cell(piece(one), [one], one.get("count_output") or 0) for one in increments]
+    """Make a cell of each increment."""
+    cells = [
+        Cell(label=piece(increment), held=[increment], rows=increment.get("count_output") or 0)
+        for increment in increments
+    ]
     _shade(cells)
     return cells
 
 
 def _shade(cells: Sequence[Cell]) -> None:
-    """Deeper for more rows. The palest is for none, unless the job counts none at all."""
-    if counted := sorted(cell.rows for cell in cells if cell.rows > 0):
-        most = counted[len(counted) * 9 // 10]  # one huge load must not bleach the rest
-        for cell in cells:
-            cell.shade = min(SHADES, 1 + int(SHADES * cell.rows / most)) if cell.rows > 0 else 0
+    """Shade cells deeper for more rows. The palest is for none, unless no cell has any."""
+    counts = sorted(cell.rows for cell in cells if cell.rows > 0)
+    if not counts:
+        return
+    ninth_decile = counts[len(counts) * 9 // 10]  # not the most: one huge load would pale the rest
+    for cell in cells:
+        if cell.rows > 0:
+            cell.shade = min(SHADES, 1 + int(SHADES * cell.rows / ninth_decile))
+        else:
+            cell.shade = 0
 
 
 def _utc(wall: datetime) -> datetime:

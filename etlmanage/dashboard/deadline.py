@@ -12,15 +12,18 @@ from etlmanage.errors import EtlManageError
 T = TypeVar("T")
 
 MOST_OVERDUE = 4
-"""Each call that was given up still holds a connection, and the jobs need connections too."""
+"""The most calls that may be given up and still run. Each holds a connection, which jobs need."""
 
 
 class NoAnswer(EtlManageError):
-    """Not a DatabaseError, which `check` takes for a role that may not write, and goes on."""
+    """The database has not answered in time.
 
-    def __init__(self, what: object) -> None:
+    It is no DatabaseError, after which `check` would go on as for a role that may not write.
+    """
+
+    def __init__(self, database: object) -> None:
         super().__init__(
-            f"There is no answer from {what}. It is frozen, overloaded, or a table is locked. "
+            f"There is no answer from {database}. It is frozen, overloaded, or a table is locked. "
             "Look at the server, then reload this page."
         )
 
@@ -31,14 +34,14 @@ class Deadline:
     def __init__(self) -> None:
         self._overdue: set[Future[Any]] = set()
 
-    def call(self, work: Callable[[], T], seconds: float, what: object) -> T:
+    def call(self, function: Callable[[], T], seconds: float, database: object) -> T:
         if len(self._overdue) >= MOST_OVERDUE:
-            raise NoAnswer(what)
+            raise NoAnswer(database)
         answer: Future[T] = Future()
 
         def run() -> None:
             try:
-                answer.set_result(work())
+                answer.set_result(function())
             except BaseException as error:
                 answer.set_exception(error)
 
@@ -46,5 +49,5 @@ class Deadline:
         if not wait([answer], seconds).done:
             self._overdue.add(answer)
             answer.add_done_callback(self._overdue.discard)
-            raise NoAnswer(what)
+            raise NoAnswer(database)
         return answer.result()

@@ -20,63 +20,72 @@ from etlmanage.ledger.schema import revisions
 from etlmanage.monitor.problems import Problem
 from etlmanage.monitor.reports import Row
 
-PATIENCE = 5.0
-"""Seconds that one transaction may take."""
+TRANSACTION_SECONDS = 5.0
+"""How long one transaction may take."""
 
-HISTORY_PATIENCE = 60.0
+HISTORY_SECONDS = 60.0
+"""How long one may take that reads all of a job's runs."""
 
 
 class Reader(ControlDb):
-    """It neither creates nor migrates. Like the command, `check` records deaths if the role may."""
+    """Reads the control database with a deadline. It neither creates nor migrates it.
+
+    Like the command, its `check` records deaths if the role may.
+    """
 
     def __init__(self, url: DatabaseSpec | None) -> None:
         super().__init__(url)
         self._deadline = Deadline()
 
-    def read(self, work: Callable[[Connection, States], T]) -> T:
-        return self._read(lambda connection: work(connection, States.read(connection)))
+    def read(self, query: Callable[[Connection, States], T]) -> T:
+        return self._read(lambda connection: query(connection, States.read(connection)))
 
-    def read_history(self, work: Callable[[Connection], T]) -> T:
-        """For a query that takes longer the more is on record."""
-        return self._within(HISTORY_PATIENCE, partial(self._ledger().read, work))
+    def read_history(self, query: Callable[[Connection], T]) -> T:
+        """Run a query that takes longer the more is on record."""
+        return self._within(HISTORY_SECONDS, partial(self._ledger().read, query))
 
-    def is_there(self) -> bool:
+    def is_reachable(self) -> bool:
         try:
             self._database()
         except EtlManageError:
             return False
         return True
 
-    def checked(
+    def statuses_with_problems(
         self, job: str | None = None, work_item: str | None = None
     ) -> list[tuple[Row, list[Problem]]]:
         """Each job's status with all that `check` finds. No problem links to a purged run."""
-        found = self._check(job, None if job is None else work_item or "")
-        kept = self._read(queries.existing_runs, {one.instance_id or 0 for one in found.problems})
+        if job is None:
+            work_item = None
+        elif work_item is None:
+            work_item = ""  # None would mean every work item
+        checked = self._check(job, work_item)
+        run_ids = {problem.instance_id or 0 for problem in checked.problems}
+        existing = self._read(queries.existing_runs, run_ids)
 
-        def linked(one: Problem) -> Problem:
-            return one if one.instance_id in kept else replace(one, instance_id=None)
+        def problems_of(status: Row) -> list[Problem]:
+            return [
+                problem if problem.instance_id in existing else replace(problem, instance_id=None)
+                for _, problem in checked.topics.get(status["job_id"], [])
+            ]
 
-        return [
-            (row, [linked(one) for _, one in found.topics.get(row["job_id"], [])])
-            for row in found.statuses
-        ]
+        return [(status, problems_of(status)) for status in checked.statuses]
 
     def _read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         ledger = self._ledger()
-        return self._within(PATIENCE, lambda: ledger.read(query, *args, **kwargs))
+        return self._within(TRANSACTION_SECONDS, lambda: ledger.read(query, *args, **kwargs))
 
     def _write(self, work: Callable[[Connection], T]) -> T:
-        return self._within(PATIENCE, partial(self._ledger().commit, "command", work))
+        return self._within(TRANSACTION_SECONDS, partial(self._ledger().commit, "command", work))
 
     def _ledger(self) -> Ledger:
         return Ledger(self._database(), patience=0.3)  # to connect anew, not to sit out an outage
 
-    def _within(self, seconds: float, work: Callable[[], T]) -> T:
-        return self._deadline.call(work, seconds, self._locate())
+    def _within(self, seconds: float, function: Callable[[], T]) -> T:
+        return self._deadline.call(function, seconds, self._locate())
 
     def _database(self, *, create: bool = False) -> Database:
         ready = partial(revisions.ready, self._locate(), create=False, migrate=False)
-        return self._within(PATIENCE, ready)
+        return self._within(TRANSACTION_SECONDS, ready)

@@ -17,24 +17,34 @@ _ID = re.compile(r"(?:#|instance |increment )?(\d[\d,_ ]{0,25})", re.ASCII | re.
 
 
 def matches(text: str, name: str, work_item: str | None) -> bool:
-    """Whether the job has each word. Commands print `load [DE]:` and `load --work-item 'DE'`."""
+    """Whether the job's label has each word of the text.
+
+    The text may be copied from a command's output, as `load [DE]:` or `load --work-item 'DE'`.
+    """
     label = job_label(name, work_item).casefold()
     words = (word.strip("'\":") or word for word in text.casefold().split())
     return all(word in label for word in words if word != "--work-item")
 
 
-def steps(connection: Connection, text: str, found: set[int]) -> list[JobRecord]:
-    """The steps that match, except those of the jobs that were `found`."""
-    every = jobs.where(connection, tables.job.c.owner_id.is_not(None)) if text else []
-    others = (one for one in every if one.owner_id not in found)
-    return [one for one in others if matches(text, one.shown, one.work_item)]
+def steps(connection: Connection, text: str, matching_job_ids: set[int]) -> list[JobRecord]:
+    """The steps that match, except those of the jobs that match themselves."""
+    if not text:
+        return []
+    return [
+        step
+        for step in jobs.where(connection, tables.job.c.owner_id.is_not(None))
+        if step.owner_id not in matching_job_ids and matches(text, step.shown, step.work_item)
+    ]
 
 
 def by_id(connection: Connection, text: str) -> list[tuple[str, Values]]:
     """The increment and the instance with that id. A run without a source is both."""
-    typed = _ID.fullmatch(text)
-    id = int(re.sub(r"\D", "", typed[1])) if typed else None
-    if id is None or id > MAX_INTEGER:
+    match = _ID.fullmatch(text)
+    if not match:
         return []
-    kinds = {"increment": views.increments, "instance": views.instances}
-    return [(kind, row) for kind in kinds for row in reports.by_ids(connection, kinds[kind], [id])]
+    id = int(re.sub(r"\D", "", match[1]))
+    if id > MAX_INTEGER:
+        return []
+    increments = [("increment", row) for row in reports.by_ids(connection, views.increments, [id])]
+    instances = [("instance", row) for row in reports.by_ids(connection, views.instances, [id])]
+    return increments + instances

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
 from etlmanage.ledger.rows import Values
 from etlmanage.ledger.runs import instances, liveness
+from etlmanage.model.frozen import frozen
 from etlmanage.model.records import InstanceRecord
 
 WORST_FIRST = ("failed", "missing", "queued", "running", "retracted", "skipped", "replayed", "done")
 """The states of an increment. `missing` is a stretch between two windows that none covers."""
 
 
-@dataclass(frozen=True)
+@frozen
 class States:
     """Judges recorded rows by what is known now of the runs that are on record as running."""
 
@@ -24,12 +24,17 @@ class States:
 
     @classmethod
     def read(cls, connection: Connection) -> States:
-        states = cls({}, {})
+        alive = {}
+        dead = {}
         for run in instances.running(connection):
-            (states.dead if liveness.seems_dead(run) else states.alive)[run.id] = run
-        return states
+            if liveness.seems_dead(run):
+                dead[run.id] = run
+            else:
+                alive[run.id] = run
+        return cls(alive=alive, dead=dead)
 
     def status(self, instance_id: int | None, recorded: str | None) -> str | None:
+        """A run's true status, where the recorded one may be out of date."""
         if recorded not in ("running", "dead"):
             return recorded
         if instance_id in self.alive:
@@ -46,15 +51,18 @@ class States:
         return [(run.id, status) for run, status in gone + paused if run.scope_id is None]
 
     def runs(self, rows: Iterable[Values]) -> list[Values]:
-        """With `seconds`, unless the run has no known end: a death is noticed late."""
+        """Give runs their true `status`, and `seconds`.
+
+        A dead run has no `seconds`, since its death was noticed late.
+        """
         judged = [{**row, "status": self.status(row["id"], row["status"])} for row in rows]
         for row in judged:
-            ended = row["status"] not in ("running", "dead")
-            row["seconds"] = _seconds(row) if ended else None
+            has_known_end = row["status"] not in ("running", "dead")
+            row["seconds"] = _seconds(row) if has_known_end else None
         return judged
 
     def increments(self, rows: Iterable[Values]) -> list[Values]:
-        """With `state` and `seconds`."""
+        """Give increments their `state` and `seconds`."""
         return [{**row, "state": self._state(row), "seconds": _seconds(row)} for row in rows]
 
     def _state(self, row: Values) -> str:

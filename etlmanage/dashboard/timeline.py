@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 
 from etlmanage.dashboard.wording import piece
 from etlmanage.ledger.rows import Values
 from etlmanage.model.frozen import frozen
 
+# In percent of the axis, so that the briefest bar stays visible.
+_LEAST_WIDTH = 0.6
+_LATEST_LEFT = 99.4
+
+_Part = tuple[str, Values]
+"""Something inside a run: its kind, "instance" or "increment", and its row."""
+
 
 @frozen
 class Bar:
-    """`left` and `width` are percentages of the axis."""
+    """A run, step or increment. `left` and `width` are percentages of the axis."""
 
     kind: str
     row: Values
@@ -27,7 +33,7 @@ class Bar:
     width: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Timeline:
     """Each bar is followed by its own parts, in order of start."""
 
@@ -37,30 +43,68 @@ class Timeline:
     @property
     def failed(self) -> list[Bar]:
         """The parts that failed or died, from the end of the timeline back."""
-        return [bar for bar in self.bars[:0:-1] if bar.state in ("failed", "dead")]
+        parts = self.bars[1:]
+        return [bar for bar in reversed(parts) if bar.state in ("failed", "dead")]
 
 
 def timeline(
     run: Values, below: Sequence[Values], increments: Sequence[Values], now: datetime
 ) -> Timeline:
-    """What is still running reaches to `now`. What died unnoticed has no known length."""
+    """Lay out a run with the runs `below` it, and the increments of them all."""
+    layout = _Layout(run, below, increments, now)
+    return Timeline(bars=list(layout.bars_of(run, prefix="", depth=0)), seconds=layout.seconds)
 
-    def end(row: Values) -> datetime:
-        return now if _state(row) == "running" else row["ended_at"] or start(row)
 
-    def start(row: Values) -> datetime:
-        when: datetime = row["started_at"] or row["ended_at"] or run["started_at"]
-        return when
+class _Layout:
+    def __init__(
+        self, run: Values, below: Sequence[Values], increments: Sequence[Values], now: datetime
+    ) -> None:
+        self._root = run
+        self._now = now
+        rows = [run, *below, *increments]
+        self._axis_start = min(map(self._start, rows))
+        axis_end = max(map(self._end, rows))
+        self.seconds = max((axis_end - self._axis_start).total_seconds(), 0.001)
 
-    everything = [run, *below, *increments]
-    zero = min(map(start, everything))
-    seconds = max((max(map(end, everything)) - zero).total_seconds(), 0.001)
-    parts, mapped = _parts(run, below, increments)
+        self._parts: dict[int, list[_Part]] = defaultdict(list)
+        """By run, its steps and increments."""
+        self._mapped: dict[int, Values] = {}
+        """For each step of a `map`, the increment that it works on. The two share a bar."""
+        steps = {step["id"]: step for step in below}
+        for step in below:
+            # Its parent may have been cut off.
+            parent_id = step["parent_id"] if step["parent_id"] in steps else run["id"]
+            self._parts[parent_id].append(("instance", step))
+        for increment in increments:
+            worker = steps.get(increment["instance_id"])
+            if worker and worker["job_id"] != increment["job_id"]:
+                self._mapped[worker["id"]] = increment
+            else:
+                self._parts[increment["instance_id"]].append(("increment", increment))
 
-    def bar(kind: str, row: Values, label: str, path: str, depth: int) -> Bar:
-        left, right = ((at(row) - zero).total_seconds() / seconds * 100 for at in (start, end))
-        left = min(left, 99.4)  # the briefest stays visible
-        width = max(right - left, 0.6)
+    def bars_of(self, run: Values, *, prefix: str, depth: int) -> Iterator[Bar]:
+        """A run's bar, and then those of its parts. `prefix` is left out of its label."""
+        name = run["job"]
+        if run["id"] in self._mapped:
+            name += f": {piece(self._mapped[run['id']])}"
+        path = name.removeprefix(f"{self._root['job']}/")
+        yield self._bar("instance", run, label=name.removeprefix(prefix), path=path, depth=depth)
+        parts = self._parts[run["id"]]
+        for kind, row in sorted(parts, key=self._order):
+            if kind == "instance":
+                yield from self.bars_of(row, prefix=f"{run['job']}/", depth=depth + 1)
+            else:
+                label = _label(row, parts)
+                full_label = f"{path}: {label}" if depth else label
+                yield self._bar(kind, row, label=label, path=full_label, depth=depth + 1)
+
+    def _order(self, part: _Part) -> tuple[datetime, int]:
+        _, row = part
+        return self._start(row), row["id"]
+
+    def _bar(self, kind: str, row: Values, *, label: str, path: str, depth: int) -> Bar:
+        left = min(self._percent(self._start(row)), _LATEST_LEFT)
+        right = self._percent(self._end(row))
         return Bar(
             kind=kind,
             row=row,
@@ -69,48 +113,31 @@ def timeline(
             state=_state(row),
             depth=depth,
             left=left,
-            width=width,
+            width=max(right - left, _LEAST_WIDTH),
         )
 
-    def tree(row: Values, above: str, depth: int) -> Iterator[Bar]:
-        name = row["job"] + (f": {piece(mapped[row['id']])}" if row["id"] in mapped else "")
-        path = name.removeprefix(f"{run['job']}/")
-        yield bar("instance", row, name.removeprefix(above), path, depth)
-        for kind, one in sorted(parts[row["id"]], key=lambda part: (start(part[1]), part[1]["id"])):
-            if kind == "instance":
-                yield from tree(one, f"{row['job']}/", depth + 1)
-            else:
-                label = _label(one, parts[row["id"]])
-                yield bar(kind, one, label, f"{path}: {label}" if depth else label, depth + 1)
+    def _percent(self, when: datetime) -> float:
+        return (when - self._axis_start).total_seconds() / self.seconds * 100
 
-    return Timeline(list(tree(run, "", 0)), seconds)
+    def _start(self, row: Values) -> datetime:
+        when: datetime = row["started_at"] or row["ended_at"] or self._root["started_at"]
+        return when
 
-
-def _parts(
-    run: Values, below: Sequence[Values], increments: Sequence[Values]
-) -> tuple[dict[int, list[tuple[str, Values]]], dict[int, Values]]:
-    """By instance: its steps and increments; and for a step of `map`, the increment that it is."""
-    steps = {one["id"]: one for one in below}
-    parts: dict[int, list[tuple[str, Values]]] = defaultdict(list)
-    mapped = {}
-    for one in below:  # its parent may have been cut off
-        parts[one["parent_id"] if one["parent_id"] in steps else run["id"]].append(
-            ("instance", one)
-        )
-    for one in increments:
-        step = steps.get(one["instance_id"])
-        if step and step["job_id"] != one["job_id"]:
-            mapped[step["id"]] = one
-        else:
-            parts[one["instance_id"]].append(("increment", one))
-    return parts, mapped
+    def _end(self, row: Values) -> datetime:
+        """What is still running reaches to now. What died unnoticed has no known length."""
+        if _state(row) == "running":
+            return self._now
+        return row["ended_at"] or self._start(row)
 
 
-def _label(increment: Values, beside: list[tuple[str, Values]]) -> str:
-    """With its source, if the same run has another."""
-    others = (one for kind, one in beside if kind == "increment")
-    several = any(one["source_id"] != increment["source_id"] for one in others)
-    return f"{increment['source']}: " * several + piece(increment)
+def _label(increment: Values, siblings: list[_Part]) -> str:
+    """An increment's piece, after the name of its source if the same run has another source."""
+    has_other_source = any(
+        kind == "increment" and row["source_id"] != increment["source_id"] for kind, row in siblings
+    )
+    if has_other_source:
+        return f"{increment['source']}: {piece(increment)}"
+    return piece(increment)
 
 
 def _state(row: Values) -> str:

@@ -6,10 +6,13 @@ addresses, because JavaScript rounds numbers above 2^53.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import field
 from datetime import datetime, time
+from functools import partial
 
 from flask import url_for
+from sqlalchemy import Connection
 
 from etlmanage.dashboard import queries
 from etlmanage.dashboard.reader import Reader
@@ -19,7 +22,7 @@ from etlmanage.model.frozen import frozen
 from etlmanage.model.records import STANDARD_COUNTS
 
 RUNS = 100
-"""How many one page shows."""
+"""How many runs one page shows."""
 
 MOST_RUNS = 1000
 """With more than this, the chart of all time shows GROUPS sums instead."""
@@ -31,12 +34,17 @@ _COUNTS = [f"count_{name}" for name in STANDARD_COUNTS]
 
 @frozen
 class Trend:
+    """A job's runs over time."""
+
     job_id: int
     runs: list[Values]
-    """Those that are drawn one by one, newest first. Beside `groups`, the unsuccessful ones."""
+    """The runs that are drawn singly, newest first. Beside `groups`, only the unsuccessful ones."""
     groups: list[Values] = field(default_factory=list)
+    """Sums of neighbouring runs, where there are too many to draw."""
     purged: list[Values] = field(default_factory=list)
+    """The daily sums that purge has kept."""
     older: int | None = None
+    """The `before` of the page behind this one, if there is one."""
 
     @property
     def purged_runs(self) -> int:
@@ -44,40 +52,46 @@ class Trend:
 
     @property
     def total(self) -> int:
-        kept = sum(group["runs"] for group in self.groups) or len(self._ended)
-        return kept + self.purged_runs
+        if self.groups:
+            return sum(group["runs"] for group in self.groups) + self.purged_runs
+        return len(self._ended) + self.purged_runs
 
     @property
     def failures(self) -> int:
-        singly = sum(run["status"] != "succeeded" for run in self._ended)
-        kept = sum(group["failures"] for group in self.groups) or singly
-        return kept + sum(day["failures"] for day in self.purged)
+        in_groups = sum(group["failures"] for group in self.groups)
+        unsuccessful = [run for run in self._ended if run["status"] != "succeeded"]
+        purged = sum(day["failures"] for day in self.purged)
+        return (in_groups or len(unsuccessful)) + purged
 
     @property
     def _ended(self) -> list[Values]:
         return [run for run in self.runs if run["status"] != "running"]
 
     def points(self) -> dict[str, list[Values]]:
-        """`runs` and `purged` are the lines, and `marks` what did not succeed."""
+        """The points of the lines `runs` and `purged`, and `marks` for what did not succeed."""
         ended = sorted(self._ended, key=lambda run: run["started_at"])
-        marks = [_of_run(run) for run in ended if run["status"] != "succeeded"]
-        runs = [] if self.groups else [_of_run(run) for run in ended]
+        marks = [_run_point(run) for run in ended if run["status"] != "succeeded"]
+        runs = [] if self.groups else [_run_point(run) for run in ended]
         for group in self.groups:
-            listed = url_for("job", id=self.job_id, runs_before=group["last_id"] + 1)
-            runs.append(_mean(group, group["started_at"], listed))
+            list_of_runs = url_for("job", id=self.job_id, runs_before=group["last_id"] + 1)
+            point = _mean_point(group, group["started_at"], href=list_of_runs)
+            runs.append(point)
             if group["failures"] and not self.runs:
-                last = url_for("instance", id=group["last_failed_id"])
-                marks.append(_failures(group, runs[-1], last))
+                last_failure = url_for("instance", id=group["last_failed_id"])
+                marks.append(_failure_mark(group, point, href=last_failure))
         purged = []
         for day in self.purged:
-            purged.append(_mean(day, datetime.combine(day["day"], time(12)), None))
+            noon = datetime.combine(day["day"], time(12))
+            point = _mean_point(day, noon, href=None)
+            purged.append(point)
             if day["failures"]:
-                marks.append(_failures(day, purged[-1], None))
+                marks.append(_failure_mark(day, point, href=None))
         return {"runs": runs, "purged": purged, "marks": marks}
 
 
 def latest(reader: Reader, job_id: int, before: int | None) -> Trend:
-    runs = reader.read(lambda db, states: states.runs(queries.runs(db, job_id, RUNS + 1, before)))
+    """One page of a job's runs: the last ones before the id `before`, or the newest."""
+    runs = _read_runs(reader, partial(queries.runs, job_id=job_id, limit=RUNS + 1, before=before))
     older = runs[RUNS - 1]["id"] if len(runs) > RUNS else None
     return Trend(job_id=job_id, runs=runs[:RUNS], older=older)
 
@@ -85,23 +99,25 @@ def latest(reader: Reader, job_id: int, before: int | None) -> Trend:
 def all_time(reader: Reader, job_id: int) -> Trend:
     """Every run or, of too many, sums. Failures are summed only if they alone are too many."""
     limit = MOST_RUNS + 1
-    purged = reader.read(lambda db, _: queries.purged_days(db, job_id))
-    runs = reader.read(lambda db, states: states.runs(queries.runs(db, job_id, limit)))
+    purged = reader.read(lambda connection, _: queries.purged_days(connection, job_id))
+    runs = _read_runs(reader, partial(queries.runs, job_id=job_id, limit=limit))
     if len(runs) < limit:
         return Trend(job_id=job_id, runs=runs, purged=purged)
-    runs = reader.read(
-        lambda db, states: states.runs(queries.other_than_succeeded(db, job_id, limit))
-    )
-    groups = reader.read_history(lambda db: queries.summed_runs(db, job_id, GROUPS))
-    return Trend(
-        job_id=job_id, runs=runs if len(runs) < limit else [], groups=groups, purged=purged
-    )
+    runs = _read_runs(reader, partial(queries.other_than_succeeded, job_id=job_id, limit=limit))
+    if len(runs) >= limit:
+        runs = []
+    groups = reader.read_history(partial(queries.summed_runs, job_id=job_id, groups=GROUPS))
+    return Trend(job_id=job_id, runs=runs, groups=groups, purged=purged)
 
 
-def _of_run(run: Values) -> Values:
+def _read_runs(reader: Reader, query: Callable[[Connection], list[Values]]) -> list[Values]:
+    return reader.read(lambda connection, states: states.runs(query(connection)))
+
+
+def _run_point(run: Values) -> Values:
     took = "" if run["seconds"] is None else f", {duration(run['seconds'])}"
     return {
-        "at": _at(run["started_at"]),
+        "at": _chart_time(run["started_at"]),
         "title": f"Instance {run['id']}, {moment(run['started_at'])}",
         "text": run["status"].replace("_", " ") + took,
         "href": url_for("instance", id=run["id"]),
@@ -109,13 +125,13 @@ def _of_run(run: Values) -> Values:
     }
 
 
-def _mean(sums: Values, when: datetime, href: str | None) -> Values:
-    """The duration is that of the successful runs."""
+def _mean_point(sums: Values, when: datetime, href: str | None) -> Values:
+    """The point for the mean of a group or a purged day. Its duration is that of the successes."""
     succeeded = sums["runs"] - sums["failures"]
     seconds = float(sums["total_seconds"]) / succeeded if succeeded else None
     stretch = f"purged, {sums['day']}" if "day" in sums else f"from {moment(when)}"
     return {
-        "at": _at(when),
+        "at": _chart_time(when),
         "title": f"{counted(sums['runs'], 'run')}, {stretch}",
         "text": f"mean {duration(seconds)}",
         "href": href,
@@ -125,9 +141,9 @@ def _mean(sums: Values, when: datetime, href: str | None) -> Values:
     }
 
 
-def _failures(sums: Values, mean: Values, href: str | None) -> Values:
+def _failure_mark(sums: Values, mean: Values, href: str | None) -> Values:
     return {**mean, "status": "failed", "text": f"{sums['failures']:,} unsuccessful", "href": href}
 
 
-def _at(when: datetime) -> str:
-    return f"{when:%Y-%m-%d %H:%M:%S.%f}"[:-3]
+def _chart_time(when: datetime) -> str:
+    return f"{when:%Y-%m-%d %H:%M:%S.%f}"[:-3]  # to the millisecond

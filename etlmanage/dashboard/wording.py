@@ -20,7 +20,8 @@ def number(value: float | None) -> str:
 
 
 def counted(value: float | None, noun: str) -> str:
-    return f"{number(value)} {noun}{'' if number(value) == '1' else 's'}"
+    text = number(value)
+    return f"{text} {noun}" if text == "1" else f"{text} {noun}s"
 
 
 def duration(seconds: float | None) -> str:
@@ -42,25 +43,33 @@ def size(count: int | None) -> str:
 
 
 def in_zone(when: datetime, zone: str | None) -> str:
-    """One bound of a window."""
+    """Spell one bound of a window."""
     return _bounds([when], zone)
 
 
 def exact(when: datetime, zone: str | None) -> str:
-    own = parse_zone(zone)
-    return f"{when.astimezone(own).isoformat(' ')} ({own})"
+    """Spell a time in full, with its offset and the name of its zone."""
+    rules = parse_zone(zone)
+    return f"{when.astimezone(rules).isoformat(' ')} ({rules})"
 
 
 def _bounds(times: list[datetime], zone: str | None) -> str:
-    """As short as is exact, in the source's zone, which is named."""
-    own = parse_zone(zone)
-    walls = [one.astimezone(own) for one in times]
+    """Spell bounds in the source's zone, with its name, and as briefly as is exact."""
+    rules = parse_zone(zone)
+    walls = [when.astimezone(rules) for when in times]
     form = "%Y-%m-%d"
-    if any(one.time() != time.min for one in walls):
-        form += " %H:%M" + ":%S" * any(one.second or one.microsecond for one in walls)
-        if any(one.utcoffset() != one.replace(fold=1 - one.fold).utcoffset() for one in walls):
-            form += "%z"  # the hour that a clock change repeats
-    return " to ".join(f"{one:{form}}" for one in walls) + f" {own}"
+    if any(wall.time() != time.min for wall in walls):
+        form += " %H:%M"
+        if any(wall.second or wall.microsecond for wall in walls):
+            form += ":%S"
+        if any(map(_is_repeated, walls)):
+            form += "%z"
+    return " to ".join(f"{wall:{form}}" for wall in walls) + f" {rules}"
+
+
+def _is_repeated(wall: datetime) -> bool:
+    """Whether it lies in the hour that a clock change repeats."""
+    return wall.utcoffset() != wall.replace(fold=1 - wall.fold).utcoffset()
 
 
 def piece(row: Mapping[str, Any]) -> str:
@@ -75,24 +84,31 @@ def piece(row: Mapping[str, Any]) -> str:
 
 
 def leaves(value: Any, path: str = "") -> list[tuple[str, str]]:
-    """Nested data as lines of a name and plain text: `db.host` and `shop`."""
+    """Flatten nested data into pairs of a name and plain text, such as `db.host` and `shop`."""
+    if value == {} and not path:
+        return []
+    children = _children(value, path)
+    below = [leaf for name, child in children.items() for leaf in leaves(child, name)]
+    return below or [(path, _text(value))]
+
+
+def _children(value: Any, path: str) -> dict[str, Any]:
+    """The parts of a value by their paths. A list of words has none: it is spelled as one text."""
     if isinstance(value, Mapping):
-        below = {f"{path}.{key}" if path else str(key): one for key, one in value.items()}
-    elif isinstance(value, list) and not all(map(_is_word, value)):
-        below = {f"{path}[{place}]": one for place, one in enumerate(value)}
-    else:
-        below = {}
-    found = [leaf for name, one in below.items() for leaf in leaves(one, name)]
-    return found if found or (value == {} and not path) else [(path, _text(value))]
+        prefix = f"{path}." if path else ""
+        return {f"{prefix}{key}": child for key, child in value.items()}
+    if isinstance(value, list) and not all(map(_is_word, value)):
+        return {f"{path}[{place}]": child for place, child in enumerate(value)}
+    return {}
 
 
 def stored(text: str) -> str:
-    """A checkpoint. Masking a secret may have left it without its form."""
+    """Spell a stored checkpoint. One that masking has made unreadable is shown as it is."""
     try:
         value = encoding.plain(encoding.decode(text))
     except (ValueError, LookupError, ArithmeticError):
         return text
-    return ", ".join(f"{name}: {one}" if name else one for name, one in leaves(value))
+    return ", ".join(f"{name}: {leaf}" if name else leaf for name, leaf in leaves(value))
 
 
 def _is_word(value: Any) -> bool:

@@ -79,7 +79,7 @@ def expect_no_answer_during(trouble, monkeypatch):
     run = load("a", lambda job: [])
     client, threads = create_app().test_client(), threading.active_count()
     with trouble, monkeypatch.context() as patch:
-        patch.setattr(reader, "PATIENCE", 0.05)
+        patch.setattr(reader, "TRANSACTION_SECONDS", 0.05)
         for path in ["/", "/jobs/1", f"/instances/{run}", f"/increments/{run}"] * 3:
             assert "There is no answer from the control database" in get(path, 503, client)
         assert threading.active_count() <= threads + deadline.MOST_OVERDUE

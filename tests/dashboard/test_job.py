@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
-from etlmanage.dashboard import create_app, ledgers, pages, queries
+from etlmanage.dashboard import create_app, ledgers, limits, queries
 from etlmanage.dashboard import trend as trends
 from etlmanage.ledger import ids
 from etlmanage.ledger.schema import tables
@@ -125,7 +125,7 @@ def test_one_long_catch_up_does_not_set_the_scale(control_url):
 
 @only_sqlite
 def test_failure_is_in_view_however_old_and_however_much_is_queued(control_url, monkeypatch):
-    monkeypatch.setattr(pages, "STRIP", 2)
+    monkeypatch.setattr(limits, "SHORT_LIST", 2)
     load("a", times("2021-01-01", "2023-01-01", "1mo"))
     ControlDb().replay("a", start="2021-01-01", end="2021-06-01")
     last = sa.select(sa.func.max(tables.increment.c.id)).where(
@@ -173,7 +173,7 @@ def outputs(page):
 
 def test_charts_page_both_ways_and_the_median_stays(control_url, monkeypatch):
     monkeypatch.setattr(trends, "RUNS", 4)
-    monkeypatch.setattr(pages, "MEDIAN_OF", 5)
+    monkeypatch.setattr(limits, "MEDIAN_OF", 5)
     for rows in range(10):
         backdate(control_url, [succeed("a", {"output": rows})], days=20 - rows, seconds=10 + rows)
     seen = [get(job_path(control_url, "a"))]

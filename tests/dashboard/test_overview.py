@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, WorkFailed, job_instance
-from etlmanage.dashboard import create_app, pages
+from etlmanage.dashboard import create_app, limits
 from etlmanage.monitor.problems import Checked, Problem
 from tests.dashboard.visits import everything, get, job_path, link, only_sqlite, words
 from tests.support import cli, sql
@@ -168,7 +168,7 @@ def test_search_offers_every_match(control_url):
 
 @only_sqlite
 def test_pages_of_jobs_lead_both_ways_and_an_empty_group_says_so(control_url, monkeypatch):
-    monkeypatch.setattr(pages, "JOBS", 2)
+    monkeypatch.setattr(limits, "JOBS", 2)
     for name in "abcde":
         succeed(name)
 

@@ -7,7 +7,7 @@ from datetime import date
 import pytest
 
 from etlmanage import ControlDb, WorkFailed, job_instance
-from etlmanage.dashboard import pages
+from etlmanage.dashboard import limits
 from tests.dashboard.visits import get, job_path, load, only_sqlite, times, words
 from tests.support import sql
 from tests.support.history import backdate, consume, fail, succeed
@@ -75,7 +75,7 @@ def test_lineage_leads_up_and_down_from_the_id_in_a_row(control_url):
 
 @pytest.mark.parametrize("kind", ["windows", "partitions", "map"])
 def test_failed_part_is_shown_first_however_many_went_well(control_url, monkeypatch, kind):
-    monkeypatch.setattr(pages, "ROWS", 3)
+    monkeypatch.setattr(limits, "ROWS", 3)
 
     def work(number):
         if number == 6:
@@ -109,7 +109,7 @@ def test_failed_part_is_shown_first_however_many_went_well(control_url, monkeypa
 
 @only_sqlite
 def test_cause_of_an_atomic_jobs_failure_comes_first(control_url, target, monkeypatch):
-    monkeypatch.setattr(pages, "ROWS", 3)
+    monkeypatch.setattr(limits, "ROWS", 3)
     with suppress(KeyError), job_instance("a", target=target, atomic=True) as job:
         for window in job.offset_windows("s", start=0, end=8, size=1):
             with window:
@@ -120,7 +120,7 @@ def test_cause_of_an_atomic_jobs_failure_comes_first(control_url, target, monkey
 
 @only_sqlite
 def test_busy_step_does_not_crowd_out_the_names_of_the_others(control_url, monkeypatch):
-    monkeypatch.setattr(pages, "ROWS", 3)
+    monkeypatch.setattr(limits, "ROWS", 3)
 
     def busy(step):
         for item in step.items("many", range(9)):

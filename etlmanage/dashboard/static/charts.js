@@ -1,7 +1,7 @@
 // Draws a job's duration and rows with plotly.js, in the colours of the style sheet.
 "use strict";
 
-const holder = document.getElementById("trend-data");
+const dataElement = document.getElementById("trend-data");
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const DOUBLE_CLICK = 400; // milliseconds
 
@@ -9,15 +9,15 @@ function colour(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 }
 
-// `says` is the second line of a point's label. The server has spelled the rest.
-function trace(name, tone, points, value, says, more = {}) {
+// `detail` is the second line of a point's label. The server has spelled the rest.
+function trace(name, tone, points, value, detail, more = {}) {
   return {
     name,
     legendgroup: name,
     x: points.map((point) => point.at),
     y: points.map(value),
     customdata: points.map((point) => point.href),
-    hovertext: points.map((point) => `${point.title}<br>${says(point)}`),
+    hovertext: points.map((point) => `${point.title}<br>${detail(point)}`),
     hoverinfo: "text",
     mode: points.length > 40 ? "lines" : "lines+markers",
     cliponaxis: false,
@@ -38,7 +38,7 @@ function durations({ runs, purged, marks }) {
   const draw = (name, tone, points, more) => trace(name, tone, points, value, (point) => point.text, more);
   const having = (points, ...statuses) => points.filter((point) => statuses.includes(point.status));
   // Of overlapping points plotly picks the smallest, then the last. So that a failure wins over
-  // its retry, each mark has an unseen twin, as small as a point of the line.
+  // its retry, each mark has an invisible copy, as small as a point of the line.
   const marked = (name, tone, symbol, points) => {
     const marker = { symbol, size: 10, color: colour(tone) };
     return [
@@ -59,20 +59,20 @@ function durations({ runs, purged, marks }) {
 function rows({ runs, purged }) {
   const draw = (name, tone, points, kind, more) => {
     const value = (point) => point[`count_${kind}`];
-    const says = (point) => `${kind} ${value(point).toLocaleString("en", { maximumFractionDigits: 1 })}`;
-    return trace(name, tone, points, value, says, more);
+    const detail = (point) => `${kind} ${value(point).toLocaleString("en", { maximumFractionDigits: 1 })}`;
+    return trace(name, tone, points, value, detail, more);
   };
   const count = (kind, tone, more) => draw(kind, tone, runs, kind, more);
   const others = [["updated", "violet"], ["rejected", "red"], ["deleted", "amber"]];
-  const isUsed = (one) => one.y.some(Boolean);
+  const isUsed = (line) => line.y.some(Boolean);
   const traces = [
     draw("purged", "grey", purged, "output"),
     ...[count("input", "grey", dotted("grey"))].filter(isUsed),
     ...others.map((other) => count(...other)).filter(isUsed),
     count("output", "blue", area("blue")),
   ];
-  const few = traces.every((one) => one.y.every((value) => value < 5));
-  return [traces, few ? { dtick: 1 } : {}];
+  const hasFewRows = traces.every((line) => line.y.every((value) => value < 5));
+  return [traces, hasFewRows ? { dtick: 1 } : {}];
 }
 
 // The same stretch for both charts, a little wider than the data.
@@ -100,7 +100,7 @@ function draw(id, range, [traces, yaxis]) {
     yaxis: { ...axis, ...yaxis, rangemode: "tozero", fixedrange: true, nticks: 5 },
   };
   const config = { displayModeBar: false, responsive: true, showTips: false, doubleClick: "reset", doubleClickDelay: DOUBLE_CLICK };
-  return Plotly.react(id, traces.filter((one) => one.x.length), layout, config);
+  return Plotly.react(id, traces.filter((line) => line.x.length), layout, config);
 }
 
 // A click waits to see whether it is half of a double click, which zooms out.
@@ -113,8 +113,8 @@ function openOnClick(chart) {
   });
 }
 
-if (holder) {
-  const trend = JSON.parse(holder.textContent);
+if (dataElement) {
+  const trend = JSON.parse(dataElement.textContent);
   const drawAll = () =>
     Promise.all([
       draw("duration", span(trend), durations(trend)),

@@ -1,0 +1,19 @@
+"""The most that one page shows of each list."""
+
+JOBS = 50
+"""Jobs on one page of the overview."""
+
+STRIP = 30
+"""Runs in the strip beside a job in the overview."""
+
+MEDIAN_OF = 100
+"""The latest runs from which a job's median duration is taken."""
+
+LEDGERS = 4
+"""Sources that a job's page draws, unless one is chosen."""
+
+SHORT_LIST = 30
+"""Open increments, findings, requests or attempts."""
+
+ROWS = 200
+"""Entries of any other list."""
