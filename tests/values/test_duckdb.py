@@ -212,7 +212,7 @@ def test_arrow_data_gives_what_its_values_would(column, kind, array, stored):
     assert written(column, kind, pa.table({"v": array})) == [stored]
 
 
-def test_a_registered_frame_can_be_queried_and_a_variable_is_no_table(tmp_path):
+def test_a_registered_frame_can_be_queried_and_a_variable_is_no_table(control_url, tmp_path):
     target = f"duckdb:///{tmp_path / 'target.duckdb'}"
     sql(target, "CREATE TABLE loaded (n BIGINT, increment_id BIGINT)")
     with job_instance("load", target=target) as job:

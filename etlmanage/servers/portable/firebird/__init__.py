@@ -35,7 +35,7 @@ def _begin_read_committed(driver: Any, lock_wait: float | None) -> None:
     api = import_module("firebird.driver")
     # By default it commits a transaction that is garbage collected, or that a begin() follows.
     driver.main_transaction.default_action = api.DefaultAction.ROLLBACK
-    wait = max(1, int(lock_wait)) if lock_wait else -1  # no limit
+    wait = max(1, int(lock_wait)) if lock_wait else -1  # -1 is no limit
     driver.begin(api.tpb(api.Isolation.READ_COMMITTED_RECORD_VERSION, wait))
 
 

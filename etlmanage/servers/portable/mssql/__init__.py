@@ -37,7 +37,7 @@ because a script cannot begin one."""
 
 def _set_lock_timeout(connection: sa.Connection, seconds: float | None) -> None:
     if connection.info.get("etlmanage.wait") != seconds:
-        milliseconds = int(seconds * 1000) if seconds else -1  # no limit
+        milliseconds = int(seconds * 1000) if seconds else -1  # -1 is no limit
         connection.exec_driver_sql(f"SET LOCK_TIMEOUT {milliseconds}")
         connection.info["etlmanage.wait"] = seconds
 
