@@ -77,8 +77,8 @@ class Reader(ControlDb):
         ledger = self._ledger()
         return self._within(TRANSACTION_SECONDS, lambda: ledger.read(query, *args, **kwargs))
 
-    def _write(self, work: Callable[[Connection], T]) -> T:
-        return self._within(TRANSACTION_SECONDS, partial(self._ledger().commit, "command", work))
+    def _write(self, change: Callable[[Connection], T]) -> T:
+        return self._within(TRANSACTION_SECONDS, partial(self._ledger().commit, "command", change))
 
     def _ledger(self) -> Ledger:
         return Ledger(self._database(), patience=0.3)  # to connect anew, not to sit out an outage

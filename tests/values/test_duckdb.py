@@ -217,11 +217,12 @@ def test_a_registered_frame_can_be_queried_and_a_variable_is_no_table(control_ur
     sql(target, "CREATE TABLE loaded (n BIGINT, increment_id BIGINT)")
     with job_instance("load", target=target) as job:
         result = pd.DataFrame({"n": [1], "increment_id": [job.increment_id]})
-        with pytest.raises(duckdb.CatalogException, match="result does not exist"):
-            job.dbapi.execute("INSERT INTO loaded SELECT * FROM result")
         job.dbapi.register("result", result)
         job.dbapi.execute("INSERT INTO loaded SELECT * FROM result")
         job.dbapi.sql("INSERT INTO loaded SELECT * FROM result")
         job.connection.execute(sa.text("INSERT INTO loaded SELECT * FROM result"))
         job.dbapi.append("loaded", result)
+    with pytest.raises(duckdb.CatalogException, match="result does not exist"):
+        with job_instance("unregistered", target=target) as job:
+            job.dbapi.execute("INSERT INTO loaded SELECT * FROM result")
     assert sql(target, "SELECT count(*) FROM loaded") == [(4,)]
