@@ -12,7 +12,7 @@ from etlmanage.api.handle import Handle, existing
 from etlmanage.errors import UsageError
 from etlmanage.model.limits import checked_reason
 from etlmanage.model.records import IncrementRecord, SourceKind
-from etlmanage.runtime.attempt import Attempt
+from etlmanage.runtime.attempts.attempt import Attempt
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -91,7 +91,7 @@ class Increment(Handle[Attempt]):
         In a replay or an atomic job nothing commits before the end. Raises Superseded if another
         instance has taken over. In a `chunks` loop without a target, it marks the chunk as handled.
         """
-        from etlmanage.runtime.chunks import checkpoint
+        from etlmanage.runtime.attempts.chunks import checkpoint
 
         checkpoint(self._inner, value)
 
@@ -103,7 +103,7 @@ class Increment(Handle[Attempt]):
         A later attempt skips what was committed. If its items differ, the increment is cleared and
         starts over; CannotClear or SourceError is raised where that is not possible.
         """
-        from etlmanage.runtime.chunks import chunks
+        from etlmanage.runtime.attempts.chunks import chunks
 
         return chunks(self._inner, items, size, watched=True)
 

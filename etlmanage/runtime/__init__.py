@@ -1,1 +1,1 @@
-"""A run and its attempts, steps, heartbeat and signals."""
+"""A run, from its start and recovery to its end, with its attempts, steps and process."""

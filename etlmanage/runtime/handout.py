@@ -11,8 +11,8 @@ from etlmanage.ledger.redo import replays
 from etlmanage.ledger.runs import instances, liveness
 from etlmanage.model.records import Action, IncrementRecord, IncrementStatus, Piece
 from etlmanage.runtime import resets
-from etlmanage.runtime.attempt import Attempt, Phase
-from etlmanage.runtime.claims import Claim
+from etlmanage.runtime.attempts.attempt import Attempt, Phase
+from etlmanage.runtime.attempts.claims import Claim
 from etlmanage.runtime.moments import Moments
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source

@@ -11,7 +11,7 @@ from etlmanage.ledger import entries, ids, increments
 from etlmanage.ledger.compare import LEDGER_LOST, UNHEARD, Difference, compare
 from etlmanage.ledger.runs import instances
 from etlmanage.model.records import IncrementRecord
-from etlmanage.runtime.claims import Claims
+from etlmanage.runtime.attempts.claims import Claims
 from etlmanage.runtime.moments import Checked, Moments
 from etlmanage.runtime.relabelling import relabel
 from etlmanage.targets.base import Survey

@@ -25,8 +25,8 @@ from etlmanage.model.frozen import frozen
 from etlmanage.model.identity import Identity
 from etlmanage.model.records import Action, IncrementRecord, IncrementStatus, Piece, SourceRecord
 from etlmanage.runtime import recovery
-from etlmanage.runtime.attempt import Attempt, Phase
-from etlmanage.runtime.claims import Claim, Claims
+from etlmanage.runtime.attempts.attempt import Attempt, Phase
+from etlmanage.runtime.attempts.claims import Claim, Claims
 from etlmanage.runtime.exits import SUCCESS, ending_of, is_clean
 from etlmanage.runtime.moments import Moments
 from etlmanage.runtime.process import heartbeat, signals

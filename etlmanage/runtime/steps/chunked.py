@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from etlmanage.errors import EtlManageError, RowsRefused, UsageError, WorkFailed
 from etlmanage.model import callbacks
 from etlmanage.model.limits import positive
-from etlmanage.runtime.attempt import Attempt
-from etlmanage.runtime.chunks import chunks
+from etlmanage.runtime.attempts.attempt import Attempt
+from etlmanage.runtime.attempts.chunks import chunks
 from etlmanage.runtime.steps import stored
 from etlmanage.secrets.error_text import describe, safe_text
 from etlmanage.system.retrying import retrying

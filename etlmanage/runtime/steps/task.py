@@ -17,8 +17,8 @@ from etlmanage.model import encoding
 from etlmanage.model.callbacks import refuse_lazy
 from etlmanage.model.records import IncrementRecord, IncrementStatus
 from etlmanage.runtime import context
-from etlmanage.runtime.attempt import Attempt
-from etlmanage.runtime.claims import Claim
+from etlmanage.runtime.attempts.attempt import Attempt
+from etlmanage.runtime.attempts.claims import Claim
 from etlmanage.runtime.exits import is_clean
 from etlmanage.runtime.process import signals
 from etlmanage.runtime.run import Run, Spec

@@ -11,7 +11,7 @@ from etlmanage.ledger.redo import consumers, losses
 from etlmanage.model import callbacks
 from etlmanage.model.records import Action, Cause, Clearing
 from etlmanage.model.wording import counted
-from etlmanage.runtime.claims import Claim
+from etlmanage.runtime.attempts.claims import Claim
 from etlmanage.targets.base import Output, RowCounts, Write
 from etlmanage.targets.removed import unexplained
 

@@ -29,8 +29,8 @@ from etlmanage.model.records import (
     Receipt,
     add_counts,
 )
-from etlmanage.runtime.claims import Claim, Claims
-from etlmanage.runtime.clearing import Rows
+from etlmanage.runtime.attempts.claims import Claim, Claims
+from etlmanage.runtime.attempts.clearing import Rows
 from etlmanage.runtime.exits import is_clean
 from etlmanage.runtime.moments import Checked, Moments
 from etlmanage.runtime.process.signals import shielded

@@ -17,7 +17,7 @@ from etlmanage.errors import SourceError, UsageError
 from etlmanage.model.batches import batches
 from etlmanage.model.limits import positive
 from etlmanage.model.records import Progress
-from etlmanage.runtime.attempt import Attempt, Phase
+from etlmanage.runtime.attempts.attempt import Attempt, Phase
 from etlmanage.system.temporary import SpoolFile
 from etlmanage.targets.none import NoWrite
 from etlmanage.values.rows.row import Row

@@ -1,0 +1,1 @@
+"""One attempt at an increment: its claim, clearing, chunks and commits."""
