@@ -11,7 +11,7 @@ hooks: list[Callable[[str], None]] = []
 
 @contextmanager
 def around(commit: str) -> Iterator[None]:
-    """The points "before NAME" and "after NAME". A name begins with "ledger" or "target"."""
+    """Pass the points "before NAME" and "after NAME". A name begins with "ledger" or "target"."""
     for hook in hooks:
         hook(f"before {commit}")
     yield

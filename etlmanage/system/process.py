@@ -16,6 +16,10 @@ from typing import Any
 from etlmanage.model.limits import storable
 from etlmanage.secrets.masking import mask_command
 
+# Indexes into the result of `_stat_fields`.
+_STATE = 0
+_START_TIME = 19
+
 
 def facts() -> dict[str, Any]:
     """The columns of an instance that describe its process."""
@@ -24,39 +28,45 @@ def facts() -> dict[str, Any]:
 
 @cache
 def _facts(pid: int, argv: tuple[str, ...]) -> dict[str, Any]:
-    here = machine()
+    this_machine = machine()
+    # A script's own path is no secret, and compiling the patterns takes longer than a start.
+    command = mask_command(argv) if len(argv) > 1 else shlex.join(argv)
     return {
         "host": storable(socket.gethostname(), 255),
         "pid": pid,
         "os_user": _user(),
-        # A script's own path is no secret, and compiling the patterns takes longer than a start.
-        "command": storable(mask_command(argv) if argv[1:] else shlex.join(argv), 4000),
-        "machine": here,
-        "process_start": int(_stat(pid)[19]) if here else None,
+        "command": storable(command, 4000),
+        "machine": this_machine,
+        "process_start": int(_stat_fields(pid)[_START_TIME]) if this_machine else None,
     }
 
 
 def actor() -> str:
+    """Who is making a request, as user@host."""
     return f"{facts()['os_user']}@{facts()['host']}"
 
 
 def machine() -> str | None:
-    """What makes a pid and start time mean the same process: boot and namespaces. Linux only."""
+    """Identify this boot and its namespaces, within which a pid and start time name one process.
+
+    Only Linux can say. Elsewhere this is None.
+    """
     try:
         if os.readlink("/proc/self") != str(os.getpid()):  # /proc is another namespace's
             return None
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         # A time namespace, which older kernels lack, shifts the start times that /proc shows.
-        spaces = [Path("/proc/self/ns/pid"), *Path("/proc/self/ns").glob("time")]
-        return "/".join([boot, *(str(space.stat().st_ino) for space in spaces)])
+        namespaces = [Path("/proc/self/ns/pid"), *Path("/proc/self/ns").glob("time")]
+        inodes = [str(namespace.stat().st_ino) for namespace in namespaces]
+        return "/".join([boot, *inodes])
     except OSError:
         return None
 
 
 def is_alive(pid: int, started: int) -> bool | None:
-    """For a process of this machine. None if it exists and its start time is hidden."""
+    """Whether a process of this machine lives. None if it exists and its start time is hidden."""
     try:
-        stat = _stat(pid)
+        fields = _stat_fields(pid)
     except OSError:
         try:
             os.kill(pid, 0)
@@ -65,27 +75,28 @@ def is_alive(pid: int, started: int) -> bool | None:
         except PermissionError:
             pass
         return None
-    return stat[0] not in "ZX" and int(stat[19]) == started
+    has_exited = fields[_STATE] in "ZX"  # a zombie, or dead
+    return not has_exited and int(fields[_START_TIME]) == started
 
 
 def peak_memory() -> int | None:
-    """In bytes: that of this process or of the largest subprocess that it has waited for."""
+    """The peak bytes of this process, or of the largest subprocess that it has waited for."""
     if sys.platform == "win32":
         return None
     import resource
 
-    unit = 1 if sys.platform == "darwin" else 1024
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
     own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux that figure starts at the size of whoever started us.
     with suppress(OSError), open("/proc/self/status", "rb", buffering=0) as status:
-        if found := re.search(rb"VmHWM:\s*(\d+)", status.read(4096)):
-            own = int(found[1])
-    return unit * max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+        if match := re.search(rb"VmHWM:\s*(\d+)", status.read(4096)):
+            own = int(match[1])
+    return bytes_per_unit * max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 
 def script_folder() -> Path:
     """The main script's folder. A notebook or `python -c` has the working directory instead."""
-    script = _SCRIPT or _script()  # with `python -m`, a package is imported before it is known
+    script = _SCRIPT or _main_script()  # `python -m` imports a package before that is known
     return script.parent if script else Path.cwd()
 
 
@@ -100,10 +111,10 @@ def is_installed(folder: Path) -> bool:
     import sysconfig
 
     schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
-    programs = [Path(sysconfig.get_path("scripts", scheme)) for scheme in schemes]
-    programs.append(Path(sys.executable).parent)  # Debian's own packages install theirs there
+    program_folders = [Path(sysconfig.get_path("scripts", scheme)) for scheme in schemes]
+    program_folders.append(Path(sys.executable).parent)  # where Debian's own packages put theirs
     is_environment = any((folder.parent / name).exists() for name in ("pyvenv.cfg", "conda-meta"))
-    return is_environment or folder in map(Path.resolve, programs)
+    return is_environment or folder in map(Path.resolve, program_folders)
 
 
 @cache
@@ -112,17 +123,15 @@ def git_commit(folder: Path) -> str | None:
         return None
     import subprocess
 
+    command = ["git", "-C", str(folder), "rev-parse", "--verify", "--quiet", "HEAD"]
     try:
-        command = ["git", "-C", str(folder), "rev-parse", "--verify", "--quiet", "HEAD"]
-        return (
-            subprocess.run(command, capture_output=True, text=True, timeout=5).stdout.strip()
-            or None
-        )
+        git = subprocess.run(command, capture_output=True, text=True, timeout=5)
     except (OSError, subprocess.TimeoutExpired):
         return None
+    return git.stdout.strip() or None
 
 
-def _stat(pid: int) -> list[str]:
+def _stat_fields(pid: int) -> list[str]:
     """The fields of proc(5) from the third on; the name before them may hold anything."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
 
@@ -134,7 +143,7 @@ def _user() -> str:
         return str(os.getuid())
 
 
-def _script() -> Path | None:
+def _main_script() -> Path | None:
     for name in ("__mp_main__", "__main__"):  # the first is its name in a spawned worker
         module = sys.modules.get(name)
         # Elsewhere the first is an alias, which in a notebook points to the kernel's launcher.
@@ -146,4 +155,4 @@ def _script() -> Path | None:
     return None
 
 
-_SCRIPT = _script()  # now: threads and exit handlers may outlast the main module's __file__
+_SCRIPT = _main_script()  # now: threads and exit handlers may outlast the main module's __file__

@@ -46,6 +46,6 @@ class SpoolFile(tempfile.SpooledTemporaryFile[bytes]):
         self.close()
 
     def _require_whole(self) -> None:
-        """A write that fails on the way from memory to the file also loses the earlier bytes."""
+        """Raise if a write has failed: on the way from memory to the file, that loses all bytes."""
         if self._failure:
             raise folder_error(self._failure)
