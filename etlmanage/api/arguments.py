@@ -29,7 +29,7 @@ _YES_NO = {
 
 
 def params_of(params: Mapping[str, Any] | None) -> tuple[str | None, Identity]:
-    """As they may be stored and shown, and the work that they name."""
+    """The params as masked JSON, fit to store and show, and the work that they name."""
     if params is not None and not isinstance(params, Mapping):
         raise UsageError(f"params= takes a dict, not a {type(params).__name__}. Try vars(args).")
     if not params:
@@ -38,10 +38,10 @@ def params_of(params: Mapping[str, Any] | None) -> tuple[str | None, Identity]:
         plain = encoding.plain(with_field_names(params))
         text = json.dumps(plain, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
-        found = {RecursionError: "a reference to itself", ValueError: "a huge number"}
+        culprits = {RecursionError: "a reference to itself", ValueError: "a huge number"}
         raise UsageError(
-            f"params= holds {found.get(type(error), error)}, so two runs could not be compared by "
-            "it. Use text, numbers, dates, lists and dicts."
+            f"params= holds {culprits.get(type(error), error)}, so two runs could not be compared "
+            "by it. Use text, numbers, dates, lists and dicts."
         ) from None
     within(text, "params=", MAX_PARAMS)
     # JSON has no NaN or Infinity, so they are shown as text.
@@ -62,64 +62,77 @@ def work_item_of(work_item: object) -> str | None:
 
 
 def text_of(value: object, what: str, limit: int) -> str | None:
-    return None if value is None else safe_text(within(str(value), what, limit), limit)
+    """The value as masked text. Raises UsageError if that is longer than `limit`."""
+    if value is None:
+        return None
+    return safe_text(within(str(value), what, limit), limit)
 
 
 def check_flags(**flags: object) -> None:
-    """Text from a setting or a command line would count as true, even "false"."""
+    """Refuse a flag that is no truth value: text would count as true, even "false"."""
     for name, value in flags.items():
         if value not in (True, False, None):
             raise UsageError(f"{name}= takes True or False, not {value!r}. Convert it first.")
 
 
 def table_names(tables: Iterable[str | TableClause] | str | TableClause) -> tuple[TableName, ...]:
-    is_one = isinstance(tables, str) or not isinstance(tables, Iterable)
-    given: Any = [tables] if is_one else tables
-    names = []
-    for one in given:
-        if isinstance(one, TableClause):
-            names.append(TableName(one.schema and str(one.schema), str(one.name)))
-        elif isinstance(one, str):
-            names.append(TableName.parse(checked_name(one, "A name in tables=")))
-        else:
+    is_single = isinstance(tables, str) or not isinstance(tables, Iterable)
+    given: Any = [tables] if is_single else tables
+    return tuple(dict.fromkeys(map(_table_name, given)))
+
+
+def _table_name(table: object) -> TableName:
+    if isinstance(table, TableClause):
+        schema = None if table.schema is None else str(table.schema)
+        return TableName(schema=schema, name=str(table.name))
+    if isinstance(table, str):
+        return TableName.parse(checked_name(table, "A name in tables="))
+    raise UsageError(
+        f'tables= takes names or SQLAlchemy tables, not {table!r}. Write tables=["orders"]; '
+        "for an ORM class, pass its __table__."
+    )
+
+
+def transient_tables(tables: tuple[TableName, ...], transient: Any) -> tuple[TableName, ...]:
+    """The declared tables that `transient` names, whatever their case."""
+    declared = {str(table).lower(): table for table in tables}
+    chosen = []
+    for name in map(str, table_names(transient)):
+        if name.lower() not in declared:
             raise UsageError(
-                f'tables= takes names or SQLAlchemy tables, not {one!r}. Write tables=["orders"]; '
-                "for an ORM class, pass its __table__."
+                f"transient= names {name}, which is not in tables= or keys=. Add it there."
             )
-    return tuple(dict.fromkeys(names))
-
-
-def among(tables: tuple[TableName, ...], transient: Any) -> tuple[TableName, ...]:
-    known = {str(one).lower(): one for one in tables}
-    names = [str(one) for one in table_names(transient)]
-    for name in (one for one in names if one.lower() not in known):
-        raise UsageError(
-            f"transient= names {name}, which is not in tables= or keys=. Add it there."
-        )
-    return tuple(known[one.lower()] for one in names)
+        chosen.append(declared[name.lower()])
+    return tuple(chosen)
 
 
 def table_keys(keys: Mapping[Any, Any] | None) -> dict[TableName, tuple[str, ...]]:
-    form = 'Write keys={"orders": "id", "lines": ("order_id", "n")}.'
-    if not isinstance(keys or {}, Mapping):
-        raise UsageError(f"keys= takes a dict, not a {type(keys).__name__}. {form}")
-    found = {}
-    for table, key in (keys or {}).items():
-        parts = key if isinstance(key, Iterable) and not isinstance(key, str) else [key]
-        names = tuple(getattr(one, "name", one) for one in parts)
-        if not names or not all(isinstance(one, str) and one for one in names):
-            raise UsageError(f"The key of {table} must be one or more columns, not {key!r}. {form}")
-        found[table_names(table)[0]] = tuple(dict.fromkeys(map(str, names)))
-    return found
+    if not keys:
+        return {}
+    advice = 'Write keys={"orders": "id", "lines": ("order_id", "n")}.'
+    if not isinstance(keys, Mapping):
+        raise UsageError(f"keys= takes a dict, not a {type(keys).__name__}. {advice}")
+    key_by_table = {}
+    for table, key in keys.items():
+        columns = key if isinstance(key, Iterable) and not isinstance(key, str) else [key]
+        names = [getattr(column, "name", column) for column in columns]
+        if not names or not all(isinstance(name, str) and name for name in names):
+            raise UsageError(
+                f"The key of {table} must be one or more columns, not {key!r}. {advice}"
+            )
+        key_by_table[table_names(table)[0]] = tuple(dict.fromkeys(map(str, names)))
+    return key_by_table
 
 
 def wants_atomic(atomic: bool | None, target: Target) -> bool:
+    """The script's `atomic`, or else ETLMANAGE_ATOMIC, which is for jobs with a target."""
     if atomic is not None:
         return atomic
     text = os.environ.get("ETLMANAGE_ATOMIC", "")
-    if (said := _YES_NO.get(text.strip().lower())) is None:
+    setting = _YES_NO.get(text.strip().lower())
+    if setting is None:
         raise UsageError(f"ETLMANAGE_ATOMIC is {text!r}. Set it to 1 or 0.")
-    return said and target.promises.receipts
+    return setting and target.promises.receipts
 
 
 def expected_rows(given: object) -> ExpectedRows:
@@ -129,17 +142,18 @@ def expected_rows(given: object) -> ExpectedRows:
             'the usual: (1, None), (1000, 50_000) or ("0.2x", "5x").'
         )
 
-    def bound(one: object) -> RowBound | None:
-        text = re.sub(r"[\s_]", "", str(one)).lower()
-        if one is None:
+    def parse_bound(bound: object) -> RowBound | None:
+        if bound is None:
             return None
-        if not (found := re.fullmatch(r"(\d+\.?\d*|\.\d+)(x?)", text)):
-            refuse(f"has {one!r} as a bound")
-        return RowBound(float(found[1]), bool(found[2]))
+        text = re.sub(r"[\s_]", "", str(bound)).lower()
+        match = re.fullmatch(r"(\d+\.?\d*|\.\d+)(x?)", text)
+        if not match:
+            refuse(f"has {bound!r} as a bound")
+        return RowBound(number=float(match[1]), is_multiple=bool(match[2]))
 
     if not isinstance(given, (tuple, list)) or len(given) != 2:
         refuse("is no pair")
-    low, high = map(bound, given)
+    low, high = map(parse_bound, given)
     if low and low.is_multiple and low.number > 1:
         refuse(f'makes a usual run too small: "{1 / low.number:.2g}x" is that many times fewer')
     if high and high.is_multiple and high.number < 1:

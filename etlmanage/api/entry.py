@@ -32,7 +32,7 @@ from etlmanage.system import process
 from etlmanage.targets import open_target
 from etlmanage.targets.base import Output
 
-forks.watch()
+forks.register_hooks()
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -102,27 +102,19 @@ class job_instance:
             raise UsageError('The decorator needs the name of the job: @job_instance("name").')
         name = checked_name(name, "The job's name")
         arguments.check_flags(upserts=upserts, atomic=atomic, concurrent=concurrent, resume=resume)
-        self._url, self._atomic, self._resume = url, atomic, resume
+        self._url = url
+        self._atomic = atomic
+        self._resume = resume
         shown_params, self._identity = arguments.params_of(params)
         self._params = dict(params or {})
-        keyed = arguments.table_keys(keys)
-        names = tuple(dict.fromkeys((*arguments.table_names(tables), *keyed)))
-        loose = arguments.among(names, transient)
-        self._output = output = Output(
-            target=open_target(target).for_tables(names, loose),
-            tables=names,
-            transient=loose,
-            keys=keyed,
-            cleanup=None if cleanup is None else Callback(cleanup, "cleanup=", increment_for),
-            upserts=bool(upserts),
+        self._output = _output_of(
+            target, tables=tables, keys=keys, transient=transient, cleanup=cleanup, upserts=upserts
         )
-        output.target.check_tables(output.tables, keyed)
-        expected = None if expect_every is None else parse_duration(expect_every, "expect_every")
-        seconds = math.ceil(expected.total_seconds()) if expected else None
+        expect_seconds = _expected_seconds(expect_every)
         self._start = Start(
             name=name,
             work_item=arguments.work_item_of(work_item),
-            declared={**output.declared, "expect_seconds": seconds},
+            declared={**self._output.declared, "expect_seconds": expect_seconds},
             values={
                 "version": arguments.text_of(version, "version", 255),
                 "external_id": arguments.text_of(external_id, "external_id", 1024),
@@ -134,14 +126,14 @@ class job_instance:
             expected_rows=None if expect_rows is None else arguments.expected_rows(expect_rows),
             wait=parse_duration(wait, "wait") if wait else timedelta(0),
         )
-        self._open: list[Job] = []
+        self._open_jobs: list[Job] = []
 
     def __enter__(self) -> Job:
-        given = self._start.values
-        version = given["version"] or process.git_commit(self._folder())
+        values = self._start.values
+        version = values["version"] or process.git_commit(self._folder())
         spec = Spec(
             control=launch.find_control(self._url, self._folder),
-            start=replace(self._start, values={**given, "version": version}),
+            start=replace(self._start, values={**values, "version": version}),
             output=self._output,
             family=self._start.name,
             params=self._params,
@@ -150,13 +142,17 @@ class job_instance:
             switch_listeners=listeners.follow_settings,
         )
         atomic = arguments.wants_atomic(self._atomic, self._output.target)
-        self._open.append(job := job_for(launch.launch(spec, atomic=atomic, resume=self._resume)))
+        job = job_for(launch.launch(spec, atomic=atomic, resume=self._resume))
+        self._open_jobs.append(job)
         return job
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         # One object may be entered by several threads, and its block left in another context.
-        here = (one for one in self._open if one.__inner__() is context.current.get())
-        self._open.remove(job := next(here, self._open[-1]))
+        of_this_context = (
+            job for job in self._open_jobs if job.__inner__() is context.current.get()
+        )
+        job = next(of_this_context, self._open_jobs[-1])
+        self._open_jobs.remove(job)
         try:
             context.leave(job.__inner__(), error)
         finally:
@@ -176,8 +172,8 @@ class job_instance:
             with self:
                 result = function(*args, **kwargs)
                 # Another decorator may hide what kind of function it is.
-                was_lazy = inspect.isgeneratorfunction(inspect.unwrap(function))
-                if inspect.iscoroutine(result) or was_lazy:
+                wraps_generator = inspect.isgeneratorfunction(inspect.unwrap(function))
+                if inspect.iscoroutine(result) or wraps_generator:
                     callbacks.refuse_lazy(result, "The decorated function")
                 return result
 
@@ -187,3 +183,34 @@ class job_instance:
 
         wrapper = call_async if inspect.iscoroutinefunction(function) else call
         return cast(Function, functools.wraps(function)(wrapper))
+
+
+def _output_of(
+    target: DatabaseSpec | None,
+    *,
+    tables: Iterable[str | TableClause],
+    keys: Mapping[Any, Any] | None,
+    transient: Iterable[str | TableClause],
+    cleanup: Callable[[Any], object] | None,
+    upserts: bool,
+) -> Output:
+    key_by_table = arguments.table_keys(keys)
+    all_tables = tuple(dict.fromkeys((*arguments.table_names(tables), *key_by_table)))
+    transient_tables = arguments.transient_tables(all_tables, transient)
+    output = Output(
+        target=open_target(target).for_tables(all_tables, transient_tables),
+        tables=all_tables,
+        transient=transient_tables,
+        keys=key_by_table,
+        cleanup=None if cleanup is None else Callback(cleanup, "cleanup=", increment_for),
+        upserts=bool(upserts),
+    )
+    output.target.check_tables(all_tables, key_by_table)
+    return output
+
+
+def _expected_seconds(expect_every: Duration | None) -> int | None:
+    if expect_every is None:
+        return None
+    interval = parse_duration(expect_every, "expect_every")
+    return math.ceil(interval.total_seconds()) if interval else None

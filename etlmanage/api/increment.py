@@ -8,7 +8,7 @@ from functools import partial
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 from etlmanage.api import arguments
-from etlmanage.api.handle import Handle, existing
+from etlmanage.api.handle import Handle, existing_handle
 from etlmanage.errors import UsageError
 from etlmanage.model.limits import checked_reason
 from etlmanage.model.records import IncrementRecord, SourceKind
@@ -161,8 +161,9 @@ class Window(Increment):
         added. Pass the result to `write()`, or iterate over it once for a dict of each row.
         """
         attempt = self._inner
-        (check := partial(attempt.require_inside, "read()"))()
-        rows: WindowRows = self._reading.read(query, attempt.pending.add_input, check)
+        require_inside = partial(attempt.require_inside, "read()")
+        require_inside()
+        rows: WindowRows = self._reading.read(query, attempt.pending.add_input, require_inside)
         return rows
 
     def where(self, column: ColumnSpec | None = None) -> ColumnElement[bool]:
@@ -257,4 +258,5 @@ KINDS: dict[SourceKind | None, type[Increment]] = {
 
 
 def increment_for(attempt: Attempt) -> Any:
-    return existing(attempt) or KINDS[attempt.kind](attempt)
+    """The script's handle on an attempt, of the class for its kind of source."""
+    return existing_handle(attempt) or KINDS[attempt.kind](attempt)

@@ -7,7 +7,7 @@ from datetime import tzinfo
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from etlmanage.api import arguments
-from etlmanage.api.handle import Callback, existing
+from etlmanage.api.handle import Callback, existing_handle
 from etlmanage.api.increment import Increment, increment_for
 from etlmanage.api.plan import Held, Plan
 from etlmanage.api.plans import Plans
@@ -80,14 +80,14 @@ class Job(Plans):
 
     def previous(self, status: str | None = "succeeded") -> InstanceRecord | None:
         """The latest earlier run of this job and work item with that status (None: any)."""
-        me = self._inner.ledger
+        ledger = self._inner.ledger
         try:
             wanted = None if status is None else InstanceStatus(str(status).lower())
         except ValueError:
             raise UsageError(
                 f"No status is called {status!r}. Use one of: {', '.join(InstanceStatus)}."
             ) from None
-        return me.read(instances.previous, me.job.id, me.id, wanted)
+        return ledger.read(instances.previous, ledger.job.id, ledger.id, wanted)
 
     def count(self, **counts: int) -> None:
         """Add to `input`, `output`, `updated`, `rejected`, `deleted` or a name of your own.
@@ -96,8 +96,9 @@ class Job(Plans):
         count only if it commits.
         """
         self._inner.require_running("count()")
-        attempt = self._inner.innermost()
-        (attempt.pending if attempt else self._inner.counts).add(counts)
+        attempt = self._inner.attempts.innermost()
+        tally = attempt.pending if attempt else self._inner.counts
+        tally.add(counts)
 
     # A job without a source is itself one increment.
 
@@ -126,7 +127,7 @@ class Job(Plans):
         """The target, in a transaction that commits at each checkpoint and on success."""
         if self._inner.output.target.name is None:
             raise UsageError("This job has no connection. Pass target= to job_instance.")
-        return self._own("connection").connection
+        return self._own_increment("connection").connection
 
     @property
     def dbapi(self) -> Any:
@@ -142,7 +143,7 @@ class Job(Plans):
         self, table: str | TableClause, rows: Any, *, timezone: str | tzinfo | None = None
     ) -> int:
         """Write rows under `increment_id`, and return how many. See `Increment.write`."""
-        return self._own("write()").write(table, rows, timezone=timezone)
+        return self._own_increment("write()").write(table, rows, timezone=timezone)
 
     def delete_missing(
         self,
@@ -162,21 +163,21 @@ class Job(Plans):
         """
         if not isinstance(max_share, (int, float)) or not 0 <= max_share <= 1:
             raise UsageError(f"max_share is a share from 0 to 1, such as 0.5, not {max_share!r}.")
-        if self._inner.innermost():
+        if self._inner.attempts.innermost():
             raise UsageError(
                 "delete_missing() concerns all increments, so it cannot be part of one. Call it "
                 "after the loop."
             )
-        attempt = self._own("delete_missing()").__inner__()
+        attempt = self._own_increment("delete_missing()").__inner__()
         return attempt.delete_missing(table, present, max_share, arguments.zone(timezone))
 
     def checkpoint(self, value: Any = None) -> None:
         """Commit the work so far together with `value`. See `Increment.checkpoint`."""
-        self._own("checkpoint()").checkpoint(value)
+        self._own_increment("checkpoint()").checkpoint(value)
 
     def chunks(self, items: Iterable[T], size: int = 1000) -> Iterator[list[T]]:
         """Yield lists and commit each; a resumed run skips them. See `Increment.chunks`."""
-        return self._own("chunks()").chunks(items, size)
+        return self._own_increment("chunks()").chunks(items, size)
 
     # Steps.
 
@@ -187,7 +188,7 @@ class Job(Plans):
         that result. Its exception is re-raised unchanged.
         """
         call = Callback(function, "A step", job_for)
-        result: T = self._steps().one(name, lambda step: call(step, *args, **kwargs))
+        result: T = self._steps().single(name, lambda step: call(step, *args, **kwargs))
         return result
 
     def parallel(
@@ -203,7 +204,7 @@ class Job(Plans):
         """
         if not isinstance(steps, Mapping):
             raise UsageError('parallel() takes the steps by name: {"customers": load_customers}.')
-        calls = {name: Callback(one, "A step", job_for) for name, one in steps.items()}
+        calls = {name: Callback(function, "A step", job_for) for name, function in steps.items()}
         return self._steps(executor, workers).parallel(calls)
 
     def partitions(
@@ -291,19 +292,30 @@ class Job(Plans):
         """
         from etlmanage.runtime.steps.chunked import Chunked
 
-        chunked = Chunked(read, process, write, size, skip, skip_limit, retry, retry_limit)
+        chunked = Chunked(
+            read=read,
+            process=process,
+            write=write,
+            size=size,
+            skip=skip,
+            skip_limit=skip_limit,
+            retry=retry,
+            retry_limit=retry_limit,
+        )
+        chunked.check_arguments()
         return self.step(name, lambda step: chunked.run(step, step.__inner__().own_attempt()))
 
-    def _own(self, what: str) -> Increment:
+    def _own_increment(self, what: str) -> Increment:
+        """The increment that the job itself is. Raises UsageError where `what` would be unsafe."""
         run = self._inner
         run.require_running(what)
-        if run.steps.calls and not run.unit.target:
+        if run.steps.calls_under_way and not run.unit.target:
             raise UsageError(
                 f"job.{what} of {self.name} was used while one of its steps was running, so the "
                 f"step could be done and that work lost. Use the {what} of the step or increment "
                 "that the function is given."
             )
-        if run.innermost() and not run.unit.target:
+        if run.attempts.innermost() and not run.unit.target:
             raise UsageError(
                 f"job.{what} is not part of the open increment, so its work would not commit with "
                 f"it. Use the increment's own {what}."
@@ -318,7 +330,7 @@ class Job(Plans):
 
 
 def job_for(run: Run) -> Job:
-    job: Job = existing(run) or Job(run)
+    job: Job = existing_handle(run) or Job(run)
     return job
 
 

@@ -33,14 +33,17 @@ class Plan(Handle["Handout"], Generic[Held]):
 
     @property
     def pending(self) -> list[Pending]:
-        describe, left = self._inner.source.describe, self._inner.left()
-        return [Pending(id=id, is_replay=again, **describe(piece)) for id, again, piece in left]
+        describe = self._inner.source.describe
+        return [
+            Pending(id=increment.id, is_replay=increment.is_replay, **describe(increment.piece))
+            for increment in self._inner.remaining()
+        ]
 
     def __len__(self) -> int:
-        return self._inner.count_left()
+        return self._inner.count_remaining()
 
     def __bool__(self) -> bool:
-        return any(True for _ in self._inner.left())
+        return next(self._inner.remaining(), None) is not None
 
     def __iter__(self) -> Iterator[Held]:
         """Raises UsageError if the next increment is asked for before the last was entered."""

@@ -31,7 +31,10 @@ if TYPE_CHECKING:
 
 
 class Plans(Handle[Run]):
-    """Each kind of source is imported when it is asked for, so that a script starts quickly."""
+    """The methods of a job that give a plan.
+
+    Each kind of source is imported when it is asked for, so that a script starts quickly.
+    """
 
     def time_windows(
         self,
@@ -64,9 +67,21 @@ class Plans(Handle[Run]):
         from etlmanage.sources.windows.by_time import TimeWindows
 
         check_flags(recount=recount)
-        counting = {"where": where, "recount": recount, "replay_late": replay_late}
         source = TimeWindows(
-            name, db, column, start, end, size, whole, lag, lookback, timezone, unit, **counting
+            name,
+            db=db,
+            column=column,
+            start=start,
+            end=end,
+            size=size,
+            whole=whole,
+            lag=lag,
+            lookback=lookback,
+            timezone=timezone,
+            unit=unit,
+            where=where,
+            recount=recount,
+            replay_late=replay_late,
         )
         return self._plan(source)
 
@@ -93,8 +108,19 @@ class Plans(Handle[Run]):
         from etlmanage.sources.windows.by_offset import OffsetWindows
 
         check_flags(recount=recount)
-        counting = {"where": where, "recount": recount, "replay_late": replay_late}
-        source = OffsetWindows(name, db, column, start, end, size, earliest, lag, **counting)
+        source = OffsetWindows(
+            name,
+            db=db,
+            column=column,
+            start=start,
+            end=end,
+            size=size,
+            earliest=earliest,
+            lag=lag,
+            where=where,
+            recount=recount,
+            replay_late=replay_late,
+        )
         return self._plan(source)
 
     def files(
@@ -139,9 +165,15 @@ class Plans(Handle[Run]):
         from etlmanage.sources.upstream.source import Upstream
 
         check_flags(follow_replays=follow_replays)
-        item = work_item_of(work_item)
-        taken = Upstream(job_name, source, item, start, bool(follow_replays), wait_for)
-        return self._plan(taken)
+        upstream = Upstream(
+            job_name,
+            source=source,
+            work_item=work_item_of(work_item),
+            start=start,
+            follows=bool(follow_replays),
+            wait_for=wait_for,
+        )
+        return self._plan(upstream)
 
     def unmarked_rows(self, name: str, *, column: ColumnSpec, size: int) -> Plan[StampedRows]:
         """Up to `size` target rows at a time whose `column` is NULL, stamped with the id."""

@@ -9,13 +9,24 @@ from etlmanage.errors import UsageError
 from etlmanage.ledger import increments
 from etlmanage.ledger.redo import replays
 from etlmanage.ledger.runs import instances, liveness
+from etlmanage.model.frozen import frozen
 from etlmanage.model.records import Action, IncrementRecord, IncrementStatus, Piece
 from etlmanage.runtime import resets
-from etlmanage.runtime.attempts.attempt import Attempt, Phase
+from etlmanage.runtime.attempts.attempt import Attempt
 from etlmanage.runtime.attempts.claims import Claim
+from etlmanage.runtime.attempts.phases import Phase
 from etlmanage.runtime.moments import Moments
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
+
+
+@frozen
+class Remaining:
+    """An increment that is left to load. A new one has no `id` yet."""
+
+    piece: Piece
+    id: int | None = None
+    is_replay: bool = False
 
 
 class Handout:
@@ -24,146 +35,169 @@ class Handout:
     def __init__(self, run: Run, source: Source) -> None:
         run.require_running("A source")
         run.check()
-        self.run, self.source = run, source
-        self._was_started = self._has_loaded = False
+        self.run = run
+        self.source = source
+        self._was_iterated = False
+        self._has_loaded = False
         run.use_source(source.name)
         source.look(run)
-        if (record := source.find(run)).reset:
-            resets.start_over(run, source, record)
+        record = source.find(run)
+        if record.reset:
+            resets.carry_out(run, source, record)
             record = source.find(run)
         if not record.has_loaded:
-            resets.redo(run, record)
+            resets.repeat_retractions(run, record)
         source.attach(run, record)
         run.look(Moments.before_opening, source)
         source.open(run)
-        run.give_back_unentered(source.record.id)
+        run.attempts.give_back_unentered(source.record.id)
         run.look(Moments.before_loading, source)
         run.use_source(source.name, self._before_end)
 
-    def left(self) -> Iterator[tuple[int | None, bool, Piece]]:
-        """The id, whether it is a replay, and the piece of each. Changes nothing."""
-        yield from self._left_open()
+    # Saying what is left, which changes nothing.
+
+    def remaining(self) -> Iterator[Remaining]:
+        yield from self._remaining_on_record()
         for piece in self._new_pieces():
-            yield None, False, piece
+            yield Remaining(piece=piece)
 
-    def count_left(self) -> int:
-        again = len(self._left_open())
-        return again if self.source.must_wait else again + self.source.count_new(self.run)
+    def count_remaining(self) -> int:
+        on_record = len(self._remaining_on_record())
+        if self.source.must_wait:
+            return on_record
+        return on_record + self.source.count_new(self.run)
 
-    def _left_open(self) -> list[tuple[int, bool, Piece]]:
+    def _remaining_on_record(self) -> list[Remaining]:
+        """The increments that are unfinished, or that iterating would queue for a replay."""
         self.source.begin_look()
-        found = self._found()
-        stale = (one for one in found if one.status is IncrementStatus.DONE and one.stale)
-        actions = {one.id: (one, one.action) for one in self._open(found)}
-        actions |= {one.id: (one, Action.REPLAY) for one in stale if self.source.follows}
-        for due in self._due(found):
-            actions[due.record.id] = due.record, due.order.action
+        records = self._read_open_or_stale()
+        actions = {record.id: (record, record.action) for record in self._claimable(records)}
+        for record in records:
+            if record.status is IncrementStatus.DONE and record.stale and self.source.follows:
+                actions[record.id] = (record, Action.REPLAY)
+        for due in self._due_for_redo(records):
+            actions[due.record.id] = (due.record, due.order.action)
         return [
-            (record.id, action is Action.REPLAY, record.piece)
+            Remaining(id=record.id, is_replay=action is Action.REPLAY, piece=record.piece)
             for record, action in actions.values()
             if action is not Action.RETRACT
         ]
 
+    # Handing it out.
+
     def attempts(self) -> Iterator[Attempt]:
         for claim in self.claims():
-            yield (attempt := self._attempt(claim))
-            if attempt.phase is Phase.HANDED:
+            attempt = self._attempt(claim)
+            yield attempt
+            if attempt.phase is Phase.HANDED_OUT:
                 raise UsageError(
                     f"The next increment was asked for, but {attempt} was never entered. Put its "
                     "work in a `with` block, or call skip(). To look ahead, use plan.pending."
                 )
 
     def claims(self) -> Iterator[Claim]:
-        self._was_started = True
+        """Claim each increment that is left, one at a time, as it is asked for."""
+        self._was_iterated = True
         self.run.check()
-        self.run.give_back_unentered(self.source.record.id)
+        self.run.attempts.give_back_unentered(self.source.record.id)
         self.run.look(Moments.before_loading, self.source)
-        self._see_dead_workers()
+        self._declare_dead_workers()
         self.source.begin_look()
         self.source.begin_pass(self.run)
         tried: set[int] = set()
-        # With keys, a new increment should take a row over before the old one would delete it.
         has_keys = bool(self.run.output.keys)
-        found = self._found()
-        yield from self._claim_open(tried, found, with_stale=not has_keys)
+        records = self._read_open_or_stale()
+        # With keys, a new increment should take a row over before the old one would delete it.
+        yield from self._claim_open(tried, records, with_stale=not has_keys)
         for claim in self._claim_new():
             tried.add(claim.record.id)
             yield claim
         self._after_loading()
-        if not (found or tried or self.source.has_queued or self.run.concurrent):
+        may_have_more = records or tried or self.source.has_queued or self.run.concurrent
+        if not may_have_more:
             return
         # What changed or was orphaned meanwhile: an upstream replay, a fellow worker's death.
-        self._see_dead_workers()
-        yield from self._claim_open(tried, self._found())
+        self._declare_dead_workers()
+        yield from self._claim_open(tried, self._read_open_or_stale())
         if has_keys and tried:  # what those have uncovered
-            yield from self._claim_open(tried, self._found())
+            yield from self._claim_open(tried, self._read_open_or_stale())
+
+    def _claim_open(
+        self, tried: set[int], records: list[IncrementRecord], *, with_stale: bool = True
+    ) -> Iterator[Claim]:
+        """Claim the open increments that are not in `tried`, and add them to it.
+
+        A retraction is carried out here, and not handed out.
+        """
+        records = self._queue_redos(tried, records, with_stale=with_stale)
+        redos = [record for record in records if record.id not in tried and _is_redo(record)]
+        if redos:
+            self.run.look(Moments.before_redoing, self.source, redos)
+            records = self._read_open_or_stale()
+        waiting = deque(self._claimable(records))
+        while waiting:
+            record = waiting.popleft()
+            if record.id in tried:
+                continue
+            tried.add(record.id)
+            if claim := self._claim_or_retract(record):
+                yield claim
+                if self.run.output.upserts and record.status is IncrementStatus.FAILED:
+                    # The increments that had overtaken it come again.
+                    waiting = deque(self._claimable(self._read_open_or_stale()))
+
+    def _queue_redos(
+        self, tried: set[int], records: list[IncrementRecord], *, with_stale: bool
+    ) -> list[IncrementRecord]:
+        """Queue the increments whose input has changed, and take them out of `tried`.
+
+        Returns `records`, read again if anything may have been queued.
+        """
+        ledger = self.run.ledger
+        upserts = self.run.output.upserts
+        if dues := self._due_for_redo(records):
+            tried -= ledger.write_if_alive(replays.queue_due, dues, ledger.id, upserts=upserts)
+            records = self._read_open_or_stale()
+        stale_ids = [record.id for record in records if record.stale and not record.is_loading]
+        if with_stale and stale_ids:
+            follows = self.source.follows
+            tried -= ledger.write_if_alive(
+                replays.queue_stale, stale_ids, ledger.id, upserts=upserts, follows=follows
+            )
+            records = self._read_open_or_stale()
+        return records
+
+    def _claim_or_retract(self, record: IncrementRecord) -> Claim | None:
+        """Claim an open increment. Returns None if it cannot be had, or has been retracted now."""
+        piece: Piece | None = record.piece
+        if record.action is not Action.RETRACT:
+            piece = self.source.current(self.run, record)
+            if piece:
+                self.run.look(Moments.before_claim, self.source, piece, record)
+        self.run.free_target("an increment")
+        if not piece:
+            return None
+        claim = self.run.claims.again(self.source.record, record.id, piece)
+        if claim and claim.record.action is Action.RETRACT:
+            with self._attempt(claim):
+                pass
+            return None
+        return claim
+
+    def _claim_new(self) -> Iterator[Claim]:
+        pieces = self._new_pieces()
+        while planned := next(pieces, None):
+            piece = self.source.complete(self.run, planned)
+            if piece is None:
+                continue
+            self.run.look(Moments.before_claim, self.source, piece, None)
+            if claim := self.run.claims.new(self.source.record, piece, self.source.reserve):
+                yield claim
+            elif self.source.is_sequence:  # another run has it, so the rest must be planned anew
+                pieces = self._new_pieces()
 
     def _attempt(self, claim: Claim) -> Attempt:
         return Attempt(self.run, claim, self.source.reading(self.run, claim.record))
-
-    def _found(self) -> list[IncrementRecord]:
-        me = self.run.ledger
-        return me.read(increments.open_ones, me.job.family_id, self.source.record.id)
-
-    def _open(self, found: list[IncrementRecord]) -> list[IncrementRecord]:
-        return self.source.unfinished([one for one in found if one.is_open])
-
-    def _due(self, found: list[IncrementRecord]) -> list[replays.Due]:
-        return self.source.due(self.run, [one for one in found if one.is_open])
-
-    def _claim_open(
-        self,
-        tried: set[int],
-        found: list[IncrementRecord],
-        only: Action | None = None,
-        *,
-        with_stale: bool = True,
-    ) -> Iterator[Claim]:
-        run, me, source, upserts = self.run, self.run.ledger, self.source, self.run.output.upserts
-        if dues := self._due(found):
-            tried -= me.write_if_alive(replays.queue_due, dues, me.id, upserts=upserts)
-            found = self._found()
-        if with_stale and (stale := [one.id for one in found if one.stale and not one.is_loading]):
-            how = {"upserts": upserts, "follows": source.follows}
-            tried -= me.write_if_alive(replays.queue_stale, stale, me.id, **how)
-            found = self._found()
-        if not only and (again := [r for r in found if r.id not in tried and _is_to_be_redone(r)]):
-            run.look(Moments.before_redoing, source, again)
-            found = self._found()
-        waiting = deque(self._open(found))
-        while waiting:
-            record = waiting.popleft()
-            if record.id in tried or (only and record.action is not only):
-                continue
-            tried.add(record.id)
-            piece = record.piece if record.action is Action.RETRACT else source.current(run, record)
-            if piece and record.action is not Action.RETRACT:
-                run.look(Moments.before_claim, source, piece, record)
-            run.free_target("an increment")
-            claim = run.claims.again(source.record, record.id, piece) if piece else None
-            if claim and claim.record.action is Action.RETRACT:
-                with self._attempt(claim):
-                    pass
-            elif claim:
-                yield claim
-                if upserts and record.status is IncrementStatus.FAILED:
-                    # Those that had overtaken it come again.
-                    waiting = deque(self._open(self._found()))
-
-    def _claim_new(self) -> Iterator[Claim]:
-        run, source = self.run, self.source
-        pieces = self._new_pieces()
-        while found := next(pieces, None):
-            if (piece := source.complete(run, found)) is None:
-                continue
-            run.look(Moments.before_claim, source, piece, None)
-            if claim := run.claims.new(source.record, piece, source.reserve):
-                yield claim
-            elif source.is_sequence:
-                pieces = self._new_pieces()
-
-    def _new_pieces(self) -> Iterator[Piece]:
-        return iter(()) if self.source.must_wait else self.source.new_pieces(self.run)
 
     def _after_loading(self) -> None:
         if not self._has_loaded:
@@ -171,20 +205,45 @@ class Handout:
             self.run.look(Moments.after_loading, self.source)
 
     def _before_end(self) -> None:
-        if not self._was_started:  # a script that saw an empty plan, and did not iterate
-            deque(self._claim_open(set(), self._found(), only=Action.RETRACT))
+        if not self._was_iterated:  # a script that saw an empty plan, and did not iterate
+            self._carry_out_retractions()
         self._after_loading()
         self.run.look(Moments.before_end, self.source)
 
-    def _see_dead_workers(self) -> None:
-        me = self.run.ledger
-        if self.run.concurrent:
-            runs = me.read(instances.running, me.job.family_id)
-            if any(map(liveness.seems_dead, runs)):
-                me.write(liveness.declare_deaths, runs)
+    def _carry_out_retractions(self) -> None:
+        records = self._queue_redos(set(), self._read_open_or_stale(), with_stale=True)
+        for record in self._claimable(records):
+            if record.action is Action.RETRACT:
+                self._claim_or_retract(record)
+
+    def _declare_dead_workers(self) -> None:
+        if not self.run.concurrent:
+            return
+        ledger = self.run.ledger
+        running = ledger.read(instances.running, ledger.job.family_id)
+        if any(map(liveness.seems_dead, running)):
+            ledger.write(liveness.declare_deaths, running)
+
+    # What the ledger and the source say.
+
+    def _read_open_or_stale(self) -> list[IncrementRecord]:
+        ledger = self.run.ledger
+        return ledger.read(increments.open_ones, ledger.job.family_id, self.source.record.id)
+
+    def _claimable(self, records: list[IncrementRecord]) -> list[IncrementRecord]:
+        """The open increments among these that one run may take."""
+        return self.source.unfinished([record for record in records if record.is_open])
+
+    def _due_for_redo(self, records: list[IncrementRecord]) -> list[replays.Due]:
+        """The finished increments that the source wants replayed or retracted."""
+        return self.source.due(self.run, [record for record in records if record.is_open])
+
+    def _new_pieces(self) -> Iterator[Piece]:
+        return iter(()) if self.source.must_wait else self.source.new_pieces(self.run)
 
 
-def _is_to_be_redone(record: IncrementRecord) -> bool:
+def _is_redo(record: IncrementRecord) -> bool:
+    """Whether a finished increment is queued for a replay, or stale."""
     if record.is_open:
         return record.action is Action.REPLAY
     return record.status is IncrementStatus.DONE and record.stale is not None

@@ -19,11 +19,13 @@ from etlmanage.runtime.units import Atomic, Unit
 
 
 def find_control(url: DatabaseSpec | None, folder: Callable[[], Path]) -> Database:
-    inherited = None
+    """Open the control database: `url`, or else the parent run's, or else the usual one."""
     if url is None:
         outer = context.enclosing()
         inherited = outer.spec.control if outer else context.inherited_control()
-    return inherited or location.locate(url, folder, create=True)
+        if inherited:
+            return inherited
+    return location.locate(url, folder, create=True)
 
 
 def launch(spec: Spec, *, atomic: bool, resume: bool | None) -> Run:
@@ -35,8 +37,8 @@ def launch(spec: Spec, *, atomic: bool, resume: bool | None) -> Run:
         )
     spec.switch_listeners()  # before the start, which may find earlier runs dead
     outer = context.enclosing()
-    spec = replace(spec, start=replace(spec.start, parent=_parent(spec, outer)))
-    run = Run(spec, _unit(spec, outer, atomic=atomic), outer, within=outer)
+    spec = replace(spec, start=replace(spec.start, parent=_find_parent(spec, outer)))
+    run = Run(spec, _find_unit(spec, outer, atomic=atomic), outer, within=outer)
     context.enter(run)
     try:
         run.ledger.announce()
@@ -48,23 +50,25 @@ def launch(spec: Spec, *, atomic: bool, resume: bool | None) -> Run:
     return run
 
 
-def _parent(spec: Spec, outer: Run | None) -> Link | None:
+def _find_parent(spec: Spec, outer: Run | None) -> Link | None:
     if outer and outer.spec.control.is_same(spec.control):
         return outer.ledger.link
-    parent, target = context.inherited_parent(spec.control), spec.output.target
-    is_shared = target.name and os.environ.get(context.PARENT_ATOMIC) == target.name
-    if is_shared and not outer and parent and parent.status is InstanceStatus.RUNNING:
+    parent = context.inherited_parent(spec.control)
+    if parent is None:
+        return None
+    target = spec.output.target
+    has_atomic_parents_target = target.name and os.environ.get(context.PARENT_ATOMIC) == target.name
+    if has_atomic_parents_target and not outer and parent.status is InstanceStatus.RUNNING:
         raise UsageError(
             f"{spec.start.name} was started in another process or thread of the atomic job "
             f"{parent.job}, so it cannot share that job's transaction on {target}. Call it "
             "directly inside the block, or switch atomic off."
         )
-    if parent is None:
-        return None
     return Link(id=parent.id, guid=parent.guid, root_id=parent.root_id, root_guid=parent.root_guid)
 
 
-def _unit(spec: Spec, outer: Run | None, *, atomic: bool) -> Unit:
+def _find_unit(spec: Spec, outer: Run | None, *, atomic: bool) -> Unit:
+    """The unit of an enclosing atomic job with the same target, or else a new one."""
     target = spec.output.target
     while outer:
         if outer.output.target.is_same(target):
@@ -73,4 +77,6 @@ def _unit(spec: Spec, outer: Run | None, *, atomic: bool) -> Unit:
                 return outer.unit
             outer.free_target("a nested job")
         outer = outer.outer
-    return Atomic(target.share(lambda: Ledger(spec.control).read(ids.clock))) if atomic else Unit()
+    if atomic:
+        return Atomic(target.share(lambda: Ledger(spec.control).read(ids.clock)))
+    return Unit()

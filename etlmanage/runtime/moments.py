@@ -1,4 +1,4 @@
-"""The moments at which a run has its checks look. `Run.look` calls every check at each."""
+"""The moments at which a run calls its checks."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from etlmanage.writing.moments import WriteMoments
 
 
 class Moments(WriteMoments):
-    """In the order of a run, with those of a write coming after `before_replay`.
+    """One method for each moment. A check overrides those that it needs, and may raise at any.
 
-    A check overrides those that it needs, and may raise at any.
+    They are in the order of a run, with the moments of a write coming after `before_replay`.
     """
 
     def before_recovery(self, *, has_receipts: bool) -> None:
@@ -57,7 +57,7 @@ class Moments(WriteMoments):
 
 
 class Checked(Protocol):
-    """A run, as its parts see it that only need its checks."""
+    """A run, for code that needs nothing of it but its checks."""
 
     def look(
         self, moment: Callable[Concatenate[Moments, P], None], *args: P.args, **kwargs: P.kwargs

@@ -16,28 +16,69 @@ from etlmanage.runtime.moments import Checked, Moments
 from etlmanage.runtime.relabelling import relabel
 from etlmanage.targets.base import Survey
 
+_Differences = dict[int, set[Difference]]
+"""By increment, how its receipt differs from the ledger."""
+
 
 def recover(claims: Claims, run: Checked) -> None:
-    """Raises LedgerMismatch if either side was lost, restored or swapped."""
-    me, target = claims.ledger, claims.target
-    doubtful, latest = me.read(_to_compare, me.job.family_id)
-    if not latest and not me.job.places and me.doubt_marks():
-        doubtful, latest = me.read(_to_compare, me.job.family_id)
+    """Settle the increments that are in doubt, by their receipts.
+
+    Raises LedgerMismatch if either side was lost, restored or swapped.
+    """
+    ledger = claims.ledger
+    job = ledger.job
+    doubtful, latest = ledger.read(_doubtful_and_latest, job.family_id)
+    if not latest and not job.places and ledger.doubt_marks():
+        doubtful, latest = ledger.read(_doubtful_and_latest, job.family_id)
     claims.contested.update(record.id for record in doubtful if record.contested)
     run.look(Moments.before_recovery, has_receipts=bool(latest))
-    if target.owner(me.control_guid, claims.lock_wait()) != me.control_guid:
-        raise _lost(claims, "The target belongs to another control database, or to a lost one")
-    if me.job.relabel:
-        relabel(me, target, me.job.id, claims.lock_wait())
-    known = [*doubtful, *latest]
-    survey = target.survey(
-        claims.family, me.job.work_item, [one.id for one in known], claims.lock_wait()
-    )
+    _require_own_target(claims)
+    if job.relabel:
+        relabel(ledger, claims.target, job.id, claims.lock_wait())
+
+    wanted_ids = [record.id for record in (*doubtful, *latest)]
+    survey = claims.target.survey(claims.family, job.work_item, wanted_ids, claims.lock_wait())
     if survey.set_back:
-        lost = me.read(lambda db: list(increments.by_ids(db, survey.set_back)))
-        latest += [one for one in lost if one.receipted_at]
-        known = [*doubtful, *latest]
-    differences = {one.id: compare(one, survey.receipts.get(one.id)) for one in known}
+        set_back = ledger.read(lambda db: list(increments.by_ids(db, survey.set_back)))
+        latest += [record for record in set_back if record.receipted_at]
+    known = [*doubtful, *latest]
+    differences = {record.id: compare(record, survey.receipts.get(record.id)) for record in known}
+    _require_target_not_behind(claims, latest, differences)
+    _require_ledger_not_behind(claims, survey, known)
+    _require_same_work(claims, differences)
+    run.look(Moments.after_recovery)
+
+    for record in doubtful:
+        if not record.is_open:
+            claims.close_in_target(record)
+        elif differences[record.id] & UNHEARD:
+            ledger.write(entries.settle, record, survey.receipts[record.id])
+    _note_rolled_back_steps(claims, doubtful, differences)
+
+
+def reconciling(claims: Claims) -> str:
+    """The command that reconciles this job with its target."""
+    return f"etlmanage reconcile {shlex.join([claims.family, '--target', str(claims.target.name)])}"
+
+
+def _doubtful_and_latest(
+    connection: Connection, family_id: int
+) -> tuple[list[IncrementRecord], list[IncrementRecord]]:
+    """The increments that are in doubt, and those that last got a receipt."""
+    in_doubt = increments.in_doubt(connection, family_id)
+    return in_doubt, increments.last_receipted(connection, family_id)
+
+
+def _require_own_target(claims: Claims) -> None:
+    control_guid = claims.ledger.control_guid
+    if claims.target.owner(control_guid, claims.lock_wait()) != control_guid:
+        _move_counter_past_target(claims)
+        raise _mismatch(claims, "The target belongs to another control database, or to a lost one")
+
+
+def _require_target_not_behind(
+    claims: Claims, latest: list[IncrementRecord], differences: _Differences
+) -> None:
     for record in latest:
         if Difference.FINISH_LOST in differences[record.id]:
             raise _mismatch(
@@ -45,47 +86,31 @@ def recover(claims: Claims, run: Checked) -> None:
                 f"The ledger has increment {record.id} as finished and the target does not, so the "
                 "target was restored, emptied or swapped",
             )
-    _check_ledger_is_not_behind(claims, survey, known)
-    if other := [id for id in differences if Difference.OTHER_WORK in differences[id]]:
-        raise _mismatch(
-            claims, f"The ledger and the target have other work as increment {other[0]}"
-        )
-    run.look(Moments.after_recovery)
-    for record in doubtful:
-        if not record.is_open:
-            claims.close_in_target(record)
-        elif differences[record.id] & UNHEARD:
-            me.write(entries.settle, record, survey.receipts[record.id])
-    # The steps of an atomic run that was killed were dead. The receipts now show their fate.
-    steps = (one for one in doubtful if one.job != claims.family and one.instance_id)
-    undone = [one for one in steps if Difference.FINISH_UNHEARD not in differences[one.id]]
-    if undone:
-        me.write(instances.note_rolled_back, [one.instance_id or 0 for one in undone])
 
 
-def _to_compare(
-    connection: Connection, family_id: int
-) -> tuple[list[IncrementRecord], list[IncrementRecord]]:
-    in_doubt = increments.in_doubt(connection, family_id)
-    return in_doubt, increments.last_receipted(connection, family_id)
-
-
-def _check_ledger_is_not_behind(
+def _require_ledger_not_behind(
     claims: Claims, survey: Survey, known: list[IncrementRecord]
 ) -> None:
-    me, highest, newest = claims.ledger, survey.highest_increment, survey.newest
-    if highest >= me.id and me.read(ids.last_id) < highest:
-        raise _lost(
+    ledger = claims.ledger
+    highest = survey.highest_increment
+    if highest >= ledger.id and ledger.read(ids.last_id) < highest:
+        _move_counter_past_target(claims)
+        raise _mismatch(
             claims,
             f"The target holds increment {highest}, an id that the control database has not handed "
             "out yet, so the control database was restored",
         )
+    newest = survey.newest
     if newest is None:
         return
+    same_attempt = (
+        record
+        for record in known
+        if record.id == newest.increment_id and record.epoch == newest.epoch
+    )
     # A fellow worker may have claimed it since `known` was read.
-    same = (one for one in known if (one.id, one.epoch) == (newest.increment_id, newest.epoch))
-    record = next(same, None) or me.read(increments.get, newest.increment_id)
-    if compare(record, newest) & LEDGER_LOST or newest.label.control_guid != me.control_guid:
+    record = next(same_attempt, None) or ledger.read(increments.get, newest.increment_id)
+    if compare(record, newest) & LEDGER_LOST or newest.label.control_guid != ledger.control_guid:
         raise _mismatch(
             claims,
             f"The target holds work on increment {newest.increment_id} that the ledger knows "
@@ -93,10 +118,29 @@ def _check_ledger_is_not_behind(
         )
 
 
-def _lost(claims: Claims, facts: str) -> LedgerMismatch:
-    """Raises the counter at once, because other jobs go on drawing ids until someone reconciles."""
+def _require_same_work(claims: Claims, differences: _Differences) -> None:
+    for id, difference in differences.items():
+        if Difference.OTHER_WORK in difference:
+            raise _mismatch(claims, f"The ledger and the target have other work as increment {id}")
+
+
+def _note_rolled_back_steps(
+    claims: Claims, doubtful: list[IncrementRecord], differences: _Differences
+) -> None:
+    """Correct the status of a killed atomic run's steps: they were dead, and left no receipt."""
+    instance_ids = []
+    for record in doubtful:
+        is_of_step = record.job != claims.family
+        has_finished = Difference.FINISH_UNHEARD in differences[record.id]
+        if is_of_step and record.instance_id and not has_finished:
+            instance_ids.append(record.instance_id)
+    if instance_ids:
+        claims.ledger.write(instances.note_rolled_back, instance_ids)
+
+
+def _move_counter_past_target(claims: Claims) -> None:
+    """Raise the id counter at once, since other jobs go on drawing ids until someone reconciles."""
     claims.ledger.write(ids.raise_counter, claims.target.highest_id(claims.lock_wait()))
-    return _mismatch(claims, facts)
 
 
 def _mismatch(claims: Claims, facts: str) -> LedgerMismatch:
@@ -104,7 +148,3 @@ def _mismatch(claims: Claims, facts: str) -> LedgerMismatch:
         f"{facts}. Nothing was loaded. Check that {claims.ledger.database} and {claims.target} are "
         f"the right ones. If they are, run: {reconciling(claims)}"
     )
-
-
-def reconciling(claims: Claims) -> str:
-    return f"etlmanage reconcile {shlex.join([claims.family, '--target', str(claims.target.name)])}"

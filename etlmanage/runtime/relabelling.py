@@ -20,7 +20,8 @@ def relabel(ledger: Ledger, target: Target, family_id: int, wait: float | None =
     job = ledger.read(jobs.get, family_id)
     labels: dict[int, Label] = {}
     if target.promises.receipts:
-        for id in json.loads(job.relabel) if job.relabel else [family_id]:
+        family_ids = json.loads(job.relabel) if job.relabel else [family_id]
+        for id in family_ids:
             family = ledger.read(jobs.get, id)
             labels |= _new_labels(ledger, target, family, wait, is_due=bool(job.relabel))
     if labels:
@@ -32,7 +33,10 @@ def relabel(ledger: Ledger, target: Target, family_id: int, wait: float | None =
 def _new_labels(
     ledger: Ledger, target: Target, family: JobRecord, wait: float | None, *, is_due: bool
 ) -> dict[int, Label]:
-    """By increment. Unless a relabelling `is_due`, the receipts may be newer than the ledger."""
+    """The labels that must change, by increment.
+
+    Unless a relabelling `is_due`, the receipts may be newer than the ledger.
+    """
     records = ledger.read(increments.where, increments.c.family_id == family.id)
     receipts = target.receipts([record.id for record in records], wait)
     source_by_id = cache(lambda id: ledger.read(sources.get, id))

@@ -1,4 +1,4 @@
-"""What commits together, and so when the ledger is told: each increment, or an atomic job."""
+"""What commits together, and is then recorded: each increment, or all of an atomic job."""
 
 from __future__ import annotations
 
@@ -12,44 +12,55 @@ from etlmanage.errors import ReplayRefused, UsageError, WorkFailed
 from etlmanage.ledger import entries
 from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.runs.run_ledger import Closing, RunLedger
+from etlmanage.model.frozen import frozen
 from etlmanage.model.records import Ending, InstanceStatus
 from etlmanage.secrets.error_text import describe
 from etlmanage.targets.base import SharedTarget
 
 
 class Unit:
-    """The usual case: each increment commits alone, and the ledger is told at once."""
+    """The usual case: each increment commits alone, and the ledger records it at once."""
 
     target: SharedTarget | None = None
     """Set where several increments and runs share one transaction."""
     has_lent_connection = False
     """Whether the script holds `job.connection`, which outlasts the blocks of increments."""
 
-    def waiting(self) -> list[int]:
+    def waiting_runs(self) -> list[int]:
         """The runs that have left their block, and stay `running` until the commit."""
         return []
 
     def join(self, ledger: RunLedger) -> None:
-        """Called with each run that belongs to it, the outermost first."""
+        """Add a run to the unit. The outermost joins first."""
 
     def check(self) -> None:
-        """Raise if nothing more may be done in it."""
+        """Raise if nothing more may be done in the unit."""
 
     def note_failure(self, name: str, error: BaseException) -> None:
-        """An increment or a step has failed."""
+        """Note that an increment or a step has failed."""
 
     def record(self, ledger: RunLedger, entry: Entry) -> None:
-        """An attempt has finished."""
+        """Record that an attempt has finished."""
         ledger.record(entry)
 
-    def commit(self, ledger: RunLedger, last: list[Entry]) -> None:
-        """A run has done all its work. `last` is its own increment, which ends with it."""
+    def commit(self, ledger: RunLedger, own_entries: list[Entry]) -> None:
+        """Commit for a run that has done all its work. `own_entries` finish its own increment."""
 
-    def succeed(self, closing: Closing, check: Callable[[], None]) -> None:
+    def succeed(self, closing: Closing, check_alive: Callable[[], None]) -> None:
+        """Record a run's success."""
         closing.ledger.end([closing])
 
     def fail(self, closing: Closing, error: BaseException) -> None:
+        """Record that a run has not succeeded."""
         closing.ledger.end([closing])
+
+
+@frozen
+class _WaitingRun:
+    """A step or nested job that has left its block, and waits for the atomic job's commit."""
+
+    closing: Closing
+    check_alive: Callable[[], None]
 
 
 class Atomic(Unit):
@@ -61,20 +72,20 @@ class Atomic(Unit):
         self.target = target
         self._root: RunLedger | None = None
         self._entries: dict[RunLedger, list[Entry]] = defaultdict(list)
-        self._members: list[tuple[Closing, Callable[[], None]]] = []
-        self._failure: tuple[str, BaseException] | None = None
+        self._waiting: list[_WaitingRun] = []
+        self._first_failure: tuple[str, BaseException] | None = None
         self._refusal: str | None = None
         self._thread = threading.get_ident()
 
-    def waiting(self) -> list[int]:
-        return [closing.ledger.id for closing, _ in self._members]
+    def waiting_runs(self) -> list[int]:
+        return [run.closing.ledger.id for run in self._waiting]
 
     def join(self, ledger: RunLedger) -> None:
         self._root = self._root or ledger
 
     def check(self) -> None:
-        if self._failure:
-            name, error = self._failure
+        if self._first_failure:
+            name, error = self._first_failure
             raise WorkFailed(
                 f"{name} failed inside an atomic job, so all of the job's work is rolled back: "
                 f"{describe(error)}",
@@ -87,17 +98,17 @@ class Atomic(Unit):
             )
 
     def note_failure(self, name: str, error: BaseException) -> None:
-        self._failure = self._failure or (name, error)
+        self._first_failure = self._first_failure or (name, error)
 
     def record(self, ledger: RunLedger, entry: Entry) -> None:
         self._entries[ledger].append(entry)
 
-    def commit(self, ledger: RunLedger, last: list[Entry]) -> None:
-        self._entries[ledger] += last
+    def commit(self, ledger: RunLedger, own_entries: list[Entry]) -> None:
+        self._entries[ledger] += own_entries
         if ledger is self._root:
             self.check()
-            for _, check in self._members:
-                check()
+            for run in self._waiting:
+                run.check_alive()
             try:
                 self.target.commit()
             except ReplayRefused as error:
@@ -105,34 +116,39 @@ class Atomic(Unit):
                 raise
             self.target.close()
 
-    def succeed(self, closing: Closing, check: Callable[[], None]) -> None:
+    def succeed(self, closing: Closing, check_alive: Callable[[], None]) -> None:
         closing = replace(closing, entries=self._entries[closing.ledger])
         if closing.ledger is self._root:
-            closing.ledger.end([*(one for one, _ in self._members), closing])
+            closings = [run.closing for run in self._waiting]
+            closing.ledger.end([*closings, closing])
         else:
-            self._members.append((replace(closing, left=time.monotonic()), check))
+            closing = replace(closing, left=time.monotonic())
+            self._waiting.append(_WaitingRun(closing=closing, check_alive=check_alive))
 
     def fail(self, closing: Closing, error: BaseException) -> None:
-        closings = [self._undone(closing.ledger, closing.ending, stays_open=closing.stays_open)]
-        if closing.ledger is self._root:
-            self.target.close()
-            message = f"Rolled back with instance {closing.ledger.id}."
-            ending = Ending(status=InstanceStatus.ROLLED_BACK, code=1, message=message)
+        ledger = closing.ledger
+        failed = self._without_work(ledger, closing.ending, stays_open=closing.stays_open)
+        if ledger is not self._root:
+            self.note_failure(ledger.job.name, error)
+            ledger.end([failed])
+            return
+        self.target.close()
+        message = f"Rolled back with instance {ledger.id}."
+        ending = Ending(status=InstanceStatus.ROLLED_BACK, code=1, message=message)
+        closings = []
+        for run in self._waiting:
             # A nested job is resumed by its own next run, a step through its job.
-            closings[:0] = [
-                replace(
-                    self._undone(one.ledger, ending, stays_open=one.ledger.job.owner_id is None),
-                    left=one.left,
-                )
-                for one, _ in self._members
-            ]
-        else:
-            self.note_failure(closing.ledger.job.name, error)
-        closing.ledger.end(closings)
+            is_nested_job = run.closing.ledger.job.owner_id is None
+            rolled_back = self._without_work(run.closing.ledger, ending, stays_open=is_nested_job)
+            closings.append(replace(rolled_back, left=run.closing.left))
+        ledger.end([*closings, failed])
 
-    def _undone(self, ledger: RunLedger, ending: Ending, *, stays_open: bool) -> Closing:
-        replays = [one.record for one in self._entries[ledger] if one.can_be_put_back]
-        dropped = [entries.drop(one, self._refusal) for one in replays] if self._refusal else []
+    def _without_work(self, ledger: RunLedger, ending: Ending, *, stays_open: bool) -> Closing:
+        """The closing of a run whose work is rolled back. A refusal withdraws its replays."""
+        withdrawals = []
+        for entry in self._entries[ledger]:
+            if self._refusal and entry.can_be_put_back:
+                withdrawals.append(entries.drop(entry.record, self._refusal))
         return Closing(
-            ledger=ledger, ending=ending, entries=dropped, counts={}, stays_open=stays_open
+            ledger=ledger, ending=ending, entries=withdrawals, counts={}, stays_open=stays_open
         )

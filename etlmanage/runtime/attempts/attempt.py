@@ -1,36 +1,29 @@
-"""One attempt at an increment, from its claim to its last commit."""
+"""One attempt at an increment: its `with` block, and what a script may do inside that."""
 
 from __future__ import annotations
 
 import logging
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import tzinfo
-from enum import Enum, auto
+from functools import partial
 from typing import Any, Protocol
 
-from etlmanage.errors import EtlManageError, ReplayRefused, Superseded, UsageError, WorkFailed
+from etlmanage.errors import EtlManageError, ReplayRefused, UsageError, WorkFailed
 from etlmanage.ledger import entries
 from etlmanage.ledger.entries import Entry
-from etlmanage.ledger.redo import taken_rows
 from etlmanage.ledger.runs.run_ledger import RunLedger
 from etlmanage.ledger.runs.tally import Tally
 from etlmanage.model import encoding
 from etlmanage.model.evidence import NONE
-from etlmanage.model.records import (
-    Action,
-    Cause,
-    Counts,
-    IncrementStatus,
-    Progress,
-    Receipt,
-    add_counts,
-)
+from etlmanage.model.records import Action, IncrementRecord, IncrementStatus, Progress
 from etlmanage.runtime.attempts.claims import Claim, Claims
-from etlmanage.runtime.attempts.clearing import Rows
+from etlmanage.runtime.attempts.clearing import Clearer
+from etlmanage.runtime.attempts.commits import Commits
+from etlmanage.runtime.attempts.input_evidence import note_input
+from etlmanage.runtime.attempts.output_check import OutputCheck
+from etlmanage.runtime.attempts.phases import INSIDE_BLOCK, OVER, Phase
 from etlmanage.runtime.exits import is_clean
 from etlmanage.runtime.moments import Checked, Moments
 from etlmanage.runtime.process.signals import shielded
@@ -41,18 +34,6 @@ from etlmanage.targets.base import Assignment, Output
 from etlmanage.writing.writer import Writer
 
 log = logging.getLogger("etlmanage")
-
-
-class Phase(Enum):
-    HANDED = auto()  # claimed, and not yet entered
-    OPEN = auto()
-    IN_CHUNKS = auto()
-    AFTER_CHUNKS = auto()  # a chunks() loop has ended, and no checkpoint has followed
-    FAILED = auto()  # it may yet be skipped
-    ENDED = auto()
-
-
-_INSIDE = (Phase.OPEN, Phase.IN_CHUNKS, Phase.AFTER_CHUNKS)
 
 
 class Owner(Checked, Protocol):
@@ -67,72 +48,76 @@ class Owner(Checked, Protocol):
     def check(self) -> None: ...
     def free_target(self, what: str) -> None: ...
     def track(self, attempt: Attempt) -> None: ...
-    def note_use(self, attempt: Attempt) -> None: ...
+    def note_target_use(self, attempt: Attempt) -> None: ...
     def failed(self, name: str, error: BaseException) -> None: ...
     def may_count_for_others(self, attempt: Attempt) -> bool: ...
 
 
 class Attempt:
-    """Its rows and its receipt commit together, in `write`. The ledger is told afterwards."""
+    """One try at an increment. Its rows commit with its receipt, and then the ledger records it."""
 
     def __init__(
         self, run: Owner, claim: Claim, reading: Reading, pending: Tally | None = None
     ) -> None:
-        self.run, self.reading, self.record = run, reading, claim.record
+        self.run = run
+        self.reading = reading
         self.kind = claim.source.kind if claim.source else None
         self.pending = pending or Tally()
-        """Counts since the last commit."""
-        self.progress = claim.record.progress
-        """As of the last checkpoint."""
+        """The counts since the last commit."""
         self.thread = threading.get_ident()
-        self.write = run.output.target.write(
-            Assignment(
-                record=claim.record,
-                ledger=run.ledger,
-                tables=run.output.tables,
-                keys=run.output.keys,
-                input_table=reading.input_table,
-                has_receipt=claim.has_receipt,
-                lock_wait=run.claims.lock_wait(claim.record),
-            )
+        self.write = run.output.target.write(_assignment(run, claim, reading))
+        last_evidence = claim.last_load.progress.evidence if claim.last_load else NONE
+        self.writer = Writer(run, self.write, reading, last_evidence)
+        cleanup = partial(run.output.cleanup, self) if run.output.cleanup else None
+        self._clearer = Clearer(claim, run.output, self.write, cleanup)
+        self.output_check = OutputCheck(
+            claim=claim,
+            output=run.output,
+            reading=reading,
+            write=self.write,
+            writer=self.writer,
+            clearer=self._clearer,
         )
-        last = claim.last.progress.evidence if claim.last else NONE
-        self.writer = Writer(run, self.write, reading, last)
-        cleanup = run.output.cleanup
-        self.rows = Rows(claim, run.output, self.write, lambda: cleanup and cleanup(self))
-        self.is_deferred = self.is_replay or not run.output.target.promises.checkpoints
-        """Whether checkpoints wait for the end: all or nothing."""
-        self._has_deleted = claim.source is None and bool(claim.record.progress.evidence.taken)
-        self._was_mixed = self._has_lent_connection = False
-        self._may_have_output = claim.record.progress.is_checkpoint
+        self.commits = Commits(
+            claim=claim,
+            claims=run.claims,
+            output=run.output,
+            write=self.write,
+            writer=self.writer,
+            clearer=self._clearer,
+            pending=self.pending,
+            check_run=run.check,
+        )
         self._claim = claim
+        self._has_deleted = claim.source is None and bool(claim.record.progress.evidence.taken)
+        self._deleted_amid_other_work = False
+        self._has_lent_connection = False
+        self._may_have_output = claim.record.progress.is_checkpoint
         self._skip_reason: str | None = None
-        self._unsaved: tuple[Progress, object] | None = None
-        self.phase = Phase.HANDED
+        self._unsaved_chunks: tuple[Progress, object] | None = None
+        """Where a chunks() loop ended without a checkpoint, and the write's mark at that time."""
+        self.phase = Phase.HANDED_OUT
         run.track(self)
 
     def __str__(self) -> str:
         return self.record.label
 
     @property
+    def record(self) -> IncrementRecord:
+        return self.commits.record
+
+    @property
+    def progress(self) -> Progress:
+        return self.commits.progress
+
+    @property
     def is_replay(self) -> bool:
-        return self.record.action is not Action.LOAD
-
-    @property
-    def _is_unasked(self) -> bool:
-        """Whether it is the recount's replay, which has one try and must not block the job."""
-        return self.record.is_for_late_rows and self.rows.can_be_put_back
-
-    @property
-    def _can_be_undone_alone(self) -> bool:
-        if not self.run.unit.target:
-            return True
-        mending = self.writer.mending
-        return mending is not None and not mending.has_written and not self._has_lent_connection
+        return self.commits.is_replay
 
     @property
     def is_inside(self) -> bool:
-        return self.phase in _INSIDE
+        """Whether its block has been entered, and not yet left."""
+        return self.phase in INSIDE_BLOCK
 
     @property
     def position(self) -> Any:
@@ -144,174 +129,54 @@ class Attempt:
         if not self.is_inside or os.getpid() != self.run.pid:
             raise UsageError(f"{what} of {self} works only inside its `with` block and process.")
 
+    # Using the target.
+
     def connection(self) -> Any:
         self.require_inside("connection")
-        self._may_have_output = self._has_lent_connection = True
+        self._may_have_output = True
+        self._has_lent_connection = True
         self.writer.copies.note_other_use()
-        self.run.note_use(self)
+        self.run.note_target_use(self)
         if self.kind is None:
             self.run.unit.has_lent_connection = True
-        self.rows.clear_put_off()
+        self._clearer.clear_postponed()
         return self.write.connection()
 
     def put(self, table: object, rows: object, timezone: tzinfo | None) -> int:
         self.require_inside("write()")
         self._may_have_output = True
-        self.run.note_use(self)
-        self.rows.clear_put_off()
-        self.pending.add({"output": (written := self.writer.put(table, rows, timezone))})
+        self.run.note_target_use(self)
+        self._clearer.clear_postponed()
+        written = self.writer.put(table, rows, timezone)
+        self.pending.add({"output": written})
         return written
 
     def delete_missing(
         self, table: object, present: object, max_share: float, timezone: tzinfo | None
     ) -> int:
-        """It commits at once where that takes no other work along, and so holds no locks."""
+        """Delete missing rows. To hold no locks, commit at once if no other work would go along."""
         self.require_inside("delete_missing()")
         self._has_deleted = True
-        is_alone = self.phase is Phase.OPEN and not self.is_deferred and not self.write.is_dirty()
-        self.rows.clear_put_off()
-        gone = self.writer.delete_missing(table, present, max_share, timezone)
-        self.pending.add({"deleted": gone})
-        self._was_mixed = self._was_mixed or not is_alone
-        if is_alone:
-            self._commit(self.progress, {"deleted": gone})
-            self.write.go_on()
-        return gone
-
-    def total(self, name: str) -> int:
-        """A count over all attempts, committed or not."""
-        return self.progress.counts.get(name, 0) + self.pending.peek().get(name, 0)
-
-    # The block.
-
-    def __enter__(self) -> Attempt:
-        if self.phase is not Phase.HANDED:
-            raise UsageError(
-                f"{self} can be entered once. To try again, iterate over its plan anew."
-            )
-        self.run.check()
-        self.run.free_target("an increment")
-        self.open(threading.get_ident())
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if os.getpid() != self.run.pid:  # a forked child is leaving its parent's block
-            return
-        if error is not None:
-            plain = self.write.explain(error)
-            self.fail(plain, on_purpose=is_clean(error))
-            if self._skip_reason and self.phase is Phase.FAILED and isinstance(error, Exception):
-                self.skip(self._skip_reason)
-            if plain is not error:
-                raise plain
-        elif self.phase in (Phase.FAILED, Phase.ENDED):  # a task or generator outlived its job
-            raise WorkFailed(f"{self} was rolled back when its job ended. Leave its block first.")
-        elif self.phase is Phase.IN_CHUNKS and not self._skip_reason:
-            log.warning("%s stays unfinished: its chunks() loop was left early.", self)
-            self.fail(EtlManageError("Its chunks() loop was left early."), on_purpose=True)
+        can_commit_alone = (
+            self.phase is Phase.OPEN and not self.commits.are_deferred and not self.write.is_dirty()
+        )
+        self._clearer.clear_postponed()
+        deleted = self.writer.delete_missing(table, present, max_share, timezone)
+        self.pending.add({"deleted": deleted})
+        if can_commit_alone:
+            self.commits.commit_deletion(deleted)
         else:
-            try:
-                with shielded():
-                    self.run.unit.record(self.run.ledger, self.finish())
-            except ReplayRefused:
-                if not (self._is_unasked and self._can_be_undone_alone):
-                    raise
+            self._deleted_amid_other_work = True
+        return deleted
 
-    def open(self, thread: int) -> None:
-        self.thread = thread
-        self._become(Phase.OPEN)
-        try:
-            gone = self._look_at_input()
-            if self._claim.outdated:
-                self.start_over("its content changed after a checkpoint")
-            elif self._claim.has_receipt and not self.is_replay and self.write.committed_early():
-                self.start_over("an earlier attempt committed by itself, without its receipt")
-            else:
-                self.rows.clear_for_attempt(gone)
-            self.reading.prepare(self.write)
-            # So that what was done here is not taken for the script's own writes.
-            if not self.is_deferred and self.write.was_used and self.write.is_dirty():
-                self._commit_checkpoint(self.progress)
-        except BaseException as error:
-            self.fail(error)
-            raise
-
-    def _look_at_input(self) -> int:
-        """Note its evidence. Returns how many rows of the last load it is known to have lost."""
-        is_shared_with_script = self.run.unit.target and self.run.unit.has_lent_connection
-        if self.progress.is_checkpoint or is_shared_with_script:
-            self.writer.copies.note_other_use()
-        if self.record.action is Action.RETRACT or self.progress.is_checkpoint:
-            return 0
-        self.writer.note(**self.reading.evidence())
-        if self._claim.last and self.record.keep_rows and self.is_replay:
-            self.writer.note_kept(self._claim.last)
-        evidence, last = self.writer.evidence, self._claim.last
-        self.progress = replace(self.progress, evidence=evidence)
-        if last is None or not self.is_replay:
-            return 0
-        self.run.look(Moments.before_replay, last, evidence.source_rows)
-        return self.reading.rows_gone(last, evidence)
-
-    def finish(self, result: str | None = None) -> Entry:
-        """Commit in the target. Returns what the ledger must then be told."""
-        try:
-            if reason := self._skip_reason:
-                self.roll_back()
-                entry = (
-                    entries.drop(self.record, f"Skipped: {reason}")
-                    if self.rows.can_be_put_back
-                    else self._commit_finish(IncrementStatus.SKIPPED, reason=reason)
-                )
-            elif self.record.action is Action.RETRACT:
-                self._check_uncovered()
-                entry = self._commit_finish(IncrementStatus.SKIPPED)
-            else:
-                self._check_output()
-                entry = self._commit_finish(IncrementStatus.DONE, result=result)
-        except BaseException as error:
-            self.fail(error)
-            raise
-        self._end(Phase.ENDED)
-        return replace(entry, can_be_put_back=self.rows.can_be_put_back)
-
-    def fail(self, error: BaseException, *, on_purpose: bool = False) -> None:
-        """Never raises a database's error: the one that ended the attempt matters more."""
-        if self.phase in (Phase.FAILED, Phase.ENDED):
-            return
-        is_tried = self._is_unasked and isinstance(error, Exception)
-        is_refused = (is_tried or isinstance(error, ReplayRefused)) and self.rows.can_be_put_back
-        with shielded():
-            self._end(Phase.ENDED if is_refused else Phase.FAILED)
-            if not self._can_be_undone_alone or not (on_purpose or is_tried):
-                self.run.failed(str(self), error)
-            message, progress = describe(error), None if self.is_deferred else self.progress
-            try:
-                self.run.ledger.record(
-                    entries.drop(self.record, message)
-                    if is_refused
-                    else entries.fail(self.record, message, progress)
-                )
-                if is_refused:
-                    self.run.look(Moments.after_refusal, self.record, error)
-            except EtlManageError as problem:
-                log.warning("The failure of %s is not on record: %s", self, problem)
-
-    def skip(self, reason: str) -> None:
-        if self.phase is Phase.ENDED:
-            raise UsageError(f"{self} has ended, so it cannot be skipped. Use etlmanage retract.")
-        self._skip_reason = safe_text(reason)
-        if self.phase is Phase.FAILED:
-            self.run.claims.skip(self.record.id, self._skip_reason)
-            self._end(Phase.ENDED)
-        elif self.phase is Phase.HANDED:
-            self.run.free_target("skipping an increment")
-            self.__exit__(None, None, None)
-
-    def give_back(self) -> None:
-        """It was handed out, and the script never entered it."""
-        self._end(Phase.ENDED)
-        self.run.ledger.give_back(self.record)
+    def close_if_idle(self) -> bool:
+        """Let go of the target, unless that would lose work."""
+        if self._unsaved_chunks:
+            progress, mark = self._unsaved_chunks
+            self._unsaved_chunks = None
+            if not self.write.wrote_since(mark):  # so the loop was filtering, not reading ahead
+                self.save(progress)
+        return self.write.close_if_idle()
 
     # Checkpoints.
 
@@ -323,7 +188,8 @@ class Attempt:
                 "run would load again. Remove it: chunks() checkpoints by itself."
             )
         self.save(Progress(position=encoding.encode(value, "The checkpoint")))
-        self.phase, self._unsaved = Phase.OPEN, None
+        self.phase = Phase.OPEN
+        self._unsaved_chunks = None
 
     def begin_chunks(self) -> None:
         self.require_inside("chunks()")
@@ -335,141 +201,197 @@ class Attempt:
         self.phase = Phase.IN_CHUNKS
 
     def end_chunks(self, unsaved: Progress | None) -> None:
-        """`unsaved` is where a loop ended that may have been reading ahead, or filtering."""
+        """Leave a chunks() loop. `unsaved` is its end, if it may have read ahead or filtered."""
         if self.phase is Phase.IN_CHUNKS:
             self.phase = Phase.AFTER_CHUNKS
-            self._unsaved = (unsaved, self.write.mark()) if unsaved else None
+            self._unsaved_chunks = (unsaved, self.write.mark()) if unsaved else None
 
     def save(self, progress: Progress) -> None:
-        """A checkpoint of the script's work."""
+        """Check the script's work so far, and make a checkpoint of it."""
         if self._skip_reason:
             raise UsageError(f"{self} was skipped, so nothing more of it can be committed.")
         self.require_inside("A checkpoint")
         self.reading.verify(final=False)
         self.writer.copies.note_other_use()
-        if not self.is_deferred and not self.run.may_count_for_others(self):
-            self.rows.require_written(self.pending.peek().get("output", 0))
-        self._commit_checkpoint(progress)
+        if not self.commits.are_deferred and not self.run.may_count_for_others(self):
+            self.output_check.require_written(self.pending.peek().get("output", 0))
+        self.commits.checkpoint(progress)
 
-    def start_over(self, why: str) -> None:
-        self.rows.clear_to_start_over(why)
-        self.writer.note(target_rows=None, by_hand=False)
-        self.progress = Progress(evidence=self.writer.evidence)
-        heard = Progress(evidence=self.record.progress.evidence)
-        self.record = replace(self.record, progress=heard)
-        self._commit_checkpoint(self.progress)  # first, or a kill would resume past the cleanup
-        self.rows.clean_up()
+    # Entering the block.
 
-    def roll_back(self) -> None:
-        """Drop the work since the last commit."""
-        self.pending.reset()
-        self.writer.evidence = self.progress.evidence
-        self.write.roll_back()
+    def __enter__(self) -> Attempt:
+        if self.phase is not Phase.HANDED_OUT:
+            raise UsageError(
+                f"{self} can be entered once. To try again, iterate over its plan anew."
+            )
+        self.run.check()
+        self.run.free_target("an increment")
+        self.open(threading.get_ident())
+        return self
 
-    @contextmanager
-    def undoable(self) -> Iterator[None]:
-        """A block whose writes and counts are undone if it raises."""
-        counts, evidence = self.pending.peek(), self.writer.evidence
-        self.rows.clear_put_off()
+    def open(self, thread: int) -> None:
+        """Begin the work, in that thread, and clear what must not stay of earlier attempts."""
+        self.thread = thread
+        self._set_phase(Phase.OPEN)
         try:
-            with self.write.undoable():
-                yield
-        except Exception:
-            self.pending.reset(counts)
-            self.writer.evidence = evidence
+            is_shared_with_script = self.run.unit.target and self.run.unit.has_lent_connection
+            if self.progress.is_checkpoint or is_shared_with_script:
+                self.writer.copies.note_other_use()
+            rows_gone = note_input(self.run, self._claim, self.reading, self.writer)
+            self.commits.progress = replace(self.progress, evidence=self.writer.evidence)
+            if self._claim.is_outdated:
+                self.commits.start_over("its content changed after a checkpoint")
+            elif self._claim.has_receipt and not self.is_replay and self.write.committed_early():
+                why = "an earlier attempt committed by itself, without its receipt"
+                self.commits.start_over(why)
+            else:
+                self._clearer.clear_for_attempt(rows_gone)
+            self.reading.prepare(self.write)
+            # So that what was done here is not taken for the script's own writes.
+            if not self.commits.are_deferred and self.write.was_used and self.write.is_dirty():
+                self.commits.checkpoint(self.progress)
+        except BaseException as error:
+            self.fail(error)
             raise
 
-    def close_if_idle(self) -> bool:
-        """Let go of the target, unless that would lose work."""
-        unsaved, self._unsaved = self._unsaved, None
-        if unsaved and not self.write.wrote_since(unsaved[1]):  # so the loop was filtering
-            self.save(unsaved[0])
-        return self.write.close_if_idle()
+    # Leaving the block.
 
-    def _check_output(self) -> None:
-        self.rows.clear_put_off()
-        self.reading.verify(final=True)
-        counted = self.pending.peek().get("output", 0)
-        after = None
-        if mending := self.writer.mending:
-            mending.require_done()
-            self.write.end_in_place(delete=False)
-            self.writer.note(kept=mending.count_kept(after := self.write.count_rows()))
-        elif self.is_replay and self.rows.cleared:
-            self.writer.note(kept=self.rows.end_in_place())
-            after = self.rows.check_replay(counted, self.writer.copies.key)
-            self.reading.verify_replay(self.rows.cleared, after)
-            self._check_uncovered()
-        elif counted > 0 and not self.run.may_count_for_others(self):
-            self.rows.require_written(counted)
-        self.writer.note(only_deletes=self._has_deleted and not self._has_other_work())
-        self.writer.count_left(after)
-
-    def _has_other_work(self) -> bool:
-        """Than `delete_missing`, which has committed its own if there was no other."""
-        is_mixed = self._was_mixed or self.progress.is_checkpoint or self.write.is_dirty()
-        return self._may_have_output and is_mixed
-
-    def _check_uncovered(self) -> None:
-        if self.rows.dropped and self.record.cause is not Cause.RESET:
-            taken = self.writer.evidence.taken
-            covered = self.run.ledger.read(taken_rows.covered_by, self.record, taken)
-            self.reading.require_replayable(covered)
-
-    def _commit_checkpoint(self, progress: Progress) -> None:
-        if self.is_deferred:
-            self.run.check()
-            self.progress = replace(
-                progress, counts=self.progress.counts, evidence=self.progress.evidence
-            )
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if os.getpid() != self.run.pid:  # a forked child is leaving its parent's block
+            return
+        if error is not None:
+            explained = self.write.explain(error)
+            self.fail(explained, on_purpose=is_clean(error))
+            if self._skip_reason and self.phase is Phase.FAILED and isinstance(error, Exception):
+                self.skip(self._skip_reason)
+            if explained is not error:
+                raise explained
+        elif self.phase in OVER:  # a task or generator outlived its job
+            raise WorkFailed(f"{self} was rolled back when its job ended. Leave its block first.")
+        elif self.phase is Phase.IN_CHUNKS and not self._skip_reason:
+            log.warning("%s stays unfinished: its chunks() loop was left early.", self)
+            self.fail(EtlManageError("Its chunks() loop was left early."), on_purpose=True)
         else:
-            if self.write.assignment.tables and self.write.wrote_by_hand():
-                self.writer.note(by_hand=True)
-            self._commit(progress)
-            self.write.go_on()
-
-    def _commit_finish(
-        self, outcome: IncrementStatus, *, result: str | None = None, reason: str | None = None
-    ) -> Entry:
-        record, generation = self.record, self.record.generation + 1
-        shrinks = record.allow_shrink and self.is_replay
-        receipt = self._commit(
-            replace(self.progress, result=result),
-            generation=generation,
-            finished_epoch=record.epoch,
-            outcome=outcome,
-            retracted=self.is_replay and outcome is IncrementStatus.SKIPPED,
-            shrink_generation=generation if shrinks else record.shrink_generation,
-        )
-        return entries.finish(record, receipt, reason, upserts=self.run.output.upserts)
-
-    def _commit(self, progress: Progress, counts: Counts | None = None, **state: Any) -> Receipt:
-        run, counts = self.run, self.pending.peek() if counts is None else counts
-        self.writer.note(dropped=self.record.progress.evidence.dropped + self.rows.dropped)
-        total = add_counts(self.progress.counts, counts)
-        progress = replace(progress, counts=total, evidence=self.writer.evidence)
-        receipt = run.claims.receipt(
-            self.record, self._claim.source, instance_id=run.ledger.id, progress=progress, **state
-        )
-        self.write.begin()
-        with shielded():
-            run.check()
             try:
-                self.write.commit(receipt)
-            except Superseded:
-                run.ledger.lost()
-                raise
-            self.progress = progress
-            self.pending.remove(counts)
-        return receipt
+                with shielded():
+                    self.run.unit.record(self.run.ledger, self.finish())
+            except ReplayRefused:
+                if not (self._is_automatic_replay and self._can_be_undone_alone):
+                    raise
+
+    def finish(self, result: str | None = None) -> Entry:
+        """Commit in the target, and return the entry that the ledger must then record."""
+        try:
+            if reason := self._skip_reason:
+                self.commits.roll_back()
+                if self._clearer.can_be_put_back:
+                    entry = entries.drop(self.record, f"Skipped: {reason}")
+                else:
+                    entry = self.commits.finish(IncrementStatus.SKIPPED, reason=reason)
+            elif self.record.action is Action.RETRACT:
+                self.output_check.require_covered_replayable()
+                entry = self.commits.finish(IncrementStatus.SKIPPED)
+            else:
+                self._check_load()
+                entry = self.commits.finish(IncrementStatus.DONE, result=result)
+        except BaseException as error:
+            self.fail(error)
+            raise
+        self._end(Phase.ENDED)
+        return replace(entry, can_be_put_back=self._clearer.can_be_put_back)
+
+    def fail(self, error: BaseException, *, on_purpose: bool = False) -> None:
+        """Roll back, and record the failure. Unless it is `on_purpose`, it fails the run too.
+
+        This never raises a database's error: the one that ended the attempt matters more.
+        """
+        if self.phase in OVER:
+            return
+        used_its_only_try = self._is_automatic_replay and isinstance(error, Exception)
+        is_refused = isinstance(error, ReplayRefused) and self._clearer.can_be_put_back
+        is_withdrawn = used_its_only_try or is_refused
+        with shielded():
+            self._end(Phase.ENDED if is_withdrawn else Phase.FAILED)
+            spares_run = self._can_be_undone_alone and (on_purpose or used_its_only_try)
+            if not spares_run:
+                self.run.failed(str(self), error)
+            message = describe(error)
+            try:
+                if is_withdrawn:
+                    self.run.ledger.record(entries.drop(self.record, message))
+                    self.run.look(Moments.after_refusal, self.record, error)
+                else:
+                    committed = None if self.commits.are_deferred else self.progress
+                    self.run.ledger.record(entries.fail(self.record, message, committed))
+            except EtlManageError as problem:
+                log.warning("The failure of %s is not on record: %s", self, problem)
+
+    def skip(self, reason: str) -> None:
+        if self.phase is Phase.ENDED:
+            raise UsageError(f"{self} has ended, so it cannot be skipped. Use etlmanage retract.")
+        self._skip_reason = safe_text(reason)
+        if self.phase is Phase.FAILED:
+            self.run.claims.skip(self.record.id, self._skip_reason)
+            self._end(Phase.ENDED)
+        elif self.phase is Phase.HANDED_OUT:
+            self.run.free_target("skipping an increment")
+            self.__exit__(None, None, None)
+
+    def give_back(self) -> None:
+        """Release an increment that was handed out, and that the script never entered."""
+        self._end(Phase.ENDED)
+        self.run.ledger.give_back(self.record)
+
+    @property
+    def _is_automatic_replay(self) -> bool:
+        """Whether it is the recount's replay, which has one try and must not block the job."""
+        return self.record.is_for_late_rows and self._clearer.can_be_put_back
+
+    @property
+    def _can_be_undone_alone(self) -> bool:
+        """Whether its rollback leaves the other work of an atomic job as it is."""
+        if not self.run.unit.target:
+            return True
+        mending = self.writer.mending
+        return mending is not None and not mending.has_written and not self._has_lent_connection
+
+    def _check_load(self) -> None:
+        """Check the input and the output, and complete the evidence, for the last commit."""
+        self._clearer.clear_postponed()
+        self.reading.verify(final=True)
+        rows_after = self.output_check.before_finish(
+            self.pending.peek().get("output", 0),
+            may_count_for_others=self.run.may_count_for_others(self),
+        )
+        self.writer.note(only_deletes=self._has_deleted and not self._did_more_than_delete())
+        self.writer.count_left(rows_after)
+
+    def _did_more_than_delete(self) -> bool:
+        # A delete_missing() that was the only work has committed, so the write is not dirty.
+        has_other_work = (
+            self._deleted_amid_other_work or self.progress.is_checkpoint or self.write.is_dirty()
+        )
+        return self._may_have_output and has_other_work
 
     def _end(self, phase: Phase) -> None:
-        self._become(phase)
+        self._set_phase(phase)
         try:
             self.reading.close()
         finally:
             self.write.close()
 
-    def _become(self, phase: Phase) -> None:
+    def _set_phase(self, phase: Phase) -> None:
         self.phase = phase
         self.run.track(self)
+
+
+def _assignment(run: Owner, claim: Claim, reading: Reading) -> Assignment:
+    return Assignment(
+        record=claim.record,
+        ledger=run.ledger,
+        tables=run.output.tables,
+        keys=run.output.keys,
+        input_table=reading.input_table,
+        has_receipt=claim.has_receipt,
+        lock_wait=run.claims.lock_wait(claim.record),
+    )

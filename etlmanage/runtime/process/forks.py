@@ -14,12 +14,12 @@ def _in_child() -> None:
     database.in_child()
     liveness.here.clear()
     run_ledger.live.clear()
-    heartbeat.forget()
-    signals.forget()
-    context.hand_down()
+    heartbeat.after_fork_in_child()
+    signals.after_fork_in_child()
+    context.after_fork_in_child()
 
 
-def watch() -> None:
+def register_hooks() -> None:
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=database.before_fork,

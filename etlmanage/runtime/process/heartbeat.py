@@ -1,4 +1,4 @@
-"""One background thread for each control database, which tends this process's live runs."""
+"""One background thread for each control database, which renews the leases of this process."""
 
 from __future__ import annotations
 
@@ -14,63 +14,68 @@ from etlmanage.ledger.runs import instances, run_ledger
 from etlmanage.ledger.runs.run_ledger import RunLedger
 
 POLL = 1.0
-"""Seconds between looks for a stop request, unless the lease is short."""
+"""Seconds between queries for a stop request, unless the lease is short."""
+_BEATS_PER_LEASE = 4
 
 log = logging.getLogger("etlmanage")
 
 _lock = threading.Lock()
-_tended: WeakSet[Database] = WeakSet()
-_hurry = threading.Event()
+_databases_with_thread: WeakSet[Database] = WeakSet()
+_beat_now = threading.Event()
 
 
-def tend(ledger: RunLedger) -> None:
-    """Until its end is on record."""
+def keep_alive(ledger: RunLedger) -> None:
+    """See to it that a thread sends this run's heartbeat until its end is on record."""
     with _lock:
-        if ledger.database not in _tended:
-            _tended.add(ledger.database)
+        if ledger.database not in _databases_with_thread:
+            _databases_with_thread.add(ledger.database)
             # The thread outlasts the last run by a pause, and must not keep the connections open.
-            arguments = [ref(ledger.database)]
-            name = "etlmanage-heartbeat"
-            threading.Thread(target=_beat_on, args=arguments, name=name, daemon=True).start()
-    if ledger.lease < 4 * POLL:
-        _hurry.set()
+            database = ref(ledger.database)
+            threading.Thread(
+                target=_keep_beating, args=[database], name="etlmanage-heartbeat", daemon=True
+            ).start()
+    if ledger.lease < _BEATS_PER_LEASE * POLL:
+        _beat_now.set()
 
 
-def forget() -> None:
-    """In a forked child, which has none of the threads."""
-    global _lock, _hurry
-    _lock, _hurry = threading.Lock(), threading.Event()
-    _tended.clear()
+def after_fork_in_child() -> None:
+    """Forget the parent's threads, of which a forked child has none."""
+    global _lock, _beat_now
+    _lock = threading.Lock()
+    _beat_now = threading.Event()
+    _databases_with_thread.clear()
 
 
-def _beat_on(database: ref[Database]) -> None:
+def _keep_beating(database: ref[Database]) -> None:
     pause: float | None = POLL
     while pause:
-        if _hurry.wait(pause):
-            _hurry.clear()
+        if _beat_now.wait(pause):
+            _beat_now.clear()
         pause = _beat(database())
 
 
 def _beat(database: Database | None) -> float | None:
-    """Returns the next pause; None once no run is left."""
+    """Beat for each live run of this database. Returns the next pause, or None if none is left."""
     if database is None:
         return None
     with _lock:
-        runs = [one for one in list(run_ledger.live.values()) if one.database is database]
+        runs = [run for run in list(run_ledger.live.values()) if run.database is database]
         if not runs:
-            _tended.discard(database)
+            _databases_with_thread.discard(database)
             return None
-    with _surviving():
-        orders = Ledger(database, 0.5).read(instances.orders, [one.id for one in runs])
-        for one in runs:
-            with _surviving():
-                one.beat(orders.get(one.guid))
-    return min(POLL, *(one.lease / 4 for one in runs))
+    with _ignoring_errors():
+        ledger = Ledger(database, patience=0.5)
+        stop_requests = ledger.read(instances.orders, [run.id for run in runs])
+        for run in runs:
+            with _ignoring_errors():
+                run.beat(stop_requests.get(run.guid))
+    shortest_lease = min(run.lease for run in runs)
+    return min(POLL, shortest_lease / _BEATS_PER_LEASE)
 
 
 @contextmanager
-def _surviving() -> Iterator[None]:
-    """Whatever fails, the thread must live: without it, every lease here would run out."""
+def _ignoring_errors() -> Iterator[None]:
+    """Log an error and go on: without the thread, every lease of this process would run out."""
     try:
         yield
     except Exception as error:

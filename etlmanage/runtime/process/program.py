@@ -19,7 +19,7 @@ from etlmanage.secrets.masking import mask
 
 
 class CannotStart(UsageError):
-    """`code` is what a shell would exit with."""
+    """The program cannot be started. `code` is what a shell would exit with."""
 
     def __init__(self, message: str, code: int = 126) -> None:
         super().__init__(mask(message))
@@ -27,7 +27,7 @@ class CannotStart(UsageError):
 
 
 def require(command: Sequence[str]) -> None:
-    """Raises CannotStart unless the program is there."""
+    """Raise CannotStart unless the program is there."""
     name = command[0]
     if shutil.which(name):
         return
@@ -36,21 +36,22 @@ def require(command: Sequence[str]) -> None:
             f"{name} cannot be run by that name. Give the path of an executable file, such as "
             f"./{os.path.basename(name)}, or put its interpreter first."
         )
-    move = "Check its spelling and the PATH."
+    advice = "Check its spelling and the PATH."
     if " " in name:
-        move = "Pass its arguments as separate words, or a shell line as: sh -c '...'"
-    raise CannotStart(f"There is no program {name!r}. {move}", 127)
+        advice = "Pass its arguments as separate words, or a shell line as: sh -c '...'"
+    raise CannotStart(f"There is no program {name!r}. {advice}", code=127)
 
 
 def run(command: Sequence[str], environ: Mapping[str, str], **streams: int) -> int:
-    """Its exit code, or minus the signal that ended it.
+    """Run a program, and return its exit code, or minus the signal that ended it.
 
     A stop is passed on, and raised again once the program has ended. The program stays in our
     process group, so that it can use the terminal.
     """
     require(command)
-    child, listener = None, signals.Stop()  # so that SIGTERM raises Stopped, also outside a run
-    with _watched() as pipe:
+    child = None
+    listener = signals.Stop()  # so that SIGTERM raises Stopped, also outside a run
+    with _watchdog_pipe() as pipe:
         try:
             listener.listen()
             with signals.shielded():
@@ -65,6 +66,7 @@ def run(command: Sequence[str], environ: Mapping[str, str], **streams: int) -> i
 
 
 def exit_code(returncode: int) -> int:
+    """Turn the result of `run` into what a shell would exit with."""
     return returncode if returncode >= 0 else 128 - returncode
 
 
@@ -79,7 +81,7 @@ def _start(
             stderr=streams.get("stderr"),
             close_fds=False,  # it gets those that we were given, such as a shell's <(...)
             # The child reports to the watchdog itself, so that it is never without one.
-            preexec_fn=lambda: _report(pipe, os.getpid()),
+            preexec_fn=lambda: _report_to_watchdog(pipe, os.getpid()),
         )
     except OSError as error:
         raise CannotStart(
@@ -88,47 +90,47 @@ def _start(
         ) from None
 
 
-def _report(pipe: int, pid: int) -> None:
+def _report_to_watchdog(pipe: int, pid: int) -> None:
     with suppress(BrokenPipeError):  # someone has killed the watchdog
         os.write(pipe, b"%d\n" % pid)
 
 
 def _stop(child: subprocess.Popen[bytes], stop: BaseException, pipe: int) -> None:
     """Signal all that the program started too, as a shell passes nothing on, and wait for all."""
-    family = watchdog.family(psutil.Process(child.pid))
-    for one in family:  # the watchdog could not find one whose parent ends first
-        _report(pipe, one.pid)
+    processes = watchdog.process_tree(psutil.Process(child.pid))
+    for process in processes:  # the watchdog could not find one whose parent ends first
+        _report_to_watchdog(pipe, process.pid)
     while True:
         try:
             number = signal.SIGTERM if isinstance(stop, Stopped) else signal.SIGINT
             if number == signal.SIGTERM or not _owns_terminal():
-                for one in family:
+                for process in processes:
                     with suppress(psutil.Error):
-                        one.send_signal(number)
+                        process.send_signal(number)
             child.wait()
-            while any(map(_lives, family)):
+            while any(map(_is_alive, processes)):
                 time.sleep(0.05)
             return
-        except (Stopped, KeyboardInterrupt) as again:
-            stop = again
+        except (Stopped, KeyboardInterrupt) as further_stop:
+            stop = further_stop
 
 
-def _lives(one: psutil.Process) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        return bool(one.is_running() and one.status() != psutil.STATUS_ZOMBIE)
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     return False
 
 
 def _owns_terminal() -> bool:
-    """If so, Ctrl-C has reached the program already."""
+    """Whether we run in the terminal's foreground. If so, Ctrl-C has reached the program too."""
     with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False
 
 
 @contextmanager
-def _watched() -> Iterator[int]:
-    """The pipe to a new watchdog, which is out of reach of signals to our process group."""
+def _watchdog_pipe() -> Iterator[int]:
+    """Start a watchdog, out of reach of signals to our process group, and yield the pipe to it."""
     with subprocess.Popen(
         [sys.executable, watchdog.__file__],
         stdin=subprocess.PIPE,

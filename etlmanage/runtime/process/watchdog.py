@@ -12,24 +12,25 @@ from contextlib import suppress
 import psutil
 
 
-def family(head: psutil.Process) -> list[psutil.Process]:
+def process_tree(root: psutil.Process) -> list[psutil.Process]:
+    """The process and all that it has started. Empty if it has ended."""
     try:
-        return [head, *head.children(recursive=True)]
+        return [root, *root.children(recursive=True)]
     except psutil.Error:
         return []
 
 
-def _kill(heads: list[psutil.Process]) -> None:
-    # Frozen first: one that is killed can no longer show which children it had.
-    frozen: set[psutil.Process] = set()
-    while found := {one for head in heads for one in family(head)} - frozen:
-        frozen |= found
-        for one in found:
+def _kill_trees(roots: list[psutil.Process]) -> None:
+    # All are suspended first: a process that is killed can no longer show which children it had.
+    suspended: set[psutil.Process] = set()
+    while running := {process for root in roots for process in process_tree(root)} - suspended:
+        suspended |= running
+        for process in running:
             with suppress(psutil.Error):
-                one.suspend()
-    for one in frozen:
+                process.suspend()
+    for process in suspended:
         with suppress(psutil.Error):
-            one.kill()
+            process.kill()
 
 
 if __name__ == "__main__":
@@ -37,4 +38,4 @@ if __name__ == "__main__":
     for pid in sys.stdin:
         with suppress(psutil.Error):  # it has ended already
             watched.append(psutil.Process(int(pid)))
-    _kill(watched)
+    _kill_trees(watched)

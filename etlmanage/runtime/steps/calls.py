@@ -24,9 +24,9 @@ from etlmanage.secrets.error_text import work_failed
 
 DEFAULT_THREADS = 4
 MOST_THREADS = 32
-"""For `parallel`, and also how many increments `map` claims ahead for an executor."""
+"""The default for `parallel`, and how many increments `map` claims ahead for an executor."""
 
-Body = Callable[..., Any]
+StepFunction = Callable[..., Any]
 
 
 class Steps:
@@ -34,105 +34,123 @@ class Steps:
 
     def __init__(self, run: Run, executor: Executor | None = None, workers: int | None = None):
         run.require_running("A step")
-        self._run, self._executor = run, executor
+        self._run = run
+        self._executor = executor
         self._workers = None if workers is None else positive(workers, "workers")
 
-    def one(self, name: str, function: Body) -> Any:
-        full = self._full(name)
-        with self._working_on([full], []):
-            if finished := self._finished([full]):
-                return finished[full]
-            task = Task(self._spec(full), function, self._run)
+    def single(self, name: str, function: StepFunction) -> Any:
+        full_name = self._full_name(name)
+        with self._starting([full_name], sent_to_workers=[]):
+            if earlier_results := self._earlier_results([full_name]):
+                return earlier_results[full_name]
+            task = Task(self._spec(full_name), function, self._run)
             try:
                 outcome = task.run()
             except BaseException as error:
-                self._note(task, Outcome(error=error))
+                self._note_outcome(task, Outcome(error=error))
                 raise
-            self._note(task, outcome)
+            self._note_outcome(task, outcome)
         if outcome.exit:
             raise outcome.exit
         return outcome.result
 
-    def parallel(self, steps: Mapping[str, Body]) -> dict[str, Any]:
-        named = {self._full(name): function for name, function in steps.items()}
-        with self._working_on(named, steps.values()):
-            return dict(zip(steps, self._run_steps(named, {}, MOST_THREADS), strict=True))
+    def parallel(self, steps: Mapping[str, StepFunction]) -> dict[str, Any]:
+        functions = {self._full_name(name): function for name, function in steps.items()}
+        with self._starting(functions, sent_to_workers=steps.values()):
+            results = self._run_steps(functions, keys={}, default_workers=MOST_THREADS)
+            return dict(zip(steps, results, strict=True))
 
-    def partitions(self, name: str, function: Body, keys: Iterable[Any]) -> dict[Any, Any]:
-        full = self._full(name)
-        with self._working_on([full], [function]):
-            named = partitions.agreed(self._run, full, keys)
-            steps = {step: partial(_with_key, function, key) for step, key in named.items()}
-            most = MAX_INTEGER if self._executor else DEFAULT_THREADS
-            results = self._run_steps(steps, named, most)
-        return dict(zip(map(partitions.hashable, named.values()), results, strict=True))
+    def partitions(self, name: str, function: StepFunction, keys: Iterable[Any]) -> dict[Any, Any]:
+        full_name = self._full_name(name)
+        with self._starting([full_name], sent_to_workers=[function]):
+            key_by_step = partitions.choose_keys(self._run, full_name, keys)
+            functions = {
+                step: partial(_call_with_key, function, key) for step, key in key_by_step.items()
+            }
+            default_workers = MAX_INTEGER if self._executor else DEFAULT_THREADS
+            results = self._run_steps(functions, key_by_step, default_workers)
+        return dict(zip(map(partitions.hashable, key_by_step.values()), results, strict=True))
 
-    def map(self, function: Body, handout: Handout) -> list[Any]:
+    def map(self, function: StepFunction, handout: Handout) -> list[Any]:
         source = handout.source.for_worker()
-        spec = self._spec(self._full(source.name), concurrent=True)
-        most = MOST_THREADS if self._executor else DEFAULT_THREADS
-        with self._working_on([], [function, source]):
-            claims = handout.claims()
-            tasks = (IncrementTask(spec, function, self._run, source, one) for one in claims)
+        spec = self._spec(self._full_name(source.name), concurrent=True)
+        if self._run.output.upserts or self._run.output.keys:
             # Upserts go in order, or an older increment's values could land on top of newer ones.
-            # Those that have keys in common would wait for each other's locks.
-            output = self._run.output
-            return self._gather(tasks, 1 if output.upserts or output.keys else most)
+            # Increments that have keys in common would wait for each other's locks.
+            default_workers = 1
+        else:
+            default_workers = MOST_THREADS if self._executor else DEFAULT_THREADS
+        with self._starting([], sent_to_workers=[function, source]):
+            claims = handout.claims()
+            tasks = (IncrementTask(spec, function, self._run, source, claim) for claim in claims)
+            return self._run_tasks(tasks, default_workers)
 
     @contextmanager
-    def _working_on(self, names: Collection[str], sent: Iterable[Any]) -> Iterator[None]:
-        run, inside = self._run, self._run.innermost()
+    def _starting(self, names: Collection[str], sent_to_workers: Iterable[Any]) -> Iterator[None]:
+        """Check that steps may start here, and reserve their names while they run."""
+        run = self._run
+        attempt = run.attempts.innermost()
         run.check()
-        check_executor(run, self._executor, sent)
-        is_mapped = inside and inside.record.job_id != run.ledger.job.id  # it has its step's name
-        if is_mapped or (inside and run.output.target.promises.receipts and not run.unit.target):
-            raise UsageError(
-                f"A step cannot start inside {inside}: it would finish apart from it, and be "
-                "skipped when the increment is tried again. Call the function directly, or put "
-                "the loop inside the step."
-            )
+        check_executor(run, self._executor, sent_to_workers)
+        if attempt:
+            # An increment of `map` belongs to the job, and is loaded by a step.
+            is_mapped = attempt.record.job_id != run.ledger.job.id
+            commits_alone = run.output.target.promises.receipts and not run.unit.target
+            if is_mapped or commits_alone:
+                raise UsageError(
+                    f"A step cannot start inside {attempt}: it would finish apart from it, and be "
+                    "skipped when the increment is tried again. Call the function directly, or put "
+                    "the loop inside the step."
+                )
         run.free_target("a step")
-        with run.steps.taking(names):
+        with run.steps.reserving(names):
             yield
 
     def _run_steps(
-        self, steps: Mapping[str, Body], keys: Mapping[str, Any], most: int
+        self, functions: Mapping[str, StepFunction], keys: Mapping[str, Any], default_workers: int
     ) -> list[Any]:
-        results = self._finished(steps)
-        left = [name for name in steps if name not in results]
-        tasks = (Task(self._spec(one, keys.get(one)), steps[one], self._run) for one in left)
-        results.update(zip(left, self._gather(tasks, most), strict=True))
-        return [results[name] for name in steps]
+        """Run the steps that are not finished, and return the results of all, in their order."""
+        results = self._earlier_results(functions)
+        unfinished = [name for name in functions if name not in results]
+        tasks = (
+            Task(self._spec(name, keys.get(name)), functions[name], self._run)
+            for name in unfinished
+        )
+        results.update(zip(unfinished, self._run_tasks(tasks, default_workers), strict=True))
+        return [results[name] for name in functions]
 
-    def _gather(self, tasks: Iterable[Task], most: int) -> list[Any]:
-        """The results, in the order of the tasks. `most` is the default of `workers`."""
+    def _run_tasks(self, tasks: Iterable[Task], default_workers: int) -> list[Any]:
+        """Run the tasks side by side, and return the results in the order of the tasks."""
         results: list[Any] = []
-        places: dict[Task, int] = {}
+        result_index: dict[Task, int] = {}
         failures: dict[str, BaseException] = {}
 
-        def placed(task: Task) -> Task:
-            places[task] = len(results)
-            results.append(None)
-            return task
+        def numbered_tasks() -> Iterator[Task]:
+            for task in tasks:
+                result_index[task] = len(results)
+                results.append(None)
+                yield task
 
         def report(task: Task, outcome: Outcome) -> None:
-            self._note(task, outcome)
-            results[places.pop(task)] = outcome.result
+            self._note_outcome(task, outcome)
+            results[result_index.pop(task)] = outcome.result
             if outcome.error is not None:
                 failures[task.label] = outcome.error
 
-        run_all(self._run, map(placed, tasks), self._executor, self._workers or most, report)
+        workers = self._workers or default_workers
+        run_all(self._run, numbered_tasks(), self._executor, workers, report)
         self._run.check_alive()
         if failures:
             raise work_failed(failures)
         return results
 
-    def _spec(self, name: str, key: Any = None, *, concurrent: bool = False) -> Spec:
-        run, job = self._run, self._run.ledger.job
-        shown = masking.shown(job.shown + name.removeprefix(job.name), key)
+    def _spec(self, full_name: str, key: Any = None, *, concurrent: bool = False) -> Spec:
+        run = self._run
+        job = run.ledger.job
+        shown_name = masking.shown(job.shown + full_name.removeprefix(job.name), key)
         start = Start(
-            name=name,
-            shown_name=None if shown == name else shown,
+            name=full_name,
+            shown_name=None if shown_name == full_name else shown_name,
             work_item=job.work_item,
             declared=run.output.declared,
             values=run.spec.start.values,
@@ -143,27 +161,30 @@ class Steps:
         )
         return replace(run.spec, start=start)
 
-    def _note(self, task: Task, outcome: Outcome) -> None:
+    def _note_outcome(self, task: Task, outcome: Outcome) -> None:
         self._run.failures.pop(task.label, None)
-        self._run.steps.any_with_source |= outcome.has_source
+        if outcome.has_source:
+            self._run.steps.any_with_source = True
         if outcome.error is not None:
             self._run.failed(task.label, outcome.error)
 
-    def _finished(self, names: Collection[str]) -> dict[str, Any]:
-        """The results of those that an earlier try has finished."""
-        run, me = self._run, self._run.ledger
+    def _earlier_results(self, names: Collection[str]) -> dict[str, Any]:
+        """By name, the results of the steps that an earlier try has finished."""
+        run = self._run
         if not run.is_resumed and not run.steps.any_failed:
             return {}
-        found = me.read(own_increments, run.scope_id, names, me.job.work_item)
-        finished = {name: one for name, one in found.items() if one.is_settled_step}
-        for name in finished:
-            run.failures.pop(name, None)  # its worker may have died just after it finished
-        return {name: encoding.decode(one.progress.result) for name, one in finished.items()}
+        records = run.ledger.read(own_increments, run.scope_id, names, run.ledger.job.work_item)
+        results = {}
+        for name, record in records.items():
+            if record.is_settled_step:
+                run.failures.pop(name, None)  # its worker may have died just after it finished
+                results[name] = encoding.decode(record.progress.result)
+        return results
 
-    def _full(self, name: str) -> str:
+    def _full_name(self, name: str) -> str:
         checked_name(name, "A step's name")
         return checked_name(f"{self._run.ledger.job.name}/{name}", "A step's full name")
 
 
-def _with_key(function: Body, key: Any, run: Run) -> Any:
+def _call_with_key(function: StepFunction, key: Any, run: Run) -> Any:
     return function(run, key)

@@ -30,44 +30,52 @@ def names(name: str, keys: Iterable[Any]) -> dict[str, Any]:
     what = f"A key of {name}"
     if not isinstance(keys, Iterable):
         raise UsageError(f"The keys of {name} must be a list or other iterable, not {keys!r}.")
-    found: dict[str, Any] = {}
+    key_by_step: dict[str, Any] = {}
     for key in keys:
         text = encoding.key_text(key, what)
         shown = text if text.isprintable() and text == text.strip() else ascii(text)
         step = checked_name(f"{name}/{shown}", f"The name made of a key of {name}")
-        if step in found:
+        if step in key_by_step:
             raise UsageError(
                 f"The key {shown} comes twice in {name}, and a resumed run could not tell the two "
                 "apart. Give each partition a key of its own."
             )
-        found[step] = key
-    return found
+        key_by_step[step] = key
+    return key_by_step
 
 
-def agreed(run: Run, name: str, keys: Iterable[Any]) -> dict[str, Any]:
-    """The keys to work on, by step: `keys`, and those of an earlier try that it has begun."""
-    me, scope_id, given = run.ledger, run.scope_id, names(name, keys)
+def choose_keys(run: Run, name: str, keys: Iterable[Any]) -> dict[str, Any]:
+    """Store and return the keys to work on, by step: `keys`, and those that are already begun.
+
+    An earlier try's other partitions are dropped.
+    """
+    scope_id = run.scope_id
+    given = names(name, keys)
 
     def agree(connection: Connection) -> tuple[dict[str, Any], list[int]]:
         before = names(name, map(encoding.decode, stored.partitions(connection, scope_id, name)))
-        kept, to_clear = {}, []
-        if gone := [step for step in before if step not in given]:
-            earlier = _Earlier(connection, run, name, before)
-            kept = {step: before[step] for step in gone if earlier.has_begun(step)}
+        not_given = [step for step in before if step not in given]
+        begun = {}
+        ids_to_clear = []
+        if not_given:
+            earlier = _EarlierTries(connection, run, name, before)
+            begun = {step: before[step] for step in not_given if earlier.has_begun(step)}
             if given.keys() - before.keys():
-                earlier.refuse_other_work(gone)
-            to_clear = [id for step in gone if step not in kept for id in earlier.drop(step)]
-        found = given | kept
-        if list(found) != list(before):
-            what, limit = f"A key of {name}", 4 * MAX_KEY
-            encoded = [encoding.encode(key, what, limit) for key in found.values()]
+                earlier.refuse_other_work(not_given)
+            for step in not_given:
+                if step not in begun:
+                    ids_to_clear += earlier.drop(step)
+        chosen = given | begun
+        if list(chosen) != list(before):
+            what = f"A key of {name}"
+            encoded = [encoding.encode(key, what, 4 * MAX_KEY) for key in chosen.values()]
             stored.keep_partitions(connection, scope_id, name, encoded)
-        return found, to_clear
+        return chosen, ids_to_clear
 
-    found, to_clear = me.write_if_alive(agree)
-    if to_clear:
-        run.clear_abandoned(me.read(lambda db: list(increments.by_ids(db, to_clear))))
-    return found
+    chosen, ids_to_clear = run.ledger.write_if_alive(agree)
+    if ids_to_clear:
+        run.clear_abandoned(run.ledger.read(lambda db: list(increments.by_ids(db, ids_to_clear))))
+    return chosen
 
 
 def hashable(key: Any) -> Any:
@@ -79,67 +87,87 @@ def hashable(key: Any) -> Any:
     return key
 
 
-class _Earlier:
+class _EarlierTries:
     """What earlier tries at the run have left of each partition, its own steps included."""
 
     def __init__(self, connection: Connection, run: Run, name: str, steps: Collection[str]) -> None:
-        self._db, self._run, self._scope_id, self._name = connection, run, run.scope_id, name
-        self._family_id = family_id = run.ledger.job.family_id
+        self._connection = connection
+        self._run = run
+        self._name = name
+        family_id = run.ledger.job.family_id
         self._jobs: dict[str, list[JobRecord]] = defaultdict(list)
-        self._increments: dict[str, list[IncrementRecord]] = defaultdict(list)
         for job in jobs.steps_of(connection, family_id):
             self._jobs[_partition_of(job.name, steps)].append(job)
-        of_sources = (increments.c.family_id == family_id, increments.OPEN, ~increments.NO_SOURCE)
         own = increments.in_scope(connection, family_id, run.scope_id)
-        for one in (*own, *increments.where(connection, *of_sources)):
-            self._increments[_partition_of(one.job, steps)].append(one)
+        open_in_sources = increments.where(
+            connection, increments.c.family_id == family_id, increments.OPEN, ~increments.NO_SOURCE
+        )
+        self._increments: dict[str, list[IncrementRecord]] = defaultdict(list)
+        for record in (*own, *open_in_sources):
+            self._increments[_partition_of(record.job, steps)].append(record)
 
     def has_begun(self, step: str) -> bool:
         """Whether it is finished, or has output that only a further try completes or clears."""
         return any(map(self._has_output, self._increments[step]))
 
-    def refuse_other_work(self, gone: list[str]) -> None:
-        """New keys in place of old ones may be another day's, or the same rows cut otherwise.
+    def refuse_other_work(self, not_given: list[str]) -> None:
+        """Raise UnfinishedRun if it is not safe that new keys take the place of these.
 
-        Partitions with a source are safe, because each has a ledger of its own.
+        The new ones may be another day's, or the same rows cut otherwise. Partitions with a source
+        are safe, because each has a ledger of its own.
         """
-        db, scope_id = self._db, self._scope_id
-        origin = instances.get(db, scope_id)
-        unasked = bool(origin and origin.resumed_by and not origin.resume_approved)
-        own = (one for step in gone for one in self._increments[step] if one.source_id is None)
-        if not any(map(self._has_output, own)) and not (unasked and not self._has_sources()):
+        scope_id = self._run.scope_id
+        family_id = self._run.ledger.job.family_id
+        origin = instances.get(self._connection, scope_id)
+        was_resumed_unasked = origin and origin.resumed_by and not origin.resume_approved
+        own = [record for step in not_given for record in self._own_increments(step)]
+        may_be_other_work = any(map(self._has_output, own)) or (
+            was_resumed_unasked and not self._has_sources()
+        )
+        if not may_be_other_work:
             return
-        tries = instances.tries(db, self._family_id, scope_id)
-        if not requests.has(db, self._family_id, "resume", tries):
+        tries = instances.tries(self._connection, family_id, scope_id)
+        if not requests.has(self._connection, family_id, "resume", tries):
             raise UnfinishedRun(
                 f"Instance {scope_id} left {self._name} unfinished, and this run has other keys "
-                f"for it, without {gone[0]}. They may be another day's, or cover the same rows "
-                "again. Run it with the earlier keys. If the new ones are further work: etlmanage "
-                f"resume {max(tries)}. To start afresh: etlmanage abandon {max(tries)}."
+                f"for it, without {not_given[0]}. They may be another day's, or cover the same "
+                "rows again. Run it with the earlier keys. If the new ones are further work: "
+                f"etlmanage resume {max(tries)}. To start afresh: etlmanage abandon {max(tries)}."
             )
 
     def drop(self, step: str) -> list[int]:
-        """Returns its own increments, to be cleared. Its sources wait for the key to come back."""
-        me = self._run.ledger
-        log.warning("%s is dropped: its key is no longer given, and nothing is half done.", step)
-        for job in self._jobs[step]:
-            jobs.change(self._db, job.id, retired_at=now())
-            requests.add(self._db, job.id, "retire", f"instance {me.id}", _DROPPED)
-        own = [one for one in self._increments[step] if one.source_id is None]
-        return resume.clear_later(self._db, own, _DROPPED)
+        """Retire a partition, and return the ids of its own increments, which are to be cleared.
 
-    def _has_output(self, one: IncrementRecord) -> bool:
-        if one.status is IncrementStatus.DONE:
-            return one.is_finished_step
-        if not one.is_open or one.is_abandoned:
+        Its sources wait for the key to come back.
+        """
+        log.warning("%s is dropped: its key is no longer given, and nothing is half done.", step)
+        actor = f"instance {self._run.ledger.id}"
+        for job in self._jobs[step]:
+            jobs.change(self._connection, job.id, retired_at=now())
+            requests.add(self._connection, job.id, "retire", actor, _DROPPED)
+        return resume.clear_later(self._connection, self._own_increments(step), _DROPPED)
+
+    def _own_increments(self, step: str) -> list[IncrementRecord]:
+        return [record for record in self._increments[step] if record.source_id is None]
+
+    def _has_output(self, record: IncrementRecord) -> bool:
+        if record.status is IncrementStatus.DONE:
+            return record.is_finished_step
+        if not record.is_open or record.is_abandoned:
             return False
         # Only a retry calls cleanup= for what a failed attempt has left outside the target.
-        outside = bool(self._run.output.cleanup and one.source_id and one.attempts)
-        return outside or one.progress.is_checkpoint or one.action is not Action.LOAD
+        needs_cleanup = bool(self._run.output.cleanup and record.source_id and record.attempts)
+        return needs_cleanup or record.progress.is_checkpoint or record.action is not Action.LOAD
 
     def _has_sources(self) -> bool:
-        ids = (job.id for step, found in self._jobs.items() if step for job in found)
-        return any(sources.where(self._db, sources.c.job_id.in_(some)) for some in batches(ids))
+        job_ids = []
+        for partition, its_jobs in self._jobs.items():
+            if partition:  # "" has the steps outside these partitions
+                job_ids += [job.id for job in its_jobs]
+        return any(
+            sources.where(self._connection, sources.c.job_id.in_(batch))
+            for batch in batches(job_ids)
+        )
 
 
 def _partition_of(name: str, steps: Collection[str]) -> str:

@@ -10,7 +10,18 @@ from etlmanage.ledger import increments
 from etlmanage.ledger.schema.tables import job, partition, skipped_item
 from etlmanage.model.batches import batches
 from etlmanage.model.encoding import digest
+from etlmanage.model.frozen import frozen
 from etlmanage.model.records import IncrementRecord
+
+
+@frozen
+class SkippedItem:
+    """An item that a chunked step has left out, fit to store."""
+
+    place: int
+    """Its index in the step's whole input."""
+    item: str
+    error: str
 
 
 def own_increments(
@@ -18,29 +29,34 @@ def own_increments(
 ) -> dict[str, IncrementRecord]:
     """By name, the newest increment that each of these steps itself is, within a run."""
     in_run = increments.c.scope_id == scope_id
-    return {
-        one.job: one
-        for keys in batches(digest(name, work_item) for name in names)
-        for one in increments.where(connection, in_run, job.c.key_hash.in_(keys))
-    }
+    by_name = {}
+    for key_hashes in batches(digest(name, work_item) for name in names):
+        for record in increments.where(connection, in_run, job.c.key_hash.in_(key_hashes)):
+            by_name[record.job] = record
+    return by_name
 
 
 def partitions(connection: Connection, scope_id: int, name: str) -> list[str]:
     """The encoded keys that are stored for this run, in order."""
-    p = partition.c
-    stored = select(p.item_json).where(p.scope_id == scope_id, p.name == name).order_by(p.place)
-    return list(connection.scalars(stored))
+    query = (
+        select(partition.c.item_json)
+        .where(partition.c.scope_id == scope_id, partition.c.name == name)
+        .order_by(partition.c.place)
+    )
+    return list(connection.scalars(query))
 
 
 def partitioned(connection: Connection, scope_id: int) -> list[str]:
     """The names of this run's steps that have partitions."""
-    p = partition.c
-    return list(connection.scalars(select(p.name).where(p.scope_id == scope_id, p.place == 0)))
+    query = select(partition.c.name).where(partition.c.scope_id == scope_id, partition.c.place == 0)
+    return list(connection.scalars(query))
 
 
 def keep_partitions(connection: Connection, scope_id: int, name: str, keys: Sequence[str]) -> None:
-    p = partition.c
-    connection.execute(delete(partition).where(p.scope_id == scope_id, p.name == name))
+    """Store a step's encoded keys, in place of those that it had in this run."""
+    connection.execute(
+        delete(partition).where(partition.c.scope_id == scope_id, partition.c.name == name)
+    )
     if keys:
         rows = [{"place": place, "item_json": key} for place, key in enumerate(keys)]
         connection.execute(insert(partition).values(scope_id=scope_id, name=name), rows)
@@ -50,13 +66,16 @@ def keep_skipped(
     connection: Connection,
     increment_id: int,
     instance_id: int,
-    since: int,
-    items: Sequence[tuple[int, str, str]],
+    first_place: int,
+    items: Sequence[SkippedItem],
 ) -> None:
-    """Store (place, item, error) for each, over what an uncommitted try kept from `since` on."""
-    s = skipped_item.c
-    connection.execute(delete(skipped_item).where(s.increment_id == increment_id, s.place >= since))
+    """Store skipped items, in place of what an uncommitted try has kept from `first_place` on."""
+    connection.execute(
+        delete(skipped_item).where(
+            skipped_item.c.increment_id == increment_id, skipped_item.c.place >= first_place
+        )
+    )
     if items:
-        rows = [{"place": place, "item": item, "error": error} for place, item, error in items]
-        mine = insert(skipped_item).values(increment_id=increment_id, instance_id=instance_id)
-        connection.execute(mine, rows)
+        rows = [{"place": item.place, "item": item.item, "error": item.error} for item in items]
+        statement = insert(skipped_item).values(increment_id=increment_id, instance_id=instance_id)
+        connection.execute(statement, rows)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
@@ -15,6 +14,7 @@ from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.runs import instances, liveness
 from etlmanage.model import encoding
 from etlmanage.model.callbacks import refuse_lazy
+from etlmanage.model.frozen import frozen
 from etlmanage.model.records import IncrementRecord, IncrementStatus
 from etlmanage.runtime import context
 from etlmanage.runtime.attempts.attempt import Attempt
@@ -28,11 +28,13 @@ from etlmanage.secrets.error_text import describe, trace_of
 from etlmanage.sources.base import Source
 
 POLL = 0.1
-"""Seconds between looks at work that another thread or process is doing."""
+"""Seconds between queries about work that another thread or process is doing."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
+    """How a task has ended."""
+
     result: Any = None
     has_source: bool = False
     error: BaseException | None = None
@@ -44,8 +46,11 @@ class Task:
     """A step that calls `function(run)`. Not a dataclass, which Dask would take apart and show."""
 
     def __init__(self, spec: Spec, function: Callable[[Any], Any], parent: Run) -> None:
-        self.spec, self.function = spec, function
-        self.label = self.name = spec.start.name
+        self.spec = spec
+        self.function = function
+        self.name = spec.start.name
+        self.label = self.name
+        """What its failure is listed under."""
         self.parent: Run | None = parent
         """None once the task has left its process."""
         self._token = uuid4().hex
@@ -60,45 +65,71 @@ class Task:
         return f"<step {self.spec.start.shown_name or self.name}>"
 
     def run(self) -> Outcome:
-        """Raises Stopped, with nothing on record, if the parent has begun to stop."""
-        parent, link = self.parent, self.spec.start.parent
+        """Run the step. Raises Stopped, with nothing on record, if the parent has begun to stop."""
+        parent = self.parent
         if parent:
             parent.check_alive()
-        elif link and Ledger(self.spec.control).read(instances.orders, [link.id]).get(link.guid):
+        elif self._was_parent_asked_to_stop():
             raise Stopped
         else:
             self.spec.switch_listeners()  # no job may ever have started in this process
-        run = Run(self.spec, parent.unit if parent else Unit(), context.enclosing(), within=parent)
+        unit = parent.unit if parent else Unit()
+        run = Run(self.spec, unit, outer=context.enclosing(), within=parent)
         context.enter(run)
         try:
             run.ledger.announce()
-            outcome, stored = self._work(run)
+            outcome, stored_result = self._work(run)
         except BaseException as error:
             context.leave(run, error)
             raise
-        context.leave(run, None, result=stored, is_increment=stored is not None)
+        context.leave(run, None, result=stored_result, is_increment=stored_result is not None)
         return outcome
 
+    def _was_parent_asked_to_stop(self) -> bool:
+        link = self.spec.start.parent
+        if link is None:
+            return False
+        stop_requests = Ledger(self.spec.control).read(instances.orders, [link.id])
+        return bool(stop_requests.get(link.guid))
+
     def _work(self, run: Run) -> tuple[Outcome, str | None]:
-        """With the result to be stored, if a resumed run is to skip the step."""
-        record = self._own_increment(run)
-        if not (record and record.is_settled_step) and not run.take_up(record):
-            record = self._own_increment(run)
-        if record and record.is_settled_step:  # by a worker that died before it could tell
-            return Outcome(encoding.decode(record.progress.result)), None
-        result, exit = None, None
+        """Call the function, unless the step is finished.
+
+        Returns the outcome, and the result to be stored if a resumed run is to skip the step.
+        """
+        if finished := self._take_up_earlier_try(run):
+            return Outcome(result=encoding.decode(finished.progress.result)), None
+        result = None
+        clean_exit = None
         try:
-            refuse_lazy(result := self.function(run), f"Step {self.name}")
+            result = self.function(run)
+            refuse_lazy(result, f"Step {self.name}")
         except SystemExit as error:
-            if not is_clean(exit := error):
+            if not is_clean(error):
                 raise
-        text = encoding.encode(result, f"The result of step {self.name}")
+            clean_exit = error
+        encoded = encoding.encode(result, f"The result of step {self.name}")
         has_source = run.has_source or run.steps.any_with_source
-        return Outcome(encoding.decode(text), has_source, exit=exit), None if has_source else text
+        outcome = Outcome(result=encoding.decode(encoded), has_source=has_source, exit=clean_exit)
+        return outcome, None if has_source else encoded
+
+    def _take_up_earlier_try(self, run: Run) -> IncrementRecord | None:
+        """Go on with the step's own increment, if it has one. Returns that if it is finished.
+
+        A worker may have finished it, and died before it could report that.
+        """
+        record = self._own_increment(run)
+        if record and record.is_settled_step:
+            return record
+        if run.take_up(record):
+            return None
+        record = self._own_increment(run)
+        return record if record and record.is_settled_step else None
 
     def _own_increment(self, run: Run) -> IncrementRecord | None:
-        me = run.ledger
-        return me.read(own_increments, run.scope_id, [self.name], me.job.work_item).get(self.name)
+        ledger = run.ledger
+        by_name = ledger.read(own_increments, run.scope_id, [self.name], ledger.job.work_item)
+        return by_name.get(self.name)
 
 
 class IncrementTask(Task):
@@ -108,51 +139,61 @@ class IncrementTask(Task):
         self, spec: Spec, function: Callable[[Any], Any], parent: Run, source: Source, claim: Claim
     ) -> None:
         super().__init__(spec, function, parent)
-        self.source, self.claim, self.label = source, claim, claim.record.label
+        self.source = source
+        self.claim = claim
+        self.label = claim.record.label
 
     def _work(self, run: Run) -> tuple[Outcome, None]:
         run.use_source(self.source.name)
         result = None
-        if claim := run.claims.accept(self.claim) or self._after_lost_worker(run):
+        claim = run.claims.take_from_parent(self.claim) or self._claim_after_lost_worker(run)
+        if claim:
             with Attempt(run, claim, self.source.reading(run, claim.record)) as attempt:
-                refuse_lazy(result := self.function(attempt), "The function given to map()")
+                result = self.function(attempt)
+                refuse_lazy(result, "The function given to map()")
                 if self.parent is None:
                     require_portable(result, f"The result for {attempt}", "Return plain data.")
-        return Outcome(result, has_source=True), None
+        return Outcome(result=result, has_source=True), None
 
-    def _after_lost_worker(self, run: Run) -> Claim | None:
-        """An executor has sent the task a second time. None once the first try has finished it."""
-        me, offered = run.ledger, self.claim.record
+    def _claim_after_lost_worker(self, run: Run) -> Claim | None:
+        """Wait for the first try at a task that an executor has sent twice, and claim it anew.
+
+        Returns None if that try has finished the increment.
+        """
+        ledger = run.ledger
+        offered = self.claim.record
         while True:  # on another host, only its lease shows that the first has died
-            me.write(liveness.declare_deaths, me.read(instances.running, me.job.id))
-            now = me.read(increments.get, offered.id)
-            if not now or now.status is not IncrementStatus.RUNNING:
+            ledger.write(liveness.declare_deaths, ledger.read(instances.running, ledger.job.id))
+            current = ledger.read(increments.get, offered.id)
+            if not current or current.status is not IncrementStatus.RUNNING:
                 return run.claims.again(self.claim.source, offered.id, offered.piece)
             run.check()
             time.sleep(POLL)
 
 
 def run_task(task: Task) -> Outcome:
-    """What an executor calls. Errors come back as values, because not all of them can travel."""
+    """Run a task for an executor. An error is returned, because not all can be pickled."""
     try:
         return task.run()
     except BaseException as error:
         if task.parent:
             return Outcome(error=error)
         signals.exit_if_terminated()
-        return Outcome(error=_portable(error))
+        return Outcome(error=_portable_copy(error))
 
 
 def require_portable(
-    value: object, what: str, move: str, dumps: Callable[[Any], bytes] = pickle.dumps
+    value: object, what: str, advice: str, dumps: Callable[[Any], bytes] = pickle.dumps
 ) -> None:
+    """Raise UsageError unless the value can be sent to another process."""
     try:
         dumps(value)
     except Exception as error:
-        raise UsageError(f"{what} cannot be sent to another process ({error}). {move}") from None
+        raise UsageError(f"{what} cannot be sent to another process ({error}). {advice}") from None
 
 
-def _portable(error: BaseException) -> BaseException:
+def _portable_copy(error: BaseException) -> BaseException:
+    """A copy of the error that can be pickled, with its traceback as a note."""
     try:
         copy: BaseException = pickle.loads(pickle.dumps(error))
     except Exception:

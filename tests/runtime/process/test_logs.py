@@ -1,14 +1,18 @@
 """The log that an unsuccessful run keeps."""
 
+import copy
+import io
 import logging
+import logging.handlers
 import os
+import queue
 import re
 import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -192,3 +196,234 @@ def test_colours_of_a_program_are_not_kept(script):
 def test_a_program_whose_reader_has_gone_gets_sigpipe(script):
     assert script.command("sh", "-c", "etlmanage run load -- yes 2>&1 | head -1").wait() == 0
     assert "signal 13" in ControlDb().status()[0]["message"]
+
+
+# The script's handlers, on a logger where they come before pytest's own.
+
+
+@pytest.fixture
+def shop():
+    logger = logging.getLogger("shop.orders")
+    yield logger
+    logger.propagate = True
+    logger.handlers.clear()
+
+
+def add_handler(logger, *filters, kind=logging.StreamHandler, formatter=None):
+    handler = kind(io.StringIO())
+    handler.setFormatter(formatter)
+    for filter in filters:
+        handler.addFilter(filter)
+    logger.addHandler(handler)
+    return handler
+
+
+def redact(record):
+    record.msg = record.msg.replace("4111", "****")
+    return True
+
+
+@contextmanager
+def failing_job():
+    with suppress(KeyError), job_instance("load"):
+        yield
+        raise KeyError
+
+
+@only_sqlite
+def test_no_method_of_logging_is_replaced(script):
+    source = """
+        import logging, logging.handlers
+
+        def functions():
+            modules = [logging, logging.handlers]
+            classes = [c for m in modules for c in vars(m).values() if isinstance(c, type)]
+            return {
+                (owner, name): value
+                for owner in [*modules, *classes]
+                for name, value in vars(owner).items()
+                if callable(value) and name != "_logRecordFactory"
+            }
+
+        before = functions()
+        from etlmanage import job_instance
+
+        logging.basicConfig()
+        [handler] = logging.root.handlers
+        formatter = handler.formatter
+        with job_instance("load"):
+            logging.warning("inside")
+            assert functions() == before
+            assert type(handler) is logging.StreamHandler and handler.formatter is formatter
+            for thing in (handler, formatter, logging.root):
+                assert not any(map(callable, vars(thing).values()))
+            raise SystemExit(3)
+    """
+    assert script.run(source, check=False).stderr == "WARNING:root:inside\n"
+    assert kept() == ["WARNING:root:inside"]
+
+
+@only_sqlite
+def test_a_filter_that_is_added_later_applies(shop):
+    handler = add_handler(shop)
+    with failing_job():
+        shop.warning("first")
+        for _ in range(3):
+            handler.addFilter(redact)
+            shop.warning("card 4111")
+            handler.removeFilter(redact)
+    assert kept() == ["first", *["card ****"] * 3]
+    assert len(handler.filters) == 2
+
+
+@only_sqlite
+def test_a_filter_that_is_added_while_a_record_is_buffered_lets_nothing_out(shop):
+    shop.propagate = False
+    target = logging.StreamHandler(io.StringIO())
+    shop.addHandler(buffer := logging.handlers.MemoryHandler(100, target=target))
+    with failing_job():
+        shop.warning("card 4111")
+        target.addFilter(redact)
+        buffer.flush()
+    assert (target.stream.getvalue(), kept()) == ("card ****\n", None)
+
+
+@only_sqlite
+def test_a_thread_amid_the_filters_skips_none_when_another_logs(shop):
+    has_paused, may_go_on = threading.Event(), threading.Event()
+
+    def pause(record):
+        if "card" in record.msg:
+            has_paused.set()
+            may_go_on.wait(60)
+        return True
+
+    handler = add_handler(shop, pause)
+    with failing_job():
+        thread = threading.Thread(target=shop.warning, args=["card 4111"])
+        thread.start()
+        assert has_paused.wait(60)
+        handler.addFilter(redact)
+        shop.warning("meanwhile")
+        may_go_on.set()
+        thread.join()
+    assert (handler.stream.getvalue(), kept()) == ("meanwhile\ncard ****\n", ["meanwhile"])
+
+
+@only_sqlite
+@pytest.mark.parametrize(
+    "make_anew",
+    [
+        copy.copy,
+        lambda record: logging.makeLogRecord(vars(record)),
+        lambda record: logging.LogRecord(record.name, record.levelno, "", 0, record.msg, (), None),
+    ],
+)
+def test_the_record_that_a_filter_returns_is_kept_and_not_also_the_original(shop, make_anew):
+    def redact_anew(record):
+        redact(new := make_anew(record))
+        return new
+
+    first = add_handler(shop, redact_anew)
+    add_handler(shop)
+    with failing_job():
+        shop.warning("card 4111")
+    line = "card ****" if sys.version_info >= (3, 12) else "card 4111"  # it was only a truth value
+    assert kept() == first.stream.getvalue().splitlines() == [line]
+
+
+@only_sqlite
+def test_each_line_is_that_of_the_first_handler_that_lets_it_through(shop):
+    below_error = lambda record: record.levelno < logging.ERROR  # noqa: E731
+    add_handler(shop, below_error, formatter=logging.Formatter("out %(message)s"))
+    add_handler(shop, formatter=logging.Formatter("err %(message)s"))
+    with failing_job():
+        shop.warning("low")
+        shop.error("high")
+    assert kept() == ["out low", "err high"]
+
+
+@only_sqlite
+def test_a_formatter_that_raises_is_reported_once_and_gives_no_line(shop):
+    errors = []
+    handler = add_handler(shop, formatter=logging.Formatter("%(tenant)s %(message)s"))
+    handler.handleError = errors.append
+    add_handler(shop)
+    with failing_job():
+        shop.warning("card 4111")
+        shop.warning("fine", extra={"tenant": "de"})
+    assert (len(errors), kept()) == (1, ["de fine"])
+
+
+@only_sqlite
+def test_a_formatter_that_changes_the_record_does_so_once(shop):
+    class Prefixing(logging.Formatter):
+        def format(self, record):
+            record.msg = f"> {record.msg}"
+            return super().format(record)
+
+    handler = add_handler(shop, formatter=Prefixing())
+    with failing_job():
+        shop.warning("line")
+    assert (handler.stream.getvalue(), kept()) == ("> line\n", ["> line"])
+
+
+@only_sqlite
+def test_a_queue_handler_gives_its_line_once(shop):
+    handler = logging.handlers.QueueHandler(queue.Queue())
+    handler.addFilter(redact)
+    shop.addHandler(handler)
+    writer = logging.StreamHandler(io.StringIO())
+    listener = logging.handlers.QueueListener(handler.queue, writer)
+    with failing_job():
+        listener.start()
+        shop.warning("card 4111")
+        listener.stop()
+    assert (writer.stream.getvalue(), kept()) == ("card ****\n", ["card ****"])
+
+
+@only_sqlite
+def test_a_rich_handler_gives_its_line(shop):
+    from rich.logging import RichHandler
+
+    shop.addHandler(handler := RichHandler())
+    handler.addFilter(redact)
+    with failing_job():
+        shop.warning("card 4111")
+    assert kept() == ["card ****"]
+
+
+@only_sqlite
+def test_a_handler_that_may_redact_by_itself_gives_no_line_unless_another_is_ahead(shop):
+    class Redacting(logging.StreamHandler):
+        def emit(self, record):
+            redact(record := copy.copy(record))
+            super().emit(record)
+
+    add_handler(shop, kind=Redacting)
+    add_handler(shop)
+    with failing_job():
+        shop.warning("card 4111")
+        shop.handlers.insert(0, ahead := logging.FileHandler(os.devnull))
+        ahead.addFilter(redact)
+        shop.warning("other card 4111")
+        ahead.close()
+    assert kept() == ["other card ****"]
+
+
+@only_sqlite
+def test_the_scripts_record_factory_is_still_called(shop):
+    def with_tenant(*args, **kwargs):
+        record = logging.LogRecord(*args, **kwargs)
+        record.tenant = "de"
+        return record
+
+    add_handler(shop, formatter=logging.Formatter("%(tenant)s %(message)s"))
+    before = logging.getLogRecordFactory()
+    logging.setLogRecordFactory(with_tenant)
+    try:
+        with failing_job():
+            shop.warning("line")
+    finally:
+        logging.setLogRecordFactory(before)
+    assert kept() == ["de line"]
