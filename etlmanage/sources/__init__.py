@@ -1,1 +1,1 @@
-"""One module for each kind of source. Each says what is pending; `plan` hands it out."""
+"""The kinds of source. Each says what is pending, and `runtime/handout.py` hands that out."""

@@ -1,8 +1,8 @@
-"""What a kind of source must say about itself."""
+"""The base classes of every kind of source: a `Source`, and a `Reading` for each attempt."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -32,26 +32,27 @@ class Run(Protocol):
 
 @dataclass(kw_only=True)
 class Copy:
-    """Rows of `read()` that are the tracked table's own, with some or all of its columns."""
+    """Describes rows of `read()` that are the tracked table's own, with some or all columns."""
 
     columns: Sequence[str]
     is_whole: bool
-    """Whether it has whichever columns the table has."""
+    """Whether the rows have all columns of the table, whichever those are at the time."""
     primary_key: Sequence[str]
     may_overlap: bool
     """Whether other windows may read the same rows, as with a `lookback`."""
     gone: Sequence[str] = ()
-    """Columns that earlier copies had. A check fills this in."""
+    """Columns that earlier copies had, and this one lacks. A check fills this in."""
 
     @property
     def key(self) -> tuple[str, ...]:
-        """The primary key in lower case, if the rows have it."""
-        key = set(map(str.lower, self.primary_key))
-        return tuple(sorted(key)) if key <= set(map(str.lower, self.columns)) else ()
+        """The primary key in lower case, or nothing if the rows lack a part of it."""
+        key = {name.lower() for name in self.primary_key}
+        columns = {name.lower() for name in self.columns}
+        return tuple(sorted(key)) if key <= columns else ()
 
 
 class Reading:
-    """One attempt's hold on its input. Each kind adds what the script's increment shows."""
+    """One attempt's access to its input. Each kind adds what the script's increment shows."""
 
     input_table: TableName | None = None
     """Set if the input lies in the target, where clearing must leave it alone."""
@@ -59,50 +60,57 @@ class Reading:
     """How often the script has asked for rows of the source, or for a connection to it."""
 
     def prepare(self, write: Write) -> None:
-        """Called on entry. What it writes commits at once."""
+        """Get the input ready, as the block is entered. What this writes commits at once."""
 
     def verify(self, *, final: bool) -> None:
-        """Called before each commit. Raises if the input has changed meanwhile."""
+        """Raise if the input has changed while it was read. Called before each commit."""
 
     def verify_replay(self, before: RowCounts, after: RowCounts) -> None:
-        """Raises ReplayRefused if the input does not explain the change in the target."""
+        """Raise ReplayRefused if the input does not explain the change in the target."""
 
     def evidence(self) -> dict[str, Any]:
-        """Fields of `Evidence` that describe the input. Asked before the script reads it."""
+        """The fields of `Evidence` that describe the input. Asked before the script reads it."""
         return {}
 
     def rows_gone(self, last: IncrementRecord, evidence: Evidence) -> int:
-        """How many rows of its last load the input is known to have lost. `evidence` is new."""
+        """How many rows the input is known to have lost since its last load.
+
+        `evidence` is that of the present attempt.
+        """
         return last.rows_gone(evidence.source_rows)
 
     def copy_in(self, rows: object) -> Copy | None:
-        """What these rows are, if they come from this attempt's `read()` and nothing was done."""
+        """Describe these rows, if they are an unchanged copy from this attempt's `read()`."""
         return None
 
     def zones(self) -> list[Zone]:
-        """Those that the times of its input may be meant in."""
+        """The time zones that the input's times may be meant in."""
         return []
 
     def add_nulls(self, rows: object, columns: Sequence[str]) -> None:
         """Give the rows of a copy these further columns, with NULL in them."""
 
     def require_replayable(self, others: list[IncrementRecord]) -> None:
-        """Raises ReplayRefused if one of these, of the same job, could not be loaded again."""
+        """Raise ReplayRefused if one of these increments of the job could not be loaded again."""
 
     def first_position(self, progress: Progress) -> Any:
-        """The position until the script has made a checkpoint."""
+        """The `position` that the script sees until it has made a checkpoint."""
         return progress.chunk_items or None
 
     def close(self) -> None:
-        """Called once or more when the attempt is over."""
+        """Release the input when the attempt is over. May be called more than once."""
 
 
 class Source:
-    """Says what is pending. The constructor checks arguments and touches no database."""
+    """A named input of a job, which says what is pending.
+
+    The constructor checks arguments and touches no database. A run then calls `look`, `find`,
+    `attach` and `open`, in that order, before it asks for pieces.
+    """
 
     kind: ClassVar[SourceKind]
     is_sequence: ClassVar[bool] = False
-    """Each new piece follows from the one before, so a lost race makes the rest stale."""
+    """Whether each new piece follows from the one before, so a lost race makes the rest stale."""
 
     follows = True
     """Whether an increment is done again when its input changes."""
@@ -111,54 +119,79 @@ class Source:
     must_wait = False
     """Set by a check, if this run is to hand out nothing new."""
     start: Any = None
-    """For windows, the script's."""
+    """For windows, the start that the script gives."""
     record: SourceRecord
+    """The source's row in the control database, from `attach` on."""
 
     def __init__(self, name: str) -> None:
         self.name = checked_name(name, "A source's name")
         self.tracked_by: str | None = None
         """The source's identity, such as a column. If it changes, the ledger no longer applies."""
 
+    # Opening.
+
     def look(self, run: Run) -> None:
         """Check the source itself, before anything about it goes on record."""
 
     def find(self, run: Run) -> SourceRecord:
-        """Its record, which is made if there is none."""
-        me = run.ledger
+        """Fetch the source's record, and make one if there is none."""
+        ledger = run.ledger
+        job_id = ledger.job.id
 
         def open_source(connection: Connection) -> SourceRecord:
-            if told := former_names.successor(connection, *self.former_keys(me.job.id)):
-                raise SourceError(f"{told} Use that name in the script.")
-            settings = {"tracked_by": self.tracked_by}
-            return sources.create(connection, me.job.id, self.name, self.kind, **settings)
+            if renamed := former_names.successor(connection, *self.former_keys(job_id)):
+                raise SourceError(f"{renamed} Use that name in the script.")
+            return sources.create(
+                connection, job_id, self.name, self.kind, tracked_by=self.tracked_by
+            )
 
-        record = me.read(sources.find, me.job.id, self.name) or me.write(open_source)
+        record = ledger.read(sources.find, job_id, self.name) or ledger.write(open_source)
+
+        def note_asked(connection: Connection) -> None:
+            sources.change(connection, record.id, asked_by=ledger.id)
+
         # `check` reports a missing input only while the script still asks for it.
         if record.kind is SourceKind.UPSTREAM or record.missing_folder:
-            me.commit("ask", lambda db: sources.change(db, record.id, asked_by=me.id))
+            ledger.commit("ask", note_asked)
         return record
 
     def former_keys(self, job_id: int) -> list[str]:
-        """Where to look whether this name was given up."""
+        """The keys under which `former_names` would say that this source has been renamed."""
         return [former_names.source_key(job_id, self.name)]
 
     def attach(self, run: Run, record: SourceRecord) -> None:
-        """Take this as its record. Raises SourceError if that is of another kind or column."""
+        """Take this as the source's record. Raises SourceError for another kind or column."""
         self.record = record
-        if self.record.kind is not self.kind:
-            raise self.changed(run, f"by {self.record.kind}", f"by {self.kind}")
-        if self.record.tracked_by != self.tracked_by:
-            if self.record.tracked_by and self.tracked_by:
-                raise self.changed(run, f"by {self.record.tracked_by}", f"by {self.tracked_by}")
-            if self.tracked_by:
-                self.change(run, tracked_by=self.tracked_by)
+        if record.kind is not self.kind:
+            raise self.tracking_error(run, before=f"by {record.kind}", now=f"by {self.kind}")
+        if not self.tracked_by or record.tracked_by == self.tracked_by:
+            return
+        if record.tracked_by:
+            raise self.tracking_error(
+                run, before=f"by {record.tracked_by}", now=f"by {self.tracked_by}"
+            )
+        self.change(run, tracked_by=self.tracked_by)
+
+    def tracking_error(self, run: Run, *, before: str, now: str) -> SourceError:
+        """The error for a script that tracks the source in another way than its ledger does."""
+        job = run.ledger.job
+        return SourceError(
+            f"Source {self.name!r} of {job.label} was tracked {before} and is now "
+            f"asked for {now}, so its ledger says nothing about what is loaded. Undo the change, "
+            f"or start over: etlmanage reset {job.with_source(self.name)}"
+        )
 
     def open(self, run: Run) -> None:
         """Find out how far the source can be loaded. Hands nothing out."""
 
+    # The source's row in the control database.
+
+    def differs_from_record(self, values: Mapping[str, Any]) -> bool:
+        return any(getattr(self.record, name) != value for name, value in values.items())
+
     def keep(self, run: Run, **values: Any) -> None:
-        """As `change`, unless the record says so already."""
-        if any(getattr(self.record, name) != value for name, value in values.items()):
+        """Update the source's row, unless it has these values already."""
+        if self.differs_from_record(values):
             self.change(run, **values)
 
     def change(self, run: Run, **values: Any) -> None:
@@ -170,57 +203,49 @@ class Source:
 
         self.record = run.ledger.write_if_alive(change_source)
 
-    def changed(self, run: Run, before: str, now: str) -> SourceError:
-        return SourceError(
-            f"Source {self.name!r} of {run.ledger.job.label} was tracked {before} and is now "
-            f"asked for {now}, so its ledger says nothing about what is loaded. Undo the change, "
-            f"or start over: etlmanage reset {run.ledger.job.with_source(self.name)}"
-        )
+    # What is pending.
+
+    def begin_look(self) -> None:
+        """Forget what was pending before. Called before each `len`, `pending` and iteration."""
+
+    def begin_pass(self, run: Run) -> None:
+        """Prepare to hand increments out. Only an iteration calls this, and only it may write."""
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
-        """What has never been handed out, in order. Writes nothing."""
+        """The pieces that have never been handed out, in order. Writes nothing."""
         raise NotImplementedError
 
     def count_new(self, run: Run) -> int:
         return sum(1 for _ in self.new_pieces(run))
 
-    def complete(self, run: Run, piece: Piece) -> Piece | None:
-        """A new piece as it is claimed; None if it must wait for a later run."""
-        return piece
-
-    def reserve(self, connection: Connection, piece: Piece) -> bool:
-        """Called in the transaction that claims a new piece. False if another instance has it."""
-        return True
-
-    def same_input(self, run: Run, other: SourceRecord) -> list[int]:
-        """The increments of another source of this kind that had input which this has ahead."""
-        return []
-
-    def count_as_before(self, old: SourceRecord, records: list[IncrementRecord]) -> dict[int, int]:
-        """By id, the rows that these increments have now, if this is still the source of `old`."""
-        return {}
-
     def due(self, run: Run, waiting: list[IncrementRecord]) -> list[Due]:
-        """Increments to be loaded again or retracted. `waiting` are open. Writes nothing."""
+        """The increments that are to be loaded again or retracted. Writes nothing.
+
+        `waiting` are the source's open increments.
+        """
         return []
 
     def unfinished(self, records: list[IncrementRecord]) -> list[IncrementRecord]:
-        """Those of the open increments that one run may take."""
+        """Choose, from the open increments, those that one run may take."""
         return records
-
-    def current(self, run: Run, record: IncrementRecord) -> Piece | None:
-        """The piece of an open increment as it is now; None if it must wait for a later run."""
-        return record.piece
-
-    def begin_look(self) -> None:
-        """Called before each `len`, `pending` and iteration."""
-
-    def begin_pass(self, run: Run) -> None:
-        """Called after that when an iteration starts, which unlike the others may write."""
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         """The fields of `Pending` that this kind of source fills."""
         return {}
+
+    # Claiming and reading an increment.
+
+    def complete(self, run: Run, piece: Piece) -> Piece | None:
+        """Fill in a new piece just before it is claimed. None if it must wait for a later run."""
+        return piece
+
+    def reserve(self, connection: Connection, piece: Piece) -> bool:
+        """Reserve a new piece, in the transaction that claims it. False if another run has it."""
+        return True
+
+    def current(self, run: Run, record: IncrementRecord) -> Piece | None:
+        """The piece of an open increment as it is now. None if it must wait for a later run."""
+        return record.piece
 
     def reading(self, run: Run, record: IncrementRecord) -> Reading:
         return Reading()
@@ -228,3 +253,19 @@ class Source:
     def for_worker(self) -> Source:
         """A copy on which `reading` works, and that can be pickled for another process."""
         return self
+
+    # Comparing it with the ledger of another source.
+
+    def same_input(self, run: Run, other: SourceRecord) -> list[int]:
+        """The ids of the increments of `other` whose input this source is about to load too.
+
+        `other` is of the same kind.
+        """
+        return []
+
+    def count_as_before(self, old: SourceRecord, records: list[IncrementRecord]) -> dict[int, int]:
+        """Count, by id, the rows that these increments of `old` have in the source now.
+
+        Empty unless this source still reads what `old` did.
+        """
+        return {}

@@ -18,23 +18,35 @@ from etlmanage.targets.sql import SqlTarget
 from etlmanage.targets.sql.write import SqlWrite
 
 
-class _Stamped(Reading):
+class _StampedReading(Reading):
+    """The rows that one increment has stamped with its id."""
+
     def __init__(self, source: UnmarkedRows, record: IncrementRecord) -> None:
-        self._source, self._record = source, record
+        self._source = source
+        self._record = record
         self.input_table = TableName(source.table.schema, source.table.name)
 
     def where(self, column: ColumnSpec | None) -> ColumnElement[bool]:
-        return named_column(self._source.given if column is None else column) == self._record.id
+        if column is None:
+            column = self._source.given_column
+        return named_column(column) == self._record.id
 
     def prepare(self, write: Write) -> None:
         # The stamps commit on entry, so that a retry, or a skip, concerns the same rows.
         assert isinstance(write, SqlWrite)
-        of, id = self._source, self._record.id
-        if self._record.action is Action.LOAD:
-            with write.own() as connection:
-                stamped = select(of.column).where(of.column == id).limit(1)
-                if self._record.attempts == 1 or connection.scalar(stamped) is None:
-                    server_of(connection).target.stamp(connection, of.table, of.column, id, of.size)
+        source = self._source
+        record = self._record
+        if record.action is not Action.LOAD:
+            return
+        with write.own() as connection:
+            if record.attempts == 1 or not self._has_stamped_rows(connection):
+                target = server_of(connection).target
+                target.stamp(connection, source.table, source.column, record.id, source.size)
+
+    def _has_stamped_rows(self, connection: Connection) -> bool:
+        column = self._source.column
+        stamped = select(column).where(column == self._record.id).limit(1)
+        return connection.scalar(stamped) is not None
 
 
 class UnmarkedRows(Source):
@@ -42,13 +54,15 @@ class UnmarkedRows(Source):
 
     def __init__(self, name: str, column: ColumnSpec, size: int) -> None:
         super().__init__(name)
-        found = expression(column)
-        table = table_of(found)
-        if table is None or not isinstance(found, ColumnClause):
+        stamp_column = expression(column)
+        table = table_of(stamp_column)
+        if table is None or not isinstance(stamp_column, ColumnClause):
             raise UsageError(f'column= of {name!r} must be a column of a table: "table.column".')
-        self.given, self.column, self.table = column, found, table
+        self.given_column = column
+        self.column = stamp_column
+        self.table = table
         self.size = positive(size, "size")
-        self.tracked_by = f"{table.fullname}.{found.name}".lower()
+        self.tracked_by = f"{table.fullname}.{stamp_column.name}".lower()
 
     def look(self, run: Run) -> None:
         if not isinstance(run.output.target, SqlTarget):
@@ -57,13 +71,15 @@ class UnmarkedRows(Source):
             )
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
-        def count(connection: Connection) -> int:
-            free = select(func.count()).select_from(self.table).where(self.column.is_(None))
-            return connection.execute(free).scalar_one()
-
         # Counted once, so that a table which is fed all the time does not keep the run going.
         assert isinstance(run.output.target, SqlTarget)
-        return repeat(Piece(), -(-run.output.target.read(count, run.lock_wait()) // self.size))
+        rows = run.output.target.read(self._count_unmarked, run.lock_wait())
+        pieces = (rows + self.size - 1) // self.size  # rounded up
+        return repeat(Piece(), pieces)
+
+    def _count_unmarked(self, connection: Connection) -> int:
+        query = select(func.count()).select_from(self.table).where(self.column.is_(None))
+        return connection.execute(query).scalar_one()
 
     def reading(self, run: Run, record: IncrementRecord) -> Reading:
-        return _Stamped(self, record)
+        return _StampedReading(self, record)

@@ -11,7 +11,7 @@ from etlmanage.model import encoding
 from etlmanage.model.frozen import frozen
 from etlmanage.model.limits import MAX_KEY, within
 from etlmanage.model.records import Piece
-from etlmanage.sources.items import keyed
+from etlmanage.sources.items import key_fields
 
 _SKEW = 24 * 3600
 """A time further ahead than this was set by hand, and says nothing of when a file was written."""
@@ -74,7 +74,7 @@ class Listed:
     def piece(self, key_version: int = 0, content_hash: str | None = None) -> Piece:
         name = within(self.name, "A file's path", MAX_KEY)
         return Piece(
-            **keyed(name, name),
+            **key_fields(name, name),
             key_version=key_version,
             file_path=stored(self.location),
             path_hash=encoding.digest(self.location),

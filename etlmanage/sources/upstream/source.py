@@ -31,30 +31,38 @@ from etlmanage.model.records import (
 )
 from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.upstream import offers
-from etlmanage.sources.upstream.wait_for import Gate
+from etlmanage.sources.upstream.offers import Offer, Producers
+from etlmanage.sources.upstream.wait_for import AwaitedJobs
 from etlmanage.sources.windows.columns import ColumnSpec, named_column
 from etlmanage.targets.removed import removed_rows, removed_since
 
 log = logging.getLogger("etlmanage")
 
+_NOT_IN_TARGET = {Difference.FINISH_LOST, Difference.OTHER_WORK}
+"""The differences from its receipt which show that the target lacks a finished increment."""
 
-class _Taking(Reading):
-    def __init__(self, run: Run, piece: Piece, removed: int) -> None:
-        self._run, self._piece, self._removed = run, piece, removed
-        self._id = piece.upstream_id or 0
+
+class _UpstreamReading(Reading):
+    """The rows of one upstream increment. Someone else has removed `removed_rows` of them."""
+
+    def __init__(self, run: Run, piece: Piece, removed_rows: int) -> None:
+        self._run = run
+        self._piece = piece
+        self._removed_rows = removed_rows
+        self._upstream_id = _upstream_id(piece)
 
     def upstream(self) -> IncrementRecord | None:
-        found = self._run.output.target.uncommitted().get(self._id)
-        return found or self._run.ledger.read(increments.get, self._id)
+        uncommitted = self._run.output.target.uncommitted().get(self._upstream_id)
+        return uncommitted or self._run.ledger.read(increments.get, self._upstream_id)
 
     def evidence(self) -> dict[str, Any]:
-        return {"input_removed": self._removed}
+        return {"input_removed": self._removed_rows}
 
     def rows_gone(self, last: IncrementRecord, evidence: Evidence) -> int:
-        return removed_since(last, self._piece.upstream_generation, self._removed)
+        return removed_since(last, self._piece.upstream_generation, self._removed_rows)
 
     def where(self, column: ColumnSpec) -> ColumnElement[bool]:
-        return named_column(column) == self._id
+        return named_column(column) == self._upstream_id
 
 
 class Upstream(Source):
@@ -69,7 +77,7 @@ class Upstream(Source):
         follows: bool,
         wait_for: Iterable[str] | str,
     ) -> None:
-        self._job = checked_name(job_name, "The upstream job's name")
+        self._job_name = checked_name(job_name, "The upstream job's name")
         if source is not None:
             checked_name(source, "source=")
         super().__init__(upstream_name(job_name, work_item, source))
@@ -77,168 +85,241 @@ class Upstream(Source):
             raise UsageError(
                 f"start= of upstream() is the first increment id to take, not {start!r}."
             )
-        self._source, self._work_item, self._start = source, work_item, start
-        self.follows, self._gate = follows, Gate(wait_for)
-        self._is_pass = False
-        self._offered: list[int] = []
-        self._ahead: set[int] = set()  # their receipts are checked together with the first's
-        self._checked: set[int] = set()
-        self._removed: dict[int, int] = {}
-        self._scope: offers.Scope | None = None
+        self._source_name = source
+        self._work_item = work_item
+        self._start = start
+        self.follows = follows
+        self._awaited = AwaitedJobs(wait_for)
         self.upserting_job_id: int | None = None
         """An upstream job that overwrites rows with its own SQL."""
 
+        self._is_pass = False
+        """Whether increments are being handed out, and not only counted or shown."""
+        self._cached_producers: Producers | None = None
+        self._offered_ids: list[int] = []
+        """Kept for `same_input`, which is asked about several other sources."""
+        self._upcoming_ids: set[int] = set()
+        """The upstream increments to be taken next. Their receipts are checked together."""
+        self._checked_ids: set[int] = set()
+        """The upstream increments whose receipts this pass has checked."""
+        self._removed_rows: dict[int, int] = {}
+        """By upstream increment, how many of its rows someone else has removed from the target."""
+
+    # Opening.
+
     def look(self, run: Run) -> None:
-        me = run.ledger.job
-        if (
-            self._job == me.name
-            and self._source is None
-            and self._work_item in (None, me.work_item)
-        ):
+        job = run.ledger.job
+        is_own_job = self._job_name == job.name and self._work_item in (None, job.work_item)
+        if is_own_job and self._source_name is None:
             raise UsageError(
-                f"{self._job} would consume its own increments for ever. Pass source=."
+                f"{self._job_name} would consume its own increments for ever. Pass source=."
             )
 
     def former_keys(self, job_id: int) -> list[str]:
-        item = (
-            [] if self._work_item is None else [former_names.item_key(self._job, self._work_item)]
-        )
-        return [*super().former_keys(job_id), former_names.job_key(self._job), *item]
+        keys = [*super().former_keys(job_id), former_names.job_key(self._job_name)]
+        if self._work_item is not None:
+            keys.append(former_names.item_key(self._job_name, self._work_item))
+        return keys
 
     def open(self, run: Run) -> None:
-        record = self.record
-        named: Any = {
-            "upstream_job": self._job,
-            "upstream_work_item": self._work_item,
-            "upstream_source": self._source,
-        }
-        if record.start is None and self._start is None:
-            self._refuse_overlap(run, replace(record, **named))
-        if record.start is None or record.upstream_job is None:
-            self.change(run, start=(self._start or 0) if record.start is None else None, **named)
-        if self.record.ignores_replays == self.follows:
-            self.change(run, ignores_replays=not self.follows, scan_from=0)
-        self.record = self._gate.open(run, self.record)
-        scope = self._look(run)
-        if not scope.family_ids:
+        self._put_arguments_on_record(run)
+        producers = self._producers(run)
+        if not producers.family_ids:
             log.warning("%s has never run, so it offers nothing. Check the names.", self.name)
-        self.upserting_job_id = scope.upserting
+        self.upserting_job_id = producers.upserting_id
 
-    def same_input(self, run: Run, other: SourceRecord) -> list[int]:
-        self._offered = self._offered or [offer.id for offer in self._offers(run)]
-        found = (increments.c.upstream_id.in_(some) for some in batches(self._offered))
-        return [id for some in found for id in run.ledger.read(increments.ids_of, other, some)]
+    def _put_arguments_on_record(self, run: Run) -> None:
+        names: dict[str, Any] = {
+            "upstream_job": self._job_name,
+            "upstream_work_item": self._work_item,
+            "upstream_source": self._source_name,
+        }
+        if self.record.start is None:
+            if self._start is None:
+                self._refuse_overlap(run, replace(self.record, **names))
+            self.change(run, start=self._start or 0, **names)
+        elif self.record.upstream_job is None:
+            self.change(run, **names)
+        ignores_replays = not self.follows
+        if self.record.ignores_replays != ignores_replays:
+            self.change(run, ignores_replays=ignores_replays, scan_from=0)
+        self.record = self._awaited.put_on_record(run, self.record)
+
+    def _refuse_overlap(self, run: Run, consumer: SourceRecord) -> None:
+        """Raise SourceError if the job has taken these increments with other arguments before.
+
+        Other arguments make another ledger, which would begin with the whole history again.
+        """
+
+        def last_taken(connection: Connection) -> int | None:
+            return offers.last_taken_elsewhere(connection, offers.scope(connection, consumer))
+
+        last_id = run.ledger.read(last_taken)
+        if last_id is not None:
+            raise SourceError(
+                f"{run.ledger.job.label} has already taken increments of {self.name}, up to "
+                f"{last_id}, through upstream() with other arguments, and would now take them "
+                f"again. Undo the change, or say where to begin: start={last_id + 1} to go on "
+                "after them, start=0 for all."
+            )
+
+    # What is pending.
 
     def begin_look(self) -> None:
-        self._is_pass, self._scope = False, None
+        self._is_pass = False
+        self._cached_producers = None
 
     def begin_pass(self, run: Run) -> None:
         """Move `scan_from` up, so that a run looks only at recent work."""
-        me, scope, self._is_pass = run.ledger, self._look(run), True
-        self._checked, self._removed = set(), {}
-        if scope.has_recent:
-            lowest = me.commit("scan", lambda db: offers.move_scan(db, scope, me.id))
-            self._scope = scope._replace(consumer=replace(scope.consumer, scan_from=lowest))
+        producers = self._producers(run)
+        self._is_pass = True
+        self._checked_ids = set()
+        self._removed_rows = {}
+        if not producers.has_recent:
+            return
+
+        def move_scan(connection: Connection) -> int:
+            return offers.move_scan(connection, producers, ceiling=run.ledger.id)
+
+        scan_from = run.ledger.commit("scan", move_scan)
+        consumer = replace(producers.consumer, scan_from=scan_from)
+        self._cached_producers = replace(producers, consumer=consumer)
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
-        new = [offer for offer in self._offers(run) if offer.taken_as is None]
-        if new:
-            self._refuse_cycle(run, [offer.id for offer in new])
-            self._ahead = {offer.id for offer in new}
-        stems = self._gate.passing(run, self.record, [offer.id for offer in new])
-        if self._is_pass and self._gate.waits_for != self.record.waits_for:
-            self.change(run, waits_for=self._gate.waits_for)
-        for offer in (one for one in new if one.id in stems):
-            key = str(offer.id)
-            yield Piece(
-                item_key=key,
-                key_hash=encoding.digest(key),
-                upstream_id=offer.id,
-                upstream_generation=offer.generation,
-                stem=stems[offer.id],
-            )
-
-    def complete(self, run: Run, piece: Piece) -> Piece:
-        self._check_receipts(run, piece.upstream_id or 0)
-        return piece
+        new_offers = [offer for offer in self._offers(run) if offer.taken_as is None]
+        new_ids = [offer.id for offer in new_offers]
+        if new_ids:
+            self._refuse_cycle(run, new_ids)
+            self._upcoming_ids = set(new_ids)
+        ready = self._awaited.ready(run, self.record, new_ids)
+        if self._is_pass:
+            self.keep(run, waits_for=self._awaited.waits_for)
+        for offer in new_offers:
+            if offer.id in ready:
+                key = str(offer.id)
+                yield Piece(
+                    item_key=key,
+                    key_hash=encoding.digest(key),
+                    upstream_id=offer.id,
+                    upstream_generation=offer.generation,
+                    stem=ready[offer.id],
+                )
 
     def due(self, run: Run, waiting: list[IncrementRecord]) -> list[Due]:
-        behind = {offer.taken_as: offer for offer in self._offers(run) if offer.taken_as}
-        rest = [one for one in waiting if one.id not in behind and (self.follows or one.is_loading)]
-        self._ahead = {offer.id for offer in behind.values()}
+        # By the consumer's own increment, the upstream one that has changed since it was taken.
+        changed = {offer.taken_as: offer for offer in self._offers(run) if offer.taken_as}
+        other_open = [
+            record
+            for record in waiting
+            if record.id not in changed and (self.follows or record.is_loading)
+        ]
+        self._upcoming_ids = {offer.id for offer in changed.values()}
+        if not changed and not other_open:
+            return []
 
-        def read(connection: Connection) -> list[Due]:
-            found = [_due(one, behind[one.id]) for one in increments.by_ids(connection, behind)]
-            return [*filter(None, found), *_left_without_input(connection, rest)]
+        def find_due(connection: Connection) -> list[Due]:
+            dues = []
+            for record in increments.by_ids(connection, changed):
+                if due := _due_after_change(record, changed[record.id]):
+                    dues.append(due)
+            return dues + _left_without_input(connection, other_open)
 
-        return run.ledger.read(read) if behind or rest else []
+        return run.ledger.read(find_due)
 
-    def current(self, run: Run, record: IncrementRecord) -> Piece | None:
-        id, target = record.piece.upstream_id or 0, run.output.target
-        self._check_receipts(run, id)
-        theirs = target.uncommitted().get(id)
-        theirs = theirs or run.ledger.read(offers.finished, id, target.sees_until())
-        return replace(record.piece, upstream_generation=theirs.generation) if theirs else None
+    def same_input(self, run: Run, other: SourceRecord) -> list[int]:
+        if not self._offered_ids:
+            self._offered_ids = [offer.id for offer in self._offers(run)]
+        ids: list[int] = []
+        for batch in batches(self._offered_ids):
+            ids += run.ledger.read(increments.ids_of, other, increments.c.upstream_id.in_(batch))
+        return ids
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         return {"key": piece.upstream_id}
 
-    def reading(self, run: Run, record: IncrementRecord) -> Reading:
-        return _Taking(run, record.piece, self._removed.get(record.piece.upstream_id or 0, 0))
+    def _producers(self, run: Run) -> Producers:
+        if self._cached_producers is None:
+            self._cached_producers = run.ledger.read(offers.scope, self.record)
+        return self._cached_producers
 
-    def _look(self, run: Run) -> offers.Scope:
-        self._scope = self._scope or run.ledger.read(offers.scope, self.record)
-        return self._scope
-
-    def _refuse_overlap(self, run: Run, new: SourceRecord) -> None:
-        """Other arguments make another ledger, which would begin with the whole history again."""
-        last = run.ledger.read(lambda db: offers.last_taken_elsewhere(db, offers.scope(db, new)))
-        if last is not None:
-            raise SourceError(
-                f"{run.ledger.job.label} has already taken increments of {self.name}, up to "
-                f"{last}, through upstream() with other arguments, and would now take them again. "
-                f"Undo the change, or say where to begin: start={last + 1} to go on after them, "
-                "start=0 for all."
-            )
-
-    def _refuse_cycle(self, run: Run, ids: list[int]) -> None:
-        me = run.ledger
-        if id := me.read(offers.stemming_from, ids, self.record.id):
-            raise SourceError(
-                f"Increment {id} of {self._job} was made from what {me.job.label} had taken from "
-                "that job, so the two consume each other, and it would go round for ever. Remove "
-                "one upstream() call, or narrow it with source=. Then run: etlmanage retract "
-                f"{shlex.quote(self._job)} --increment {id}"
-            )
-
-    def _check_receipts(self, run: Run, id: int) -> None:
-        """A restored target may lack upstream rows that the producer has yet to miss."""
-        me, target = run.ledger, run.output.target
-        if id in self._checked or not target.promises.receipts:
-            return
-        for batch in batches(ids := {id, *self._ahead} - self._checked):
-            done = me.read(offers.finished_in, batch, str(target.name), target.sees_until())
-            found = target.receipts(batch, run.lock_wait()) if done else {}
-            for one in done:
-                if compare(one, found.get(one.id), by_name=False) & {
-                    Difference.FINISH_LOST,
-                    Difference.OTHER_WORK,
-                }:
-                    raise me.read(_not_in_target, one, str(target.name))
-        self._checked |= ids
-        if self.follows:
-            for id, rows in removed_rows(me, target, ids, run.lock_wait()).items():
-                self._removed[id] = sum(rows.values())
-
-    def _offers(self, run: Run) -> list[offers.Offer]:
+    def _offers(self, run: Run) -> list[Offer]:
         target = run.output.target
-        finished = {id: record.generation for id, record in target.uncommitted().items()}
+        generations = {
+            increment_id: record.generation for increment_id, record in target.uncommitted().items()
+        }
         before = target.sees_until()
-        return run.ledger.read(offers.offers, self._look(run), finished, before)
+        return run.ledger.read(offers.offers, self._producers(run), generations, before)
+
+    def _refuse_cycle(self, run: Run, upstream_ids: list[int]) -> None:
+        """Raise SourceError if one of these was made from an increment of this very source."""
+        if increment_id := run.ledger.read(offers.stemming_from, upstream_ids, self.record.id):
+            raise SourceError(
+                f"Increment {increment_id} of {self._job_name} was made from what "
+                f"{run.ledger.job.label} had taken from that job, so the two consume each other, "
+                "and it would go round for ever. Remove one upstream() call, or narrow it with "
+                f"source=. Then run: etlmanage retract {shlex.quote(self._job_name)} "
+                f"--increment {increment_id}"
+            )
+
+    # Claiming and reading an increment.
+
+    def complete(self, run: Run, piece: Piece) -> Piece:
+        self._check_target(run, _upstream_id(piece))
+        return piece
+
+    def current(self, run: Run, record: IncrementRecord) -> Piece | None:
+        upstream_id = _upstream_id(record.piece)
+        target = run.output.target
+        self._check_target(run, upstream_id)
+        upstream = target.uncommitted().get(upstream_id)
+        if upstream is None:
+            upstream = run.ledger.read(offers.finished, upstream_id, target.sees_until())
+        if upstream is None:
+            return None
+        return replace(record.piece, upstream_generation=upstream.generation)
+
+    def reading(self, run: Run, record: IncrementRecord) -> Reading:
+        removed = self._removed_rows.get(_upstream_id(record.piece), 0)
+        return _UpstreamReading(run, record.piece, removed)
+
+    def _check_target(self, run: Run, upstream_id: int) -> None:
+        """Check that the target has this upstream increment, and note the rows removed from it.
+
+        A restored target may lack upstream rows, and their own job may not have noticed yet.
+        """
+        target = run.output.target
+        if upstream_id in self._checked_ids or not target.promises.receipts:
+            return
+        ids = {upstream_id, *self._upcoming_ids} - self._checked_ids
+        for batch in batches(ids):
+            _require_receipts(run, batch)
+        self._checked_ids |= ids
+        if self.follows:
+            removed = removed_rows(run.ledger, target, ids, run.lock_wait())
+            for increment_id, rows_by_table in removed.items():
+                self._removed_rows[increment_id] = sum(rows_by_table.values())
+
+
+def _upstream_id(piece: Piece) -> int:
+    return piece.upstream_id or 0  # every piece of a consumer has one
+
+
+def _require_receipts(run: Run, upstream_ids: list[int]) -> None:
+    """Raise LedgerMismatch if the ledger has one of these as done here, and its receipt has not."""
+    target = run.output.target
+    target_name = str(target.name)
+    finished = run.ledger.read(offers.finished_in, upstream_ids, target_name, target.sees_until())
+    if not finished:
+        return
+    receipts = target.receipts(upstream_ids, run.lock_wait())
+    for record in finished:
+        if compare(record, receipts.get(record.id), by_name=False) & _NOT_IN_TARGET:
+            raise run.ledger.read(_not_in_target, record, target_name)
 
 
 def _not_in_target(connection: Connection, record: IncrementRecord, target: str) -> LedgerMismatch:
-    job = jobs.get(connection, jobs.get(connection, record.job_id).family_id)
+    job_or_step = jobs.get(connection, record.job_id)
+    job = jobs.get(connection, job_or_step.family_id)
     return LedgerMismatch(
         f"The ledger has the upstream increment {record.id} as finished and the target does not, "
         "so the target was restored, emptied or swapped. It was not taken. Run: etlmanage "
@@ -246,25 +327,38 @@ def _not_in_target(connection: Connection, record: IncrementRecord, target: str)
     )
 
 
-def _due(record: IncrementRecord, offer: offers.Offer) -> Due | None:
-    if record.status is IncrementStatus.RUNNING or (record.is_loading and not offer.retracted):
+def _due_after_change(record: IncrementRecord, offer: Offer) -> Due | None:
+    """The replay or retraction, if any, for an increment whose upstream one has changed."""
+    if record.status is IncrementStatus.RUNNING:
         return None
-    what = "retracted" if offer.retracted else "replayed"
+    if record.is_loading and not offer.retracted:
+        return None  # its next attempt reads the new generation anyway
+    what_happened = "retracted" if offer.retracted else "replayed"
+    upstream_has_shrunk = offer.shrink_generation > (offer.seen_generation or 0)
     order = Order(
         action=Action.RETRACT if offer.retracted else Action.REPLAY,
-        reason=f"Upstream increment {offer.id} was {what}.",
+        reason=f"Upstream increment {offer.id} was {what_happened}.",
         cause=None if record.is_asked_for else Cause.UPSTREAM,
-        allow_shrink=offer.shrink_generation > (offer.seen or 0)
-        or (record.is_open and record.allow_shrink),
+        allow_shrink=upstream_has_shrunk or (record.is_open and record.allow_shrink),
         upstream_seen=offer.generation,
     )
-    return Due(record, order)
+    return Due(record=record, order=order)
 
 
-def _left_without_input(connection: Connection, waiting: list[IncrementRecord]) -> Iterator[Due]:
-    """An operator or a reconcile may have reopened what follows from a retracted increment."""
-    mine = {one.piece.upstream_id or 0: one for one in waiting if one.action is not Action.RETRACT}
-    for theirs in increments.by_ids(connection, mine):
-        if theirs.status is IncrementStatus.SKIPPED and theirs.retracted:
-            why = f"Upstream increment {theirs.id} was retracted."
-            yield Due(mine[theirs.id], Order(action=Action.RETRACT, reason=why, allow_shrink=True))
+def _left_without_input(connection: Connection, open_records: list[IncrementRecord]) -> list[Due]:
+    """The retractions for those of these open increments whose upstream one was retracted.
+
+    An operator or a reconcile may have reopened such an increment.
+    """
+    by_upstream_id = {
+        _upstream_id(record.piece): record
+        for record in open_records
+        if record.action is not Action.RETRACT
+    }
+    dues = []
+    for upstream in increments.by_ids(connection, by_upstream_id):
+        if upstream.status is IncrementStatus.SKIPPED and upstream.retracted:
+            reason = f"Upstream increment {upstream.id} was retracted."
+            order = Order(action=Action.RETRACT, reason=reason, allow_shrink=True)
+            dues.append(Due(record=by_upstream_id[upstream.id], order=order))
+    return dues

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any
 
 from sqlalchemy import Connection
 
@@ -17,61 +16,87 @@ from etlmanage.model.records import SourceKind, SourceRecord
 from etlmanage.secrets.masking import shown
 from etlmanage.sources.base import Run
 
+Window = tuple[datetime, datetime]
 
-class Gate:
+
+class AwaitedJobs:
+    """The jobs that a consumer names in `wait_for=`. There may be none."""
+
     def __init__(self, wait_for: Iterable[str] | str) -> None:
         if not isinstance(wait_for, Iterable):
             raise UsageError(f"wait_for= takes the names of jobs, not {wait_for!r}. Pass a list.")
-        given = [wait_for] if isinstance(wait_for, str) else wait_for
-        self._names = sorted({checked_name(one, "A name in wait_for=") for one in given})
+        names = [wait_for] if isinstance(wait_for, str) else wait_for
+        self._names = sorted({checked_name(name, "A name in wait_for=") for name in names})
         self.waits_for: str | None = None
-        """As of the last look, for people."""
+        """For people: what held an increment back in the last call of `ready`."""
 
-    def open(self, run: Run, consumer: SourceRecord) -> SourceRecord:
-        wanted = json.dumps(self._names) if self._names else None
+    def put_on_record(self, run: Run, consumer: SourceRecord) -> SourceRecord:
+        """Store the names in the consumer's row if they have changed, and return that row."""
+        stored_names = json.dumps(self._names) if self._names else None
+        if consumer.wait_for == stored_names:
+            return consumer
 
         def begin_waiting(connection: Connection) -> SourceRecord:
-            sources.change(connection, consumer.id, wait_for=wanted, waits_for=None)
+            sources.change(connection, consumer.id, wait_for=stored_names, waits_for=None)
             changed = sources.get(connection, consumer.id)
-            if wanted:
+            if stored_names:
                 waits.catch_up(connection, changed)
             return changed
 
-        return consumer if consumer.wait_for == wanted else run.ledger.write_if_alive(begin_waiting)
+        return run.ledger.write_if_alive(begin_waiting)
 
-    def passing(self, run: Run, consumer: SourceRecord, ids: list[int]) -> dict[int, Any]:
-        """Those that may be offered, each with the range of its window if that matters."""
+    def ready(self, run: Run, consumer: SourceRecord, ids: list[int]) -> dict[int, Window | None]:
+        """Choose the upstream increments that need wait no longer.
+
+        Each comes with the time window that it stems from, or with None if no job is awaited.
+        """
         self.waits_for = None
         if not self._names or not ids:
             return dict.fromkeys(ids)
         before = run.output.target.sees_until()
-        stems = run.ledger.read(increments.stems, ids)
-        for id, stem in stems.items():
-            if not isinstance(stem.start, datetime):
-                raise SourceError(
-                    f"Increment {id} of {consumer.name} stems from no time window, so nothing says "
-                    "how long to wait for other jobs. Leave out wait_for=, or narrow upstream() "
-                    "with source=."
-                )
+        windows = _stem_windows(run, consumer, ids)
         marks = {name: run.ledger.read(_mark, name, consumer, before) for name in self._names}
 
-        def behind(end: datetime) -> list[str]:
+        def jobs_behind(end: datetime) -> list[str]:
             return [name for name, mark in marks.items() if mark is None or mark < end]
 
-        if held := [stem.end for stem in stems.values() if behind(stem.end)]:
-            end = min(held)
-            self.waits_for = shown(f"{', '.join(behind(end))} to reach {end:%Y-%m-%d %H:%M} UTC")
-        return {id: (one.start, one.end) for id, one in stems.items() if not behind(one.end)}
+        ready: dict[int, Window | None] = {}
+        held_ends = []
+        for increment_id, (start, end) in windows.items():
+            if jobs_behind(end):
+                held_ends.append(end)
+            else:
+                ready[increment_id] = (start, end)
+        if held_ends:
+            first_end = min(held_ends)
+            names = ", ".join(jobs_behind(first_end))
+            self.waits_for = shown(f"{names} to reach {first_end:%Y-%m-%d %H:%M} UTC")
+        return ready
+
+
+def _stem_windows(run: Run, consumer: SourceRecord, ids: list[int]) -> dict[int, Window]:
+    """By id, the time window that each of these upstream increments stems from."""
+    windows = {}
+    for increment_id, stem in run.ledger.read(increments.stems, ids).items():
+        if not isinstance(stem.start, datetime):
+            raise SourceError(
+                f"Increment {increment_id} of {consumer.name} stems from no time window, so "
+                "nothing says how long to wait for other jobs. Leave out wait_for=, or narrow "
+                "upstream() with source=."
+            )
+        windows[increment_id] = (stem.start, stem.end)
+    return windows
 
 
 def _mark(
     connection: Connection, name: str, consumer: SourceRecord, before: datetime | None
 ) -> datetime | None:
-    found = waits.awaited(connection, name, consumer)
-    timed = [one.id for one in found if one.kind is SourceKind.TIME]
-    if found and not timed:
+    """How far the job of this name has loaded its time windows."""
+    awaited = waits.awaited(connection, name, consumer)
+    time_source_ids = [source.id for source in awaited if source.kind is SourceKind.TIME]
+    if awaited and not time_source_ids:
         raise SourceError(
             f"wait_for= names {name}, which has no time windows, and so no mark to wait for. Name "
             "a job that loads by time_windows()."
         )
-    return waits.mark(connection, timed, before)
+    return waits.mark(connection, time_source_ids, before)
