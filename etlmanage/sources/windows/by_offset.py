@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import BigInteger, func, literal, select
 
@@ -15,6 +15,7 @@ from etlmanage.db import DatabaseSpec
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.ledger import ids, increments
 from etlmanage.model import times
+from etlmanage.model.frozen import frozen
 from etlmanage.model.limits import positive
 from etlmanage.model.records import IncrementRecord, Piece, SourceKind
 from etlmanage.model.times import Duration
@@ -22,12 +23,16 @@ from etlmanage.servers.probe import Probe, Shape
 from etlmanage.servers.sqlite import rowids
 from etlmanage.sources.base import Reading, Run
 from etlmanage.sources.windows import horizon
-from etlmanage.sources.windows.base import Interval, Windows
+from etlmanage.sources.windows.base import Windows
 from etlmanage.sources.windows.columns import ColumnSpec, table_of
+from etlmanage.sources.windows.horizon import Horizon
 from etlmanage.sources.windows.last_row import LastRow, RawRow
+from etlmanage.sources.windows.reading.window import WindowReading
+from etlmanage.sources.windows.row_filter import FilterSpec
 
 
-class LastIds(NamedTuple):
+@frozen
+class LastIds:
     """Where the source's ids stood when it was opened."""
 
     mark: int
@@ -35,7 +40,7 @@ class LastIds(NamedTuple):
     """The next id that the source would give, if that lies below the mark."""
 
 
-class IdInterval(Interval):
+class _OffsetReading(WindowReading):
     def evidence(self) -> dict[str, Any]:
         return {**super().evidence(), "last_row": self._piece.last_row}
 
@@ -62,6 +67,7 @@ class OffsetWindows(Windows):
         self._size = None if size is None else positive(size, "size")
         self._lag = None if lag is None else times.parse_duration(lag, "lag")
         self._safe_end: int | None = None
+        """How far this run may load. None if nothing new is safe."""
         self.reuses_ids = False
         """Whether the ids of its newest rows are given out again once those are deleted."""
         self.shows_its_end = db is not None or earliest is not None
@@ -70,34 +76,110 @@ class OffsetWindows(Windows):
         if db is None and end is None:
             raise UsageError(f"Nothing shows where {name!r} ends. Pass end=, or db= and column=.")
 
+    # Opening.
+
     def look(self, run: Run) -> None:
-        facts = self.inspect(numbers=True) if self.database else None
-        if facts and facts.shape not in (Shape.INTEGER, Shape.EMPTY):
+        if not self.database:
+            return
+        facts = self.inspect_table(numbers=True)
+        if facts.shape not in (Shape.INTEGER, Shape.EMPTY):
             raise SourceError(
                 f"{self.column_name} is {facts.shape.value}. Offset windows need whole numbers. "
                 "For times, use time_windows()."
             )
-        self.reuses_ids = bool(facts and facts.reuses_ids)
+        self.reuses_ids = bool(facts.reuses_ids)
 
     def open(self, run: Run) -> None:
         super().open(run)
         self._check_earliest(run)
-        if self.database:
-            found = self._consult(run)
+        safe = self._horizon_of_table(run) if self.database else self._horizon_of_script(run)
+        self.record_horizon(run, safe)
+        self._safe_end = safe.end
+        size = None if self._size is None else str(self._size)
+        self.record_start(run, size=size, end=self._end)
+
+    def _check_earliest(self, run: Run) -> None:
+        """Raise SourceError if the source has dropped offsets that were not loaded yet."""
+        if self._earliest is None:
+            return
+        is_first_run = self.record.start is None
+        mark = self.start if is_first_run else run.ledger.read(increments.mark, self.record)
+        if self._earliest <= mark:
+            return
+        if is_first_run:
+            advice = f"pass start={self._earliest}"
         else:
-            assert self._end is not None
-            self._note_last_ids(run, self._end)
-            found = self._ripen(run, self._end)
-        self.note(run, found)
-        self._safe_end = found.end
-        self.begin_at(run, size=self._size and str(self._size), end=self._end)
+            advice = (
+                f"run: etlmanage mark {run.ledger.job.arguments} "
+                f"--source {shlex.quote(self.name)} --set {self._earliest}"
+            )
+        raise SourceError(
+            f"Source {self.name!r} now begins at {self._earliest}, above the mark {mark}: the "
+            f"offsets between were lost before they were loaded. To go on without them, {advice}"
+        )
+
+    def _horizon_of_table(self, run: Run) -> Horizon:
+        """How far it is safe to load, up to the highest id in the tracked table."""
+        assert self.database and self.column is not None
+        with horizon.consult(self.database) as probe:
+            highest = probe.value(select(func.max(self.column)))
+            if highest is None:
+                self._note_last_ids(run, self.start, probe)
+                return Horizon()
+            end = times.parse_offset(math.floor(highest) + 1, "The highest id")
+            self._note_last_ids(run, end, probe)
+            if self._end is not None:
+                end = min(end, self._end)
+            return horizon.find(
+                probe,
+                self.column,
+                self.record,
+                end=end,
+                now=run.ledger.read(ids.clock),
+                lag=self._lag or timedelta(0),
+                is_lag_given=self._lag is not None,
+            )
+
+    def _horizon_of_script(self, run: Run) -> Horizon:
+        """How far it is safe to load, up to the end that the script gives."""
+        assert self._end is not None
+        self._note_last_ids(run, self._end)
+        if not self._lag:
+            return Horizon(end=self._end)
+        now = run.ledger.read(ids.clock)
+        return horizon.wait(self.record, end=self._end, now=now, lag=self._lag)
+
+    def _note_last_ids(self, run: Run, end: int, probe: Probe | None = None) -> None:
+        """Set `last_ids`, from which a check tells whether the source has gone back."""
+        mark = self.record.frontier
+        if not isinstance(mark, int):
+            return
+        if run.concurrent and probe is None:
+            return  # a fellow worker may have been given a later end since this one read its own
+        has_gone_back = (
+            end < mark
+            and run.ledger.read(increments.has_any, self.record)
+            and not self._sequence_has_reached(mark, probe)
+        )
+        self.last_ids = LastIds(mark=mark, back_to=end if has_gone_back else None)
+
+    def _sequence_has_reached(self, mark: int, probe: Probe | None) -> bool:
+        """Whether the column's sequence is known to give no more ids below the mark."""
+        column: Any = self.column
+        if probe is None or table_of(column) is None:
+            return False
+        next_id = probe.next_id(column)
+        return next_id is not None and next_id >= mark
+
+    # Handing windows out.
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:
-        if self._safe_end is not None:
-            skips = self.first_id_from if self.database else None
-            cuts = times.cut_offsets(self.frontier(run), self._safe_end, self._size, skips)
-            for start, end in cuts:
-                yield Piece(start=start, end=end)
+        if self._safe_end is None:
+            return
+        skip_to = self.first_id_from if self.database else None
+        cuts = times.cut_offsets(self.frontier(run), self._safe_end, self._size, skip_to)
+        for start, end in cuts:
+            yield Piece(start=start, end=end)
 
     def count_new(self, run: Run) -> int:
         if self.database or not self._size or self._safe_end is None:
@@ -105,84 +187,40 @@ class OffsetWindows(Windows):
         return len(range(self.frontier(run), self._safe_end, self._size))
 
     def complete(self, run: Run, piece: Piece) -> Piece | None:
-        # Before the checks look, so that an id that is used again in between cannot hide.
-        if self.reuses_ids and isinstance(piece.end, int) and (row := self.last_row(piece.end)):
-            return replace(piece, last_row=str(row))
-        return piece
+        if not self.reuses_ids or not isinstance(piece.end, int):
+            return piece
+        # Before the checks run, so that an id that is used again in between cannot hide.
+        row = self.last_row(piece.end)
+        return replace(piece, last_row=str(row)) if row else piece
 
     def current(self, run: Run, record: IncrementRecord) -> Piece | None:
         return self.complete(run, record.piece)
 
     def reading(self, run: Run, record: IncrementRecord) -> Reading:
-        return IdInterval(self, record)
+        return _OffsetReading(self, record)
+
+    # Questions to the source.
+
+    def first_id_from(self, start: int) -> int | None:
+        """The lowest id in the table from `start` on, if there is one."""
+        assert self.database and self.column is not None
+        query = select(func.min(self.column)).where(self.column >= literal(start, BigInteger))
+        with horizon.consult(self.database) as probe:
+            first = probe.value(query)
+        return None if first is None else math.floor(first)
 
     def last_row(self, end: int) -> LastRow | None:
-        """The last row before `end`, in a table that `reuses_ids`."""
-        found = self.raw_last_row(end)
-        return found and LastRow.of(*found)
+        """The digests of the last row before `end`, in a table that `reuses_ids`."""
+        row = self.raw_last_row(end)
+        return None if row is None else LastRow.of(*row)
 
     def raw_last_row(self, end: int) -> RawRow | None:
         assert self.database
         with horizon.consult(self.database) as probe:
             return rowids.Rows(probe, self.column).last_below(end)
 
-    def _consult(self, run: Run) -> horizon.Horizon:
-        assert self.database and self.column is not None
-        with horizon.consult(self.database) as probe:
-            highest = probe.value(select(func.max(self.column)))
-            if highest is None:
-                self._note_last_ids(run, self.start, probe)
-                return horizon.Horizon()
-            end = times.parse_offset(math.floor(highest) + 1, "The highest id")
-            self._note_last_ids(run, end, probe)
-            end = end if self._end is None else min(end, self._end)
-            now, lag = run.ledger.read(ids.clock), self._lag or timedelta(0)
-            return horizon.find(
-                probe, self.column, self.record, end, now, lag, lag_given=self._lag is not None
-            )
-
-    def _ripen(self, run: Run, end: int) -> horizon.Horizon:
-        if not self._lag:
-            return horizon.Horizon(end=end)
-        return horizon.wait(self.record, end, run.ledger.read(ids.clock), self._lag)
-
-    def first_id_from(self, start: int) -> int | None:
-        assert self.database and self.column is not None
-        with horizon.consult(self.database) as probe:
-            first = probe.value(
-                select(func.min(self.column)).where(self.column >= literal(start, BigInteger))
-            )
-        return None if first is None else math.floor(first)
-
-    def _note_last_ids(self, run: Run, end: int, probe: Probe | None = None) -> None:
-        mark = self.record.frontier
-        # A fellow worker may have been given a later end since this one read its own.
-        if not isinstance(mark, int) or (run.concurrent and not probe):
-            return
-        self.last_ids = LastIds(mark, back_to=None)
-        if end >= mark or not run.ledger.read(increments.has_any, self.record):
-            return
-        column: Any = self.column
-        next_id = probe.next_id(column) if probe and table_of(column) is not None else None
-        if next_id is None or next_id < mark:
-            self.last_ids = LastIds(mark, back_to=end)
-
     def is_standby(self) -> bool:
         if self.database is None:
             return False
         with horizon.consult(self.database) as probe:
             return probe.is_standby()
-
-    def _check_earliest(self, run: Run) -> None:
-        if self._earliest is None:
-            return
-        job, first_run = run.ledger.job, self.record.start is None
-        mark = self.start if first_run else run.ledger.read(increments.mark, self.record)
-        if self._earliest > mark:
-            source = shlex.quote(self.name)
-            command = f"etlmanage mark {job.arguments} --source {source} --set {self._earliest}"
-            move = f"pass start={self._earliest}" if first_run else f"run: {command}"
-            raise SourceError(
-                f"Source {self.name!r} now begins at {self._earliest}, above the mark {mark}: the "
-                f"offsets between were lost before they were loaded. To go on without them, {move}"
-            )

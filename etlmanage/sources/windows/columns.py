@@ -16,23 +16,30 @@ from sqlalchemy import (
     select,
     table,
 )
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import CompileError, DBAPIError
 from sqlalchemy.sql.selectable import NamedFromClause
 from sqlalchemy.sql.visitors import iterate, replacement_traverse
 
 from etlmanage.errors import SourceError, UsageError
-from etlmanage.sources.windows.names import Name, Qualified, split
+from etlmanage.sources.column_names import ColumnName, QualifiedName, split_name
 
 ColumnSpec = str | SQLColumnExpression[Any]
 
 
 def expression(spec: ColumnSpec) -> ColumnElement[Any]:
-    """From a SQLAlchemy expression, an ORM attribute, or `[[schema.]table.]column`."""
+    """The column for a SQLAlchemy expression, an ORM attribute, or `[[schema.]table.]column`."""
     if isinstance(spec, str):
-        if parts := split(spec):
-            return _column_of(*reversed(parts)) if parts[1:] else column(parts[0])
-    elif isinstance(found := getattr(spec, "expression", None), ColumnElement):
-        return found
+        match split_name(spec):
+            case [name]:
+                return column(name)
+            case [table_name, name]:
+                return _table_column(name, table_name, schema=None)
+            case [schema, table_name, name]:
+                return _table_column(name, table_name, schema=schema)
+    else:
+        element = getattr(spec, "expression", None)
+        if isinstance(element, ColumnElement):
+            return element
     raise UsageError(
         f'{spec!r} is not a column. Write "table.column" or "schema.table.column", or pass a '
         "SQLAlchemy column or expression."
@@ -40,20 +47,34 @@ def expression(spec: ColumnSpec) -> ColumnElement[Any]:
 
 
 def named_column(spec: ColumnSpec) -> ColumnElement[Any]:
-    """For a condition in the script's own query, to which a name must not add a second table."""
-    found = expression(spec)
-    return Name(found.name, tuple(split(spec)[:-1])) if isinstance(spec, str) else found
+    """The column for a condition in the script's own query, where a name must add no table."""
+    element = expression(spec)
+    if not isinstance(spec, str):
+        return element
+    *owner, _ = split_name(spec)
+    return ColumnName(element.name, tuple(owner))
 
 
-def table_of(found: ColumnElement[Any]) -> TableClause | None:
-    owner = getattr(found, "table", None)
+def table_of(element: ColumnElement[Any]) -> TableClause | None:
+    """The table of a plain column. None for an expression, or a column of an alias."""
+    owner = getattr(element, "table", None)
     return owner if isinstance(owner, TableClause) else None
 
 
-def detached(found: ColumnElement[Any], of_table: str | None = None) -> ColumnElement[Any]:
-    """By names alone. In another process a copy of its table would count as a second table.
+def as_text(element: ColumnElement[Any]) -> str:
+    """A column or expression as SQL in lower case and without quotes, which identifies it."""
+    try:
+        text = str(element.compile(compile_kwargs={"literal_binds": True}))
+    except CompileError:
+        text = str(element)
+    return text.replace('"', "").lower()
 
-    With `of_table`, the columns of other tables stay as they are.
+
+def detached(original: ColumnElement[Any], of_table: str | None = None) -> ColumnElement[Any]:
+    """A copy of the expression that refers to its columns by names alone.
+
+    In another process, a copy of their table would count as a second table. With `of_table`, the
+    columns of other tables stay as they are.
     """
 
     def by_name(element: Any, **_: Any) -> Any:
@@ -61,12 +82,12 @@ def detached(found: ColumnElement[Any], of_table: str | None = None) -> ColumnEl
             return None
         if of_table is not None and element.table.name.lower() != of_table.lower():
             return None
-        return Qualified(Name(element.table.name), Name(element.name))
+        return QualifiedName(ColumnName(element.table.name), ColumnName(element.name))
 
-    plain: ColumnElement[Any] = replacement_traverse(found, {}, by_name)
-    for element in iterate(plain):  # what is built from ORM attributes points to their mapper
+    copy: ColumnElement[Any] = replacement_traverse(original, {}, by_name)
+    for element in iterate(copy):  # what is built from ORM attributes points to their mapper
         vars(element).pop("_propagate_attrs", None)
-    return plain
+    return copy
 
 
 def as_in_catalog(connection: Connection, typed: ColumnElement[Any]) -> ColumnElement[Any]:
@@ -79,23 +100,32 @@ def as_in_catalog(connection: Connection, typed: ColumnElement[Any]) -> ColumnEl
     except DBAPIError:
         connection.rollback()
         catalog = inspect(connection)
-        schema = owner.schema and _match(owner.schema, catalog.get_schema_names(), "schema")
+        schema = owner.schema
+        if schema:
+            schema = _match(schema, catalog.get_schema_names(), "schema")
         tables = catalog.get_table_names(schema) + catalog.get_view_names(schema)
-        name = _match(owner.name, tables, "table")
-        columns = [one["name"] for one in catalog.get_columns(name, schema)]
-        return _column_of(_match(typed.name, columns, f"column of {name}"), name, schema)
+        table_name = _match(owner.name, tables, "table")
+        columns = [listed["name"] for listed in catalog.get_columns(table_name, schema)]
+        name = _match(typed.name, columns, f"column of {table_name}")
+        return _table_column(name, table_name, schema=schema)
     finally:
         connection.rollback()
 
 
-def _column_of(name: str, owner: str, schema: str | None = None) -> ColumnElement[Any]:
-    return table(owner, column(name), schema=schema).c[name]
+def _table_column(name: str, table_name: str, *, schema: str | None) -> ColumnElement[Any]:
+    return table(table_name, column(name), schema=schema).c[name]
 
 
 def _match(typed: str, names: list[str], what: str) -> str:
-    alike = [name for name in names if name.lower() == typed.lower()]
-    if typed in alike or len(alike) == 1:
-        return typed if typed in alike else alike[0]
-    close = alike or difflib.get_close_matches(typed, names)
-    move = f"Did you mean {' or '.join(map(repr, close))}?" if close else "Check db= and column=."
-    raise SourceError(f"The source shows this user no {what} called {typed!r}. {move}")
+    """The one of these names that was meant. Raises SourceError if there is none, or several."""
+    if typed in names:
+        return typed
+    in_other_case = [name for name in names if name.lower() == typed.lower()]
+    if len(in_other_case) == 1:
+        return in_other_case[0]
+    similar = in_other_case or difflib.get_close_matches(typed, names)
+    if similar:
+        advice = f"Did you mean {' or '.join(map(repr, similar))}?"
+    else:
+        advice = "Check db= and column=."
+    raise SourceError(f"The source shows this user no {what} called {typed!r}. {advice}")

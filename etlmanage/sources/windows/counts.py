@@ -1,4 +1,8 @@
-"""The rows that finished increments had in the source and the target, then and now."""
+"""The statements on the control database that read and store the counts of increments.
+
+These are the rows that finished increments had in the source and the target, then and now. As in
+`ledger/`, each function takes a connection and never commits.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import fields
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, select, update
 
@@ -24,23 +28,19 @@ from etlmanage.model.records import (
     SourceRecord,
 )
 
-if TYPE_CHECKING:
-    pass
-
 DONE = c.status == IncrementStatus.DONE.value
-_LOWEST = ("lowest_rows", "lowest_with_moved")
-_AS_READ = (c.id == bindparam("me"), c.generation == bindparam("my_generation"))
 
 
 @frozen
 class Counted(SourceCounts):
-    """The little of a window that a recount reads."""
+    """A finished window, with only those columns that a recount needs."""
 
     id: int
     start: Any
     end: Any
     instance_id: int | None
     source_rows_now: int | None
+    """At its latest recount. None if there was none."""
     counted_at: datetime | None
     cause: str | None
 
@@ -55,111 +55,157 @@ class Counted(SourceCounts):
 
     @property
     def now_with_moved(self) -> int:
+        """Its rows now, together with those known to have moved on to other windows."""
         return (self.source_rows_now or 0) + self.moved
 
     @property
     def least_with_moved(self) -> int:
-        """A replay runs before the new windows, so rows that it has kept may yet move on."""
+        """The lowest that `now_with_moved` has been while every move was known."""
         if self.lowest_with_moved is not None:
             return self.lowest_with_moved
-        return (self.source_rows or 0) + (0 if self.cause == Cause.MEND.value else self.rows_kept)
+        loaded = self.source_rows or 0
+        if self.cause == Cause.MEND.value:
+            return loaded
+        # A replay runs before the new windows, so rows that it has kept may yet move on.
+        return loaded + self.rows_kept
 
     @property
     def may_have_grown(self) -> bool:
-        """A row has moved on, and the count has not fallen since every move was last known."""
+        """Whether a late row may have taken the place of one that has moved on.
+
+        That is so if the count has not fallen with the moves since all of them were last known.
+        """
         return self.knows_keys and self.now_with_moved > self.least_with_moved
 
 
-_STORED = [c[field.name] for field in fields(Counted) if field.name in c]
+@frozen
+class RecountState:
+    """What the recount hands on from run to run, as JSON in the source's row."""
+
+    turn: str | None
+    """Where the older windows begin whose turn is next. None for the very first."""
+    is_indexed: bool | None
+    """Whether an index serves the tracked column. None until a run has looked for one."""
+
+    @classmethod
+    def parse(cls, stored: str | None) -> RecountState:
+        values = json.loads(stored or "{}")
+        return cls(turn=values.get("turn"), is_indexed=values.get("is_indexed"))
+
+    def __str__(self) -> str:
+        return json.dumps({"turn": self.turn, "is_indexed": self.is_indexed})
 
 
-def _bounds(of: SourceRecord) -> tuple[Any, Any]:
-    unit = "time" if of.kind is SourceKind.TIME else "offset"
-    return c[f"{unit}_start"], c[f"{unit}_end"]
+_COUNTED_COLUMNS = [c[field.name] for field in fields(Counted) if field.name in c]
+
+
+def _bound_columns(source: SourceRecord) -> tuple[Any, Any]:
+    """The columns that hold the start and the end of this source's windows."""
+    if source.kind is SourceKind.TIME:
+        return c.time_start, c.time_end
+    return c.offset_start, c.offset_end
 
 
 def windows(
     connection: Connection,
-    of: SourceRecord,
+    source: SourceRecord,
     since: Bound | None = None,
     until: Bound | None = None,
     *,
     newest: bool = False,
     limit: int | None = None,
 ) -> list[Counted]:
-    """The done ones that begin in that range."""
-    start, end = _bounds(of)
-    found = select(start.label("start"), end.label("end"), *_STORED)
-    found = found.where(c.source_id == of.id, DONE, start.is_not(None))
+    """The source's done windows that begin in that range, from the oldest or from the newest."""
+    start, end = _bound_columns(source)
+    query = select(start.label("start"), end.label("end"), *_COUNTED_COLUMNS)
+    query = query.where(c.source_id == source.id, DONE, start.is_not(None))
     if since is not None:
-        found = found.where(start >= since)
+        query = query.where(start >= since)
     if until is not None:
-        found = found.where(start < until)
-    ordered = found.order_by(start.desc() if newest else start).limit(limit)
-    return [Counted(**row) for row in connection.execute(ordered).mappings()]
+        query = query.where(start < until)
+    query = query.order_by(start.desc() if newest else start).limit(limit)
+    return [Counted(**row) for row in connection.execute(query).mappings()]
 
 
-def start_around(connection: Connection, of: SourceRecord, point: Any) -> Any:
+def start_around(connection: Connection, source: SourceRecord, point: Any) -> Any:
     """The start of the window that holds this point, or else the point itself."""
-    start, end = _bounds(of)
-    before = select(start, end).where(c.source_id == of.id, start < point, start < end)
-    last = connection.execute(before.order_by(start.desc()).limit(1)).first()
-    return last[0] if last and last[1] > point else point
-
-
-def change(connection: Connection, rows: Sequence[dict[str, Any]], **same: Any) -> None:
-    """Each has the `id` and `generation` that were looked at, and the same further columns."""
-    named = {"id": "me", "generation": "my_generation"}
-    given = [{named.get(name, name): value for name, value in row.items()} for row in rows]
-    if given:
-        statement = update(increment).where(*_AS_READ)
-        connection.execute(statement.values(same) if same else statement, given)
-
-
-def note_recounted(connection: Connection, counted: Sequence[Counted]) -> None:
-    names = ("id", "generation", "source_rows", "source_rows_now", "rows_kept", *_LOWEST)
-    rows = [{name: getattr(window, name) for name in names} for window in counted]
-    change(connection, rows, counted_at=now())
-
-
-def forget(connection: Connection, source_id: int) -> None:
-    """Drop the source's counts, so that each window's next is its first. Known losses stay."""
-    has_shrunk = (c.source_id == source_id, c.lowest_rows.is_not(None))
-    lost = c.rows_kept + c.source_rows - c.lowest_rows
-    connection.execute(update(increment).where(*has_shrunk).values(rows_kept=lost))
-    unknown = dict.fromkeys(("source_rows", "source_rows_now", "tried_rows", *_LOWEST))
-    connection.execute(update(increment).where(c.source_id == source_id).values(unknown))
-
-
-def note_verified(connection: Connection, ids: Sequence[int]) -> None:
-    """A window that the recount has just loaded again was counted as it was."""
-    values = {
-        "verified_at": now(),
-        "source_rows_now": func.coalesce(c.source_rows_now, c.source_rows),
-    }
-    for some in batches(ids):
-        connection.execute(update(increment).where(c.id.in_(some)).values(values))
+    start, end = _bound_columns(source)
+    earlier = select(start, end).where(c.source_id == source.id, start < point, start < end)
+    window = connection.execute(earlier.order_by(start.desc()).limit(1)).first()
+    if window is None:
+        return point
+    window_start, window_end = window
+    return window_start if window_end > point else point
 
 
 def newest_first(
     connection: Connection, *conditions: ColumnElement[bool], below: int | None, limit: int
 ) -> list[int]:
-    found = select(c.id).where(*conditions)
+    """A page of the ids of the increments that meet the conditions, from `below` downwards."""
+    query = select(c.id).where(*conditions)
     if below is not None:
-        found = found.where(c.id < below)
-    return list(connection.scalars(found.order_by(c.id.desc()).limit(limit)))
+        query = query.where(c.id < below)
+    return list(connection.scalars(query.order_by(c.id.desc()).limit(limit)))
 
 
-class RecountState(NamedTuple):
-    """What the recount hands on from run to run."""
+def change(connection: Connection, rows: Sequence[dict[str, Any]], **common: Any) -> None:
+    """Update increments, except those that have finished again since they were read.
 
-    turn: str | None
-    """Where the next of the older windows begin."""
-    is_indexed: bool | None
+    Each row has the `id` and `generation` that were read, and values for the same further columns.
+    `common` has values that all of them get.
+    """
+    if not rows:
+        return
+    statement = update(increment).where(
+        c.id == bindparam("wanted_id"), c.generation == bindparam("wanted_generation")
+    )
+    if common:
+        statement = statement.values(common)
+    parameters = []
+    for row in rows:
+        values = dict(row)
+        values["wanted_id"] = values.pop("id")
+        values["wanted_generation"] = values.pop("generation")
+        parameters.append(values)
+    connection.execute(statement, parameters)
 
-    @classmethod
-    def parse(cls, stored: str | None) -> RecountState:
-        return cls._make(map(json.loads(stored or "{}").get, cls._fields))
 
-    def __str__(self) -> str:
-        return json.dumps(self._asdict())
+def note_recounted(connection: Connection, counted: Sequence[Counted]) -> None:
+    rows = [
+        {
+            "id": window.id,
+            "generation": window.generation,
+            "source_rows": window.source_rows,
+            "source_rows_now": window.source_rows_now,
+            "rows_kept": window.rows_kept,
+            "lowest_rows": window.lowest_rows,
+            "lowest_with_moved": window.lowest_with_moved,
+        }
+        for window in counted
+    ]
+    change(connection, rows, counted_at=now())
+
+
+def note_verified(connection: Connection, ids: Sequence[int]) -> None:
+    """Note that these increments have been verified just now."""
+    # A window that the recount has just had loaded again was counted during that load.
+    rows_now = func.coalesce(c.source_rows_now, c.source_rows)
+    statement = update(increment).values(verified_at=now(), source_rows_now=rows_now)
+    for batch in batches(ids):
+        connection.execute(statement.where(c.id.in_(batch)))
+
+
+def forget(connection: Connection, source_id: int) -> None:
+    """Drop the source's counts, so that each window's next is its first. Known losses stay."""
+    of_source = update(increment).where(c.source_id == source_id)
+    with_lost_rows = c.rows_kept + c.source_rows - c.lowest_rows
+    connection.execute(of_source.where(c.lowest_rows.is_not(None)).values(rows_kept=with_lost_rows))
+    connection.execute(
+        of_source.values(
+            source_rows=None,
+            source_rows_now=None,
+            tried_rows=None,
+            lowest_rows=None,
+            lowest_with_moved=None,
+        )
+    )

@@ -10,17 +10,20 @@ RawRow = tuple[int, dict[str, bytes | None]]
 """A row's id, and its other values by column."""
 
 _DIGITS = 6
-"""Of each digest: enough to notice a change, and too few to give a long value away."""
+"""The length of each digest: enough to notice a change, and too few to give a long value away."""
 
 
 class LastRow(NamedTuple):
+    """A window's last row. It is a tuple because it is stored as a JSON array."""
+
     id: int
     digests: dict[str, str]
-    """Of its values, by the column's name in lower case."""
+    """A digest of each of its values, by the column's name in lower case."""
 
     @classmethod
-    def of(cls, id: int, values: dict[str, bytes | None]) -> LastRow:
-        return cls(id, {name.lower(): _digest(id, value) for name, value in values.items()})
+    def of(cls, row_id: int, values: dict[str, bytes | None]) -> LastRow:
+        digests = {name.lower(): _digest(row_id, value) for name, value in values.items()}
+        return cls(id=row_id, digests=digests)
 
     @classmethod
     def parse(cls, stored: str) -> LastRow:
@@ -36,16 +39,21 @@ def differs_from_fingerprint(fingerprint: str, end: int, row: RawRow | None) -> 
     That is four numbers in hex: how far its id lies below the end, a bit for each column that
     counts, and the digests of the window's first and last row.
     """
-    gap, columns, *digests = (int(part, 16) for part in fingerprint.split(".")[:4])
-    if row is None or row[0] < end - gap:
+    gap, column_bits, *digests = [int(part, 16) for part in fingerprint.split(".")[:4]]
+    if row is None:
         return False
-    id, values = row
-    chosen = (value for place, value in enumerate(values.values()) if columns >> place & 1)
-    hashed = repr((id, [value and hashlib.sha256(value).digest() for value in chosen]))
-    return int(hashlib.sha256(hashed.encode()).hexdigest()[:8], 16) not in digests
+    row_id, values = row
+    if row_id < end - gap:
+        return False  # the last row was deleted, and this is an earlier one
+    hashed_values = []
+    for position, value in enumerate(values.values()):
+        if column_bits & (1 << position):
+            hashed_values.append(hashlib.sha256(value).digest() if value else value)
+    row_digest = hashlib.sha256(repr((row_id, hashed_values)).encode()).hexdigest()
+    return int(row_digest[:8], 16) not in digests
 
 
-def _digest(id: int, value: bytes | None) -> str:
+def _digest(row_id: int, value: bytes | None) -> str:
     if value is None:
         return ""
-    return hashlib.sha256(b"%d " % id + value).hexdigest()[:_DIGITS]
+    return hashlib.sha256(b"%d " % row_id + value).hexdigest()[:_DIGITS]

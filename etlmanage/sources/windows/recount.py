@@ -20,23 +20,27 @@ from etlmanage.sources.windows.counts import Counted, RecountState
 if TYPE_CHECKING:
     from etlmanage.sources.windows.base import Windows
 
-WINDOWS, ROWS = 32, 20_000
-"""A run recounts this much of the newest, and as much again in turn; and one window at least."""
-LARGE, REST = 100_000, timedelta(days=1)
-"""A window of more rows is recounted at most once in that time."""
+WINDOWS = 32
+"""A run recounts at most this many of the newest windows, and as many older ones in turn."""
+ROWS = 20_000
+"""Each of these two portions has at most this many rows, but one window at least."""
+LARGE = 100_000
+"""A window of more rows is recounted at most once in `LARGE_INTERVAL`."""
+LARGE_INTERVAL = timedelta(days=1)
 PAGE = 1000
 """How many windows a recount of a whole range holds at a time."""
 
 
 class Recount:
-    """Each window that it gives has its new count in `source_rows_now`.
+    """Counts a source's finished windows again. Each comes back with `source_rows_now` set.
 
     The ledger is read first, so a row that it has as moved has left before it is counted.
     Every method raises DatabaseError if the source cannot be counted.
     """
 
     def __init__(self, run: Run, source: Windows) -> None:
-        self._ledger, self._source = run.ledger, source
+        self._ledger = run.ledger
+        self._source = source
 
     def in_turn(self) -> list[Counted]:
         """Recount the newest windows, and the next of the older ones."""
@@ -48,11 +52,10 @@ class Recount:
         record = self._source.record
         start = None if since is None else self._ledger.read(counts.start_around, record, since)
         while page := self._ledger.read(counts.windows, record, start, until, limit=PAGE):
-            yield self._recount(page, {})
+            yield self._recount(page, progress={})
             start = page[-1].end
         if since is None and until is None:
-            whole: Any = {"recounted_at": now(), "recount_percent": 100}
-            self._ledger.write_if_alive(sources.change, record.id, **whole)
+            self._ledger.write_if_alive(sources.change, record.id, **_round_finished())
 
     def matches_from(self, since: Any) -> bool:
         """Whether the windows that reach past that point have as many rows as they had."""
@@ -68,63 +71,53 @@ class Recount:
         newest = counts.windows(connection, record, newest=True, limit=WINDOWS)
         if not newest:
             return [], {}
-        due, last = self._portion(connection, newest)
-        until, turn = last.start, read_bound(state.turn)
+        due, oldest_of_newest = self._portion(connection, newest)
+
+        older_end = oldest_of_newest.start
+        older = counts.windows(connection, record, read_bound(state.turn), older_end, limit=WINDOWS)
         next_turn = None
-        if older := counts.windows(connection, record, turn, until, limit=WINDOWS):
-            older, last = self._portion(connection, older)
-            due, next_turn = [*older, *due], last.end
-        if next_turn is None or next_turn >= until:
-            progress = {"recounted_at": now(), "recount_percent": 100}
-            return due, {**progress, "recount": str(state._replace(turn=None))}
-        first: Any = record.start
-        share = (next_turn - first) / (until - first) if next_turn > first else 0
-        state = state._replace(turn=bound_text(next_turn))
-        return due, {"recount_percent": min(int(100 * share), 99), "recount": str(state)}
+        if older:
+            older_due, last_of_older = self._portion(connection, older)
+            due = older_due + due
+            next_turn = last_of_older.end
+
+        if next_turn is None or next_turn >= older_end:
+            return due, {**_round_finished(), "recount": str(replace(state, turn=None))}
+        return due, {
+            "recount_percent": _percent_done(next_turn, start=record.start, end=older_end),
+            "recount": str(replace(state, turn=bound_text(next_turn))),
+        }
 
     def _portion(
         self, connection: Connection, windows: list[Counted]
     ) -> tuple[list[Counted], Counted]:
-        """The first of these that are due and fit into a run, and the last that was looked at."""
+        """Take windows from the front of the list, as far as they fit into one run.
+
+        Returns those of them that need counting, and the last one that was taken.
+        """
         due: list[Counted] = []
-        rows, last = 0, windows[0]
+        total_rows = 0
+        last_taken = windows[0]
         for window in windows:
-            size = window.latest_rows or 0
-            is_resting = (
-                size > LARGE
-                and window.counted_at is not None
-                and ids.clock(connection) - window.counted_at < REST
-            )
-            was_just_loaded = window.instance_id == self._ledger.id
-            if not is_resting:
-                if rows and rows + size > ROWS:
+            if not _is_large_and_just_counted(connection, window):
+                rows = window.latest_rows or 0
+                if total_rows and total_rows + rows > ROWS:
                     break
-                rows += size
+                total_rows += rows
+                was_just_loaded = window.instance_id == self._ledger.id
                 if not was_just_loaded:
                     due.append(window)
-            last = window
-        return due, last
+            last_taken = window
+        return due, last_taken
 
     def _recount(self, windows: list[Counted], progress: dict[str, Any]) -> list[Counted]:
-        source = self._source
-        assert source.tracked
-        found, is_empty = source.count(windows), False
-        if not any(found) and any(window.expected_rows != 0 for window in windows):
-            # A table that is emptied and filled again has lost nothing.
-            is_empty = source.tracked.is_empty()
-            found = found if is_empty else source.count(windows)
-        counted = []
-        for window, rows in zip(windows, found, strict=True):
-            new = replace(window, source_rows_now=rows)
-            counted.append(new if is_empty else _with_lowest(new, rows))
-        if not is_empty and any(map(_has_lost_rows, counted)) and self._knows_all_moves(counted):
-            counted = [
-                replace(window, lowest_with_moved=window.now_with_moved)
-                if _has_lost_rows(window)
-                else window
-                for window in counted
-            ]
-        changed = [
+        """Count the windows, and store their counts along with `progress` for the source's row."""
+        counted, is_table_empty = self._count(windows)
+        # A table that is emptied and filled again has lost nothing.
+        if not is_table_empty:
+            counted = self._with_lowest_counts(counted)
+        # A large window is stored even if it is unchanged, for the time of its count.
+        to_store = [
             new
             for old, new in zip(windows, counted, strict=True)
             if new != old or (new.source_rows_now or 0) > LARGE
@@ -132,26 +125,80 @@ class Recount:
 
         def note_counts(connection: Connection) -> None:
             if progress:
-                sources.change(connection, source.record.id, **progress)
-            counts.note_recounted(connection, changed)
+                sources.change(connection, self._source.record.id, **progress)
+            counts.note_recounted(connection, to_store)
 
         self._ledger.write_if_alive(note_counts)
         return counted
 
+    def _count(self, windows: list[Counted]) -> tuple[list[Counted], bool]:
+        """The windows with their new counts, and whether the whole table turned out to be empty."""
+        source = self._source
+        assert source.tracked
+        row_counts = source.count(windows)
+        is_table_empty = False
+        if not any(row_counts) and any(window.expected_rows != 0 for window in windows):
+            is_table_empty = source.tracked.is_empty()
+            if not is_table_empty:  # it may have been filled again since that count
+                row_counts = source.count(windows)
+        counted = [
+            replace(window, source_rows_now=rows)
+            for window, rows in zip(windows, row_counts, strict=True)
+        ]
+        return counted, is_table_empty
+
+    def _with_lowest_counts(self, counted: list[Counted]) -> list[Counted]:
+        """Lower each window's lowest counts to its new one, where that is lower."""
+        counted = [_with_lowest_rows(window) for window in counted]
+        if any(map(_has_lost_rows, counted)) and self._knows_all_moves(counted):
+            return [_with_lowest_with_moved(window) for window in counted]
+        return counted
+
     def _knows_all_moves(self, counted: list[Counted]) -> bool:
-        """Whether no row waits to be loaded, as far as a look shows. One might have moved."""
+        """Whether no row seems to wait to be loaded. Such a row might be one that has moved."""
         if any(window.has_grown for window in counted):
             return False
         record = self._ledger.read(sources.get, self._source.record.id)
         return self._source.holds_newest_row(Piece(start=record.start, end=record.frontier))
 
 
+def _round_finished() -> dict[str, Any]:
+    """What the source's row says once every window has had its turn."""
+    return {"recounted_at": now(), "recount_percent": 100}
+
+
+def _percent_done(point: Any, *, start: Any, end: Any) -> int:
+    """How far an unfinished round from `start` to `end` has got."""
+    if point <= start:
+        return 0
+    share = (point - start) / (end - start)
+    return min(int(100 * share), 99)
+
+
+def _is_large_and_just_counted(connection: Connection, window: Counted) -> bool:
+    if (window.latest_rows or 0) <= LARGE or window.counted_at is None:
+        return False
+    return ids.clock(connection) - window.counted_at < LARGE_INTERVAL
+
+
 def _has_lost_rows(window: Counted) -> bool:
+    """Whether rows have left the window that are not known to have moved."""
     return window.knows_keys and window.now_with_moved < window.least_with_moved
 
 
-def _with_lowest(window: Counted, rows: int) -> Counted:
+def _with_lowest_rows(window: Counted) -> Counted:
+    rows = window.source_rows_now or 0
     if window.source_rows is None:  # this is its first count
-        kept, with_moved = max(window.rows_kept, window.moved), window.now_with_moved
-        return replace(window, source_rows=rows, rows_kept=kept, lowest_with_moved=with_moved)
+        return replace(
+            window,
+            source_rows=rows,
+            rows_kept=max(window.rows_kept, window.moved),
+            lowest_with_moved=window.now_with_moved,
+        )
     return replace(window, lowest_rows=rows) if rows < window.lowest else window
+
+
+def _with_lowest_with_moved(window: Counted) -> Counted:
+    if not _has_lost_rows(window):
+        return window
+    return replace(window, lowest_with_moved=window.now_with_moved)

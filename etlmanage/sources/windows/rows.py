@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -13,12 +13,15 @@ from sqlalchemy.sql.visitors import iterate
 from etlmanage.db import Database
 from etlmanage.errors import UsageError
 from etlmanage.servers.reads import Reader
-from etlmanage.sources.windows import declared
+from etlmanage.sources.windows.reading import declared_types
 from etlmanage.system.temporary import SpoolFile
 from etlmanage.values.rows import feeds
 from etlmanage.values.rows.feeds import Columns
 from etlmanage.values.rows.row import Row, row_class
 from etlmanage.values.types import Family, Origin
+
+_SPOOL_MEMORY = 2**21
+"""How many bytes of rows are held in memory before they go to a temporary file."""
 
 
 class WindowRows(feeds.Feed):
@@ -26,43 +29,57 @@ class WindowRows(feeds.Feed):
 
     def __init__(
         self,
+        query: sa.Select[Any],
+        *,
         database: Database,
         connect: Callable[[], sa.Connection],
-        query: sa.Select[Any],
         count: Callable[[int], None],
         until_end: ExitStack,
-        key: Sequence[str] | None,
-        table: sa.TableClause | None,
+        is_default_query: bool,
+        copied_table: sa.TableClause | None,
+        unique_by: Iterable[str],
+        is_same_key: Callable[[str, Any, Any], bool],
     ) -> None:
-        """`key` is that of the tracked table, and None for a query of the script's.
-
-        `table` is given if the query selects only that table's own columns.
-        """
-        self._table = table
-        self._database, self._connect, self._query = database, connect, query
-        self._count, self._until_end = count, until_end
-        self._is_used, self._is_whole = False, key is not None
-        self.unique_by = set(map(str.lower, key or ()))
+        self._query = query
+        self._database = database
+        self._connect = connect
+        """Raises once the script has left the block."""
+        self._count = count
+        self._until_end = until_end
+        self._is_default_query = is_default_query
+        """Whether the script gave no query of its own."""
+        self._copied_table = copied_table
+        """The tracked table, if the query selects only that table's own columns."""
+        self._is_used = False
+        self.unique_by = {name.lower() for name in unique_by}
+        self.is_same_key = is_same_key
 
     def __iter__(self) -> Iterator[Row]:
-        reader, origin, portions = self._fetch()
+        reader = self._open_reader()
+        origin = self._origin(reader)
         names = reader.names
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise UsageError(f"The query has two columns called {twice!r}. Give one a label.")
-        make_row, loaders = row_class(names), declared.loaders(reader, for_script=True)
-        documents = [
-            place
-            for place, kind in enumerate(reader.types)
-            if kind.contains(Family.JSON) and loaders[place]
+        repeated = [name for name in names if names.count(name) > 1]
+        if repeated and repeated[0]:  # some servers give an expression no name
+            raise UsageError(f"The query has two columns called {repeated[0]!r}. Give one a label.")
+        make_row = row_class(names)
+        loaders = declared_types.loaders(reader, for_script=True)
+        # Of these columns, a row also keeps the source's own text.
+        json_columns = [
+            index
+            for index, column_type in enumerate(reader.types)
+            if column_type.contains(Family.JSON) and loaders[index]
         ]
-        for stored in portions:
+        for stored in self._portions(reader):
             for number, values in enumerate(zip(*_loaded(stored, loaders), strict=True)):
                 self._count(1)
                 row = make_row(zip(names, values, strict=True))
                 row.__origin__ = origin
-                row.__documents__ = (
-                    {names[at]: stored[at][number] for at in documents} if documents else None
-                )
+                if json_columns:
+                    row.__documents__ = {
+                        names[index]: stored[index][number] for index in json_columns
+                    }
+                else:
+                    row.__documents__ = None
                 yield row
 
     def add_nulls(self, columns: Sequence[str]) -> None:
@@ -70,20 +87,23 @@ class WindowRows(feeds.Feed):
 
     def query(self, *, any_order: bool) -> tuple[sa.Connection, sa.Select[Any]] | None:
         self._require_unused()
-        if any(isinstance(one.type, sa.TypeDecorator) for one in self._query.selected_columns):
+        query = self._query
+        if any(isinstance(column.type, sa.TypeDecorator) for column in query.selected_columns):
             return None  # the script's own code must see each value
         # A whole table's order matters only where the last of equal keys wins.
-        is_free = self._is_whole and (any_order or self.unique_by)
-        return self._connect(), self._query.order_by(None) if is_free else self._query
+        if self._is_default_query and (any_order or self.unique_by):
+            query = query.order_by(None)
+        return self._connect(), query
 
     def fetched(self, rows: int) -> None:
         self._is_used = True
         self._count(rows)
 
     def batches(self) -> Iterator[feeds.Batch]:
-        reader, origin, portions = self._fetch()
-        loaders = declared.loaders(reader, for_script=False)
-        for stored in portions:
+        reader = self._open_reader()
+        origin = self._origin(reader)
+        loaders = declared_types.loaders(reader, for_script=False)
+        for stored in self._portions(reader):
             self._count(len(stored[0]))
             yield feeds.Batch(reader.names, _loaded(stored, loaders), origin)
 
@@ -94,19 +114,27 @@ class WindowRows(feeds.Feed):
                 "them: rows = list(window.read())."
             )
 
-    def _fetch(self) -> tuple[Reader, Origin, Iterator[Columns]]:
+    def _open_reader(self) -> Reader:
+        """Send the query. The reader is closed when the attempt ends."""
         self._require_unused()
         self._is_used = True
-        server = self._database.server
         with self._database.explained():
-            reader = server.reader(self._connect(), self._query, self._table)
-        portions = self._portions(self._until_end.enter_context(closing(reader)))
+            reader = self._database.server.reader(self._connect(), self._query, self._copied_table)
+        return self._until_end.enter_context(closing(reader))
+
+    def _origin(self, reader: Reader) -> Origin:
         types = dict(zip(reader.names, reader.types, strict=True))
-        origin = Origin(types=types, key=tuple(sorted(self.unique_by)))
-        # Without a cursor, a slow script or target would hold the source up, or be cut off by it.
-        return reader, origin, portions if server.has_cursors else self._from_file(portions)
+        return Origin(types=types, key=tuple(sorted(self.unique_by)))
 
     def _portions(self, reader: Reader) -> Iterator[Columns]:
+        """The rows as the source stores them, some at a time."""
+        portions = self._from_source(reader)
+        if self._database.server.has_cursors:
+            return portions
+        # Without a cursor, a slow script or target would hold the source up, or be cut off by it.
+        return self._through_file(portions)
+
+    def _from_source(self, reader: Reader) -> Iterator[Columns]:
         portions = reader.portions()
         while True:
             self._connect()  # which raises once the block is left
@@ -116,32 +144,44 @@ class WindowRows(feeds.Feed):
                 return
             yield portion
 
-    def _from_file(self, portions: Iterator[Columns]) -> Iterator[Columns]:
-        with SpoolFile(2**21) as file:
-            number = 0
+    def _through_file(self, portions: Iterator[Columns]) -> Iterator[Columns]:
+        """Fetch all portions into a temporary file, and then hand them on from there."""
+        with SpoolFile(_SPOOL_MEMORY) as file:
+            written = 0
             for portion in portions:
                 pickle.dump(portion, file)
-                number += 1
+                written += 1
             file.seek(0)
-            for _ in range(number):
-                self._connect()
+            for _ in range(written):
+                self._connect()  # which raises once the block is left
                 yield pickle.load(file)
 
 
-def _loaded(columns: Columns, loaders: Sequence[declared.Loader | None]) -> Columns:
-    pairs = zip(columns, loaders, strict=True)
-    return [list(map(load, values)) if load else values for values, load in pairs]
+def _loaded(columns: Columns, loaders: Sequence[declared_types.Loader | None]) -> Columns:
+    """Pass each column's values through its loader, if it has one."""
+    return [
+        list(map(load, values)) if load else values
+        for values, load in zip(columns, loaders, strict=True)
+    ]
 
 
 def in_order(query: sa.Select[Any], *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
-    """Unless it may merge rows, and so cannot be ordered by a column of theirs."""
-    merges = query._group_by_clauses or query._distinct  # noqa: SLF001 (there is no public way)
-    calls = (one for part in query.selected_columns for one in iterate(part))
-    is_plain = any(_is_column(one) for one in query.selected_columns)
-    may_sum = not is_plain and any(not _is_column(one) for one in calls)
-    return query if merges or may_sum else query.order_by(*columns)
+    """Order a query by these columns, unless it may merge rows and so cannot be ordered by them."""
+    is_grouped = query._group_by_clauses or query._distinct  # noqa: SLF001 (there is no public way)
+    if is_grouped or _may_aggregate(query):
+        return query
+    return query.order_by(*columns)
+
+
+def _may_aggregate(query: sa.Select[Any]) -> bool:
+    """Whether it selects expressions, which may be like `sum(x)`, and no plain column."""
+    selected = query.selected_columns
+    if any(_is_column(element) for element in selected):
+        return False
+    return any(not _is_column(part) for element in selected for part in iterate(element))
 
 
 def _is_column(element: Any) -> bool:
-    element = element.element if isinstance(element, sa.Label) else element
+    if isinstance(element, sa.Label):
+        element = element.element
     return isinstance(element, sa.ColumnClause) and (not element.is_literal or element.name == "*")

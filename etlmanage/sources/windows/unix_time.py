@@ -20,39 +20,51 @@ _LATEST = datetime(2200, 1, 1, tzinfo=timezone.utc)
 
 
 def check_unit(
-    probe: Probe, column: ColumnElement[Any], name: str, unit: Unit, start: datetime
+    probe: Probe, column: ColumnElement[Any], *, name: str, unit: Unit, start: datetime
 ) -> None:
-    """Raise SourceError for a wrong unit. A placeholder such as 0 or the year 9999 is none."""
+    """Raise SourceError for a wrong unit. A placeholder such as 0 or the year 9999 passes."""
     raw = type_coerce(column, NullType())
-    low, high = (probe.value(select(end(raw))) for end in (func.min, func.max))
-    if high is None:
+    lowest = probe.value(select(func.min(raw)))
+    highest = probe.value(select(func.max(raw)))
+    if highest is None:
         return
 
-    def first(read_as: Unit, since: datetime, until: datetime) -> Any:
-        least, most = read_as.number(since), read_as.number(until)
-        if high < least or low >= most:
+    def first_value(read_as: Unit, since: datetime, until: datetime) -> Any:
+        """The column's lowest value that, in this unit, is a time in that range. Else None."""
+        lower = read_as.number(since)
+        upper = read_as.number(until)
+        if highest < lower or lowest >= upper:
             return None
-        within = (raw >= literal(least, BigInteger), raw < literal(most, BigInteger))
-        return low if low >= least else probe.value(select(func.min(raw)).where(*within))
+        if lowest >= lower:
+            return lowest
+        in_range = (raw >= literal(lower, BigInteger), raw < literal(upper, BigInteger))
+        return probe.value(select(func.min(raw)).where(*in_range))
 
-    fits = first(unit, _EARLIEST, _LATEST) is not None
-    soon = datetime.now(timezone.utc) + timedelta(days=366)
-    for other in (one for one in Unit if one is not unit):
-        if not fits and (found := first(other, _EARLIEST, _LATEST)) is not None:
-            raise SourceError(
-                f"{name} holds values such as {found}, which are Unix {other} and not {unit}. "
-                f'Pass unit="{other.symbol}"; if the job has run before, after etlmanage reset.'
-            )
-        if fits and (found := first(other, max(start, _EARLIEST), soon)) is not None:
-            raise SourceError(
-                f"{name} is {found} in at least one row, which is Unix {other} among {unit}, so "
-                f"no window would hold it. Convert those rows to {unit}, replay their windows if "
-                "they lie below the mark, and mend the program that writes them."
-            )
-    too_low = 0 < high < unit.number(min(start, _EARLIEST))
-    if low != high and (too_low or low >= unit.number(_LATEST)):
+    other_units = [other for other in Unit if other is not unit]
+    if first_value(unit, _EARLIEST, _LATEST) is None:
+        for other in other_units:
+            value = first_value(other, _EARLIEST, _LATEST)
+            if value is not None:
+                raise SourceError(
+                    f"{name} holds values such as {value}, which are Unix {other} and not {unit}. "
+                    f'Pass unit="{other.symbol}"; if the job has run before, after etlmanage reset.'
+                )
+    else:
+        in_a_year = datetime.now(timezone.utc) + timedelta(days=366)
+        for other in other_units:
+            value = first_value(other, max(start, _EARLIEST), in_a_year)
+            if value is not None:
+                raise SourceError(
+                    f"{name} is {value} in at least one row, which is Unix {other} among {unit}, "
+                    f"so no window would hold it. Convert those rows to {unit}, replay their "
+                    "windows if they lie below the mark, and mend the program that writes them."
+                )
+
+    all_too_low = 0 < highest < unit.number(min(start, _EARLIEST))
+    all_too_high = lowest >= unit.number(_LATEST)
+    if lowest != highest and (all_too_low or all_too_high):
         raise SourceError(
-            f"{name} runs from {low} to {high}, which is no Unix time near the present in any "
-            "unit. Track a column of times, or an expression that makes one. For ids, use "
+            f"{name} runs from {lowest} to {highest}, which is no Unix time near the present in "
+            "any unit. Track a column of times, or an expression that makes one. For ids, use "
             "offset_windows()."
         )

@@ -1,0 +1,1 @@
+"""The tracked table: what its column is like, which of its rows count, and counting them."""
