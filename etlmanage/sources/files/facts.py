@@ -13,8 +13,8 @@ from etlmanage.model.limits import MAX_KEY, within
 from etlmanage.model.records import Piece
 from etlmanage.sources.items import key_fields
 
-_SKEW = 24 * 3600
-"""A time further ahead than this was set by hand, and says nothing of when a file was written."""
+_MOST_AHEAD = 24 * 3600
+"""Seconds. A time further ahead was set by hand, and does not say when a file was written."""
 
 
 @frozen
@@ -25,7 +25,7 @@ class Stamp:
     """Changes whenever the content may have."""
     inode: str | None = None
     time: str | None = None
-    """Of the last write, where a move keeps it."""
+    """The time of the last write, on a store where a move keeps it."""
     is_unique: bool = False
     """No other file had this size and time, so they can stand in for an inode."""
 
@@ -37,10 +37,12 @@ class Stamp:
         if text and text.startswith("{"):
             return cls(**json.loads(text))
         # Release 0.1 kept the version alone, which on a local disk is the size, mtime and ctime.
-        local = re.fullmatch(r"\d+ (-?\d+) -?\d+", text or "")
-        if not local:
+        local_version = re.fullmatch(r"\d+ (?P<mtime>-?\d+) -?\d+", text or "")
+        if not local_version:
             return cls(version=text)
-        return cls(version=text, time=local[1], is_unique=int(local[1]) % 10**9 != 0)
+        mtime_ns = local_version["mtime"]
+        has_fraction_of_second = int(mtime_ns) % 10**9 != 0
+        return cls(version=text, time=mtime_ns, is_unique=has_fraction_of_second)
 
     def has_version_of(self, other: Stamp) -> bool:
         return self.version is not None and self.version == other.version
@@ -50,7 +52,7 @@ class Stamp:
 
 
 @frozen
-class Listed:
+class FileInfo:
     """A file or a folder, as it was a moment ago."""
 
     name: str
@@ -76,7 +78,7 @@ class Listed:
         return Piece(
             **key_fields(name, name),
             key_version=key_version,
-            file_path=stored(self.location),
+            file_path=encode_path(self.location),
             path_hash=encoding.digest(self.location),
             file_size=self.size,
             file_stamp=str(self.stamp),
@@ -85,14 +87,18 @@ class Listed:
 
 
 def age_of(written: float | None) -> float | None:
-    age = None if written is None else time.time() - written
-    return None if age is None or age < -_SKEW else age
+    """The seconds since this Unix time. None if it is unknown, or lies far in the future."""
+    if written is None:
+        return None
+    age = time.time() - written
+    return None if age < -_MOST_AHEAD else age
 
 
-def stored(location: str) -> str:
-    """Bytes of a name that are not UTF-8, and the percent sign itself, as %XX."""
-    return re.sub("[%\udc80-\udcff]", lambda found: f"%{ord(found[0]) & 0xFF:02X}", location)
+def encode_path(location: str) -> str:
+    """A location as the ledger stores it: bytes that are not UTF-8, and "%" itself, become %XX."""
+    return re.sub("[%\udc80-\udcff]", lambda match: f"%{ord(match[0]) & 0xFF:02X}", location)
 
 
 def restored(text: str | None) -> str:
+    """The location that `encode_path` has turned into this text."""
     return unquote(text or "", errors="surrogateescape")

@@ -8,27 +8,28 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 from etlmanage.errors import SourceError, UsageError
-from etlmanage.sources.files.facts import Listed
+from etlmanage.model.frozen import frozen
+from etlmanage.sources.files.facts import FileInfo
 
-Entries = list[tuple[str, Listed | None]]
+Entries = list[tuple[str, FileInfo | None]]
 """The names in a folder, each with its facts if they came with the listing."""
 
 
 class Store(Protocol):
-    """What matching needs of a `FileSystem`."""
+    """What matching needs of a `FileStore`."""
 
     wildcard: re.Pattern[str]
 
     def entries(self, folder: str, stem: str, *, deep: bool) -> Entries: ...
-    def stat(self, path: str) -> Listed | None: ...
+    def stat(self, path: str) -> FileInfo | None: ...
     def has_folder(self, folder: str) -> bool: ...
-    def fits(self, name: str, part: str) -> bool: ...
+    def name_matches(self, name: str, part: str) -> bool: ...
     def locate(self, path: str) -> str: ...
-    def listing(self, folder: str) -> AbstractContextManager[None]: ...
+    def listing_errors(self, folder: str) -> AbstractContextManager[None]: ...
 
 
 class MissingFolder(Exception):
@@ -38,113 +39,141 @@ class MissingFolder(Exception):
         self.folder = folder
 
 
-@dataclass(frozen=True)
+@frozen
 class _Folder:
+    """A folder that the walk has reached, and how it got there."""
+
     path: str
     """Empty, or with a final slash."""
-    is_named: bool = True
-    """No wildcard led here, so it has to exist."""
-    is_linked: bool = False
-    above: frozenset[object] = frozenset()
+    must_exist: bool = True
+    """No wildcard led here."""
+    is_behind_link: bool = False
+    ancestors: frozenset[object] = frozenset()
     """The identities of the folders on the way, to which a link may lead back."""
 
-    def enter(self, name: str, found: Listed, *, by_name: bool = False) -> _Folder:
+    def enter(self, name: str, subfolder: FileInfo, *, by_name: bool = False) -> _Folder:
+        """Go into a subfolder, which the pattern has named or a wildcard has matched."""
+        ancestors = self.ancestors
+        if subfolder.identity is not None:
+            ancestors = ancestors | {subfolder.identity}
         return _Folder(
-            f"{self.path}{name}/",
-            self.is_named and by_name,
-            self.is_linked or found.is_link,
-            self.above | ({found.identity} - {None}),
+            path=f"{self.path}{name}/",
+            must_exist=self.must_exist and by_name,
+            is_behind_link=self.is_behind_link or subfolder.is_link,
+            ancestors=ancestors,
         )
 
+    def as_match(self, file: FileInfo) -> FileInfo:
+        """A file of this folder, marked as a link if the folder lies behind one."""
+        return replace(file, is_link=True) if self.is_behind_link else file
 
-def fixed_folder(system: Store, pattern: str) -> str:
+
+def fixed_folder(store: Store, pattern: str) -> str:
     """The pattern up to the last slash before any wildcard."""
-    return pattern[: _before_wildcard(system, pattern).rfind("/") + 1]
+    last_slash = _before_wildcard(store, pattern).rfind("/")
+    return pattern[: last_slash + 1]
 
 
-def matches(system: Store, pattern: str) -> Iterator[Listed]:
-    folder = fixed_folder(system, pattern)
-    return _walk(system, _Folder(folder), pattern[len(folder) :].split("/"))
+def matches(store: Store, pattern: str) -> Iterator[FileInfo]:
+    """The files that match the pattern, in any order, and perhaps more than once."""
+    folder = fixed_folder(store, pattern)
+    parts = pattern.removeprefix(folder).split("/")
+    return _walk(store, _Folder(path=folder), parts)
 
 
-def _before_wildcard(system: Store, text: str) -> str:
-    first = system.wildcard.search(text)
-    return text[: first.start()] if first else text
+def _before_wildcard(store: Store, text: str) -> str:
+    wildcard = store.wildcard.search(text)
+    return text[: wildcard.start()] if wildcard else text
 
 
 def _walk(
-    system: Store, folder: _Folder, parts: list[str], entries: Entries | None = None
-) -> Iterator[Listed]:
-    part, rest = parts[0], parts[1:]
+    store: Store, folder: _Folder, parts: list[str], entries: Entries | None = None
+) -> Iterator[FileInfo]:
+    """The files that match the remaining parts of the pattern, from this folder on.
+
+    `entries` are the folder's, if it has been listed already.
+    """
+    part, *rest = parts
     if part == "**":
-        yield from _descend(system, folder, rest or ["*"])
-    elif entries is not None or system.wildcard.search(part):
-        if entries is None:
-            entries = _entries(system, folder, _before_wildcard(system, part), deep="**" in rest)
-        for name, found, by_name in _matching(system, folder, part, entries):
-            if found.is_folder and rest:
-                yield from _walk(system, folder.enter(name, found, by_name=by_name), rest)
-            elif not found.is_folder and not rest:
-                yield replace(found, is_link=True) if folder.is_linked else found
+        yield from _walk_at_any_depth(store, folder, rest or ["*"])
+        return
+    if entries is None and store.wildcard.search(part):
+        entries = _entries(store, folder, _before_wildcard(store, part), deep="**" in rest)
+    if entries is not None:
+        for name, info in _matching(store, folder, part, entries):
+            if info.is_folder and rest:
+                yield from _walk(store, folder.enter(name, info, by_name=name == part), rest)
+            elif not info.is_folder and not rest:
+                yield folder.as_match(info)
     elif rest:
-        yield from _walk(system, replace(folder, path=f"{folder.path}{part}/"), rest)
-    else:
-        yield from _one_file(system, folder, part)
+        yield from _walk(store, replace(folder, path=f"{folder.path}{part}/"), rest)
+    elif file := _named_file(store, folder, part):
+        yield file
 
 
-def _descend(system: Store, folder: _Folder, rest: list[str]) -> Iterator[Listed]:
-    entries = [
-        (name, (found or _stat(system, folder, name)) if system.fits(name, "*") else found)
-        for name, found in _entries(system, folder, "", deep=True)
-    ]
-    yield from _walk(system, replace(folder, is_named=False), rest, entries)
-    for name, found in entries:
-        if found and found.is_folder and found.identity not in folder.above:
-            yield from _descend(system, folder.enter(name, found), rest)
+def _walk_at_any_depth(store: Store, folder: _Folder, parts: list[str]) -> Iterator[FileInfo]:
+    """The files that match the parts after a `**`, in this folder or any below it."""
+    entries: Entries = []
+    for name, info in _entries(store, folder, "", deep=True):
+        if info is None and store.name_matches(name, "*"):  # which a hidden name does not
+            info = _stat(store, folder, name)
+        entries.append((name, info))
+    yield from _walk(store, replace(folder, must_exist=False), parts, entries)
+    for name, info in entries:
+        if info and info.is_folder and info.identity not in folder.ancestors:
+            yield from _walk_at_any_depth(store, folder.enter(name, info), parts)
 
 
-def _one_file(system: Store, folder: _Folder, name: str) -> Iterator[Listed]:
-    found = _stat(system, folder, name)
-    if found and not found.is_folder:
-        yield replace(found, is_link=True) if folder.is_linked else found
-    elif found and folder.is_named:
-        shown = system.locate(folder.path + name).rstrip("/")
+def _named_file(store: Store, folder: _Folder, name: str) -> FileInfo | None:
+    """The file for a last part without wildcards, if it is there."""
+    info = _stat(store, folder, name)
+    if info and not info.is_folder:
+        return folder.as_match(info)
+    if not folder.must_exist:
+        return None
+    if info:
+        shown = store.locate(folder.path + name).rstrip("/")
         raise UsageError(f"{shown} is a folder. Say which of its files to load: {shown}/*.csv")
-    elif folder.is_named:
-        with system.listing(folder.path):
-            if not system.has_folder(folder.path):
-                raise MissingFolder(folder.path)
+    with store.listing_errors(folder.path):
+        if not store.has_folder(folder.path):
+            raise MissingFolder(folder.path)
+    return None
 
 
 def _matching(
-    system: Store, folder: _Folder, part: str, entries: Entries
-) -> Iterator[tuple[str, Listed, bool]]:
-    """Brackets stand for themselves where names have them, as in `export [2025]`."""
-    chosen = [entry for entry in entries if system.fits(entry[0], part)]
-    plain = part.replace("[", "[[]")
-    if "[" in part and (literal := [entry for entry in entries if system.fits(entry[0], plain)]):
-        if others := {name for name, _ in chosen} - {name for name, _ in literal}:
+    store: Store, folder: _Folder, part: str, entries: Entries
+) -> Iterator[tuple[str, FileInfo]]:
+    """The entries whose names match one part of the pattern, each with its facts."""
+    chosen = _with_matching_names(store, entries, part)
+    # Brackets stand for themselves where names have them, as in `export [2025]`.
+    if "[" in part and (literal := _with_matching_names(store, entries, part.replace("[", "[[]"))):
+        literal_names = [name for name, _ in literal]
+        if other_names := {name for name, _ in chosen} - set(literal_names):
             raise SourceError(
-                f"In {system.locate(folder.path)}, {part!r} may mean {literal[0][0]!r} or "
-                f"{min(others)!r}. Write [[] for a bracket that is part of a name, or rename one "
-                "of the two."
+                f"In {store.locate(folder.path)}, {part!r} may mean {literal_names[0]!r} or "
+                f"{min(other_names)!r}. Write [[] for a bracket that is part of a name, or rename "
+                "one of the two."
             )
         chosen = literal
-    for name, known in chosen:
-        if found := known or _stat(system, folder, name):
-            yield name, found, name == part
+    for name, listed_info in chosen:
+        if info := listed_info or _stat(store, folder, name):
+            yield name, info
 
 
-def _entries(system: Store, folder: _Folder, stem: str, *, deep: bool) -> Entries:
-    with system.listing(folder.path):
+def _with_matching_names(store: Store, entries: Entries, part: str) -> Entries:
+    return [(name, info) for name, info in entries if store.name_matches(name, part)]
+
+
+def _entries(store: Store, folder: _Folder, stem: str, *, deep: bool) -> Entries:
+    with store.listing_errors(folder.path):
         try:
-            return system.entries(folder.path, stem, deep=deep)
+            return store.entries(folder.path, stem, deep=deep)
         except (FileNotFoundError, NotADirectoryError):
-            if folder.is_named:
+            if folder.must_exist:
                 raise MissingFolder(folder.path) from None
-            return []  # a wildcard led here, so it need not exist
+            return []
 
 
-def _stat(system: Store, folder: _Folder, name: str) -> Listed | None:
-    with system.listing(folder.path):
-        return system.stat(folder.path + name)
+def _stat(store: Store, folder: _Folder, name: str) -> FileInfo | None:
+    with store.listing_errors(folder.path):
+        return store.stat(folder.path + name)

@@ -28,7 +28,6 @@ from etlmanage.sources.windows.columns import ColumnSpec, table_of
 from etlmanage.sources.windows.horizon import Horizon
 from etlmanage.sources.windows.last_row import LastRow, RawRow
 from etlmanage.sources.windows.reading.window import WindowReading
-from etlmanage.sources.windows.row_filter import FilterSpec
 
 
 @frozen

@@ -23,7 +23,6 @@ from etlmanage.sources.windows import horizon
 from etlmanage.sources.windows.base import Windows
 from etlmanage.sources.windows.columns import ColumnSpec
 from etlmanage.sources.windows.horizon import Horizon
-from etlmanage.sources.windows.row_filter import FilterSpec
 from etlmanage.sources.windows.table.counting import Bounds
 from etlmanage.sources.windows.table.inspection import stray_value_error
 from etlmanage.sources.windows.unix_time import check_unit

@@ -111,7 +111,7 @@ def test_a_listing_of_several_pages(control_url, store):
     with job_instance("look") as job:
         for pattern, count in (("in/*", 3), ("in/**", 5)):
             plan = job.files("inbox", f"{store.url}/{pattern}", settle=0)
-            events = plan.__inner__().source._system._system.s3.meta.events
+            events = plan.__inner__().source._store._filesystem.s3.meta.events
             events.register("provide-client-params.s3.ListObjectsV2", two_to_a_page)
             assert len(plan) == count
 

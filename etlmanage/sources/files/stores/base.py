@@ -1,42 +1,35 @@
-"""What a store of files must offer, and the local disk."""
+"""What a store of files must offer."""
 
 from __future__ import annotations
 
 import hashlib
-import os
 import re
-import stat
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
-from difflib import get_close_matches
-from errno import ELOOP, ENOENT, ENOTDIR
-from fnmatch import fnmatch, fnmatchcase
+from contextlib import AbstractContextManager, contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from etlmanage.errors import EtlManageError, SourceError, UsageError
+from etlmanage.errors import EtlManageError, SourceError
 from etlmanage.secrets.error_text import describe
-from etlmanage.sources.files.facts import Listed, Stamp
+from etlmanage.sources.files.facts import FileInfo
 from etlmanage.sources.files.patterns import Entries, MissingFolder, fixed_folder, matches
 
-_TICK = 0.05
-"""Seconds within which a second write may leave a file's times as they were."""
 COARSE_TICK = 2.0
-"""The same on a file system that keeps whole seconds."""
-_IS_WINDOWS = os.name == "nt"
+"""Where times are whole seconds: how long a second write may leave a file's times as they were."""
+_HASH_BLOCK = 1 << 20
 
 
-class OpenFile:
+class FollowedFile:
     """Keeps track of a file wherever it is moved. The base class is for stores that cannot."""
 
-    def look(self) -> Listed | None:
+    def stat(self) -> FileInfo | None:
+        """The file as it is now. None if it cannot be followed."""
         return None
 
-    def is_kept(self) -> bool:
-        """Whether it is known to still have a name."""
+    def has_name(self) -> bool:
+        """Whether it is known to still have a name, and so was not deleted or overwritten."""
         return False
 
     def content_hash(self) -> str:
@@ -46,32 +39,34 @@ class OpenFile:
         pass
 
 
-class FileSystem:
+class FileStore:
     """The files of one pattern. A path is in the store's own spelling; a location is for anyone."""
 
     wildcard = re.compile(r"[*?[]")
     pattern: str
 
-    def list(self) -> list[Listed]:
+    def list_files(self) -> list[FileInfo]:
         """All matching files, by name. Raises MissingFolder, or SourceError for any failure."""
-        found = {file.name: file for file in matches(self, self.pattern)}
-        return [found[name] for name in sorted(found)]
+        by_name = {file.name: file for file in matches(self, self.pattern)}
+        return [by_name[name] for name in sorted(by_name)]
 
-    def look(self, location: str) -> Listed | None:
-        """The file as it is now; None if it is gone."""
-        with self.reading(location):
-            found = self.stat(self.path_of(location))
-        return None if found is None or found.is_folder else found
+    def file_at(self, location: str) -> FileInfo | None:
+        """The file as it is now. None if it is gone."""
+        with self.reading_errors(location):
+            info = self.stat(self.path_of(location))
+        return None if info is None or info.is_folder else info
 
     def top_folder(self) -> PurePath:
         """The path of the folder where the pattern's wildcards begin."""
-        return PurePath(self.path_of(self.locate(fixed_folder(self, self.pattern))))
+        location = self.locate(fixed_folder(self, self.pattern))
+        return PurePath(self.path_of(location))
 
-    def listing(self, folder: str) -> AbstractContextManager[None]:
+    def listing_errors(self, folder: str) -> AbstractContextManager[None]:
+        """Turn an error in listing this folder into a SourceError, except MissingFolder."""
         return self._explained(folder, "listed", MissingFolder)
 
-    def reading(self, location: str) -> AbstractContextManager[None]:
-        """Lets FileNotFoundError through."""
+    def reading_errors(self, location: str) -> AbstractContextManager[None]:
+        """Turn an error in reading this file into a SourceError, except FileNotFoundError."""
         return self._explained(self.path_of(location), "read", FileNotFoundError)
 
     @contextmanager
@@ -82,39 +77,42 @@ class FileSystem:
             raise
         except Exception as error:  # each protocol's library has errors of its own
             if isinstance(error, PermissionError):
-                move = "Let this user read it, or move it out of the pattern's way."
+                advice = "Let this user read it, or move it out of the pattern's way."
             else:
-                move = "Check that it can be reached with these credentials, and run again."
-            facts = f"{self.locate(path)} cannot be {verb}: {describe(error).rstrip('.')}"
-            raise SourceError(f"{facts}. {move}") from error
+                advice = "Check that it can be reached with these credentials, and run again."
+            problem = f"{self.locate(path)} cannot be {verb}: {describe(error).rstrip('.')}"
+            raise SourceError(f"{problem}. {advice}") from error
 
     # For kinds of store to fill in.
 
     def entries(self, folder: str, stem: str, *, deep: bool) -> Entries:
-        """Raises FileNotFoundError for a missing folder, and any other error for a failure.
+        """List a folder. Raises FileNotFoundError if it is missing, and another error on failure.
 
         Two hints: only names that begin with `stem` matter, and the subfolders follow if `deep`.
         """
         raise NotImplementedError
 
-    def stat(self, path: str) -> Listed | None:
-        """Follows links. None only if there is surely no file or folder."""
+    def stat(self, path: str) -> FileInfo | None:
+        """Describe a file or folder, following links. None only if there is surely none."""
         raise NotImplementedError
 
     def has_folder(self, folder: str) -> bool:
-        found = self.stat(folder)
-        return bool(found and found.is_folder)
+        info = self.stat(folder)
+        return info is not None and info.is_folder
 
-    def fits(self, name: str, part: str) -> bool:
+    def name_matches(self, name: str, part: str) -> bool:
+        """Whether a name matches one part of a pattern, as between two slashes."""
         return fnmatchcase(name, part)
 
     def locate(self, path: str) -> str:
+        """The location of a path."""
         raise NotImplementedError
 
     def path_of(self, location: str) -> str:
         raise NotImplementedError
 
     def for_script(self, location: str) -> Path | str:
+        """What the script gets as the file's `path`."""
         return self.locate(self.path_of(location))
 
     def open(self, location: str, mode: str, **options: Any) -> IO[Any]:
@@ -124,145 +122,27 @@ class FileSystem:
         with self.open(location, "rb") as file:
             return hash_of(file)
 
-    def follow(self, location: str) -> OpenFile:
-        return OpenFile()
+    def follow(self, location: str) -> FollowedFile:
+        """Begin to keep track of a file, for one attempt."""
+        return FollowedFile()
 
-    def rest(self) -> None:
-        """The plan has handed out its last file, so no connection need be kept."""
-
-
-def hash_of(file: IO[bytes], most: int = sys.maxsize) -> str:
-    found = hashlib.sha256()
-    while most and (block := file.read(min(most, 1 << 20))):
-        found.update(block)
-        most -= len(block)
-    return found.hexdigest()
+    def release(self) -> None:
+        """Give up the connection, if any, now that the plan has handed out its last file."""
 
 
-def hash_if_there(system: FileSystem, location: str) -> str | None:
+def hash_of(file: IO[bytes], most_bytes: int = sys.maxsize) -> str:
+    """The SHA-256 of an open file, or of its beginning."""
+    digest = hashlib.sha256()
+    left = most_bytes
+    while left and (block := file.read(min(left, _HASH_BLOCK))):
+        digest.update(block)
+        left -= len(block)
+    return digest.hexdigest()
+
+
+def hash_if_there(store: FileStore, location: str) -> str | None:
     try:
-        with system.reading(location):
-            return system.content_hash(location)
+        with store.reading_errors(location):
+            return store.content_hash(location)
     except FileNotFoundError:
         return None
-
-
-class Local(FileSystem):
-    """A disk. A relative pattern keeps to the working directory in which it was given."""
-
-    def __init__(self, pattern: str) -> None:
-        self.pattern = os.path.expanduser(pattern).replace(os.sep, "/")
-        self._start = os.getcwd()
-        self._real_folders: dict[str, str] = {}
-        if os.path.isdir(self.pattern):
-            example = os.path.join(pattern, "*.csv")
-            raise UsageError(f"{pattern} is a folder. Say which of its files to load: {example}")
-
-    def list(self) -> list[Listed]:
-        self._real_folders.clear()
-        return super().list()
-
-    def entries(self, folder: str, stem: str, *, deep: bool) -> Entries:
-        # Each ext4 volume has a lost+found, which only root may read.
-        names = os.listdir(os.path.join(self._start, folder))
-        return [(name, None) for name in names if name != "lost+found"]
-
-    def stat(self, path: str) -> Listed | None:
-        location = self.locate(path)
-        try:
-            found = os.lstat(location)
-            if is_link := stat.S_ISLNK(found.st_mode):
-                found = os.stat(location)
-        except OSError as error:
-            if error.errno in (ENOENT, ENOTDIR, ELOOP):
-                return None
-            raise
-        listed = _listed(os.path.normpath(path), location, found)
-        if listed and is_link:
-            return replace(listed, is_link=True, aliases=(os.path.realpath(location),))
-        return listed
-
-    def fits(self, name: str, part: str) -> bool:
-        return fnmatch(name, part) and (part.startswith(".") or not name.startswith("."))
-
-    def locate(self, path: str) -> str:
-        folder, base = os.path.split(os.path.join(self._start, path))
-        if folder not in self._real_folders:
-            self._real_folders[folder] = os.path.realpath(folder)
-        return os.path.join(self._real_folders[folder], base)
-
-    def path_of(self, location: str) -> str:
-        return location
-
-    def for_script(self, location: str) -> Path:
-        return Path(location)
-
-    def open(self, location: str, mode: str, **options: Any) -> IO[Any]:
-        return open(location, mode, **options)
-
-    def follow(self, location: str) -> OpenFile:
-        # Windows would not let the script move a file that is open.
-        return OpenFile() if _IS_WINDOWS else _OpenLocalFile(location)
-
-    def nearest_folder(self, folder: str) -> Path | None:
-        """A folder that exists, and of which the missing one may be a misspelling."""
-        nearest, is_other = Path(), False
-        for part in Path(self._start, folder).parts:
-            if not os.path.isdir(nearest / part):
-                names = {}
-                with suppress(OSError):
-                    names = {one.name.lower(): one for one in nearest.iterdir() if one.is_dir()}
-                if not (close := get_close_matches(part.lower(), names, n=1)):
-                    break
-                part, is_other = names[close[0]].name, True
-            nearest /= part
-        return nearest if is_other else None
-
-
-class _OpenLocalFile(OpenFile):
-    def __init__(self, location: str) -> None:
-        self._location = location
-        self._file = open(location, "rb", buffering=0)  # noqa: SIM115
-
-    def look(self) -> Listed | None:
-        try:
-            return _listed(self._location, self._location, os.fstat(self._file.fileno()))
-        except OSError:  # on a network disk, another machine has deleted it
-            return None
-
-    def is_kept(self) -> bool:
-        return os.fstat(self._file.fileno()).st_nlink > 0
-
-    def content_hash(self) -> str:
-        self._file.seek(0)
-        return hash_of(self._file)
-
-    def close(self) -> None:
-        self._file.close()
-
-
-def _listed(name: str, location: str, found: os.stat_result) -> Listed | None:
-    is_folder = stat.S_ISDIR(found.st_mode)
-    if not is_folder and not stat.S_ISREG(found.st_mode):
-        return None
-    now = time.time()
-    age: float | None = now - found.st_mtime
-    if found.st_mtime > now:  # set by hand; ctime cannot be, but on Windows it is the creation time
-        age = None if _IS_WINDOWS else now - found.st_ctime
-    tick = _TICK if found.st_ctime_ns % 10**9 else COARSE_TICK
-    shows_next_write = now - found.st_ctime > tick and (age is None or age > tick)
-    version = f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
-    inode = str(found.st_ino) if found.st_ino else None
-    return Listed(
-        name=name,
-        location=location,
-        is_folder=is_folder,
-        size=found.st_size,
-        # Without the device, whose number may change with each mount.
-        stamp=Stamp(
-            version=version if shows_next_write else None, inode=inode, time=str(found.st_mtime_ns)
-        ),
-        age=age,
-        # With size and time, because some network disks give one inode to several files.
-        identity=(found.st_dev, inode, found.st_size, found.st_mtime_ns) if inode else None,
-    )

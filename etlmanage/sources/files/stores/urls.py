@@ -20,21 +20,28 @@ def links_of(url: str) -> list[str]:
 
 
 def protocols_of(url: str) -> list[str]:
-    return [found[0] for link in links_of(url) if (found := re.match(r"[\w+.-]+(?=://|$)", link))]
+    """The protocol of each part of a chain, such as `["simplecache", "s3"]`."""
+    protocols = []
+    for link in links_of(url):
+        if match := re.match(r"[\w+.-]+(?=://|$)", link):
+            protocols.append(match[0])
+    return protocols
 
 
 def without_password(url: str) -> str:
-    """Also has the password masked wherever a library may repeat it."""
+    """Take the passwords out of a URL, and have them masked wherever a library may repeat them."""
+    return "::".join(_link_without_password(link) for link in links_of(url))
 
-    def clean(link: str) -> str:
-        found = URL.fullmatch(link)
-        if not found or found["password"] is None:
-            return link
-        remember(found["password"])
-        return link[: found.start("password") - 1] + link[found.end("password") :]
 
-    return "::".join(map(clean, links_of(url)))
+def _link_without_password(link: str) -> str:
+    parts = URL.fullmatch(link)
+    if not parts or parts["password"] is None:
+        return link
+    remember(parts["password"])
+    colon = parts.start("password") - 1
+    return link[:colon] + link[parts.end("password") :]
 
 
 def without_server(url: str) -> str:
+    """The path of a URL."""
     return re.sub("^[^/]*//[^/]*", "", url)
