@@ -1,4 +1,20 @@
-"""All that differs between kinds of database: one module each, named as SQLAlchemy names it."""
+"""All that differs between kinds of database: one package each, named as SQLAlchemy names it.
+
+Each package offers its `Server` object as `server`. Those of PostgreSQL, MariaDB and SQLite have
+the same files:
+
+    server.py       the `Server`: its errors, its locks, and the way to the parts below
+    connections.py  settings of a connection that several parts need
+    control.py      its part as the control database, where the standard one will not do
+    target.py       its part as a target
+    transaction.py  the guarded transaction of a load
+    source.py       its `Probe`
+    types.py        what its columns can hold
+    reads.py        its `Reader`
+    inserts.py      its `Inserter`
+
+The last four are imported on first use, since an empty run needs none of them.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +25,7 @@ from sqlalchemy import Connection
 
 from etlmanage.servers.base import Server
 
-_MODULES = {
+_PACKAGES = {
     "sqlite": "sqlite",
     "postgresql": "postgresql",
     "postgres": "postgresql",
@@ -24,10 +40,15 @@ _MODULES = {
 
 @cache
 def server_named(backend: str) -> Server:
-    server: Server = import_module(f"{__name__}.{_MODULES.get(backend, 'portable')}").server
+    """Return the server for a URL's backend name. An unknown one gets the portable server."""
+    package = _PACKAGES.get(backend, "portable")
+    server: Server = import_module(f"{__name__}.{package}").server
     return server
 
 
 def server_of(connection: Connection) -> Server:
-    """By the URL, as `Database` goes: a dialect may keep the name of the one that it extends."""
+    """Return the server that a connection leads to.
+
+    Like `Database`, this goes by the URL: a dialect may keep the name of the one that it extends.
+    """
     return server_named(connection.engine.url.get_backend_name())

@@ -1,4 +1,8 @@
-"""Conditions for a script's own query, on a server and a column type that may not be known yet."""
+"""Conditions for a script's own query, on a server and a column type that may not be known yet.
+
+Each server has a template for a range of times (`Server.time_between`). A placeholder such as
+`{wall_start}` in it stands for one side of the range, in one of the `_FORMS`.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +19,17 @@ from sqlalchemy.types import UserDefinedType
 from etlmanage.servers import server_named
 
 _WIDEST_OFFSET = timedelta(hours=16)
+"""No time is written with an offset from UTC that is as large as this."""
 
 
 class TimeBound(NamedTuple):
+    """The start or end of a range of times. It is a tuple so that bounds sort by their instant."""
+
     instant: datetime
     wall: datetime
-    """Naive, in the zone that a column without one is written in."""
+    """The same time without a zone, as a column that has none holds it."""
     value: date
-    """What the column compares with: aware, naive or a date."""
+    """What the column compares with: an aware time, a naive one or a date."""
 
 
 class _Untyped(UserDefinedType[str]):
@@ -31,11 +38,11 @@ class _Untyped(UserDefinedType[str]):
     cache_ok = True
 
     def literal_processor(self, dialect: Dialect) -> Callable[[Any], str]:
-        return "'{}'".format
+        return lambda text: f"'{text}'"
 
 
 class _Between(FunctionElement[bool]):
-    """The column, then each of `_FORMS` of the start and of the end."""
+    """A range of times. It has an argument for each of `_PLACEHOLDERS`, in that order."""
 
     inherit_cache = True
 
@@ -43,8 +50,11 @@ class _Between(FunctionElement[bool]):
 def time_between(
     column: ColumnElement[Any], start: TimeBound, end: TimeBound
 ) -> ColumnElement[bool]:
-    """`start <= column < end`, in a way that an index on the column serves."""
-    bounds = (_bind(form(bound)) for form in _FORMS.values() for bound in (start, end))
+    """Return `start <= column < end`, in a way that an index on the column serves."""
+    bounds = []
+    for in_form in _FORMS.values():
+        bounds.append(_parameter(in_form(start)))
+        bounds.append(_parameter(in_form(end)))
     return _Between(column, *bounds)
 
 
@@ -53,28 +63,26 @@ def number_between(column: ColumnElement[Any], start: int, end: int) -> ColumnEl
 
 
 def range_text(dialect: Dialect, template: str, column: str, start: Any, end: Any) -> str:
-    """As `time_between` by that template, or `number_between`, with the bounds written out."""
+    """Spell `start <= column < end` as SQL without parameters.
+
+    The bounds are two numbers, or two of `TimeBound`. Only times need the server's template.
+    """
     if isinstance(start, int):
         return f"({column}) >= {start:d} AND ({column}) < {end:d}"
-
-    def spelled(value: date | str) -> str:
-        if isinstance(value, str):
-            return f"'{value}'"
-        return str(_bind(value).compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
-
-    parts = {
-        f"{form}_{side}": spelled(_FORMS[form](bound))
-        for form in _FORMS
-        for side, bound in (("start", start), ("end", end))
-        if f"{{{form}_{side}}}" in template
-    }
-    return template.format(column=f"({column})", **parts)
+    literals = {}
+    for form, in_form in _FORMS.items():
+        for side, bound in (("start", start), ("end", end)):
+            placeholder = f"{form}_{side}"
+            if _has_placeholder(template, placeholder):
+                literals[placeholder] = _literal_text(dialect, in_form(bound))
+    return template.format(column=f"({column})", **literals)
 
 
 def days_around(start: datetime, end: datetime) -> tuple[str, str]:
-    """The range of ISO text that holds these instants, whatever their offsets."""
-    first, last = (one.astimezone(timezone.utc) for one in (start, end))
-    return _earliest_day(first), _day_after_latest(last)
+    """Return the range of ISO text that holds these instants, whatever their offsets."""
+    first_day = _earliest_day(start.astimezone(timezone.utc))
+    day_after_last = _day_after_latest(end.astimezone(timezone.utc))
+    return first_day, day_after_last
 
 
 def _earliest_day(utc: datetime) -> str:
@@ -82,54 +90,76 @@ def _earliest_day(utc: datetime) -> str:
 
 
 def _day_after_latest(utc: datetime) -> str:
-    return (utc + _WIDEST_OFFSET + timedelta(1)).date().isoformat()
+    return (utc + _WIDEST_OFFSET + timedelta(days=1)).date().isoformat()
 
 
-def _bind(value: date | str) -> ColumnElement[Any]:
+def _has_placeholder(template: str, name: str) -> bool:
+    return "{" + name + "}" in template
+
+
+def _parameter(value: date | str) -> ColumnElement[Any]:
     if isinstance(value, datetime):
         return literal(value, DateTime(timezone=value.tzinfo is not None))
-    return literal(value, Date() if isinstance(value, date) else _Untyped())
+    if isinstance(value, date):
+        return literal(value, Date())
+    return literal(value, _Untyped())
+
+
+def _literal_text(dialect: Dialect, value: date | str) -> str:
+    if isinstance(value, str):
+        return f"'{value}'"
+    return str(_parameter(value).compile(dialect=dialect, compile_kwargs={"literal_binds": True}))
 
 
 def _for_any_type(bound: TimeBound) -> str:
-    """Text that means `instant` to a column with a zone and `wall` to one that ignores it."""
-    utc = _utc(bound)
+    """Return text that means `instant` to a column with a zone, and `wall` to one without."""
+    utc = _naive_utc(bound)
     if bound.wall.microsecond != utc.microsecond:  # in a repeated hour; offsets have no fraction
         utc = utc.replace(microsecond=0)
-    return bound.wall.replace(tzinfo=timezone(bound.wall - utc)).isoformat(" ")
+    offset = bound.wall - utc
+    return bound.wall.replace(tzinfo=timezone(offset)).isoformat(" ")
 
 
-def _utc(bound: TimeBound) -> datetime:
+def _zoneless(bound: TimeBound) -> date:
+    """Return the time without its zone, or the date if the column holds dates."""
+    return bound.wall if isinstance(bound.value, datetime) else bound.value
+
+
+def _naive_utc(bound: TimeBound) -> datetime:
     return bound.instant.astimezone(timezone.utc).replace(tzinfo=None)
 
 
-def _shortest(moment: datetime) -> str:
-    """Without trailing zeros, so that no spelling of the same time sorts before it."""
+def _shortest_text(moment: datetime) -> str:
+    """Spell a time without trailing zeros, so that no other spelling of it sorts before this."""
     text = moment.isoformat(" ")
-    return text.rstrip("0") if moment.microsecond else text.removesuffix(":00").removesuffix(":00")
+    if moment.microsecond:
+        return text.rstrip("0")
+    return text.removesuffix(":00").removesuffix(":00")  # the seconds, and then the minutes
 
 
 _FORMS: dict[str, Callable[[TimeBound], date | str]] = {
     "value": lambda bound: bound.value,
     "any": _for_any_type,
-    "zoneless": lambda bound: bound.wall if isinstance(bound.value, datetime) else bound.value,
+    "zoneless": _zoneless,
+    # The rest are for times that are kept as text.
     "day": lambda bound: bound.wall.date().isoformat(),
-    "wall": lambda bound: _shortest(bound.wall),
-    "utc": lambda bound: _shortest(_utc(bound)),
-    "earliest": lambda bound: _earliest_day(_utc(bound)),
-    "latest": lambda bound: _day_after_latest(_utc(bound)),
+    "wall": lambda bound: _shortest_text(bound.wall),
+    "utc": lambda bound: _shortest_text(_naive_utc(bound)),
+    "earliest": lambda bound: _earliest_day(_naive_utc(bound)),
+    "latest": lambda bound: _day_after_latest(_naive_utc(bound)),
 }
+"""The forms in which a template can ask for a bound."""
 
-
-_PARTS = ["column", *(f"{form}_{side}" for form in _FORMS for side in ("start", "end"))]
+_PLACEHOLDERS = ["column"] + [f"{form}_{side}" for form in _FORMS for side in ("start", "end")]
 
 
 @compiles(_Between)
-def _spell_between(element: _Between, compiler: SQLCompiler, **options: Any) -> str:
-    template = server_named(compiler.dialect.name).time_between().replace("{column}", "({column})")
-    parts = {
-        name: compiler.process(clause, **options)
-        for name, clause in zip(_PARTS, element.clauses, strict=True)
-        if f"{{{name}}}" in template
+def _compile_between(element: _Between, compiler: SQLCompiler, **options: Any) -> str:
+    server = server_named(compiler.dialect.name)
+    template = server.time_between().replace("{column}", "({column})")
+    arguments = {
+        placeholder: compiler.process(clause, **options)
+        for placeholder, clause in zip(_PLACEHOLDERS, element.clauses, strict=True)
+        if _has_placeholder(template, placeholder)
     }
-    return f"({template.format(**parts)})"
+    return f"({template.format(**arguments)})"

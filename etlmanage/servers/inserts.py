@@ -15,57 +15,71 @@ from etlmanage.values.types import ColumnType
 
 @frozen
 class Field:
-    """A column of the table."""
+    """A column of the table that rows are inserted into."""
 
     name: str
     type: ColumnType
     native: Any = None
-    """Its type as the server's module describes it."""
+    """Its type as the server's own types.py describes it."""
     is_key: bool = False
     """Whether it is part of the primary key."""
     is_required: bool = False
     """Whether it is NOT NULL."""
     is_computed: bool = False
     is_fixed: bool = False
-    """Whether an INSERT may give it a value, and no UPDATE."""
+    """Whether an INSERT may give it a value, but an UPDATE may not."""
 
 
 class RowTooLarge(Exception):
-    """`row` is its place in the batch, and `field` has its largest value."""
+    """A row is too large to be sent to the server.
+
+    `row` is its place in the batch, `field` has its largest value, and `move` says what to do.
+    """
 
     def __init__(self, field: Field, *, row: int, why: str, move: str) -> None:
         super().__init__(why)
-        self.field, self.row, self.move = field, row, move
+        self.field = field
+        self.row = row
+        self.move = move
 
 
 Constants = Mapping[str, int]
-"""Further columns, with the value of the first row. Only PLACE rises from row to row."""
+"""Further columns to fill, each with its value in the first row. Only PLACE rises from there."""
 PLACE = "etl_place"
+"""The column of a scratch table that numbers the rows in the order in which they came."""
 
 
 class Inserter:
-    """Making one reads the table's columns. `into` is that table, or a scratch table like it."""
+    """Inserts rows into one table. Making one reads that table's columns from the catalog.
+
+    In its methods, `into` is that table or a scratch table like it.
+    """
 
     marker: ClassVar[str] = "?"
+    """The driver's placeholder for a value."""
     overriding: ClassVar[str] = ""
-    """What lets an INSERT fill an identity column."""
+    """The clause that lets an INSERT fill an identity column."""
     make_scratch: ClassVar[tuple[str, ...]] = ("CREATE TEMPORARY TABLE {name} AS {rows}",)
+    """The statements that make a scratch table with the columns of the query `{rows}`."""
     index_scratch: ClassVar[tuple[str, ...]] = ()
-    """In place of `make_scratch`, for one that is looked up by `{key}`."""
+    """The statements that do so for a scratch table with an index on `{key}`."""
     end_scratch: ClassVar[str] = "DROP TABLE {name}"
+    """The statement that drops or empties a scratch table after its use."""
 
     def __init__(self, connection: sa.Connection, table: sa.TableClause) -> None:
-        self.db, self.table = connection, table
-        self.fields = {one.name: one for one in self.describe()}
+        self.db = connection
+        self.table = table
+        self.fields = {field.name: field for field in self.describe()}
         self.refuses_known_keys = False
         """Whether rows that are piped in fail at once, and as a whole, for a key that is there."""
         self.takes_rows = True
-        """False if rows can reach it only by way of a scratch table."""
+        """False if rows can reach the table only by way of a scratch table."""
 
     def describe(self) -> Iterable[Field]:
-        catalog, table = sa.inspect(self.db), self.table
-        key = catalog.get_pk_constraint(table.name, table.schema)["constrained_columns"]
-        for column in catalog.get_columns(table.name, table.schema):
+        """Read the table's columns from the catalog."""
+        catalog = sa.inspect(self.db)
+        key = catalog.get_pk_constraint(self.table.name, self.table.schema)["constrained_columns"]
+        for column in catalog.get_columns(self.table.name, self.table.schema):
             yield Field(
                 name=column["name"],
                 type=self.type_of(column["type"]),
@@ -79,16 +93,17 @@ class Inserter:
         return type_of(reflected)
 
     def name(self, column: str) -> str:
-        return sa.quoted_name(column, True)
+        """Return a column's name in the form that SQLAlchemy needs to spell it rightly."""
+        return sa.quoted_name(column, quote=True)
 
     def spelled(self, into: sa.TableClause, names: Iterable[str]) -> str:
-        """`table (a, b)`"""
+        """Spell a table and some of its columns as an INSERT does: `table (a, b)`."""
         preparer = self.db.dialect.identifier_preparer
-        columns = ", ".join(preparer.quote(self.name(one)) for one in names)
+        columns = ", ".join(preparer.quote(self.name(name)) for name in names)
         return f"{preparer.format_table(into)} ({columns})"
 
     def insert_from(self, names: Iterable[str], rows: sa.Select[Any]) -> sa.CursorResult[Any]:
-        """`rows` has no parameters."""
+        """Insert the result of a query, which must have no parameters, into these columns."""
         into = self.spelled(self.table, names)
         return self.db.exec_driver_sql(
             f"INSERT INTO {into} {self.overriding} {rows.compile(self.db)}"
@@ -97,30 +112,31 @@ class Inserter:
     def by_keys(
         self, rows: sa.Select[Any], keys: sa.TableClause, table: sa.TableClause
     ) -> sa.Select[Any]:
-        """For a join of the table with a scratch table, which must lock only the rows it finds."""
+        """Make a join of the table with the scratch table `keys` lock only the rows it finds."""
         return rows
 
     def delete_by_keys(
         self, keys: sa.TableClause, table: sa.TableClause, same: sa.ColumnElement[bool]
     ) -> None:
-        """Delete the rows that match one of that scratch table, and lock no other."""
+        """Delete the rows that match one of the scratch table `keys`, and lock no other."""
         self.db.execute(sa.delete(table).where(sa.exists().select_from(keys).where(same)))
 
     def as_key(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
-        """That column of a scratch table, to be compared as the table's key is."""
+        """Make a scratch table's column compare as the table's key column of that name does."""
         return column
 
     def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
-        """To be compared byte for byte. None if it is so anyway."""
+        """Return a form of the column that compares byte for byte. None if it does so anyway."""
         return None
 
     def pipe(
         self, source: sa.Connection, query: sa.Select[Any]
     ) -> tuple[Sequence[str], Callable[..., int | None]] | None:
-        """The query's names and a way to fetch its rows unread, where the two servers allow it.
+        """Prepare to pass a query's rows on without reading them, if the two servers allow it.
 
-        That is called with `into`, a field or None for each name, and the constants. It returns
-        the number of rows, or None if it has found that it cannot.
+        Returns the query's column names and a function. That is called with `into`, the fields by
+        their place in the query, and the constants. It returns the number of rows that it passed
+        on, or None if it has found that it cannot.
         """
         return None
 
@@ -131,29 +147,36 @@ class Inserter:
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
-        """The values are as `writing/conversion.py` gives them."""
+        """Insert a batch, whose values have been made to fit the fields."""
         names, rows = with_constants(fields, list(map(self.bound, fields, columns)), more)
         markers = ", ".join([self.marker] * len(names))
         statement = f"INSERT INTO {self.spelled(into, names)} VALUES ({markers})"
         self.db.exec_driver_sql(statement, list(rows))
 
     def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
-        """In the form that the driver sends exactly."""
+        """Return a column's values in the form that the driver sends without loss."""
         return values
 
     def refused_row(self, error: BaseException) -> int | None:
-        """The place among the rows of the last `insert`, if the driver's error tells it."""
+        """Return the place of the row that the last `insert` failed on, if the error tells it."""
         return None
 
 
 def with_constants(
     fields: Sequence[Field], columns: Columns, more: Constants
 ) -> tuple[list[str], Iterable[tuple[Any, ...]]]:
-    size = len(columns[0])
-    added = [range(n, n + size) if name == PLACE else [n] * size for name, n in more.items()]
-    return [*(field.name for field in fields), *more], zip(*columns, *added, strict=True)
+    """Turn a batch into rows that end in the constants. Returns the column names and the rows."""
+    row_count = len(columns[0])
+    added_columns: list[Sequence[int]] = []
+    for name, value in more.items():
+        if name == PLACE:
+            added_columns.append(range(value, value + row_count))
+        else:
+            added_columns.append([value] * row_count)
+    names = [field.name for field in fields] + list(more)
+    return names, zip(*columns, *added_columns, strict=True)
 
 
 def each(change: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
-    """NULL stays as it is."""
+    """Apply `change` to every value but NULL, which stays as it is."""
     return [None if value is None else change(value) for value in values]

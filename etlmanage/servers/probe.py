@@ -32,6 +32,8 @@ class CannotTell(Exception):
 
 
 class Shape(Enum):
+    """What a tracked column holds. The values are for messages."""
+
     AWARE = "a time with a zone"
     NAIVE = "a time without a zone"
     DATE = "a date"
@@ -43,8 +45,11 @@ class Shape(Enum):
 
 @dataclass(frozen=True)
 class ColumnFacts:
+    """What a probe has found out about a tracked column."""
+
     shape: Shape
     resolution: timedelta = timedelta(seconds=1)
+    """The smallest step between two of its times."""
     shown_at: dict[datetime, timedelta] = field(default_factory=dict)
     """If the server keeps instants and shows them without a zone: its offset in each season."""
     stray: str | None = None
@@ -62,57 +67,65 @@ class OpenWork:
     description: str
     began: datetime | None = None
     stage: int = 0
-    """Work that ends under its token may live on under one of a higher stage."""
+    """Work whose token is gone may live on under a token of a higher stage.
+
+    For example, a statement lives on in its transaction, and that in a prepared one.
+    """
 
 
-def fraction(digits: int) -> timedelta:
+def resolution_of(digits: int) -> timedelta:
+    """Return the step between times that have so many digits after the second's point."""
     return timedelta(microseconds=10 ** (6 - min(digits, 6)))
 
 
 def table_columns(expression: ColumnElement[Any]) -> list[ColumnClause[Any]]:
-    found = (one for one in iterate(expression) if isinstance(one, ColumnClause))
-    return [one for one in found if isinstance(one.table, TableClause)]
+    """List the columns of tables that occur in an expression."""
+    return [
+        element
+        for element in iterate(expression)
+        if isinstance(element, ColumnClause) and isinstance(element.table, TableClause)
+    ]
 
 
 class Probe:
+    """Asks a source about its columns, its clock and its open transactions."""
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
     def clock(self) -> datetime | None:
+        """Read the server's clock. None if it is not known how."""
         return None
 
     def facts(self, column: ColumnElement[Any], *, numbers: bool) -> ColumnFacts:
-        """`numbers` says what the script expects, for a server on which a column has no type."""
-        sample = self.value(select(func.max(column)))
-        if isinstance(sample, int):
-            return ColumnFacts(Shape.INTEGER)
-        if isinstance(sample, datetime):
-            shape = Shape.AWARE if sample.tzinfo else Shape.NAIVE
-        elif isinstance(sample, date):
-            shape = Shape.DATE
-        elif isinstance(sample, (Decimal, float)):
-            whole = isinstance(sample, Decimal) and sample == sample.to_integral_value()
-            shape = Shape.INTEGER if whole else Shape.FRACTIONAL
-        else:
-            return ColumnFacts(Shape.EMPTY if sample is None else Shape.OTHER)
-        return ColumnFacts(shape, stray=self.not_finite(column))
+        """Find out what the column holds.
+
+        `numbers` says what the script expects, for a server on which a column has no type.
+        """
+        highest = self.value(select(func.max(column)))
+        may_be_infinite = isinstance(highest, (date, Decimal, float))
+        stray = self.not_finite(column) if may_be_infinite else None
+        return ColumnFacts(shape=_shape_of(highest), stray=stray)
 
     def stray_between(
         self, column: ColumnElement[Any], start: datetime, end: datetime
     ) -> str | None:
-        """As `ColumnFacts.stray`, of a kind that only a look at each row of a range finds."""
+        """Find a value in the range that no window can hold, and spell it as SQL.
+
+        This is for such values as `facts` misses, because only a test of each row finds them.
+        """
         return None
 
     def invisible_columns(self, table: TableClause) -> list[str]:
-        """Those that `SELECT *` leaves out, unless they are computed."""
+        """List the columns that `SELECT *` leaves out, except computed ones."""
         return []
 
     def primary_key(self, table: TableClause) -> list[str]:
-        found = inspect(self.connection).get_pk_constraint(table.name, table.schema)
-        return found["constrained_columns"]
+        constraint = inspect(self.connection).get_pk_constraint(table.name, table.schema)
+        return constraint["constrained_columns"]
 
     def next_id(self, column: ColumnClause[Any]) -> int | None:
-        """What the column's sequence would give next, if this user can read one."""
+        """Return what the column's sequence would give next, if this user can read one."""
         return None
 
     def is_standby(self) -> bool:
@@ -125,38 +138,64 @@ class Probe:
         )
 
     def open_work(self, *, ids: bool) -> list[OpenWork]:
-        """All that has been open since before `check`. With `ids`, what may hold an id."""
+        """List all that has been open since before `check`; with `ids`, what may hold an id."""
         raise NotImplementedError
 
+    # Helpers for the answers. Each reads from a snapshot of its own, which does not stay open.
+
     def value(self, query: Select[Any]) -> Any:
-        """From a snapshot of its own, which does not stay open."""
+        """Run a query and return its first value."""
         try:
             return self.connection.scalar(query)
         finally:
             self.connection.rollback()
 
     def rows(self, sql: str, parameters: Any = None) -> list[Any]:
+        """Run SQL as the driver takes it, and return all its rows."""
         try:
             return list(self.connection.exec_driver_sql(sql, parameters))
         finally:
             self.connection.rollback()
 
     def extremes(self, column: ColumnElement[Any]) -> list[Any]:
-        """The lowest and the highest value as text, since Python's types cannot hold them all."""
-        ends = (cast(end(column), String(60)) for end in (func.min, func.max))
+        """Return the lowest and the highest value as text, since Python cannot hold them all."""
+        lowest = cast(func.min(column), String(60))
+        highest = cast(func.max(column), String(60))
         try:
-            return list(self.connection.execute(select(*ends)).one())
+            return list(self.connection.execute(select(lowest, highest)).one())
         finally:
             self.connection.rollback()
 
     def not_finite(self, column: ColumnElement[Any]) -> str | None:
-        ends = filter(None, self.extremes(column))
-        return next((f"'{one}'" for one in ends if one.lstrip("-").lower() in _NOT_FINITE), None)
+        """Find an infinity or a NaN in the column, and spell it as SQL."""
+        for text in self.extremes(column):
+            if text and text.lstrip("-").lower() in _NOT_FINITE:
+                return f"'{text}'"
+        return None
 
     def type_code(self, column: ColumnElement[Any]) -> Any:
-        """The server's number for the type. Drivers differ in all else that they describe."""
+        """Return the server's number for the column's type.
+
+        Drivers differ in all else that they describe.
+        """
         result = self.connection.execute(select(column).limit(0))
-        found = result.cursor.description[0][1]
+        code = result.cursor.description[0][1]
         result.close()
         self.connection.rollback()
-        return found
+        return code
+
+
+def _shape_of(value: object) -> Shape:
+    if value is None:
+        return Shape.EMPTY
+    if isinstance(value, datetime):
+        return Shape.AWARE if value.tzinfo else Shape.NAIVE
+    if isinstance(value, date):
+        return Shape.DATE
+    if isinstance(value, int):
+        return Shape.INTEGER
+    if isinstance(value, Decimal):
+        return Shape.INTEGER if value == value.to_integral_value() else Shape.FRACTIONAL
+    if isinstance(value, float):
+        return Shape.FRACTIONAL
+    return Shape.OTHER

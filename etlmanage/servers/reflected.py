@@ -10,44 +10,38 @@ from sqlalchemy.types import TypeEngine
 
 from etlmanage.values.types import DOUBLE, SINGLE, ColumnType, Family
 
-_SIMPLE = {
+_FAMILY_BY_CLASS = {
     sa.Boolean: Family.BOOLEAN,
     sa.Uuid: Family.UUID,
     sa.JSON: Family.JSON,
     sa.Date: Family.DATE,
 }
-_BY_VALUE: dict[type, Family] = {bytes: Family.BYTES, timedelta: Family.INTERVAL}
-"""The dialects' types for these have no public base class."""
-
-
-def _kind_of_value(kind: TypeEngine[Any]) -> type:
-    try:
-        return kind.python_type
-    except NotImplementedError:
-        return object
+# The dialects' types for these have no public base class.
+_FAMILY_BY_PYTHON_TYPE: dict[type, Family] = {bytes: Family.BYTES, timedelta: Family.INTERVAL}
 
 
 def type_of(kind: Any, **known: Any) -> ColumnType:
-    """`known` are facts that take the place of what reflection gives."""
-    return ColumnType(**{"sql": _spelled(kind), **_facts(kind), **known})
+    """Describe a type that SQLAlchemy has reflected. Facts in `known` override what it says."""
+    facts = {"sql": _sql_name(kind), **_facts(kind), **known}
+    return ColumnType(**facts)
 
 
-def _spelled(kind: Any) -> str:
-    sizes = (getattr(kind, name, None) for name in ("length", "precision", "scale"))
-    listed = ", ".join(str(size) for size in sizes if size is not None)
+def _sql_name(kind: Any) -> str:
+    """Spell a type with its sizes, such as `NUMERIC(10, 2)`."""
     name = "" if isinstance(kind, sa.types.NullType) else kind.__visit_name__.upper()
-    return f"{name}({listed})" if listed else name
+    sizes = [getattr(kind, attribute, None) for attribute in ("length", "precision", "scale")]
+    arguments = ", ".join(str(size) for size in sizes if size is not None)
+    return f"{name}({arguments})" if arguments else name
 
 
 def _facts(kind: Any) -> dict[str, Any]:
+    """Return the fields of a `ColumnType` that follow from a reflected type."""
     # Oracle's NUMBER is both an Integer and a Numeric.
     if isinstance(kind, sa.Integer) and getattr(kind, "scale", 0) == 0:
         return {"family": Family.INTEGER}
     if isinstance(kind, sa.Float):
-        return {
-            "family": Family.FLOAT,
-            "precision": SINGLE if isinstance(kind, sa.REAL) else DOUBLE,
-        }
+        precision = SINGLE if isinstance(kind, sa.REAL) else DOUBLE
+        return {"family": Family.FLOAT, "precision": precision}
     if isinstance(kind, sa.Numeric):
         return {"family": Family.DECIMAL, "precision": kind.precision, "scale": kind.scale}
     if isinstance(kind, sa.Enum):
@@ -60,8 +54,9 @@ def _facts(kind: Any) -> dict[str, Any]:
     if isinstance(kind, (sa.BINARY, sa.VARBINARY)):
         is_padded = isinstance(kind, sa.BINARY)
         return {"family": Family.BYTES, "length": kind.length, "is_padded": is_padded}
-    if (family := _BY_VALUE.get(_kind_of_value(kind))) is not None:
-        return {"family": family}
+    python_type = _python_type(kind)
+    if python_type in _FAMILY_BY_PYTHON_TYPE:
+        return {"family": _FAMILY_BY_PYTHON_TYPE[python_type]}
     if isinstance(kind, sa.DateTime):
         family = Family.INSTANT if kind.timezone else Family.TIMESTAMP
         return {"family": family, "scale": getattr(kind, "precision", None)}
@@ -70,4 +65,14 @@ def _facts(kind: Any) -> dict[str, Any]:
         return {"family": family, "scale": getattr(kind, "precision", None)}
     if isinstance(kind, sa.ARRAY):
         return {"family": Family.ARRAY, "element": type_of(kind.item_type), "has_dimensions": True}
-    return {"family": next((_SIMPLE[k] for k in _SIMPLE if isinstance(kind, k)), Family.OTHER)}
+    for type_class, family in _FAMILY_BY_CLASS.items():
+        if isinstance(kind, type_class):
+            return {"family": family}
+    return {"family": Family.OTHER}
+
+
+def _python_type(kind: TypeEngine[Any]) -> type:
+    try:
+        return kind.python_type
+    except NotImplementedError:
+        return object

@@ -10,23 +10,26 @@ from sqlalchemy import Connection
 from etlmanage.errors import UsageError
 
 T = TypeVar("T")
-OWNED = "etlmanage owns this transaction, so do not commit it or roll it back"
+GUARD_MESSAGE = "etlmanage owns this transaction, so do not commit it or roll it back"
 
 
 def refusal(facts: str) -> UsageError:
+    """Return the error for a script that tried to end the transaction. `facts` says how."""
     return UsageError(
-        f"{facts}, and {OWNED}. To commit, call checkpoint(). To undo work, raise an exception or "
-        "use begin_nested(). Run what commits by itself before the job, on another connection."
+        f"{facts}, and {GUARD_MESSAGE}. To commit, call checkpoint(). "
+        "To undo work, raise an exception or use begin_nested(). "
+        "Run what commits by itself before the job, on another connection."
     )
 
 
 def ended(error: BaseException | None = None) -> UsageError:
+    """Return the error for a transaction that turns out to have ended."""
     cause = f"the error '{error}'" if error else "a commit, a rollback or an error"
     return refusal(f"The target's transaction was ended by {cause}. Its work is lost")
 
 
 class LoadTransaction:
-    """One transaction after another on a connection. Only `commit` can commit them.
+    """Runs one transaction after another on a connection, with a guard: only `commit` commits.
 
     What it says of their state comes from the server or its driver, wherever they can be asked.
     """
@@ -35,11 +38,12 @@ class LoadTransaction:
         self.connection = connection
         self.driver: Any = connection.connection.driver_connection
         self.spoiled: UsageError | None = None
-        """Why it must not be committed, such as a rollback that the script believes in."""
+        """Why it must not be committed, such as a rollback that the script believes took place."""
         self.writes_at_begin: object = None
+        """What `writes` would have returned when the transaction began."""
 
     def begin(self, lock_wait: float | None) -> None:
-        """With `lock_wait`, no statement waits longer for a lock than that many seconds."""
+        """Begin a guarded transaction. `lock_wait` bounds each wait for a lock, in seconds."""
         raise NotImplementedError
 
     def commit(self) -> None:
@@ -47,28 +51,34 @@ class LoadTransaction:
         raise NotImplementedError
 
     def begin_on_use(self, begin: Callable[[], None] | None) -> bool:
-        """Have any use of the driver call that first; None undoes it. False if it cannot."""
+        """Have any use of the driver call `begin` first, or with None stop doing so.
+
+        Returns False if the driver's use cannot be watched.
+        """
         return False
 
     def work_for(self, increment_id: int, epoch: int) -> None:
-        """From now on these transactions hold the work of that attempt."""
+        """Note that from now on these transactions hold the work of that attempt."""
 
     def committed_early(self, increment_id: int) -> bool:
-        """Whether an attempt at it got a commit past the guard. The next commit forgets that."""
+        """Whether an attempt at the increment got a commit past the guard.
+
+        The next commit forgets that.
+        """
         return False
 
     def handed_out(self, connection: T) -> T:
-        """The driver's or the pool's connection, as the script gets it."""
+        """Return the driver's or the pool's connection as the script is to get it."""
         return connection
 
     def unguard(self) -> None:
-        """Let the connection be rolled back, and used as before."""
+        """Remove the guard, so that the connection can be rolled back and used as before."""
 
     def allow_rollback(self) -> None:
-        """Before SQLAlchemy rolls back after an error, which a refusal would hide."""
+        """Let SQLAlchemy roll back after an error. A refusal would hide that error."""
 
     def is_open(self) -> bool:
-        """False once it is known to have ended. Costs no round trip."""
+        """Whether the transaction is open, as far as is known without a round trip."""
         return True
 
     def is_refusal(self, error: BaseException) -> bool:
@@ -76,7 +86,7 @@ class LoadTransaction:
         return False
 
     def writes(self) -> object:
-        """A value that changes only when a statement writes to a lasting table, or tries to.
+        """Return a value that changes only when a statement writes to a lasting table, or tries.
 
         A write that it misses costs a checkpoint. A read that it took for one could lose rows.
         """
@@ -91,5 +101,5 @@ class LoadTransaction:
         return not self.is_dirty()
 
     def session_id(self) -> int | None:
-        """For `Server.waiting_for`, on a server where a wait for a lock has no end."""
+        """Return the id for `Loading.waiting_for`, on a server where a lock wait has no end."""
         return None

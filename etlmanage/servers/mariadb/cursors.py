@@ -3,63 +3,43 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from decimal import Decimal
 from importlib import import_module
 from typing import Any
 
 import sqlalchemy as sa
 
-# The protocol's codes for types.
-INTEGERS = (1, 2, 3, 8, 9, 13)
-FLOAT, DOUBLE, TIMESTAMP, DATE, TIME, DATETIME = 4, 5, 7, 10, 11, 12
-BIT, JSON, DECIMAL, CHAR = 16, 245, 246, 254
-
-_TIMES = (TIMESTAMP, DATE, TIME, DATETIME)
-_NUMBERS: dict[int, Callable[[Any], Any]] = {
-    **dict.fromkeys(INTEGERS, int),
-    **dict.fromkeys((FLOAT, DOUBLE), float),
-    DECIMAL: lambda digits: Decimal(digits.decode()),
-}
-_BINARY_CHARSET = 63
+from etlmanage.servers.mariadb import type_codes
 
 Rows = Iterator[Sequence[Any]]
 
-
-@contextmanager
-def streamed(connection: sa.Connection, query: sa.Select[Any]) -> Iterator[Rows]:
-    """The connection can do nothing else meanwhile."""
-    sql, parameters = _as_sent(connection, query)
-    driver: Any = connection.connection.driver_connection
-    is_connector = connection.dialect.driver == "mysqlconnector"
-    if is_connector:
-        cursor = driver.cursor(buffered=False, raw=True)
-    else:
-        package = connection.dialect.loaded_dbapi.__name__
-        cursor = driver.cursor(import_module(f"{package}.cursors").SSCursor)
-    try:
-        if is_connector:
-            cursor.execute(sql, parameters)
-            yield _decoded(cursor)
-        else:
-            with _times_as_text(driver):
-                cursor.execute(sql, parameters)
-            yield iter(cursor.fetchone, None)
-    finally:
-        try:
-            if is_connector:
-                driver.consume_results()
-            cursor.close()
-        except Exception:  # each driver fails in its own way once the connection is lost
-            connection.invalidate()
+_NUMBER_DECODERS: dict[int, Callable[[Any], Any]] = {
+    **dict.fromkeys(type_codes.INTEGERS, int),
+    type_codes.YEAR: int,
+    type_codes.FLOAT: float,
+    type_codes.DOUBLE: float,
+    type_codes.DECIMAL: lambda digits: Decimal(digits.decode()),
+}
+_BINARY_CHARSET = 63
 
 
-def _as_sent(connection: sa.Connection, query: sa.Select[Any]) -> tuple[str, Any]:
-    """Its SQL and parameters for the driver. It is not run."""
-    sent: list[Any] = []
+def streamed(connection: sa.Connection, query: sa.Select[Any]) -> AbstractContextManager[Rows]:
+    """Run the query, and give its rows as they arrive. The connection can do nothing else then."""
+    sql, parameters = _sql_for_driver(connection, query)
+    if connection.dialect.driver == "mysqlconnector":
+        return _streamed_by_connector(connection, sql, parameters)
+    return _streamed_by_sscursor(connection, sql, parameters)
 
-    def hold_back(_: object, __: object, sql: str, parameters: Any, *___: object) -> Any:
-        sent[:] = sql, parameters
+
+def _sql_for_driver(connection: sa.Connection, query: sa.Select[Any]) -> tuple[str, Any]:
+    """Return the SQL and parameters that SQLAlchemy would send, without running the query."""
+    statements: list[tuple[str, Any]] = []
+
+    def hold_back(
+        _connection: object, _cursor: object, sql: str, parameters: Any, *_: object
+    ) -> tuple[str, Any]:
+        statements.append((sql, parameters))
         return "DO 0", ()
 
     sa.event.listen(connection, "before_cursor_execute", hold_back, retval=True)
@@ -67,32 +47,73 @@ def _as_sent(connection: sa.Connection, query: sa.Select[Any]) -> tuple[str, Any
         connection.execute(query, execution_options={"stream_results": False}).close()
     finally:
         sa.event.remove(connection, "before_cursor_execute", hold_back)
-    return sent[0], sent[1]
+    return statements[-1]
+
+
+@contextmanager
+def _invalidating_on_error(connection: sa.Connection) -> Iterator[None]:
+    try:
+        yield
+    except Exception:  # each driver fails in its own way once the connection is lost
+        connection.invalidate()
+
+
+# PyMySQL and mysqlclient
+
+
+@contextmanager
+def _streamed_by_sscursor(connection: sa.Connection, sql: str, parameters: Any) -> Iterator[Rows]:
+    driver: Any = connection.connection.driver_connection
+    package = connection.dialect.loaded_dbapi.__name__
+    cursor = driver.cursor(import_module(f"{package}.cursors").SSCursor)
+    try:
+        with _times_as_text(driver):
+            cursor.execute(sql, parameters)
+        yield iter(cursor.fetchone, None)
+    finally:
+        with _invalidating_on_error(connection):
+            cursor.close()
 
 
 @contextmanager
 def _times_as_text(driver: Any) -> Iterator[None]:
-    """PyMySQL and mysqlclient choose their converters when a result begins."""
-    name = "decoders" if hasattr(driver, "decoders") else "converter"
-    usual = getattr(driver, name)
-    setattr(driver, name, {**usual, **dict.fromkeys(_TIMES, str)})
+    """Keep times as text in a result that begins in this block. Its decoders are chosen then."""
+    attribute = "decoders" if hasattr(driver, "decoders") else "converter"
+    usual_decoders = getattr(driver, attribute)
+    setattr(driver, attribute, {**usual_decoders, **dict.fromkeys(type_codes.TIMES, str)})
     try:
         yield
     finally:
-        setattr(driver, name, usual)
+        setattr(driver, attribute, usual_decoders)
 
 
-def _decoded(cursor: Any) -> Rows:
-    """mysql-connector converts all values or none."""
+# mysql-connector, which decodes all values or none
+
+
+@contextmanager
+def _streamed_by_connector(connection: sa.Connection, sql: str, parameters: Any) -> Iterator[Rows]:
+    driver: Any = connection.connection.driver_connection
+    cursor = driver.cursor(buffered=False, raw=True)
+    try:
+        cursor.execute(sql, parameters)
+        yield _decoded_rows(cursor)
+    finally:
+        with _invalidating_on_error(connection):
+            driver.consume_results()
+            cursor.close()
+
+
+def _decoded_rows(cursor: Any) -> Rows:
     decoders = [_decoder(code=column[1], charset=column[8]) for column in cursor.description]
     for row in iter(cursor.fetchone, None):
         pairs = zip(decoders, row, strict=True)
         yield [None if value is None else decode(value) for decode, value in pairs]
 
 
-def _decoder(code: int, charset: int) -> Callable[[Any], Any]:
-    if code in _NUMBERS:
-        return _NUMBERS[code]
-    if charset == _BINARY_CHARSET and code not in (*_TIMES, JSON):
+def _decoder(*, code: int, charset: int) -> Callable[[Any], Any]:
+    if code in _NUMBER_DECODERS:
+        return _NUMBER_DECODERS[code]
+    is_always_text = code in type_codes.TIMES or code == type_codes.JSON
+    if charset == _BINARY_CHARSET and not is_always_text:
         return bytes
-    return lambda text: text.decode()
+    return lambda raw: raw.decode()

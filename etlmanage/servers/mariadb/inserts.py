@@ -23,9 +23,9 @@ from etlmanage.values.rows.feeds import Columns
 from etlmanage.values.shortcuts import kinds_in
 from etlmanage.values.types import Family
 
-_AT_ROW = re.compile(r"[`']([^`']+)[`'] at row (\d+)$")
-_OTHER_BYTES = 64
-"""For the words of an INSERT, its constants and the head of its packet."""
+_COLUMN_AND_ROW_IN_ERROR = re.compile(r"[`']([^`']+)[`'] at row (\d+)$")
+_SPARE_BYTES = 64
+"""Room for the words of an INSERT, its constants and the head of its packet."""
 
 
 class MariaInserter(Inserter):
@@ -40,7 +40,7 @@ class MariaInserter(Inserter):
         limit = connection.exec_driver_sql("SELECT @@max_allowed_packet").scalar_one()
         self._packet_limit = int(limit)
         self._first_row: int | None = None
-        """Of the statement that is being sent, its place in the batch."""
+        """The place in the batch of the first row of the statement that is being sent."""
 
     def describe(self) -> Iterable[Field]:
         for column in types.columns_of(self.db, self.table):
@@ -48,8 +48,8 @@ class MariaInserter(Inserter):
                 name=column.name,
                 type=types.type_of(self.db, column),
                 native=column,
-                is_key=bool(column.is_key),
-                is_required=bool(column.is_required),
+                is_key=column.is_key,
+                is_required=column.is_required,
                 is_computed=column.is_computed,
             )
 
@@ -63,14 +63,16 @@ class MariaInserter(Inserter):
     def delete_by_keys(
         self, keys: sa.TableClause, table: sa.TableClause, same: sa.ColumnElement[bool]
     ) -> None:
-        name = self.db.dialect.identifier_preparer.format_table
+        preparer = self.db.dialect.identifier_preparer
+        table_name = preparer.format_table(table)
         self.db.exec_driver_sql(
-            f"DELETE {name(table)} FROM {name(keys)} STRAIGHT_JOIN {name(table)} "
+            f"DELETE {table_name} FROM {preparer.format_table(keys)} STRAIGHT_JOIN {table_name} "
             f"ON {same.compile(self.db)}"
         )
 
     def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
-        return sa.func.hex(column) if self.fields[name].native.charset else None
+        has_collation = bool(self.fields[name].native.charset)
+        return sa.func.hex(column) if has_collation else None
 
     def insert_from(self, names: Iterable[str], rows: sa.Select[Any]) -> sa.CursorResult[Any]:
         with Session(self.db).storing_as_given():
@@ -79,41 +81,54 @@ class MariaInserter(Inserter):
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
-        session, self._first_row = Session(self.db), None
-        pairs = zip(fields, columns, strict=True)
-        instants = [values for field, values in pairs if field.type.family is Family.INSTANT]
+        session = Session(self.db)
+        self._first_row = None
+        instant_columns = [
+            values
+            for field, values in zip(fields, columns, strict=True)
+            if field.type.family is Family.INSTANT
+        ]
         with session.storing_as_given():
-            if session.has_fixed_offset or not any(map(any, instants)):
-                self._send(into, fields, columns, more, session.offset)
+            # Where the clocks change, the session's zone has no text for some instants.
+            needs_fixed_offset = not session.has_fixed_offset and any(map(any, instant_columns))
+            if not needs_fixed_offset:
+                self._send(into, fields, columns, more, offset=session.offset)
                 return
-            if any(str in kinds_in(values) for values in instants):
+            if any(str in kinds_in(values) for values in instant_columns):
                 raise ValueError("a TIMESTAMP is given as text that is not in ISO's form")
-            with self._by_way_of_scratch(into, [*(field.name for field in fields), *more]) as first:
+            names = [field.name for field in fields] + list(more)
+            with self._by_way_of_scratch(into, names) as scratch:
                 with session.at_fixed_offset() as offset:
-                    self._send(first, fields, columns, more, offset)
+                    self._send(scratch, fields, columns, more, offset=offset)
 
     def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
-        """The drivers look a value's converter up by its exact type."""
-        change = _BOUND.get(field.type.family)
-        return each(change, values) if change else values
+        convert = _CONVERTER_BY_FAMILY.get(field.type.family)
+        return each(convert, values) if convert else values
 
     def refused_row(self, error: BaseException) -> int | None:
-        found = _AT_ROW.search(str(error.args[1])) if len(error.args) > 1 else None
-        if not found or found[1] not in self.fields or self._first_row is None:
+        if len(error.args) < 2 or self._first_row is None:
             return None
-        return self._first_row + int(found[2]) - 1
+        match = _COLUMN_AND_ROW_IN_ERROR.search(str(error.args[1]))
+        if not match:
+            return None
+        column, row_number = match.groups()
+        if column not in self.fields:
+            return None
+        return self._first_row + int(row_number) - 1
 
     @contextmanager
     def _by_way_of_scratch(
         self, into: sa.TableClause, names: Sequence[str]
     ) -> Iterator[sa.TableClause]:
-        """A table for rows that then move on, in the zone that defaults and triggers expect.
+        """Yield a scratch table, whose rows are inserted into the real table after the block.
 
-        No literal names the second pass of a repeated hour, but one TIMESTAMP is copied to another
-        as it is. Yields `into` if that is a scratch table, or the user may not create one.
+        By then the session is back in the zone that defaults and triggers expect. No literal names
+        the second pass of a repeated hour, but one TIMESTAMP is copied to another as it is.
+        Yields `into` itself if that is a scratch table, or if the user may not create one.
         """
         scratch = sa.table(f"etl_{uuid4().hex}")
-        if into.name != self.table.name or not self._made(scratch, names):
+        is_scratch_already = into.name != self.table.name
+        if is_scratch_already or not self._try_to_create(scratch, names):
             yield into
             return
         try:
@@ -125,23 +140,22 @@ class MariaInserter(Inserter):
             with suppress(sa.exc.SQLAlchemyError):  # then it ends with the connection
                 self.db.exec_driver_sql(self.end_scratch.format(name=scratch.name))
 
-    def _made(self, scratch: sa.TableClause, names: Sequence[str]) -> bool:
-        """Create it with these columns, of which none is NOT NULL. False without the right to."""
+    def _try_to_create(self, scratch: sa.TableClause, names: Sequence[str]) -> bool:
+        """Create a scratch table with these of the table's columns. False without the right to."""
         preparer = self.db.dialect.identifier_preparer
         columns = ", ".join(f"t.{preparer.quote(self.name(name))}" for name in names)
         try:
+            # Through the outer join, none of the columns is NOT NULL.
             self.db.exec_driver_sql(
                 f"CREATE TEMPORARY TABLE {scratch.name} ({PLACE} SERIAL) ENGINE=InnoDB AS "
                 f"SELECT {columns} FROM (SELECT 1) n LEFT JOIN {preparer.format_table(self.table)} "
                 "t ON FALSE WHERE FALSE"
             )
         except sa.exc.DBAPIError as error:
-            if server_of(self.db).fault(error.orig or error) not in (
-                Fault.NO_RIGHT,
-                Fault.NO_LOGIN,
-            ):
-                raise
-            return False
+            fault = server_of(self.db).fault(error.orig or error)
+            if fault in (Fault.NO_RIGHT, Fault.NO_LOGIN):
+                return False
+            raise
         return True
 
     def _send(
@@ -149,40 +163,57 @@ class MariaInserter(Inserter):
         into: sa.TableClause,
         fields: Sequence[Field],
         columns: Columns,
-        more: Constants,
+        constants: Constants,
+        *,
         offset: timedelta,
     ) -> None:
-        """`offset` is the session's. A driver's `executemany` would cut the rows up its own way."""
-        show = partial(_shown_at, timezone(offset))
-        columns = [
-            each(show, values) if field.type.family is Family.INSTANT else self.bound(field, values)
-            for field, values in zip(fields, columns, strict=True)
-        ]
-        names, rows = with_constants(fields, columns, more)
+        """Insert a batch, in as few statements as fit. `offset` is that of the session's zone.
+
+        A driver's `executemany` would cut the rows up its own way.
+        """
+        columns = self._bound_at(timezone(offset), fields, columns)
+        names, rows = with_constants(fields, columns, constants)
+        unsent_rows = iter(rows)
         head = f"INSERT INTO {self.spelled(into, names)} VALUES "
-        markers, rest = f"({','.join([self.marker] * len(names))})", iter(rows)
-        overhead = len(head.encode()) + _OTHER_BYTES
-        for part in parts_that_fit(self.db, fields, columns, self._packet_limit, overhead):
-            count, self._first_row = part.stop - part.start, part.start
-            values = tuple(chain.from_iterable(islice(rest, count)))
-            self.db.exec_driver_sql(head + ",".join([markers] * count), values)
+        row_markers = "(" + ",".join([self.marker] * len(names)) + ")"
+        overhead = len(head.encode()) + _SPARE_BYTES
+        parts = parts_that_fit(
+            self.db, fields, columns, limit=self._packet_limit, overhead=overhead
+        )
+        for part in parts:
+            self._first_row = part.start
+            row_count = part.stop - part.start
+            values = tuple(chain.from_iterable(islice(unsent_rows, row_count)))
+            self.db.exec_driver_sql(head + ",".join([row_markers] * row_count), values)
         self._first_row = None
 
+    def _bound_at(self, zone: timezone, fields: Sequence[Field], columns: Columns) -> Columns:
+        """Return the columns as the driver takes them, with instants spelled in that zone."""
+        spell_instant = partial(_text_in_zone, zone)
+        bound_columns: list[Sequence[Any]] = []
+        for field, values in zip(fields, columns, strict=True):
+            if field.type.family is Family.INSTANT:
+                bound_columns.append(each(spell_instant, values))
+            else:
+                bound_columns.append(self.bound(field, values))
+        return bound_columns
 
-def _shown_at(zone: timezone, value: datetime | str) -> str:
+
+def _text_in_zone(zone: timezone, value: datetime | str) -> str:
     if isinstance(value, str):
         return value
     return value.astimezone(zone).replace(tzinfo=None).isoformat(" ")
 
 
-def _duration(value: timedelta | str) -> str:
+def _duration_text(value: timedelta | str) -> str:
     return value if isinstance(value, str) else types.time_text(value)
 
 
-_BOUND: dict[Family, Callable[[Any], Any]] = {
+# The drivers look a value's encoder up by its exact type, so each must become a plain one.
+_CONVERTER_BY_FAMILY: dict[Family, Callable[[Any], Any]] = {
     Family.BITS: lambda digits: int(digits, 2),
     Family.UUID: str,
-    Family.JSON: str.__str__,
+    Family.JSON: str.__str__,  # a plain str, also from a subclass
     Family.TIMESTAMP: str,
-    Family.INTERVAL: _duration,
+    Family.INTERVAL: _duration_text,
 }

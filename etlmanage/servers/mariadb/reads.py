@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from etlmanage.servers.inserts import each
-from etlmanage.servers.mariadb import cursors, selected, types
+from etlmanage.servers.mariadb import cursors, selected, type_codes, types
 from etlmanage.servers.mariadb.session import Session
 from etlmanage.servers.reads import Reader
 from etlmanage.values.exact import BitNumber, Bits, JsonText, shortest_single, without_zone
@@ -23,37 +23,40 @@ from etlmanage.values.types import DOUBLE, SINGLE, UNKNOWN, ColumnType, Family
 
 Load = Callable[[Any], Any]
 
-_BY_CODE = {
-    **dict.fromkeys(cursors.INTEGERS, ColumnType(family=Family.INTEGER)),
-    cursors.DECIMAL: ColumnType(family=Family.DECIMAL),
-    cursors.FLOAT: ColumnType(family=Family.FLOAT, precision=SINGLE),
-    cursors.DOUBLE: ColumnType(family=Family.FLOAT, precision=DOUBLE),
-    cursors.TIMESTAMP: ColumnType(family=Family.INSTANT),
-    cursors.DATETIME: ColumnType(family=Family.TIMESTAMP),
-    cursors.DATE: ColumnType(family=Family.DATE),
-    cursors.TIME: ColumnType(family=Family.INTERVAL),
-    cursors.BIT: ColumnType(family=Family.BITS),
-    cursors.JSON: ColumnType(family=Family.JSON),
+_TYPE_BY_CODE = {
+    **dict.fromkeys(type_codes.INTEGERS, ColumnType(family=Family.INTEGER)),
+    type_codes.YEAR: ColumnType(family=Family.INTEGER),
+    type_codes.DECIMAL: ColumnType(family=Family.DECIMAL),
+    type_codes.FLOAT: ColumnType(family=Family.FLOAT, precision=SINGLE),
+    type_codes.DOUBLE: ColumnType(family=Family.FLOAT, precision=DOUBLE),
+    type_codes.TIMESTAMP: ColumnType(family=Family.INSTANT),
+    type_codes.DATETIME: ColumnType(family=Family.TIMESTAMP),
+    type_codes.DATE: ColumnType(family=Family.DATE),
+    type_codes.TIME: ColumnType(family=Family.INTERVAL),
+    type_codes.BIT: ColumnType(family=Family.BITS),
+    type_codes.JSON: ColumnType(family=Family.JSON),
 }
+# For the types whose text is not whole: how to select the column once more, for the rest.
 _SECOND_FORM: dict[int, Callable[[Any], Any]] = {
-    cursors.FLOAT: lambda column: column.op("*")(sa.literal_column("1e0")),  # a DOUBLE
-    cursors.TIMESTAMP: sa.func.unix_timestamp,
+    type_codes.FLOAT: lambda column: column.op("*")(sa.literal_column("1e0")),  # a DOUBLE
+    type_codes.TIMESTAMP: sa.func.unix_timestamp,
     # The bits of an expression, such as MAX(), may come as decimal digits.
-    cursors.BIT: lambda column: column.op("|")(sa.literal_column("0")),
+    type_codes.BIT: lambda column: column.op("|")(sa.literal_column("0")),
 }
 
 
 class MariaReader(Reader):
     def describe(self) -> None:
-        known = self.types_in_table()
+        table_types = self.types_in_table()
         no_rows = self.query.limit(sa.literal_column("0"))
         with self.connection.execute(no_rows) as result:
             self.names = list(result.keys())
-            self._labels = [column[0] for column in result.cursor.description]
-            self.codes = [column[1] for column in result.cursor.description]
-            self._sizes = [column[3] for column in result.cursor.description]
+            description = result.cursor.description
+            self._server_names = [column[0] for column in description]
+            self.codes = [column[1] for column in description]
+            self._sizes = [column[3] for column in description]
         self.types = [
-            known.get(name.lower()) or _BY_CODE.get(code, UNKNOWN)
+            table_types.get(name.lower()) or _TYPE_BY_CODE.get(code, UNKNOWN)
             for name, code in zip(self.names, self.codes, strict=True)
         ]
 
@@ -70,69 +73,83 @@ class MariaReader(Reader):
         family = self.types[place].family
         if family is Family.BITS and self.connection.dialect.driver == "mysqlconnector":
             return BitNumber.of
-        return without_zone if family is Family.INSTANT else None
+        if family is Family.INSTANT:
+            return without_zone
+        return None
 
     def _portions(self) -> Generator[Columns, None, None]:
-        session, width = Session(self.connection), len(self.names)
-        # Nothing takes a column whose name is there twice, and that name may not be selected.
-        twofold = [
-            place
-            for place, name in enumerate(self.names)
-            if self.codes[place] in _SECOND_FORM and self.names.count(name) == 1
-        ]
-        query = self.query.add_columns(*map(self._second_form, twofold))
+        session = Session(self.connection)
+        width = len(self.names)
+        doubled_places = [place for place in range(width) if self._needs_second_form(place)]
+        query = self.query.add_columns(*map(self._second_form, doubled_places))
         loaders = [self._loader(place, session) for place in range(width)]
         with session.in_unicode(), cursors.streamed(self.connection, query) as rows:
             for fetched in feeds.portions(rows):
-                pairs = zip(fetched[:width], loaders, strict=True)
-                columns = [each(load, values) if load else values for values, load in pairs]
-                for place, seconds in zip(twofold, fetched[width:], strict=True):
-                    columns[place] = self._whole(place, columns[place], seconds)
+                columns = [
+                    each(load, values) if load else values
+                    for values, load in zip(fetched[:width], loaders, strict=True)
+                ]
+                for place, second_forms in zip(doubled_places, fetched[width:], strict=True):
+                    columns[place] = self._whole_values(place, columns[place], second_forms)
                 yield columns
 
+    def _needs_second_form(self, place: int) -> bool:
+        # Nothing takes a column whose name is there twice, and that name may not be selected.
+        has_unique_name = self.names.count(self.names[place]) == 1
+        return self.codes[place] in _SECOND_FORM and has_unique_name
+
     def _second_form(self, place: int) -> Any:
-        column = selected.expression(self.query, self._labels, place)
+        """Return the further column to select for the one at that place."""
+        column = selected.expression(self.query, self._server_names, place)
         if isinstance(column, sa.Label):
             column = column.element
         untyped = sa.type_coerce(sa.Grouping(column), sa.types.NullType())
-        return _SECOND_FORM[self.codes[place]](untyped).label(f"etlmanage_{place}")
+        in_second_form = _SECOND_FORM[self.codes[place]]
+        return in_second_form(untyped).label(f"etlmanage_{place}")
 
-    def _whole(self, place: int, shown: Sequence[Any], second: Sequence[Any]) -> list[Any]:
-        if self.codes[place] == cursors.TIMESTAMP:
-            return list(map(_instant, shown, second))
-        if self.codes[place] == cursors.FLOAT:
-            return each(shortest_single, second)
+    def _whole_values(
+        self, place: int, shown: Sequence[Any], second_forms: Sequence[Any]
+    ) -> list[Any]:
+        """Make a column's exact values from those that the server shows and their second forms."""
+        if self.codes[place] == type_codes.TIMESTAMP:
+            return list(map(_instant, shown, second_forms))
+        if self.codes[place] == type_codes.FLOAT:
+            return each(shortest_single, second_forms)
         length = self.types[place].length or self._sizes[place] or 1
-        return each(lambda bits: Bits.of(bits, max(length, bits.bit_length())), second)
+        return each(lambda bits: Bits.of(bits, max(length, bits.bit_length())), second_forms)
 
     def _loader(self, place: int, session: Session) -> Load | None:
-        if self.codes[place] == cursors.CHAR and "PAD_CHAR_TO_FULL_LENGTH" in session.modes:
+        """Return the function that makes a value of what is fetched. None if it is one already."""
+        if self.codes[place] == type_codes.CHAR and "PAD_CHAR_TO_FULL_LENGTH" in session.modes:
             return _without_padding
-        own: dict[Family, Load] = {
-            Family.DATE: partial(_dated, date.fromisoformat),
-            Family.TIMESTAMP: partial(_dated, _datetime),
-            Family.INSTANT: partial(_dated, _datetime),
-            Family.INTERVAL: intervals.load,
-            Family.JSON: JsonText,
-        }
-        return own.get(self.types[place].family)
+        family = self.types[place].family
+        if family is Family.DATE:
+            return partial(_load_date, date.fromisoformat)
+        if family in (Family.TIMESTAMP, Family.INSTANT):
+            return partial(_load_date, _parse_datetime)
+        if family is Family.INTERVAL:
+            return intervals.load
+        if family is Family.JSON:
+            return JsonText
+        return None
 
 
-def _dated(parse: Load, text: str) -> Any:
-    """The zero date is no value. Any other day that does not exist stays text."""
+def _load_date(parse: Load, text: str) -> Any:
+    """Parse a date or timestamp. The zero date is NULL, and any other impossible day stays text."""
     try:
         return parse(text)
     except ValueError:
-        return text if text.strip("0-:. ") else None
+        is_zero = not text.strip("0-:. ")
+        return None if is_zero else text
 
 
-def _datetime(text: str) -> datetime:
-    # Python 3.10 reads only a fraction of three or six digits.
+def _parse_datetime(text: str) -> datetime:
+    # Python 3.10 reads only a fraction of three or six digits. With six, the text has 26 letters.
     return datetime.fromisoformat(text.ljust(26, "0") if "." in text else text)
 
 
 def _instant(shown: datetime | None, unix_time: Any) -> datetime | None:
-    """With the offset that the session shows it at."""
+    """Give a TIMESTAMP the offset that the session shows it at."""
     if shown is None:
         return None
     in_utc = EPOCH + timedelta(seconds=int(unix_time), microseconds=shown.microsecond)

@@ -1,7 +1,7 @@
 """Joins that find each row in the key's index.
 
-Left alone, the planner hashes the whole table to find a tenth of it, since it fears random reads.
-An update makes those reads anyway.
+Left alone, the planner hashes the whole table to find a tenth of it, since it rates random reads
+as costly. An update makes those reads anyway.
 """
 
 from __future__ import annotations
@@ -12,8 +12,10 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import array
 
-_FEW_KEYS = 1000
-"""Too few to be worth a look at the catalog."""
+from etlmanage.servers.postgresql.names import qualified_name
+
+_FEWEST_ROWS = 1000
+"""Fewer staged rows than this are not worth a query of the catalog."""
 # Without the index, such a join would scan the table for each key. The index may not serve a small
 # table, one with children or row security, or text, whose collation may be another.
 _INDEX_SERVES = """
@@ -25,14 +27,22 @@ _INDEX_SERVES = """
 """
 
 
-def by_index(
-    db: sa.Connection, table: sa.TableClause, staged: sa.TableClause, key: Sequence[str], keys: int
-) -> list[sa.ColumnElement[bool]] | None:
-    """See `Loading.by_index`. `= ANY` is an equality that cannot be hashed."""
-    if keys < _FEW_KEYS:
-        return None
-    name = db.dialect.identifier_preparer.format_table(table).replace("%%", "%")
-    given: dict[str, Any] = {"keys": keys, "key": [str(column) for column in key], "table": name}
-    if not db.exec_driver_sql(_INDEX_SERVES, given).scalar():
-        return None
+def index_is_faster(
+    connection: sa.Connection, table: sa.TableClause, key: Sequence[str], *, staged_rows: int
+) -> bool:
+    """Whether so many staged rows are best looked up one by one in the index on `key`."""
+    if staged_rows < _FEWEST_ROWS:
+        return False
+    parameters: dict[str, Any] = {
+        "keys": staged_rows,
+        "key": [str(column) for column in key],
+        "table": qualified_name(connection, table),
+    }
+    return bool(connection.exec_driver_sql(_INDEX_SERVES, parameters).scalar())
+
+
+def join_by_index(
+    table: sa.TableClause, staged: sa.TableClause, key: Sequence[str]
+) -> list[sa.ColumnElement[bool]]:
+    """Return the conditions of such a join. `= ANY` is an equality that cannot be hashed."""
     return [table.c[column] == sa.any_(array([staged.c[column]])) for column in key]

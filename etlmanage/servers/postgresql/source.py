@@ -8,21 +8,27 @@ from typing import Any
 from sqlalchemy import Cast, ColumnClause, ColumnElement, TableClause, func, select
 from sqlalchemy.sql.visitors import iterate
 
+from etlmanage.servers.postgresql.modifiers import numeric_scale
+from etlmanage.servers.postgresql.names import qualified_name
 from etlmanage.servers.probe import (
     CannotTell,
     ColumnFacts,
     OpenWork,
     Probe,
     Shape,
-    fraction,
+    resolution_of,
     table_columns,
 )
 
-_SHAPES = {1184: Shape.AWARE, 1114: Shape.NAIVE, 1082: Shape.DATE}
-_WHOLE = (20, 21, 23)
+# Types, by their oid.
+_TIME_SHAPES = {
+    1184: Shape.AWARE,  # timestamptz
+    1114: Shape.NAIVE,  # timestamp
+    1082: Shape.DATE,
+}
+_INTEGERS = (20, 21, 23)
 _NUMERIC = 1700
 _DOUBLE = 701
-_SCALE_BITS, _NEGATIVE_SCALE = 0x7FF, 0x400
 
 # A time's digits, or a numeric's precision and scale. A domain keeps them for its columns.
 _MODIFIER = """
@@ -37,7 +43,7 @@ _MODIFIER = """
 # Anyone may read pg_locks, and every transaction holds a lock on its own virtual id. Of
 # pg_stat_activity all roles see the database and the user; xact_start only for their own sessions.
 # Autovacuum has no user. nextval() holds RowExclusiveLock on its sequence until the end.
-_OPEN = """
+_OPEN_TRANSACTIONS = """
     WITH locks AS (SELECT * FROM pg_locks)
     SELECT own.virtualxid, own.pid, a.usename, a.xact_start
     FROM locks own JOIN pg_stat_activity a ON a.pid = own.pid
@@ -52,11 +58,11 @@ _PRIMARY_KEY = """
     WHERE conrelid = to_regclass(%(table)s) AND contype = 'p' AND attnum = ANY (conkey)
     ORDER BY array_position(conkey, attnum)
 """
-_PREPARED = (
+_PREPARED_TRANSACTIONS = (
     "SELECT transaction::text, gid FROM pg_prepared_xacts WHERE database = current_database()"
 )
 # The column, and those behind it: in partitions, and in whatever a view reads.
-_BEHIND = """
+_WITH_COLUMNS_BEHIND = """
     WITH RECURSIVE behind (rel, name) AS (
       SELECT to_regclass(%(table)s)::oid, %(column)s::name COLLATE "C"
       UNION SELECT step.* FROM behind, LATERAL (
@@ -66,11 +72,12 @@ _BEHIND = """
         JOIN pg_attribute a ON (a.attrelid, a.attnum::int) = (d.refobjid, d.refobjsubid)
         WHERE r.ev_class = behind.rel AND r.ev_type = '1') step)
 """
-_FED_FROM_ELSEWHERE = f"""{_BEHIND}
+_FED_FROM_ELSEWHERE = f"""{_WITH_COLUMNS_BEHIND}
     SELECT rel::regclass::text FROM behind JOIN pg_class c ON c.oid = rel
     WHERE relkind IN ('f', 'm') OR EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = rel)
 """
-_SEQUENCES = """
+# The sequences that those columns own, or draw their defaults from.
+_FROM_SEQUENCES = """
     FROM behind, pg_sequence s, pg_attribute a
     WHERE (a.attrelid, a.attname) = (behind.rel, behind.name) AND (
         EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass
@@ -79,42 +86,43 @@ _SEQUENCES = """
           WHERE d.classid = 'pg_attrdef'::regclass AND d.refobjid = s.seqrelid
             AND (f.adrelid, f.adnum) = (a.attrelid, a.attnum)))
 """
-_UNORDERED_SEQUENCES = f"""{_BEHIND}
-    SELECT s.seqrelid::regclass::text {_SEQUENCES} AND (s.seqcache > 1 OR s.seqincrement < 0)
+_UNORDERED_SEQUENCES = f"""{_WITH_COLUMNS_BEHIND}
+    SELECT s.seqrelid::regclass::text {_FROM_SEQUENCES} AND (s.seqcache > 1 OR s.seqincrement < 0)
 """
-_LAST_ID = f"""{_BEHIND}
+_LAST_ID = f"""{_WITH_COLUMNS_BEHIND}
     SELECT min(CASE WHEN has_sequence_privilege(s.seqrelid, 'SELECT, USAGE')
-               THEN pg_sequence_last_value(s.seqrelid) END) {_SEQUENCES}
+               THEN pg_sequence_last_value(s.seqrelid) END) {_FROM_SEQUENCES}
 """
 
 
-class ServerProbe(Probe):
+class PostgresProbe(Probe):
     def clock(self) -> datetime:
-        found: datetime = self.value(select(func.clock_timestamp()))
-        return found
+        now: datetime = self.value(select(func.clock_timestamp()))
+        return now
 
     def facts(self, column: ColumnElement[Any], *, numbers: bool) -> ColumnFacts:
-        code = self.type_code(column)
-        if code in _WHOLE:
-            return ColumnFacts(Shape.INTEGER)
-        if code in (_NUMERIC, _DOUBLE):
-            whole = code == _NUMERIC and not self._has_scale(column)
-            shape = Shape.INTEGER if whole else Shape.FRACTIONAL
-            return ColumnFacts(shape, stray=self.not_finite(column))
-        if code not in _SHAPES:
-            return ColumnFacts(Shape.OTHER)
-        # The coarsest of its parts. A cast may round, and the catalog does not know of it.
-        rounds = any(isinstance(one, Cast) for one in iterate(column))
-        digits = 0 if rounds else min(self._modifiers(column, list(_SHAPES)), default=6)
-        return ColumnFacts(_SHAPES[code], fraction(digits), stray=self.not_finite(column))
+        oid = self.type_code(column)
+        if oid in _INTEGERS:
+            return ColumnFacts(shape=Shape.INTEGER)
+        if oid in (_NUMERIC, _DOUBLE):
+            is_whole = oid == _NUMERIC and not self._has_scale(column)
+            shape = Shape.INTEGER if is_whole else Shape.FRACTIONAL
+            return ColumnFacts(shape=shape, stray=self.not_finite(column))
+        if oid in _TIME_SHAPES:
+            return ColumnFacts(
+                shape=_TIME_SHAPES[oid],
+                resolution=resolution_of(self._second_digits(column)),
+                stray=self.not_finite(column),
+            )
+        return ColumnFacts(shape=Shape.OTHER)
 
     def primary_key(self, table: TableClause) -> list[str]:
-        return [name for (name,) in self.rows(_PRIMARY_KEY, {"table": self._spelled(table)})]
+        rows = self.rows(_PRIMARY_KEY, {"table": qualified_name(self.connection, table)})
+        return [name for (name,) in rows]
 
     def next_id(self, column: ColumnClause[Any]) -> int | None:
-        return next(
-            (last + 1 for (last,) in self.rows(_LAST_ID, self._names(column)) if last), None
-        )
+        [(last_id,)] = self.rows(_LAST_ID, self._parameters_for(column))
+        return last_id + 1 if last_id else None
 
     def is_standby(self) -> bool:
         return bool(self.value(select(func.pg_is_in_recovery())))
@@ -122,40 +130,60 @@ class ServerProbe(Probe):
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
         if self.is_standby():
             raise CannotTell("it is a replica, which does not show the primary's open transactions")
-        for one in table_columns(column):
-            names = self._names(one)
-            if copies := self.rows(_FED_FROM_ELSEWHERE, names):
-                raise CannotTell(
-                    f"{copies[0][0]} is a replica or a copy, whose rows are written elsewhere"
-                )
-            if ids and (sequences := self.rows(_UNORDERED_SEQUENCES, names)):
-                raise CannotTell(
-                    f"the sequence {sequences[0][0]} is cached or descending, so a later "
-                    "transaction can draw a lower id"
-                )
+        for table_column in table_columns(column):
+            self._check_written_here(table_column)
+            if ids:
+                self._check_ids_ascend(table_column)
+
+    def _check_written_here(self, column: ColumnClause[Any]) -> None:
+        copies = self.rows(_FED_FROM_ELSEWHERE, self._parameters_for(column))
+        if copies:
+            (table,) = copies[0]
+            raise CannotTell(f"{table} is a replica or a copy, whose rows are written elsewhere")
+
+    def _check_ids_ascend(self, column: ColumnClause[Any]) -> None:
+        sequences = self.rows(_UNORDERED_SEQUENCES, self._parameters_for(column))
+        if sequences:
+            (sequence,) = sequences[0]
+            raise CannotTell(
+                f"the sequence {sequence} is cached or descending, so a later "
+                "transaction can draw a lower id"
+            )
 
     def open_work(self, *, ids: bool) -> list[OpenWork]:
-        work = [
-            OpenWork(token=f"{pid} {id}", description=f"pid {pid} of role {role}", began=began)
-            for id, pid, role, began in self.rows(_OPEN, {"ids": ids})
+        running = [
+            OpenWork(
+                token=f"{pid} {virtual_id}", description=f"pid {pid} of role {role}", began=began
+            )
+            for virtual_id, pid, role, began in self.rows(_OPEN_TRANSACTIONS, {"ids": ids})
         ]
         # Read second, because a transaction gives up its virtual id once it is prepared.
-        return work + [
-            OpenWork(token=f"prepared {id}", description=f"prepared transaction {name!r}", stage=1)
-            for id, name in self.rows(_PREPARED)
+        prepared = [
+            OpenWork(token=f"prepared {xid}", description=f"prepared transaction {name!r}", stage=1)
+            for xid, name in self.rows(_PREPARED_TRANSACTIONS)
         ]
+        return running + prepared
+
+    def _second_digits(self, column: ColumnElement[Any]) -> int:
+        """Count the digits after a time's second. An expression has those of its coarsest part."""
+        if any(isinstance(element, Cast) for element in iterate(column)):
+            return 0  # a cast may round, and the catalog does not know of it
+        return min(self._modifiers(column, list(_TIME_SHAPES)), default=6)
 
     def _has_scale(self, column: ColumnElement[Any]) -> bool:
-        declared = self._modifiers(column, [_NUMERIC]) if isinstance(column, ColumnClause) else []
-        return any(0 < (one - 4) & _SCALE_BITS < _NEGATIVE_SCALE for one in declared)
+        """Whether a numeric column is declared with digits after the point."""
+        if not isinstance(column, ColumnClause):
+            return False
+        return any(numeric_scale(modifier) > 0 for modifier in self._modifiers(column, [_NUMERIC]))
 
-    def _modifiers(self, column: ColumnElement[Any], types: list[int]) -> list[int]:
-        asked = ({**self._names(one), "types": types} for one in table_columns(column))
-        return [modifier for names in asked for (modifier,) in self.rows(_MODIFIER, names)]
+    def _modifiers(self, column: ColumnElement[Any], oids: list[int]) -> list[int]:
+        """List the declared modifiers of an expression's columns that have one of these types."""
+        modifiers: list[int] = []
+        for table_column in table_columns(column):
+            parameters = {**self._parameters_for(table_column), "types": oids}
+            modifiers += [modifier for (modifier,) in self.rows(_MODIFIER, parameters)]
+        return modifiers
 
-    def _names(self, column: ColumnClause[Any]) -> dict[str, str]:
+    def _parameters_for(self, column: ColumnClause[Any]) -> dict[str, str]:
         assert column.table is not None
-        return {"table": self._spelled(column.table), "column": column.name}
-
-    def _spelled(self, table: Any) -> str:
-        return self.connection.dialect.identifier_preparer.format_table(table).replace("%%", "%")
+        return {"table": qualified_name(self.connection, column.table), "column": column.name}

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
+from etlmanage.model.frozen import frozen
+from etlmanage.servers.postgresql import modifiers
 from etlmanage.values.exact import Bits, JsonNumber, Span
 from etlmanage.values.rules import Zone
 from etlmanage.values.spelling import scalar_text
@@ -17,7 +20,7 @@ from etlmanage.values.temporal import intervals, moments, zones
 from etlmanage.values.temporal.moments import DAY, Moment, since_epoch
 from etlmanage.values.types import DOUBLE, SINGLE, ColumnType, Family, integer
 
-FIRST_OWN_OID = 10_000
+FIRST_USER_OID = 10_000
 """From here on, the same number may mean different types in two databases."""
 
 # An array whose elements are not set apart by commas is known only by its text.
@@ -29,20 +32,20 @@ _TYPES = """
                 THEN t.typelem::bigint END
     FROM pg_type t WHERE t.oid::bigint = ANY (%(oids)s)
 """
-_OFFSETS = """
+_ZONE_AND_OFFSETS = """
     SELECT current_setting('TimeZone'),
            array_agg(extract(timezone FROM to_timestamp(s))::int ORDER BY s)
     FROM unnest(%(seconds)s::bigint[]) s
 """
-_HEADER = 4
-"""What the modifier of a text or a numeric has added to it."""
+
+# Fields of a `ColumnType`.
 _NOT_FINITE: dict[str, Any] = {"has_nan": True, "has_infinity": True}
-_STAMP: dict[str, Any] = {
+_TIMESTAMP_RANGE: dict[str, Any] = {
     "low": since_epoch(-4713, 11, 24),
     "high": since_epoch(294_277) - 1,
     "has_infinity": True,
 }
-_FIXED: dict[str, dict[str, Any]] = {
+_FACTS_WITHOUT_MODIFIER: dict[str, dict[str, Any]] = {
     "bool": {"family": Family.BOOLEAN},
     "float4": {"family": Family.FLOAT, "precision": SINGLE, **_NOT_FINITE},
     "float8": {"family": Family.FLOAT, "precision": DOUBLE, **_NOT_FINITE},
@@ -50,103 +53,130 @@ _FIXED: dict[str, dict[str, Any]] = {
     "uuid": {"family": Family.UUID},
     "json": {"family": Family.JSON},
     "jsonb": {"family": Family.JSON},
-    "date": {**_STAMP, "family": Family.DATE, "high": since_epoch(5_874_898) - 1},
+    "date": {**_TIMESTAMP_RANGE, "family": Family.DATE, "high": since_epoch(5_874_898) - 1},
     "name": {"family": Family.TEXT, "length": 63, "counts_bytes": True},
     "char": {"family": Family.TEXT, "length": 1, "counts_bytes": True},
 }
-_TIMES: dict[str, dict[str, Any]] = {
+_FACTS_OF_TIMES: dict[str, dict[str, Any]] = {
     "time": {"family": Family.TIME, "high": DAY},
     "timetz": {"family": Family.TIME_WITH_ZONE, "high": DAY},
-    "timestamp": {"family": Family.TIMESTAMP, **_STAMP},
-    "timestamptz": {"family": Family.INSTANT, **_STAMP},
+    "timestamp": {"family": Family.TIMESTAMP, **_TIMESTAMP_RANGE},
+    "timestamptz": {"family": Family.INSTANT, **_TIMESTAMP_RANGE},
 }
-_BITS = {"int2": 16, "int4": 32, "int8": 64}
-_TEXTS = ("text", "varchar", "bpchar", "citext")
-_ALL_FIELDS = 0x7FFF
+_INTEGER_BITS = {"int2": 16, "int4": 32, "int8": 64}
+_TEXT_TYPES = ("text", "varchar", "bpchar", "citext")
 
 
-class Native(NamedTuple):
-    """A type in the catalog."""
+@frozen
+class NativeType:
+    """A type as the catalog describes it."""
 
     oid: int
     name: str
     sql: str
     labels: list[str] | None
-    base: int
-    """Of a domain."""
+    """The values of an enum."""
+    base_oid: int
+    """The type that a domain is based on. 0 if this is no domain."""
     modifier: int
-    element: int | None
+    element_oid: int | None
+    """The type of an array's elements."""
 
 
 class Catalog:
-    """These types, with those that they are made of."""
+    """Knows the given types, and the types that they are made of."""
 
     def __init__(self, connection: sa.Connection, oids: Collection[int]) -> None:
-        self._known: dict[int, Native] = connection.info.setdefault("etlmanage.types", {})
+        self._types: dict[int, NativeType] = connection.info.setdefault("etlmanage.types", {})
         wanted = set(oids)
         while wanted:
-            # A type of the user's may have been renamed or changed since.
-            if asked := [oid for oid in wanted if oid >= FIRST_OWN_OID or oid not in self._known]:
-                found = connection.exec_driver_sql(_TYPES, {"oids": asked})
-                self._known.update((row[0], Native(*row)) for row in found)
-            parts = (self._known[oid].base or self._known[oid].element for oid in wanted)
-            wanted = set(filter(None, parts))
+            self._fetch(connection, wanted)
+            inner_oids = set()
+            for oid in wanted:
+                native = self._types[oid]
+                if inner_oid := native.base_oid or native.element_oid:
+                    inner_oids.add(inner_oid)
+            wanted = inner_oids
 
-    def native(self, oid: int, modifier: int = -1) -> Native:
-        """For a domain, the type below it."""
-        found = self._known[oid]
-        if found.base:
-            return self.native(found.base, max(modifier, found.modifier))
-        return found._replace(modifier=modifier)
+    def _fetch(self, connection: sa.Connection, oids: set[int]) -> None:
+        # A type of the user's is fetched again, since it may have been renamed or changed.
+        needed = [oid for oid in oids if oid >= FIRST_USER_OID or oid not in self._types]
+        if not needed:
+            return
+        rows = connection.exec_driver_sql(_TYPES, {"oids": needed})
+        for oid, name, sql, labels, base_oid, modifier, element_oid in rows:
+            self._types[oid] = NativeType(
+                oid=oid,
+                name=name,
+                sql=sql,
+                labels=labels,
+                base_oid=base_oid,
+                modifier=modifier,
+                element_oid=element_oid,
+            )
 
-    def type_of(self, native: Native, sql: str = "") -> ColumnType:
+    def native(self, oid: int, modifier: int = modifiers.NO_MODIFIER) -> NativeType:
+        """Return a type with that modifier. For a domain, return the type that it is based on."""
+        native = self._types[oid]
+        if native.base_oid:
+            return self.native(native.base_oid, max(modifier, native.modifier))
+        return replace(native, modifier=modifier)
+
+    def type_of(self, native: NativeType, sql: str = "") -> ColumnType:
+        """Describe what a type holds. `sql` is its name in messages, if not the catalog's."""
         sql = sql or native.sql
-        if native.name in _BITS:
-            return integer(sql, _BITS[native.name])
-        facts = _facts(native)
-        if native.element:
-            element = self.type_of(self.native(native.element, native.modifier))
+        if native.name in _INTEGER_BITS:
+            return integer(sql, _INTEGER_BITS[native.name])
+        facts: dict[str, Any]
+        if native.element_oid:
+            element = self.type_of(self.native(native.element_oid, native.modifier))
             facts = {"family": Family.ARRAY, "element": element, "has_dimensions": True}
+        else:
+            facts = _facts(native)
         return ColumnType(sql=sql, takes_nul=False, spell=as_text, **facts)
 
 
-def _facts(native: Native) -> dict[str, Any]:
-    name, modifier = native.name, native.modifier
-    if name in _FIXED:
-        return _FIXED[name]
-    if name in _TIMES:
-        return {**_TIMES[name], "scale": modifier if modifier >= 0 else 6}
+def _facts(native: NativeType) -> dict[str, Any]:
+    """Return the fields of a `ColumnType` for a type that is neither an integer nor an array."""
+    name = native.name
+    modifier = native.modifier
+    if name in _FACTS_WITHOUT_MODIFIER:
+        return _FACTS_WITHOUT_MODIFIER[name]
+    if name in _FACTS_OF_TIMES:
+        return {**_FACTS_OF_TIMES[name], "scale": modifier if modifier >= 0 else 6}
     if native.labels:
         return {"family": Family.TEXT, "labels": frozenset(native.labels)}
-    if name in _TEXTS:
-        length = modifier - _HEADER if modifier >= 0 else None
+    if name in _TEXT_TYPES:
+        length = modifiers.text_length(modifier)
         return {"family": Family.TEXT, "length": length, "is_padded": name == "bpchar"}
     if name in ("bit", "varbit"):
         length = modifier if modifier >= 0 else None
         return {"family": Family.BITS, "length": length, "is_padded": name == "bit"}
     if name == "numeric":
-        return _numeric(modifier)
-    return _interval(modifier) if name == "interval" else {"family": Family.OTHER}
+        return _numeric_facts(modifier)
+    if name == "interval":
+        return {
+            "family": Family.INTERVAL,
+            "has_months": True,
+            "scale": modifiers.interval_scale(modifier),
+            "least_unit": modifiers.interval_least_unit(modifier),
+        }
+    return {"family": Family.OTHER}
 
 
-def _numeric(modifier: int) -> dict[str, Any]:
+def _numeric_facts(modifier: int) -> dict[str, Any]:
     if modifier < 0:
         return {"family": Family.DECIMAL, **_NOT_FINITE}
-    packed = modifier - _HEADER
-    scale = ((packed & 0x7FF) ^ 0x400) - 0x400  # it may be negative
-    return {"family": Family.DECIMAL, "precision": packed >> 16, "scale": scale, "has_nan": True}
-
-
-def _interval(modifier: int) -> dict[str, Any]:
-    """The modifier has the digits of the seconds, and above them a bit for each field it keeps."""
-    facts = {"family": Family.INTERVAL, "has_months": True, "scale": min(modifier & 0xFFFF, 6)}
-    fields = modifier >> 16 & _ALL_FIELDS
-    units = {12: "second", 11: "minute", 10: "hour", 3: "day", 1: "month", 2: "year"}
-    return {**facts, "least_unit": next(unit for bit, unit in units.items() if fields >> bit & 1)}
+    return {
+        "family": Family.DECIMAL,
+        "precision": modifiers.numeric_precision(modifier),
+        "scale": modifiers.numeric_scale(modifier),
+        "has_nan": True,
+    }
 
 
 def as_text(value: Any) -> str:
-    """As the server writes it by default, in UTC."""
+    """Spell a value as the server does by default, in UTC."""
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, float) and not isinstance(value, JsonNumber):
@@ -173,5 +203,5 @@ def _float_text(number: float) -> str:
 
 def session_zone(connection: sa.Connection, owner: str) -> Zone:
     seconds = [int(instant.timestamp()) for instant in zones.SAMPLES]
-    name, offsets = connection.exec_driver_sql(_OFFSETS, {"seconds": seconds}).one()
+    name, offsets = connection.exec_driver_sql(_ZONE_AND_OFFSETS, {"seconds": seconds}).one()
     return zones.of_session(owner, name, offsets)

@@ -13,7 +13,7 @@ from etlmanage.servers.inserts import Field, Inserter, each
 from etlmanage.servers.sqlite import types
 from etlmanage.values.types import Family
 
-_TIMES = (Family.DATE, Family.TIME, Family.TIMESTAMP)
+_TIME_FAMILIES = (Family.DATE, Family.TIME, Family.TIMESTAMP)
 _COLLATIONS = """
     SELECT c.name, c.coll FROM pragma_index_list(?1, ?2) i, pragma_index_xinfo(i.name, ?2) c
     WHERE i."unique" AND c.key AND upper(c.coll) <> 'BINARY'
@@ -31,9 +31,9 @@ class SqliteInserter(Inserter):
 
     @cached_property
     def _collations(self) -> dict[str, str]:
-        """A scratch table does not inherit them."""
-        found = self.db.exec_driver_sql(_COLLATIONS, (self.table.name, self.table.schema or "main"))
-        return dict(map(tuple, found))
+        """The collation of each unique column that has its own. A scratch table inherits none."""
+        rows = self.db.exec_driver_sql(_COLLATIONS, (self.table.name, self.table.schema or "main"))
+        return dict(map(tuple, rows))
 
     def as_key(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
         return column.collate(self._collations[name]) if name in self._collations else column
@@ -42,14 +42,17 @@ class SqliteInserter(Inserter):
         return sa.func.hex(column) if name in self._collations else None
 
     def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
-        return each(_as_stored, values) if field.type.family in _TIMES else values
+        return each(_time_text, values) if field.type.family in _TIME_FAMILIES else values
 
 
-def _as_stored(value: Any) -> Any:
-    """As SQLAlchemy spells it, so that its own comparisons hold."""
+def _time_text(value: Any) -> Any:
+    """Spell a date or time as SQLAlchemy does, so that its own comparisons hold."""
     if isinstance(value, datetime):
+        text = value.isoformat(" ", "microseconds")
         nanosecond = getattr(value, "nanosecond", 0)
-        return value.isoformat(" ", "microseconds") + (f"{nanosecond:03}" if nanosecond else "")
+        return f"{text}{nanosecond:03}" if nanosecond else text
     if isinstance(value, time):
         return value.isoformat("microseconds")
-    return value.isoformat() if isinstance(value, date) else value
+    if isinstance(value, date):
+        return value.isoformat()
+    return value

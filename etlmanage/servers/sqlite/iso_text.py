@@ -11,8 +11,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, and_, func, or_
 
-from etlmanage.servers.base import within
-from etlmanage.servers.probe import fraction
+from etlmanage.servers.base import range_template
+from etlmanage.servers.probe import resolution_of
 
 _ISO = re.compile(
     r"(?P<year>(?!0000)\d{4})-(?P<month>0[1-9]|1[0-2])-(?P<day>\d\d)"
@@ -21,72 +21,101 @@ _ISO = re.compile(
     r" ?(?P<zone>Z|UTC|[+-](?:0\d|1[0-5])(:?[0-5]\d)?)?)?",
     re.IGNORECASE | re.ASCII,
 )
+
+# Patterns for GLOB.
 ANY_DATE = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]*"
-PLAIN = (f"?????????? ??:??:??.{'[0-9]' * 6}", "?????????? ??:??:??")
-"""As SQLAlchemy and SQLite write a time. Such rows compare as they are, which is much faster."""
+PLAIN_SPELLINGS = ("?????????? ??:??:??.[0-9][0-9][0-9][0-9][0-9][0-9]", "?????????? ??:??:??")
+"""How SQLAlchemy and SQLite write a time. Such rows compare as they are, which is much faster."""
 
 
-def spelling(value: object) -> re.Match[str] | None:
-    """None unless the value is a time or a date that exists."""
-    found = _ISO.fullmatch(value) if isinstance(value, str) else None
-    exists = found and 0 < int(found["day"]) <= _days(int(found["year"]), int(found["month"]))
-    return found if exists else None
+def parse(value: object) -> re.Match[str] | None:
+    """Split a value into the parts of `_ISO`. None unless it is a time or a date that exists."""
+    parts = _ISO.fullmatch(value) if isinstance(value, str) else None
+    if parts is None:
+        return None
+    days = _days_in_month(int(parts["year"]), int(parts["month"]))
+    return parts if 1 <= int(parts["day"]) <= days else None
 
 
-def resolution(spelled: re.Match[str]) -> timedelta:
-    if not spelled["second"]:
-        return timedelta(minutes=1 if spelled["minute"] else 60)
-    return fraction(min(len(spelled["fraction"] or ".") - 1, 3))  # its clock counts milliseconds
+def resolution(parts: re.Match[str]) -> timedelta:
+    """Return the step between times that are spelled like this one."""
+    if not parts["minute"]:
+        return timedelta(hours=1)
+    if not parts["second"]:
+        return timedelta(minutes=1)
+    digits = len(parts["fraction"]) - len(".") if parts["fraction"] else 0
+    return resolution_of(min(digits, 3))  # SQLite's clock counts milliseconds
 
 
 def is_unusual(column: ColumnElement[Any]) -> ColumnElement[bool]:
-    """False for the common spellings of a proper time, so that few rows need a closer look."""
-    second = func.replace(func.substr(column, 1, 19), "T", " ")
-    rest = func.substr(column, 20)
-    zone = func.ltrim(func.substr(column, 21), "0123456789")
-    usual = or_(
-        and_(
-            func.datetime(second, "+0 days").is_(second),
-            or_(_is_zone(rest), and_(rest.op("GLOB")(".[0-9]*"), _is_zone(zone))),
-        ),
-        func.date(column, "+0 days").is_(column),
+    """Return a condition that is false for the common spellings of a proper time or date.
+
+    Only the few other rows then need to be parsed.
+    """
+    up_to_second = func.replace(func.substr(column, 1, 19), "T", " ")
+    after_second = func.substr(column, 20)
+    after_fraction = func.ltrim(func.substr(column, 21), "0123456789")
+    # Adding no days turns a day that does not exist into another.
+    is_real_second = func.datetime(up_to_second, "+0 days").is_(up_to_second)
+    has_fraction = after_second.op("GLOB")(".[0-9]*")
+    ends_as_usual = or_(
+        _is_usual_zone(after_second), and_(has_fraction, _is_usual_zone(after_fraction))
     )
-    return ~usual
+    is_real_date = func.date(column, "+0 days").is_(column)
+    return ~or_(and_(is_real_second, ends_as_usual), is_real_date)
 
 
-def _is_zone(text: ColumnElement[Any]) -> ColumnElement[bool]:
+def _is_usual_zone(text: ColumnElement[Any]) -> ColumnElement[bool]:
     return or_(text == "", text == "Z", text.op("GLOB")("[+-]0[0-9]:[0-5][0-9]"))
 
 
 def gaps(year: int) -> Iterator[tuple[str, str]]:
-    """The ranges of text that sort between two days, such as 2024-1-5 or 2024-02-30."""
+    """Yield the ranges of text that sort between two days, where 2024-1-5 and 2024-02-30 are."""
     for month in range(1, 13):
-        prefix, days = f"{year:04}-{month:02}-", _days(year, month)
-        yield from ((f"{prefix}{tens}:", f"{prefix}{tens + 1}0") for tens in range(days // 10))
-        after = f"{days // 10}{chr(ord(str(days)[1]) + 1)}"  # ":" follows "9"
-        yield prefix + after, f"{year + month // 12:04}-{month % 12 + 1:02}-01"
+        prefix = f"{year:04}-{month:02}-"
+        last_tens, last_ones = divmod(_days_in_month(year, month), 10)
+        for tens in range(last_tens):  # such as between the 9th and the 10th
+            yield f"{prefix}{tens}{_character_after(9)}", f"{prefix}{tens + 1}0"
+        next_month = f"{year:04}-{month + 1:02}" if month < 12 else f"{year + 1:04}-01"
+        yield f"{prefix}{last_tens}{_character_after(last_ones)}", f"{next_month}-01"
 
 
-def _days(year: int, month: int) -> int:
+def _character_after(digit: int) -> str:
+    """Return the character that sorts right after a digit. After 9 that is ":"."""
+    return chr(ord(str(digit)) + 1)
+
+
+def _days_in_month(year: int, month: int) -> int:
     return monthrange(year, month)[1]
 
 
 @cache
-def between() -> str:
-    """Each row is read by its own spelling. SQLite's functions know only some, and round."""
-    zone = "ltrim(substr({column}, 12), '0123456789:., ')"
-    clock = f"substr({{column}}, 12, length({{column}}) - 11 - length({zone}))"
-    clock = f"replace(rtrim({clock}), ',', '.')"
+def template_for_any_spelling() -> str:
+    """Return the template for a range of times, which reads each row by its own spelling.
+
+    SQLite's functions would not do: they know only some spellings, and round.
+    """
+    # The parts of a value such as "2024-05-06T07:08:09,5 +02:00".
     day = "substr({column}, 1, 10) || ' '"
-    minutes = f"substr({zone}, 2, 2) * 60 + substr(replace({zone}, ':', ''), 4, 2)"
-    to_utc = f"(({minutes}) * CASE WHEN {zone} GLOB '-*' THEN 1 ELSE -1 END) || ' minutes'"
-    minute = f"strftime('%Y-%m-%d %H:%M', {day} || substr({clock} || ':00', 1, 5), {to_utc})"
-    usual = " OR ".join(f"{{column}} GLOB '{pattern}'" for pattern in PLAIN)
+    zone = "ltrim(substr({column}, 12), '0123456789:., ')"
+    written_clock = f"substr({{column}}, 12, length({{column}}) - 11 - length({zone}))"
+    clock = f"replace(rtrim({written_clock}), ',', '.')"
+
+    # Only the minute is moved to UTC, so that the seconds keep all their digits.
+    offset_minutes = f"substr({zone}, 2, 2) * 60 + substr(replace({zone}, ':', ''), 4, 2)"
+    to_utc = f"(({offset_minutes}) * CASE WHEN {zone} GLOB '-*' THEN 1 ELSE -1 END) || ' minutes'"
+    utc_minute = f"strftime('%Y-%m-%d %H:%M', {day} || substr({clock} || ':00', 1, 5), {to_utc})"
+
+    is_plain = " OR ".join(f"{{column}} GLOB '{pattern}'" for pattern in PLAIN_SPELLINGS)
+    # "+" takes the column's affinity away, which would try each bound as a number.
+    plain_in_range = range_template("+{column}", form="wall")
+    date_in_range = range_template("{column}", form="day")
+    naive_in_range = range_template(f"{day} || {clock}", form="wall")
+    aware_in_range = range_template(f"{utc_minute} || substr({clock}, 6)", form="utc")
     return (
         "{column} >= {earliest_start} AND {column} < {latest_end} AND CASE"
-        # "+" takes the column's affinity away, which would try each bound as a number.
-        f" WHEN {usual} THEN {within('+{column}', 'wall')}"
-        f" WHEN length({{column}}) <= 10 THEN {within('{column}', 'day')}"
-        f" WHEN {zone} = '' THEN {within(f'{day} || {clock}', 'wall')}"
-        f" ELSE {within(f'{minute} || substr({clock}, 6)', 'utc')} END"
+        f" WHEN {is_plain} THEN {plain_in_range}"
+        f" WHEN length({{column}}) <= 10 THEN {date_in_range}"
+        f" WHEN {zone} = '' THEN {naive_in_range}"
+        f" ELSE {aware_in_range} END"
     )

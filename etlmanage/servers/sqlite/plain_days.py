@@ -1,7 +1,7 @@
 """Counting by the index alone, on days whose rows are all spelled plainly.
 
-A row with an offset may belong to a window that is a day away, so `iso_text.between` tests the rows
-of three days for each. This tests each day once.
+A row with an offset may belong to a window that is a day away, so the template in iso_text.py tests
+the rows of three days for each window. This tests each day once.
 """
 
 from __future__ import annotations
@@ -14,33 +14,47 @@ from sqlalchemy.types import NullType
 
 from etlmanage.model.times import uncovered
 from etlmanage.servers.conditions import TimeBound, days_around
-from etlmanage.servers.sqlite.iso_text import PLAIN
+from etlmanage.servers.sqlite.iso_text import PLAIN_SPELLINGS
 
-Span = tuple[str, str]
+Days = tuple[str, str]
+"""A range of days as ISO text: the first one, and the one after the last."""
 
 
 def are_plain(
-    db: Connection,
+    connection: Connection,
     table: Any,
     column: Any,
     ranges: Sequence[tuple[TimeBound, TimeBound]],
-    known: list[Span],
+    *,
+    known_plain: list[Days],
 ) -> bool:
-    """`known` has the days that were found so, and gains the new ones."""
-    raw, wanted = type_coerce(column, NullType()), list[Span]()
-    for span in sorted(days_around(start.instant, end.instant) for start, end in ranges):
-        _add(wanted, span)
-    odd: Any = select(literal_column("1")).select_from(table).limit(1)
-    odd = odd.where(*(~raw.op("GLOB")(pattern) for pattern in PLAIN))
-    for first, last in [one for span in wanted for one in uncovered(*span, known)]:
-        if db.scalar(odd.where(raw >= first, raw < last)):
+    """Whether every row on the days around these ranges has a plain spelling.
+
+    The days in `known_plain` are not tested again, and those that pass are added to it.
+    """
+    wanted: list[Days] = []
+    for days in sorted(days_around(start.instant, end.instant) for start, end in ranges):
+        _append_or_extend(wanted, days)
+    untested: list[Days] = []
+    for first_day, end_day in wanted:
+        untested += uncovered(first_day, end_day, known_plain)
+
+    stored = type_coerce(column, NullType())
+    is_not_plain = [~stored.op("GLOB")(pattern) for pattern in PLAIN_SPELLINGS]
+    other_row: Any = select(literal_column("1")).select_from(table).where(*is_not_plain).limit(1)
+    for first_day, end_day in untested:
+        if connection.scalar(other_row.where(stored >= first_day, stored < end_day)):
             return False
-        _add(known, (first, last))
+        _append_or_extend(known_plain, (first_day, end_day))
     return True
 
 
-def _add(spans: list[Span], new: Span) -> None:
-    if spans and spans[-1][0] <= new[0] <= spans[-1][1]:
-        spans[-1] = spans[-1][0], max(spans[-1][1], new[1])
-    else:
-        spans.append(new)
+def _append_or_extend(ranges: list[Days], days: Days) -> None:
+    """Add the days to the list. If they begin within its last range, extend that."""
+    first_day, end_day = days
+    if ranges:
+        last_start, last_end = ranges[-1]
+        if last_start <= first_day <= last_end:
+            ranges[-1] = (last_start, max(last_end, end_day))
+            return
+    ranges.append(days)

@@ -9,65 +9,111 @@ from sqlalchemy import ColumnClause, ColumnElement
 
 from etlmanage.servers.probe import Probe, table_columns
 
-_ROWID = ("rowid", "oid", "_rowid_")
+_ROWID_NAMES = ("rowid", "oid", "_rowid_")
 
 
 def are_reused(probe: Probe, column: ColumnElement[Any]) -> bool:
-    """A new row's rowid is the highest plus one, unless the table has AUTOINCREMENT."""
+    """Whether the column is a rowid, and a deleted row's may be given to a new one.
+
+    A new row's rowid is the highest plus one, unless the table has AUTOINCREMENT.
+    """
     if not isinstance(column, ColumnClause) or not table_columns(column):
         return False
-    return Rows(probe, column).reuse_ids()
+    return Rows(probe, column).reuses_ids()
 
 
 class Rows:
-    """A table's rows by their id. Values come as bytes, which no decoder or converter can fail."""
+    """The rows of a table or view, by their id in `column`."""
 
     def __init__(self, probe: Probe, column: Any) -> None:
-        self._ask, self._column = probe.rows, column
-        self._quote = quote = probe.connection.dialect.identifier_preparer.quote_identifier
-        self._schema, self._name = quote(column.table.schema or "main"), quote(column.table.name)
-        self._table, self._id = f"{self._schema}.{self._name}", quote(column.name)
-        declared = self._ask(f"PRAGMA {self._schema}.table_info({self._name})")
-        self._own = next((one for one in declared if one.name.lower() == column.name.lower()), None)
-        self._names: list[str] = [found.name for found in declared if found is not self._own]
+        self._probe = probe
+        self._column = column
+        self._quote = probe.connection.dialect.identifier_preparer.quote_identifier
+        self._schema_sql = self._quote(column.table.schema or "main")
+        self._name_sql = self._quote(column.table.name)
+        self._table_sql = f"{self._schema_sql}.{self._name_sql}"
+        self._id_sql = self._quote(column.name)
 
-    def reuse_ids(self) -> bool:
-        table = self._numbered_table()
-        if not table or not self._ask(f"PRAGMA {self._schema}.table_info(sqlite_sequence)"):
-            return bool(table)
-        counter = f"SELECT 1 FROM {self._schema}.sqlite_sequence WHERE name = ? COLLATE NOCASE"
-        return not self._ask(counter, (table,))
+        declared_columns = self._pragma("table_info", self._name_sql)
+        self._declared_id = _named(declared_columns, column.name)
+        """The id's row in `table_info`. The rowid itself has none."""
+        self._other_names: list[str] = [
+            declared.name for declared in declared_columns if declared is not self._declared_id
+        ]
+
+    def reuses_ids(self) -> bool:
+        table = self._table_of_rowid()
+        if not table:
+            return False
+        return not self._has_autoincrement(table)
 
     def last_below(self, end: int) -> tuple[int, dict[str, bytes | None]] | None:
-        """The id of the last row before `end`, and its other values by column."""
-        values = [f"CAST({self._quote(name)} AS BLOB)" for name in self._names]
+        """Return the id of the last row before `end`, and its other values by column.
+
+        The values come as bytes, on which no decoder or converter can fail.
+        """
+        blobs = [f"CAST({self._quote(name)} AS BLOB)" for name in self._other_names]
         query = (
-            f"SELECT {', '.join([self._id, *values])} FROM {self._table} "
-            f"WHERE {self._id} < ? ORDER BY {self._id} DESC LIMIT 1"
+            f"SELECT {', '.join([self._id_sql, *blobs])} FROM {self._table_sql} "
+            f"WHERE {self._id_sql} < ? ORDER BY {self._id_sql} DESC LIMIT 1"
         )
-        for id, *found in self._ask(query, (end,)):
-            return id, dict(zip(self._names, found, strict=True))
+        rows = self._probe.rows(query, (end,))
+        if not rows:
+            return None
+        row_id, *values = rows[0]
+        return row_id, dict(zip(self._other_names, values, strict=True))
+
+    def _has_autoincrement(self, table: str) -> bool:
+        if not self._pragma("table_info", "sqlite_sequence"):
+            return False
+        query = f"SELECT 1 FROM {self._schema_sql}.sqlite_sequence WHERE name = ? COLLATE NOCASE"
+        return bool(self._probe.rows(query, (table,)))
+
+    def _table_of_rowid(self) -> str | None:
+        """Name the table whose rowid the column is. None if it is no rowid."""
+        name: str = self._column.table.name
+        view = self._name_in_catalog("type = 'view' AND name = ? COLLATE NOCASE", name)
+        if view is not None:
+            return self._name_in_catalog("rootpage = ?", self._root_page_behind_view())
+        if self._declared_id is None:
+            return name if self._column.name.lower() in _ROWID_NAMES else None
+        # Any primary key but the rowid has an index of its own.
+        indexes = self._pragma("index_list", self._name_sql)
+        key_has_index = any(index.origin == "pk" for index in indexes)
+        return name if self._declared_id.pk and not key_has_index else None
+
+    def _root_page_behind_view(self) -> int | None:
+        """Find the root page of the table whose rowid the view's column is.
+
+        No catalog says where a view's column comes from, but the plan for a look-up does.
+        """
+        # Each text is new, or the driver would keep a plan from before the schema changed.
+        query = (
+            f"SELECT {self._id_sql} FROM {self._table_sql} WHERE {self._id_sql} = 1 -- {uuid4()}"
+        )
+        first_step = self._probe.rows(f"EXPLAIN QUERY PLAN {query}")[0]
+        if "USING INTEGER PRIMARY KEY" not in first_step[-1]:
+            return None
+        program = self._probe.rows(f"EXPLAIN {query}")
+        # In both instructions p1 is the number of a cursor. OpenRead has the root page in p2.
+        page_by_cursor = {step.p1: step.p2 for step in program if step.opcode == "OpenRead"}
+        for step in program:
+            if step.opcode == "SeekRowid":
+                return page_by_cursor.get(step.p1)
         return None
 
-    def _numbered_table(self) -> str | None:
-        """The table whose rowid the column is, if it is one."""
-        name: str = self._column.table.name
-        catalog = f"SELECT name FROM {self._schema}.sqlite_master WHERE"
-        if self._ask(f"{catalog} type = 'view' AND name = ? COLLATE NOCASE", (name,)):
-            page = self._page_behind_view()
-            return next((one for (one,) in self._ask(f"{catalog} rootpage = ?", (page,))), None)
-        if self._own is None:
-            return name if self._column.name.lower() in _ROWID else None
-        # Any primary key but the rowid has an index of its own.
-        indexes = self._ask(f"PRAGMA {self._schema}.index_list({self._name})")
-        return name if self._own.pk and all(one.origin != "pk" for one in indexes) else None
+    def _name_in_catalog(self, condition: str, parameter: object) -> str | None:
+        query = f"SELECT name FROM {self._schema_sql}.sqlite_master WHERE {condition}"
+        rows = self._probe.rows(query, (parameter,))
+        return rows[0][0] if rows else None
 
-    def _page_behind_view(self) -> int | None:
-        """No catalog says where a view's column comes from, but the plan for a look-up does."""
-        # Each text is new, or the driver would keep a plan from before the schema changed.
-        query = f"SELECT {self._id} FROM {self._table} WHERE {self._id} = 1 -- {uuid4()}"
-        if "USING INTEGER PRIMARY KEY" not in self._ask(f"EXPLAIN QUERY PLAN {query}")[0][-1]:
-            return None
-        steps = self._ask(f"EXPLAIN {query}")
-        pages = {step.p1: step.p2 for step in steps if step.opcode == "OpenRead"}
-        return next((pages.get(step.p1) for step in steps if step.opcode == "SeekRowid"), None)
+    def _pragma(self, pragma: str, table_sql: str) -> list[Any]:
+        return self._probe.rows(f"PRAGMA {self._schema_sql}.{pragma}({table_sql})")
+
+
+def _named(declared_columns: list[Any], name: str) -> Any:
+    """Return the column of that name in any letter case, or None."""
+    for declared in declared_columns:
+        if declared.name.lower() == name.lower():
+            return declared
+    return None

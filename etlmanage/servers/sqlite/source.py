@@ -15,7 +15,6 @@ from sqlalchemy import (
     Date,
     DateTime,
     Integer,
-    Select,
     TableClause,
     Text,
     cast,
@@ -33,146 +32,213 @@ from etlmanage.servers.sqlite import iso_text, rowids
 
 _HAS_SEQUENCES = "SELECT 1 FROM sqlite_master WHERE name = 'sqlite_sequence'"
 _LAST_ID = "SELECT seq FROM sqlite_sequence WHERE name = ? COLLATE NOCASE"
-_DECLARED = ((DateTime, Shape.NAIVE), (Date, Shape.DATE), (Integer, Shape.INTEGER))
+_SHAPE_BY_DECLARED_TYPE = {DateTime: Shape.NAIVE, Date: Shape.DATE, Integer: Shape.INTEGER}
 
 
-def _spelled(value: object) -> str | None:
-    if isinstance(value, str):
-        return "'{}'".format(value.replace("'", "''"))
-    if isinstance(value, bytes):
-        return f"x'{value.hex()}'"
-    return None if value is None else str(value).replace("inf", "9e999")
-
-
-class ServerProbe(Probe):
+class SqliteProbe(Probe):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
-        self._highest: object = None
-        self._versions: set[int] = set()
+        self._highest_at_check: object = None
+        self._data_versions: set[int] = set()
+        """Each value of `PRAGMA data_version` that this probe has read."""
 
     def clock(self) -> datetime:
-        [(text,)] = self.rows("SELECT strftime('%Y-%m-%d %H:%M:%f+00:00', 'now')")
-        return datetime.fromisoformat(text)
+        [(now,)] = self.rows("SELECT strftime('%Y-%m-%d %H:%M:%f+00:00', 'now')")
+        return datetime.fromisoformat(now)
 
     def facts(self, column: ColumnElement[Any], *, numbers: bool) -> ColumnFacts:
         # Numbers sort before text, and text before blobs, so the extremes show mixed types.
-        low, high = ends = [self._extreme(end, column) for end in (func.min, func.max)]
-        if high is None:
-            shape = self._declared(column) if isinstance(column, ColumnClause) else Shape.EMPTY
+        lowest = self.value(select(func.min(_as_stored(column))))
+        highest = self.value(select(func.max(_as_stored(column))))
+        if highest is None:
+            shape = self._declared_shape(column)
             # Many programs keep numbers in a column that is declared as a time.
-            return ColumnFacts(Shape.EMPTY if numbers else shape)
-        if isinstance(high, (int, float)) or (numbers and isinstance(low, (int, float))):
-            odd = (one for one in ends if not isinstance(one, (int, float)) or math.isinf(one))
-            shape = Shape.FRACTIONAL if float in map(type, ends) else Shape.INTEGER
-            stray = _spelled(next(odd, None))
-            return ColumnFacts(shape, stray=stray, reuses_ids=rowids.are_reused(self, column))
-        raw = type_coerce(column, NullType())
-        first, last = map(iso_text.spelling, ends)
+            return ColumnFacts(shape=Shape.EMPTY if numbers else shape)
+        if _is_number(highest) or (numbers and _is_number(lowest)):
+            return self._facts_of_numbers(column, lowest, highest)
+        return self._facts_of_times(_as_stored(column), lowest, highest)
+
+    def _facts_of_numbers(
+        self, column: ColumnElement[Any], lowest: Any, highest: Any
+    ) -> ColumnFacts:
+        extremes = (lowest, highest)
+        has_fractions = any(isinstance(value, float) for value in extremes)
+        strays = [value for value in extremes if not _is_number(value) or math.isinf(value)]
+        return ColumnFacts(
+            shape=Shape.FRACTIONAL if has_fractions else Shape.INTEGER,
+            stray=_as_sql(strays[0]) if strays else None,
+            reuses_ids=rowids.are_reused(self, column),
+        )
+
+    def _facts_of_times(self, stored: ColumnElement[Any], lowest: Any, highest: Any) -> ColumnFacts:
+        first = iso_text.parse(lowest)
+        last = iso_text.parse(highest)
         if not first or not last:
-            dated = self.value(
-                select(func.length(raw)).where(raw.op("GLOB")(iso_text.ANY_DATE)).limit(1)
-            )
-            return ColumnFacts(Shape.OTHER, stray=dated and _spelled(high if first else low))
-        stray = _spelled(self._no_date(raw, int(first["year"]), int(last["year"])))
-        timed = [one for one in (first, last) if one["hour"]]
-        if not timed:
-            return ColumnFacts(Shape.DATE, stray=stray)
-        shape = Shape.AWARE if timed[-1]["zone"] else Shape.NAIVE
-        return ColumnFacts(shape, max(map(iso_text.resolution, timed)), stray=stray)
+            # A value is a stray only in a column that otherwise holds dates.
+            no_time = highest if first else lowest
+            stray = _as_sql(no_time) if self._has_any_date(stored) else None
+            return ColumnFacts(shape=Shape.OTHER, stray=stray)
+
+        stray = _as_sql(self._find_non_date(stored, int(first["year"]), int(last["year"])))
+        with_time_of_day = [parts for parts in (first, last) if parts["hour"]]
+        if not with_time_of_day:
+            return ColumnFacts(shape=Shape.DATE, stray=stray)
+        latest = with_time_of_day[-1]
+        return ColumnFacts(
+            shape=Shape.AWARE if latest["zone"] else Shape.NAIVE,
+            resolution=max(iso_text.resolution(parts) for parts in with_time_of_day),
+            stray=stray,
+        )
 
     def stray_between(
         self, column: ColumnElement[Any], start: datetime, end: datetime
     ) -> str | None:
-        raw, (first, last) = type_coerce(column, NullType()), days_around(start, end)
+        stored = _as_stored(column)
+        first_day, end_day = days_around(start, end)
+        in_range = select(stored.label("value")).where(stored >= first_day, stored < end_day)
         # The limit keeps SQLite from testing each row, where many have the same value.
-        values = select(raw.label("value")).where(raw >= first, raw < last).distinct().limit(-1)
-        return _spelled(self._malformed(values.subquery().c.value))
+        values = in_range.distinct().limit(-1).subquery()
+        return _as_sql(self._find_malformed(values.c.value))
 
     def primary_key(self, table: TableClause) -> list[str]:
-        """Unlike SQLAlchemy's reflection, this takes the name in any letter case."""
+        # Unlike SQLAlchemy's reflection, this takes the table's name in any letter case.
         query = "SELECT name FROM pragma_table_info(?, ?) WHERE pk ORDER BY pk"
         return [name for (name,) in self.rows(query, (table.name, table.schema))]
 
     def next_id(self, column: ColumnClause[Any]) -> int | None:
         table: Any = column.table
-        is_key = [one.lower() for one in self.primary_key(table)] == [column.name.lower()]
-        if table.schema or not is_key or not self.rows(_HAS_SEQUENCES):
+        key = [name.lower() for name in self.primary_key(table)]
+        if table.schema or key != [column.name.lower()] or not self.rows(_HAS_SEQUENCES):
             return None
-        return next((last + 1 for (last,) in self.rows(_LAST_ID, (table.name,))), None)
+        rows = self.rows(_LAST_ID, (table.name,))
+        return rows[0][0] + 1 if rows else None
 
     def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
-        self._highest = self._extreme(func.max, column)
+        self._highest_at_check = self.value(select(func.max(_as_stored(column))))
 
     def open_work(self, *, ids: bool) -> list[OpenWork]:
-        # The one writer's ids lie above all that are committed. And any commit shows that the
-        # writer has changed: a later run sees one by the highest value, this run by data_version,
-        # which moves once without a commit when a writer restarts the write-ahead log.
-        if ids or not self._has_writer() or len(self._versions) > 2:
+        if ids:  # the one writer's ids lie above all that are committed
             return []
-        return [OpenWork(token=f"writer after {self._highest}", description="the file's writer")]
+        if not self._has_writer():
+            return []
+        # Any commit shows that the writer has changed. A later run sees one by the highest value,
+        # which is in the token. This run sees one by data_version, which also moves once without a
+        # commit, when a writer restarts the write-ahead log.
+        has_seen_commit = len(self._data_versions) > 2
+        if has_seen_commit:
+            return []
+        token = f"writer after {self._highest_at_check}"
+        return [OpenWork(token=token, description="the file's writer")]
 
     def _has_writer(self) -> bool:
+        """Whether another connection holds the write lock. This also notes the data version."""
         driver: Any = self.connection.connection.driver_connection
-        [(wait,)] = driver.execute("PRAGMA busy_timeout")
+        [(usual_timeout,)] = driver.execute("PRAGMA busy_timeout")
         driver.execute("PRAGMA busy_timeout = 50")
         try:
-            self._versions.update(*driver.execute("PRAGMA data_version"))
+            [(data_version,)] = driver.execute("PRAGMA data_version")
+            self._data_versions.add(data_version)
             driver.execute("BEGIN IMMEDIATE")
             # A write that is rolled back, because on a read-only file BEGIN passes without a lock.
-            [(same,)] = driver.execute("PRAGMA user_version")
-            driver.execute(f"PRAGMA user_version = {same}")
+            [(user_version,)] = driver.execute("PRAGMA user_version")
+            driver.execute(f"PRAGMA user_version = {user_version}")
         except sqlite3.OperationalError as error:
             if "locked" in str(error):
                 return True
             raise CannotTell(f"only who may write can look for another writer ({error})") from None
         finally:
             driver.rollback()
-            driver.execute(f"PRAGMA busy_timeout = {wait}")
+            driver.execute(f"PRAGMA busy_timeout = {usual_timeout}")
         return False
 
-    def _no_date(self, raw: ColumnElement[Any], year: int, last_year: int) -> object:
-        """A value that does not begin with a date. An index is asked for what lies between days."""
-        if self._scans(select(raw).where(raw >= "1", raw < "2")):
-            return self._malformed(raw)
-        while True:
-            listed = text(f"VALUES {', '.join(map(str, iso_text.gaps(year)))}")
-            gap = listed.columns(ColumnClause("column1"), ColumnClause("column2")).subquery()
-            found = select(raw).where(raw >= gap.c.column1, raw < gap.c.column2).correlate(gap)
-            query = select(func.min(found.limit(1).scalar_subquery())).select_from(gap)
-            if (stray := self.value(query)) is not None or year >= last_year:
-                return stray
-            later = self.value(select(func.min(raw)).where(raw >= f"{year + 1:04}-01-01"))
-            if not (spelled := iso_text.spelling(later)):
-                return later
-            year = int(spelled["year"])
+    def _has_any_date(self, stored: ColumnElement[Any]) -> bool:
+        begins_with_date = stored.op("GLOB")(iso_text.ANY_DATE)
+        return bool(self.value(select(func.length(stored)).where(begins_with_date).limit(1)))
 
-    def _malformed(self, raw: ColumnElement[Any]) -> object:
-        unusual = select(cast(raw, Text)).where(iso_text.is_unusual(raw))
+    def _find_non_date(self, stored: ColumnElement[Any], first_year: int, last_year: int) -> object:
+        """Find a value that does not begin with a date.
+
+        With an index, it is enough to ask for what sorts between two days, in each year with rows.
+        """
+        if not self._has_index(stored):
+            return self._find_malformed(stored)
+        year = first_year
+        while True:
+            stray = self._find_between_days(stored, year)
+            if stray is not None or year >= last_year:
+                return stray
+            next_value = self.value(
+                select(func.min(stored)).where(stored >= f"{year + 1:04}-01-01")
+            )
+            parts = iso_text.parse(next_value)
+            if not parts:
+                return next_value
+            year = int(parts["year"])
+
+    def _find_between_days(self, stored: ColumnElement[Any], year: int) -> object:
+        """Find a value that sorts between two days of that year."""
+        rows = ", ".join(f"('{start}', '{end}')" for start, end in iso_text.gaps(year))
+        values = text(f"VALUES {rows}").columns(ColumnClause("column1"), ColumnClause("column2"))
+        gap = values.subquery()
+        in_gap = select(stored).where(stored >= gap.c.column1, stored < gap.c.column2)
+        first_in_gap = in_gap.correlate(gap).limit(1).scalar_subquery()
+        return self.value(select(func.min(first_in_gap)).select_from(gap))
+
+    def _find_malformed(self, stored: ColumnElement[Any]) -> object:
+        """Find a value that is no date or time, by testing every row."""
+        unusual = select(cast(stored, Text)).where(iso_text.is_unusual(stored))
         try:
             with self.connection.scalars(unusual) as values:
-                odd = (one for one in values if one is not None and not iso_text.spelling(one))
-                return next(odd, None)
+                for value in values:
+                    if value is not None and not iso_text.parse(value):
+                        return value
+            return None
         finally:
             self.connection.rollback()
 
-    def _scans(self, query: Select[Any]) -> bool:
-        """Whether no index serves a query for a range."""
+    def _has_index(self, stored: ColumnElement[Any]) -> bool:
+        """Whether an index serves a query for a range of the column."""
+        query = select(stored).where(stored >= "1", stored < "2")
         compiled = query.compile(self.connection, compile_kwargs={"render_postcompile": True})
-        unbound = (None,) * len(compiled.positiontup or ())
+        null_parameters = (None,) * len(compiled.positiontup or ())
         # Each text is new, or the driver would keep a plan from before the index was dropped.
         explain = f"EXPLAIN QUERY PLAN {compiled} -- {uuid4()}"
-        plan = " ".join(step[-1] for step in self.rows(explain, unbound))
-        return "SCAN " in plan or not (">?" in plan and "<?" in plan)
+        plan = " ".join(step[-1] for step in self.rows(explain, null_parameters))
+        return "SCAN " not in plan and ">?" in plan and "<?" in plan
 
-    def _extreme(self, end: Any, column: ColumnElement[Any]) -> object:
-        return self.value(select(end(type_coerce(column, NullType()))))
-
-    def _declared(self, column: ColumnElement[Any]) -> Shape:
-        for one in table_columns(column)[:1]:
-            table: Any = one.table
-            for found in inspect(self.connection).get_columns(table.name, table.schema):
-                if found["name"].lower() == one.name.lower():
-                    return next(
-                        (s for kind, s in _DECLARED if isinstance(found["type"], kind)), Shape.EMPTY
-                    )
+    def _declared_shape(self, column: ColumnElement[Any]) -> Shape:
+        """Return the shape that follows from a column's declared type. An expression has none."""
+        if not isinstance(column, ColumnClause) or not table_columns(column):
+            return Shape.EMPTY
+        table: Any = column.table
+        for declared in inspect(self.connection).get_columns(table.name, table.schema):
+            if declared["name"].lower() == column.name.lower():
+                return _shape_of_type(declared["type"])
         return Shape.EMPTY
+
+
+def _shape_of_type(declared_type: object) -> Shape:
+    for type_class, shape in _SHAPE_BY_DECLARED_TYPE.items():
+        if isinstance(declared_type, type_class):
+            return shape
+    return Shape.EMPTY
+
+
+def _as_stored(column: ColumnElement[Any]) -> ColumnElement[Any]:
+    """Return the column without its SQLAlchemy type, which would convert values."""
+    return type_coerce(column, NullType())
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float))
+
+
+def _as_sql(value: object) -> str | None:
+    """Spell a value as an SQL literal. None stays None."""
+    if value is None:
+        return None
+    if isinstance(value, str):
+        return "'" + value.replace("'", "''") + "'"
+    if isinstance(value, bytes):
+        return f"x'{value.hex()}'"
+    return str(value).replace("inf", "9e999")

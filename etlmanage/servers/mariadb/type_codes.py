@@ -1,0 +1,22 @@
+"""The numbers by which MariaDB's protocol names the types of a result's columns."""
+
+TINYINT = 1
+SMALLINT = 2
+INT = 3
+FLOAT = 4
+DOUBLE = 5
+TIMESTAMP = 7
+BIGINT = 8
+MEDIUMINT = 9
+DATE = 10
+TIME = 11
+DATETIME = 12
+YEAR = 13
+NEWDATE = 14
+BIT = 16
+JSON = 245
+DECIMAL = 246
+CHAR = 254
+
+INTEGERS = (TINYINT, SMALLINT, MEDIUMINT, INT, BIGINT)
+TIMES = (TIMESTAMP, DATE, TIME, DATETIME)
