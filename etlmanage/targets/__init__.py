@@ -11,10 +11,18 @@ from etlmanage.targets.none import NoTarget
 
 
 def open_target(spec: object) -> Target:
-    """`kind+...://` is for the module `kind`, if there is one. All else is SQL. No I/O."""
+    """Make the target that `target=` names, without any I/O."""
     if spec is None:
         return NoTarget()
-    scheme = re.match(r"\s*([a-z]+)\+", spec) if isinstance(spec, str) else None
-    kind = scheme[1] if scheme and find_spec(f"{__name__}.{scheme[1]}") else "sql"
-    target: Target = import_module(f"{__name__}.{kind}").open_target(spec)
+    module = import_module(f"{__name__}.{_kind_of(spec)}")
+    target: Target = module.open_target(spec)
     return target
+
+
+def _kind_of(spec: object) -> str:
+    """Name the module for a target: `kind` for `kind+...://` if there is one, or else `sql`."""
+    if isinstance(spec, str):
+        scheme = re.match(r"\s*([a-z]+)\+", spec)
+        if scheme and find_spec(f"{__name__}.{scheme[1]}"):
+            return scheme[1]
+    return "sql"

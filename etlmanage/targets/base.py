@@ -26,29 +26,38 @@ RowCounts = Mapping[str, int]
 """An increment's rows, by table."""
 
 MayTake = Callable[[set[int]], Collection[int]]
-"""Of a batch of increments that hold the same keys, those whose rows may be overwritten."""
+"""Given a batch of increments that hold the same keys, returns those that may be overwritten."""
+
 MayAdd = Callable[[set[int | None]], None]
-"""Given the `increment_id` of all rows with the same keys. Raises ReplayRefused if not."""
+"""Given the `increment_id` of all rows with the same keys, raises ReplayRefused to forbid it."""
+
 Key = tuple[Any, ...]
-"""A row's, as the target has given it."""
+"""The values of a row's key, as the target has given them."""
+
 MOST_NEW_KEYS = 20_000
 """How many of the keys that replays add are kept in memory."""
 
 
 class Choose(Protocol):
-    """Whose rows `delete_missing` deletes. It is asked in this order, by batches of rising ids."""
+    """Chooses whose rows `delete_missing` deletes.
+
+    The target calls the methods in this order, the first two with batches of rising ids.
+    """
 
     new_keys: list[Key]
-    """They count as present."""
+    """Keys that replays have added. They count as present."""
 
     def count(self, rows: Mapping[int, int]) -> None:
-        """Given all rows of each increment."""
+        """Note how many rows each increment has in the table."""
 
     def among(self, missing: Mapping[int, int], *, has_new_keys: bool) -> list[int]:
-        """Given their missing rows, and whether the table was found to have all `new_keys`."""
+        """Choose among these increments, given how many rows of each are missing.
+
+        `has_new_keys` says whether the table was found to have all `new_keys`.
+        """
 
     def confirm(self, *, is_list_empty: bool) -> None:
-        """Raises if the chosen rows may not be deleted."""
+        """Raise if the chosen rows may not be deleted."""
 
 
 class Unreadable(Exception):
@@ -56,6 +65,8 @@ class Unreadable(Exception):
 
 
 class TableName(NamedTuple):
+    """A table of the target, as `tables=` or `keys=` names it."""
+
     schema: str | None
     name: str
 
@@ -69,6 +80,7 @@ class TableName(NamedTuple):
 
 
 Keys = Mapping[TableName, tuple[str, ...]]
+"""By table, the columns of its key."""
 
 
 @frozen
@@ -79,7 +91,7 @@ class Written:
     added: int = 0
     """How many more rows the increment has there now."""
     taken: RowsTakenById = field(default_factory=RowsTakenById)
-    """Of each other increment, the generation and the rows that it has lost."""
+    """By other increment, the rows that it has lost, and of which generation."""
     yielded_to: Collection[int] = ()
     """Later increments, whose rows were left as they are."""
     new_keys: Sequence[Key] | None = None
@@ -102,7 +114,7 @@ class Survey:
 
     receipts: dict[int, Receipt]
     newest: Receipt | None
-    """That of the job's attempt with the highest epoch."""
+    """The receipt of the job's attempt with the highest epoch."""
     highest_increment: int
     set_back: Collection[int] = ()
     """Further increments, of any age, that the target may have lost. `receipts` has theirs too."""
@@ -132,13 +144,13 @@ class Write(ABC):
 
     @abstractmethod
     def commit(self, receipt: Receipt) -> None:
-        """The work so far and the receipt, or neither. Raises Superseded for an old epoch."""
+        """Commit the work so far together with the receipt. Raises Superseded for an old epoch."""
 
     def begin(self) -> None:
-        """Wait for whatever a commit would wait for. Called before each."""
+        """Wait for whatever a commit would wait for. It is called before each commit."""
 
     def go_on(self) -> None:
-        """After a commit, on the connection that the script holds."""
+        """Begin the next transaction after a commit, on the connection that the script holds."""
 
     def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
         """Add the rows under the increment's id. `declared` is the script's `Table`, or None."""
@@ -147,20 +159,20 @@ class Write(ABC):
     def add_lacking(
         self, table: TableName, feed: Feed, declared: Any, key: Sequence[str], may_add: MayAdd
     ) -> Written:
-        """As `put` in a table without a key, for only the rows whose `key` the increment lacks.
+        """Add only the rows whose `key` the increment lacks, to a table that is not in `keys=`.
 
         `may_add` is called before any is added. `rows` counts all of the feed, `added` the new.
         """
         raise ReplayRefused("this kind of target cannot look rows up by their key")
 
     def nullable_columns(self, table: TableName) -> Collection[str]:
-        """For a target that updates rows in place."""
+        """Name the columns that take NULL. Only a target that updates rows in place is asked."""
         return ()
 
     def delete_missing(
         self, table: TableName, present: Feed, declared: Any, choose: Choose
     ) -> Written:
-        """For a target that takes `keys`."""
+        """Delete the chosen rows whose key is not `present`. For a target that takes `keys`."""
         raise NotImplementedError
 
     def clear(self, *, required: bool, in_place: bool = False) -> RowCounts:
@@ -172,13 +184,16 @@ class Write(ABC):
         return {}
 
     def begin_mending(self) -> None:
-        """In place of `clear`: every row stays, and `count_rows` may be asked afterwards."""
+        """Prepare for a mending, in place of `clear`. Every row stays, and `count_rows` works."""
 
     def remember_keys(self, tables: Collection[TableName], key: Sequence[str]) -> None:
-        """Before `clear`, for `count_forgotten`. A target that cannot do this cheaply need not."""
+        """Note the keys of the increment's rows before `clear`, for `count_forgotten`.
+
+        A target that cannot do this cheaply need not.
+        """
 
     def count_forgotten(self) -> RowCounts:
-        """By table, the remembered keys that the increment no longer has."""
+        """Count, by table, the remembered keys that the increment no longer has."""
         return {}
 
     def committed_early(self) -> bool:
@@ -193,7 +208,7 @@ class Write(ABC):
         return 0
 
     def count_rows(self) -> RowCounts:
-        """The increment's rows as they are now, in each place that `clear` has named."""
+        """Count the increment's rows as they are now, in each place that `clear` has named."""
         return {}
 
     def wrote_by_hand(self) -> bool:
@@ -201,7 +216,7 @@ class Write(ABC):
         return False
 
     def look_at(self, table: TableName) -> tuple[int | None, bool]:
-        """The increment's rows there if counting is cheap, and whether the table has any row."""
+        """Count the increment's rows there if that is cheap, and say whether the table has any."""
         return None, False
 
     def roll_back(self) -> None:
@@ -219,23 +234,24 @@ class Write(ABC):
         return True
 
     def has_output(self) -> bool:
-        """False only if it is known that nothing was written since the last commit."""
+        """Whether anything was written since the last commit. True when that is not known."""
         return self.is_dirty()
 
     def mark(self) -> object:
-        """For `wrote_since`."""
+        """Return a value that stands for all writes so far, to be given to `wrote_since`."""
         return None
 
     def wrote_since(self, mark: object) -> bool:
-        """True only if something was surely written."""
+        """Whether anything was written since `mark` was taken. False when that is not known."""
         return False
 
     def connection(self) -> Any:
+        """Return what the script gets as its `connection`."""
         raise UsageError("This job has no connection. Pass a database as target= to job_instance.")
 
     @contextmanager
     def undoable(self) -> Iterator[None]:
-        """A block whose writes are undone if it raises."""
+        """Undo the writes of the block if it raises."""
         had_work = self.is_dirty()
         try:
             yield
@@ -248,18 +264,19 @@ class Write(ABC):
             raise
 
     def explain(self, error: BaseException) -> BaseException:
-        """The script's error or, if the target caused it, one that says how."""
+        """Return the script's error or, if the target caused it, one that says how."""
         return error
 
 
 class Target(ABC):
-    """A place for output. It keeps the receipts, belongs to one control database, and fences.
+    """A place for output. It keeps the receipts, by which it shuts older attempts out.
 
-    It is sent to worker processes by pickle. A `wait` bounds the seconds spent on a lock.
+    It belongs to one control database, and is sent to worker processes by pickle. A `wait` bounds
+    the seconds spent on a lock.
     """
 
     name: str | None
-    """For the record and for messages, so without a password."""
+    """It goes on record and into messages, so it has no password."""
     file: str | None = None
     """The real path, if it is one file that allows one writer at a time."""
     promises = Promises()
@@ -278,32 +295,38 @@ class Target(ABC):
         """
 
     def owner(self, control_guid: str, wait: float | None = None) -> str:
-        """The control database that the target belongs to: this one, if it belonged to none."""
+        """Return the guid of the control database that owns the target.
+
+        A target without an owner is given to `control_guid`.
+        """
         raise NotImplementedError
 
     def receipts(self, ids: Collection[int], wait: float | None = None) -> dict[int, Receipt]:
         raise NotImplementedError
 
     def families(self) -> set[str]:
-        """The jobs that have receipts. Only a source's first run asks."""
+        """Name the jobs that have receipts. Only a source's first run asks."""
         return set()
 
     def receipts_of(self, family: str) -> list[Receipt]:
-        """Those of a job and its steps, under all work items, oldest first."""
+        """Read the receipts of a job and its steps, under all work items, oldest first."""
         raise NotImplementedError
 
     def survey(
         self, family: str, work_item: str | None, ids: Collection[int], wait: float | None = None
     ) -> Survey:
-        """With the receipts of `ids`. Its cost must not grow with the history."""
+        """Read what a start needs, with the receipts of `ids`.
+
+        Its cost must not grow with the history.
+        """
         raise NotImplementedError
 
     def highest_id(self, wait: float | None = None) -> int:
-        """The highest number in any receipt that came from the control database's counter."""
+        """Find the highest number in any receipt that came from the control database's counter."""
         raise NotImplementedError
 
     def adopt(self, control_guid: str, family: str, work_items: Iterable[str | None]) -> None:
-        """Give the target, and those receipts, to another control database."""
+        """Give the target, and the receipts of these work items, to another control database."""
         raise NotImplementedError
 
     def relabel(self, labels: Mapping[int, Label], wait: float | None = None) -> None:
@@ -318,33 +341,34 @@ class Target(ABC):
         return True
 
     def holder(self, table: TableName, ids: Sequence[int]) -> int | None:
-        """One of these increments that has rows in the table. Raises Unreadable, as the next do."""
-        found = self.rows_by_increment(table, min(ids), max(ids))
-        return next((id for id in ids if found.get(id)), None)
+        """Find one of these increments that has rows in the table. Raises Unreadable."""
+        rows = self.rows_by_increment(table, min(ids), max(ids))
+        return next((id for id in ids if rows.get(id)), None)
 
     def rows_by_increment(self, table: TableName, low: int, high: int) -> Mapping[int, int]:
+        """Count the rows of each increment from `low` to `high`, inclusive. Raises Unreadable."""
         raise Unreadable
 
     def has_rows(self, table: TableName) -> bool:
-        """For a table that is not indexed."""
+        """Whether a table that is not indexed has any row. Raises Unreadable."""
         raise Unreadable
 
     def has_table(self, table: TableName) -> bool:
         return self.is_indexed(table) is not None
 
     def has_foreign_rows(self, table: TableName) -> bool:
-        """Whether it has rows that no increment has written, and no replay would clear."""
+        """Whether the table has rows that no increment has written, and no replay would clear."""
         return False
 
     def is_elsewhere(self, table: TableName, ids: Sequence[int]) -> bool:
-        """Whether the script may mean another table by that name, which has their rows."""
+        """Whether these increments have rows in another table that the name may also mean."""
         return False
 
     def require_there(self) -> None:
         """Raise NotFound if using the target would make a new, empty one."""
 
     def for_tables(self, tables: tuple[TableName, ...], transient: Collection[TableName]) -> Target:
-        """As a job that declares these uses it. For a kind whose tables each keep receipts."""
+        """Bind the target to a job's tables, for a kind whose tables each keep receipts."""
         return self
 
     def check_tables(self, tables: tuple[TableName, ...], keys: Keys) -> None:
@@ -356,15 +380,18 @@ class Target(ABC):
         return self.name is not None and self.name == other.name
 
     def share(self, clock: Callable[[], datetime]) -> SharedTarget:
-        """For an atomic job. `clock` is the control database's."""
+        """Return the target as an atomic job uses it. `clock` is the control database's."""
         raise UsageError(f"Increments cannot share one transaction in {self}. Pass atomic=False.")
 
     def uncommitted(self) -> Mapping[int, IncrementRecord]:
-        """Increments that this job's writes see as done, and others do not yet."""
+        """Return the increments that this job's writes see as done, and others do not yet."""
         return {}
 
     def sees_until(self) -> datetime | None:
-        """If writes read from a snapshot: a time of the control database's before it was taken."""
+        """Return a time, by the control database's clock, before the writes' snapshot was taken.
+
+        None if they do not read from a snapshot.
+        """
         return None
 
 
@@ -387,9 +414,9 @@ class Output:
     target: Target
     tables: tuple[TableName, ...] = ()
     keys: Keys = field(default_factory=dict)
-    """Of those among `tables` that have one."""
+    """The key of each of `tables` that has one."""
     transient: tuple[TableName, ...] = ()
-    """Those among `tables` that others delete from."""
+    """The `tables` from which other programs delete rows."""
     cleanup: Callable[[Any], object] | None = None
     upserts: bool = False
 
@@ -404,18 +431,18 @@ class Output:
     @property
     def overwrites(self) -> bool:
         """Whether a row may be loaded twice without harm."""
-        return self.upserts or (bool(self.keys) and len(self.keys) == len(self.tables))
+        is_every_table_keyed = bool(self.keys) and len(self.keys) == len(self.tables)
+        return self.upserts or is_every_table_keyed
 
     @property
     def declared(self) -> dict[str, Any]:
         """What commands need to know about the job while it is not running."""
+        keys = {str(table): key for table, key in self.keys.items()}
         return {
             "clearing": self.clearing,
             "upserts": self.upserts,
             "tables": ", ".join(map(str, self.tables)) or None,
-            "table_keys": json.dumps({str(t): k for t, k in self.keys.items()})
-            if self.keys
-            else None,
+            "table_keys": json.dumps(keys) if keys else None,
             "transient": ", ".join(map(str, self.transient)) or None,
             "target": self.target.name,
             "expect_seconds": None,

@@ -23,7 +23,7 @@ class NoWrite(Write):
         return False
 
     def note_output(self) -> None:
-        """The script says that it has written, which nothing else would show."""
+        """Note that the script says it has written, which nothing else would show."""
         self._outputs += 1
 
     def mark(self) -> object:
@@ -45,9 +45,9 @@ class NoTarget(Target):
 
     def check_tables(self, tables: tuple[TableName, ...], keys: Keys) -> None:
         if tables:
+            argument = "keys" if keys else "tables"
             raise UsageError(
-                f"{'keys' if keys else 'tables'}= names tables of the target. Pass target= too, or "
-                "use cleanup=."
+                f"{argument}= names tables of the target. Pass target= too, or use cleanup=."
             )
 
     def share(self, clock: object) -> NoReturn:
