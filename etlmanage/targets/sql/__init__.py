@@ -26,9 +26,10 @@ from etlmanage.targets.base import (
     Target,
     Write,
 )
-from etlmanage.targets.sql import looks, receipts
-from etlmanage.targets.sql.connection import no_transactions
+from etlmanage.targets.sql import receipts, table_queries
+from etlmanage.targets.sql.connection import RowChanges, no_transactions
 from etlmanage.targets.sql.load import Load
+from etlmanage.targets.sql.receipts import Owner
 from etlmanage.targets.sql.write import SqlWrite, commit_load
 
 T = TypeVar("T")
@@ -41,8 +42,10 @@ def open_target(spec: DatabaseSpec) -> SqlTarget:
 class SqlTarget(Target):
     def __init__(self, database: Database) -> None:
         self.database = database
-        self.name, self.file = database.name, database.path
-        self._unsafe: Collection[str] = ()  # as of `survey`: an earlier run's may have been altered
+        self.name = database.name
+        self.file = database.path
+        self._tables_without_transactions: Collection[str] = ()
+        """As of `survey`. Those that an earlier run found may have been altered since."""
 
     def write(self, assignment: Assignment) -> Write:
         return SqlWrite(assignment, self.database)
@@ -51,52 +54,19 @@ class SqlTarget(Target):
         return self._change("takeover", lambda db: receipts.take_over(db, blank), wait)
 
     def owner(self, control_guid: str, wait: float | None = None) -> str:
-        database = self.database
-
-        def find() -> tuple[str, int] | None:
-            try:
-                return self.read(receipts.read_owner, wait)
-            except DatabaseError as error:
-                fault = database.fault(error)
-                is_unclear = fault is Fault.OTHER  # not every driver's errors are known
-                if fault is Fault.NO_TABLE or (is_unclear and not self.read(receipts.are_there)):
-                    return None
-                raise
-
-        def create() -> None:
-            with faults.around("target receipt tables"), database.connection() as connection:
-                with database.server.schema_lock(connection, control=False):
-                    receipts.create_tables(connection, control_guid)
-
-        database.refresh()
+        self.database.refresh()
         try:
-            if (found := find()) is None:
-                try:
-                    database.retry(create, outage=2, lock=wait or TURN_WAIT)
-                except Locked:  # a snapshot does not show the row of a process that was faster
-                    if find() is None:
-                        raise
-                found = find()
-            elif found[1] <= receipts.FORMAT and not database.facts.get("was_tried"):
-                self._try_out(wait)
-            database.facts["was_tried"] = True
+            owner = self._prepare_receipts(control_guid, wait)
         except DatabaseError as error:
-            if database.path or database.fault(error) is not Fault.NO_RIGHT:
+            if self.database.path or self.database.fault(error) is not Fault.NO_RIGHT:
                 raise
-            backend = database.server.backend_for(database.url.get_backend_name())
+            raise self._no_right_to_receipts(error) from None
+        if owner.format > receipts.FORMAT:
             raise DatabaseError(
-                f"Cannot make or use the receipts, etl_receipt and etl_receipt_owner, in {self}: "
-                f"{database.reason(error.__context__ or error)}. Let this user create tables "
-                f"there, or have a DBA create them and grant {receipts.rights(database.server)}: "
-                f"etlmanage db sql --receipts --dialect {backend}"
-            ) from None
-        assert found
-        if found[1] > receipts.FORMAT:
-            raise DatabaseError(
-                f"The receipts in {self} have format {found[1]}, and this etlmanage knows only up "
-                f"to {receipts.FORMAT}. Upgrade etlmanage on this machine."
+                f"The receipts in {self} have format {owner.format}, and this etlmanage knows only "
+                f"up to {receipts.FORMAT}. Upgrade etlmanage on this machine."
             )
-        return found[0]
+        return owner.control_guid
 
     def receipts(self, ids: Collection[int], wait: float | None = None) -> dict[int, Receipt]:
         return self.read(lambda db: receipts.read(db, ids), wait)
@@ -110,24 +80,25 @@ class SqlTarget(Target):
     def survey(
         self, family: str, work_item: str | None, ids: Collection[int], wait: float | None = None
     ) -> Survey:
-        def look(connection: Connection) -> Survey:
-            unsafe = self.database.server.target.tables_without_transactions(connection)
-            self.database.facts.update(unsafe_tables=unsafe, indexed={}, new_tables={})
-            self._unsafe = unsafe
+        def read_survey(connection: Connection) -> Survey:
+            unsafe_tables = self.database.server.target.tables_without_transactions(connection)
+            # A run begins, so what earlier runs have learned about the tables is dropped.
+            self.database.facts.update(unsafe_tables=unsafe_tables, indexed={}, new_tables={})
+            self._tables_without_transactions = unsafe_tables
             return Survey(
                 receipts=receipts.read(connection, ids),
                 newest=receipts.newest(connection, family, work_item),
                 highest_increment=receipts.highest_increment(connection),
             )
 
-        return self.read(look, wait)
+        return self.read(read_survey, wait)
 
     def highest_id(self, wait: float | None = None) -> int:
         return self.read(receipts.highest_id, wait)
 
     def adopt(self, control_guid: str, family: str, work_items: Iterable[str | None]) -> None:
-        items = list(work_items)
-        self._change("adopt", lambda db: receipts.adopt(db, control_guid, family, items), None)
+        items = list(work_items)  # the change may be repeated
+        self._change("adopt", lambda db: receipts.adopt(db, control_guid, family, items), wait=None)
 
     def relabel(self, labels: Mapping[int, Label], wait: float | None = None) -> None:
         self._change("relabel", lambda db: receipts.relabel(db, labels), wait)
@@ -136,25 +107,26 @@ class SqlTarget(Target):
         return self.database.place()
 
     def is_indexed(self, table: TableName) -> bool | None:
-        return self.read(lambda db: looks.is_indexed(db, table))
+        return self.read(lambda db: table_queries.is_indexed(db, table))
 
     def holder(self, table: TableName, ids: Sequence[int]) -> int | None:
-        return self.read(lambda db: looks.holder(db, table, ids))
+        return self.read(lambda db: table_queries.holder(db, table, ids))
 
     def rows_by_increment(self, table: TableName, low: int, high: int) -> dict[int, int]:
-        return self.read(lambda db: looks.rows_by_increment(db, table, low, high))
+        return self.read(lambda db: table_queries.rows_by_increment(db, table, low, high))
 
     def has_rows(self, table: TableName) -> bool:
-        return self.read(lambda db: looks.has_rows(db, table))
+        return self.read(lambda db: table_queries.has_rows(db, table))
 
     def has_foreign_rows(self, table: TableName) -> bool:
-        return self.read(lambda db: looks.has_foreign_rows(db, table))
+        return self.read(lambda db: table_queries.has_foreign_rows(db, table))
 
     def is_elsewhere(self, table: TableName, ids: Sequence[int]) -> bool:
-        return self.read(lambda db: looks.is_elsewhere(db, table, ids))
+        return self.read(lambda db: table_queries.is_elsewhere(db, table, ids))
 
     def require_there(self) -> None:
-        if (path := self.database.path) and not os.path.exists(path):
+        path = self.database.path
+        if path and not os.path.exists(path):
             raise NotFound(
                 f"{path} does not exist. Check the URL. If the target is lost, run the job once: "
                 "it makes an empty one."
@@ -162,7 +134,7 @@ class SqlTarget(Target):
 
     def check_tables(self, tables: tuple[TableName, ...], keys: Keys) -> None:
         for name in map(str, tables):
-            if name.lower() in self._unsafe:
+            if name.lower() in self._tables_without_transactions:
                 raise no_transactions(name)
 
     def is_same(self, other: Target) -> bool:
@@ -171,37 +143,90 @@ class SqlTarget(Target):
     def share(self, clock: Callable[[], datetime]) -> SharedTarget:
         return AtomicTarget(self.database, clock)
 
-    def read(self, work: Callable[[Connection], T], wait: float | None = None) -> T:
-        """`wait` shortens the time for which a writer may keep readers out of a file."""
+    def read(self, query: Callable[[Connection], T], wait: float | None = None) -> T:
+        """Call `query` in a transaction that only reads. It may be called again.
+
+        `wait` shortens the time for which a writer may keep readers out of a file.
+        """
         database = self.database
 
-        def once() -> T:
+        def read_once() -> T:
             with database.connection() as connection:
                 database.server.begin_read(connection)
-                return work(connection)
+                return query(connection)
 
-        lock = (wait or TURN_WAIT) if database.path else TAKEOVER_WAIT
-        return database.retry(once, outage=2, lock=lock)
+        lock_wait = (wait or TURN_WAIT) if database.path else TAKEOVER_WAIT
+        return database.retry(read_once, outage=2, lock=lock_wait)
 
-    def _try_out(self, wait: float | None) -> None:
-        """Once in each process, because a URL or an engine may turn transactions off."""
-        if self.database.server.target.needs_trial:
-            self.read(receipts.try_out, wait)
+    def _change(self, name: str, change: Callable[[Connection], T], wait: float | None) -> T:
+        """Call `change` in a short transaction of its own, and commit. It may be called again."""
 
-    def _change(self, name: str, work: Callable[[Connection], T], wait: float | None) -> T:
-        """In a short transaction of its own. `work` may be repeated."""
-
-        def once() -> T:
-            load = Load(self.database, wait if self.database.path else TAKEOVER_WAIT)
+        def change_once() -> T:
+            lock_wait = wait if self.database.path else TAKEOVER_WAIT
+            load = Load(self.database, lock_wait)
             try:
-                with load.own() as connection:
-                    result = work(connection)
+                with load.unguarded() as connection:
+                    result = change(connection)
                 commit_load(load, name)
                 return result
             finally:
                 load.close()
 
-        return self.database.retry(once, outage=2, lock=0)
+        return self.database.retry(change_once, outage=2, lock=0)
+
+    def _prepare_receipts(self, control_guid: str, wait: float | None) -> Owner:
+        """Create the tables for receipts, or try out those that are there. Returns their owner."""
+        owner = self._read_owner(wait)
+        if owner is None:
+            self._create_receipt_tables(control_guid, wait)
+            owner = self._read_owner(wait)
+        elif owner.format <= receipts.FORMAT and self._needs_trial():
+            self.read(receipts.try_out, wait)
+        self.database.facts["was_tried"] = True
+        assert owner
+        return owner
+
+    def _needs_trial(self) -> bool:
+        # Once in each process, because a URL or an engine may turn transactions off.
+        return self.database.server.target.needs_trial and not self.database.facts.get("was_tried")
+
+    def _read_owner(self, wait: float | None) -> Owner | None:
+        """Read whose the target is. None if its tables for receipts are not there yet."""
+        try:
+            return self.read(receipts.read_owner, wait)
+        except DatabaseError as error:
+            fault = self.database.fault(error)
+            if fault is Fault.NO_TABLE:
+                return None
+            is_unclear = fault is Fault.OTHER  # not every driver's errors are known
+            if is_unclear and not self.read(receipts.tables_exist):
+                return None
+            raise
+
+    def _create_receipt_tables(self, control_guid: str, wait: float | None) -> None:
+        database = self.database
+
+        def create() -> None:
+            with faults.around("target receipt tables"), database.connection() as connection:
+                with database.server.schema_lock(connection, control=False):
+                    receipts.create_tables(connection, control_guid)
+
+        try:
+            database.retry(create, outage=2, lock=wait or TURN_WAIT)
+        except Locked:  # a snapshot does not show the row of a process that was faster
+            if self._read_owner(wait) is None:
+                raise
+
+    def _no_right_to_receipts(self, error: DatabaseError) -> DatabaseError:
+        database = self.database
+        backend = database.server.backend_for(database.url.get_backend_name())
+        reason = database.reason(error.__context__ or error)
+        rights = receipts.rights_needed(database.server)
+        return DatabaseError(
+            f"Cannot make or use the receipts, etl_receipt and etl_receipt_owner, in {self}: "
+            f"{reason}. Let this user create tables there, or have a DBA create them and grant "
+            f"{rights}: etlmanage db sql --receipts --dialect {backend}"
+        )
 
 
 class AtomicTarget(SqlTarget, SharedTarget):
@@ -212,62 +237,72 @@ class AtomicTarget(SqlTarget, SharedTarget):
         self._clock = clock
         self._load: Load | None = None
         self._began_at: datetime | None = None
-        self._done: dict[int, IncrementRecord] = {}
-        self._replays: list[int] = []
+        self._finished: dict[int, IncrementRecord] = {}
+        self._replay_ids: list[int] = []
 
     def write(self, assignment: Assignment) -> Write:
         return _AtomicWrite(assignment, self)
 
-    def load(self, wait: float | None) -> Load:
+    def shared_load(self, wait: float | None) -> Load:
+        """Return the load that all writes share, and begin it if this is the first use."""
         if self._load is None:
             # An embedded target has no other writer meanwhile.
             self._began_at = None if self.database.path else self._clock()
             self._load = Load(self.database, wait)
         return self._load
 
-    def note(self, record: IncrementRecord, receipt: Receipt) -> None:
+    def note_receipt(self, record: IncrementRecord, receipt: Receipt) -> None:
+        """Note that a write has added this receipt to the transaction."""
         if receipt.outcome is IncrementStatus.DONE:
-            now = replace(record, generation=receipt.generation, progress=receipt.progress)
-            self._done[record.id] = now
+            self._finished[record.id] = replace(
+                record, generation=receipt.generation, progress=receipt.progress
+            )
         if record.action is not Action.LOAD:
-            self._replays.append(record.id)
+            self._replay_ids.append(record.id)
 
     def commit(self) -> None:
         if self._load:
-            commit_load(self._load, "atomic job", self._replays)
+            commit_load(self._load, "atomic job", self._replay_ids)
 
     def close(self) -> None:
-        load, self._load = self._load, None
+        load = self._load
+        self._load = None
         if load:
             load.close()
 
     def uncommitted(self) -> Mapping[int, IncrementRecord]:
-        return self._done
+        return self._finished
 
     def sees_until(self) -> datetime | None:
         if self._load is None or self._began_at is None:
             return None
-        with self._load.own() as connection:
+        with self._load.unguarded() as connection:
             keeps_snapshot = self.database.server.target.keeps_snapshot(connection)
         return self._began_at if keeps_snapshot else None
 
-    def read(self, work: Callable[[Connection], T], wait: float | None = None) -> T:
-        return self._change("", work, wait) if self._load else super().read(work, wait)
+    def read(self, query: Callable[[Connection], T], wait: float | None = None) -> T:
+        if self._load is None:
+            return super().read(query, wait)
+        with self._load.unguarded() as connection:
+            return query(connection)
 
-    def _change(self, name: str, work: Callable[[Connection], T], wait: float | None) -> T:
-        with self.load(wait).own() as connection:
-            return work(connection)
+    def _change(self, name: str, change: Callable[[Connection], T], wait: float | None) -> T:
+        with self.shared_load(wait).unguarded() as connection:
+            return change(connection)
 
 
 class _AtomicWrite(SqlWrite):
+    """A write in an atomic job. It neither commits nor closes the load that it shares."""
+
     def __init__(self, assignment: Assignment, target: AtomicTarget) -> None:
         super().__init__(assignment, target.database)
         self._target = target
-        self._writes_before: object = None  # those of the job's earlier parts
+        self._marker_at_open: object = None
+        """Stands for the writes of the job's earlier parts."""
 
     def commit(self, receipt: Receipt) -> None:
         self._write_receipt(receipt)
-        self._target.note(self.assignment.record, receipt)
+        self._target.note_receipt(self.assignment.record, receipt)
 
     def roll_back(self) -> None:
         if self._load:
@@ -278,7 +313,7 @@ class _AtomicWrite(SqlWrite):
 
     def close(self, *, disconnect: bool = False) -> None:
         if self._load:
-            self._load.connection.keyed_tables = None
+            self._load.connection.guard_inserts(None)
         self._load = None
 
     def close_if_idle(self) -> bool:
@@ -290,11 +325,12 @@ class _AtomicWrite(SqlWrite):
     def wrote_by_hand(self) -> bool:
         return self._load is not None  # a step may have written rows under this id
 
-    def _open(self) -> Load:
-        load = self._target.load(self.assignment.lock_wait)
+    def _open_load(self) -> Load:
+        load = self._target.shared_load(self.assignment.lock_wait)
         if self.assignment.tables:
-            self._writes_before, load.connection.changed_rows = load.writes(), None
+            self._marker_at_open = load.write_marker()
+            load.connection.row_changes = RowChanges.UNKNOWN
         return load
 
     def _has_unreported_write(self, load: Load) -> bool:
-        return load.wrote_since(self._writes_before)
+        return load.wrote_since(self._marker_at_open)

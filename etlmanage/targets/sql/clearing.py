@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, FromClause, Select, delete
@@ -15,77 +14,70 @@ from etlmanage.errors import ReplayRefused
 from etlmanage.servers import server_of
 from etlmanage.targets.base import Assignment, RowCounts, TableName
 from etlmanage.targets.sql import tables
-from etlmanage.targets.sql.foreign_keys import Condition, ForeignKeys
+from etlmanage.targets.sql.foreign_keys import Dependents, ForeignKeys
+from etlmanage.targets.sql.tables import RowFilter
 
 
-class Cleared:
-    """Making one deletes the rows. Raises ReplayRefused if that would take too few or too many."""
+class IncrementRows:
+    """The rows that one increment has in these tables, which are named as the target spells them.
 
-    def __init__(
-        self,
-        connection: Connection,
-        assignment: Assignment,
-        *,
-        required: bool,
-        spared: Collection[TableName] = (),
-    ) -> None:
-        self._id = id = assignment.record.id
-        found = tables.resolve(connection, assignment, required=required)
-        self._counts: list[tuple[str, Select[Any]]] = [
-            (str(one), tables.counting(one, id)) for one in found
+    The methods raise ReplayRefused where a deletion would take too few rows or too many.
+    """
+
+    def __init__(self, assignment: Assignment, names: list[TableName]) -> None:
+        self._assignment = assignment
+        self._id = assignment.record.id
+        self._names = names
+        self._count_queries: list[tuple[str, Select[Any]]] = [
+            (str(name), tables.count_query(name, self._id)) for name in names
         ]
-        self._copies: dict[TableName, int] = {}
-        self.rows = own = self.count_again(connection)
-        if any(own[str(one)] for one in found if one not in spared):
-            along = self.delete(connection, {one: ([], None) for one in found if one not in spared})
-            self.rows = {**own, **along}
-        for name in (one for one in found if required and one.schema is None):
-            # Where its rows were not found, they lie elsewhere. Else a namesake's are a copy.
-            guid = None if own[str(name)] else assignment.ledger.control_guid
-            for other in tables.namesakes_with_rows(connection, name, id, guid):
-                if guid:
-                    raise self._in_namesake(other)
-                self._copies[other] = connection.execute(tables.counting(other, id)).scalar_one()
+        """Each with the name under which its count is reported."""
+        self._rows_in_copies: dict[TableName, int] = {}
+        """The increment's rows in tables of the same name in other schemas, as of `clear`."""
 
-    def count_again(self, connection: Connection) -> RowCounts:
-        """With the rows of no increment that a foreign key ties to this one's."""
-        for other, before in self._copies.items():
-            if connection.scalar(tables.counting(other, self._id)) > before:
-                raise self._in_namesake(other)
-        rows: Counter[str] = Counter()
-        for name, count in self._counts:
-            rows[name] += connection.execute(count).scalar_one()
-        return rows
+    def clear(
+        self, connection: Connection, *, required: bool, spared: Collection[TableName]
+    ) -> RowCounts:
+        """Delete the rows in all but the spared tables. Returns how many there were in each.
+
+        With `required`, an earlier attempt has committed, so its rows must not lie elsewhere.
+        """
+        own_rows = self.count(connection)
+        counts = own_rows
+        to_clear = [name for name in self._names if name not in spared]
+        if any(own_rows[str(name)] for name in to_clear):
+            by_foreign_keys = self.delete(connection, dict.fromkeys(to_clear))
+            counts = {**own_rows, **by_foreign_keys}
+        if required:
+            for name in self._names:
+                if name.schema is None:
+                    self._check_namesakes(connection, name, had_rows=own_rows[str(name)] > 0)
+        return counts
+
+    def count(self, connection: Connection) -> RowCounts:
+        """Count the rows, with those of no increment that a foreign key ties to them."""
+        for copy, rows_before in self._rows_in_copies.items():
+            if connection.scalar(tables.count_query(copy, self._id)) > rows_before:
+                raise self._rows_are_elsewhere(copy)
+        counts: Counter[str] = Counter()
+        for name, query in self._count_queries:
+            counts[name] += connection.execute(query).scalar_one()
+        return counts
 
     def delete(
-        self, connection: Connection, which: Mapping[TableName, tuple[list[str], Condition | None]]
+        self, connection: Connection, filters: Mapping[TableName, RowFilter | None]
     ) -> Counter[str]:
-        """The increment's rows in each table, or those that meet a condition on some columns.
+        """Delete the increment's rows that each table's filter selects or, for None, all.
 
-        Returns the rows of no increment that foreign keys take along.
+        Returns how many rows of no increment the foreign keys take along.
         """
-
-        def is_deleted(name: TableName, rows: FromClause) -> ColumnElement[bool]:
-            mine, narrow = rows.c.increment_id == self._id, which[name][1]
-            return mine & narrow(rows) if narrow else mine
-
-        keys, along = ForeignKeys(connection, list(which)), Counter[str]()
-        for name, (columns, _) in which.items():
-            for one in keys.dependents(name, columns, partial(is_deleted, name), self._id):
-                if one.other_increment is not None:
-                    harm = "delete" if one.key.on_delete == "CASCADE" else "change"
-                    raise ReplayRefused(
-                        f"Increment {self._id} was not cleared: ON DELETE {one.key.on_delete} "
-                        f"would also {harm} rows of increment {one.other_increment} in "
-                        f"{one.key.child}. Retract that increment first and replay it afterwards, "
-                        "or drop the key."
-                    )
-                self._counts.append((f"{one.key.child} (cleared by a foreign key)", one.unmarked))
-                along[self._counts[-1][0]] += connection.execute(one.unmarked).scalar_one()
+        to_delete = {name: self._own_rows(row_filter) for name, row_filter in filters.items()}
+        foreign_keys = ForeignKeys(connection, list(to_delete))
+        taken_along = self._count_dependents(connection, foreign_keys, to_delete)
         try:
-            for name in keys.children_first():
-                rows = tables.clause(name, *which[name][0])
-                connection.execute(delete(rows).where(is_deleted(name, rows)))
+            for name in foreign_keys.children_first():
+                table = tables.clause(name, *to_delete[name].columns)
+                connection.execute(delete(table).where(to_delete[name].condition(table)))
         except DBAPIError as error:
             if not server_of(connection).breaks_constraint(error):
                 raise
@@ -94,9 +86,56 @@ class Cleared:
                 f"({Database.reason(error)}). List their table in tables=, retract them first, or "
                 "drop the foreign key."
             ) from None
-        return along
+        return taken_along
 
-    def _in_namesake(self, other: TableName) -> ReplayRefused:
+    def _own_rows(self, row_filter: RowFilter | None) -> RowFilter:
+        """Narrow the filter to the rows of this increment."""
+
+        def condition(table: FromClause) -> ColumnElement[bool]:
+            is_own = table.c.increment_id == self._id
+            return is_own & row_filter.condition(table) if row_filter else is_own
+
+        return RowFilter(condition=condition, columns=row_filter.columns if row_filter else ())
+
+    def _count_dependents(
+        self,
+        connection: Connection,
+        foreign_keys: ForeignKeys,
+        to_delete: Mapping[TableName, RowFilter],
+    ) -> Counter[str]:
+        """Count the rows of no increment that foreign keys take along, now and in each `count`."""
+        counts: Counter[str] = Counter()
+        for name, deleted in to_delete.items():
+            for dependents in foreign_keys.dependents(name, deleted, self._id):
+                if dependents.other_increment is not None:
+                    raise self._harms_other_increment(dependents)
+                label = f"{dependents.key.child} (cleared by a foreign key)"
+                self._count_queries.append((label, dependents.count_unmarked))
+                counts[label] += connection.execute(dependents.count_unmarked).scalar_one()
+        return counts
+
+    def _check_namesakes(self, connection: Connection, name: TableName, *, had_rows: bool) -> None:
+        """Look for the increment's rows in tables of that name in other schemas.
+
+        If the table itself had none, they lie there. Otherwise those are only a copy.
+        """
+        control_guid = None if had_rows else self._assignment.ledger.control_guid
+        for namesake in tables.namesakes_with_rows(connection, name, self._id, control_guid):
+            if control_guid:
+                raise self._rows_are_elsewhere(namesake)
+            query = tables.count_query(namesake, self._id)
+            self._rows_in_copies[namesake] = connection.execute(query).scalar_one()
+
+    def _harms_other_increment(self, dependents: Dependents) -> ReplayRefused:
+        key = dependents.key
+        harm = "delete" if key.cascades else "change"
+        return ReplayRefused(
+            f"Increment {self._id} was not cleared: ON DELETE {key.on_delete} would also {harm} "
+            f"rows of increment {dependents.other_increment} in {key.child}. Retract that "
+            "increment first and replay it afterwards, or drop the key."
+        )
+
+    def _rows_are_elsewhere(self, other: TableName) -> ReplayRefused:
         return ReplayRefused(
             f"Increment {self._id} was not cleared: it has rows in {other}, which is not the table "
             f"that {other.name} means before the script changes its search path or schema. Name "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable
+from enum import Enum, auto
 from typing import Any, NoReturn
 
 from sqlalchemy import (
@@ -26,12 +27,22 @@ from etlmanage.errors import UsageError
 from etlmanage.servers import server_of
 from etlmanage.servers.base import Fault
 from etlmanage.servers.transaction import ended, refusal
-from etlmanage.targets.sql.keys.own_inserts import KeyedTables
-from etlmanage.targets.sql.sessions import Sessions
+from etlmanage.targets.sql.keys.own_inserts import InsertGuard
+from etlmanage.targets.sql.orm_sessions import OrmSessions
 
 _SAVEPOINTS = (SavepointClause, RollbackToSavepointClause, ReleaseSavepointClause)
-_COMMENTS = re.compile(r"(\s+|--[^\n]*|/\*.*?\*/|\()*", re.DOTALL)
+_BEFORE_FIRST_WORD = re.compile(r"(\s+|--[^\n]*|/\*.*?\*/|\()*", re.DOTALL)
 _ONLY_READS = re.compile(r"(?is)[\s(]*select\b(?!.*\binto\b)(?=.*\bfrom\b).*")
+
+
+class RowChanges(Enum):
+    """What the statements of a transaction have reported about the rows that they changed."""
+
+    UNKNOWN = auto()
+    REPORTED = auto()
+    """A statement has reported a row count."""
+    UNDONE = auto()
+    """A rollback to a savepoint has undone the last such statement."""
 
 
 class TargetConnection(Connection):
@@ -45,22 +56,23 @@ class TargetConnection(Connection):
 
     def __init__(self, engine: Engine, connection: PoolProxiedConnection | None = None) -> None:
         self.guarded = False
+        """True while the script has the connection, and False for etlmanage's own statements."""
         super().__init__(engine, connection)
         self._server = server_of(self).target
         self.load_transaction = self._server.transaction(self)
-        self.sessions = Sessions(lambda: self.changed_rows is False)
+        self.sessions = OrmSessions(was_undone=lambda: self.row_changes is RowChanges.UNDONE)
         self.unsafe_tables: frozenset[str] = frozenset()
-        self.changed_rows: bool | None = None
-        """True once a statement has reported a row count; False if a savepoint undid the last."""
+        """The tables whose engine has no transactions, in lower case."""
+        self.row_changes = RowChanges.UNKNOWN
         self.was_written = False
         """Whether the script may have written through it."""
-        self.described: dict[object, Any] = {}
-        """What is known of tables, until the script sends a statement that may change one."""
-        self._keyed_tables: KeyedTables | None = None
+        self.destinations: dict[object, Any] = {}
+        """Each table's `Destination`, until the script sends a statement that may change one."""
+        self._insert_guard: InsertGuard | None = None
         self._ended_by: BaseException | None = None
         self._stream: CursorResult[Any] | None = None
         self._pid = os.getpid()
-        self._begin_later: Callable[[], None] | None = None
+        self._deferred_begin: Callable[[], None] | None = None
 
     @property
     def dbapi(self) -> Any:
@@ -73,42 +85,22 @@ class TargetConnection(Connection):
         pooled = super().connection
         return self.load_transaction.handed_out(pooled) if self.guarded else pooled
 
-    @property
-    def keyed_tables(self) -> KeyedTables | None:
-        """The tables that the script may not insert into."""
-        return self._keyed_tables
-
-    @keyed_tables.setter
-    def keyed_tables(self, tables: KeyedTables | None) -> None:
-        if tables and not self._keyed_tables:
-            # Only there is a statement final, with its CTEs and its translated schemas.
-            event.listen(self, "before_cursor_execute", TargetConnection._screen_keyed)
-        self._keyed_tables = tables
-
-    def sleep(self, begin: Callable[[], None] | None) -> None:
-        """Call that before the next use or, if the driver could be used unseen, at once."""
-        if self.load_transaction.begin_on_use(begin and self.wake):
-            self._begin_later = begin
-        elif begin:
-            begin()
-
-    def wake(self) -> None:
-        if begin := self._begin_later:
-            self.sleep(None)
-            try:
-                begin()
-            except BaseException:
-                self.sleep(begin)  # or what follows would run unguarded
-                raise
+    # What the script calls.
 
     def begin(self) -> Any:
-        return self._refuse("begin()") if self.guarded else super().begin()
+        if self.guarded:
+            self._refuse("begin()")
+        return super().begin()
 
     def commit(self) -> None:
-        return self._refuse("commit()") if self.guarded else super().commit()
+        if self.guarded:
+            self._refuse("commit()")
+        super().commit()
 
     def rollback(self) -> None:
-        return self._refuse("rollback()", spoil=True) if self.guarded else super().rollback()
+        if self.guarded:
+            self._refuse("rollback()", spoil=True)
+        super().rollback()
 
     def close(self) -> None:
         """Does nothing, so that `with increment.connection as connection:` is harmless."""
@@ -116,30 +108,47 @@ class TargetConnection(Connection):
     def execute(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
         if self.guarded:
             self.require_transaction()
-            if isinstance(statement, TextClause):
-                self._screen(statement.text)
-            elif isinstance(statement, ExecutableDDLElement):
-                self._screen(str(statement.compile(dialect=self.dialect)))
-            elif isinstance(statement, _SAVEPOINTS):  # MariaDB gives these a row count too
-                undoes = isinstance(statement, RollbackToSavepointClause)
-                changed = False if undoes else self.changed_rows
-                result = self._send(super().execute, statement, *args, **kwargs)
-                self.changed_rows = changed
-                return result
-            elif getattr(statement, "is_dml", False):
-                self.screen_table(getattr(statement.table, "fullname", ""))
+            if isinstance(statement, _SAVEPOINTS):
+                return self._execute_savepoint(statement, *args, **kwargs)
+            self._check_statement(statement)
         return self._send(super().execute, statement, *args, **kwargs)
 
     def exec_driver_sql(self, statement: str, *args: Any, **kwargs: Any) -> Any:
         if self.guarded:
             self.require_transaction()
-            self._screen(statement)
+            self._check_sql(statement)
         return self._send(super().exec_driver_sql, statement, *args, **kwargs)
 
     def scalar(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
-        """SQLAlchemy's own does not go through `execute`."""
+        # SQLAlchemy's own does not go through `execute`.
         result = self.execute(statement, *args, **kwargs)
         return result.scalar() if isinstance(result, Result) else result
+
+    # Beginning at the next use.
+
+    def defer_begin(self, begin: Callable[[], None]) -> None:
+        """Call `begin` before the next use or, if the driver could be used unseen, at once."""
+        if self.load_transaction.begin_on_use(self.begin_if_deferred):
+            self._deferred_begin = begin
+        else:
+            begin()
+
+    def cancel_deferred_begin(self) -> None:
+        if self.load_transaction.begin_on_use(None):
+            self._deferred_begin = None
+
+    def begin_if_deferred(self) -> None:
+        begin = self._deferred_begin
+        if begin is None:
+            return
+        self.cancel_deferred_begin()
+        try:
+            begin()
+        except BaseException:
+            self.defer_begin(begin)  # or what follows would run unguarded
+            raise
+
+    # Checks before a statement is sent.
 
     def require_transaction(self) -> None:
         """Raise unless the load's transaction is still open, and this process's to use."""
@@ -148,9 +157,96 @@ class TargetConnection(Connection):
                 "This connection belongs to the parent of this forked process. For work in other "
                 "processes, use job.map() or job.partitions() with an executor."
             )
-        self.wake()
-        if not self.invalidated and not self.load_transaction.is_open():
+        self.begin_if_deferred()
+        if self._has_transaction_ended():
             raise ended(self._ended_by)
+
+    def require_safe_table(self, name: str) -> None:
+        """Raise if the table's engine has no transactions."""
+        if name.lower() in self.unsafe_tables:
+            raise no_transactions(name)
+
+    def guard_inserts(self, guard: InsertGuard | None) -> None:
+        """Refuse the script's own inserts into the guard's tables. None allows them again."""
+        if guard and not self._insert_guard:
+            # Only there is a statement final, with its CTEs and its translated schemas.
+            event.listen(self, "before_cursor_execute", TargetConnection._check_inserts)
+        self._insert_guard = guard
+
+    def _has_transaction_ended(self) -> bool:
+        return not self.invalidated and not self.load_transaction.is_open()
+
+    def _check_statement(self, statement: Any) -> None:
+        if isinstance(statement, TextClause):
+            self._check_sql(statement.text)
+        elif isinstance(statement, ExecutableDDLElement):
+            self._check_sql(str(statement.compile(dialect=self.dialect)))
+        elif getattr(statement, "is_dml", False):
+            self.require_safe_table(getattr(statement.table, "fullname", ""))
+
+    def _check_sql(self, sql: str) -> None:
+        """Refuse SQL that would end the transaction, or write to a table without transactions."""
+        prefix = _BEFORE_FIRST_WORD.match(sql)
+        start = prefix.end() if prefix else 0
+        if ending := self._server.ends_transaction.match(sql, start):
+            word = ending[0].split()[0].upper()
+            self._refuse(word, spoil=word in ("ROLLBACK", "ABORT"))
+        if self.unsafe_tables and (table := self._server.written_table(sql, start)):
+            self.require_safe_table(table)
+
+    def _check_inserts(self, _cursor: object, sql: str, *_: object) -> None:
+        guard = self._insert_guard
+        if self.guarded and guard and guard.may_concern(sql):
+            self.guarded = False  # for the query of the catalog
+            try:
+                guard.refuse_inserts(self, sql)
+            finally:
+                self.guarded = True
+
+    def _refuse(self, what: str, *, spoil: bool = False) -> NoReturn:
+        """Raise for a call that would end the transaction. With `spoil`, it can never commit."""
+        error = refusal(f"{what} would end the target's transaction")
+        if spoil:  # the script believes that its work is undone
+            self.load_transaction.spoiled = error
+        raise error
+
+    # Sending.
+
+    def _send(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        stream = self._stream
+        if stream is not None:
+            self._stream = None
+            self._server.finish_stream(stream)
+        try:
+            result = method(*args, **kwargs)
+        except DBAPIError as error:
+            if self._has_transaction_ended():
+                self._ended_by = error.orig
+            raise
+        if self.guarded and isinstance(result, CursorResult):
+            self._note_result(result)
+        return self._server.kept(result)
+
+    def _note_result(self, result: CursorResult[Any]) -> None:
+        """Note what a statement of the script's has done, or may have done."""
+        if not _ONLY_READS.fullmatch(result.context.statement or ""):
+            self.was_written = True
+        if not result.returns_rows:
+            self.destinations.clear()
+            if result.rowcount >= 0:
+                self.row_changes = RowChanges.REPORTED
+        elif result.context.execution_options.get("stream_results"):
+            self._stream = result
+
+    def _execute_savepoint(self, statement: Any, *args: Any, **kwargs: Any) -> Any:
+        """Send a statement about a savepoint, and ignore the row count that MariaDB gives it."""
+        before = self.row_changes
+        result = self._send(super().execute, statement, *args, **kwargs)
+        is_rollback = isinstance(statement, RollbackToSavepointClause)
+        self.row_changes = RowChanges.UNDONE if is_rollback else before
+        return result
+
+    # SQLAlchemy's own rollbacks.
 
     def _rollback_impl(self) -> None:
         if self.guarded:  # an ORM session's, after a failed flush
@@ -161,64 +257,20 @@ class TargetConnection(Connection):
         try:
             super()._rollback_to_savepoint_impl(name)
         except DBAPIError as error:
-            # On MariaDB a deadlock ends the whole transaction. That error is the one to tell.
+            # On MariaDB a deadlock ends the whole transaction. That error is the one to report.
             if not self._follows_conflict(error):
                 raise
 
     def _follows_conflict(self, error: BaseException) -> bool:
-        server, driver_error = server_of(self), self.dialect.loaded_dbapi.Error
+        """Whether the error was raised while a conflict, such as a deadlock, was being handled."""
+        server = server_of(self)
+        driver_error = self.dialect.loaded_dbapi.Error
         cause = error.__context__
         while cause is not None:
             if isinstance(cause, driver_error) and server.fault(cause) is Fault.CONFLICT:
                 return True
             cause = cause.__context__
         return False
-
-    def _send(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        stream, self._stream = self._stream, None
-        if stream is not None:
-            self._server.finish_stream(stream)
-        try:
-            result = method(*args, **kwargs)
-        except DBAPIError as error:
-            if not self.invalidated and not self.load_transaction.is_open():
-                self._ended_by = error.orig
-            raise
-        if self.guarded and isinstance(result, CursorResult):
-            self.was_written |= not _ONLY_READS.fullmatch(result.context.statement or "")
-            if not result.returns_rows:
-                self.described.clear()
-                self.changed_rows = result.rowcount >= 0 or self.changed_rows
-            elif result.context.execution_options.get("stream_results"):
-                self._stream = result
-        return self._server.kept(result)
-
-    def _screen(self, sql: str) -> None:
-        begins = _COMMENTS.match(sql)
-        at = begins.end() if begins else 0
-        if found := self._server.ends_transaction.match(sql, at):
-            word = found[0].split()[0].upper()
-            self._refuse(word, spoil=word in ("ROLLBACK", "ABORT"))
-        if self.unsafe_tables and (written := self._server.written_table(sql, at)):
-            self.screen_table(written)
-
-    def _screen_keyed(self, _cursor: object, sql: str, *_: object) -> None:
-        if self.guarded and self._keyed_tables and self._keyed_tables.may_be_in(sql):
-            self.guarded = False  # for the look into the catalog
-            try:
-                self._keyed_tables.refuse_inserts(self, sql)
-            finally:
-                self.guarded = True
-
-    def screen_table(self, name: str) -> None:
-        if name.lower() in self.unsafe_tables:
-            raise no_transactions(name)
-
-    def _refuse(self, what: str, *, spoil: bool = False) -> NoReturn:
-        error = refusal(f"{what} would end the target's transaction")
-        if spoil:  # the script believes that its work is undone
-            self.load_transaction.spoiled = error
-        raise error
 
 
 def no_transactions(table: str) -> UsageError:

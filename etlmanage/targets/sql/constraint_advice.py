@@ -1,8 +1,8 @@
-"""The way out where right rows break a constraint, because a copy gets them in another order."""
+"""Advice for right rows that break a constraint, because a copy gets them in another order."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from etlmanage.errors import RowsRefused
@@ -17,40 +17,46 @@ _WHY = {
 
 
 @contextmanager
-def advising(load: Load, table: TableName, key: Sequence[str] | None) -> Iterator[None]:
-    """Add that way to a refusal by a unique or foreign key. `key` is the table's in `keys=`."""
+def advising_on_constraints(load: Load, table: TableName, *, has_key: bool) -> Iterator[None]:
+    """Add that advice to a refusal by a unique or foreign key.
+
+    `has_key` says whether the table is in `keys=`.
+    """
     try:
         yield
     except RowsRefused as refusal:
-        database, error = load.database, refusal.__cause__
-        cause = getattr(error, "orig", None) or error
-        if cause is None or not database.is_from_driver(cause):
+        database = load.database
+        error = refusal.__cause__
+        driver_error = getattr(error, "orig", None) or error
+        if driver_error is None or not database.is_from_driver(driver_error):
             raise
-        broken = database.server.broken_constraint(cause)
+        broken = database.server.broken_constraint(driver_error)
         # Without keys=, a unique key may be all that keeps a row from being there twice.
-        if broken is None or (broken is Constraint.UNIQUE and not key):
+        if broken is None or (broken is Constraint.UNIQUE and not has_key):
             raise
-        which = "that unique constraint or index"
         if broken is Constraint.FOREIGN_KEY:
-            which = _foreign_key(load, table)
+            constraint = _describe_foreign_key(load, table)
+        else:
+            constraint = "that unique constraint or index"
         raise RowsRefused(
-            f"{table} cannot take this change ({database.reason(cause)}). If the rows are wrong, "
-            f"mend them. If they are right, drop {which} in the target, and run again: a copy "
-            f"does not change in the order in which its source did, so {_WHY[broken]}."
+            f"{table} cannot take this change ({database.reason(driver_error)}). If the rows are "
+            f"wrong, mend them. If they are right, drop {constraint} in the target, and run again: "
+            f"a copy does not change in the order in which its source did, so {_WHY[broken]}."
         ) from error
 
 
-def _foreign_key(load: Load, table: TableName) -> str:
-    """Words for the broken one. They list those that it may be, if the server names none."""
-    target = load.database.server.target
-    if target.names_broken_foreign_key:
+def _describe_foreign_key(load: Load, table: TableName) -> str:
+    """Describe the broken foreign key. If the server names none, list those that it may be."""
+    server = load.database.server.target
+    if server.names_broken_foreign_key:
         return "that foreign key"
-    with load.own() as db:
-        keys = target.foreign_keys(db, table.schema)
-    suspects = [
-        f"{child} ({', '.join(key['constrained_columns'])})"
-        for child, of_child in keys.items()
-        for key in of_child
-        if table.name.lower() in (child.lower(), key["referred_table"].lower())
-    ]
-    return f"the foreign key on {' or '.join(suspects)}" if suspects else "that foreign key"
+    with load.unguarded() as connection:
+        keys_by_child = server.foreign_keys(connection, table.schema)
+    candidates = []
+    for child, keys in keys_by_child.items():
+        for key in keys:
+            if table.name.lower() in (child.lower(), key["referred_table"].lower()):
+                candidates.append(f"{child} ({', '.join(key['constrained_columns'])})")
+    if not candidates:
+        return "that foreign key"
+    return f"the foreign key on {' or '.join(candidates)}"

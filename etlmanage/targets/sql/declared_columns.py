@@ -22,52 +22,71 @@ _OWN_TYPES = (sa.TypeDecorator, sa.Enum, sa.Uuid)
 """Only the script's own `Table` says how these are stored."""
 
 
-def own_columns(declared: sa.Table | None, only: Sequence[str] | None) -> list[sa.Column[Any]]:
-    """Those that need more than the table in the target tells."""
-    own = (column for column in (declared.c if declared is not None else ()) if _is_own(column))
-    return [column for column in own if only is None or column.name in only]
+def special_columns(declared: sa.Table | None, only: Sequence[str] | None) -> list[sa.Column[Any]]:
+    """List the declared columns that need more than the table in the target tells.
+
+    Such a column has a default in Python, a type of its own, or another name in the rows.
+    """
+    if declared is None:
+        return []
+    special = [column for column in declared.c if _is_special(column)]
+    if only is None:
+        return special
+    return [column for column in special if column.name in only]
 
 
-def names_with_own_types(own: list[sa.Column[Any]]) -> set[str]:
-    typed = (column for column in own if _is_own_type(column.type))
-    return {name for column in typed for name in (column.key, column.name)}
+def names_with_own_types(columns: list[sa.Column[Any]]) -> set[str]:
+    """Return both names that the rows may use for each column with a type of its own."""
+    names: set[str] = set()
+    for column in columns:
+        if _is_own_type(column.type):
+            names.update((column.key, column.name))
+    return names
 
 
-def as_declared(load: Load, fitter: Fitter, batch: Batch, own: list[sa.Column[Any]]) -> Batch:
-    names, columns, types = list(batch.names), list(batch.columns), dict(batch.origin.types)
-    for column in own:
+def as_declared(load: Load, fitter: Fitter, batch: Batch, special: list[sa.Column[Any]]) -> Batch:
+    """Apply the defaults, names and types of these columns to the batch."""
+    names = list(batch.names)
+    columns = list(batch.columns)
+    types = dict(batch.origin.types)
+    for column in special:
         default: Any = column.default
-        given = [at for at, name in enumerate(names) if name in (column.key, column.name)]
-        if not given and default is not None and not default.is_sequence:
-            given = [len(names)]
+        places = [place for place, name in enumerate(names) if name in (column.key, column.name)]
+        if not places and default is not None and not default.is_sequence:
+            places = [len(names)]
             names.append(column.name)
-            columns.append([_default(load, default) for _ in range(len(batch))])
+            columns.append([_default_value(load, default) for _ in range(len(batch))])
         convert = _converter(load.connection.dialect, column)
-        for at in given:
-            names[at] = column.name
-            if convert:
-                values: list[Any] = []
-                try:
-                    for value in columns[at]:
-                        values.append(convert(value))
-                except Exception as error:  # the type is the script's own code
-                    why = f"its declared type has failed with {describe(error)}"
-                    raise fitter.refusal(batch, len(values), column.name, why, CONVERT) from error
-                columns[at] = values
-                types[column.name] = UNKNOWN  # as from a source: text for JSON is a document
+        for place in places:
+            names[place] = column.name
+            if convert is None:
+                continue
+            converted: list[Any] = []
+            try:
+                for value in columns[place]:
+                    converted.append(convert(value))
+            except Exception as error:  # the type is the script's own code
+                failed_row = len(converted)
+                why = f"its declared type has failed with {describe(error)}"
+                raise fitter.refusal(batch, failed_row, column.name, why, CONVERT) from error
+            columns[place] = converted
+            types[column.name] = UNKNOWN  # as from a source: text for JSON is a document
     return Batch(names, columns, replace(batch.origin, types=types))
 
 
-def _is_own(column: sa.Column[Any]) -> bool:
+def _is_special(column: sa.Column[Any]) -> bool:
     has_default = getattr(column, "default", None) is not None
     return has_default or _is_own_type(column.type) or column.key != column.name
 
 
 def _is_own_type(kind: Any) -> bool:
-    return isinstance(kind.item_type if isinstance(kind, sa.ARRAY) else kind, _OWN_TYPES)
+    if isinstance(kind, sa.ARRAY):
+        kind = kind.item_type
+    return isinstance(kind, _OWN_TYPES)
 
 
 def _converter(dialect: sa.Dialect, column: sa.Column[Any]) -> Callable[[Any], Any] | None:
+    """Return the function that converts a value as the column's type would, if it has one."""
     kind = column.type
     if isinstance(kind, sa.TypeDecorator) and kind.bind_expression(sa.bindparam("v")) is not None:
         raise UsageError(
@@ -77,24 +96,24 @@ def _converter(dialect: sa.Dialect, column: sa.Column[Any]) -> Callable[[Any], A
     process = kind.dialect_impl(dialect).bind_processor(dialect)
     if process is None or not _is_own_type(kind):
         return None
-    dump = getattr(dialect, "_json_serializer", None) or documents.dump
+    dump_json = getattr(dialect, "_json_serializer", None) or documents.dump
     if isinstance(getattr(kind, "impl_instance", None), sa.JSON):  # a copy gives text
-        return lambda value: _unwrapped(process(documents.load_all(value)), dump)
-    return lambda value: _unwrapped(process(value), dump)
+        return lambda value: _unwrapped(process(documents.load_all(value)), dump_json)
+    return lambda value: _unwrapped(process(value), dump_json)
 
 
-def _default(load: Load, default: Any) -> Any:
+def _default_value(load: Load, default: Any) -> Any:
     if default.is_clause_element:
-        with load.own() as connection:
+        with load.unguarded() as connection:
             return connection.scalar(sa.select(default.arg))
     return default.arg(None) if default.is_callable else default.arg
 
 
-def _unwrapped(value: Any, dump: Callable[[Any], str]) -> Any:
-    """SQLAlchemy puts documents and bytes into the wrappers of psycopg and psycopg2."""
-    kind = type(value).__name__
-    if kind in ("Json", "Jsonb"):
-        return JsonText(dump(value.obj))
-    if kind == "Binary":
+def _unwrapped(value: Any, dump_json: Callable[[Any], str]) -> Any:
+    """Take a document or bytes out of the wrapper in which SQLAlchemy hands it to psycopg."""
+    class_name = type(value).__name__
+    if class_name in ("Json", "Jsonb"):
+        return JsonText(dump_json(value.obj))
+    if class_name == "Binary":  # psycopg has `obj`, and psycopg2 `adapted`
         return value.obj if hasattr(value, "obj") else value.adapted
     return value

@@ -12,86 +12,175 @@ from typing import Any
 import sqlalchemy as sa
 
 from etlmanage.db import Database, Fault
-from etlmanage.errors import DatabaseError, EtlManageError, RowsRefused, UsageError
-from etlmanage.model.encoding import digest
+from etlmanage.errors import EtlManageError, RowsRefused, UsageError
+from etlmanage.model.frozen import frozen
 from etlmanage.secrets.masking import mask
 from etlmanage.servers.inserts import Constants, Field, RowTooLarge
 from etlmanage.targets.base import TableName
 from etlmanage.targets.sql import tables
-from etlmanage.targets.sql.declared import as_declared, names_with_own_types, own_columns
+from etlmanage.targets.sql.declared_columns import (
+    as_declared,
+    names_with_own_types,
+    special_columns,
+)
 from etlmanage.targets.sql.load import Load
 from etlmanage.values.fitting import Fitter
 from etlmanage.values.rows.feeds import Batch, Feed
 from etlmanage.values.rules import Zone
 
-ID = "increment_id"
+_ID = "increment_id"
 _MEND = "Mend the rows or the table."
 _NAMES_DATA = re.compile(r"for column|Field '|CONSTRAINT ")
-"""MariaDB calls some faults of a value operational."""
+"""MariaDB calls some faults of a value operational. Their messages have these words."""
 
-Send = Callable[[sa.TableClause, Constants], int | None]
-"""Sends a part of the rows there. Returns their number, or None if they must come another way."""
+
+@frozen
+class Part:
+    """Some of a feed's rows, ready to be sent."""
+
+    columns: list[str]
+    """As the table spells them."""
+    send: Callable[[sa.TableClause, Constants], int | None]
+    """Sends them to the table, or to a scratch table like it, with these further columns.
+
+    Returns their number, or None if they must come another way.
+    """
+
+
+@frozen
+class _MatchedBatch:
+    """A batch of rows whose columns have been matched to the table's."""
+
+    batch: Batch
+    fields: dict[int, Field]
+    """The columns to write, by their place in the batch."""
+    fitter: Fitter
+
+    def require_values_fit(self) -> None:
+        """Once the server has refused the rows, raise RowsRefused for a value that does not fit."""
+        for place, field in self.fields.items():
+            self.fitter.fit(self.batch, place, field.name, field.type, each=True)
+
+    def row_with_null(self, reason: str) -> int | None:
+        """Find the first row with NULL in the NOT NULL column that the server's reason names."""
+        for place, field in self.fields.items():
+            whole_name = rf"\b{re.escape(field.name)}\b"
+            if field.is_required and re.search(whole_name, reason, re.IGNORECASE):
+                values = self.batch.columns[place]
+                return next((row for row, value in enumerate(values) if value is None), None)
+        return None
 
 
 class Destination:
+    """Making one finds the table and reads its columns. `of` does that only when it must."""
+
     def __init__(self, load: Load, name: TableName) -> None:
         self.load = load
-        with load.own() as connection:
-            if (found := tables.spelled(connection, name)) is None:
+        with load.unguarded() as connection:
+            spelled = tables.find(connection, name)
+            if spelled is None:
                 raise UsageError(
                     f"The table {name} is not in {load.database}. Create it, with a BIGINT column "
-                    f"{ID}, or correct the name."
+                    f"{_ID}, or correct the name."
                 )
-            self.name = found
-            bare = sa.table(found.name, schema=found.schema)
-            self.inserter = load.database.server.target.inserter(connection, bare)
-        self.table = self.like(found.name, found.schema)
+            self.name = spelled
+            without_columns = sa.table(spelled.name, schema=spelled.schema)
+            self.inserter = load.database.server.target.inserter(connection, without_columns)
+        self.table = self.table_like(spelled.name, schema=spelled.schema)
         try:
-            self.id = self.field(ID).name
+            self.id_name = self.field(_ID).name
+            """`increment_id`, as the table spells it."""
         except RowsRefused:
             raise UsageError(
-                f"{found} has no column {ID}, which says where each row came from. Run: ALTER "
-                f"TABLE {found} ADD COLUMN {ID} BIGINT"
+                f"{spelled} has no column {_ID}, which says where each row came from. Run: ALTER "
+                f"TABLE {spelled} ADD COLUMN {_ID} BIGINT"
             ) from None
 
     @classmethod
     def of(cls, load: Load, name: TableName) -> Destination:
-        known = load.connection.described
-        return known.get(name) or known.setdefault(name, cls(load, name))  # type: ignore[no-any-return]
+        known: dict[object, Destination] = load.connection.destinations
+        if name not in known:
+            known[name] = cls(load, name)
+        return known[name]
 
-    def like(self, name: str, schema: str | None = None, *more: str) -> sa.TableClause:
-        names = map(self.inserter.name, (*self.inserter.fields, *more))
+    # The table's columns.
+
+    @property
+    def holder(self) -> sa.ColumnElement[Any]:
+        """The column that says which increment holds a row."""
+        return self.table.c[self.id_name]
+
+    def table_like(
+        self, name: str, *, schema: str | None = None, more_columns: Sequence[str] = ()
+    ) -> sa.TableClause:
+        """Make a table for statements, with this table's columns and these further ones."""
+        names = map(self.inserter.name, (*self.inserter.fields, *more_columns))
         return sa.table(name, *map(sa.column, names), schema=schema)
 
-    def field(self, given: str) -> Field:
+    def field(self, name: str) -> Field:
+        """Find the column of that name, in upper or lower case. Raises RowsRefused."""
         fields = self.inserter.fields
-        alike = [given] if given in fields else [n for n in fields if n.lower() == given.lower()]
-        if len(alike) == 1:
-            return fields[alike[0]]
-        close = alike or difflib.get_close_matches(given, fields, 1)
-        hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
-        column = self.load.database.engine.dialect.identifier_preparer.quote(given)
+        if name in fields:
+            return fields[name]
+        in_any_case = [column for column in fields if column.lower() == name.lower()]
+        if len(in_any_case) == 1:
+            return fields[in_any_case[0]]
+        similar = in_any_case or difflib.get_close_matches(name, fields, 1)
+        hint = f" Did you mean {' or '.join(map(repr, similar))}?" if similar else ""
+        quoted = self.load.database.engine.dialect.identifier_preparer.quote(name)
         raise RowsRefused(
-            f"{self.name} has no column {given!r}.{hint} Leave it out of the rows, or add it with "
-            f"the type that its values need: ALTER TABLE {self.name} ADD COLUMN {column} <type>"
+            f"{self.name} has no column {name!r}.{hint} Leave it out of the rows, or add it with "
+            f"the type that its values need: ALTER TABLE {self.name} ADD COLUMN {quoted} <type>"
         )
 
-    @cached_property
-    def indexes(self) -> list[tuple[list[str], bool]] | None:
-        with self.load.own() as connection:
-            return self.load.database.server.indexes(connection, self.table)
-
-    def key(self, given: Sequence[str]) -> list[str]:
-        """Its columns as the table spells them."""
-        key = [self.field(one).name for one in given]
-        unique = [set(names) for names, is_unique in self.indexes or () if is_unique]
-        if self.indexes is not None and set(key) not in unique:
+    def unique_key(self, columns: Sequence[str]) -> list[str]:
+        """Return a key's columns as the table spells them. Raises unless it has a unique index."""
+        key = [self.field(column).name for column in columns]
+        if self._indexes is None:
+            return key
+        unique = [set(indexed) for indexed, is_unique in self._indexes if is_unique]
+        if set(key) not in unique:
             raise UsageError(
                 f"keys= says that {', '.join(key)} is unique in {self.name}, and no index sees to "
                 f"that. Run: CREATE UNIQUE INDEX {self.name.name}_key ON {self.name} "
                 f"({', '.join(key)})"
             )
         return key
+
+    @cached_property
+    def _indexes(self) -> list[tuple[list[str], bool]] | None:
+        """Each index's columns, and whether it is unique. None where a scan does as well."""
+        with self.load.unguarded() as connection:
+            return self.load.database.server.indexes(connection, self.table)
+
+    def _match_columns(self, names: Sequence[str], only: Sequence[str] | None) -> dict[int, Field]:
+        """Find the table's column for each of `names` that is to be written, by its place there.
+
+        The table fills its computed columns, and `write` the id.
+        """
+        if only and len(names) == len(only):
+            names = _named_as_key(names, only)
+        wanted = {name.lower() for name in only or ()}
+        fields = {}
+        for place, name in enumerate(names):
+            if only and name.lower() not in wanted:
+                continue
+            field = self.field(name)
+            if field.name != self.id_name and not field.is_computed:
+                fields[place] = field
+
+        matched = _names_of(fields)
+        for name in matched:
+            if matched.count(name) > 1:
+                raise RowsRefused(f"The rows for {self.name} have {name!r} twice. Leave one out.")
+        for name in only or ():
+            if name not in matched:
+                raise RowsRefused(f"The keys for {self.name} lack its column {name!r}. Add it.")
+        if not fields:
+            raise RowsRefused(f"The rows for {self.name} have no column to write. Add one.")
+        return fields
+
+    # From a feed to parts that can be sent.
 
     def parts(
         self,
@@ -100,48 +189,32 @@ class Destination:
         only: Sequence[str] | None = None,
         *,
         any_order: bool = False,
-    ) -> Iterator[tuple[list[str], Send]]:
-        """The columns of each part of the rows, and how to send it. It runs the script's code."""
-        if piped := self.piped(feed, declared, only, any_order=any_order):
-            sent: list[int | None] = []
+    ) -> Iterator[Part]:
+        """Cut the feed into parts, of which each must be sent before the next is asked for.
 
-            def send(into: sa.TableClause, more: Constants) -> int | None:
+        With `only`, they have no other columns than those of that key. It runs the script's code.
+        """
+        if piped := self.piped(feed, declared, only, any_order=any_order):
+            rows_piped: int | None = None
+
+            def send(into: sa.TableClause, constants: Constants) -> int | None:
+                nonlocal rows_piped
                 try:
-                    sent.append(piped[1](into, more))
+                    rows_piped = piped.send(into, constants)
                 except RowsRefused as refusal:
                     if self.load.database.fault(refusal.__cause__ or refusal) is Fault.OTHER:
-                        for fitter, fields, batch in self._batches(feed, declared, only):
-                            _find_unfit(fitter, fields, batch)
+                        # Read the rows into Python after all, to say which value it was.
+                        for matched in self._matched_batches(feed, declared, only):
+                            matched.require_values_fit()
                     raise
-                return sent[0]
+                return rows_piped
 
-            yield piped[0], send
-            if sent and sent[0] is not None:
-                feed.fetched(sent[0])
+            yield Part(columns=piped.columns, send=send)
+            if rows_piped is not None:
+                feed.fetched(rows_piped)
                 return
-        for fitter, fields, batch in self._batches(feed, declared, only):
-            names = [field.name for field in fields.values()]
-            yield names, partial(self._send, fitter, fields, batch)
-
-    def _batches(
-        self, feed: Feed, declared: sa.Table | None, only: Sequence[str] | None
-    ) -> Iterator[tuple[Fitter, dict[int, Field], Batch]]:
-        """Each is sent before the next is asked for."""
-        key = [field.name for field in self.inserter.fields.values() if field.is_key]
-        fitter = Fitter(self.name, feed.rules, key, lambda: self._zone)
-        own = own_columns(declared, only)
-        feed.as_given = names_with_own_types(own)
-        for batch in feed.batches():
-            if only and len(batch.names) == len(only):
-                batch.names = tuple(_as_key(batch.names, only))
-            batch = as_declared(self.load, fitter, batch, own) if own else batch
-            yield fitter, self._fields(batch.names, only), batch
-            fitter.rows_before += len(batch)
-
-    @property
-    def _zone(self) -> Zone | None:
-        with self.load.own() as connection:
-            return self.load.database.server.session_zone(connection, "the target's session")
+        for matched in self._matched_batches(feed, declared, only):
+            yield Part(columns=_names_of(matched.fields), send=partial(self._send_batch, matched))
 
     def piped(
         self,
@@ -150,158 +223,130 @@ class Destination:
         only: Sequence[str] | None = None,
         *,
         any_order: bool = False,
-    ) -> tuple[list[str], Send] | None:
-        """All the rows as one part that bypasses Python, where that can be done."""
-        origin = None if own_columns(declared, only) else feed.query(any_order=any_order)
-        if not (pipe := origin and self.inserter.pipe(*origin)):
+    ) -> Part | None:
+        """Return all the rows as one part that bypasses Python, or None if that cannot be done."""
+        if special_columns(declared, only):
+            return None
+        origin = feed.query(any_order=any_order)
+        pipe = self.inserter.pipe(*origin) if origin else None
+        if pipe is None:
             return None
         names, fetch = pipe
-        fields = self._fields(names, only)
+        fields = self._match_columns(names, only)
 
-        def send(into: sa.TableClause, more: Constants) -> int | None:
+        def send(into: sa.TableClause, constants: Constants) -> int | None:
             with self.refusing(into):
-                return fetch(into, fields, more)
+                return fetch(into, fields, constants)
 
-        return [one.name for one in fields.values()], send
+        return Part(columns=_names_of(fields), send=send)
 
-    @contextmanager
-    def scratch(
-        self, names: Sequence[str], *more: str, is_indexed: bool = False
-    ) -> Iterator[sa.TableClause]:
-        """An empty temporary table with these of the columns, and further ones for numbers."""
-        inserter, in_use = self.inserter, self.load.scratch_tables
-        shape = digest(str(self.name), *more, *(repr(inserter.fields[one]) for one in names))[:12]
-        name = f"etl_{shape}_{sum(one.startswith(f'etl_{shape}') for one in in_use)}"
-        numbers: list[Any] = [sa.literal_column(str(2**40)).label(one) for one in more]
-        rows = sa.select(*(self.table.c[one] for one in names), *numbers).where(sa.text("1 = 0"))
-        if is_indexed:  # so that no column is NOT NULL
-            rows = rows.outerjoin_from(
-                sa.select(sa.literal_column("1").label("n")).subquery(),
-                self.table,
-                sa.text("1 = 0"),
-            )
-        with self.load.own() as db:
-            compared = (inserter.as_key(one, sa.column(inserter.name(one))) for one in names)
-            key = ", ".join(str(one.compile(db)) for one in compared)
-            words = {"name": name, "rows": rows.compile(db), "key": key}
-            for statement in (is_indexed and inserter.index_scratch) or inserter.make_scratch:
-                try:
-                    db.exec_driver_sql(statement.format(**words))
-                except sa.exc.DBAPIError as error:
-                    if self.load.database.fault(error) not in (Fault.NO_RIGHT, Fault.NO_LOGIN):
-                        raise
-                    raise DatabaseError(
-                        f"Writing to {self.name} needs a temporary table ({Database.reason(error)})"
-                        ". Let this user read that table and create temporary tables."
-                    ) from None
-        in_use.append(name)
-        yield self.like(name, None, *more)
-        with self.load.own() as db:  # after an error it stays in use, and ends with the connection
-            db.exec_driver_sql(inserter.end_scratch.format(name=name))
-        in_use.remove(name)
+    def _matched_batches(
+        self, feed: Feed, declared: sa.Table | None, only: Sequence[str] | None
+    ) -> Iterator[_MatchedBatch]:
+        primary_key = [field.name for field in self.inserter.fields.values() if field.is_key]
+        fitter = Fitter(self.name, feed.rules, primary_key, self._session_zone)
+        special = special_columns(declared, only)
+        feed.as_given = names_with_own_types(special)
+        for batch in feed.batches():
+            if only and len(batch.names) == len(only):
+                batch.names = tuple(_named_as_key(batch.names, only))
+            if special:
+                batch = as_declared(self.load, fitter, batch, special)
+            fields = self._match_columns(batch.names, only)
+            yield _MatchedBatch(batch=batch, fields=fields, fitter=fitter)
+            fitter.rows_before += len(batch)
 
-    @contextmanager
-    def refusing(self, into: sa.TableClause) -> Iterator[sa.Connection]:
-        """For statements that write, with an error that names the column."""
-        database = self.load.database
-        with self.load.own() as connection:
-            try:
-                yield connection
-            except EtlManageError:
-                raise
-            except Exception as error:
-                cause = getattr(error, "orig", None) or error
-                is_ours = isinstance(cause, (ValueError, TypeError, OverflowError))
-                if not is_ours and not database.is_from_driver(cause):
-                    raise
-                is_trouble = _is_operational(cause) and not _NAMES_DATA.search(
-                    Database.reason(cause)
-                )
-                if is_trouble or database.fault(error) not in (Fault.CONSTRAINT, Fault.OTHER):
-                    raise  # such as a timeout, which is no fault of the rows
-                raise RowsRefused(
-                    f"{self.name} cannot take these rows ({self._why(cause, into)}). {_MEND}"
-                ) from error
+    def _session_zone(self) -> Zone | None:
+        with self.load.unguarded() as connection:
+            return self.load.database.server.session_zone(connection, "the target's session")
 
-    def _send(
-        self,
-        fitter: Fitter,
-        fields: dict[int, Field],
-        batch: Batch,
-        into: sa.TableClause,
-        more: Constants,
+    # Sending, and what the server refuses.
+
+    def _send_batch(
+        self, matched: _MatchedBatch, into: sa.TableClause, constants: Constants
     ) -> int:
-        columns = [self._fitted(fitter, batch, place, field) for place, field in fields.items()]
+        batch = matched.batch
+        fitter = matched.fitter
+        columns = [self._fitted_column(matched, place) for place in matched.fields]
         try:
             with self.refusing(into):
-                self.inserter.insert(into, list(fields.values()), columns, more)
+                self.inserter.insert(into, list(matched.fields.values()), columns, constants)
         except RowTooLarge as large:
             raise fitter.refusal(
                 batch, large.row, large.field.name, str(large), large.move
             ) from None
         except RowsRefused as refusal:
             error = refusal.__cause__ or refusal
-            cause = getattr(error, "orig", None) or error
-            if self.load.database.server.broken_constraint(cause) is None:
-                _find_unfit(fitter, fields, batch)
-            why, row = self._why(cause, into), self.inserter.refused_row(cause)
-            if row is None and "null" in why.lower():
-                row = _row_with_null(fields, batch, why)
+            driver_error = _driver_error(error)
+            if self.load.database.server.broken_constraint(driver_error) is None:
+                matched.require_values_fit()
+            reason = self._reason(driver_error, into)
+            row = self.inserter.refused_row(driver_error)
+            if row is None and "null" in reason.lower():
+                row = matched.row_with_null(reason)
             if row is None:
                 raise
-            raise fitter.refusal(batch, row, "", why, _MEND) from error
+            raise fitter.refusal(batch, row, "", reason, _MEND) from error
         return len(batch)
 
-    def _fitted(self, fitter: Fitter, batch: Batch, place: int, field: Field) -> Any:
+    def _fitted_column(self, matched: _MatchedBatch, place: int) -> Any:
+        batch = matched.batch
+        field = matched.fields[place]
         if batch.arrow is not None and self.inserter.takes_arrow(field, batch.arrow.column(place)):
             return batch.arrow.column(place)
-        return fitter.fit(batch, place, field.name, field.type)
+        return matched.fitter.fit(batch, place, field.name, field.type)
 
-    def _why(self, error: BaseException, into: sa.TableClause) -> str:
-        """PostgreSQL names the column only in the context of a COPY."""
+    @contextmanager
+    def refusing(self, into: sa.TableClause) -> Iterator[sa.Connection]:
+        """Give the connection for statements that write. A fault of the rows is RowsRefused."""
+        with self.load.unguarded() as connection:
+            try:
+                yield connection
+            except EtlManageError:
+                raise
+            except Exception as error:
+                if not self._is_fault_of_rows(error):
+                    raise
+                reason = self._reason(_driver_error(error), into)
+                raise RowsRefused(
+                    f"{self.name} cannot take these rows ({reason}). {_MEND}"
+                ) from error
+
+    def _is_fault_of_rows(self, error: Exception) -> bool:
+        """Whether the rows are to blame for the error, as they are not for a timeout."""
+        database = self.load.database
+        cause = _driver_error(error)
+        is_bad_value = isinstance(cause, (ValueError, TypeError, OverflowError))
+        if not is_bad_value and not database.is_from_driver(cause):
+            return False
+        if _is_operational(cause) and not _NAMES_DATA.search(Database.reason(cause)):
+            return False
+        return database.fault(error) in (Fault.CONSTRAINT, Fault.OTHER)
+
+    def _reason(self, error: BaseException, into: sa.TableClause) -> str:
+        """Say why the server has refused rows, in terms of the table and not of a scratch table."""
+        # PostgreSQL names the column only in the context of a COPY.
         context = getattr(getattr(error, "diag", None), "context", None) or ""
         column = context.partition(", column ")[2].partition(': "')[0].strip()
         reason = Database.reason(error).replace(into.name, self.name.name)
         return mask(f"column {column}: {reason}" if column else reason)
 
-    def _fields(self, names: Sequence[str], only: Sequence[str] | None) -> dict[int, Field]:
-        """By their place in `names`. The table fills its computed columns, and `write` the id."""
-        wanted = {one.lower() for one in only or ()}
-        names = _as_key(names, only) if only and len(names) == len(only) else names
-        given = {at: n for at, n in enumerate(names) if not only or n.lower() in wanted}
-        found = {at: self.field(name) for at, name in given.items()}
-        found = {
-            at: one for at, one in found.items() if one.name != self.id and not one.is_computed
-        }
-        listed = [one.name for one in found.values()]
-        if twice := next((one for one in listed if listed.count(one) > 1), None):
-            raise RowsRefused(f"The rows for {self.name} have {twice!r} twice. Leave one out.")
-        if missing := next((one for one in only or () if one not in listed), None):
-            raise RowsRefused(f"The keys for {self.name} lack its column {missing!r}. Add it.")
-        if not found:
-            raise RowsRefused(f"The rows for {self.name} have no column to write. Add one.")
-        return found
+
+def _names_of(fields: dict[int, Field]) -> list[str]:
+    return [field.name for field in fields.values()]
 
 
-def _find_unfit(fitter: Fitter, fields: dict[int, Field], batch: Batch) -> None:
-    """Once the server has refused the rows: raise RowsRefused for a value that does not fit."""
-    for place, field in fields.items():
-        fitter.fit(batch, place, field.name, field.type, each=True)
+def _named_as_key(names: Sequence[str], key: Sequence[str]) -> Sequence[str]:
+    """Give the columns the key's names if they have none of them: the source may use others."""
+    in_common = {name.lower() for name in names} & {name.lower() for name in key}
+    return names if in_common else key
 
 
-def _row_with_null(fields: dict[int, Field], batch: Batch, why: str) -> int | None:
-    for place, field in fields.items():
-        if field.is_required and re.search(rf"\b{re.escape(field.name)}\b", why, re.IGNORECASE):
-            nulls = (row for row, value in enumerate(batch.columns[place]) if value is None)
-            return next(nulls, None)
-    return None
-
-
-def _as_key(names: Sequence[str], key: Sequence[str]) -> Sequence[str]:
-    """The source may call its columns otherwise."""
-    return names if {one.lower() for one in names} & {one.lower() for one in key} else key
+def _driver_error(error: BaseException) -> BaseException:
+    """Unwrap the driver's error, if SQLAlchemy has wrapped it."""
+    return getattr(error, "orig", None) or error
 
 
 def _is_operational(error: BaseException) -> bool:
-    kinds = {kind.__name__ for kind in type(error).__mro__}
-    return bool(kinds & {"OperationalError", "InternalError", "InterruptException"})
+    class_names = {kind.__name__ for kind in type(error).__mro__}
+    return bool(class_names & {"OperationalError", "InternalError", "InterruptException"})

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -13,12 +12,8 @@ from sqlalchemy import ColumnElement, Connection, FromClause, Select, exists, fu
 from etlmanage.model.frozen import frozen
 from etlmanage.servers import server_of
 from etlmanage.targets.base import TableName
-from etlmanage.targets.sql.tables import clause, identity
-
-Condition = Callable[[FromClause], ColumnElement[bool]]
-"""Selects rows of whichever alias of a table it is given."""
-
-_REACHING = ("CASCADE", "SET NULL", "SET DEFAULT")
+from etlmanage.targets.sql import tables
+from etlmanage.targets.sql.tables import RowFilter
 
 
 @frozen
@@ -29,6 +24,15 @@ class ForeignKey:
     """Each column of the child with the parent's."""
     on_delete: str
 
+    @property
+    def cascades(self) -> bool:
+        return self.on_delete == "CASCADE"
+
+    @property
+    def affects_children(self) -> bool:
+        """Whether deleting a parent's row deletes or changes the rows that refer to it."""
+        return self.on_delete in ("CASCADE", "SET NULL", "SET DEFAULT")
+
 
 @frozen
 class Dependents:
@@ -36,100 +40,136 @@ class Dependents:
 
     key: ForeignKey
     other_increment: int | None
-    """One that some of them belong to."""
-    unmarked: Select[Any]
-    """Counts those that belong to no increment."""
+    """Another increment that some of them belong to, if there is one."""
+    count_unmarked: Select[Any]
+    """The query that counts those that belong to no increment."""
+
+
+@frozen
+class _Affected:
+    """The rows of a key's child that a deletion would delete or change."""
+
+    key: ForeignKey
+    table: FromClause
+    condition: ColumnElement[bool]
 
 
 class ForeignKeys:
-    """Those that the target enforces, as far as they can lead to these tables."""
+    """The foreign keys that the target enforces, as far as they can lead to these tables."""
 
-    def __init__(self, connection: Connection, tables: Sequence[TableName]) -> None:
-        self._db = connection
-        self._tables = {identity(one, connection): one for one in tables}
-        server, default = server_of(connection), connection.dialect.default_schema_name
-        schemas = {one.schema for one in tables}.union(
-            server.target.schemas_with_foreign_keys(connection)
-        )
-        self._keys = [
-            ForeignKey(
-                child=TableName(schema, name),
-                parent=TableName(key["referred_schema"], key["referred_table"]),
-                pairs=tuple(zip(key["constrained_columns"], key["referred_columns"], strict=False)),
-                on_delete=(key.get("options", {}).get("ondelete") or "").upper(),
-            )
-            for schema in {None if one == default else one for one in schemas}
-            for name, keys in server.target.foreign_keys(connection, schema).items()
-            for key in keys
-        ]
+    def __init__(self, connection: Connection, names: Sequence[TableName]) -> None:
+        self._connection = connection
+        self._names_by_identity = {tables.identity(connection, name): name for name in names}
+        self._keys = _read_foreign_keys(connection, names)
 
     def children_first(self) -> list[TableName]:
-        parents: dict[TableName, set[TableName]] = {one: set() for one in self._tables.values()}
+        """Sort the tables so that each comes before those it refers to, if there is no cycle."""
+        parents: dict[TableName, set[TableName]] = {
+            name: set() for name in self._names_by_identity.values()
+        }
         for key in self._keys:
-            child, parent = self._own(key.child), self._own(key.parent)
+            child = self._names_by_identity.get(self._identity(key.child))
+            parent = self._names_by_identity.get(self._identity(key.parent))
             if child and parent and child != parent:
                 parents[child].add(parent)
         try:
-            return list(TopologicalSorter(parents).static_order())[::-1]
+            parents_first = list(TopologicalSorter(parents).static_order())
         except CycleError:
             return list(parents)
+        return parents_first[::-1]
 
     def dependents(
-        self, parent: TableName, columns: Sequence[str], deleted: Condition, id: int
+        self, parent: TableName, deleted: RowFilter, increment_id: int
     ) -> Iterator[Dependents]:
-        """At any depth and in any schema. `deleted` reads these columns."""
-        for key, rows, reached in self._below(parent, columns, deleted):
-            count, other = select(func.count()).select_from(rows).where(reached), None
-            if self._has_increment_id(key.child):
-                whose = rows.c.increment_id
-                other = self._db.scalar(select(func.min(whose)).where(reached, whose != id))
-                count = count.where(whose.is_(None))
-            yield Dependents(key=key, other_increment=other, unmarked=count)
+        """Find the rows, at any depth and in any schema, that depend on an increment's rows."""
+        for affected in self._affected(parent, deleted):
+            count = select(func.count()).select_from(affected.table).where(affected.condition)
+            other_increment = None
+            if self._has_increment_id(affected.key.child):
+                holder = affected.table.c.increment_id
+                other_increment = self._connection.scalar(
+                    select(func.min(holder)).where(affected.condition, holder != increment_id)
+                )
+                count = count.where(holder.is_(None))
+            yield Dependents(
+                key=affected.key, other_increment=other_increment, count_unmarked=count
+            )
 
-    def reached(
-        self, parent: TableName, columns: Sequence[str], deleted: Condition
-    ) -> Counter[int]:
-        """By increment, its rows in other tables that would be deleted too. 0 if only changed."""
-        found: Counter[int] = Counter()
-        for key, rows, reached in self._below(parent, columns, deleted):
-            if self._has_increment_id(key.child):
-                whose = rows.c.increment_id
-                counts = select(whose, func.count()).where(reached, whose.is_not(None))
-                for id, number in self._db.execute(counts.group_by(whose)):
-                    found[int(id)] += number * (key.on_delete == "CASCADE")
-        return found
+    def count_taken_along(self, parent: TableName, deleted: RowFilter) -> Counter[int]:
+        """Count, by increment, the rows in other tables that would be deleted too.
 
-    def _below(
-        self,
-        parent: TableName,
-        columns: Sequence[str],
-        deleted: Condition,
-        path: tuple[ForeignKey, ...] = (),
-    ) -> Iterator[tuple[ForeignKey, FromClause, ColumnElement[bool]]]:
-        for key in self._keys:
-            leads_here = identity(key.parent, self._db) == identity(parent, self._db)
-            if not leads_here or key.on_delete not in _REACHING or key in path:
+        An increment whose rows would only be changed is there with 0.
+        """
+        counts: Counter[int] = Counter()
+        for affected in self._affected(parent, deleted):
+            if not self._has_increment_id(affected.key.child):
                 continue
-            reached, rows = partial(self._refers, key, columns, deleted), self._alias(key.child)
-            if self._db.scalar(select(func.count()).select_from(rows).where(reached(rows))):
-                yield key, rows, reached(rows)
-                if key.on_delete == "CASCADE":
-                    yield from self._below(key.child, (), reached, (*path, key))
+            holder = affected.table.c.increment_id
+            query = select(holder, func.count()).where(affected.condition, holder.is_not(None))
+            for id, rows in self._connection.execute(query.group_by(holder)):
+                counts[int(id)] += rows if affected.key.cascades else 0
+        return counts
 
-    def _refers(
-        self, key: ForeignKey, columns: Sequence[str], deleted: Condition, rows: FromClause
-    ) -> ColumnElement[bool]:
-        parents = self._alias(key.parent, *columns)
-        tied = (rows.c[child] == parents.c[parent] for child, parent in key.pairs)
-        return exists().select_from(parents).where(*tied, deleted(parents))
+    def _affected(
+        self, parent: TableName, deleted: RowFilter, followed: tuple[ForeignKey, ...] = ()
+    ) -> Iterator[_Affected]:
+        """Follow the keys down from the deleted rows, as far as any rows refer to them."""
+        for key in self._keys:
+            leads_here = self._identity(key.parent) == self._identity(parent)
+            if not leads_here or not key.affects_children or key in followed:
+                continue
+            referring = self._referring_to(key, deleted)
+            child = self._alias(key.child)
+            count = select(func.count()).select_from(child).where(referring.condition(child))
+            if not self._connection.scalar(count):
+                continue
+            yield _Affected(key=key, table=child, condition=referring.condition(child))
+            if key.cascades:
+                yield from self._affected(key.child, referring, (*followed, key))
 
-    def _alias(self, name: TableName, *more: str) -> FromClause:
-        columns = (one for key in self._keys for pair in key.pairs for one in pair)
-        return clause(name, *columns, *more).alias()
+    def _referring_to(self, key: ForeignKey, deleted: RowFilter) -> RowFilter:
+        """Select the rows of the key's child that refer to the deleted rows of its parent."""
 
-    def _own(self, name: TableName) -> TableName | None:
-        return self._tables.get(identity(name, self._db))
+        def condition(child: FromClause) -> ColumnElement[bool]:
+            parent = self._alias(key.parent, *deleted.columns)
+            refers = [child.c[own] == parent.c[referred] for own, referred in key.pairs]
+            return exists().select_from(parent).where(*refers, deleted.condition(parent))
+
+        return RowFilter(condition=condition)
+
+    def _alias(self, name: TableName, *more_columns: str) -> FromClause:
+        """Make an alias of the table that has the columns of every foreign key, and these."""
+        key_columns = [column for key in self._keys for pair in key.pairs for column in pair]
+        return tables.clause(name, *key_columns, *more_columns).alias()
+
+    def _identity(self, name: TableName) -> tuple[str, str]:
+        return tables.identity(self._connection, name)
 
     def _has_increment_id(self, name: TableName) -> bool:
-        columns = inspect(self._db).get_columns(name.name, name.schema)
-        return any(one["name"].lower() == "increment_id" for one in columns)
+        columns = inspect(self._connection).get_columns(name.name, name.schema)
+        return any(column["name"].lower() == "increment_id" for column in columns)
+
+
+def _read_foreign_keys(connection: Connection, names: Sequence[TableName]) -> list[ForeignKey]:
+    """Read the foreign keys in the schemas of these tables, and in those that refer to others."""
+    server = server_of(connection).target
+    default_schema = connection.dialect.default_schema_name
+    schemas = {name.schema for name in names}.union(server.schemas_with_foreign_keys(connection))
+    schemas = {None if schema == default_schema else schema for schema in schemas}
+    keys = []
+    for schema in schemas:
+        for table, reflected_keys in server.foreign_keys(connection, schema).items():
+            child = TableName(schema, table)
+            keys += [_foreign_key(child, reflected) for reflected in reflected_keys]
+    return keys
+
+
+def _foreign_key(child: TableName, reflected: Any) -> ForeignKey:
+    pairs = zip(reflected["constrained_columns"], reflected["referred_columns"], strict=False)
+    on_delete = reflected.get("options", {}).get("ondelete") or ""
+    return ForeignKey(
+        child=child,
+        parent=TableName(reflected["referred_schema"], reflected["referred_table"]),
+        pairs=tuple(pairs),
+        on_delete=on_delete.upper(),
+    )

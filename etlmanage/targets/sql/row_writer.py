@@ -1,164 +1,207 @@
-"""`write()` and `delete_missing()` in a SQL target."""
+"""`write()` and `delete_missing()` in a SQL target: the way by which rows reach their table."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter
 
 import sqlalchemy as sa
 
 from etlmanage.errors import RowsRefused
+from etlmanage.model.frozen import frozen
 from etlmanage.servers.inserts import PLACE
 from etlmanage.targets.base import MOST_NEW_KEYS, Assignment, Choose, MayTake, TableName, Written
 from etlmanage.targets.sql import tables
-from etlmanage.targets.sql.destination import Destination, Send
-from etlmanage.targets.sql.foreign_keys import Condition
-from etlmanage.targets.sql.keys.deleting import Missing
-from etlmanage.targets.sql.keys.merging import Keyed, number
+from etlmanage.targets.sql.destination import Destination, Part
+from etlmanage.targets.sql.keys.deleting import MissingRows
+from etlmanage.targets.sql.keys.keyed_table import KeyedTable
+from etlmanage.targets.sql.keys.merging import Merge
 from etlmanage.targets.sql.load import Load
+from etlmanage.targets.sql.scratch import scratch_table
+from etlmanage.targets.sql.tables import RowFilter, literal_number
 from etlmanage.values.rows.feeds import Feed
 
-Unwritten = dict[TableName, tuple[list[str], Condition]]
-"""By table, its key and rows that a replay has not written again."""
+
+@frozen
+class _Replayed:
+    """A table that is being replayed in place."""
+
+    table: KeyedTable
+    written_keys: sa.TableClause
+    """A scratch table with the keys that the replay has written again."""
 
 
-class Writing:
-    """What one attempt writes in that way."""
+class RowWriter:
+    """Writes and deletes the rows of one attempt. Rows with a key go through a scratch table."""
 
     def __init__(self, assignment: Assignment) -> None:
-        self._assignment, self._id = assignment, assignment.record.id
-        self._replayed: dict[TableName, Keyed] = {}
-        self._until_end = ExitStack()
-        self.sends = 0
+        self._assignment = assignment
+        self._id = assignment.record.id
+        self._replayed: dict[TableName, _Replayed] = {}
+        self._until_end_of_replay = ExitStack()
+        self.parts_sent = 0
         """Rises with each part of the rows that has reached a table."""
 
     def put(
         self, load: Load, name: TableName, feed: Feed, declared: sa.Table | None, may_take: MayTake
     ) -> Written:
-        to, key = Destination.of(load, name), self._assignment.keys.get(name)
-        load.connection.screen_table(str(name))
-        if key or not to.inserter.takes_rows:
-            keyed = self._keyed(to, name) if key else None
-            if keyed and set(feed.unique_by) == set(map(str.lower, keyed.key)):
-                keyed.is_whole, keyed.is_same_key = True, feed.is_same_key
-                if (rows := self._put_as_new(keyed, feed, declared)) is not None:
-                    return Written(rows=rows, added=rows)
-            return self._put_staged(to, keyed, to.parts(feed, declared), may_take)
-        rows = 0
-        for _, send in to.parts(feed, declared, any_order=True):
-            self.sends += 1
-            rows += send(to.table, {to.id: self._id}) or 0
-        return Written(rows=rows, added=rows)
+        """See `Write.put`."""
+        destination = Destination.of(load, name)
+        load.connection.require_safe_table(str(name))
+        if not self._assignment.keys.get(name):
+            if destination.inserter.takes_rows:
+                return self._put_directly(destination, feed, declared)
+            return self._put_staged(destination, destination.parts(feed, declared), merge=None)
 
-    def begin_replay(self, load: Load, names: Collection[TableName]) -> list[TableName]:
-        """Returns the names as the target spells them."""
-        for name in names:
-            self._replayed[name] = keyed = self._keyed(Destination.of(load, name), name)
-            keyed.remember_keys(self._until_end)
-        return list(self._unwritten())
-
-    def unwritten(self, db: sa.Connection) -> Iterator[Unwritten]:
-        """In parts, to be deleted in this order."""
-        yield self._unwritten()
-
-    def _unwritten(self) -> Unwritten:
-        return {
-            one.to.name: (one.key, one.lacking_from(one.written))
-            for one in self._replayed.values()
-            if one.written is not None
-        }
-
-    def count_unwritten(self, db: sa.Connection) -> int:
-        total = 0
-        for name, (key, is_unwritten) in self._unwritten().items():
-            rows = tables.clause(name, *key)
-            mine = sa.select(sa.func.count()).where(rows.c.increment_id == self._id)
-            total += db.execute(mine.where(is_unwritten(rows))).scalar_one()
-        return total
-
-    def end_replay(self) -> None:
-        self._replayed.clear()
-        self._until_end.close()
+        replayed = self._replayed.get(name)
+        merge = Merge(
+            self._keyed_table(destination, name),
+            feed,
+            increment_id=self._id,
+            may_take=may_take,
+            written_keys=replayed.written_keys if replayed else None,
+        )
+        if merge.has_distinct_keys and not replayed:
+            rows = self._try_as_new(destination, feed, declared)
+            if rows is not None:
+                return Written(rows=rows, added=rows)
+        return self._put_staged(destination, destination.parts(feed, declared), merge)
 
     def delete_missing(
         self, load: Load, name: TableName, feed: Feed, declared: sa.Table | None, choose: Choose
     ) -> Written:
-        keyed = self._keyed(Destination.of(load, name), name)
-        missing = Missing(keyed)
+        """See `Write.delete_missing`."""
+        missing = MissingRows(self._keyed_table(Destination.of(load, name), name))
         with missing.chosen(feed, declared, choose) as keys:
             if keys is None:
                 return Written(rows=0)
-            self.sends += 1
+            self.parts_sent += 1
             return missing.delete(keys)
 
-    def _keyed(self, to: Destination, name: TableName) -> Keyed:
-        keyed = Keyed(to, self._assignment.keys[name], self._id)
-        keyed.written = self._replayed[name].written if name in self._replayed else None
-        return keyed
+    # A replay in place, in which the old rows stay until the end.
 
-    def _put_as_new(self, keyed: Keyed, feed: Feed, declared: sa.Table | None) -> int | None:
-        """A first load goes straight into the table, until a key turns out to be there."""
-        to = keyed.to
-        if keyed.written is not None or not to.inserter.refuses_known_keys:
+    def begin_replay(self, load: Load, names: Collection[TableName]) -> list[TableName]:
+        """From now on, note the keys that are written to these tables.
+
+        Returns the names as the target spells them.
+        """
+        for name in names:
+            table = self._keyed_table(Destination.of(load, name), name)
+            written_keys = self._until_end_of_replay.enter_context(
+                scratch_table(table.destination, table.key, is_indexed=True)
+            )
+            self._replayed[name] = _Replayed(table=table, written_keys=written_keys)
+        return list(self._unwritten_rows())
+
+    def unwritten(self, connection: sa.Connection) -> Iterator[dict[TableName, RowFilter]]:
+        """Select the rows that the replay has not written again, in parts to delete in order."""
+        yield self._unwritten_rows()
+
+    def count_unwritten(self, connection: sa.Connection) -> int:
+        total = 0
+        for name, unwritten in self._unwritten_rows().items():
+            table = tables.clause(name, *unwritten.columns)
+            is_own = table.c.increment_id == self._id
+            count = sa.select(sa.func.count()).where(is_own, unwritten.condition(table))
+            total += connection.execute(count).scalar_one()
+        return total
+
+    def end_replay(self) -> None:
+        self._replayed.clear()
+        self._until_end_of_replay.close()
+
+    def _unwritten_rows(self) -> dict[TableName, RowFilter]:
+        return {
+            replayed.table.destination.name: replayed.table.rows_not_among(replayed.written_keys)
+            for replayed in self._replayed.values()
+        }
+
+    # The ways into a table.
+
+    def _put_directly(
+        self, destination: Destination, feed: Feed, declared: sa.Table | None
+    ) -> Written:
+        rows = 0
+        for part in destination.parts(feed, declared, any_order=True):
+            self.parts_sent += 1
+            rows += part.send(destination.table, {destination.id_name: self._id}) or 0
+        return Written(rows=rows, added=rows)
+
+    def _try_as_new(
+        self, destination: Destination, feed: Feed, declared: sa.Table | None
+    ) -> int | None:
+        """Pipe rows straight into a table that was empty, until a key turns out to be there.
+
+        Returns their number, or None if they must be merged.
+        """
+        if not destination.inserter.refuses_known_keys:
             return None
-        is_new = to.load.database.facts.setdefault("new_tables", {})
-        with to.load.own() as db:
-            if to.name not in is_new:
-                is_new[to.name] = (
-                    db.scalar(sa.select(number(1)).select_from(to.table).limit(1)) is None
-                )
-            if not is_new[to.name] or not (piped := to.piped(feed, declared)):
+        name = destination.name
+        is_new = destination.load.database.facts.setdefault("new_tables", {})
+        with destination.load.unguarded() as connection:
+            if name not in is_new:
+                any_row = sa.select(literal_number(1)).select_from(destination.table).limit(1)
+                is_new[name] = connection.scalar(any_row) is None
+            if not is_new[name]:
+                return None
+            piped = destination.piped(feed, declared)
+            if piped is None:
                 return None
             try:
-                with db.begin_nested():
-                    rows = piped[1](to.table, {to.id: self._id})
-            except RowsRefused:  # the other way says why, if it is no known key
+                with connection.begin_nested():
+                    rows = piped.send(destination.table, {destination.id_name: self._id})
+            except RowsRefused:  # the merge says why, if it is no known key
                 rows = None
-        is_new[to.name] = rows is not None
+        is_new[name] = rows is not None
         if rows is not None:
-            self.sends += 1
+            self.parts_sent += 1
             feed.fetched(rows)
         return rows
 
     def _put_staged(
-        self,
-        to: Destination,
-        keyed: Keyed | None,
-        parts: Iterator[tuple[list[str], Send]],
-        may_take: MayTake,
+        self, destination: Destination, parts: Iterator[Part], merge: Merge | None
     ) -> Written:
-        done = Written(rows=0, new_keys=[])
-        for names, alike in groupby(parts, itemgetter(0)):
-            with to.scratch(names, PLACE) as staged:
-                size = 0
-                for _, send in alike:
-                    size += send(staged, {PLACE: size}) or 0
-                if not size:
+        """Send each run of parts with the same columns to a scratch table, and on from there."""
+        total = Written(rows=0, new_keys=[])
+        for columns, alike_parts in groupby(parts, attrgetter("columns")):
+            with scratch_table(destination, columns, number_columns=[PLACE]) as staged:
+                rows = 0
+                for part in alike_parts:
+                    rows += part.send(staged, {PLACE: rows}) or 0
+                if not rows:
                     continue
-                self.sends += 1
-                if keyed:
-                    done = _together(done, keyed.merge(staged, names, may_take))
+                self.parts_sent += 1
+                if merge:
+                    written = merge.merge(staged, columns)
                 else:
-                    self._move(to, staged, names)
-                    done = _together(done, Written(rows=size, added=size))
-        return done
+                    self._insert_staged(destination, staged, columns)
+                    written = Written(rows=rows, added=rows)
+                total = _sum_of(total, written)
+        return total
 
-    def _move(self, to: Destination, staged: sa.TableClause, names: Sequence[str]) -> None:
-        rows = sa.select(*(staged.c[one] for one in names), number(self._id))
-        with to.refusing(staged):
-            to.inserter.insert_from([*names, to.id], rows.order_by(staged.c[PLACE]))
+    def _insert_staged(
+        self, destination: Destination, staged: sa.TableClause, columns: Sequence[str]
+    ) -> None:
+        rows = sa.select(*(staged.c[column] for column in columns), literal_number(self._id))
+        in_order = rows.order_by(staged.c[PLACE])
+        with destination.refusing(staged):
+            destination.inserter.insert_from([*columns, destination.id_name], in_order)
+
+    def _keyed_table(self, destination: Destination, name: TableName) -> KeyedTable:
+        return KeyedTable(destination, self._assignment.keys[name])
 
 
-def _together(first: Written, second: Written) -> Written:
+def _sum_of(first: Written, second: Written) -> Written:
     new_keys = None
     if first.new_keys is not None and second.new_keys is not None:
-        new_keys = [*first.new_keys, *second.new_keys]
+        both = [*first.new_keys, *second.new_keys]
+        new_keys = both if len(both) < MOST_NEW_KEYS else None
     return Written(
         rows=first.rows + second.rows,
         added=first.added + second.added,
         taken=first.taken.plus(second.taken),
         yielded_to={*first.yielded_to, *second.yielded_to},
-        new_keys=new_keys if len(new_keys or ()) < MOST_NEW_KEYS else None,
+        new_keys=new_keys,
     )

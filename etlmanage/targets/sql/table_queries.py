@@ -1,8 +1,8 @@
-"""Looking at the job's tables from outside a load. None of it changes anything."""
+"""What the checks ask about the job's tables. `Target` describes each of these queries."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,72 +14,96 @@ from etlmanage.targets.base import TableName, Unreadable
 from etlmanage.targets.sql import receipts, tables
 
 
-def is_indexed(db: sa.Connection, name: TableName) -> bool | None:
-    if (found := _spelled(db, name)) is None:
+def is_indexed(connection: sa.Connection, name: TableName) -> bool | None:
+    spelled = _find(connection, name)
+    if spelled is None:
         return None
-    indexes = server_of(db).indexes(db, sa.table(found.name, schema=found.schema))
-    return indexes is None or any(one and one[0].lower() == "increment_id" for one, _ in indexes)
+    table = sa.table(spelled.name, schema=spelled.schema)
+    indexes = server_of(connection).indexes(connection, table)
+    if indexes is None:
+        return True
+    return any(columns and columns[0].lower() == "increment_id" for columns, _ in indexes)
 
 
-def holder(db: sa.Connection, name: TableName, ids: Sequence[int]) -> int | None:
-    # An aggregate, or a planner that expects a row early on would scan the table for it.
-    def query(rows: sa.TableClause) -> Any:
-        id = rows.c.increment_id
-        lists = [among(id, some) for some in batches(ids, server_of(db).target.longest_list)]
-        return sa.select(sa.func.max(id)).where(
-            id == ids[0] if len(ids) == 1 else sa.or_(sa.false(), *lists)
-        )
+def holder(connection: sa.Connection, name: TableName, ids: Sequence[int]) -> int | None:
+    def query(table: sa.TableClause) -> sa.Select[Any]:
+        increment_id = table.c.increment_id
+        # An aggregate, or a planner that expects a row early on would scan the table for it.
+        highest = sa.select(sa.func.max(increment_id))
+        if len(ids) == 1:
+            return highest.where(increment_id == ids[0])
+        longest_list = server_of(connection).target.longest_list
+        in_lists = [among(increment_id, batch) for batch in batches(ids, longest_list)]
+        return highest.where(sa.or_(sa.false(), *in_lists))
 
-    return next((int(id) for (id,) in _rows(db, name, query) if id is not None), None)
+    for (id,) in _fetch(connection, name, query):
+        if id is not None:
+            return int(id)
+    return None
 
 
-def has_rows(db: sa.Connection, name: TableName) -> bool:
-    return bool(
-        _rows(db, name, lambda rows: sa.select(sa.literal_column("1")).select_from(rows).limit(1))
-    )
+def has_rows(connection: sa.Connection, name: TableName) -> bool:
+    def query(table: sa.TableClause) -> sa.Select[Any]:
+        return sa.select(tables.literal_number(1)).select_from(table).limit(1)
+
+    return bool(_fetch(connection, name, query))
 
 
-def has_foreign_rows(db: sa.Connection, name: TableName) -> bool:
-    def query(rows: sa.TableClause) -> Any:
-        ids = sa.select(rows.c.increment_id).distinct().subquery("ids")
+def has_foreign_rows(connection: sa.Connection, name: TableName) -> bool:
+    def query(table: sa.TableClause) -> sa.Select[Any]:
+        ids = sa.select(table.c.increment_id).distinct().subquery("ids")
         has_receipt = sa.exists().where(receipts.c.increment_id == ids.c.increment_id)
         return sa.select(ids.c.increment_id).where(~has_receipt).limit(1)
 
-    return bool(_rows(db, name, query))
+    return bool(_fetch(connection, name, query))
 
 
-def rows_by_increment(db: sa.Connection, name: TableName, low: int, high: int) -> dict[int, int]:
-    def query(rows: sa.TableClause) -> Any:
-        id = rows.c.increment_id
+def rows_by_increment(
+    connection: sa.Connection, name: TableName, low: int, high: int
+) -> dict[int, int]:
+    def query(table: sa.TableClause) -> Any:
+        id = table.c.increment_id
         return sa.select(id, sa.func.count()).where(id.between(low, high)).group_by(id)
 
-    return {int(id): number for id, number in _rows(db, name, query)}
+    return {int(id): rows for id, rows in _fetch(connection, name, query)}
 
 
-def is_elsewhere(db: sa.Connection, name: TableName, ids: Sequence[int]) -> bool:
-    """A schema with receipts of its own is another target, or a copy."""
-    schemas = [] if name.schema else server_of(db).target.namesakes(db, name.name)
-    others = (one for one in schemas if not sa.inspect(db).has_table("etl_receipt_owner", one))
-    return server_of(db).target.has_search_path and any(
-        holder(db, TableName(one, name.name), ids) for one in others
-    )
+def is_elsewhere(connection: sa.Connection, name: TableName, ids: Sequence[int]) -> bool:
+    if name.schema:
+        return False
+    server = server_of(connection).target
+    schemas = server.namesakes(connection, name.name)
+    if not server.has_search_path:
+        return False
+    for schema in schemas:
+        if sa.inspect(connection).has_table(receipts.owner.name, schema):
+            continue  # a schema with receipts of its own is another target, or a copy
+        if holder(connection, TableName(schema, name.name), ids):
+            return True
+    return False
 
 
-def _rows(db: sa.Connection, name: TableName, query: Any) -> Sequence[Any]:
-    """No rows if the table is gone. The catalog is asked only if need be."""
-    if str(name).islower() and (rows := tables.ask(db, query(tables.clause(name)))) is not None:
-        return rows
-    if (found := _spelled(db, name)) is None:
+def _fetch(
+    connection: sa.Connection, name: TableName, query: Callable[[sa.TableClause], sa.Select[Any]]
+) -> Sequence[Any]:
+    """Run a query on the table, which gives no rows if that is gone. Raises Unreadable."""
+    if str(name).islower():  # then it is probably spelled so, and the catalog need not be asked
+        rows = tables.try_query(connection, query(tables.clause(name)))
+        if rows is not None:
+            return rows
+    spelled = _find(connection, name)
+    if spelled is None:
         return []
-    if (rows := tables.ask(db, query(tables.clause(found)))) is None:
+    rows = tables.try_query(connection, query(tables.clause(spelled)))
+    if rows is None:
         raise Unreadable
     return rows
 
 
-def _spelled(db: sa.Connection, name: TableName) -> TableName | None:
+def _find(connection: sa.Connection, name: TableName) -> TableName | None:
     try:
-        return tables.spelled(db, name)
+        return tables.find(connection, name)
     except sa.exc.DBAPIError as error:
-        if tables.may_pass(db, error):
+        if tables.is_temporary(connection, error):
             raise
         raise Unreadable from None  # MariaDB describes a table only to one who may read it

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import Connection
 
@@ -26,99 +26,173 @@ from etlmanage.targets.base import (
     locked_by_dead,
     taken_over,
 )
-from etlmanage.targets.sql import constraints, looks, receipts, tables
-from etlmanage.targets.sql.clearing import Cleared
-from etlmanage.targets.sql.connection import TargetConnection
-from etlmanage.targets.sql.keys.own_inserts import KeyedTables
+from etlmanage.targets.sql import receipts, table_queries, tables
+from etlmanage.targets.sql.clearing import IncrementRows
+from etlmanage.targets.sql.connection import RowChanges, TargetConnection
+from etlmanage.targets.sql.constraint_advice import advising_on_constraints
+from etlmanage.targets.sql.keys.own_inserts import InsertGuard
 from etlmanage.targets.sql.load import Load
 from etlmanage.values.rows.feeds import Feed
 
 if TYPE_CHECKING:
     from etlmanage.targets.sql.keys.mending import CopiedRows
     from etlmanage.targets.sql.keys.unstaged_mending import UnstagedCopiedRows
-    from etlmanage.targets.sql.writing import Writing
+    from etlmanage.targets.sql.row_writer import RowWriter
+
+
+class _WritesSoFar(NamedTuple):
+    """What `SqlWrite.mark` returns. A tuple, since one may be made for each item of a source."""
+
+    load: Load | None
+    load_marker: object
+    calls_that_wrote: int
 
 
 class SqlWrite(Write):
     def __init__(self, assignment: Assignment, database: Database) -> None:
         super().__init__(assignment)
         self._database = database
+        self._increment_id = assignment.record.id
         self._has_receipt = assignment.has_receipt
         self._load: Load | None = None
-        self._cleared: Cleared | None = None
+        self._increment_rows: IncrementRows | None = None
+        """Set by `clear` or `begin_mending`."""
         self._remembered: dict[TableName, CopiedRows | UnstagedCopiedRows] = {}
         self._is_half_written = False
-        self._sends, self._was_handed_out = 0, False
+        self._calls_that_wrote = 0
+        """How many calls of `put` and its like have sent rows, and succeeded."""
+        self._was_handed_out = False
+        """Whether the script has been given the connection."""
+
+    # The connection.
 
     def connection(self) -> TargetConnection:
-        connection, keyed = self._used().connection, self.assignment.keys
+        connection = self._use_load().connection
         self._was_handed_out = True
-        connection.keyed_tables = KeyedTables(map(str, keyed)) if keyed else None
+        keyed_tables = self.assignment.keys
+        connection.guard_inserts(InsertGuard(map(str, keyed_tables)) if keyed_tables else None)
         return connection
 
+    @contextmanager
+    def own(self) -> Iterator[Connection]:
+        """Give the connection for etlmanage's own statements in this transaction."""
+        with self._use_load().unguarded() as connection:
+            yield connection
+
+    def _use_load(self) -> Load:
+        """Return the load, and open it if this is the first use."""
+        if self._load is None:
+            self._load = self._open_load()
+            self.was_used = True
+            try:
+                self._load.work_for(self._increment_id, self.assignment.record.epoch)
+            except BaseException:
+                self.close()
+                raise
+        return self._load
+
+    def _open_load(self) -> Load:
+        return Load(self._database, self.assignment.lock_wait)
+
+    # Writing rows.
+
     def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
-        with self._whole() as load, self._advising(load, table):
-            return self._writing.put(load, table, feed, declared, may_take)
+        with self._all_or_nothing() as load, self._advising(load, table):
+            return self._row_writer.put(load, table, feed, declared, may_take)
 
     def add_lacking(
         self, table: TableName, feed: Feed, declared: Any, key: Sequence[str], may_add: MayAdd
     ) -> Written:
-        with self._whole() as load, self._advising(load, table):
-            load.connection.screen_table(str(table))
-            done = self._copied_rows(table, key).add_lacking(feed, declared, may_add)
-            self._writing.sends += 1
-            return done
-
-    def nullable_columns(self, table: TableName) -> Collection[str]:
-        with self.own() as db:
-            found = tables.spelled(db, table)
-            return self._database.server.nullable_columns(db, tables.clause(found)) if found else ()
+        with self._all_or_nothing() as load, self._advising(load, table):
+            load.connection.require_safe_table(str(table))
+            written = self._copied_rows(table, key).add_lacking(feed, declared, may_add)
+            self._row_writer.parts_sent += 1
+            return written
 
     def delete_missing(
         self, table: TableName, present: Feed, declared: Any, choose: Choose
     ) -> Written:
-        with self._whole() as load, self._advising(load, table):
-            return self._writing.delete_missing(load, table, present, declared, choose)
+        with self._all_or_nothing() as load, self._advising(load, table):
+            return self._row_writer.delete_missing(load, table, present, declared, choose)
 
-    def _advising(self, load: Load, table: TableName) -> AbstractContextManager[None]:
-        return constraints.advising(load, table, self.assignment.keys.get(table))
+    def nullable_columns(self, table: TableName) -> Collection[str]:
+        with self.own() as connection:
+            name = tables.find(connection, table)
+            if name is None:
+                return ()
+            return self._database.server.nullable_columns(connection, tables.clause(name))
 
     @contextmanager
-    def own(self) -> Iterator[Connection]:
-        """For etlmanage's own statements in this transaction."""
-        with self._used().own() as connection:
-            yield connection
+    def _all_or_nothing(self) -> Iterator[Load]:
+        """Surround a call that writes. If it fails halfway, the next commit is refused."""
+        load = self._use_load()
+        sent_before = self._row_writer.parts_sent
+        load.connection.require_transaction()
+        try:
+            yield load
+        except BaseException:
+            is_undone = load.connection.in_nested_transaction()  # or soon will be
+            if self._row_writer.parts_sent != sent_before and not is_undone:
+                self._is_half_written = True
+            raise
+        if self._row_writer.parts_sent != sent_before:
+            self._calls_that_wrote += 1
+            load.connection.row_changes = RowChanges.REPORTED
 
-    def begin(self) -> None:
-        self._used().begin()
+    def _advising(self, load: Load, table: TableName) -> AbstractContextManager[None]:
+        return advising_on_constraints(load, table, has_key=bool(self.assignment.keys.get(table)))
 
-    def go_on(self) -> None:
-        self._used().go_on()
+    @cached_property
+    def _row_writer(self) -> RowWriter:
+        if not self._database.server.target.has_scratch_tables:
+            from etlmanage.targets.sql.keys.unstaged_writer import UnstagedRowWriter
 
-    def commit(self, receipt: Receipt) -> None:
-        record = self.assignment.record
-        self._write_receipt(receipt)
-        replays = [] if record.action is Action.LOAD else [record.id]
-        commit_load(self._used(), "finish" if receipt.outcome else "checkpoint", replays)
-        self._has_receipt = True
+            return UnstagedRowWriter(self.assignment)
+        from etlmanage.targets.sql.row_writer import RowWriter
+
+        return RowWriter(self.assignment)
+
+    def _copied_rows(self, table: TableName, key: Sequence[str]) -> CopiedRows | UnstagedCopiedRows:
+        from etlmanage.targets.sql.destination import Destination
+
+        destination = Destination.of(self._use_load(), table)
+        if not self._database.server.target.has_scratch_tables:
+            from etlmanage.targets.sql.keys.unstaged_mending import UnstagedCopiedRows
+
+            return UnstagedCopiedRows(destination, key, self._increment_id)
+        from etlmanage.targets.sql.keys.mending import CopiedRows
+
+        return CopiedRows(destination, key, self._increment_id)
+
+    # Replays and mendings.
 
     def clear(self, *, required: bool, in_place: bool = False) -> RowCounts:
         if not self.assignment.tables:
             return {}
-        keyed = self.assignment.keys if in_place else None
-        spared = self._writing.begin_replay(self._used(), keyed) if keyed else ()
+        spared: Collection[TableName] = ()
+        if in_place and self.assignment.keys:
+            spared = self._row_writer.begin_replay(self._use_load(), self.assignment.keys)
         with self.own() as connection:
-            self._cleared = Cleared(connection, self.assignment, required=required, spared=spared)
-        if any(self._cleared.rows.values()):
-            self._used().watch_locks(f"increment {self.assignment.record.id}")
-        return self._cleared.rows
+            rows = self._clear_tables(connection, required=required, spared=spared)
+        if any(rows.values()):
+            self._use_load().watch_locks(f"increment {self._increment_id}")
+        return rows
 
     def begin_mending(self) -> None:
         if self.assignment.keys:
-            self._writing.begin_replay(self._used(), self.assignment.keys)
+            self._row_writer.begin_replay(self._use_load(), self.assignment.keys)
         with self.own() as connection:
-            spared = tables.resolve(connection, self.assignment, required=True)
-            self._cleared = Cleared(connection, self.assignment, required=True, spared=spared)
+            all_tables = tables.clearable(connection, self.assignment, required=True)
+            self._clear_tables(connection, required=True, spared=all_tables)
+
+    def _clear_tables(
+        self, connection: Connection, *, required: bool, spared: Collection[TableName]
+    ) -> RowCounts:
+        names = tables.clearable(connection, self.assignment, required=required)
+        increment_rows = IncrementRows(self.assignment, names)
+        counts = increment_rows.clear(connection, required=required, spared=spared)
+        self._increment_rows = increment_rows
+        return counts
 
     def remember_keys(self, tables: Collection[TableName], key: Sequence[str]) -> None:
         for table in tables:
@@ -128,57 +202,128 @@ class SqlWrite(Write):
                 self._remembered[table] = rows
 
     def count_forgotten(self) -> RowCounts:
-        remembered, self._remembered = self._remembered, {}
+        remembered = self._remembered
+        self._remembered = {}
         return {str(table): rows.count_forgotten() for table, rows in remembered.items()}
 
     def committed_early(self) -> bool:
         if self._database.server.target.stops_commits:
             return False
-        with self.own():
-            return self._used().connection.load_transaction.committed_early(
-                self.assignment.record.id
-            )
+        load = self._use_load()
+        with load.unguarded():
+            return load.connection.load_transaction.committed_early(self._increment_id)
 
     def end_in_place(self, *, delete: bool) -> int:
-        if not self.assignment.keys or not self._cleared:
+        if not self.assignment.keys or not self._increment_rows:
             return 0
-        self._used().check()
+        self._use_load().require_committable()
         with self.own() as connection:
-            left = self._writing.count_unwritten(connection)
-            if left and delete:
-                for some in self._writing.unwritten(connection):
-                    self._cleared.delete(connection, some)
-        self._writing.end_replay()
-        return left
+            unwritten = self._row_writer.count_unwritten(connection)
+            if unwritten and delete:
+                for filters in self._row_writer.unwritten(connection):
+                    self._increment_rows.delete(connection, filters)
+        self._row_writer.end_replay()
+        return unwritten
 
     def count_rows(self) -> RowCounts:
-        self._used().check()
+        self._use_load().require_committable()
         with self.own() as connection:
-            return self._cleared.count_again(connection) if self._cleared else {}
+            return self._increment_rows.count(connection) if self._increment_rows else {}
+
+    # What has been written.
 
     def wrote_by_hand(self) -> bool:
         # The driver's connection can be reached in more ways than `dbapi`.
-        is_unseen = self._was_handed_out and not self._sends
-        return is_unseen or bool(self._load and self._load.connection.was_written)
+        if self._was_handed_out and not self._calls_that_wrote:
+            return True
+        return self._load is not None and self._load.connection.was_written
 
     def look_at(self, table: TableName) -> tuple[int | None, bool]:
-        id, known = self.assignment.record.id, self._database.facts.setdefault("indexed", {})
-        self._used().check()
-        with self.own() as db, suppress(Unreadable):
-            if known.get(table) is None:
-                known[table] = looks.is_indexed(db, table)
-            rows = looks.rows_by_increment(db, table, id, id).get(id, 0) if known[table] else None
-            return rows, bool(rows) or looks.has_rows(db, table)
+        id = self._increment_id
+        is_indexed = self._database.facts.setdefault("indexed", {})
+        self._use_load().require_committable()
+        with self.own() as connection, suppress(Unreadable):
+            if is_indexed.get(table) is None:
+                is_indexed[table] = table_queries.is_indexed(connection, table)
+            own_rows = None
+            if is_indexed[table]:
+                own_rows = table_queries.rows_by_increment(connection, table, id, id).get(id, 0)
+            has_any_row = bool(own_rows) or table_queries.has_rows(connection, table)
+            return own_rows, has_any_row
         return None, False
+
+    def is_dirty(self) -> bool:
+        return self._load is not None and self._load.is_dirty()
+
+    def has_output(self) -> bool:
+        load = self._load
+        if load is None:
+            return False
+        load.require_committable()
+        if load.connection.row_changes is RowChanges.REPORTED:
+            return True
+        if load.connection.row_changes is RowChanges.UNKNOWN:
+            return self._has_unreported_write(load)
+        # A savepoint has undone the last write. Only then is it worth what may be a scan.
+        with load.unguarded() as connection:
+            names = tables.clearable(connection, self.assignment, required=False)
+            return any(tables.has_rows_of(connection, name, self._increment_id) for name in names)
+
+    def _has_unreported_write(self, load: Load) -> bool:
+        return load.wrote_since(None) or load.is_dirty()
+
+    def mark(self) -> object:
+        return _WritesSoFar(
+            load=self._load,
+            load_marker=self._load.write_marker() if self._load else None,
+            calls_that_wrote=self._calls_that_wrote,
+        )
+
+    def wrote_since(self, mark: object) -> bool:
+        assert isinstance(mark, _WritesSoFar)
+        if mark.calls_that_wrote != self._calls_that_wrote:
+            return True
+        if self._load is None:
+            return False
+        is_same_load = mark.load is self._load
+        return self._load.wrote_since(mark.load_marker if is_same_load else None)
+
+    # The transaction.
+
+    def begin(self) -> None:
+        self._use_load().begin()
+
+    def go_on(self) -> None:
+        self._use_load().begin_next()
+
+    def commit(self, receipt: Receipt) -> None:
+        self._write_receipt(receipt)
+        is_first_load = self.assignment.record.action is Action.LOAD
+        replay_ids = [] if is_first_load else [self._increment_id]
+        commit_load(self._use_load(), "finish" if receipt.outcome else "checkpoint", replay_ids)
+        self._has_receipt = True
+
+    def _write_receipt(self, receipt: Receipt) -> None:
+        if self._is_half_written:
+            raise UsageError(
+                "A write() failed, and some of its rows may have arrived, so nothing was "
+                "committed. Let its error leave the block or, to go on after it, call it inside "
+                "connection.begin_nested()."
+            )
+        self._use_load().require_committable()
+        with self.own() as connection:
+            if not receipts.write(connection, receipt, exists=self._has_receipt):
+                raise taken_over(self.assignment.record)
 
     def roll_back(self) -> None:
         if self._load:
             self._is_half_written = False
             self._load.roll_back()
-            self._load.go_on()
+            self._load.begin_next()
 
     def close(self, *, disconnect: bool = False) -> None:
-        load, self._load = self._load, None
+        load = self._load
+        self._load = None
         if load:
             load.close(disconnect=disconnect)
 
@@ -189,35 +334,12 @@ class SqlWrite(Write):
         self.close(disconnect=True)
         return True
 
-    def is_dirty(self) -> bool:
-        return self._load is not None and self._load.is_dirty()
-
-    def has_output(self) -> bool:
-        if (load := self._load) is None:
-            return False
-        load.check()
-        if (reported := load.connection.changed_rows) is not False:
-            return reported or self._has_unreported_write(load)
-        # A savepoint has undone the last write. Only then is it worth what may be a scan.
-        with load.own() as db:
-            found = tables.resolve(db, self.assignment, required=False)
-            return any(tables.has_rows(db, one, self.assignment.record.id) for one in found)
-
-    def mark(self) -> object:
-        return self._load, self._load and self._load.writes(), self._sends
-
-    def wrote_since(self, mark: object) -> bool:
-        assert isinstance(mark, tuple)
-        load, writes, sends = mark
-        if sends != self._sends:
-            return True
-        return bool(self._load and self._load.wrote_since(writes if load is self._load else None))
-
     @contextmanager
     def undoable(self) -> Iterator[None]:
-        nests = self._database.server.target.has_savepoints
+        has_savepoints = self._database.server.target.has_savepoints
         try:
-            with self.connection().begin_nested() if nests else super().undoable():
+            block = self.connection().begin_nested() if has_savepoints else super().undoable()
+            with block:
                 yield
         except Exception:
             if self._load:
@@ -225,91 +347,30 @@ class SqlWrite(Write):
             raise
 
     def explain(self, error: BaseException) -> BaseException:
-        plain: BaseException | None = self._load.explain(error) if self._load else None
+        explained: BaseException | None = self._load.explain(error) if self._load else None
         if self.assignment.lock_wait and self._database.fault(error) is Fault.LOCKED:
-            plain = locked_by_dead(self.assignment.record, error)
-        if plain is None:
+            explained = locked_by_dead(self.assignment.record, error)
+        if explained is None:
             return error
-        plain.__cause__ = error
-        return plain
-
-    @cached_property
-    def _writing(self) -> Writing:
-        if not self._database.server.target.has_scratch_tables:
-            from etlmanage.targets.sql.keys.unstaged import UnstagedWriting
-
-            return UnstagedWriting(self.assignment)
-        from etlmanage.targets.sql.writing import Writing
-
-        return Writing(self.assignment)
-
-    def _copied_rows(self, table: TableName, key: Sequence[str]) -> CopiedRows | UnstagedCopiedRows:
-        from etlmanage.targets.sql.destination import Destination
-
-        to, id = Destination.of(self._used(), table), self.assignment.record.id
-        if not self._database.server.target.has_scratch_tables:
-            from etlmanage.targets.sql.keys.unstaged_mending import UnstagedCopiedRows
-
-            return UnstagedCopiedRows(to, key, id)
-        from etlmanage.targets.sql.keys.mending import CopiedRows
-
-        return CopiedRows(to, key, id)
-
-    @contextmanager
-    def _whole(self) -> Iterator[Load]:
-        """Around a write, of which no part may be committed alone."""
-        load, before = self._used(), self._writing.sends
-        load.connection.require_transaction()
-        try:
-            yield load
-        except BaseException:
-            is_undone = load.connection.in_nested_transaction()  # or soon will be
-            self._is_half_written |= self._writing.sends != before and not is_undone
-            raise
-        if self._writing.sends != before:
-            self._sends += 1
-            load.connection.changed_rows = True
-
-    def _used(self) -> Load:
-        if self._load is None:
-            self._load, self.was_used = self._open(), True
-            try:
-                self._load.work_for(self.assignment.record.id, self.assignment.record.epoch)
-            except BaseException:
-                self.close()
-                raise
-        return self._load
-
-    def _open(self) -> Load:
-        return Load(self._database, self.assignment.lock_wait)
-
-    def _has_unreported_write(self, load: Load) -> bool:
-        return load.wrote_since(None) or load.is_dirty()
-
-    def _write_receipt(self, receipt: Receipt) -> None:
-        if self._is_half_written:
-            raise UsageError(
-                "A write() failed, and some of its rows may have arrived, so nothing was "
-                "committed. Let its error leave the block or, to go on after it, call it inside "
-                "connection.begin_nested()."
-            )
-        self._used().check()
-        with self.own() as connection:
-            if not receipts.write(connection, receipt, exists=self._has_receipt):
-                raise taken_over(self.assignment.record)
+        explained.__cause__ = error
+        return explained
 
 
-def commit_load(load: Load, name: str, replays: Sequence[int] = ()) -> None:
-    """A deferred constraint is checked only now. If it fails, it refuses `replays`."""
+def commit_load(load: Load, name: str, replay_ids: Sequence[int] = ()) -> None:
+    """Commit, inside the crash point of that name.
+
+    A deferred constraint is checked only now. If it fails, it refuses the replays in the commit.
+    """
     try:
         with faults.around(f"target {name}"):
             load.commit()
     except DatabaseError as error:
-        if not replays or load.database.fault(error) is not Fault.CONSTRAINT:
+        if not replay_ids or load.database.fault(error) is not Fault.CONSTRAINT:
             raise
+        ids = ", ".join(map(str, replay_ids))
+        reason = Database.reason(error.__context__ or error)
         raise ReplayRefused(
-            f"The replay or retraction of increment {', '.join(map(str, replays))} was rolled "
-            f"back: it breaks a constraint ({Database.reason(error.__context__ or error)}). If "
-            "other rows refer to its rows, list their table in tables=, retract them first, or "
-            "drop the foreign key."
+            f"The replay or retraction of increment {ids} was rolled back: it breaks a constraint "
+            f"({reason}). If other rows refer to its rows, list their table in tables=, retract "
+            "them first, or drop the foreign key."
         ) from None

@@ -10,86 +10,111 @@ import sqlalchemy as sa
 
 from etlmanage.ledger.rows import among
 from etlmanage.model.batches import batches
-from etlmanage.model.rows_taken import RowsTakenById
 from etlmanage.targets.base import Choose, Key, Written
 from etlmanage.targets.sql.foreign_keys import ForeignKeys
-from etlmanage.targets.sql.keys.merging import (
-    Keyed,
-    number,
-    rows_by_holder,
-    takings_of,
-    with_generations,
-)
+from etlmanage.targets.sql.keys.holders import rows_by_holder, with_generations, without_generations
+from etlmanage.targets.sql.keys.keyed_table import KeyedTable
+from etlmanage.targets.sql.scratch import scratch_table
+from etlmanage.targets.sql.tables import RowFilter, literal_number
 from etlmanage.values.rows.feeds import Feed
 
 _IDS_AT_ONCE = 10_000
-"""Each such statement may scan the table."""
+"""How many holders one statement names. Each such statement may scan the table."""
 
 
-class Missing:
-    def __init__(self, keyed: Keyed) -> None:
-        self._keyed, self._to = keyed, keyed.to
-        self._columns = [*keyed.key, keyed.to.id]
+class MissingRows:
+    """The rows of a table whose keys are not among those that the script lists as present."""
+
+    def __init__(self, keyed: KeyedTable) -> None:
+        self._keyed = keyed
+        self._destination = keyed.destination
+        self._table = keyed.destination.table
+        self._load = keyed.destination.load
+        self._key_and_holder = [*keyed.key, keyed.destination.id_name]
 
     @contextmanager
     def chosen(
         self, feed: Feed, declared: sa.Table | None, choose: Choose
     ) -> Iterator[sa.TableClause | None]:
-        """A scratch table with the key and increment of each row to delete, or None."""
-        to, table, key = self._to, self._to.table, self._keyed.key
-        holder, chosen = table.c[to.id], array("q")
-        with to.scratch(key, is_indexed=True) as present:
+        """Give a scratch table with the key and holder of each row to delete, or None if none."""
+        destination = self._destination
+        with scratch_table(destination, self._keyed.key, is_indexed=True) as present:
             has_new_keys = self._add_new_keys(present, choose.new_keys)
-            for _, send in to.parts(feed, declared, only=key):
-                send(present, {})
-            is_missing = self._keyed.lacking_from(present)(table)
-            with to.load.own() as db:
-                is_list_empty = not _has_keys_beyond(db, present, key, len(choose.new_keys))
-                for some in batches(rows_by_holder(db, holder)):
-                    choose.count(dict(some))
-                for some in batches(rows_by_holder(db, holder, is_missing)):
-                    chosen.extend(choose.among(dict(some), has_new_keys=has_new_keys))
-            choose.confirm(is_list_empty=is_list_empty)
-            if not chosen:
+            for part in destination.parts(feed, declared, only=self._keyed.key):
+                part.send(present, {})
+            holders = self._choose_holders(present, choose, has_new_keys=has_new_keys)
+            if not holders:
                 yield None
                 return
-            with to.scratch(self._columns, is_indexed=True) as gone:
-                rows = sa.select(*(table.c[name] for name in self._columns)).where(is_missing)
-                with to.load.own() as db:
-                    for ids in batches(chosen, _IDS_AT_ONCE):
-                        theirs = rows.where(among(holder, ids))
-                        db.execute(sa.insert(gone).from_select(self._columns, theirs))
-                yield gone
+            with scratch_table(destination, self._key_and_holder, is_indexed=True) as chosen:
+                self._collect(chosen, present, holders)
+                yield chosen
 
-    def delete(self, gone: sa.TableClause) -> Written:
-        """A row that another increment has taken meanwhile stays."""
-        to, table = self._to, self._to.table
+    def delete(self, chosen: sa.TableClause) -> Written:
+        """Delete the chosen rows. A row that another increment has taken meanwhile stays."""
+        name = self._destination.name
+        id_name = self._destination.id_name
 
-        def matches(rows: sa.FromClause) -> sa.ColumnElement[bool]:
-            return sa.and_(*self._keyed.same(rows, gone), rows.c[to.id] == gone.c[to.id])
+        def matches(table: sa.FromClause) -> sa.ColumnElement[bool]:
+            same_holder = table.c[id_name] == chosen.c[id_name]
+            return sa.and_(*self._keyed.same_key(table, chosen), same_holder)
 
-        def is_gone(rows: sa.FromClause) -> sa.ColumnElement[bool]:
-            return sa.exists().select_from(gone).where(matches(rows))
+        def is_chosen(table: sa.FromClause) -> sa.ColumnElement[bool]:
+            return sa.exists().select_from(chosen).where(matches(table))
 
-        with to.refusing(table) as db:
-            deleted = self._keyed.holders(db, gone, matches(table))
-            along = ForeignKeys(db, [to.name]).reached(to.name, self._columns, is_gone)
-            to.inserter.delete_by_keys(gone, table, matches(table))
-            taken = RowsTakenById(with_generations(db, deleted.plus(takings_of(along))))
+        chosen_rows = RowFilter(condition=is_chosen, columns=self._key_and_holder)
+        with self._destination.refusing(self._table) as connection:
+            deleted = self._keyed.lock_rows(connection, chosen, matches(self._table))
+            taken_along = ForeignKeys(connection, [name]).count_taken_along(name, chosen_rows)
+            self._destination.inserter.delete_by_keys(chosen, self._table, matches(self._table))
+            taken = with_generations(connection, deleted.plus(without_generations(taken_along)))
         return Written(rows=deleted.rows, taken=taken)
 
     def _add_new_keys(self, present: sa.TableClause, keys: Sequence[Key]) -> bool:
-        """False unless each finds its row, which a key that Python cannot hold exactly does not."""
+        """Count these keys as present, and return whether each finds its row in the table.
+
+        A key that Python cannot hold exactly does not.
+        """
         if not keys:
             return True
-        names = self._keyed.key
-        with self._to.load.own() as db:
-            db.execute(sa.insert(present), [dict(zip(names, key, strict=True)) for key in keys])
-            found = sa.select(sa.func.count()).where(*self._keyed.same(self._to.table, present))
-            return db.scalar(found) == len(keys)
+        rows = [dict(zip(self._keyed.key, key, strict=True)) for key in keys]
+        count_found = sa.select(sa.func.count()).where(*self._keyed.same_key(self._table, present))
+        with self._load.unguarded() as connection:
+            connection.execute(sa.insert(present), rows)
+            return connection.scalar(count_found) == len(keys)
 
+    def _choose_holders(
+        self, present: sa.TableClause, choose: Choose, *, has_new_keys: bool
+    ) -> Sequence[int]:
+        """Ask whose missing rows are to be deleted."""
+        holder = self._destination.holder
+        chosen = array("q")
+        with self._load.unguarded() as connection:
+            is_list_empty = not self._has_more_keys(connection, present, len(choose.new_keys))
+            for batch in batches(rows_by_holder(connection, holder)):
+                choose.count(dict(batch))
+            for batch in batches(rows_by_holder(connection, holder, self._is_missing(present))):
+                chosen.extend(choose.among(dict(batch), has_new_keys=has_new_keys))
+        choose.confirm(is_list_empty=is_list_empty)
+        return chosen
 
-def _has_keys_beyond(db: sa.Connection, keys: sa.TableClause, key: list[str], known: int) -> bool:
-    """Whether it has more than `known` keys. One with a NULL is none."""
-    whole = sa.select(number(1)).where(*(keys.c[name].is_not(None) for name in key))
-    return db.scalar(whole.limit(1).offset(known)) is not None
+    def _has_more_keys(self, connection: sa.Connection, present: sa.TableClause, than: int) -> bool:
+        """Whether more than that many keys are present. One with a NULL does not count."""
+        has_no_null = [column.is_not(None) for column in self._keyed.key_columns(present)]
+        keys = sa.select(literal_number(1)).where(*has_no_null)
+        return connection.scalar(keys.limit(1).offset(than)) is not None
+
+    def _collect(
+        self, chosen: sa.TableClause, present: sa.TableClause, holders: Sequence[int]
+    ) -> None:
+        """Fill `chosen` with the missing rows of these holders."""
+        columns = self._key_and_holder
+        missing = sa.select(*(self._table.c[name] for name in columns))
+        missing = missing.where(self._is_missing(present))
+        with self._load.unguarded() as connection:
+            for ids in batches(holders, _IDS_AT_ONCE):
+                rows = missing.where(among(self._destination.holder, ids))
+                connection.execute(sa.insert(chosen).from_select(columns, rows))
+
+    def _is_missing(self, present: sa.TableClause) -> sa.ColumnElement[bool]:
+        return self._keyed.rows_not_among(present).condition(self._table)

@@ -12,87 +12,114 @@ import sqlalchemy as sa
 from etlmanage.errors import ReplayRefused
 from etlmanage.targets.base import MayAdd, Written
 from etlmanage.targets.sql.destination import Destination
-from etlmanage.targets.sql.keys.merging import number
+from etlmanage.targets.sql.scratch import scratch_table
+from etlmanage.targets.sql.tables import literal_number
 from etlmanage.values.rows.feeds import Feed
 
 
 class CopiedRows:
     """One increment's rows in such a table, on a server with scratch tables."""
 
-    def __init__(self, to: Destination, key: Sequence[str], id: int) -> None:
-        self._to, self._id = to, id
-        self._key = [to.inserter.name(to.field(name).name) for name in key]
+    def __init__(self, destination: Destination, key: Sequence[str], increment_id: int) -> None:
+        self._destination = destination
+        self._load = destination.load
+        self._id = increment_id
+        self._key = [destination.inserter.name(destination.field(name).name) for name in key]
         self._remembered: sa.TableClause | None = None
         self._until_counted = ExitStack()
 
     def add_lacking(self, feed: Feed, declared: sa.Table | None, may_add: MayAdd) -> Written:
         """See `Write.add_lacking`."""
-        to, table = self._to, self._to.table
-        parts = to.parts(feed, declared, any_order=True)
-        if (first := next(parts, None)) is None:
+        parts = self._destination.parts(feed, declared, any_order=True)
+        first = next(parts, None)
+        if first is None:
             return Written(rows=0)
-        names = first[0]
-        with to.scratch(names) as staged:
-            rows = sum(send(staged, {}) or 0 for _, send in chain([first], parts))
-            with self._keys(staged) as given, to.load.own() as db:
-                if db.scalar(_count(given).where(sa.or_(*(k.is_(None) for k in self._of(given))))):
-                    raise ReplayRefused("a row has NULL in the source's primary key")
-                holders = sa.select(table.c[to.id]).where(*self._same(table, given)).distinct()
-                may_add({None if id is None else int(id) for id in db.scalars(holders)})
-            with self._own_keys() as own, to.refusing(staged) as db:
-                added = db.execute(self._lacking(_count(staged), staged, own)).scalar_one()
-                new = sa.select(*(staged.c[name] for name in names), number(self._id))
-                to.inserter.insert_from([*names, to.id], self._lacking(new, staged, own))
+        with scratch_table(self._destination, first.columns) as staged:
+            rows = 0
+            for part in chain([first], parts):
+                rows += part.send(staged, {}) or 0
+            self._require_may_add(staged, may_add)
+            added = self._insert_lacking(staged, first.columns)
         return Written(rows=rows, added=added)
 
     def remember(self) -> None:
+        """Note the increment's keys, for `count_forgotten`."""
         self._remembered = self._until_counted.enter_context(self._own_keys())
 
     def count_forgotten(self) -> int:
-        """How many of the rows that it had at `remember` it no longer has."""
+        """Count the rows that the increment had at `remember`, and no longer has."""
         before = self._remembered
         assert before is not None
-        with self._until_counted, self._own_keys() as now, self._to.load.own() as db:
-            with_key = _count(before).where(*(key.is_not(None) for key in self._of(before)))
-            return int(db.execute(self._lacking(with_key, before, now)).scalar_one())
+        has_no_null = [column.is_not(None) for column in self._key_columns(before)]
+        with self._until_counted, self._own_keys() as now, self._load.unguarded() as connection:
+            count = self._not_among(now, _count(before).where(*has_no_null), before)
+            return int(connection.execute(count).scalar_one())
 
-    def _lacking(
-        self, query: sa.Select[Any], rows: sa.TableClause, keys: sa.TableClause
+    def _require_may_add(self, staged: sa.TableClause, may_add: MayAdd) -> None:
+        """Raise ReplayRefused for a NULL in a key, or if `may_add` objects to the keys' holders."""
+        destination = self._destination
+        with self._indexed_keys(staged) as keys, self._load.unguarded() as connection:
+            has_null = sa.or_(*(column.is_(None) for column in self._key_columns(keys)))
+            if connection.scalar(_count(keys).where(has_null)):
+                raise ReplayRefused("a row has NULL in the source's primary key")
+            holders = sa.select(destination.holder).where(*self._same_key(destination.table, keys))
+            ids = connection.scalars(holders.distinct())
+            may_add({None if id is None else int(id) for id in ids})
+
+    def _insert_lacking(self, staged: sa.TableClause, columns: list[str]) -> int:
+        """Insert the staged rows whose keys the increment lacks. Returns their number."""
+        destination = self._destination
+        with self._own_keys() as own_keys, destination.refusing(staged) as connection:
+            count = self._not_among(own_keys, _count(staged), staged)
+            added: int = connection.execute(count).scalar_one()
+            rows = sa.select(*(staged.c[name] for name in columns), literal_number(self._id))
+            lacking = self._not_among(own_keys, rows, staged)
+            destination.inserter.insert_from([*columns, destination.id_name], lacking)
+        return added
+
+    def _not_among(
+        self, keys: sa.TableClause, query: sa.Select[Any], table: sa.TableClause
     ) -> sa.Select[Any]:
-        """Only those of its rows whose key is not among `keys`.
+        """Narrow a query on `table` to the rows whose key is not among `keys`.
 
-        Not by NOT EXISTS, whose answers MariaDB keeps by the collation of the row's values.
+        It avoids NOT EXISTS, whose answers MariaDB keeps by the collation of the row's values.
         """
-        joined = query.outerjoin_from(rows, keys, sa.and_(*self._same(keys, rows)))
-        return joined.where(self._of(keys)[0].is_(None))
+        joined = query.outerjoin_from(table, keys, sa.and_(*self._same_key(keys, table)))
+        return joined.where(self._key_columns(keys)[0].is_(None))
 
     def _own_keys(self) -> AbstractContextManager[sa.TableClause]:
-        table = self._to.table
-        return self._keys(table, table.c[self._to.id] == self._id)
+        return self._indexed_keys(self._destination.table, self._destination.holder == self._id)
 
     @contextmanager
-    def _keys(
-        self, rows: sa.TableClause, *conditions: sa.ColumnElement[bool]
+    def _indexed_keys(
+        self, table: sa.TableClause, *conditions: sa.ColumnElement[bool]
     ) -> Iterator[sa.TableClause]:
-        """The keys of those rows, with an index, which the table itself may lack."""
-        with self._to.scratch(self._key, is_indexed=True) as keys:
-            with self._to.load.own() as db:
-                selected = sa.select(*self._of(rows)).where(*conditions)
-                db.execute(sa.insert(keys).from_select(self._key, selected))
+        """Copy the keys of those rows to a scratch table with an index, which `table` may lack."""
+        with scratch_table(self._destination, self._key, is_indexed=True) as keys:
+            with self._load.unguarded() as connection:
+                selected = sa.select(*self._key_columns(table)).where(*conditions)
+                connection.execute(sa.insert(keys).from_select(self._key, selected))
             yield keys
 
-    def _of(self, rows: sa.TableClause) -> list[sa.ColumnElement[object]]:
-        return [rows.c[name] for name in self._key]
+    def _key_columns(self, table: sa.TableClause) -> list[sa.ColumnElement[object]]:
+        return [table.c[name] for name in self._key]
 
-    def _same(self, one: sa.TableClause, other: sa.TableClause) -> list[sa.ColumnElement[bool]]:
-        """Byte for byte too, or a collation would hide a late row behind one like it."""
-        inserter, conditions = self._to.inserter, []
+    def _same_key(
+        self, left: sa.TableClause, right: sa.TableClause
+    ) -> list[sa.ColumnElement[bool]]:
+        """Return the conditions that join two tables by the key.
+
+        They compare byte for byte too, or a collation would hide a late row behind one like it.
+        """
+        inserter = self._destination.inserter
+        conditions = []
         for name in self._key:
-            conditions.append(one.c[name] == inserter.as_key(name, other.c[name]))
-            if (exact := inserter.exactly(name, one.c[name])) is not None:
-                conditions.append(exact == inserter.exactly(name, other.c[name]))
+            conditions.append(left.c[name] == inserter.as_key(name, right.c[name]))
+            exact_left = inserter.exactly(name, left.c[name])
+            if exact_left is not None:
+                conditions.append(exact_left == inserter.exactly(name, right.c[name]))
         return conditions
 
 
-def _count(rows: sa.TableClause) -> sa.Select[Any]:
-    return sa.select(sa.func.count()).select_from(rows)
+def _count(table: sa.TableClause) -> sa.Select[Any]:
+    return sa.select(sa.func.count()).select_from(table)

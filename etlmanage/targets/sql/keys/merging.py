@@ -1,9 +1,9 @@
-"""Tables with a key, whose rows are updated in place and pass from one increment to another."""
+"""Merging staged rows into a table with a key, where rows pass from one increment to another."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,237 +11,238 @@ import sqlalchemy as sa
 from etlmanage.errors import RowsRefused
 from etlmanage.ledger.rows import among
 from etlmanage.model.batches import batches
-from etlmanage.model.rows_taken import RowsTaken, RowsTakenById
+from etlmanage.model.rows_taken import RowsTakenById
 from etlmanage.secrets.masking import mask
 from etlmanage.servers import server_of
 from etlmanage.servers.inserts import PLACE
 from etlmanage.targets.base import MOST_NEW_KEYS, Key, MayTake, Written
-from etlmanage.targets.sql import receipts
-from etlmanage.targets.sql.destination import Destination
-from etlmanage.targets.sql.foreign_keys import Condition
-from etlmanage.values.rows.feeds import IsSameKey
+from etlmanage.targets.sql.keys import refusals
+from etlmanage.targets.sql.keys.holders import NOBODY, with_generations
+from etlmanage.targets.sql.keys.keyed_table import KeyedTable
+from etlmanage.targets.sql.tables import literal_number
+from etlmanage.values.rows.feeds import Feed
 
 _TRIES = 4
-_PAGE = 10_000
-NOBODY = 0
-"""Stands for NULL as a row's increment."""
 
 
 class _Raced(Exception):
     """Another transaction has committed one of the keys meanwhile."""
 
 
-class Keyed:
-    """One attempt's hold on such a table. In a replay it keeps the keys that are written again."""
+class Merge:
+    """One `write()` to a table with a key, on a server with scratch tables.
 
-    def __init__(self, to: Destination, key: Sequence[str], id: int) -> None:
-        self.to, self._id = to, id
-        self.key = [to.inserter.name(one) for one in to.key(key)]
-        self.is_whole = False
+    In a replay, `written_keys` is the scratch table that collects the keys which are written again.
+    """
+
+    def __init__(
+        self,
+        keyed: KeyedTable,
+        feed: Feed,
+        *,
+        increment_id: int,
+        may_take: MayTake,
+        written_keys: sa.TableClause | None,
+    ) -> None:
+        self._keyed = keyed
+        self._key = keyed.key
+        self._destination = keyed.destination
+        self._table = keyed.destination.table
+        self._connection = keyed.destination.load.connection
+        self._server = server_of(self._connection).target
+        self._id = increment_id
+        self._may_take = may_take
+        self._written_keys = written_keys
+        self.has_distinct_keys = set(feed.unique_by) == set(map(str.lower, keyed.key))
         """Whether any two of the given rows have different keys in their source."""
-        self.is_same_key: IsSameKey | None = None
-        """Without it, the last spelling of a key wins."""
-        self.written: sa.TableClause | None = None
+        self._is_same_key = feed.is_same_key if self.has_distinct_keys else None
+        """Says whether two spellings are one key to the source. Without it, the last one wins."""
 
-    def remember_keys(self, until: ExitStack) -> None:
-        self.written = until.enter_context(self.to.scratch(self.key, is_indexed=True))
-
-    def merge(self, staged: sa.TableClause, names: Sequence[str], may_take: MayTake) -> Written:
-        """Insert the staged rows, or update those with their keys."""
-        with self.to.refusing(staged) as db:
-            rows = self._keep_last(db, staged, names)
-            can_race = server_of(db).target.has_row_locks
-            for tries_left in reversed(range(_TRIES if can_race else 1)):
+    def merge(self, staged: sa.TableClause, columns: Sequence[str]) -> Written:
+        """Insert the staged rows, or update the table's rows that have their keys."""
+        with self._destination.refusing(staged) as connection:
+            rows = self._keep_last_of_each_key(staged, columns)
+            can_race = self._server.has_row_locks
+            tries = _TRIES if can_race else 1
+            for tries_left in reversed(range(tries)):
                 try:
-                    with db.begin_nested() if can_race else nullcontext():
-                        return self._merge(db, staged, names, rows, may_take)
-                except (_Raced, sa.exc.IntegrityError) as error:
-                    if not tries_left and not isinstance(error, _Raced):
+                    with connection.begin_nested() if can_race else nullcontext():
+                        return self._merge_once(staged, columns, rows)
+                except _Raced:
+                    pass
+                except sa.exc.IntegrityError:
+                    if not tries_left:
                         raise
         raise RowsRefused(
-            f"Rows for {self.to.name} did not arrive. If other transactions keep writing the same "
-            "keys, run again. Else a trigger, a rule or a policy of the table holds them back."
+            f"Rows for {self._destination.name} did not arrive. If other transactions keep writing "
+            "the same keys, run again. Else a trigger, a rule or a policy of the table holds them "
+            "back."
         )
 
-    def lacking_from(self, keys: sa.TableClause) -> Condition:
-        return lambda rows: ~sa.exists().where(*self.same(rows, keys))
+    # Before the table is touched.
 
-    def holders(self, db: sa.Connection, keys: sa.TableClause, *join: Any) -> RowsTakenById:
-        """By increment, its rows that `join` ties to these keys. They are now locked, no other."""
-        table = self.to.table
-        holder = sa.func.coalesce(table.c[self.to.id], number(NOBODY))
-        rows = sa.select(holder.label("id")).where(*join)
-        rows = self.to.inserter.by_keys(rows, keys, table)
-        if server_of(db).target.has_row_locks:
-            rows = rows.with_for_update(of=table)
-        counts = rows_by_holder(db, rows.subquery("held").c.id)
-        return RowsTakenById((id, RowsTaken(generation=0, rows=n)) for id, n in counts)
+    def _keep_last_of_each_key(self, staged: sa.TableClause, columns: Sequence[str]) -> int:
+        """Check the keys, and delete all but the last staged row of each. Returns the rows left."""
+        name = self._destination.name
+        refusals.require_key_columns(name, self._key, columns)
+        key = [self._destination.inserter.as_key(column, staged.c[column]) for column in self._key]
+        labelled = [part.label(column) for column, part in zip(self._key, key, strict=True)]
+        # The count is called PLACE, because no column of the key can be.
+        by_key = sa.select(*labelled, sa.func.count().label(PLACE)).group_by(*key).subquery()
+        not_null_counts = [sa.func.count(by_key.c[column]) for column in self._key]
+        summary = sa.select(sa.func.count(), sa.func.max(by_key.c[PLACE]), *not_null_counts)
+        keys, most_rows_of_a_key, *not_nulls = self._connection.execute(summary).one()
 
-    def same(self, one: sa.FromClause, other: sa.FromClause) -> list[sa.ColumnElement[bool]]:
-        as_key = self.to.inserter.as_key
-        return [one.c[name] == as_key(name, other.c[name]) for name in self.key]
-
-    def _keep_last(self, db: sa.Connection, staged: sa.TableClause, names: Sequence[str]) -> int:
-        for name in (one for one in self.key if one not in names):
-            raise RowsRefused(f"The rows for {self.to.name} lack its key {name!r}. Add it.")
-        key = [self.to.inserter.as_key(name, staged.c[name]) for name in self.key]
-        named = (one.label(name) for name, one in zip(self.key, key, strict=True))
-        each = sa.select(*named, sa.func.count().label(PLACE)).group_by(*key).subquery()
-        counts = (sa.func.count(each.c[name]) for name in self.key)
-        keys, most, *filled = db.execute(
-            sa.select(sa.func.count(), sa.func.max(each.c[PLACE]), *counts)
-        ).one()
-        for name, number in zip(self.key, filled, strict=True):
-            if number < keys:
-                raise RowsRefused(
-                    f"A row for {self.to.name} has NULL in its key {name!r}, so it could never be "
-                    "updated. Give it a value."
-                )
-        if (most or 0) > 1 and self.is_whole:
-            raise self._merging()
-        if (most or 0) > 1:
-            age = sa.func.row_number().over(partition_by=key, order_by=staged.c[PLACE].desc())
-            ranked = sa.select(staged.c[PLACE], age.label("age")).correlate(None).subquery()
-            older = sa.select(ranked.c[PLACE]).where(ranked.c.age > 1)
-            db.execute(sa.delete(staged).where(staged.c[PLACE].in_(older)))
+        for column, not_null in zip(self._key, not_nulls, strict=True):
+            if not_null < keys:
+                raise refusals.null_in_key(name, column)
+        if (most_rows_of_a_key or 0) > 1:
+            if self.has_distinct_keys:
+                raise refusals.keys_collide(name, self._key)
+            self._delete_older_rows(staged, key)
         return int(keys)
 
-    def _merging(self) -> RowsRefused:
-        return RowsRefused(
-            f"Two rows with different keys in the source would be one in {self.to.name}. Give "
-            f"{', '.join(self.key)} a type that tells them apart there: a binary collation for "
-            "text, a zone or more digits for a time."
-        )
+    def _delete_older_rows(self, staged: sa.TableClause, key: list[sa.ColumnElement[Any]]) -> None:
+        age = sa.func.row_number().over(partition_by=key, order_by=staged.c[PLACE].desc())
+        ranked = sa.select(staged.c[PLACE], age.label("age")).correlate(None).subquery()
+        older = sa.select(ranked.c[PLACE]).where(ranked.c.age > 1)
+        self._connection.execute(sa.delete(staged).where(staged.c[PLACE].in_(older)))
 
-    def _merge(
-        self,
-        db: sa.Connection,
-        staged: sa.TableClause,
-        names: Sequence[str],
-        rows: int,
-        may_take: MayTake,
-    ) -> Written:
-        table, server = self.to.table, server_of(db).target
-        holder, same, me = table.c[self.to.id], self.same(table, staged), number(self._id)
-        found = server.by_index(db, table, staged, self.key, rows) or same
-        held, later = self.holders(db, staged, *found), set[int]()
-        for some in batches(id for id in held if id not in (NOBODY, self._id)):
-            later |= set(some).difference(may_take(set(some)))
-        taken = RowsTakenById((id, taking) for id, taking in held.entries() if id not in later)
-        updates, inserts = taken.rows, rows - held.rows
-        added = inserts + updates - (held[self._id].rows if self._id in held else 0)
-        new_keys = None if self.written is None else self._new_keys(db, staged, added, later)
+    # One try.
 
-        def check(result: sa.CursorResult[Any], expected: int) -> None:
-            if server.has_row_locks and server.rows_changed(result) != expected:
-                raise _Raced
+    def _merge_once(self, staged: sa.TableClause, columns: Sequence[str], rows: int) -> Written:
+        """Merge that many staged rows. Raises _Raced if the table has changed meanwhile."""
+        by_index = self._server.by_index(self._connection, self._table, staged, self._key, rows)
+        join = by_index or self._same_key(staged)
+        held = self._keyed.lock_rows(self._connection, staged, *join)
+        later = self._later_holders(held)
+        taken = RowsTakenById((id, entry) for id, entry in held.entries() if id not in later)
 
-        respelled = [name for name in self.key if held and self._is_respelled(db, staged, name)]
-        # Only then, or a planner without statistics might begin with this condition.
-        free = [holder.is_(None) | ~among(holder, later)] if later else []
+        updates = taken.rows
+        inserts = rows - held.rows
+        already_own = held[self._id].rows if self._id in held else 0
+        added = inserts + updates - already_own
+        new_keys = None
+        if self._written_keys is not None:
+            new_keys = self._new_keys(staged, added, later)
+        respelled = []
+        if held:
+            respelled = [column for column in self._key if self._is_respelled(staged, column)]
+
         if updates:
-            others = [name for name in names if name not in self.key]
-            settable = self._settable(db, staged, others, *free)
-            values = {name: staged.c[name] for name in (*respelled, *settable)}
-            check(
-                db.execute(sa.update(table).where(*found, *free).values({**values, holder: me})),
-                updates,
-            )
-        new = sa.select(*(staged.c[name] for name in names), me)
-        new = new.where(~sa.exists().where(*same)) if held else new
+            result = self._update(staged, columns, join=join, respelled=respelled, later=later)
+            self._require_row_count(result, updates)
         # A table without a unique index may have a key twice, and then the numbers say nothing.
-        if inserts > 0 or not server.has_row_locks:
-            check(self.to.inserter.insert_from([*names, self.to.id], new), inserts)
-        if self.written is not None:
-            keys = sa.select(*(staged.c[name] for name in self.key))
-            db.execute(sa.insert(self.written).from_select(self.key, keys))
+        if inserts > 0 or not self._server.has_row_locks:
+            result = self._insert(staged, columns, skip_known_keys=bool(held))
+            self._require_row_count(result, inserts)
+        if self._written_keys is not None:
+            keys = self._select_keys(staged)
+            self._connection.execute(sa.insert(self._written_keys).from_select(self._key, keys))
         return Written(
             rows=inserts + updates,
             added=added,
-            taken=RowsTakenById(with_generations(db, taken, but=self._id)),
+            taken=with_generations(self._connection, taken, leave_out=self._id),
             yielded_to=later,
             new_keys=new_keys,
         )
 
-    def _is_respelled(self, db: sa.Connection, staged: sa.TableClause, name: str) -> bool:
-        """Whether a stored key has other bytes in that column. Raises if it is another row's."""
-        old, new = self.to.table.c[name], staged.c[name]
-        exact_old = self.to.inserter.exactly(name, old)
-        if exact_old is None:
-            return False
-        differs = exact_old != self.to.inserter.exactly(name, new)
-        pairs = sa.select(old, new).where(*self.same(self.to.table, staged), differs)
-        if self.is_same_key is None:
-            return db.execute(pairs.limit(1)).first() is not None
-        spellings = {(first, second) for first, second in db.execute(pairs)}
-        if not all(self.is_same_key(name, first, second) for first, second in spellings):
-            raise self._merging()
-        return bool(spellings)
+    def _later_holders(self, held: RowsTakenById) -> set[int]:
+        """Find the holders whose rows may not be overwritten."""
+        later: set[int] = set()
+        for batch in batches(id for id in held if id not in (NOBODY, self._id)):
+            later |= set(batch).difference(self._may_take(set(batch)))
+        return later
 
-    def _settable(
-        self, db: sa.Connection, staged: sa.TableClause, names: Sequence[str], *conditions: Any
-    ) -> list[str]:
-        """Those of the columns that an UPDATE may set. Raises if another one would change."""
-        table = self.to.table
-        fixed = [name for name in names if self.to.field(name).is_fixed]
-        keys = sa.select(*(staged.c[name] for name in self.key))
-        keys = keys.where(*self.same(table, staged), *conditions).limit(1)
-        for name in fixed:
-            if key := db.execute(
-                keys.where(table.c[name].is_distinct_from(staged.c[name]))
-            ).first():
-                shown = ", ".join(f"{n}={value!r}" for n, value in zip(self.key, key, strict=True))
-                preparer = db.dialect.identifier_preparer
-                raise RowsRefused(
-                    f"{self.to.name} cannot take column {name} of the row ({mask(shown)}): it has "
-                    "another number now, and the column is GENERATED ALWAYS. Run: ALTER TABLE "
-                    f"{preparer.format_table(table)} ALTER COLUMN {preparer.quote(name)} SET "
-                    "GENERATED BY DEFAULT"
-                )
-        return [name for name in names if name not in fixed]
-
-    def _new_keys(
-        self, db: sa.Connection, staged: sa.TableClause, added: int, later: set[int]
-    ) -> list[Key] | None:
-        """Before the staged rows are merged, those of their keys that the increment will gain."""
+    def _new_keys(self, staged: sa.TableClause, added: int, later: set[int]) -> list[Key] | None:
+        """Read the staged keys that the increment is about to gain. None if they are too many."""
         if added >= MOST_NEW_KEYS:
             return None
         if not added:
             return []
-        table = self.to.table
-        stays = among(table.c[self.to.id], [self._id, *later])
-        keys = sa.select(*(staged.c[name] for name in self.key))
-        gained = keys.where(~sa.exists().where(*self.same(table, staged), stays))
-        return list(map(tuple, db.execute(gained)))
+        keeps_holder = among(self._destination.holder, [self._id, *later])
+        is_gained = ~sa.exists().where(*self._same_key(staged), keeps_holder)
+        return list(
+            map(tuple, self._connection.execute(self._select_keys(staged).where(is_gained)))
+        )
 
+    def _is_respelled(self, staged: sa.TableClause, column: str) -> bool:
+        """Whether a stored key has other bytes in that column. Raises if it is another row's."""
+        inserter = self._destination.inserter
+        old = self._table.c[column]
+        new = staged.c[column]
+        exact_old = inserter.exactly(column, old)
+        if exact_old is None:
+            return False
+        differs = exact_old != inserter.exactly(column, new)
+        pairs = sa.select(old, new).where(*self._same_key(staged), differs)
+        if self._is_same_key is None:
+            return self._connection.execute(pairs.limit(1)).first() is not None
+        spellings = {(stored, given) for stored, given in self._connection.execute(pairs)}
+        if not all(self._is_same_key(column, stored, given) for stored, given in spellings):
+            raise refusals.keys_collide(self._destination.name, self._key)
+        return bool(spellings)
 
-def rows_by_holder(
-    db: sa.Connection, holder: sa.ColumnElement[Any], *conditions: Any
-) -> Iterator[tuple[int, int]]:
-    """Each increment with its number of rows, by rising id. In pages: not every driver streams."""
-    counts = sa.select(holder, sa.func.count()).where(holder.is_not(None), *conditions)
-    query = first = counts.group_by(holder).order_by(holder).limit(_PAGE)
-    while True:
-        page = db.execute(query).all()
-        yield from ((int(id), rows) for id, rows in page)
-        if len(page) < _PAGE:
+    def _update(
+        self,
+        staged: sa.TableClause,
+        columns: Sequence[str],
+        *,
+        join: Sequence[Any],
+        respelled: list[str],
+        later: set[int],
+    ) -> sa.CursorResult[Any]:
+        """Overwrite the rows that `join` finds, except those of the `later` increments."""
+        holder = self._destination.holder
+        may_overwrite = []
+        if later:  # only then, or a planner without statistics might begin with this condition
+            may_overwrite.append(holder.is_(None) | ~among(holder, later))
+        settable = []
+        for column in columns:
+            if column in self._key:
+                continue
+            if self._destination.field(column).is_fixed:
+                self._require_unchanged(staged, column, may_overwrite)
+            else:
+                settable.append(column)
+        values: dict[Any, Any] = {column: staged.c[column] for column in (*respelled, *settable)}
+        values[holder] = literal_number(self._id)
+        update = sa.update(self._table).where(*join, *may_overwrite).values(values)
+        result: sa.CursorResult[Any] = self._connection.execute(update)
+        return result
+
+    def _require_unchanged(
+        self, staged: sa.TableClause, column: str, may_overwrite: Sequence[Any]
+    ) -> None:
+        """Raise if the update would change a column that no UPDATE may set."""
+        differs = self._table.c[column].is_distinct_from(staged.c[column])
+        query = self._select_keys(staged).where(*self._same_key(staged), *may_overwrite, differs)
+        key = self._connection.execute(query.limit(1)).first()
+        if key is None:
             return
-        query = first.where(holder > page[-1][0])
+        shown = ", ".join(f"{name}={value!r}" for name, value in zip(self._key, key, strict=True))
+        preparer = self._connection.dialect.identifier_preparer
+        raise RowsRefused(
+            f"{self._destination.name} cannot take column {column} of the row ({mask(shown)}): it "
+            "has another number now, and the column is GENERATED ALWAYS. Run: ALTER TABLE "
+            f"{preparer.format_table(self._table)} ALTER COLUMN {preparer.quote(column)} SET "
+            "GENERATED BY DEFAULT"
+        )
 
+    def _insert(
+        self, staged: sa.TableClause, columns: Sequence[str], *, skip_known_keys: bool
+    ) -> sa.CursorResult[Any]:
+        rows = sa.select(*(staged.c[column] for column in columns), literal_number(self._id))
+        if skip_known_keys:
+            rows = rows.where(~sa.exists().where(*self._same_key(staged)))
+        return self._destination.inserter.insert_from([*columns, self._destination.id_name], rows)
 
-def with_generations(
-    db: sa.Connection, taken: RowsTakenById, but: int = NOBODY
-) -> Iterator[tuple[int, RowsTaken]]:
-    """From the receipts, which the ledger may lag behind. Rows without one were nobody's."""
-    for some in batches(id for id in taken if id not in (NOBODY, but)):
-        for id, generation in sorted(receipts.generations(db, some).items()):
-            yield id, RowsTaken(generation=max(generation, 1), rows=taken[id].rows)
+    def _require_row_count(self, result: sa.CursorResult[Any], expected: int) -> None:
+        if self._server.has_row_locks and self._server.rows_changed(result) != expected:
+            raise _Raced
 
+    def _same_key(self, staged: sa.TableClause) -> list[sa.ColumnElement[bool]]:
+        return self._keyed.same_key(self._table, staged)
 
-def takings_of(rows: Mapping[int, int]) -> RowsTakenById:
-    """Their generations are yet to be read."""
-    return RowsTakenById((id, RowsTaken(generation=0, rows=rows[id])) for id in sorted(rows))
-
-
-def number(value: int) -> sa.ColumnElement[int]:
-    return sa.literal_column(str(int(value)))
+    def _select_keys(self, staged: sa.TableClause) -> sa.Select[Any]:
+        return sa.select(*self._keyed.key_columns(staged))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
 from sqlalchemy import Connection
 
@@ -14,27 +14,26 @@ from etlmanage.targets.base import TableName
 from etlmanage.targets.sql import tables
 
 
-class KeyedTables:
-    """Each name is `table` or `schema.table`."""
+class InsertGuard:
+    """Watches for inserts into these tables. Each name is `table` or `schema.table`."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        split = (name.rpartition(".") for name in names)
-        self._tables = [TableName(schema or None, table) for schema, _, table in split]
-        # Only up to a quote in the name, which SQL may double.
-        stems = (re.split(r"[\"'`\]]", table.name)[0] for table in self._tables)
-        self._stems = [stem.lower() for stem in stems]
+        self._tables = [TableName.parse(name) for name in names]
+        self._search_texts = [_search_text(table) for table in self._tables]
 
-    def may_be_in(self, sql: str) -> bool:
-        """A quick look, which spares most statements the rest."""
+    def may_concern(self, sql: str) -> bool:
+        """Whether `sql` may name one of the tables. It quickly rules most statements out."""
         lower = sql.lower()
-        return any(stem in lower for stem in self._stems)
+        return any(text in lower for text in self._search_texts)
 
     def refuse_inserts(self, connection: Connection, sql: str) -> None:
-        """Raise if `sql` inserts into one of them. The server says what a name means."""
+        """Raise if `sql` inserts into one of the tables. The server says what a name means."""
         server = server_of(connection).target
         for written in inserted_tables(sql, server.syntax):
-            for table in self._namesakes(written):
-                declared = _parts(tables.spelled(connection, table) or table)
+            for table in self._tables:
+                if table.name.lower() != written[-1].text.lower():
+                    continue
+                declared = _name_parts(tables.find(connection, table) or table)
                 if server.identify(connection, written) == server.identify(connection, declared):
                     raise UsageError(
                         f"{table} is declared in keys=, and only write() can tell whose rows it "
@@ -42,10 +41,12 @@ class KeyedTables:
                         "the table in tables=."
                     )
 
-    def _namesakes(self, written: Sequence[NamePart]) -> Iterator[TableName]:
-        return (table for table in self._tables if table.name.lower() == written[-1].text.lower())
+
+def _search_text(table: TableName) -> str:
+    """Return the table's name in lower case, but only up to a quote, which SQL may double."""
+    return re.split(r"[\"'`\]]", table.name)[0].lower()
 
 
-def _parts(table: TableName) -> list[NamePart]:
+def _name_parts(table: TableName) -> list[NamePart]:
     schemas = table.schema.split(".") if table.schema else []
     return [NamePart(text, is_quoted=True) for text in (*schemas, table.name)]

@@ -1,136 +1,153 @@
-"""`keys=` where the server has no scratch tables: by the hundred rows, with the keys in memory."""
+"""Merging where the server has no scratch tables: by the hundred rows, with the keys in memory."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import partial
-
-import sqlalchemy as sa
 
 from etlmanage.errors import RowsRefused
 from etlmanage.model.batches import batches
-from etlmanage.model.rows_taken import RowsTakenById
-from etlmanage.servers.portable.inserts import PortableInserter, Receiver, Row
-from etlmanage.servers.portable.keys import Key, KeyedRows, Stored
-from etlmanage.targets.base import MOST_NEW_KEYS, Assignment, Choose, MayTake, TableName, Written
-from etlmanage.targets.sql.destination import Destination
-from etlmanage.targets.sql.foreign_keys import ForeignKeys
-from etlmanage.targets.sql.keys.merging import takings_of, with_generations
-from etlmanage.targets.sql.load import Load
-from etlmanage.targets.sql.writing import Unwritten, Writing
+from etlmanage.servers.portable.inserts import Row
+from etlmanage.servers.portable.keys import Key, Stored
+from etlmanage.targets.base import MOST_NEW_KEYS, MayTake, Written
+from etlmanage.targets.sql.keys import refusals
+from etlmanage.targets.sql.keys.holders import with_generations, without_generations
+from etlmanage.targets.sql.keys.unstaged_table import UnstagedTable
 from etlmanage.values.rows.feeds import Feed
 from etlmanage.values.types import Family
 
-_TRIES = 4
+_RETRIES = 4
 
 
-class _Table:
-    def __init__(self, load: Load, name: TableName, key: Sequence[str]) -> None:
-        self.to = to = Destination.of(load, name)
-        assert isinstance(to.inserter, PortableInserter)
-        self.key = to.key(key)
-        self.rows = KeyedRows(to.inserter, self.key, to.id)
+class UnstagedMerge:
+    """One `write()` to a table with a key. A row counts once it is read back under the own id."""
 
-    def keys_in(self, names: Sequence[str], rows: Sequence[Row]) -> list[Key]:
-        for name in (one for one in self.key if one not in names):
-            raise RowsRefused(f"The rows for {self.to.name} lack its key {name!r}. Add it.")
-        places = [names.index(name) for name in self.key]
-        return [self.rows.key_of(row[at] for at in places) for row in rows]
+    def __init__(
+        self, table: UnstagedTable, feed: Feed, *, increment_id: int, may_take: MayTake
+    ) -> None:
+        self._table = table
+        self._id = increment_id
+        self._may_take = may_take
+        self._has_distinct_keys = set(feed.unique_by) == set(map(str.lower, table.key))
+        """Whether any two of the given rows have different keys in their source."""
+        self._is_same_key = feed.is_same_key if self._has_distinct_keys else None
+        """Says whether two spellings are one key to the source. Without it, the last one wins."""
+        self._known_holders = {increment_id}
+        """The holders about which `may_take` need not be asked again."""
+        self._later_holders: set[int] = set()
+        """The holders whose rows may not be overwritten."""
+        self._overwritten: Counter[int | None] = Counter()
+        """How many rows of each holder were overwritten."""
+        self._new_keys: set[Key] = set()
+        self.written_keys: set[Key] = set()
 
+    def merge(self, columns: list[str], rows: list[Row]) -> None:
+        """Insert these rows, or update the table's rows that have their keys."""
+        keys = self._table.keys_of(columns, rows)
+        for batch in batches(zip(keys, rows, strict=True), self._table.rows.at_once):
+            self._merge_batch(columns, self._last_of_each_key(batch), _RETRIES)
 
-class _Merge:
-    """One `write()`. It counts a row only once it has read it back under its own id."""
+    def result(self) -> Written:
+        """Say what all calls of `merge` have done."""
+        of_others = {
+            holder: rows
+            for holder, rows in self._overwritten.items()
+            if holder is not None and holder != self._id
+        }
+        with self._table.destination.load.unguarded() as connection:
+            taken = with_generations(connection, without_generations(of_others))
+        rows = len(self.written_keys)
+        return Written(
+            rows=rows,
+            added=rows - self._overwritten[self._id],
+            taken=taken,
+            yielded_to=self._later_holders,
+            new_keys=list(self._new_keys) if len(self._new_keys) < MOST_NEW_KEYS else None,
+        )
 
-    def __init__(self, table: _Table, id: int, may_take: MayTake, feed: Feed) -> None:
-        self._table, self._id, self._may_take = table, id, may_take
-        self._is_whole = set(feed.unique_by) == set(map(str.lower, table.key))
-        self._is_same_key = feed.is_same_key if self._is_whole else None
-        self._asked = {id}
-        self.later: set[int] = set()
-        self.written: set[Key] = set()
-        self.held: Counter[int | None] = Counter()
-        """Who had the rows that were overwritten."""
-        self.new_keys: set[Key] = set()
+    def _last_of_each_key(self, keyed_rows: list[tuple[Key, Row]]) -> dict[Key, Row]:
+        last: dict[Key, Row] = {}
+        for key, row in keyed_rows:
+            if None in key:
+                raise refusals.null_in_key(self._table.name, self._table.key[key.index(None)])
+            earlier = last.pop(key, None)
+            if earlier and self._has_distinct_keys:
+                raise self._keys_collide()
+            last[key] = row
+        return last
 
-    def take(self, names: list[str], rows: list[Row]) -> None:
-        table = self._table
-        for some in batches(zip(table.keys_in(names, rows), rows, strict=True), table.rows.at_once):
-            last: dict[Key, Row] = {}
-            for key, row in some:
-                if None in key:
-                    raise RowsRefused(
-                        f"A row for {table.to.name} has NULL in its key "
-                        f"{table.key[key.index(None)]!r}, so it could never be updated. Give it a "
-                        "value."
-                    )
-                if last.pop(key, None) and self._is_whole:
-                    raise self._merging()
-                last[key] = row
-            self._merge(names, last, _TRIES)
-
-    def _merge(self, names: list[str], given: dict[Key, Row], tries: int) -> None:
-        rows, id = self._table.rows, self._id
-        before = self._free(dict(zip(given, rows.find(list(given)), strict=True)))
-        failure = rows.insert(names, [given[key] for key, one in before.items() if not one], id)
+    def _merge_batch(self, columns: list[str], given: dict[Key, Row], retries: int) -> None:
+        """Write the rows, read them back, and try again for those that another writer has taken."""
+        table_rows = self._table.rows
+        before = self._find_writable(list(given))
+        new_rows = [given[key] for key, stored in before.items() if not stored]
+        failure = table_rows.insert(columns, new_rows, self._id)
         if failure and len(given) > 1:  # two spellings of one key, or another writer was faster
             for key, row in given.items():
-                self._merge(names, {key: row}, tries)
+                self._merge_batch(columns, {key: row}, retries)
             return
-        self._update(names, [(key, one, given[key]) for key, one in before.items() if one])
+        self._update(columns, {key: stored for key, stored in before.items() if stored}, given)
+
+        after = table_rows.find(list(before))
         raced = {}
-        for (key, was), now in zip(before.items(), rows.find(list(before)), strict=True):
-            if failure and (not now or not tries):
+        for (key, was), now in zip(before.items(), after, strict=True):
+            if failure and (not now or not retries):
                 raise failure
-            if now and now.holder == id and not failure:
-                self._count(was, now)
-            else:
+            if now and now.holder == self._id and not failure:
+                self._count_written(was, now)
+            elif retries and (was or now):
                 raced[key] = given[key]
-                if not tries or not (was or now):
-                    raise self._astray()
+            else:
+                raise self._not_found_again()
         if raced:
-            self._merge(names, raced, tries - 1)
+            self._merge_batch(columns, raced, retries - 1)
 
-    def _free(self, found: dict[Key, Stored | None]) -> dict[Key, Stored | None]:
-        """Without the rows that later increments hold."""
-        holders = {one.holder for one in found.values() if one and one.holder is not None}
-        if new := holders - self._asked:
-            self.later |= new - set(self._may_take(new))
-            self._asked |= new
-        for key, stored in found.items():
-            if stored and self._is_same_key:
-                respelled = self._respelled(key, stored)
-                if not all(self._is_same_key(*spellings) for spellings in respelled):
-                    raise self._merging()
-        return {key: one for key, one in found.items() if not one or one.holder not in self.later}
+    def _find_writable(self, keys: list[Key]) -> dict[Key, Stored | None]:
+        """Look up each key's row, or None, and leave out the keys that later increments hold."""
+        rows = dict(zip(keys, self._table.rows.find(keys), strict=True))
+        holders = {row.holder for row in rows.values() if row and row.holder is not None}
+        if unknown := holders - self._known_holders:
+            self._later_holders |= unknown - set(self._may_take(unknown))
+            self._known_holders |= unknown
+        if self._is_same_key:
+            for key, row in rows.items():
+                respellings = self._respellings(key, row) if row else []
+                if not all(self._is_same_key(name, new, old) for name, new, old in respellings):
+                    raise self._keys_collide()
+        later = self._later_holders
+        return {key: row for key, row in rows.items() if not row or row.holder not in later}
 
-    def _update(self, names: list[str], found: list[tuple[Key, Stored, Row]]) -> None:
-        """The key's text is set only if it is spelled anew: a key may be locked against that."""
-        table = self._table
-        is_respelled = any(self._respelled(key, one) for key, one, _ in found)
-        fixed = [name for name in table.key if not is_respelled or not self._is_text(name)]
-        places = [at for at, name in enumerate(names) if name not in fixed]
-        rows = [(one, [row[at] for at in places]) for _, one, row in found]
-        table.rows.update([names[at] for at in places], rows, self._id)
+    def _update(self, columns: list[str], stored: dict[Key, Stored], given: dict[Key, Row]) -> None:
+        """Overwrite the stored rows with the given ones.
 
-    def _count(self, was: Stored | None, now: Stored) -> None:
-        if now.key in self.written or (was and was.key in self.written):
-            if self._is_whole:
-                raise self._merging()
+        The key's text is set only if it is spelled anew: a key may be locked against that.
+        """
+        left_alone = self._table.key
+        if any(self._respellings(key, row) for key, row in stored.items()):
+            left_alone = [name for name in left_alone if not self._is_text(name)]
+        places = [place for place, name in enumerate(columns) if name not in left_alone]
+        changes = []
+        for key, row in stored.items():
+            values = given[key]
+            changes.append((row, [values[place] for place in places]))
+        self._table.rows.update([columns[place] for place in places], changes, self._id)
+
+    def _count_written(self, was: Stored | None, now: Stored) -> None:
+        written = self.written_keys
+        is_written_twice = now.key in written or (was is not None and was.key in written)
+        if is_written_twice:
+            if self._has_distinct_keys:
+                raise self._keys_collide()
             if was:
-                self.written.discard(was.key)
+                written.discard(was.key)
         elif was:
-            self.held[was.holder] += 1
-        is_new = not was or was.holder != self._id or was.key in self.new_keys
-        if is_new and len(self.new_keys) < MOST_NEW_KEYS:
-            self.new_keys.add(now.key)
-        self.written.add(now.key)
+            self._overwritten[was.holder] += 1
+        is_new = not was or was.holder != self._id or was.key in self._new_keys
+        if is_new and len(self._new_keys) < MOST_NEW_KEYS:
+            self._new_keys.add(now.key)
+        written.add(now.key)
 
-    def _is_text(self, name: str) -> bool:
-        return self._table.to.field(name).type.family is Family.TEXT
-
-    def _respelled(self, key: Key, stored: Stored) -> list[tuple[str, object, object]]:
-        """Each column whose text differs, with its new and its old spelling."""
+    def _respellings(self, key: Key, stored: Stored) -> list[tuple[str, object, object]]:
+        """List each column of the key whose text differs, with its new and its old spelling."""
         if key == stored.key:
             return []
         columns = zip(self._table.key, key, stored.key, strict=True)
@@ -138,134 +155,15 @@ class _Merge:
             (name, new, old) for name, new, old in columns if new != old and self._is_text(name)
         ]
 
-    def _merging(self) -> RowsRefused:
-        return RowsRefused(
-            f"Two rows with different keys in the source would be one in {self._table.to.name}. "
-            f"Give {', '.join(self._table.key)} a type that tells them apart there: a binary "
-            "collation for text, a zone or more digits for a time."
-        )
+    def _is_text(self, column: str) -> bool:
+        return self._table.destination.field(column).type.family is Family.TEXT
 
-    def _astray(self) -> RowsRefused:
+    def _keys_collide(self) -> RowsRefused:
+        return refusals.keys_collide(self._table.name, self._table.key)
+
+    def _not_found_again(self) -> RowsRefused:
         return RowsRefused(
-            f"Rows for {self._table.to.name} are not found under their keys once written. If other "
+            f"Rows for {self._table.name} are not found under their keys once written. If other "
             "transactions keep writing the same keys, run again. Else the key's type or a trigger "
             "changes them: give the keys as the table stores them."
         )
-
-
-class UnstagedWriting(Writing):
-    def __init__(self, assignment: Assignment) -> None:
-        super().__init__(assignment)
-        self._again: dict[TableName, tuple[_Table, set[Key]]] = {}
-        """In a replay, the keys that it has written."""
-
-    def put(
-        self, load: Load, name: TableName, feed: Feed, declared: sa.Table | None, may_take: MayTake
-    ) -> Written:
-        if name not in self._assignment.keys:
-            return super().put(load, name, feed, declared, may_take)
-        load.connection.screen_table(str(name))
-        table = self._table(load, name)
-        merge = _Merge(table, self._id, may_take, feed)
-        for _, send in table.to.parts(feed, declared):
-            self.sends += 1
-            send(Receiver(table.to.name.name, merge.take), {})
-        if name in self._again:
-            self._again[name][1].update(merge.written)
-        rows, again = len(merge.written), merge.held.pop(self._id, 0)
-        held = takings_of({id: n for id, n in merge.held.items() if id is not None})
-        with load.own() as db:
-            taken = RowsTakenById(with_generations(db, held))
-        return Written(
-            rows=rows,
-            added=rows - again,
-            taken=taken,
-            yielded_to=merge.later,
-            new_keys=list(merge.new_keys) if len(merge.new_keys) < MOST_NEW_KEYS else None,
-        )
-
-    def begin_replay(self, load: Load, names: Collection[TableName]) -> list[TableName]:
-        self._again = {name: (self._table(load, name), set()) for name in names}
-        return [table.to.name for table, _ in self._again.values()]
-
-    def unwritten(self, db: sa.Connection) -> Iterator[Unwritten]:
-        left = {table.to.name: (table, keys) for table, keys in self._left()}
-        for name in ForeignKeys(db, list(left)).children_first():
-            table, keys = left[name]
-            for some in batches(keys, table.rows.at_once):
-                yield {name: (table.key, partial(table.rows.among, some))}
-
-    def count_unwritten(self, db: sa.Connection) -> int:
-        return sum(len(keys) for _, keys in self._left())
-
-    def end_replay(self) -> None:
-        self._again.clear()
-
-    def delete_missing(
-        self, load: Load, name: TableName, feed: Feed, declared: sa.Table | None, choose: Choose
-    ) -> Written:
-        table = self._table(load, name)
-        to, rows = table.to, table.rows
-        with load.own():
-            unseen = dict(rows.scan())
-        for counts in _by_holder(unseen.values()):
-            choose.count(counts)
-        for key in choose.new_keys:
-            unseen.pop(key, None)
-        is_list_empty = True
-
-        def see(names: list[str], given: list[Row]) -> None:
-            nonlocal is_list_empty
-            # Only a key that is not spelled as a stored one needs the server's judgement.
-            keys = [key for key in table.keys_in(names, given) if None not in key]
-            is_list_empty = is_list_empty and not keys
-            others = [key for key in keys if unseen.pop(key, None) is None]
-            for some in batches(others, rows.at_once):
-                for found in filter(None, rows.find(some)):
-                    unseen.pop(found.key, None)
-
-        for _, send in to.parts(feed, declared, only=table.key):
-            send(Receiver(to.name.name, see), {})
-        chosen: set[int] = set()
-        for counts in _by_holder(unseen.values()):
-            chosen.update(choose.among(counts, has_new_keys=True))
-        choose.confirm(is_list_empty=is_list_empty)
-        if not (gone := [(id, key) for key, id in unseen.items() if id in chosen]):
-            return Written(rows=0)
-        with to.refusing(to.table) as db:
-            self.sends += 1
-            return self._delete(db, table, gone)
-
-    def _delete(self, db: sa.Connection, table: _Table, gone: list[tuple[int, Key]]) -> Written:
-        """A row that another increment has taken meanwhile stays."""
-        to, of_holder = table.to, dict[int, list[Key]]()
-        for id, key in gone:
-            of_holder.setdefault(id, []).append(key)
-
-        def is_gone(id: int, keys: list[Key], rows: sa.FromClause) -> sa.ColumnElement[bool]:
-            return table.rows.among(keys, rows) & (rows.c[to.id] == id)
-
-        foreign, taken, along = ForeignKeys(db, [to.name]), Counter[int](), Counter[int]()
-        for id, keys in of_holder.items():
-            for some in batches(keys, table.rows.at_once):
-                which = partial(is_gone, id, some)
-                along.update(foreign.reached(to.name, [*table.key, to.id], which))
-                if rows := db.execute(sa.delete(to.table).where(which(to.table))).rowcount:
-                    taken[id] += rows
-        along.update(taken)
-        return Written(
-            rows=taken.total(), taken=RowsTakenById(with_generations(db, takings_of(along)))
-        )
-
-    def _table(self, load: Load, name: TableName) -> _Table:
-        return _Table(load, name, self._assignment.keys[name])
-
-    def _left(self) -> Iterator[tuple[_Table, list[Key]]]:
-        for table, written in self._again.values():
-            yield table, [key for key, _ in table.rows.scan(self._id) if key not in written]
-
-
-def _by_holder(holders: Iterable[int | None]) -> Iterator[dict[int, int]]:
-    """In batches, how often each occurs."""
-    rows = Counter(id for id in holders if id is not None)
-    return map(dict, batches(sorted(rows.items())))
