@@ -4,129 +4,39 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
-from etlmanage.errors import NotFound, UsageError
-from etlmanage.model.records import IncrementRecord, Label, Receipt
-from etlmanage.targets.base import Assignment, Keys, Survey, TableName, Target, Write
+from etlmanage.errors import UsageError
+from etlmanage.targets.base import Target
 
-if TYPE_CHECKING:
-    from etlmanage.targets.delta.access import Access
-    from etlmanage.targets.delta.lake import Lake
-
-_FORM = "Write delta+file:///absolute/path or delta+s3://bucket/path."
+_URL_FORMS = "Write delta+file:///absolute/path or delta+s3://bucket/path."
 
 
-def open_target(url: str) -> DeltaTarget:
-    store, _, path = url.strip().removeprefix("delta+").partition("://")
-    if store == "s3" and re.search(r"[@?]", path):
+def open_target(url: str) -> Target:
+    root = _root_of(url)
+    if not (find_spec("deltalake") and find_spec("pyarrow")):
+        raise UsageError("A Delta target needs deltalake. Run: pip install 'etlmanage[delta]'")
+    from etlmanage.targets.delta.target import DeltaTarget  # which imports those two
+
+    return DeltaTarget(root)
+
+
+def _root_of(url: str) -> str:
+    """Check the URL, and return the lake's folder as deltalake takes it."""
+    scheme, _, path = url.strip().removeprefix("delta+").partition("://")
+    if scheme not in ("file", "s3"):
+        raise UsageError(f"A Delta target is on a file system or on S3. {_URL_FORMS}")
+    is_local = scheme == "file"
+    if not is_local and re.search(r"[@?]", path):
         raise UsageError(
             "A Delta target's URL takes no credentials or options, because it is put on record. "
             "Set them as deltalake reads them, such as in AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL."
         )
-    if store not in ("file", "s3"):
-        raise UsageError(f"A Delta target is on a file system or on S3. {_FORM}")
-    if not path.strip("/") or path.startswith("/") != (store == "file"):
-        raise UsageError(f"The Delta target's URL names no folder. {_FORM}")
-    if store == "file" and re.search(r"[?#%]", path):
+    is_absolute = path.startswith("/")  # as a local path must be, and a bucket's name is not
+    if not path.strip("/") or is_absolute != is_local:
+        raise UsageError(f"The Delta target's URL names no folder. {_URL_FORMS}")
+    if not is_local:
+        return f"s3://{path.rstrip('/')}"
+    if re.search(r"[?#%]", path):
         raise UsageError("deltalake misreads a path with ?, # or %. Use a folder without them.")
-    if not (find_spec("deltalake") and find_spec("pyarrow")):
-        raise UsageError("A Delta target needs deltalake. Run: pip install 'etlmanage[delta]'")
-    return DeltaTarget(os.path.normpath(path) if store == "file" else f"s3://{path.rstrip('/')}")
-
-
-class DeltaTarget(Target):
-    """A lake. `for_tables` binds it to a job's one table, which also keeps the job's receipts."""
-
-    def __init__(self, root: str, table: str | None = None, *, is_transient: bool = False) -> None:
-        from etlmanage.targets.delta.access import Access
-
-        self.name = f"delta+{root}" if root.startswith("s3://") else f"delta+file://{root}"
-        self._root, self._table, self._is_transient = root, table, is_transient
-        self._access: Access = Access(root)
-        self._mended: int | None = None
-        """The table's `mended` when the run began."""
-
-    @property
-    def _lake(self) -> Lake:
-        return self._access.lake()
-
-    @property
-    def _own(self) -> str:
-        assert self._table, "only a job writes, and it has declared its table"
-        return self._table
-
-    def for_tables(self, tables: tuple[TableName, ...], transient: Collection[TableName]) -> Target:
-        name = str(tables[0]) if tables else None
-        return DeltaTarget(self._root, name, is_transient=bool(transient))
-
-    def check_tables(self, tables: tuple[TableName, ...], keys: Keys) -> None:
-        super().check_tables(tables, keys)
-        if not tables:
-            raise UsageError(f'A job keeps its receipts in its table of {self}. Pass tables=["…"].')
-        if len(tables) > 1:
-            raise UsageError(
-                f"A Delta commit covers one table, and tables= has {len(tables)}: "
-                f"{', '.join(map(str, tables))}. Give each table a job or a work_item of its own."
-            )
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", str(tables[0])):
-            raise UsageError(
-                f"{str(tables[0])!r} cannot name a table's folder in {self}. Begin with a letter "
-                "or digit, and use those, _, - and . only. A parent folder goes into target=."
-            )
-
-    def write(self, assignment: Assignment) -> Write:
-        from etlmanage.targets.delta.write import DeltaWrite
-
-        return DeltaWrite(
-            assignment, self._access, self._own, self._mended, is_transient=self._is_transient
-        )
-
-    def take_over(self, blank: Receipt, record: IncrementRecord, wait: float | None) -> Receipt:
-        return self._lake.take_over(self._own, blank)
-
-    def owner(self, control_guid: str, wait: float | None = None) -> str:
-        self._access.forget()  # a run begins, and tables may have been made anew since the last
-        return self._lake.owner(control_guid)
-
-    def receipts(self, ids: Collection[int], wait: float | None = None) -> dict[int, Receipt]:
-        return self._lake.receipts(list(ids), self._table)
-
-    def families(self) -> set[str]:
-        return self._lake.families(self._own)
-
-    def receipts_of(self, family: str) -> list[Receipt]:
-        return self._lake.receipts_of(family)
-
-    def survey(
-        self, family: str, work_item: str | None, ids: Collection[int], wait: float | None = None
-    ) -> Survey:
-        found, self._mended = self._lake.survey(self._own, family, work_item, list(ids))
-        return found
-
-    def highest_id(self, wait: float | None = None) -> int:
-        return self._lake.highest_id()
-
-    def adopt(self, control_guid: str, family: str, work_items: Iterable[str | None]) -> None:
-        self._lake.adopt(control_guid, family, list(work_items))
-
-    def relabel(self, labels: Mapping[int, Label], wait: float | None = None) -> None:
-        self._lake.relabel(dict(labels))
-
-    def rows_by_increment(self, table: TableName, low: int, high: int) -> Mapping[int, int]:
-        return self._lake.rows_by_increment(str(table), low, high)
-
-    def has_table(self, table: TableName) -> bool:
-        return self._lake.has_table(str(table))
-
-    def has_foreign_rows(self, table: TableName) -> bool:
-        return self._lake.has_foreign_rows(str(table))
-
-    def require_there(self) -> None:
-        if not self._lake.is_there():
-            raise NotFound(
-                f"{self.name} is empty or does not exist. Check the URL. If the target is lost, "
-                "run the job once: it makes an empty one."
-            )
+    return os.path.normpath(path)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -24,8 +25,11 @@ from etlmanage.values.shortcuts import kinds_in
 from etlmanage.values.spelling import scalar_text
 from etlmanage.values.types import ColumnType
 
-ID = "increment_id"
+_ID = "increment_id"
+ID_ONLY = pa.schema([(_ID, pa.int64())])
+"""The schema with which etlmanage creates a table."""
 _GENERATED = b"delta.generationExpression"
+_CONVERSION_ERRORS = (pa.ArrowException, ValueError, OverflowError)
 
 
 class Columns:
@@ -34,98 +38,117 @@ class Columns:
     def __init__(
         self, table: str, schema: Any, partitions: Sequence[str] = (), *, may_add: bool
     ) -> None:
+        self._table = table
+        self._schema = schema
         self._partitions = partitions
-        self._table, self._schema, self._may_add = table, schema, may_add
-        self._fields = {one.name.lower(): one for one in schema}
-        self.id_name: str | None = self._fields[ID].name if ID in self._fields else None
+        self._may_add = may_add
+        self._fields = {field.name.lower(): field for field in schema}
+        self.id_name: str | None = self._fields[_ID].name if _ID in self._fields else None
+        """`increment_id` as the table spells it, if it has that column."""
 
-    def fitted(self, feed: Feed, id: int, declared: sa.Table | None) -> Iterator[Any]:
-        """Its rows as record batches with the table's names and types. Raises RowsRefused."""
+    def has(self, name: str) -> bool:
+        return name.lower() in self._fields
+
+    def lacks_any_of(self, schema: Any) -> bool:
+        return not all(map(self.has, schema.names))
+
+    def fitted(self, feed: Feed, increment_id: int, declared: sa.Table | None) -> Iterator[Any]:
+        """Yield the rows as record batches with the table's names and types. Raises RowsRefused."""
         fitter = Fitter(self._table, feed.rules)
-        own = {column.name.lower(): column for column in (() if declared is None else declared.c)}
+        declared_columns = {}
+        if declared is not None:
+            declared_columns = {column.name.lower(): column for column in declared.c}
         for batch in feed.batches():
-            arrays = self._ids(id, len(batch))
-            for place, name in self._places(batch):
-                field, column = self._field(name), own.get(name.lower())
-                with self._refusing(name):
-                    kind = field.type if field else new_columns.type_for(batch, place, column)
-                is_exact = self._may_add and column is None and not _floats_have_scale(batch, place)
-                name = field.name if field else name
-                arrays[name] = _array(fitter, batch, place, name, kind, is_exact=is_exact)
+            arrays = self._id_array(increment_id, len(batch))
+            for place, name in _columns_to_write(batch):
+                declared_column = declared_columns.get(name.lower())
+                field = self._field(name)
+                if field is None:
+                    with self._refusing_new_column(name):
+                        field = pa.field(name, new_columns.type_for(batch, place, declared_column))
+                is_exact = (
+                    self._may_add
+                    and declared_column is None
+                    and not _floats_have_scale(batch, place)
+                )
+                arrays[field.name] = _to_array(fitter, batch, place, field, is_exact=is_exact)
             self._require_values(fitter, batch, arrays)
             yield pa.record_batch(arrays)
             fitter.rows_before += len(batch)
 
     def schema_for(self, schemas: Iterable[Any]) -> Any:
-        """The table's, with the new columns of batches that `fitted` has made."""
-        given, new = set(), dict[str, Any]()
-        for field in (field for schema in schemas for field in schema):
-            given.add(key := field.name.lower())
-            if not self._field(field.name) and not types.is_null(field.type):
-                with self._refusing(field.name):
-                    known = new.setdefault(key, field)
-                    new[key] = known.with_type(new_columns.for_both(known.type, field.type))
-        kept = (one for one in self._schema if one.name.lower() in given or not _is_generated(one))
-        return pa.schema([*kept, *new.values()])
+        """Return the table's schema, with the new columns of batches that `fitted` has made.
 
-    def has(self, name: str) -> bool:
-        return name.lower() in self._fields
+        A generated column is left out unless a batch gives it.
+        """
+        given_names = set()
+        new_fields: dict[str, Any] = {}
+        for field in chain.from_iterable(schemas):
+            lower = field.name.lower()
+            given_names.add(lower)
+            if self._field(field.name) is None and not types.is_null(field.type):
+                earlier = new_fields.get(lower, field)
+                with self._refusing_new_column(field.name):
+                    common_type = new_columns.common_type(earlier.type, field.type)
+                new_fields[lower] = earlier.with_type(common_type)
+        kept_fields = [
+            field
+            for field in self._schema
+            if field.name.lower() in given_names or not _is_generated(field)
+        ]
+        return pa.schema([*kept_fields, *new_fields.values()])
 
-    def lacks(self, schema: Any) -> bool:
-        return not all(map(self.has, schema.names))
+    def conformed(self, batch: Any, schema: Any) -> Any:
+        """Give a record batch the columns and types of a schema from `schema_for`.
 
-    def complete(self, batch: Any, schema: Any) -> Any:
-        """In the form of `schema_for`. Another writer may have added its columns meanwhile."""
+        Its types may have to change, because another writer may have added its columns meanwhile.
+        """
         if batch.schema == schema:
             return batch
         given = dict(zip(map(str.lower, batch.schema.names), batch.columns, strict=True))
-        arrays = [
-            self._as_type(given.get(field.name.lower(), pa.nulls(len(batch))), field)
-            for field in schema
-        ]
+        arrays = []
+        for field in schema:
+            array = given.get(field.name.lower(), pa.nulls(len(batch)))
+            arrays.append(self._as_type_of(field, array))
         return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
-    def _as_type(self, array: Any, field: Any) -> Any:
+    def _as_type_of(self, field: Any, array: Any) -> Any:
         if array.type == field.type:
             return array
-        rows = ArrowBatch(pa.record_batch({field.name: array}))
-        fitter = Fitter(self._table, Rules())
-        return _array(fitter, rows, 0, field.name, field.type, is_exact=True)
+        batch = ArrowBatch(pa.record_batch({field.name: array}))
+        return _to_array(Fitter(self._table, Rules()), batch, 0, field, is_exact=True)
 
-    def _ids(self, id: int, rows: int) -> dict[str, Any]:
-        field = self._fields.get(ID)
+    def _id_array(self, increment_id: int, rows: int) -> dict[str, Any]:
+        """Return the `increment_id` of that many rows, under the column's name."""
+        field = self._fields.get(_ID)
         if not field or not types.is_integer(field.type):
             raise UsageError(
-                f"The Delta table {self._table} needs a column {ID} of type long, by which a "
+                f"The Delta table {self._table} needs a column {_ID} of type long, by which a "
                 "replay finds its rows. Add it."
             )
-        return {field.name: pa.repeat(pa.scalar(id, field.type), rows)}
-
-    def _places(self, batch: Batch) -> list[tuple[int, str]]:
-        """Of the columns that are to be written."""
-        seen = set()
-        for name in batch.names:
-            if name.lower() in seen:
-                raise RowsRefused(f"The rows have two columns called {name!r}. Rename one.")
-            seen.add(name.lower())
-        return [(place, name) for place, name in enumerate(batch.names) if name.lower() != ID]
+        return {field.name: pa.repeat(pa.scalar(increment_id, field.type), rows)}
 
     def _require_values(self, fitter: Fitter, batch: Batch, arrays: dict[str, Any]) -> None:
+        """Raise for NULL in a column that cannot be NULL, and for empty text that would be NULL."""
         for name in self._partitions:
-            is_text = name in arrays and types.is_string(arrays[name].type)
-            if is_text and (row := pc.index(arrays[name], "").as_py()) >= 0:
+            if name not in arrays or not types.is_string(arrays[name].type):
+                continue
+            row = pc.index(arrays[name], "").as_py()
+            if row >= 0:
                 why = "it partitions the table, and Delta takes an empty text there for NULL"
                 raise fitter.refusal(batch, row, name, why, "Give None, or another value.")
         for field in self._schema:
-            if not field.nullable and not _is_generated(field):
-                array = arrays.get(field.name, pa.nulls(1))
-                if array.null_count:
-                    row = pc.index(array.is_null(), True).as_py()
-                    why = "it cannot be NULL, and the row has no value for it"
-                    raise fitter.refusal(batch, row, field.name, why, "Give it one.")
+            if field.nullable or _is_generated(field):
+                continue
+            array = arrays.get(field.name, pa.nulls(1))
+            if array.null_count:
+                row = pc.index(array.is_null(), True).as_py()
+                why = "it cannot be NULL, and the row has no value for it"
+                raise fitter.refusal(batch, row, field.name, why, "Give it one.")
 
     def _field(self, name: str) -> Any:
-        if name.lower() not in self._fields and not self._may_add:
+        """Find the column of that name. None if it is new, and may be added."""
+        if not self.has(name) and not self._may_add:
             raise RowsRefused(
                 f"The Delta table {self._table} has no column {name!r}. Add it, or leave it out of "
                 f"the rows. It has: {', '.join(self._schema.names)}."
@@ -133,7 +156,7 @@ class Columns:
         return self._fields.get(name.lower())
 
     @contextmanager
-    def _refusing(self, name: str) -> Iterator[None]:
+    def _refusing_new_column(self, name: str) -> Iterator[None]:
         try:
             yield
         except new_columns.NoType as error:
@@ -143,46 +166,63 @@ class Columns:
             ) from None
 
 
+def _columns_to_write(batch: Batch) -> list[tuple[int, str]]:
+    """List the place and name of each column but `increment_id`. Raises if one is there twice."""
+    earlier_names = set()
+    for name in batch.names:
+        if name.lower() in earlier_names:
+            raise RowsRefused(f"The rows have two columns called {name!r}. Rename one.")
+        earlier_names.add(name.lower())
+    return [(place, name) for place, name in enumerate(batch.names) if name.lower() != _ID]
+
+
 def _is_generated(field: Any) -> bool:
     return _GENERATED in (field.metadata or {})
 
 
 def _floats_have_scale(batch: Batch, place: int) -> bool:
-    """Whether they are SQLite's floats from a column of decimals, which declares their scale."""
+    """Whether the values are SQLite's floats from a column of decimals, which has a scale."""
     origin = batch.origin.types.get(batch.names[place])
     has_scale = origin is not None and origin.scale is not None and origin.affinity is not None
     return has_scale and float in kinds_in(batch.columns[place])
 
 
-def _array(
-    fitter: Fitter, batch: Batch, place: int, name: str, kind: Any, *, is_exact: bool
-) -> Any:
-    """That column of the batch, with the Arrow type `kind`."""
-    if types.is_null(kind):
+def _to_array(fitter: Fitter, batch: Batch, place: int, field: Any, *, is_exact: bool) -> Any:
+    """Convert that column of the batch to an array of the field's type. Raises RowsRefused."""
+    name = field.name
+    arrow_type = field.type
+    if types.is_null(arrow_type):
         return pa.nulls(len(batch))
-    to = _column_type(kind)
-    if batch.arrow is not None and arrow.holds(to, given := batch.arrow.column(place)):
-        with suppress(pa.ArrowException):  # it lacks some casts of nested types
-            return pa.nulls(len(given), kind) if types.is_null(given.type) else given.cast(kind)
+    column_type = _column_type(arrow_type)
+
+    if batch.arrow is not None:
+        given = batch.arrow.column(place)
+        if arrow.holds(column_type, given):
+            with suppress(pa.ArrowException):  # it lacks some casts of nested types
+                if types.is_null(given.type):
+                    return pa.nulls(len(given), arrow_type)
+                return given.cast(arrow_type)
+
     try:
-        return pa.array(fitter.fit(batch, place, name, to, is_exact=is_exact), kind)
-    except (pa.ArrowException, ValueError, OverflowError):
-        values = fitter.fit(batch, place, name, to, each=True, is_exact=is_exact)
+        return pa.array(fitter.fit(batch, place, name, column_type, is_exact=is_exact), arrow_type)
+    except _CONVERSION_ERRORS:
+        # Go through the values one by one, to convert each or to find the one at fault.
+        values = fitter.fit(batch, place, name, column_type, each=True, is_exact=is_exact)
     for row, value in enumerate(values):
         try:
-            pa.array([value], kind)
-        except (pa.ArrowException, ValueError, OverflowError) as error:
+            pa.array([value], arrow_type)
+        except _CONVERSION_ERRORS as error:
             raise fitter.refusal(batch, row, name, safe_text(str(error)), CONVERT) from None
-    return pa.array(values, kind)
+    return pa.array(values, arrow_type)
 
 
 @cache
-def _column_type(kind: Any) -> ColumnType:
-    return arrow.type_of(kind, reads_text=False, spell=_spell)
+def _column_type(arrow_type: Any) -> ColumnType:
+    return arrow.type_of(arrow_type, reads_text=False, spell=_spell)
 
 
 def _spell(value: Any) -> str:
-    """As Arrow casts it to text, where that is whole."""
+    """Write the value as text, the way Arrow's cast does where that loses nothing."""
     if type(value) in (bool, float):
         return str(pa.scalar(value).cast(pa.string()).as_py())
     if type(value) is datetime and value.tzinfo is None:

@@ -2,7 +2,7 @@
 
 A forked process, such as a pool's worker, cannot call it at all, and any process would stand still
 during some calls to S3. The helper ends with its caller. A commit that it finishes after that is
-fenced like any other.
+checked against the receipt's epoch like any other.
 """
 
 from __future__ import annotations
@@ -14,27 +14,51 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from etlmanage.errors import DatabaseError
+from etlmanage.model.frozen import frozen
 from etlmanage.targets.delta.spool import Spool
 
+# Both are by process id, since a further fork must use neither.
 _helpers: dict[int, subprocess.Popen[bytes]] = {}
 _locks: dict[int, threading.Lock] = {}
-"""Both by process id, since a further fork must use neither."""
 _is_helper = False
 
 
-def call(access: Any, method: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Return `access.call(method, ...)`. The helper keeps its copy while `access.is_same`."""
+class Callee(Protocol):
+    """An object whose methods the helper calls. It travels there by pickle, with each request."""
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any: ...
+
+    def is_same(self, other: object) -> bool:
+        """Whether the helper may keep this copy, with all that it has open, in place of `other`."""
+
+
+@frozen
+class _Request:
+    callee: Callee
+    method: str
+    args: list[Any]
+    """With None in place of each spool, whose batches follow the request through the pipe."""
+    kwargs: dict[str, Any]
+    spool_lengths: dict[int, int]
+    """The number of batches in each spool, by its place in `args`."""
+
+
+# In the calling process.
+
+
+def call(callee: Callee, method: str, *args: Any, **kwargs: Any) -> Any:
+    """Have this process's helper run `callee.call(method, ...)`, and return or raise as it does."""
     if _is_helper:
-        return access.call(method, *args, **options)
+        return callee.call(method, *args, **kwargs)
     pid = os.getpid()
     with _locks.setdefault(pid, threading.Lock()):
         helper = _helpers.pop(pid, None) or _start()
         assert helper.stdin and helper.stdout
         try:
-            _send(helper.stdin, (access, method, options), args)
+            _send_request(helper.stdin, callee, method, args=args, kwargs=kwargs)
             result, error = pickle.load(helper.stdout)
         except BaseException as problem:  # its answer must not be taken for that of the next call
             helper.kill()
@@ -51,55 +75,70 @@ def call(access: Any, method: str, args: tuple[Any, ...], options: dict[str, Any
     return result
 
 
-def serve() -> None:
-    global _is_helper
-    _is_helper = True
-    for number in (signal.SIGINT, signal.SIGTERM):  # the caller decides when a commit is cut short
-        signal.signal(number, signal.SIG_IGN)
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    known = None
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        while True:
-            (access, method, options), args = _receive(sys.stdin.buffer)
-            known = known if known and known.is_same(access) else access
-            answer: tuple[Any, Exception | None]
-            try:
-                answer = known.call(method, *args, **options), None
-            except Exception as error:
-                answer = None, error
-            pickle.dump(answer, answers)
-            answers.flush()
-    os._exit(0)
-
-
 def _start() -> subprocess.Popen[bytes]:
     # multiprocessing would run the script's main module again, and refuses in a pool's worker.
+    code = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve()"
     return subprocess.Popen(
-        [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; " + _SERVE],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     )
 
 
-_SERVE = f"from {__name__} import serve; serve()"
-
-
-def _send(pipe: IO[bytes], request: object, args: tuple[Any, ...]) -> None:
-    """A spool goes batch by batch, so that it is never in memory whole."""
-    spools = {place: one for place, one in enumerate(args) if isinstance(one, Spool)}
-    plain = [None if place in spools else one for place, one in enumerate(args)]
-    pickle.dump((request, plain, {place: len(one) for place, one in spools.items()}), pipe)
+def _send_request(
+    pipe: IO[bytes], callee: Callee, method: str, *, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """Send a call. A spool in `args` goes batch by batch, so that it is never in memory whole."""
+    spools = {place: arg for place, arg in enumerate(args) if isinstance(arg, Spool)}
+    request = _Request(
+        callee=callee,
+        method=method,
+        args=[None if isinstance(arg, Spool) else arg for arg in args],
+        kwargs=kwargs,
+        spool_lengths={place: len(spool) for place, spool in spools.items()},
+    )
+    pickle.dump(request, pipe)
     for spool in spools.values():
         for batch in spool:
             pickle.dump(batch, pipe)
     pipe.flush()
 
 
-def _receive(pipe: IO[bytes]) -> tuple[Any, list[Any]]:
-    request, args, lengths = pickle.load(pipe)
-    for place, length in lengths.items():
-        args[place] = Spool()
+# In the helper.
+
+
+def serve() -> None:
+    """Answer the requests on standard input, until the caller has ended."""
+    global _is_helper
+    _is_helper = True
+    for number in (signal.SIGINT, signal.SIGTERM):  # the caller decides when a commit is cut short
+        signal.signal(number, signal.SIG_IGN)
+    # Whatever else is printed goes to standard error, and not among the answers.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    callee: Callee | None = None
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        while True:
+            request = _receive_request(sys.stdin.buffer)
+            if callee is None or not callee.is_same(request.callee):
+                callee = request.callee
+            pickle.dump(_answer(callee, request), answers)
+            answers.flush()
+    os._exit(0)
+
+
+def _receive_request(pipe: IO[bytes]) -> _Request:
+    """Read a request, and put its spools back among its arguments."""
+    request: _Request = pickle.load(pipe)
+    for place, length in request.spool_lengths.items():
+        spool = Spool()
         for _ in range(length):
-            args[place].add(pickle.load(pipe))
-    return request, args
+            spool.add(pickle.load(pipe))
+        request.args[place] = spool
+    return request
+
+
+def _answer(callee: Callee, request: _Request) -> tuple[Any, Exception | None]:
+    """Make the call. Returns its result and its error, of which one is None."""
+    try:
+        return callee.call(request.method, *request.args, **request.kwargs), None
+    except Exception as error:
+        return None, error

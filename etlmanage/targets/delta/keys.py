@@ -3,54 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from etlmanage.model.frozen import frozen
 from etlmanage.targets.delta.columns import Columns
 from etlmanage.targets.delta.spool import Spool
 from etlmanage.targets.delta.table import Table
 
-_HOLDER, _PLACE = "etlmanage holder", "etlmanage place"
+_HOLDER = "etlmanage holder"
+_PLACE = "etlmanage place"
 _LEAST_JOINED = 2**17
+"""How many of the table's rows are gathered, at least, for one join with the given keys."""
 
 
-class Found(NamedTuple):
-    own: Any
+@frozen
+class Lookup:
+    """What a table has to say about an increment and some given keys."""
+
+    own_keys: Any
     """The keys of all rows that the increment has."""
     holders: set[int | None]
     """The `increment_id` of each row that has one of the given keys."""
 
 
 def keys_in(spool: Spool, columns: Columns, key: Sequence[str]) -> Any:
-    """The keys of its rows, in their order and with the table's types."""
+    """Take the keys out of the spool's rows, in their order and with the table's types."""
     fields = {field.name.lower(): field for field in columns.schema_for(spool.schemas())}
     # A column is not in the table until it has a value. Any type will do for its NULLs.
-    known = (fields.get(name.lower(), pa.field(name, pa.int64())) for name in key)
-    schema = pa.schema([(field.name, field.type) for field in known])
-    return pa.Table.from_batches((columns.complete(batch, schema) for batch in spool), schema)
+    key_fields = [fields.get(name.lower(), pa.field(name, pa.int64())) for name in key]
+    schema = pa.schema([(field.name, field.type) for field in key_fields])
+    return pa.Table.from_batches((columns.conformed(batch, schema) for batch in spool), schema)
 
 
-def look_up(table: Table, id: int, given: Any) -> Found:
-    """In one scan, of which it holds at a time no more rows than are given, or a fixed number."""
-    columns, own = table.columns(), [given.schema.empty_table()]
-    holders: set[int | None] = set()
+def look_up(table: Table, increment_id: int, given: Any) -> Lookup:
+    """Find the increment's keys, and the holders of the given ones, in one scan.
+
+    It keeps in memory no more of the scanned rows than there are given keys, or a fixed number.
+    """
+    columns = table.columns()
+    no_keys = given.schema.empty_table()
     if not table.exists or not columns.id_name:
-        return Found(own[0], holders)
-    names, holder = given.schema.names, _quoted(columns.id_name)
-    selected = [_quoted(name) if columns.has(name) else "NULL" for name in names]
-    named = (f"{text} AS k{place}" for place, text in enumerate([*selected, holder]))
-    query = f"SELECT {', '.join(named)} FROM t WHERE {holder} = {id}"
-    if len(given) and all(map(columns.has, names)):
-        query += f" OR ({_may_match(given)})"
+        return Lookup(own_keys=no_keys, holders=set())
+    query = _lookup_query(columns, _quoted(columns.id_name), increment_id, given)
+    names = given.schema.names
     schema = given.schema.append(pa.field(_HOLDER, pa.int64()))
-    for part in _parts(table.select(query), max(len(given), _LEAST_JOINED)):
+    own_keys = [no_keys]
+    holders: set[int | None] = set()
+    for part in _gathered(table.select(query), max(len(given), _LEAST_JOINED)):
         rows = part.rename_columns(schema.names).cast(schema)
-        own.append(rows.filter(pc.equal(rows[_HOLDER], id)).select(names))
+        own_keys.append(rows.filter(pc.equal(rows[_HOLDER], increment_id)).select(names))
         matches = rows.join(given, names, join_type="left semi", use_threads=False)
         holders.update(pc.unique(matches[_HOLDER]).to_pylist())
-    return Found(pa.concat_tables(own), holders)
+    return Lookup(own_keys=pa.concat_tables(own_keys), holders=holders)
+
+
+def _lookup_query(columns: Columns, holder: str, increment_id: int, given: Any) -> str:
+    """Select the key and holder of the increment's rows, and of all that may have a given key."""
+    names = given.schema.names
+    key = [_quoted(name) if columns.has(name) else "NULL" for name in names]
+    selected = [f"{column} AS k{place}" for place, column in enumerate([*key, holder])]
+    query = f"SELECT {', '.join(selected)} FROM t WHERE {holder} = {increment_id}"
+    if len(given) and all(map(columns.has, names)):
+        query += f" OR ({_may_match(given)})"
+    return query
 
 
 def can_compare(keys: Any) -> bool:
@@ -62,15 +80,18 @@ def has_null(keys: Any) -> bool:
 
 
 def lacking(keys: Any, others: Any) -> Any:
-    """For each of `keys`, whether it is not among `others`."""
+    """Return an array that says, for each of `keys`, whether it is not among `others`."""
     places = pa.array(range(len(keys)), pa.int64())
     numbered = keys.append_column(_PLACE, places)
-    left = numbered.join(others, keys.schema.names, join_type="left anti", use_threads=False)
-    return pc.is_in(places, left[_PLACE].combine_chunks())
+    unmatched = numbered.join(others, keys.schema.names, join_type="left anti", use_threads=False)
+    return pc.is_in(places, unmatched[_PLACE].combine_chunks())
 
 
 def _may_match(keys: Any) -> str:
-    """A condition by which Delta passes over files. Only its bounds of integers are never cut."""
+    """Return a condition by which Delta passes over files that have none of these keys.
+
+    It uses only integers, because Delta may cut short the bounds that it keeps of other values.
+    """
     conditions = ["true"]
     for field in keys.schema:
         if pa.types.is_integer(field.type):
@@ -79,17 +100,19 @@ def _may_match(keys: Any) -> str:
     return " AND ".join(conditions)
 
 
-def _parts(batches: Iterable[Any], size: int) -> Iterator[Any]:
-    """Tables of about that many rows, since each join goes through all given keys."""
-    held, rows = [], 0
+def _gathered(batches: Iterable[Any], size: int) -> Iterator[Any]:
+    """Gather batches into tables of about that many rows: each join goes through all given keys."""
+    gathered = []
+    rows = 0
     for batch in batches:
-        held.append(batch)
+        gathered.append(batch)
         rows += len(batch)
         if rows >= size:
-            yield pa.Table.from_batches(held)
-            held, rows = [], 0
+            yield pa.Table.from_batches(gathered)
+            gathered = []
+            rows = 0
     if rows:
-        yield pa.Table.from_batches(held)
+        yield pa.Table.from_batches(gathered)
 
 
 def _quoted(name: str) -> str:

@@ -22,9 +22,9 @@ from etlmanage.values.temporal.moments import Moment
 from etlmanage.values.types import ColumnType, Family
 
 _PLACES = 18
-"""Of a decimal whose scale is not known."""
+"""The decimal places of a column whose scale is not known."""
 _LARGEST_LONG = 2**63 - 1
-_KINDS_OF_VALUE: dict[Family, tuple[type, ...]] = {
+_CLASSES_OF_VALUES: dict[Family, tuple[type, ...]] = {
     Family.BOOLEAN: (int,),
     Family.INTEGER: (int,),
     Family.DECIMAL: (int, float, Decimal),
@@ -38,6 +38,16 @@ _KINDS_OF_VALUE: dict[Family, tuple[type, ...]] = {
     Family.STRUCT: (dict,),
     Family.MAP: (dict, list),
 }
+"""What the values from a source's column of each family may be."""
+_TYPE_OF_CLASS = {  # bool comes before int, of which it is a subclass
+    type(None): pa.null(),
+    bool: pa.bool_(),
+    int: pa.int64(),
+    float: pa.float64(),
+    Decimal: pa.decimal128(MOST_DIGITS, _PLACES),
+    bytes: pa.binary(),
+    date: pa.date32(),
+}
 
 
 class NoType(Exception):
@@ -45,117 +55,143 @@ class NoType(Exception):
 
 
 def type_for(batch: Batch, place: int, declared: sa.Column[Any] | None) -> Any:
-    """By the source's column, else the script's Table, else the values. Raises NoType."""
+    """Choose the Arrow type for that column of the batch. Raises NoType.
+
+    It goes by the source's column, or else by the script's `Table`, or else by the values.
+    """
     origin = batch.origin.types.get(batch.names[place])
-    if origin and (shown := _as_its_values_are(origin, batch.columns[place])):
-        return _stored(shown)
+    if origin and (confirmed := _confirmed_by_values(origin, batch.columns[place])):
+        return _delta_type(confirmed)
     if declared is not None:
-        kind = reflected.type_of(declared.type)
-        if kind.family is not Family.OTHER:
-            return _stored(kind)
-    if batch.arrow is not None:
-        given = batch.arrow.column(place).type
-        return given if given == pa.null() else _stored(_widened(arrow.type_of(given)))
-    return _of_values(batch.columns[place])
+        declared_type = reflected.type_of(declared.type)
+        if declared_type.family is not Family.OTHER:
+            return _delta_type(declared_type)
+    if batch.arrow is None:
+        return _type_of_values(batch.columns[place])
+    given = batch.arrow.column(place).type
+    if given == pa.null():
+        return given
+    return _delta_type(_with_widest_decimals(arrow.type_of(given)))
 
 
-def for_both(first: Any, second: Any) -> Any:
-    """The type for a column to which different rows would give these two. Raises NoType."""
+def common_type(first: Any, second: Any) -> Any:
+    """Find the type for a column to which different rows would give these two. Raises NoType."""
     try:
-        schemas = [pa.schema([("v", kind)]) for kind in (first, second)]
-        kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        schemas = [pa.schema([("v", first)]), pa.schema([("v", second)])]
+        common = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except pa.ArrowException:
-        kind = None
-    if kind is None or {first, second} == {pa.string(), pa.binary()}:
+        common = None
+    if common is None or {first, second} == {pa.string(), pa.binary()}:
         raise NoType(f"it has values of the types {first} and {second}")
-    return pa.decimal128(MOST_DIGITS, kind.scale) if pa.types.is_decimal256(kind) else kind
+    if pa.types.is_decimal256(common):
+        return pa.decimal128(MOST_DIGITS, common.scale)
+    return common
 
 
-def _as_its_values_are(origin: ColumnType, values: Sequence[Any]) -> ColumnType | None:
-    """None if they are of another kind: SQLite takes any, and a script may have changed them."""
+# By the type of a column.
+
+
+def _confirmed_by_values(origin: ColumnType, values: Sequence[Any]) -> ColumnType | None:
+    """Return the type of the source's column, with or without a zone as the values are.
+
+    None if they are of another kind: SQLite takes any, and a script may have changed them.
+    """
     samples = _samples(values)
-    kinds = _KINDS_OF_VALUE.get(origin.family, (object,))
-    if origin.family is Family.OTHER or not all(isinstance(value, kinds) for value in samples):
+    classes = _CLASSES_OF_VALUES.get(origin.family, (object,))
+    if origin.family is Family.OTHER or not all(isinstance(value, classes) for value in samples):
         return None
-    if origin.has_dimensions and any(map(_has_lists, values)):
+    if origin.has_dimensions and any(map(_is_list_of_lists, values)):
         return None
     if not samples or origin.family not in (Family.TIMESTAMP, Family.INSTANT):
         return origin
     with suppress(ValueError):
-        first = samples[0]
-        if moment := Moment.parse(first) if isinstance(first, str) else Moment.of(first):
+        sample = samples[0]
+        moment = Moment.parse(sample) if isinstance(sample, str) else Moment.of(sample)
+        if moment:
             family = Family.TIMESTAMP if moment.offset is None else Family.INSTANT
             return replace(origin, family=family)
     return None if origin.affinity else origin
 
 
-def _samples(values: Sequence[Any]) -> list[Any]:
-    """A value of each class, other than NULL."""
-    by_class = dict(zip(map(type, values), values, strict=True))
-    return [sample for sample in map(plain, by_class.values()) if sample is not None]
-
-
-def _has_lists(array: Any) -> bool:
+def _is_list_of_lists(array: Any) -> bool:
     return bool(array) and isinstance(array[0], list)
 
 
-def _stored(kind: ColumnType) -> Any:
-    """Text where Delta has no such type."""
+def _delta_type(kind: ColumnType) -> Any:
+    """Choose the Arrow type in which Delta stores it. That is text where Delta has no such type."""
     if kind.sql == "null":  # the column could never take a value there
         raise NoType("a nested part has no value yet that would show its type")
     if kind.parts:
-        return arrow.nested_type(kind, _stored)
-    if kind.family is Family.INTEGER:  # a long, since a source's column may be widened
-        if kind.high is None or kind.high <= _LARGEST_LONG:
-            return pa.int64()
-        return pa.decimal128(min(len(str(kind.high)), MOST_DIGITS), 0)
-    if kind.family is not Family.DECIMAL:
-        return arrow.arrow_type(kind)
+        return arrow.nested_type(kind, _delta_type)
+    if kind.family is Family.INTEGER:
+        return _integer_type(kind)
+    if kind.family is Family.DECIMAL:
+        return _decimal_type(kind)
+    return arrow.arrow_type(kind)
+
+
+def _integer_type(kind: ColumnType) -> Any:
+    if kind.high is None or kind.high <= _LARGEST_LONG:
+        return pa.int64()  # however narrow the source's column is, since that may be widened
+    digits = len(str(kind.high))
+    return pa.decimal128(min(digits, MOST_DIGITS), 0)
+
+
+def _decimal_type(kind: ColumnType) -> Any:
     if kind.precision is None:
         return pa.decimal128(MOST_DIGITS, _PLACES)
-    places = max(kind.scale or 0, 0)
-    digits = max(kind.precision - (kind.scale or 0), 0) + places
+    scale = kind.scale or 0  # it may be negative, or more than the precision
+    places = max(scale, 0)
+    digits = max(kind.precision - scale, 0) + places
     if digits > MOST_DIGITS:
         return pa.decimal128(MOST_DIGITS, min(places, _PLACES))
     return pa.decimal128(digits, places)
 
 
-def _widened(kind: ColumnType) -> ColumnType:
-    """Arrow data may have the digits of its own decimals, and later ones may be larger."""
+def _with_widest_decimals(kind: ColumnType) -> ColumnType:
+    """Widen every decimal: Arrow data may have just the digits of its own, and more may follow."""
     if kind.family is Family.DECIMAL:
         return replace(kind, precision=MOST_DIGITS, scale=max(kind.scale or 0, _PLACES))
     return replace(
         kind,
-        key=kind.key and _widened(kind.key),
-        element=kind.element and _widened(kind.element),
-        fields=tuple((name, _widened(part)) for name, part in kind.fields),
+        key=_with_widest_decimals(kind.key) if kind.key else None,
+        element=_with_widest_decimals(kind.element) if kind.element else None,
+        fields=tuple((name, _with_widest_decimals(part)) for name, part in kind.fields),
     )
 
 
-def _of_values(values: Sequence[Any]) -> Any:
-    kinds = set(map(_of_value, _samples(values)))
-    if any(map(pa.types.is_timestamp, kinds)):  # one class has those with a zone and without
-        given = (value for value in values if value is not None)
-        by_zone = {getattr(value, "tzinfo", None) is None: value for value in given}
-        kinds.update(_of_value(plain(sample)) for sample in by_zone.values())
-    kind = reduce(for_both, sorted(kinds, key=str), pa.null())
-    if not pa.types.is_decimal(kind):
-        return kind
+# By the values alone.
+
+
+def _samples(values: Sequence[Any]) -> list[Any]:
+    """Pick a value of each class, other than NULL."""
+    by_class = dict(zip(map(type, values), values, strict=True))
+    return [sample for sample in map(plain, by_class.values()) if sample is not None]
+
+
+def _type_of_values(values: Sequence[Any]) -> Any:
+    arrow_types = set(map(_type_of_value, _samples(values)))
+    if any(map(pa.types.is_timestamp, arrow_types)):  # one class has those with a zone and without
+        by_is_naive = {
+            getattr(value, "tzinfo", None) is None: value for value in values if value is not None
+        }
+        arrow_types.update(_type_of_value(plain(sample)) for sample in by_is_naive.values())
+    common = reduce(common_type, sorted(arrow_types, key=str), pa.null())
+    if not pa.types.is_decimal(common):
+        return common
+    places = max(_most_places(values), _PLACES)
+    return pa.decimal128(MOST_DIGITS, min(places, MOST_DIGITS))
+
+
+def _most_places(values: Sequence[Any]) -> int:
     decimals = (value for value in values if isinstance(value, Decimal) and value.is_finite())
-    places = max((-int(value.as_tuple().exponent) for value in decimals), default=0)
-    return pa.decimal128(MOST_DIGITS, min(max(places, _PLACES), MOST_DIGITS))
+    return max((-int(value.as_tuple().exponent) for value in decimals), default=0)
 
 
-def _of_value(value: Any) -> Any:
+def _type_of_value(value: Any) -> Any:
     if isinstance(value, datetime):
         return pa.timestamp("us", "UTC" if value.tzinfo else None)
-    simple = {
-        type(None): pa.null(),
-        bool: pa.bool_(),
-        int: pa.int64(),
-        float: pa.float64(),
-        Decimal: pa.decimal128(MOST_DIGITS, _PLACES),
-        bytes: pa.binary(),
-        date: pa.date32(),
-    }
-    return next((simple[kind] for kind in simple if isinstance(value, kind)), pa.string())
+    for value_class, arrow_type in _TYPE_OF_CLASS.items():
+        if isinstance(value, value_class):
+            return arrow_type
+    return pa.string()

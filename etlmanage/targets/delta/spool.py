@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
+from etlmanage.model.frozen import frozen
 from etlmanage.system.temporary import SpoolFile
 
 _IN_MEMORY = 2**24
 
 
-class _Part(NamedTuple):
+@frozen
+class _Entry:
+    """What the spool knows of one batch in its file."""
+
+    start: int
     end: int
-    rows: int
-    """With those of all earlier parts."""
+    rows_so_far: int
+    """The rows of this batch and of all earlier ones."""
     schema: Any
 
 
@@ -24,7 +29,7 @@ class Spool:
 
     def __init__(self) -> None:
         self._file = SpoolFile(_IN_MEMORY)
-        self._parts: list[_Part] = []
+        self._entries: list[_Entry] = []
 
     def __enter__(self) -> Spool:
         return self
@@ -33,32 +38,41 @@ class Spool:
         self._file.close()
 
     def __len__(self) -> int:
-        return len(self._parts)
+        """Return the number of batches."""
+        return len(self._entries)
 
     def __iter__(self) -> Iterator[Any]:
-        start = 0
-        for part in self._parts:
-            self._file.seek(start)
-            data, start = self._file.read(part.end - start), part.end
-            yield pa.ipc.read_record_batch(pa.py_buffer(data), part.schema)
+        for entry in self._entries:
+            self._file.seek(entry.start)
+            data = self._file.read(entry.end - entry.start)
+            yield pa.ipc.read_record_batch(pa.py_buffer(data), entry.schema)
 
     @property
     def rows(self) -> int:
-        return self._parts[-1].rows if self._parts else 0
+        return self._entries[-1].rows_so_far if self._entries else 0
 
     def schemas(self) -> list[Any]:
-        return list({id(part.schema): part.schema for part in self._parts}.values())
+        """List the schema of each run of batches that have the same one."""
+        return list({id(entry.schema): entry.schema for entry in self._entries}.values())
 
     def add(self, batch: Any) -> None:
-        last = self._parts[-1] if self._parts else _Part(0, 0, None)
-        schema = last.schema if last.schema and last.schema == batch.schema else batch.schema
-        self._file.seek(last.end)
+        start = 0
+        schema = batch.schema
+        if self._entries:
+            last = self._entries[-1]
+            start = last.end
+            if last.schema == schema:
+                schema = last.schema  # the same object, by which `schemas` knows a run
+        self._file.seek(start)
         self._file.write(batch.serialize())
-        self._parts.append(_Part(self._file.tell(), last.rows + len(batch), schema))
+        rows_so_far = self.rows + len(batch)
+        self._entries.append(
+            _Entry(start=start, end=self._file.tell(), rows_so_far=rows_so_far, schema=schema)
+        )
 
-    def cut(self, length: int) -> None:
-        """Keep only the first batches."""
-        del self._parts[length:]
-        if not self._parts:
+    def truncate(self, length: int) -> None:
+        """Keep only that many batches."""
+        del self._entries[length:]
+        if not self._entries:
             self._file.close()
             self._file = SpoolFile(_IN_MEMORY)

@@ -16,12 +16,12 @@ from deltalake._internal import DeltaFileSystemHandler
 from etlmanage.errors import UsageError
 from etlmanage.targets.delta import helper
 
-OURS = "_etlmanage"
-"""Readers and VACUUM pass over a folder whose name begins with an underscore."""
+OWN_FOLDER = "_etlmanage"
+"""For etlmanage's files. Readers and VACUUM pass over a folder that begins with an underscore."""
 
 
 class Store:
-    """Paths are relative to `root`."""
+    """The files of a lake, on a disk or on S3. Paths are relative to `root`."""
 
     def __init__(self, root: str) -> None:
         self.root = root
@@ -34,7 +34,7 @@ class Store:
             return None
 
     def write(self, path: str, text: str) -> None:
-        """The file appears whole, or not at all."""
+        """Write a file, so that it appears whole or not at all."""
         self._files.write(path, text.encode())
 
     def delete(self, path: str) -> None:
@@ -47,19 +47,28 @@ class Store:
     def folders(self) -> list[str]:
         return [name for name, is_folder in self._files.entries("").items() if is_folder]
 
-    def descending(self, folder: str, depth: int = 3) -> Iterator[list[int]]:
-        """The numbers in each name that `shelf` has placed there. It lists only as far as asked."""
-        names = (name for name in self.names(folder) if name.replace("-", "").isdecimal())
-        for numbers in sorted((list(map(int, name.split("-"))) for name in names), reverse=True):
+    def numbered_names(self, folder: str, depth: int = 3) -> Iterator[list[int]]:
+        """Yield the numbers in each name such as `12` or `12-7`, the highest first.
+
+        The names lie `depth` levels down, as `subfolder_for` places them. Folders are listed only
+        as far as the names are asked for.
+        """
+        numbered = []
+        for name in self.names(folder):
+            if name.replace("-", "").isdecimal():
+                numbered.append([int(part) for part in name.split("-")])
+        for numbers in sorted(numbered, reverse=True):
             if depth == 1:
                 yield numbers
             else:
-                yield from self.descending(f"{folder}/{numbers[0]}", depth - 1)
+                yield from self.numbered_names(f"{folder}/{numbers[0]}", depth - 1)
 
 
-def shelf(number: int) -> str:
-    """A folder for each thousand, so that the highest number is found by three short listings."""
-    return f"{number // 10**6}/{number // 1000 % 1000}"
+def subfolder_for(number: int) -> str:
+    """Name a folder for each thousand, so that three short listings find the highest number."""
+    millions = number // 10**6
+    thousands = number // 1000 % 1000
+    return f"{millions}/{thousands}"
 
 
 class _Disk:
@@ -80,16 +89,16 @@ class _Disk:
         (self._root / path).unlink()
 
     def entries(self, folder: str) -> dict[str, bool]:
-        """By name, whether it is a folder."""
+        """List the names in a folder, each with whether it is a folder itself."""
         try:
-            with os.scandir(self._root / folder) as found:
-                return {entry.name: entry.is_dir() for entry in found}
+            with os.scandir(self._root / folder) as entries:
+                return {entry.name: entry.is_dir() for entry in entries}
         except (FileNotFoundError, NotADirectoryError):
             return {}
 
 
 class _Bucket:
-    """Through deltalake's own storage, so that one configuration serves tables and files.
+    """Files on S3, through deltalake's storage, so that one configuration also serves the tables.
 
     That holds the GIL while it waits for S3, which would stop the heartbeat. So it is called in
     the helper process.
@@ -104,19 +113,19 @@ class _Bucket:
             )
         self.root = root
         self.environment = dict(os.environ)
-        """The script may have set credentials since the helper was started."""
+        """It is sent along: the script may have set credentials since the helper was started."""
 
     def read(self, path: str) -> bytes:
-        return cast(bytes, helper.call(self, "_read", (path,), {}))
+        return cast(bytes, helper.call(self, "_read", path))
 
     def write(self, path: str, content: bytes) -> None:
-        helper.call(self, "_write", (path, content), {})
+        helper.call(self, "_write", path, content)
 
     def delete(self, path: str) -> None:
-        helper.call(self, "_delete", (path,), {})
+        helper.call(self, "_delete", path)
 
     def entries(self, folder: str) -> dict[str, bool]:
-        return cast(dict[str, bool], helper.call(self, "_entries", (folder,), {}))
+        return cast(dict[str, bool], helper.call(self, "_entries", folder))
 
     # What follows runs in the helper.
 
@@ -125,8 +134,8 @@ class _Bucket:
             return False
         return (self.root, self.environment) == (other.root, other.environment)
 
-    def call(self, method: str, *args: Any) -> Any:
-        return getattr(self, method)(*args)
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self, method)(*args, **kwargs)
 
     @cached_property
     def _handler(self) -> Any:
@@ -147,5 +156,5 @@ class _Bucket:
         self._handler.delete_file(path)
 
     def _entries(self, folder: str) -> dict[str, bool]:
-        found = self._handler.get_file_info_selector(folder, allow_not_found=True)
-        return {entry.base_name: not entry.is_file for entry in found}
+        entries = self._handler.get_file_info_selector(folder, allow_not_found=True)
+        return {entry.base_name: not entry.is_file for entry in entries}

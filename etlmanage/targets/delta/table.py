@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import pyarrow as pa
@@ -22,12 +22,13 @@ from deltalake import (
 from deltalake.exceptions import CommitFailedError, DeltaError, TableNotFoundError
 
 from etlmanage.errors import Locked, RowsRefused
+from etlmanage.model.frozen import frozen
 from etlmanage.model.limits import MAX_INTEGER
 from etlmanage.model.records import Receipt
 from etlmanage.system import faults
-from etlmanage.targets.delta.columns import ID, Columns
-from etlmanage.targets.delta.receipts import Filed, ReceiptFiles, app_id
-from etlmanage.targets.delta.rewrites import MENDED, History, Rewrite, true_receipt
+from etlmanage.targets.delta.columns import ID_ONLY, Columns
+from etlmanage.targets.delta.receipts import NewReceipt, ReceiptFiles, StoredReceipt, app_id
+from etlmanage.targets.delta.restores import REPAIRED, History, Rewrite, repaired_receipt
 from etlmanage.targets.delta.spool import Spool
 from etlmanage.targets.delta.store import Store
 
@@ -43,16 +44,16 @@ _VERSIONS_PER_HANDLE = 20
 """A `DeltaTable` gets slower with each version that it follows, until it is opened anew."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     """What one commit does."""
 
-    receipts: list[tuple[Receipt, int | None, Filed | None]]
-    """Each with its number of rows, and the one that it replaces."""
+    receipts: list[NewReceipt]
     rows: Spool | None = None
-    clears: int | None = None
+    cleared_id: int | None = None
     """The increment whose earlier rows go."""
     notes: Mapping[str, Any] = field(default_factory=dict)
+    """What the commit's entry in the log says besides."""
 
 
 class Table:
@@ -63,126 +64,163 @@ class Table:
     """
 
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self._name, self.uri = store, name, f"{store.root}/{name}"
+        self.uri = f"{store.root}/{name}"
         self.files = ReceiptFiles(store, name)
+        self._store = store
+        self._name = name
         self._delta: DeltaTable | None = None
         self._history: History | None = None
-        self._opened_at, self._has_committed = 0, False
-
-    @property
-    def mended(self) -> int:
-        """It changes when a restore or an overwrite has set receipts back."""
-        return self._history.mended if self._history else 0
+        self._opened_at_version = 0
+        self._handle_has_committed = False
 
     @property
     def exists(self) -> bool:
         return self._delta is not None
 
+    @property
+    def repaired_version(self) -> int:
+        """A number that changes when a restore or an overwrite has set receipts back."""
+        return self._history.repaired_version if self._history else 0
+
+    # Following the table's log.
+
     def refresh(self) -> Table:
         """Move to the latest version, whose receipts are first made to agree with its rows."""
         for _ in self._tries():
-            self._load()
+            self._load_latest()
             if not self._delta or not self._history:
                 break
-            rewrites = self._history.rewrites(self._delta.version())
-            if not rewrites or self._mend(rewrites):
+            rewrites = self._history.unrepaired_rewrites(self._delta.version())
+            if not rewrites or self._repair_receipts(rewrites):
                 break
         return self
-
-    def filed(self, id: int, delta: DeltaTable | None = None) -> Filed | None:
-        delta = delta or self._delta
-        token = delta.transaction_version(app_id(id)) if delta else None
-        return None if token is None else self.files.read(id, token)
-
-    def set_back(self) -> Iterator[Receipt]:
-        """Those that a restore or an overwrite has undone, until they are taken up again."""
-        for id, epoch in self.files.set_back():
-            if (found := self.filed(id)) and found.receipt.epoch <= epoch:
-                yield found.receipt
-            else:
-                self.files.forget_set_back(id, epoch)
 
     def save_history(self) -> None:
         if self._history:
             with suppress(OSError):  # it only saves time
                 self._history.save()
 
+    def _load_latest(self) -> None:
+        if not self._delta:
+            with suppress(TableNotFoundError):
+                self._open()
+            return
+        self._delta.update_incremental()
+        version = self._delta.version()
+        if version - self._opened_at_version >= _VERSIONS_PER_HANDLE:
+            self._delta = DeltaTable(self.uri, version)
+            self._opened_at_version = version
+            self._handle_has_committed = False
+
+    def _open(self) -> None:
+        delta = DeltaTable(self.uri)
+        version = delta.version()
+        table_id = str(delta.metadata().id)
+        history = History(self._store, self._name, table_id=table_id, version=version)
+        if history.checked_version < 0 and next(self.files.ids(), None) is None:
+            history.checked_version = version  # no receipt is older
+        self._delta = delta
+        self._history = history
+        self._opened_at_version = version
+
+    # Receipts.
+
+    def stored_receipt(self, id: int, as_of: DeltaTable | None = None) -> StoredReceipt | None:
+        """Read the increment's receipt, in the handle's version or in that of `as_of`."""
+        delta = as_of or self._delta
+        token = delta.transaction_version(app_id(id)) if delta else None
+        return None if token is None else self.files.read(id, token)
+
+    def stored_receipts(self, ids: Iterable[int]) -> Iterator[StoredReceipt]:
+        """Read the receipts of those increments that have one, each when it is asked for."""
+        for id in ids:
+            if stored := self.stored_receipt(id):
+                yield stored
+
+    def receipts(self, ids: Iterable[int]) -> Iterator[Receipt]:
+        return (stored.receipt for stored in self.stored_receipts(ids))
+
+    def set_back_receipts(self) -> Iterator[Receipt]:
+        """Yield those that a restore or an overwrite has undone, until they are taken up again."""
+        for id, epoch in self.files.set_back():
+            stored = self.stored_receipt(id)
+            if stored and stored.receipt.epoch <= epoch:
+                yield stored.receipt
+            else:
+                self.files.forget_set_back(id, epoch)
+
+    # Rows.
+
     def columns(self) -> Columns:
         if not self._delta:
-            self._load()
+            self._load_latest()
         if not self._delta:
-            return Columns(self._name, pa.schema([(ID, pa.int64())]), may_add=True)
-        may_add = self._delta.metadata().configuration.get(ADDS_COLUMNS) == "true"
-        schema, parts = (
-            pa.schema(self._delta.schema().to_arrow()),
-            self._delta.metadata().partition_columns,
-        )
-        return Columns(self._name, schema, parts, may_add=may_add)
+            return Columns(self._name, ID_ONLY, may_add=True)
+        metadata = self._delta.metadata()
+        may_add = metadata.configuration.get(ADDS_COLUMNS) == "true"
+        schema = pa.schema(self._delta.schema().to_arrow())
+        return Columns(self._name, schema, metadata.partition_columns, may_add=may_add)
 
     def rows_by_increment(self, low: int, high: int) -> dict[int, int]:
-        if not self._delta or not (id := self.columns().id_name):
+        id_name = self.columns().id_name if self._delta else None
+        if not id_name:
             return {}
-        query = f'SELECT "{id}", count(*) FROM t WHERE "{id}" BETWEEN {low} AND {high} GROUP BY 1'
-        found = self.select(query).read_all()
-        return dict(zip(*(one.to_pylist() for one in found.columns), strict=True))
+        holder = f'"{id_name}"'
+        query = (
+            f"SELECT {holder}, count(*) FROM t WHERE {holder} BETWEEN {low} AND {high} GROUP BY 1"
+        )
+        ids, counts = self.select(query).read_all().columns
+        return dict(zip(ids.to_pylist(), counts.to_pylist(), strict=True))
 
     def has_foreign_rows(self) -> bool:
         if not self._delta:
             return False
-        if not (id := self.columns().id_name):
+        id_name = self.columns().id_name
+        if not id_name:
             return len(self.select("SELECT 1 FROM t LIMIT 1").read_all()) > 0
-        ids = self.select(f'SELECT DISTINCT "{id}" FROM t').read_all().column(0).to_pylist()
-        return not set(ids) <= set(self.files.ids())
+        holders = self.select(f'SELECT DISTINCT "{id_name}" FROM t').read_all().column(0)
+        return not set(holders.to_pylist()) <= set(self.files.ids())
 
     def select(self, query: str) -> Any:
-        """A stream of record batches. The query calls the table `t`."""
+        """Run a query, which calls the table `t`. Returns a stream of record batches."""
         assert self._delta
         return pa.RecordBatchReader.from_stream(
             QueryBuilder().register("t", self._delta).execute(query)
         )
 
-    def change(self, name: str, plan: Callable[[], Change | None]) -> None:
+    # Committing.
+
+    def change(self, crash_point: str, plan: Callable[[], Change | None]) -> None:
         """Commit what `plan` makes of the latest version. After a conflict it is asked again."""
         for _ in self._tries():
             self.refresh()
             if not self._delta:
                 self._create()
-            elif (change := plan()) is None or self._commit(name, change):
+                continue
+            change = plan()
+            if change is None or self._commit(crash_point, change):
                 return
 
     def _tries(self) -> Iterator[None]:
+        """Yield once for each try, with ever longer pauses. Raises Locked when none is left."""
         for number in range(_TRIES):
             yield
-            time.sleep(random.random() * min(0.01 * number**2, 1))
+            longest_pause = min(0.01 * number**2, 1)
+            time.sleep(random.random() * longest_pause)
         raise Locked(
             f"Other writers got ahead of {_TRIES} tries to commit to {self.uri}. Use fewer "
             "workers, or run again when the table is less busy."
         )
 
-    def _load(self) -> None:
-        if self._delta:
-            self._delta.update_incremental()
-            version = self._delta.version()
-            if version - self._opened_at >= _VERSIONS_PER_HANDLE:
-                self._delta = DeltaTable(self.uri, version)
-                self._opened_at, self._has_committed = version, False
-            return
-        with suppress(TableNotFoundError):
-            delta = DeltaTable(self.uri)
-            history = History(self._store, self._name, str(delta.metadata().id), delta.version())
-            if history.checked < 0 and next(self.files.ids(), None) is None:
-                history.checked = delta.version()  # no receipt is older
-            self._delta, self._history, self._opened_at = delta, history, delta.version()
-
     def _create(self) -> None:
-        """Without the script's columns, which come with its first rows: a takeover has none."""
-        # Each look at a receipt reads the log back to the last checkpoint.
+        """Create the table. The script's columns come with its first rows: a takeover has none."""
+        # Each read of a receipt reads the log back to the last checkpoint.
         properties = {ADDS_COLUMNS: "true", "delta.checkpointInterval": "10"}
         try:
             with faults.around("target table"):
                 DeltaTable.create(
                     self.uri,
-                    pa.schema([(ID, pa.int64())]),
+                    ID_ONLY,
                     configuration=properties,
                     raise_if_key_not_exists=False,
                     commit_properties=CommitProperties(max_commit_retries=0),
@@ -191,14 +229,44 @@ class Table:
             if not DeltaTable.is_deltatable(self.uri):  # or another writer was first
                 raise
 
-    def _commit(self, name: str, change: Change) -> bool:
-        """False after a conflict."""
-        delta, history = self._delta, self._history
+    def _commit(self, crash_point: str, change: Change) -> bool:
+        """Write the receipts' files, and commit them with the rows. False after a conflict."""
+        delta = self._delta
+        history = self._history
         assert delta and history
-        version, columns = delta.version(), self.columns()
+        version = delta.version()
+        columns = self.columns()
         schema = columns.schema_for(change.rows.schemas() if change.rows else [])
         with faults.around("target receipt files"):
-            tokens = {one[0].increment_id: self.files.write(*one) for one in change.receipts}
+            tokens = {new.receipt.increment_id: self.files.write(new) for new in change.receipts}
+        options = self._write_options(change, columns, tokens)
+        rows = _RowStream(change.rows or (), columns, schema)
+        try:
+            with faults.around(f"target {crash_point}"):
+                schema_mode: Any = "merge" if columns.lacks_any_of(schema) else None
+                write_deltalake(delta, rows.reader(), schema_mode=schema_mode, **options)
+        except Exception as error:
+            if rows.refusal:
+                raise rows.refusal from None
+            self._delta = None
+            self._load_latest()
+            # The commit may have arrived, and only its answer or the upkeep after it have failed.
+            if self._has_arrived(tokens):
+                return True
+            if isinstance(error, CommitFailedError) and self._has_moved_on(version):
+                return False
+            raise
+        self._handle_has_committed = True
+        if delta.version() == version + 1:  # no other commit, and so no rewrite, came between
+            history.checked_version = version + 1
+            history.repaired_version = int(change.notes.get(REPAIRED, history.repaired_version))
+        self.save_history()
+        return True
+
+    def _write_options(
+        self, change: Change, columns: Columns, tokens: dict[int, int]
+    ) -> dict[str, Any]:
+        """Return the arguments by which `write_deltalake` commits the tokens, and clears."""
         properties = CommitProperties(
             app_transactions=[
                 Transaction(app_id(id), token, _NEVER_EXPIRES) for id, token in tokens.items()
@@ -208,82 +276,98 @@ class Table:
         )
         # Looking for expired log files reads the whole log's folder, so a handle does it once.
         upkeep = PostCommitHookProperties(
-            cleanup_expired_logs=False if self._has_committed else None
+            cleanup_expired_logs=False if self._handle_has_committed else None
         )
-        refused: list[RowsRefused] = []
+        options = {
+            "mode": "append",
+            "commit_properties": properties,
+            "post_commithook_properties": upkeep,
+        }
+        if change.cleared_id is not None:
+            options["mode"] = "overwrite"
+            options["predicate"] = f'"{columns.id_name}" = {change.cleared_id}'
+        return options
 
-        def batches() -> Iterator[Any]:
-            try:
-                yield from (columns.complete(one, schema) for one in change.rows or ())
-            except RowsRefused as error:  # deltalake would pass on only its text
-                refused.append(error)
-                raise
-
-        how: Any = {"mode": "append"}
-        if change.clears is not None:
-            how = {"mode": "overwrite", "predicate": f'"{columns.id_name}" = {change.clears}'}
-        try:
-            with faults.around(f"target {name}"):
-                write_deltalake(
-                    delta,
-                    pa.RecordBatchReader.from_batches(schema, batches()),
-                    schema_mode="merge" if columns.lacks(schema) else None,
-                    commit_properties=properties,
-                    post_commithook_properties=upkeep,
-                    **how,
-                )
-        except Exception as error:
-            if refused:
-                raise refused[0] from None
-            self._delta = None
-            self._load()
-            # The commit may have arrived, and only its answer or the upkeep after it have failed.
-            found = (self.filed(id) for id in list(tokens)[:1])
-            if any(one and one.token == tokens[one.receipt.increment_id] for one in found):
-                return True
-            if isinstance(error, CommitFailedError) and self._has_moved_on(version):
-                return False
-            raise
-        self._has_committed = True
-        if delta.version() == version + 1:
-            history.checked = version + 1
-            history.mended = int(change.notes.get(MENDED, history.mended))
-        self.save_history()
-        return True
+    def _has_arrived(self, tokens: dict[int, int]) -> bool:
+        """Whether the commit with these tokens is in the table. They arrive together."""
+        if not tokens:
+            return False
+        id, token = next(iter(tokens.items()))
+        stored = self.stored_receipt(id)
+        return stored is not None and stored.token == token
 
     def _has_moved_on(self, version: int) -> bool:
         return self._delta is None or self._delta.version() != version
 
-    def _mend(self, rewrites: list[Rewrite]) -> bool:
+    # After a restore or an overwrite.
+
+    def _repair_receipts(self, rewrites: list[Rewrite]) -> bool:
+        """Make the receipts say what the table holds. False if another commit came between."""
         assert self._delta
-        restored, changed = self._as_of(rewrites[0]), []
-        rows = self.rows_by_increment(0, MAX_INTEGER)
-        for id in self.files.ids():
-            if not (now := self.filed(id)):
-                continue
-            then, has = self.filed(id, restored), rows.get(id, 0)
-            if restored and len(rewrites) == 1 and then == now:
-                continue  # whatever it lacks, the restore has not taken
-            if (true := true_receipt(now, then, has)) != now.receipt:
-                self.files.note_set_back(true)
-                changed.append((true, None if now.rows is None else has, now))
-        mended = self._delta.version() + 1 if changed else self.mended
-        if not self._commit("mending", Change([*changed], notes={MENDED: str(mended)})):
+        repairs = self._plan_repairs(rewrites)
+        repaired_version = self._delta.version() + 1 if repairs else self.repaired_version
+        change = Change(receipts=repairs, notes={REPAIRED: str(repaired_version)})
+        if not self._commit("mending", change):
             return False
-        if changed:
+        if repairs:
             log.warning(
                 "%s was restored or overwritten, and no longer holds what %s of its increments had "
                 "left there. etlmanage reconcile has them loaded again.",
-                *(self.uri, f"{len(changed):,}"),
+                self.uri,
+                f"{len(repairs):,}",
             )
-        return self._history is not None and self._history.checked == self._delta.version()
+        return self._history is not None and self._history.checked_version == self._delta.version()
 
-    def _as_of(self, rewrite: Rewrite) -> DeltaTable | None:
-        if rewrite.to is None:
+    def _plan_repairs(self, rewrites: list[Rewrite]) -> list[NewReceipt]:
+        """Work out the receipts that must change, and note each of them as set back."""
+        restored_version = self._restored_version(rewrites[0])
+        is_single_restore = restored_version is not None and len(rewrites) == 1
+        rows_by_id = self.rows_by_increment(0, MAX_INTEGER)
+        repairs = []
+        for id in self.files.ids():
+            current = self.stored_receipt(id)
+            if current is None:
+                continue
+            restored = self.stored_receipt(id, as_of=restored_version)
+            if is_single_restore and restored == current:
+                continue  # whatever it lacks, the restore has not taken
+            rows = rows_by_id.get(id, 0)
+            repaired = repaired_receipt(current.receipt, restored, rows)
+            if repaired != current.receipt:
+                self.files.note_set_back(repaired)
+                known_rows = None if current.rows is None else rows
+                repairs.append(NewReceipt(receipt=repaired, rows=known_rows, replaces=current))
+        return repairs
+
+    def _restored_version(self, rewrite: Rewrite) -> DeltaTable | None:
+        """Open the version that a restore went back to, if that is known."""
+        if rewrite.restored_to is None:
             return None
         try:
             delta = DeltaTable(self.uri)
-            delta.load_as_version(rewrite.to)
+            delta.load_as_version(rewrite.restored_to)
         except DeltaError:  # the log no longer reaches back, so the counts must do
             return None
         return delta
+
+
+class _RowStream:
+    """The rows of a commit, brought into its schema while deltalake reads them."""
+
+    def __init__(self, batches: Iterable[Any], columns: Columns, schema: Any) -> None:
+        self._batches = batches
+        self._columns = columns
+        self._schema = schema
+        self.refusal: RowsRefused | None = None
+        """Kept here if it is raised, because deltalake passes on only its text."""
+
+    def reader(self) -> Any:
+        return pa.RecordBatchReader.from_batches(self._schema, self._conformed_batches())
+
+    def _conformed_batches(self) -> Iterator[Any]:
+        try:
+            for batch in self._batches:
+                yield self._columns.conformed(batch, self._schema)
+        except RowsRefused as refusal:
+            self.refusal = refusal
+            raise

@@ -30,15 +30,22 @@ class DeltaWrite(Write):
         assignment: Assignment,
         access: Access,
         table: str,
-        mended: int | None,
         *,
+        repaired_version: int | None,
         is_transient: bool,
     ) -> None:
         super().__init__(assignment)
-        self._access, self._table, self._id = access, table, assignment.record.id
-        self._mended, self._is_transient = mended, is_transient
+        self._lake = access.lake()
+        self._table = table
+        self._id = assignment.record.id
+        self._repaired_version = repaired_version
+        self._is_transient = is_transient
         self._spool = Spool()
-        self._clears, self._puts, self._is_in_doubt = False, 0, False
+        self._clears = False
+        """Whether the next commit deletes the increment's committed rows."""
+        self._calls_that_wrote = 0
+        self._is_in_doubt = False
+        """Whether a commit has failed in such a way that it may yet arrive."""
         self._remembered_key: Sequence[str] = ()
 
     def connection(self) -> Any:
@@ -49,43 +56,56 @@ class DeltaWrite(Write):
 
     def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
         self.was_used = True
-        columns, before = self._access.lake().columns(self._table), self._spool.rows
+        columns = self._lake.columns(self._table)
+        rows_before = self._spool.rows
         with self.undoable():
             for batch in columns.fitted(feed, self._id, declared):
                 self._spool.add(batch)
             columns.schema_for(self._spool.schemas())  # so that this call raises, not the commit
-        rows = self._spool.rows - before
-        self._puts += bool(rows)
+        rows = self._spool.rows - rows_before
+        if rows:
+            self._calls_that_wrote += 1
         return Written(rows=rows, added=rows)
 
     def add_lacking(
         self, table: TableName, feed: Feed, declared: Any, key: Sequence[str], may_add: MayAdd
     ) -> Written:
         self.was_used = True
-        lake, before = self._access.lake(), self._spool.rows
-        columns = lake.columns(self._table)
+        columns = self._lake.columns(self._table)
+        rows_before = self._spool.rows
         with Spool() as staged, self.undoable():
             for batch in columns.fitted(feed, self._id, declared):
                 staged.add(batch)
             if not staged.rows:
                 return Written(rows=0)
-            given = keys.keys_in(staged, columns, key)
-            if keys.has_null(given):
-                raise ReplayRefused("a row has NULL in the source's primary key")
-            if not keys.can_compare(given):
-                raise ReplayRefused("rows cannot be looked up by a key of a nested type")
-            found = lake.look_up(self._table, self._id, given)
-            if keys.has_null(found.own):
-                raise ReplayRefused(f"some of its rows in {table} lack the source's primary key")
-            may_add(found.holders)
-            is_new, start = keys.lacking(given, found.own), 0
-            for rows in staged:
-                if len(new := rows.filter(is_new.slice(start, len(rows)))):
-                    self._spool.add(new)
-                start += len(rows)
-        if added := self._spool.rows - before:
-            self._puts += 1
-        return Written(rows=len(given), added=added)
+            given_keys = keys.keys_in(staged, columns, key)
+            lookup = self._look_up(table, given_keys)
+            may_add(lookup.holders)
+            self._spool_only(staged, keys.lacking(given_keys, lookup.own_keys))
+        added = self._spool.rows - rows_before
+        if added:
+            self._calls_that_wrote += 1
+        return Written(rows=len(given_keys), added=added)
+
+    def _look_up(self, table: TableName, given_keys: Any) -> keys.Lookup:
+        """Look the keys up in the table. Raises ReplayRefused if they cannot tell rows apart."""
+        if keys.has_null(given_keys):
+            raise ReplayRefused("a row has NULL in the source's primary key")
+        if not keys.can_compare(given_keys):
+            raise ReplayRefused("rows cannot be looked up by a key of a nested type")
+        lookup = self._lake.look_up_keys(self._table, self._id, given_keys)
+        if keys.has_null(lookup.own_keys):
+            raise ReplayRefused(f"some of its rows in {table} lack the source's primary key")
+        return lookup
+
+    def _spool_only(self, staged: Spool, is_wanted: Any) -> None:
+        """Spool those staged rows for which `is_wanted`, an array over all of them, is true."""
+        start = 0
+        for batch in staged:
+            wanted = batch.filter(is_wanted.slice(start, len(batch)))
+            if len(wanted):
+                self._spool.add(wanted)
+            start += len(batch)
 
     def commit(self, receipt: Receipt) -> None:
         if self._is_in_doubt:
@@ -93,48 +113,54 @@ class DeltaWrite(Write):
                 f"An earlier commit of increment {self._id} failed and may yet arrive, so nothing "
                 "more was committed. Let that error leave the block, and run again."
             )
-        state: Any = {"is_transient": self._is_transient, "mended": self._mended}
         try:
-            is_ours = self._access.lake().commit(
-                self._table, receipt, self._spool, clears=self._clears, **state
+            is_committed = self._lake.commit(
+                self._table,
+                receipt,
+                self._spool,
+                clears=self._clears,
+                is_transient=self._is_transient,
+                repaired_version=self._repaired_version,
             )
         except BaseException as error:
             self._is_in_doubt = not isinstance(error, (UsageError, LedgerMismatch))
             raise
-        if not is_ours:
+        if not is_committed:
             raise taken_over(self.assignment.record)
-        self.roll_back()  # which only empties the spool
+        self._start_afresh()
 
     def clear(self, *, required: bool, in_place: bool = False) -> RowCounts:
-        rows = self._committed() if not self._clears else 0
-        found = {self._table: rows + self._spool.rows}
-        self._spool.cut(0)
-        self._clears, self.was_used = self._clears or rows > 0, True
-        return found
+        committed = self._committed_rows_that_stay()
+        counts = {self._table: committed + self._spool.rows}
+        self._spool.truncate(0)
+        if committed:
+            self._clears = True
+        self.was_used = True
+        return counts
 
     def remember_keys(self, tables: Collection[TableName], key: Sequence[str]) -> None:
-        """The table has the old rows until the commit, so they are read only when needed."""
+        # The table has the old rows until the commit, so they are read only when needed.
         self._remembered_key = key if tables else ()
 
     def count_forgotten(self) -> RowCounts:
         if not self._remembered_key or not self._clears:
             return {}
-        lake = self._access.lake()
-        now = keys.keys_in(self._spool, lake.columns(self._table), self._remembered_key)
-        if not keys.can_compare(now):
+        columns = self._lake.columns(self._table)
+        new_keys = keys.keys_in(self._spool, columns, self._remembered_key)
+        if not keys.can_compare(new_keys):
             return {}
-        before = lake.look_up(self._table, self._id, now.schema.empty_table()).own
-        return {self._table: keys.lacking(before.drop_null(), now).true_count}
+        no_keys = new_keys.schema.empty_table()
+        old_keys = self._lake.look_up_keys(self._table, self._id, no_keys).own_keys
+        return {self._table: keys.lacking(old_keys.drop_null(), new_keys).true_count}
 
     def count_rows(self) -> RowCounts:
-        return {self._table: self._spool.rows + (0 if self._clears else self._committed())}
+        return {self._table: self._spool.rows + self._committed_rows_that_stay()}
 
     def roll_back(self) -> None:
-        self._spool.cut(0)
-        self._clears = False
+        self._start_afresh()
 
     def close(self) -> None:
-        self.roll_back()
+        self._start_afresh()
 
     def is_dirty(self) -> bool:
         return self._clears or self.has_output()
@@ -143,20 +169,27 @@ class DeltaWrite(Write):
         return self._spool.rows > 0
 
     def mark(self) -> object:
-        return self._puts
+        return self._calls_that_wrote
 
     def wrote_since(self, mark: object) -> bool:
-        return mark != self._puts
+        return mark != self._calls_that_wrote
 
     @contextmanager
     def undoable(self) -> Iterator[None]:
-        length = len(self._spool)
+        batches_before = len(self._spool)
         try:
             yield
         except BaseException:
-            self._spool.cut(length)
+            self._spool.truncate(batches_before)
             raise
 
-    def _committed(self) -> int:
-        found = self._access.lake().rows_by_increment(self._table, self._id, self._id)
-        return found.get(self._id, 0)
+    def _start_afresh(self) -> None:
+        """Drop all that waits for the next commit."""
+        self._spool.truncate(0)
+        self._clears = False
+
+    def _committed_rows_that_stay(self) -> int:
+        """Count the increment's rows in the table, unless the next commit deletes them."""
+        if self._clears:
+            return 0
+        return self._lake.rows_by_increment(self._table, self._id, self._id).get(self._id, 0)
