@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from etlmanage.servers.base import Fault
 
-_FILE = "Check that its folder exists and that this user may write to the file and the folder."
-_FOR_A_FILE = {
+_CHECK_THE_FILE = (
+    "Check that its folder exists and that this user may write to the file and the folder."
+)
+_MOVES_FOR_A_FILE = {
     Fault.OUTAGE: "Check that its disk works and has room, then run again.",
-    Fault.NO_LOGIN: _FILE,
-    Fault.NO_RIGHT: _FILE,
+    Fault.NO_LOGIN: _CHECK_THE_FILE,
+    Fault.NO_RIGHT: _CHECK_THE_FILE,
 }
 _MOVES = {
     Fault.OUTAGE: "Check that the server is up and has room, and that the URL is right.",
@@ -29,10 +31,13 @@ _MOVES = {
 
 
 def next_move(fault: Fault, *, embedded: bool, temporary_folder: str | None) -> str:
+    """The sentence that tells a user what to do. An `embedded` database is a file."""
     if fault is Fault.OUTAGE and temporary_folder:  # SQLite does not say which file it was
         return (
             f"Either the temporary folder {temporary_folder} or the database's own disk is full "
             "or failing. Make room, or set TMPDIR (or SQLITE_TMPDIR, which comes first) to a "
             "folder that has room, then run again."
         )
-    return (_FOR_A_FILE if embedded else {}).get(fault) or _MOVES[fault]
+    if embedded and fault in _MOVES_FOR_A_FILE:
+        return _MOVES_FOR_A_FILE[fault]
+    return _MOVES[fault]

@@ -10,9 +10,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakSet, WeakValueDictionary, finalize
 
@@ -36,6 +36,9 @@ log = logging.getLogger("etlmanage")
 LOCK_PATIENCE = 40.0
 """Seconds for which a lock on the control database is waited for, over all retries."""
 
+_PREPARED = "etlmanage"
+"""Set in the `info` of a connection once its server has prepared it."""
+
 
 class Role(Enum):
     CONTROL = "the control database"
@@ -44,26 +47,45 @@ class Role(Enum):
 
 
 class Database:
+    """One database in one role. `open_database` gives the one that this process shares."""
+
     def __init__(self, spec: URL | Engine, role: Role) -> None:
         self.role = role
         self.url = spec.url if isinstance(spec, Engine) else spec
         self.server = urls.server_for(self.url)
         self.name = urls.shown(self.url)
-        self._check_role(spec)
-        self._borrowed = isinstance(spec, Engine)
-        if not isinstance(spec, Engine):
-            spec = urls.new_engine(spec, role.value, writes=role is not Role.SOURCE)
-        urls.check_driver(spec, role.value)
-        self.engine = spec
+        self._is_users_engine = isinstance(spec, Engine)
+        self._check_role()
+        if isinstance(spec, Engine):
+            self.engine = spec
+        else:
+            self.engine = urls.new_engine(spec, role.value, writes=role is not Role.SOURCE)
+        urls.check_driver(self.engine, role.value)
         self.path = self.server.path(self.url)
         self.facts: dict[str, Any] = {}
         """What upper layers have verified about this database; forgotten when it is replaced."""
         self._inode = self._find_inode()
-        self._busy = threading.RLock() if self.path and role is Role.CONTROL else None
+        self._file_lock = threading.RLock() if self.path and role is Role.CONTROL else None
+        """Held for each transaction on a control database that is a file, and during a fork."""
         self._in_use: WeakSet[Connection] = WeakSet()
-        _open.add(self)
-        if not self._borrowed:
-            finalize(self, self.engine.dispose).atexit = False
+        _all.add(self)
+        if not self._is_users_engine:
+            finalizer = finalize(self, self.engine.dispose)
+            finalizer.atexit = False
+
+    def _check_role(self) -> None:
+        """Refuse a database that cannot serve in its role."""
+        if self.role is Role.SOURCE and self._is_users_engine:
+            return
+        if self.role is Role.CONTROL and not hasattr(self.server, "control"):
+            raise UsageError(
+                f"{self.name} cannot be {self.role.value}. Use SQLite, PostgreSQL or MariaDB/MySQL."
+            )
+        if self.server.embedded and not urls.is_file(self.url):
+            raise UsageError(
+                f"{self.role.value.capitalize()} is in memory, so nothing would outlast the run. "
+                f"Name a file: {self.server.name}:///path/to/file.db"
+            )
 
     def __str__(self) -> str:
         return f"{self.role.value} {self.name}"
@@ -73,7 +95,7 @@ class Database:
 
     @cached_property
     def full_url(self) -> str:
-        """With the password: for other processes, never for a record or a message."""
+        """The URL with its password: for other processes, never for a record or a message."""
         return urls.parse(self.url, self.role.value).render_as_string(hide_password=False)
 
     @cached_property
@@ -90,7 +112,10 @@ class Database:
         return self.name == other.name
 
     def place(self) -> Place:
-        """Its server is asked once in a process. A file that is moved keeps its inode."""
+        """What tells this database from others, also at another address.
+
+        A file is known by its inode, which it keeps when moved. A server is asked once a process.
+        """
         if self.path and urls.is_file(self.url):
             return Place.of_file(self.name, self._find_inode(), self.path)
         if self.path:  # in memory
@@ -118,30 +143,42 @@ class Database:
             self._inode = inode
 
     def _find_inode(self) -> int | None:
-        with suppress(OSError):
-            return os.stat(self.path).st_ino if self.path else None
-        return None
+        if not self.path:
+            return None
+        try:
+            return os.stat(self.path).st_ino
+        except OSError:
+            return None
+
+    # Connections.
 
     def close(self) -> None:
         self.engine.dispose()
         self.facts.clear()
 
     def close_if_source_file(self) -> None:
-        if self.role is Role.SOURCE and self.path and not self._borrowed:
+        if self.role is Role.SOURCE and self.path and not self._is_users_engine:
             self.engine.pool.dispose()
 
     def connect(self, kind: type[C] = Connection) -> C:  # type: ignore[assignment]
         """A connection that is in a real transaction, even if its engine autocommits."""
-        make = partial(pools.borrow, kind=kind) if self._borrowed else kind
-        connection = self.server.connect(lambda: make(self.engine), self.path)
+
+        def new_connection() -> C:
+            if self._is_users_engine:
+                return pools.borrow(self.engine, kind)
+            return kind(self.engine)
+
+        connection = self.server.connect(new_connection, self.path)
         self._in_use.add(connection)
         try:
             driver = connection.connection.driver_connection
-            if self._borrowed and not self.server.embedded and self.server.autocommits(driver):
+            may_autocommit = self._is_users_engine and not self.server.embedded
+            if may_autocommit and self.server.autocommits(driver):
                 connection.execution_options(isolation_level="READ COMMITTED")
-            if "etlmanage" not in connection.info:
+            if _PREPARED not in connection.info:
                 self.server.prepare(connection)
-                connection.info["etlmanage"] = True
+                connection.info[_PREPARED] = True
+            # Here and in `release`, past the methods of a subclass that guards its transaction.
             Connection.begin(connection)
         except BaseException:
             connection.invalidate()
@@ -156,7 +193,10 @@ class Database:
         first: Callable[[], None] = lambda: None,
         disconnect: bool = False,
     ) -> None:
-        """Roll back what is open and give the connection back. Never raises a database's error."""
+        """Roll back what is open and give the connection back. Never raises a database's error.
+
+        `first` is called before the rollback, unless the connection is broken.
+        """
         if connection not in self._in_use:  # it is the parent's, in a forked child
             return
         self._in_use.discard(connection)
@@ -165,8 +205,8 @@ class Database:
                 first()
                 was_open = connection.in_transaction()
                 Connection.rollback(connection)
-                self.server.release(connection, borrowed=self._borrowed, was_open=was_open)
-                if disconnect or "etlmanage.unpooled" in connection.info:
+                self.server.release(connection, borrowed=self._is_users_engine, was_open=was_open)
+                if disconnect or pools.UNPOOLED in connection.info:
                     connection.invalidate()
             Connection.close(connection)
         except Exception:
@@ -184,52 +224,54 @@ class Database:
             finally:
                 self.release(connection)
 
+    # Retries.
+
     def transact(
         self,
-        work: Callable[[Connection], T],
+        action: Callable[[Connection], T],
         *,
         write: bool = True,
         patience: float = 2.0,
         was_committed: Callable[[Connection, T], bool] | None = None,
     ) -> T:
-        """Run `work` in one transaction, again after a conflict or an outage of `patience` seconds.
+        """Run `action` in a transaction, again after a conflict or an outage of `patience` seconds.
 
-        When the connection breaks during the commit, nobody knows whether it took effect. Work that
-        must not run twice passes `was_committed`, which looks.
+        When the connection breaks during the commit, nobody knows whether it took effect. An action
+        that must not run twice passes `was_committed`, which is given its result and finds out.
         """
-        unsure: list[T] = []
+        results: list[T] = []  # of the tries that got as far as their commit
 
-        def once() -> T:
-            connection = self.connect(Batching)
-            try:
-                connection.start(write=write)
-                if unsure and was_committed and was_committed(connection, unsure[-1]):
-                    return unsure[-1]
-                result = work(connection)
-                unsure.append(result)
-                connection.finish()
-                return result
-            finally:
-                self.release(connection)
+        def try_once() -> T:
+            with self._file_lock or nullcontext():
+                connection = self.connect(Batching)
+                try:
+                    connection.start(write=write)
+                    if results and was_committed and was_committed(connection, results[-1]):
+                        return results[-1]
+                    result = action(connection)
+                    results.append(result)
+                    connection.finish()
+                    return result
+                finally:
+                    self.release(connection)
 
-        def in_turn() -> T:
-            assert self._busy
-            with self._busy:
-                return once()
-
-        return self.retry(in_turn if self._busy else once, outage=patience, lock=LOCK_PATIENCE)
+        return self.retry(try_once, outage=patience, lock=LOCK_PATIENCE)
 
     def retry(self, attempt: Callable[[], T], *, outage: float, lock: float) -> T:
-        """Call `attempt` until it passes. Raises DatabaseError or Locked when time is up."""
-        limits = {Fault.OUTAGE: outage, Fault.LOCKED: lock, Fault.CONFLICT: max(lock, outage)}
+        """Call `attempt` until it passes. Raises DatabaseError or Locked when time is up.
+
+        `outage` and `lock` are the seconds for which each of these faults is put up with.
+        """
+        longest = max(lock, outage)
+        limits = {Fault.OUTAGE: outage, Fault.LOCKED: lock, Fault.CONFLICT: longest}
         began = time.monotonic()
 
         def pause_after(error: Exception, failures: int) -> float | None:
             limit = limits.get(self.fault(error), 0)
-            # A first try may have spent its time on a lock before the connection broke.
-            if time.monotonic() - began >= (
-                max(lock, outage) if limit and failures == 1 else limit
-            ):
+            if limit and failures == 1:
+                # A first try may have spent its time on a lock before the connection broke.
+                limit = longest
+            if time.monotonic() - began >= limit:
                 return None
             log.debug("%s: %s; trying again", self, self.reason(error))
             return random.uniform(0, 0.01 * 2 ** min(failures, 7))
@@ -237,7 +279,10 @@ class Database:
         with self.explained():
             return retrying(attempt, pause_after)
 
+    # Errors.
+
     def fault(self, error: BaseException | None) -> Fault:
+        """The kind of fault behind an error of the driver, of SQLAlchemy, or of `explained`."""
         while isinstance(error, DatabaseError):
             error = error.__context__
         if isinstance(error, PendingRollbackError):
@@ -263,7 +308,8 @@ class Database:
         except Exception as error:
             if not isinstance(error, SQLAlchemyError) and not self.is_from_driver(error):
                 raise
-            reason, fault = self.reason(error), self.fault(error)
+            reason = self.reason(error)
+            fault = self.fault(error)
             if fault is Fault.LOCKED:
                 raise Locked(
                     f"Another process holds a lock in {self} ({reason}). Wait for it to finish, "
@@ -278,19 +324,26 @@ class Database:
 
     @staticmethod
     def reason(error: BaseException) -> str:
+        """The driver's message in one line, without secrets or a final full stop."""
         text = str(getattr(error, "orig", None) or error).strip()
         # Firebird goes on in lines that begin with a dash. One of them shows a row's values.
         lines = re.sub(r"\n-(?=\w)(?!Problematic)", ", ", text).splitlines()
-        return mask(lines[0] if lines else type(error).__name__).rstrip(".")
+        first_line = lines[0] if lines else type(error).__name__
+        return mask(first_line).rstrip(".")
 
     def is_from_driver(self, error: BaseException) -> bool:
         return isinstance(error, self.engine.dialect.loaded_dbapi.Error)
 
+    # Forks.
+
     def close_for_fork(self) -> None:
-        """A child must inherit no open SQLite file: it would trust locks that it does not hold."""
-        if self._busy:
-            self._busy.acquire()
-            _forking.append(self._busy)
+        """Close an embedded database's file, and hold back its transactions until `after_fork`.
+
+        A child must inherit no open SQLite file: it would trust locks that it does not hold.
+        """
+        if self._file_lock:
+            self._file_lock.acquire()
+            _held_for_fork.append(self._file_lock)
         if self.path and urls.is_file(self.url):
             self.engine.dispose()
 
@@ -304,20 +357,15 @@ class Database:
         if not self.path:
             _keep_for_ever(self.engine.pool)
             self.engine.dispose(close=False)
-        self._busy = self._busy and threading.RLock()
+        if self._file_lock:
+            self._file_lock = threading.RLock()
 
-    def _check_role(self, spec: URL | Engine) -> None:
-        if self.role is Role.SOURCE and isinstance(spec, Engine):
-            return
-        if self.role is Role.CONTROL and not hasattr(self.server, "control"):
-            raise UsageError(
-                f"{self.name} cannot be {self.role.value}. Use SQLite, PostgreSQL or MariaDB/MySQL."
-            )
-        if self.server.embedded and not urls.is_file(self.url):
-            raise UsageError(
-                f"{self.role.value.capitalize()} is in memory, so nothing would outlast the run. "
-                f"Name a file: {self.server.name}:///path/to/file.db"
-            )
+
+_all: WeakSet[Database] = WeakSet()
+_by_url: WeakValueDictionary[object, Database] = WeakValueDictionary()
+_recent: deque[Database] = deque(maxlen=8)
+"""These keep their connections for a later run. A loop over many tenants must not keep all."""
+_held_for_fork: list[threading.RLock] = []
 
 
 def open_database(spec: DatabaseSpec | Database, role: Role) -> Database:
@@ -331,20 +379,31 @@ def open_database(spec: DatabaseSpec | Database, role: Role) -> Database:
             f"{role.value.capitalize()} must be given as a URL or a SQLAlchemy Engine, "
             f"not as {kind}.{move}"
         )
-    if isinstance(spec, Engine):
-        # Kept on the engine, so that both go, with their connections, when the script drops it.
-        kept: dict[Role, Database] = vars(spec).setdefault("_etlmanage", {})
-        borrowed = kept.get(role) or kept.setdefault(role, Database(spec, role))
-        borrowed.refresh()
-        return borrowed
-    typed = (spec, role, os.getcwd())
-    if (database := _by_url.get(typed)) is None:
-        url = urls.parse(spec, role.value)
-        database = _by_url.get((url, role)) or _by_url.setdefault((url, role), Database(url, role))
-        _by_url[typed] = database
-    if database not in _recent.copy():
-        _recent.append(database)
+    database = _of_engine(spec, role) if isinstance(spec, Engine) else _of_url(spec, role)
     database.refresh()
+    return database
+
+
+def _of_engine(engine: Engine, role: Role) -> Database:
+    # Kept on the engine, so that both go, with their connections, when the script drops it.
+    by_role: dict[Role, Database] = vars(engine).setdefault("_etlmanage", {})
+    if role not in by_role:
+        by_role.setdefault(role, Database(engine, role))  # another thread may have been faster
+    return by_role[role]
+
+
+def _of_url(spec: str | URL, role: Role) -> Database:
+    # Also kept under the URL as it was written, which saves parsing. That may be a relative path.
+    as_written = (spec, role, os.getcwd())
+    database = _by_url.get(as_written)
+    if database is None:
+        url = urls.parse(spec, role.value)
+        database = _by_url.get((url, role))
+        if database is None:
+            database = _by_url.setdefault((url, role), Database(url, role))
+        _by_url[as_written] = database
+    if database not in _recent.copy():  # another thread may append meanwhile
+        _recent.append(database)
     return database
 
 
@@ -353,44 +412,40 @@ def close_source_files() -> None:
 
     An open one keeps SQLite's write-ahead log alive, and that would be applied to the new file.
     """
-    for database in list(_open):
+    for database in list(_all):
         database.close_if_source_file()
 
 
 def close_all() -> None:
     """Close every pooled connection, and forget what is known about each database."""
-    for database in list(_open):
+    for database in list(_all):
         database.close()
     _by_url.clear()
     _recent.clear()
 
 
-_open: WeakSet[Database] = WeakSet()
-_by_url: WeakValueDictionary[object, Database] = WeakValueDictionary()
-_recent: deque[Database] = deque(maxlen=8)
-"""These keep their connections for a later run. A loop over many tenants must not keep all."""
-_forking: list[threading.RLock] = []
-
-
 def before_fork() -> None:
-    for database in list(_open):
+    for database in list(_all):
         database.close_for_fork()
 
 
 def after_fork() -> None:
-    while _forking:
-        _forking.pop().release()
+    while _held_for_fork:
+        _held_for_fork.pop().release()
 
 
 def in_child() -> None:
-    _forking.clear()
+    _held_for_fork.clear()
     pools.forget()
-    for database in list(_open):
+    for database in list(_all):
         database.disown()
 
 
 def _keep_for_ever(inherited: object) -> None:
-    """Freeing a connection, also at exit, would roll back and close what the parent is using."""
+    """Keep an object from ever being freed, also at exit.
+
+    Freeing a connection would roll back and close what the parent is using.
+    """
     import ctypes
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))

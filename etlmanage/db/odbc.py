@@ -8,17 +8,21 @@ OPTION = "odbc_connect"
 
 # In braces a value may hold a semicolon, and a closing brace is doubled.
 _ATTRIBUTE = re.compile(r"([^=;]+)=\s*(\{(?:[^}]|\}\})*\}|\{.*|[^;]*)", re.DOTALL)
-_PLACE = ("driver", "dsn", "server", "address", "addr", "port", "database")
+_PLACE_KEYWORDS = ("driver", "dsn", "server", "address", "addr", "port", "database")
 
 
 def attributes(text: str) -> dict[str, str]:
-    """By keyword in lower case. Of a repeated keyword the first counts, as in ODBC."""
-    found: dict[str, str] = {}
+    """The values by keyword in lower case. Of a repeated keyword the first counts, as in ODBC."""
+    values: dict[str, str] = {}
     for keyword, value in _ATTRIBUTE.findall(text):
-        is_braced = value.startswith("{")
-        plain = value[1:-1].replace("}}", "}") if is_braced else value.strip()
-        found.setdefault(keyword.strip().lower(), plain)
-    return found
+        values.setdefault(keyword.strip().lower(), _unquoted(value))
+    return values
+
+
+def _unquoted(value: str) -> str:
+    if value.startswith("{"):
+        return value[1:-1].replace("}}", "}")
+    return value.strip()
 
 
 def place_only(text: str) -> str:
@@ -26,5 +30,5 @@ def place_only(text: str) -> str:
     return ";".join(
         f"{keyword.strip()}={value}"
         for keyword, value in _ATTRIBUTE.findall(text)
-        if keyword.strip().lower() in _PLACE
+        if keyword.strip().lower() in _PLACE_KEYWORDS
     )

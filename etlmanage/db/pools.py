@@ -12,14 +12,19 @@ from sqlalchemy import Connection, Engine, Pool, QueuePool
 from etlmanage.errors import Locked, UsageError
 from etlmanage.servers.base import TURN_WAIT, C
 
-_turns: dict[str, threading.Lock] = {}
-_holders: dict[str, int] = {}
-_held: WeakKeyDictionary[Pool, WeakSet[Connection]] = WeakKeyDictionary()
-_connecting: WeakKeyDictionary[Pool, threading.Lock] = WeakKeyDictionary()
+UNPOOLED = "etlmanage.unpooled"
+"""Set in the `info` of a connection that must be closed after use, since no pool keeps it."""
+
+# By the pool of a user's engine.
+_borrowed: WeakKeyDictionary[Pool, WeakSet[Connection]] = WeakKeyDictionary()
+_borrowing_locks: WeakKeyDictionary[Pool, threading.Lock] = WeakKeyDictionary()
+# By the path of an embedded target.
+_turn_locks: dict[str, threading.Lock] = {}
+_writing_threads: dict[str, int] = {}
 
 
 def borrow(engine: Engine, kind: type[C]) -> C:
-    """From the pool or, once etlmanage holds as many as that keeps, from outside it.
+    """Connect through a user's engine: outside its pool, once etlmanage holds all that it keeps.
 
     A worker needs a connection to the source and one to the target. If many workers each held one
     of a full pool and waited for the other, none would go on.
@@ -27,39 +32,43 @@ def borrow(engine: Engine, kind: type[C]) -> C:
     pool = engine.pool
     if not isinstance(pool, QueuePool) or not pool.size():
         return kind(engine)
-    with _connecting.setdefault(pool, threading.Lock()):
-        held = _held.setdefault(pool, WeakSet())
-        if sum(not one.closed for one in held) < pool.size():
+    with _borrowing_locks.setdefault(pool, threading.Lock()):
+        borrowed = _borrowed.setdefault(pool, WeakSet())
+        still_open = [connection for connection in borrowed if not connection.closed]
+        if len(still_open) < pool.size():
             connection = kind(engine)
-            held.add(connection)
+            borrowed.add(connection)
             return connection
     connection = kind(engine, pool.recreate().connect())
-    connection.info["etlmanage.unpooled"] = True
+    connection.info[UNPOOLED] = True
     return connection
 
 
 @contextmanager
 def turn_at(path: str, name: str) -> Iterator[None]:
-    """Threads of one process queue here for an embedded target, instead of polling its file."""
-    if _holders.get(path) == threading.get_ident():
+    """Be this process's one writer to an embedded target. Other threads queue, and do not poll."""
+    if _writing_threads.get(path) == threading.get_ident():
         raise UsageError(
             f"This thread has work open in {name}, which allows one writer at a time, so it would "
             "wait for itself. Finish that increment first, or pass atomic=True."
         )
-    if not (lock := _turns.setdefault(path, threading.Lock())).acquire(timeout=TURN_WAIT):
+    lock = _turn_locks.setdefault(path, threading.Lock())
+    if not lock.acquire(timeout=TURN_WAIT):
         raise Locked(
             f"Another thread has been writing to {name} for {TURN_WAIT} s, and it allows one "
             "writer at a time. Use smaller increments, or fewer workers."
         )
-    _holders[path] = threading.get_ident()
+    _writing_threads[path] = threading.get_ident()
     try:
         yield
     finally:
-        _holders.pop(path, None)
+        _writing_threads.pop(path, None)
         lock.release()
 
 
 def forget() -> None:
-    """In a forked child, where the threads that held the locks are gone."""
-    for known in (_held, _connecting, _turns, _holders):
-        known.clear()
+    """Drop all locks and counts. For a forked child, where the threads that held them are gone."""
+    _borrowed.clear()
+    _borrowing_locks.clear()
+    _turn_locks.clear()
+    _writing_threads.clear()

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Connection, Dialect, Engine, PoolProxiedConnection
 from sqlalchemy.exc import DBAPIError
 
+from etlmanage.model.frozen import frozen
 from etlmanage.servers import server_of
 from etlmanage.servers.base import Answer, Sql, Unchanged
 
 
 class Statement:
-    """Compiled once and handed straight to the driver, in a fraction of SQLAlchemy's own time.
+    """A statement that is compiled once, and handed straight to the driver.
 
-    `build` is called on first use, so that an import pays for none.
+    That takes a fraction of SQLAlchemy's own time. `build` is called on first use, so that an
+    import pays for none.
     """
 
     def __init__(self, build: Callable[[], Any]) -> None:
         self._build = build
-        self._forms: dict[object, _Form] = {}
+        self._compiled: dict[object, _Compiled] = {}
 
     def send(
         self,
@@ -28,52 +30,64 @@ class Statement:
         values: Mapping[str, Any],
         or_raise: Callable[[], Exception] | None = None,
     ) -> Reply:
-        """It may wait for the next statement or the commit, and then so do its errors.
+        """Send it with these values. It may wait for the next one or the commit, as may its errors.
 
         `or_raise` gives the error for when it changes no row. Nothing is committed then.
         """
         dialect = connection.dialect
         key = (type(dialect), dialect.paramstyle, *values)
-        if (form := self._forms.get(key)) is None:
-            form = self._forms[key] = _Form(self._build(), dialect, list(values))
-        return send(connection, form.text, form.bind(values), or_raise, form.read)
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            compiled = _Compiled(self._build(), dialect, list(values))
+            self._compiled[key] = compiled
+        parameters = compiled.parameters(values)
+        return send(
+            connection, compiled.text, parameters, or_raise=or_raise, read_row=compiled.read_row
+        )
 
 
-class _Form:
+class _Compiled:
     """A statement as one kind of driver takes it, for one set of columns."""
 
     def __init__(self, statement: Any, dialect: Dialect, names: list[str]) -> None:
         compiled = statement.compile(dialect=dialect, column_keys=names)
         self.text = str(compiled)
-        self._order, self._defaults = compiled.positiontup, compiled.params
-        types = {
-            name: bind.type.dialect_impl(dialect) for bind, name in compiled.bind_names.items()
-        }
-        writers = ((name, kind.bind_processor(dialect)) for name, kind in types.items())
-        self._writers = [(name, write) for name, write in writers if write]
-        self._readers = [
-            (one.key, one.type.dialect_impl(dialect).result_processor(dialect, None))
-            for one in getattr(statement, "selected_columns", ())
+        self._defaults = compiled.params
+        self._positions = compiled.positiontup  # None if the driver takes parameters by name
+
+        self._to_driver: dict[str, Callable[[Any], Any]] = {}
+        types = {name: parameter.type for parameter, name in compiled.bind_names.items()}
+        for name, kind in types.items():
+            if convert := kind.dialect_impl(dialect).bind_processor(dialect):
+                self._to_driver[name] = convert
+
+        self._from_driver = [
+            (column.key, column.type.dialect_impl(dialect).result_processor(dialect, None))
+            for column in getattr(statement, "selected_columns", ())
         ]
 
-    def bind(self, values: Mapping[str, Any]) -> object:
-        given = {**self._defaults, **values}
-        for name, write in self._writers:
-            given[name] = write(given[name])
-        return given if self._order is None else [given[name] for name in self._order]
+    def parameters(self, values: Mapping[str, Any]) -> object:
+        by_name = {**self._defaults, **values}
+        for name, convert in self._to_driver.items():
+            by_name[name] = convert(by_name[name])
+        if self._positions is None:
+            return by_name
+        return [by_name[name] for name in self._positions]
 
-    def read(self, row: Any) -> dict[str, Any]:
-        columns = zip(self._readers, row, strict=True)
-        return {name: read(value) if read else value for (name, read), value in columns}
+    def read_row(self, row: Any) -> dict[str, Any]:
+        columns = zip(self._from_driver, row, strict=True)
+        return {name: convert(value) if convert else value for (name, convert), value in columns}
 
 
 class Reply:
-    """What the server says to a statement. Asking sends it, if it is still waiting."""
+    """The server's answer to a statement. Reading it sends the statement, if that still waits."""
 
     answer: Answer
+    """Set once the statement has been sent."""
 
-    def __init__(self, connection: Connection, read: Callable[[Any], Any]) -> None:
-        self._connection, self._read = connection, read
+    def __init__(self, connection: Connection, read_row: Callable[[Any], Any]) -> None:
+        self._connection = connection
+        self._read_row = read_row
 
     @property
     def changed(self) -> bool:
@@ -83,15 +97,19 @@ class Reply:
     @property
     def rows(self) -> list[Any]:
         flush(self._connection)
-        return [self._read(row) for row in self.answer.rows]
+        return [self._read_row(row) for row in self.answer.rows]
 
     @property
     def new_id(self) -> int:
+        """The id that the statement has selected, or else that of the row that it has inserted."""
         flush(self._connection)
-        return int(self.answer.rows[0][0] if self.answer.rows else self.answer.last_id)
+        if self.answer.rows:
+            return int(self.answer.rows[0][0])
+        return int(self.answer.last_id)
 
 
-class _Waiting(NamedTuple):
+@frozen
+class _Unsent:
     sql: Sql
     reply: Reply | None = None
     or_raise: Callable[[], Exception] | None = None
@@ -102,22 +120,27 @@ class Batching(Connection):
 
     def __init__(self, engine: Engine, connection: PoolProxiedConnection | None = None) -> None:
         super().__init__(engine, connection)
-        self.waiting: list[_Waiting] | None = None
+        self.waiting: list[_Unsent] | None = None
+        """None where each statement is sent at once."""
         self._is_writing = False
 
     def start(self, *, write: bool) -> None:
         server = server_of(self)
         self._is_writing = write
-        if (opening := server.control.begin_batch(self, write=write)) is None:
+        opening_statements = server.control.begin_batch(self, write=write)
+        if opening_statements is None:
             server.begin(self, write=write)
         else:
-            self.waiting = [_Waiting(Sql(text)) for text in opening]
+            self.waiting = [_Unsent(sql=Sql(text)) for text in opening_statements]
 
     def finish(self) -> None:
+        """Commit, in one message with the statements that wait."""
         if self.waiting is not None and self._is_writing:
-            self.waiting.append(_Waiting(Sql("COMMIT")))
+            self.waiting.append(_Unsent(sql=Sql("COMMIT")))
             flush(self)
         self.commit()
+
+    # What goes through SQLAlchemy must not overtake the statements that wait.
 
     def execute(self, *args: Any, **kwargs: Any) -> Any:
         flush(self)
@@ -136,46 +159,57 @@ def send(
     connection: Connection,
     text: str,
     parameters: object = None,
+    *,
     or_raise: Callable[[], Exception] | None = None,
-    read: Callable[[Any], Any] = tuple,
+    read_row: Callable[[Any], Any] = tuple,
 ) -> Reply:
-    reply = Reply(connection, read)
-    new = _Waiting(Sql(text, parameters, or_raise is not None), reply, or_raise)
+    """Send SQL that is already as the driver takes it, or let it wait for the next message."""
+    reply = Reply(connection, read_row)
+    sql = Sql(text, parameters, must_change=or_raise is not None)
+    unsent = _Unsent(sql=sql, reply=reply, or_raise=or_raise)
     if isinstance(connection, Batching) and connection.waiting is not None:
-        if or_raise and any(one.or_raise for one in connection.waiting):
+        if or_raise and any(earlier.or_raise for earlier in connection.waiting):
             flush(connection)  # the server would not say which of the two has failed
-        connection.waiting.append(new)
+        connection.waiting.append(unsent)
     else:
-        _exchange(connection, [new])
+        _exchange(connection, [unsent])
     return reply
 
 
 def flush(connection: Connection) -> None:
-    """Send what waits, and raise its errors."""
+    """Send the statements that wait, and raise their errors."""
     if isinstance(connection, Batching) and connection.waiting:
-        waiting, connection.waiting = connection.waiting, []
-        _exchange(connection, waiting)
+        batch = connection.waiting
+        connection.waiting = []
+        _exchange(connection, batch)
 
 
-def _exchange(connection: Connection, waiting: list[_Waiting]) -> None:
-    """With errors as SQLAlchemy would raise them."""
-    driver, dialect = connection.connection.dbapi_connection, connection.dialect
+def _exchange(connection: Connection, batch: list[_Unsent]) -> None:
+    """Send the statements and fill in their replies. Errors are raised as SQLAlchemy would."""
+    driver = connection.connection.dbapi_connection
+    dialect = connection.dialect
     if not connection.in_transaction():
         connection.begin()
     try:
-        answers = server_of(connection).control.send(connection, [one.sql for one in waiting])
+        answers = server_of(connection).control.send(connection, [unsent.sql for unsent in batch])
     except Unchanged:
-        raise next(one.or_raise() for one in waiting if one.or_raise) from None
+        make_error = next(unsent.or_raise for unsent in batch if unsent.or_raise)
+        raise make_error() from None
     except dialect.loaded_dbapi.Error as error:
-        if is_lost := dialect.is_disconnect(error, driver, None):
+        is_disconnected = dialect.is_disconnect(error, driver, None)
+        if is_disconnected:
             connection.invalidate()
-        base = dialect.loaded_dbapi.Error
         raise DBAPIError.instance(
-            None, None, error, base, connection_invalidated=is_lost, dialect=dialect
+            statement=None,
+            params=None,
+            orig=error,
+            dbapi_base_err=dialect.loaded_dbapi.Error,
+            connection_invalidated=is_disconnected,
+            dialect=dialect,
         ) from error
     except BaseException:  # a stop may have cut an answer in half
         connection.invalidate()
         raise
-    for one, answer in zip(waiting, answers, strict=True):
-        if one.reply:
-            one.reply.answer = answer
+    for unsent, answer in zip(batch, answers, strict=True):
+        if unsent.reply:
+            unsent.reply.answer = answer

@@ -45,7 +45,7 @@ Serial = BigInteger().with_variant(Integer(), "sqlite")
 
 
 class LongText(Text):
-    """Text past MariaDB's 64 KiB."""
+    """Text that may be longer than the 64 KiB of MariaDB's TEXT."""
 
 
 class AnyText(TypeDecorator[str]):
@@ -58,10 +58,10 @@ class AnyText(TypeDecorator[str]):
     cache_ok = True
 
     def bind_processor(self, dialect: Dialect) -> Any:
-        return None if _takes_any_text(dialect) else _or_none(json.dumps)
+        return None if _takes_any_text(dialect) else _unless_null(json.dumps)
 
     def result_processor(self, dialect: Dialect, coltype: object) -> Any:
-        return None if _takes_any_text(dialect) else _or_none(json.loads)
+        return None if _takes_any_text(dialect) else _unless_null(json.loads)
 
 
 class AnyLongText(AnyText):
@@ -70,7 +70,10 @@ class AnyLongText(AnyText):
 
 
 def is_about(column: ColumnElement[str], value: str, dialect: Dialect) -> ColumnElement[bool]:
-    """True where an AnyText is that value, and perhaps for others. Oracle has no = for a CLOB."""
+    """A condition that an AnyText column has that value. It may also hold for similar values.
+
+    Where the text is stored as JSON this is a LIKE, because Oracle has no = for a CLOB.
+    """
     if _takes_any_text(dialect):
         return column == value
     pattern = re.sub("[^A-Za-z0-9]", "_", json.dumps(value))[:200]
@@ -81,7 +84,7 @@ def _takes_any_text(dialect: Dialect) -> bool:
     return server_named(dialect.name).target.takes_any_text
 
 
-def _or_none(convert: Callable[[str], str]) -> Callable[[str | None], str | None]:
+def _unless_null(convert: Callable[[str], str]) -> Callable[[str | None], str | None]:
     return lambda value: None if value is None else convert(value)
 
 
@@ -104,9 +107,9 @@ class UtcTime(TypeDecorator[datetime]):
     def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
         if value is None:
             return None
-        return (
-            value.astimezone(timezone.utc) if value.tzinfo else value.replace(tzinfo=timezone.utc)
-        )
+        if value.tzinfo is None:
+            return value.replace(tzinfo=timezone.utc)
+        return value.astimezone(timezone.utc)
 
 
 class now(FunctionElement[datetime]):
@@ -122,7 +125,10 @@ def sparse_index(name: str, *columns: str, unique: bool = False, on: str | None 
 
 
 def for_ddl(metadata: MetaData) -> MetaData:
-    """Add each server's own options. Naming one imports its dialect, which a run should not pay."""
+    """Add each server's own options to the tables, before they are created.
+
+    They are not part of the definitions, because naming one imports its dialect, which takes time.
+    """
     for table in metadata.tables.values():
         table.dialect_kwargs.update(
             TABLE_OPTIONS, sqlite_autoincrement="never_reuses" in table.info
@@ -141,6 +147,11 @@ def _spell_now(element: now, compiler: SQLCompiler, **options: Any) -> str:
     return later.format(seconds) if seconds else plain
 
 
-for _dialect in MYSQL:
-    compiles(LongText, _dialect)(lambda *_, **__: "MEDIUMTEXT")
-    compiles(WallTime, _dialect)(lambda *_, **__: "DATETIME(6)")
+@compiles(LongText, *MYSQL)
+def _spell_long_text(*_: Any, **__: Any) -> str:
+    return "MEDIUMTEXT"
+
+
+@compiles(WallTime, *MYSQL)
+def _spell_wall_time(*_: Any, **__: Any) -> str:
+    return "DATETIME(6)"

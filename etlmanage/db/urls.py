@@ -23,7 +23,10 @@ def server_for(url: URL) -> Server:
 
 
 def parse(spec: str | URL, what: str) -> URL:
-    """The URL with its default driver, and a file's path made absolute."""
+    """The URL with its default driver, and a file's path made absolute.
+
+    `what` names the database in an error, as in "the target".
+    """
     try:
         url = make_url(spec.strip() if isinstance(spec, str) else spec)
     except (ArgumentError, ValueError):
@@ -38,8 +41,8 @@ def parse(spec: str | URL, what: str) -> URL:
         raise UsageError(f"The port in the URL of {what} is not between 1 and 65535. Correct it.")
     url = url.set(drivername=url.drivername.lower())
     server = server_for(url)
-    backend, plus, driver = url.drivername.partition("+")
-    if server.driver and not plus:
+    backend, plus_sign, driver = url.drivername.partition("+")
+    if server.driver and not plus_sign:
         url = url.set(drivername=server.driver)
     elif backend == "postgres":
         url = url.set(drivername=f"postgresql+{driver}")
@@ -49,12 +52,21 @@ def parse(spec: str | URL, what: str) -> URL:
 
 
 def _has_bare_at(text: str, url: URL) -> bool:
-    """The password would end at the first @, and its rest be taken for the host, and shown."""
-    rest = text.partition("://")[2].partition(":")[2].partition("@")[2]
-    return url.password is not None and "@" in re.split(r"\?\w+=", rest)[0]
+    """Whether the password holds an @ that is not escaped.
+
+    The password would end at the first @, and its rest be taken for the host, and shown.
+    """
+    if url.password is None:
+        return False
+    after_scheme = text.partition("://")[2]
+    after_user = after_scheme.partition(":")[2]
+    after_first_at = after_user.partition("@")[2]
+    before_options = re.split(r"\?\w+=", after_first_at)[0]
+    return "@" in before_options
 
 
 def is_file(url: URL) -> bool:
+    """Whether an embedded database is in a file, and not in memory."""
     name = url.database or ":memory:"
     return ":memory:" not in name and url.query.get("mode") != "memory"
 
@@ -65,8 +77,9 @@ def shown(url: URL) -> str:
         masking.remember(secret)
     if server_for(url).embedded:
         return f"{url.get_backend_name()}:///{url.database or ''}"
-    plain = url.difference_update_query(_secret_options(url))
-    if odbc.OPTION in _secret_options(url):  # it is all that tells one database from another
+    secret_options = _secret_options(url)
+    plain = url.difference_update_query(secret_options)
+    if odbc.OPTION in secret_options:  # it is all that tells one database from another
         place = odbc.place_only(url.normalized_query[odbc.OPTION][0])
         if not masking.holds_password(place):  # as it does after a forgotten semicolon
             plain = plain.update_query_dict({odbc.OPTION: place})
@@ -74,8 +87,9 @@ def shown(url: URL) -> str:
 
 
 def secrets(url: URL) -> list[str]:
-    found = (url.password, *(url.query[name] for name in _secret_options(url)))
-    return [str(one) for one in found if one]
+    """The password, and the values of the options that are secrets or hold one."""
+    values = [url.password, *(url.query[name] for name in _secret_options(url))]
+    return [str(value) for value in values if value]
 
 
 def without_secrets(url: URL) -> URL:
@@ -97,12 +111,7 @@ def new_engine(url: URL, what: str, *, writes: bool) -> Engine:
     try:
         engine = create_engine(url, **server.engine_options(url, writes=writes))
     except (ImportError, NoSuchModuleError) as error:
-        if server.extra:
-            move = f"Install etlmanage with its extra: pip install '.[{server.extra}]'"
-        elif isinstance(error, ImportError):
-            move = f"Install the package that provides {error.name!r}"
-        else:
-            move = f"Install its SQLAlchemy dialect, or write the URL as {_FORMS}"
+        move = _how_to_install(server, error)
         raise DatabaseError(f"There is no driver for {what}, {shown(url)}. {move}.") from None
     except (ArgumentError, TypeError, ValueError) as error:
         reason = masking.mask(str(error).splitlines()[0])
@@ -110,7 +119,7 @@ def new_engine(url: URL, what: str, *, writes: bool) -> Engine:
             f"The URL of {what} is not valid ({reason}). Write it as {_FORMS}."
         ) from None
 
-    def connect(dialect: Dialect, _: object, arguments: Any, options: Any) -> object:
+    def connect_or_explain(dialect: Dialect, _: object, arguments: Any, options: Any) -> object:
         try:
             return dialect.connect(*arguments, **options)
         except (TypeError, ValueError, OSError) as error:  # PyMySQL, given sslmode= for example
@@ -120,14 +129,25 @@ def new_engine(url: URL, what: str, *, writes: bool) -> Engine:
             ) from None
 
     if url.query:
-        event.listen(engine, "do_connect", connect)
+        event.listen(engine, "do_connect", connect_or_explain)
     return engine
 
 
+def _how_to_install(server: Server, error: ImportError | NoSuchModuleError) -> str:
+    if server.extra:
+        return f"Install etlmanage with its extra: pip install '.[{server.extra}]'"
+    if isinstance(error, ImportError):
+        return f"Install the package that provides {error.name!r}"
+    return f"Install its SQLAlchemy dialect, or write the URL as {_FORMS}"
+
+
 def check_driver(engine: Engine, what: str) -> None:
-    """How a transaction is guarded and an error is read depends on the driver."""
-    dialect, server = engine.dialect, server_for(engine.url)
-    if dialect.is_async or (server.drivers and dialect.driver not in server.drivers):
+    """Refuse a driver that etlmanage does not know.
+
+    How a transaction is guarded and how an error is read depend on the driver.
+    """
+    server = server_for(engine.url)
+    if engine.dialect.is_async or (server.drivers and engine.dialect.driver not in server.drivers):
         raise _wrong_driver(engine.url, what)
 
 
