@@ -1,4 +1,4 @@
-"""The commands in a message, made to name one job as the ledger is now."""
+"""Completing the commands that a message advises, so that each names exactly one job."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from etlmanage.ledger import jobs
 from etlmanage.ledger.schema.tables import job
 
 _SHELL_WORD = r"""(?:'[^']*'|"'"|[\w@%+=:,./-])+?"""
-_WITHOUT_WORK_ITEM = re.compile(
+_COMMAND = re.compile(
     rf"etlmanage (?:accept|replay|reset|retire|skip|verify) (?P<job>{_SHELL_WORD})"
     r"(?=[.,]?(?: |$))(?P<item> --work-item)?"
 )
 
 
 def names_with_work_items(connection: Connection) -> set[str]:
+    """The names of the jobs that have work items, as commands spell them."""
     query = select(jobs.SHOWN_NAME).where(job.c.work_item.is_not(None)).distinct()
     return set(connection.scalars(query))
 
@@ -29,8 +30,11 @@ def unambiguous(text: str, names: set[str]) -> str:
     """
 
     def completed(command: re.Match[str]) -> str:
-        if command["item"] or shlex.split(command["job"])[0] not in names:
+        if command["item"]:
+            return command[0]
+        job_name = shlex.split(command["job"])[0]
+        if job_name not in names:
             return command[0]
         return f"{command[0]} --work-item ''"
 
-    return _WITHOUT_WORK_ITEM.sub(completed, text)
+    return _COMMAND.sub(completed, text)

@@ -15,8 +15,8 @@ class Difference(Enum):
     NOT_IN_LEDGER = auto()
     OTHER_WORK = auto()  # the two mean different things by this id
     LATER_ATTEMPT = auto()  # the target knows an epoch that the ledger does not
-    FINISH_UNHEARD = auto()  # an attempt finished, and did not live to tell the ledger
-    CHECKPOINT_UNHEARD = auto()
+    FINISH_UNHEARD = auto()  # an attempt finished, and died before the ledger recorded that
+    CHECKPOINT_UNHEARD = auto()  # the same for a checkpoint
     FINISH_LOST = auto()  # the target lacks the last finish that the ledger has
 
 
@@ -30,27 +30,44 @@ UNHEARD = {Difference.FINISH_UNHEARD, Difference.CHECKPOINT_UNHEARD}
 def compare(
     record: IncrementRecord | None, receipt: Receipt | None, *, by_name: bool = True
 ) -> set[Difference]:
-    """Without `by_name`, for the increment of a job that may not have relabelled its receipts."""
+    """Every way in which an increment's line in the ledger and its receipt differ.
+
+    `by_name=False` ignores names, for a job that may not have relabelled its receipts.
+    """
     if record is None:
         return {Difference.NOT_IN_LEDGER} if receipt else set()
-    is_lost = not record.is_loading and (receipt.generation if receipt else 0) < record.generation
+
+    differences = set()
+    finishes_in_target = receipt.generation if receipt else 0
+    if not record.is_loading and finishes_in_target < record.generation:
+        differences.add(Difference.FINISH_LOST)
     if receipt is None:
-        return {Difference.FINISH_LOST} if is_lost else set()
-    label = receipt.label
-    theirs = (label.job, label.work_item, label.source and label.source.name)
-    is_named_alike = not by_name or theirs == (record.job, record.work_item, record.source)
-    if not is_named_alike or _which(receipt.piece) != _which(record.piece):
+        return differences
+
+    if by_name and not _is_named_alike(record, receipt):
         return {Difference.OTHER_WORK}
-    is_ahead = receipt.generation > record.generation or (record.is_loading and receipt.outcome)
-    has_moved_on = not is_ahead and record.is_loading and receipt.progress != record.progress
-    found = {
-        Difference.LATER_ATTEMPT: receipt.epoch > record.epoch,
-        Difference.FINISH_UNHEARD: is_ahead,
-        Difference.CHECKPOINT_UNHEARD: has_moved_on,
-        Difference.FINISH_LOST: is_lost,
-    }
-    return {difference for difference, holds in found.items() if holds}
+    if _identity(receipt.piece) != _identity(record.piece):
+        return {Difference.OTHER_WORK}
+
+    if receipt.epoch > record.epoch:
+        differences.add(Difference.LATER_ATTEMPT)
+    if receipt.generation > record.generation or (record.is_loading and receipt.outcome):
+        differences.add(Difference.FINISH_UNHEARD)
+    elif record.is_loading and receipt.progress != record.progress:
+        differences.add(Difference.CHECKPOINT_UNHEARD)
+    return differences
 
 
-def _which(piece: Piece) -> tuple[object, ...]:
+def _is_named_alike(record: IncrementRecord, receipt: Receipt) -> bool:
+    label = receipt.label
+    source_name = label.source.name if label.source else None
+    return (label.job, label.work_item, source_name) == (
+        record.job,
+        record.work_item,
+        record.source,
+    )
+
+
+def _identity(piece: Piece) -> tuple[object, ...]:
+    """The fields that say which piece it is, and not what it holds."""
     return piece.start, piece.end, piece.key_hash, piece.key_version, piece.scope_id

@@ -1,4 +1,4 @@
-"""What listeners hear once a change of status is committed."""
+"""The events that listeners are called with once a change of status is committed."""
 
 from __future__ import annotations
 
@@ -17,17 +17,21 @@ from etlmanage.model.records import Word
 from etlmanage.secrets.error_text import safe_text
 
 OUTBOX = "etlmanage.events"
+"""In a connection's `info`, the key of the events that wait for its commit."""
 
 log = logging.getLogger("etlmanage")
 
 
 class EventKind(Word):
-    # In the order in which the events of one commit are heard.
+    # In the order in which the events of one commit are published.
     INCREMENT_STARTED = "increment_started"
     INCREMENT_ENDED = "increment_ended"
     FINDING = "finding"
     RUN_ENDED = "run_ended"
     RUN_STARTED = "run_started"
+
+
+_KINDS_IN_ORDER = list(EventKind)
 
 
 class _Published:
@@ -39,7 +43,7 @@ class _Published:
         return {name: value for name, value in vars(self).items() if name != "control"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True)  # not keyword-only, since users may build one by position
 class Event(_Published):
     """A run or an increment has started or ended, or a finding was stored. Frozen.
 
@@ -57,10 +61,14 @@ class Event(_Published):
 
 
 _listeners: dict[object, Callable[[Event], object]] = {}
-_at_work: ContextVar[tuple[object, ...]] = ContextVar("etlmanage_listeners", default=())
+_active_listeners: ContextVar[tuple[object, ...]] = ContextVar("etlmanage_listeners", default=())
+"""The keys of the listeners that the current call is inside of."""
 
 current_run: ContextVar[Any] = ContextVar("etlmanage_job", default=None)
-"""A listener is in none, or a job of its own would share the transaction and the stop of that."""
+"""The run that the calling code is in.
+
+In a listener it is None, or a job started there would share that run's transaction and its stop.
+"""
 
 
 def subscribe(listener: Callable[[Event], object]) -> Callable[[], None]:
@@ -70,7 +78,8 @@ def subscribe(listener: Callable[[Event], object]) -> Callable[[], None]:
     Returns a function that unsubscribes.
     """
     require_plain(listener, "A listener")
-    _listeners[key := object()] = listener
+    key = object()
+    _listeners[key] = listener
 
     def unsubscribe() -> None:
         _listeners.pop(key, None)
@@ -79,26 +88,46 @@ def subscribe(listener: Callable[[Event], object]) -> Callable[[], None]:
 
 
 def set_listening(listener: Callable[[Event], object], is_on: bool) -> None:
-    """For etlmanage's own listeners. However often one is switched on, it hears an event once."""
+    """Switch a listener of etlmanage's own on or off. Switched on twice, it is called once."""
     if is_on:
         _listeners[listener] = listener
     else:
         _listeners.pop(listener, None)
 
 
-def note(
+def note_run_ended(
+    connection: Connection, job_id: int, instance_id: int, status: str, message: str | None
+) -> None:
+    _keep_until_commit(
+        connection,
+        EventKind.RUN_ENDED,
+        job_id=job_id,
+        instance_id=instance_id,
+        increment_id=None,
+        status=status,
+        message=message,
+    )
+
+
+def note_increment(
     connection: Connection,
     job_id: int,
+    increment_id: int,
+    *,
     status: str,
-    message: str | None,
     instance_id: int | None,
-    increment_id: int | None = None,
+    message: str | None = None,
 ) -> None:
-    """Keep an event until the transaction has committed. One that is rolled back has none."""
-    if _listeners:
-        kind = "increment" if increment_id else "run"
-        kind += "_started" if status == "running" else "_ended"
-        _keep(connection, EventKind(kind), job_id, instance_id, increment_id, str(status), message)
+    """Note that an increment has started or ended, whichever its new `status` means."""
+    _keep_until_commit(
+        connection,
+        EventKind.INCREMENT_STARTED if status == "running" else EventKind.INCREMENT_ENDED,
+        job_id=job_id,
+        instance_id=instance_id,
+        increment_id=increment_id,
+        status=status,
+        message=message,
+    )
 
 
 def note_finding(
@@ -109,28 +138,63 @@ def note_finding(
     instance_id: int | None = None,
     increment_id: int | None = None,
 ) -> None:
-    """As `note`. The event's `status` is the finding's kind, and its `message` the text."""
-    if _listeners:
-        facts = (instance_id, increment_id, str(kind), safe_text(text))
-        _keep(connection, EventKind.FINDING, job_id, *facts)
+    """Note a new finding. The event's `status` is its kind, and its `message` the text."""
+    _keep_until_commit(
+        connection,
+        EventKind.FINDING,
+        job_id=job_id,
+        instance_id=instance_id,
+        increment_id=increment_id,
+        status=kind,
+        message=safe_text(text),
+    )
 
 
-def _keep(connection: Connection, kind: EventKind, job_id: int, *facts: Any) -> None:
+def _keep_until_commit(
+    connection: Connection,
+    kind: EventKind,
+    *,
+    job_id: int,
+    instance_id: int | None,
+    increment_id: int | None,
+    status: str,
+    message: str | None,
+) -> None:
+    """Put an event into the transaction's outbox. If that is rolled back, none is published."""
+    if not _listeners:
+        return
     job = jobs.get(connection, job_id)  # a name alone may not show which part is a secret
-    connection.info.get(OUTBOX, []).append(Event(kind, job.shown, job.work_item, *facts))
+    event = Event(
+        kind=kind,
+        job=job.shown,
+        work_item=job.work_item,
+        instance_id=instance_id,
+        increment_id=increment_id,
+        status=str(status),
+        message=message,
+    )
+    if OUTBOX in connection.info:
+        connection.info[OUTBOX].append(event)
 
 
 def publish(events: Iterable[Event], control: Database) -> None:
-    for event in sorted(events, key=lambda one: list(EventKind).index(one.kind)):
-        vars(event)["control"] = control
+    """Call every listener with each of the events of one commit."""
+    for event in sorted(events, key=lambda event: _KINDS_IN_ORDER.index(event.kind)):
+        vars(event)["control"] = control  # the event is frozen
         for key, listener in list(_listeners.items()):
-            if key in (callers := _at_work.get()):  # it would call itself without end
-                continue
-            at_work, run = _at_work.set((*callers, key)), current_run.set(None)
-            try:
-                listener(event)
-            except Exception:
-                log.exception("A listener failed on %s of %s.", event.kind, event.job)
-            finally:
-                _at_work.reset(at_work)
-                current_run.reset(run)
+            _call(key, listener, event)
+
+
+def _call(key: object, listener: Callable[[Event], object], event: Event) -> None:
+    active = _active_listeners.get()
+    if key in active:  # it has caused this event, and would call itself without end
+        return
+    active_token = _active_listeners.set((*active, key))
+    run_token = current_run.set(None)
+    try:
+        listener(event)
+    except Exception:
+        log.exception("A listener failed on %s of %s.", event.kind, event.job)
+    finally:
+        _active_listeners.reset(active_token)
+        current_run.reset(run_token)

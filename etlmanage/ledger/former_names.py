@@ -1,4 +1,4 @@
-"""Names that were given up, and what a script that still uses one is told."""
+"""Names that were given up, each with the message for a script that still uses it."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ def source_key(job_id: int, name: str) -> str:
 
 
 def successor(connection: Connection, *keys: str) -> str | None:
-    """A sentence that says what one of these is called now."""
-    found = select(former_name.c.told).where(former_name.c.key_hash.in_(keys))
-    return next(iter(connection.scalars(found).all()), None)
+    """The message that says what one of these is called now. None if none was given up."""
+    query = select(former_name.c.told).where(former_name.c.key_hash.in_(keys))
+    messages = connection.scalars(query).all()
+    return messages[0] if messages else None
 
 
 def note_rename(connection: Connection, old: str, new: str, told: str) -> None:
-    """For a script that still uses the name `old`. The name `new` is free again."""
+    """Store the message `told` under the key `old`. The key `new` is no longer a former name."""
     connection.execute(delete(former_name).where(former_name.c.key_hash.in_([old, new])))
     connection.execute(insert(former_name), {"key_hash": old, "told": told})

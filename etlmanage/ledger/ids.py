@@ -17,7 +17,8 @@ _GUID = select(control.c.guid)
 
 def next_id(connection: Connection) -> int:
     """An id for an instance or an increment, or an epoch: higher than all before it."""
-    return send(connection, server_of(connection).control.next_id(counter)).new_id
+    statement = server_of(connection).control.next_id(counter)
+    return send(connection, statement).new_id
 
 
 def last_id(connection: Connection) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import accumulate, count
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, update
@@ -11,89 +10,99 @@ from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, 
 from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
 from etlmanage.ledger.rows import among
-from etlmanage.ledger.schema.tables import job
+from etlmanage.ledger.schema import tables
 from etlmanage.model.encoding import digest
 from etlmanage.model.records import Clearing, JobRecord
 from etlmanage.secrets.masking import shown_if_other
 from etlmanage.servers import server_of
 
-SHOWN_NAME = func.coalesce(job.c.shown_name, job.c.name)
+c = tables.job.c
+SHOWN_NAME = func.coalesce(c.shown_name, c.name)
 
-COLUMNS = [job.c[name] for name in JobRecord.__dataclass_fields__]
-BY_KEY = job.c.key_hash == bindparam("key")
+COLUMNS = [c[name] for name in JobRecord.__dataclass_fields__]
+BY_KEY = c.key_hash == bindparam("key")
 
 _FIND = Statement(lambda: select(*COLUMNS).where(BY_KEY))
 # FOR NO KEY UPDATE: foreign keys do not wait.
-_LOCK = Statement(lambda: select(job.c.id).where(BY_KEY).with_for_update(key_share=True))
+_LOCK = Statement(lambda: select(c.id).where(BY_KEY).with_for_update(key_share=True))
 
 
-def record(row: Mapping[Any, Any]) -> JobRecord:
-    values = {name: row[name] for name in JobRecord.__dataclass_fields__}
-    return JobRecord(**{**values, "clearing": Clearing(row["clearing"])})
+def from_row(row: Mapping[Any, Any]) -> JobRecord:
+    values: dict[str, Any] = {name: row[name] for name in JobRecord.__dataclass_fields__}
+    values["clearing"] = Clearing(row["clearing"])
+    return JobRecord(**values)
 
 
 def find(
     connection: Connection, name: str, work_item: str | None, *, lock: bool = False
 ) -> JobRecord | None:
-    """With `lock`, no other instance of this job can start until the transaction ends."""
-    row = ask(connection, _FIND, name, work_item, lock=lock)
-    return record(row) if row else None
+    """The job of that name and work item, if there is one.
+
+    With `lock`, no other instance of it can start until the transaction ends.
+    """
+    row = fetch_row(connection, _FIND, name, work_item, lock=lock)
+    return from_row(row) if row else None
 
 
-def ask(
+def fetch_row(
     connection: Connection, query: Statement, name: str, work_item: str | None, *, lock: bool
 ) -> dict[str, Any] | None:
-    """The row of a query with `BY_KEY`. It sees what the lock has waited for."""
+    """The row that a query with the condition `BY_KEY` gives for this job.
+
+    The lock is a statement of its own, so that the query sees what the lock has waited for.
+    """
     key = {"key": digest(name, work_item)}
     locked = _LOCK.send(connection, key) if lock else None
     rows = query.send(connection, key).rows
-    return rows[0] if rows and (locked is None or locked.rows) else None
+    if not rows:
+        return None
+    if locked and not locked.rows:  # the job was made between the two, and is not locked
+        return None
+    row: dict[str, Any] = rows[0]
+    return row
 
 
 def get(connection: Connection, id: int) -> JobRecord:
-    return where(connection, job.c.id == id)[0]
+    return where(connection, c.id == id)[0]
 
 
 def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[JobRecord]:
-    found = connection.execute(select(*COLUMNS).where(*conditions).order_by(job.c.id))
-    return [record(row) for row in found.mappings()]
+    query = select(*COLUMNS).where(*conditions).order_by(c.id)
+    return [from_row(row) for row in connection.execute(query).mappings()]
 
 
 def named(connection: Connection, name: str) -> list[JobRecord]:
-    """The job under each of its work items."""
-    return where(connection, job.c.name == name)
+    """The job of that name, under each of its work items."""
+    return where(connection, c.name == name)
 
 
 def steps_of(connection: Connection, id: int) -> list[JobRecord]:
-    return where(connection, job.c.owner_id == id)
+    return where(connection, c.owner_id == id)
 
 
 def shown_as(connection: Connection, name: str) -> list[JobRecord]:
-    """Those whose name holds a secret, and is shown so."""
-    return where(connection, job.c.shown_name == name)
+    """The jobs whose name holds a secret, and is shown as `name`."""
+    return where(connection, c.shown_name == name)
 
 
 def names(connection: Connection) -> list[str]:
+    """The names of all jobs and steps, as they are shown."""
     return list(connection.scalars(select(SHOWN_NAME).distinct()))
 
 
 def with_steps(connection: Connection, name: str) -> list[JobRecord]:
     """The job or step of that name and every step below it, under each work item."""
-    return [one for one in where(connection, _under(name)) if _is_under(one.name, name)]
+    prefix = f"{name}/"
+    is_step_below = c.owner_id.is_not(None) & c.name.startswith(prefix, autoescape=True)
+    candidates = where(connection, or_(c.name == name, is_step_below))
+    # LIKE may ignore case.
+    return [job for job in candidates if job.name == name or job.name.startswith(prefix)]
 
 
 def with_owners(name: str) -> list[str]:
-    """The name, and those of the jobs and steps that it may be a step of."""
-    return list(accumulate(name.split("/"), "{}/{}".format))
-
-
-def _under(name: str) -> ColumnElement[bool]:
-    below = job.c.owner_id.is_not(None) & job.c.name.startswith(f"{name}/", autoescape=True)
-    return or_(job.c.name == name, below)
-
-
-def _is_under(one: str, name: str) -> bool:
-    return f"{one}/".startswith(f"{name}/")  # LIKE may ignore case
+    """The name, and those that it may be a step of: "a", "a/b" and "a/b/c" for "a/b/c"."""
+    parts = name.split("/")
+    return ["/".join(parts[:length]) for length in range(1, len(parts) + 1)]
 
 
 def create(
@@ -103,40 +112,43 @@ def create(
     owner_id: int | None = None,
     shown_name: str | None = None,
 ) -> JobRecord:
-    """The job's row, made unless it is there."""
-    if found := find(connection, name, work_item):
-        return found
-    if shown := shown_name or shown_if_other(name):
-        shown = _free_name(connection, shown, name)
+    """Make the job's row unless it is there, and return it."""
+    if existing := find(connection, name, work_item):
+        return existing
+    shown_name = shown_name or shown_if_other(name)
+    if shown_name:
+        shown_name = _unique_shown_name(connection, shown_name, name)
     connection.execute(
-        server_of(connection).insert_if_absent(job).values(created_at=now()),
+        server_of(connection).insert_if_absent(tables.job).values(created_at=now()),
         {
             "key_hash": digest(name, work_item),
             "name": name,
-            "shown_name": shown,
+            "shown_name": shown_name,
             "work_item": work_item,
             "owner_id": owner_id,
             "clearing": Clearing.NONE.value,
         },
     )
-    made = find(connection, name, work_item)
-    assert made
-    return made
+    job = find(connection, name, work_item)
+    assert job
+    return job
 
 
-def _free_name(connection: Connection, shown: str, name: str) -> str:
-    """Names that differ only in their secret are numbered, or reports would merge them."""
-    numbered = (shown if number == 1 else f"{shown} ({number})" for number in count(1))
-    return next(
-        one for one in numbered if {job.name for job in shown_as(connection, one)} <= {name}
-    )
+def _unique_shown_name(connection: Connection, shown_name: str, name: str) -> str:
+    """Number the names that differ only in their secret, or reports would merge them."""
+    candidate = shown_name
+    number = 1
+    while any(job.name != name for job in shown_as(connection, candidate)):
+        number += 1
+        candidate = f"{shown_name} ({number})"
+    return candidate
 
 
 def change(connection: Connection, /, id: int, **values: Any) -> None:
-    connection.execute(update(job).where(job.c.id == id).values(values))
+    connection.execute(update(tables.job).where(c.id == id).values(values))
 
 
 def lock(connection: Connection, ids: list[int]) -> None:
-    """It waits for every start of these jobs that has drawn its id and not yet committed."""
-    locked = select(job.c.id).where(among(job.c.id, ids)).order_by(job.c.id)
-    connection.execute(locked.with_for_update(key_share=True))
+    """Lock the jobs' rows. That waits for each start that has drawn its id and not committed."""
+    query = select(c.id).where(among(c.id, ids)).order_by(c.id)
+    connection.execute(query.with_for_update(key_share=True))

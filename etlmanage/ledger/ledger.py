@@ -29,15 +29,18 @@ class Ledger:
     def read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
+        """Call `query(connection, ...)` in a transaction that only reads."""
         return self.database.transact(
-            lambda db: query(db, *args, **kwargs), write=False, patience=self._patience
+            lambda connection: query(connection, *args, **kwargs),
+            write=False,
+            patience=self._patience,
         )
 
     def write(
         self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """For a change that does no harm if it is made twice."""
-        return self.commit(change.__name__, lambda db: change(db, *args, **kwargs))
+        """Call `change(connection, ...)` and commit. It must do no harm if it is made twice."""
+        return self.commit(change.__name__, lambda connection: change(connection, *args, **kwargs))
 
     def commit(
         self,
@@ -45,19 +48,24 @@ class Ledger:
         change: Callable[[Connection], T],
         was_committed: Callable[[Connection, T], bool] | None = None,
     ) -> T:
-        """`name` is that of its fault points. `was_committed` looks, if a commit got no answer."""
+        """Call `change(connection)`, commit, and publish its events.
 
-        def work(connection: Connection) -> tuple[T, list[events.Event]]:
+        `name` names the crash points around the commit. If the commit gets no answer,
+        `was_committed` finds out whether it took effect. Without that, the change is made again.
+        """
+
+        def change_with_events(connection: Connection) -> tuple[T, list[events.Event]]:
             outbox: list[events.Event] = []
             connection.info[events.OUTBOX] = outbox
             return change(connection), outbox
 
-        def look(connection: Connection, done: tuple[T, list[events.Event]]) -> bool:
-            return bool(was_committed and was_committed(connection, done[0]))
+        def took_effect(connection: Connection, outcome: tuple[T, list[events.Event]]) -> bool:
+            result, _ = outcome
+            return was_committed is not None and was_committed(connection, result)
 
         with faults.around(f"ledger {name}"):
             result, outbox = self.database.transact(
-                work, patience=self._patience, was_committed=look
+                change_with_events, patience=self._patience, was_committed=took_effect
             )
         events.publish(outbox, self.database)
         return result

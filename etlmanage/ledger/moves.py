@@ -12,7 +12,7 @@ from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
 from etlmanage.ledger import events, increments, sources
 from etlmanage.ledger.ids import next_id
-from etlmanage.ledger.rows import Values, evidence_text, ledger_progress, piece_values, typed_bound
+from etlmanage.ledger.rows import Values, bound_values, evidence_text, ledger_piece, ledger_progress
 from etlmanage.ledger.schema.tables import attempt, increment
 from etlmanage.model.evidence import Evidence
 from etlmanage.model.records import (
@@ -31,45 +31,75 @@ from etlmanage.model.records import (
 from etlmanage.servers import server_of
 
 c = increment.c
-RUNNING, DONE, FAILED, QUEUED, SKIPPED = (status.value for status in IncrementStatus)
+
+# Plain text, as a `Statement` hands its values to the driver.
+RUNNING = IncrementStatus.RUNNING.value
+DONE = IncrementStatus.DONE.value
+FAILED = IncrementStatus.FAILED.value
+QUEUED = IncrementStatus.QUEUED.value
+SKIPPED = IncrementStatus.SKIPPED.value
+
 _CLOSED = {"open_since": None, "in_doubt": False, "contested": False, "prior_status": None}
-_ENDS = (Move.FINISH, Move.FAIL, Move.RELEASE, Move.SETTLE, Move.SKIP)
-_PAST = ("epoch", "instance_id", "started_at", "ended_at", "message")
+"""The values of an increment about which no run has to do anything."""
+_MOVES_WITH_EVENT = (Move.CLAIM, Move.FINISH, Move.FAIL, Move.RELEASE, Move.SETTLE, Move.SKIP)
+_ATTEMPT_COLUMNS = ("epoch", "instance_id", "started_at", "ended_at", "message")
 
 
 @cache
-def _insert(*times: str) -> Statement:
-    return Statement(lambda: insert(increment).values(dict.fromkeys(("created_at", *times), now())))
-
-
-@cache
-def _update(move: Move, closes: bool, *times: str) -> Statement:
-    allowed = or_(*(c.status == status for status in move.starts))
-    unchanged = (c.id == bindparam("me"), c.epoch == bindparam("my_epoch"), allowed)
-    stays_open = {"open_since": case((c.stale.is_not(None), c.open_since))} if closes else {}
-    values = dict.fromkeys(times, now()) | stays_open
-    return Statement(lambda: update(increment).where(*unchanged).values(values))
+def _update(move: Move, set_to_now: tuple[str, ...], *, closes: bool) -> Statement:
+    may_start = or_(*(c.status == status for status in move.starts))
+    is_as_read = (c.id == bindparam("wanted_id"), c.epoch == bindparam("wanted_epoch"), may_start)
+    values: Values = dict.fromkeys(set_to_now, now())
+    if closes:  # unless it has become stale, which a run has yet to act on
+        values["open_since"] = case((c.stale.is_not(None), c.open_since))
+    return Statement(lambda: update(increment).where(*is_as_read).values(values))
 
 
 def _move(
-    connection: Connection, move: Move, record: IncrementRecord, values: Values, *times: str
+    connection: Connection,
+    move: Move,
+    record: IncrementRecord,
+    values: Values,
+    *,
+    set_to_now: tuple[str, ...] = (),
 ) -> bool:
-    """False if the increment is no longer as `record` has it."""
-    given = {**values, "me": record.id, "my_epoch": record.epoch}
-    closes = given.pop("open_since", True) is None
-    moved = _update(move, closes, *times).send(connection, given).changed
-    if moved and "status" in values and (move is Move.CLAIM or move in _ENDS):
-        by = values.get("instance_id", record.instance_id)
-        why = values.get("message") or values.get("reason")
-        events.note(connection, record.job_id, values["status"], why, by, record.id)
-    if moved and move is not Move.FINISH and _is_offered(record, values):
+    """Make one move. Returns False if the increment is no longer as `record` has it."""
+    parameters = {**values, "wanted_id": record.id, "wanted_epoch": record.epoch}
+    closes = "open_since" in parameters  # only `_CLOSED` has it
+    if closes:
+        del parameters["open_since"]
+    if not _update(move, set_to_now, closes=closes).send(connection, parameters).changed:
+        return False
+
+    if "status" in values and move in _MOVES_WITH_EVENT:
+        events.note_increment(
+            connection,
+            record.job_id,
+            record.id,
+            status=values["status"],
+            instance_id=values.get("instance_id", record.instance_id),
+            message=values.get("message") or values.get("reason"),
+        )
+    if move is not Move.FINISH and _is_for_consumers(record, values):
         sources.offer_again(connection, record)
-    return moved
+    return True
 
 
-def _is_offered(record: IncrementRecord, values: Values) -> bool:
+def _is_for_consumers(record: IncrementRecord, values: Values) -> bool:
+    """Whether these values make it one that consumers take: done, or retracted."""
     status = values.get("status")
-    return status == DONE or (status == SKIPPED and values.get("retracted", record.retracted))
+    if status == SKIPPED:
+        return bool(values.get("retracted", record.retracted))
+    return status == DONE
+
+
+# New increments.
+
+
+@cache
+def _insert(set_to_now: tuple[str, ...]) -> Statement:
+    times = dict.fromkeys(("created_at", *set_to_now), now())
+    return Statement(lambda: insert(increment).values(times))
 
 
 def add(
@@ -78,31 +108,27 @@ def add(
     source_id: int | None,
     piece: Piece,
     values: Values,
-    *times: str,
+    *set_to_now: str,
     id: int | None = None,
 ) -> int:
-    """A new line in the ledger, with `times` set to now. Returns its id. It may wait to be sent."""
+    """Add a line to the ledger, and return its id. The statement may wait to be sent."""
     id = id or next_id(connection)
-    row = {
+    row: Values = {
         "id": id,
         "epoch": id,
         "job_id": job.id,
         "family_id": job.family_id,
         "action": Action.LOAD.value,
-        **({} if source_id is None else {"source_id": source_id}),
-        **typed_bound("start", piece.start),
-        **typed_bound("end", piece.end),
-        **_content(piece),
-        **dict(zip(("stem_start", "stem_end"), piece.stem or (), strict=False)),
-        **values,
+        **bound_values("start", piece.start),
+        **bound_values("end", piece.end),
+        **ledger_piece(piece),
     }
-    _insert(*times).send(connection, row)
+    if source_id is not None:
+        row["source_id"] = source_id
+    if piece.stem:
+        row["stem_start"], row["stem_end"] = piece.stem
+    _insert(set_to_now).send(connection, row | values)
     return id
-
-
-def _content(piece: Piece) -> Values:
-    seen = {} if piece.upstream_id is None else {"upstream_seen": piece.upstream_generation}
-    return {**piece_values(piece), **seen}
 
 
 def claim_new(
@@ -110,70 +136,88 @@ def claim_new(
     job: JobRecord,
     source: SourceRecord | None,
     piece: Piece,
-    instance_id: int,
     *,
+    instance_id: int,
     in_doubt: bool,
     id: int | None = None,
 ) -> IncrementRecord:
+    """Add an increment whose first attempt begins now."""
     epoch = next_id(connection)
-    facts: Values = {"epoch": epoch, "instance_id": instance_id, "in_doubt": in_doubt}
-    record = blank(job, source, piece, id=id or epoch, **facts)
-    values = {**facts, "status": RUNNING, "attempts": 1}
+    claim: Values = {"epoch": epoch, "instance_id": instance_id, "in_doubt": in_doubt}
+    record = new_record(job, source, piece, id=id or epoch, **claim)
+    values = {**claim, "status": RUNNING, "attempts": 1}
     add(connection, job, record.source_id, piece, values, "started_at", "open_since", id=record.id)
-    events.note(connection, job.id, RUNNING, None, instance_id, record.id)
+    events.note_increment(connection, job.id, record.id, status=RUNNING, instance_id=instance_id)
     return record
 
 
-def blank(
-    job: JobRecord, source: SourceRecord | None, piece: Piece, **facts: Any
+def new_record(
+    job: JobRecord, source: SourceRecord | None, piece: Piece, **fields: Any
 ) -> IncrementRecord:
-    of: Values = {"source_id": source and source.id, "source": source and source.name}
+    """The record of an increment that is not in the ledger yet."""
     return IncrementRecord(
         job_id=job.id,
         family_id=job.family_id,
         job=job.name,
         work_item=job.work_item,
+        source_id=source.id if source else None,
+        source=source.name if source else None,
         piece=piece,
-        **of,
-        **facts,
+        **fields,
     )
 
 
 def add_done(
-    connection: Connection, job: JobRecord, id: int, piece: Piece, by: int, progress: Progress
+    connection: Connection,
+    job: JobRecord,
+    piece: Piece,
+    progress: Progress,
+    *,
+    id: int,
+    instance_id: int,
 ) -> None:
-    """The increment that a run without source or target is, written in one go as it ends."""
+    """Add the increment that a run without source or target is, in one go as the run ends."""
     values = {name: value for name, value in ledger_progress(progress).items() if value}
     # Consumers wait for a job's start. They may have passed the id of a step.
-    epoch = next_id(connection) if job.owner_id else by
-    values.update(status=DONE, instance_id=by, epoch=epoch, attempts=1, generation=1)
+    epoch = next_id(connection) if job.owner_id else instance_id
+    values.update(status=DONE, instance_id=instance_id, epoch=epoch, attempts=1, generation=1)
     add(connection, job, None, piece, values, "ended_at", id=id)
     for status in (RUNNING, DONE):
-        events.note(connection, job.id, status, None, by, id)
+        events.note_increment(connection, job.id, id, status=status, instance_id=instance_id)
 
 
 def add_backfill(
     connection: Connection, job: JobRecord, source_id: int, piece: Piece, reason: str | None
 ) -> int:
-    values = {"status": QUEUED, "action": Action.REPLAY.value, "prior_status": SKIPPED}
-    return add(connection, job, source_id, piece, {**values, "reason": reason}, "open_since")
+    """Add a window that was never loaded, as the replay of a skipped one."""
+    values = {
+        "status": QUEUED,
+        "action": Action.REPLAY.value,
+        "prior_status": SKIPPED,
+        "reason": reason,
+    }
+    return add(connection, job, source_id, piece, values, "open_since")
 
 
 def add_skipped(
     connection: Connection, job: JobRecord, source_id: int, piece: Piece, reason: str
 ) -> int:
-    """In doubt where there is a target, so that the next run notes the skip there too."""
+    """Add the stretch that a mark has been set past, as a skipped window.
+
+    It is in doubt where there is a target, so that the next run notes the skip there too.
+    """
     in_doubt = job.target is not None
-    values = {"status": SKIPPED, "reason": reason, "in_doubt": in_doubt}
-    values["evidence"] = evidence_text(Evidence(is_marked=True))
-    return add(connection, job, source_id, piece, values, *["open_since"] * in_doubt)
+    values = {
+        "status": SKIPPED,
+        "reason": reason,
+        "in_doubt": in_doubt,
+        "evidence": evidence_text(Evidence(is_marked=True)),
+    }
+    set_to_now = ["open_since"] if in_doubt else []
+    return add(connection, job, source_id, piece, values, *set_to_now)
 
 
-def doubt_marks(connection: Connection, family_id: int) -> bool:
-    """So that marks which were set before the job had a target are noted there too."""
-    marks = (c.family_id == family_id, c.evidence.contains('"is_marked"'), c.status == SKIPPED)
-    unnoted = update(increment).where(*marks, c.receipted_at.is_(None), ~c.in_doubt)
-    return bool(connection.execute(unnoted.values(in_doubt=True, open_since=now())).rowcount)
+# The moves of an attempt.
 
 
 def claim(
@@ -183,43 +227,54 @@ def claim(
     if not record.is_open:
         return None
     if record.attempts:
-        past = select(c.id, c.attempts, *(c[name] for name in _PAST)).where(c.id == record.id)
-        connection.execute(insert(attempt).from_select(["increment_id", "attempt", *_PAST], past))
-    changes: dict[str, Any] = {
-        "status": IncrementStatus.RUNNING,
+        _archive_latest_attempt(connection, record.id)
+    changes: Values = {
         "epoch": next_id(connection),
         "instance_id": instance_id,
         "attempts": record.attempts + 1,
         "in_doubt": in_doubt,
     }
     values = {**changes, "status": RUNNING, "ended_at": None, "message": None}
-    claimed = _move(connection, Move.CLAIM, record, values, "started_at")
-    return replace(record, **changes) if claimed else None
+    if not _move(connection, Move.CLAIM, record, values, set_to_now=("started_at",)):
+        return None
+    return replace(record, status=IncrementStatus.RUNNING, **changes)
 
 
-def hand_over(connection: Connection, record: IncrementRecord, to: int) -> bool:
+def _archive_latest_attempt(connection: Connection, id: int) -> None:
+    latest = select(c.id, c.attempts, *(c[name] for name in _ATTEMPT_COLUMNS)).where(c.id == id)
+    columns = ["increment_id", "attempt", *_ATTEMPT_COLUMNS]
+    connection.execute(insert(attempt).from_select(columns, latest))
+
+
+def hand_over(connection: Connection, record: IncrementRecord, worker_id: int) -> bool:
     """Pass a running attempt from the instance that claimed it to the one that will work on it."""
-    found = increments.get(connection, record.id, lock=True)
-    is_offered = bool(found and found.instance_id in (record.instance_id, to))
-    return is_offered and _move(connection, Move.HAND_OVER, record, {"instance_id": to})
+    current = increments.get(connection, record.id, lock=True)
+    if current is None or current.instance_id not in (record.instance_id, worker_id):
+        return False
+    return _move(connection, Move.HAND_OVER, record, {"instance_id": worker_id})
 
 
 def checkpoint(connection: Connection, record: IncrementRecord, progress: Progress) -> bool:
-    values = {**_content(record.piece), **ledger_progress(progress)}
+    values = {**ledger_piece(record.piece), **ledger_progress(progress)}
     return _move(connection, Move.CHECKPOINT, record, values)
 
 
 def finished_values(receipt: Receipt) -> Values:
+    """What the ledger takes over from the receipt of a finished increment."""
     piece = receipt.piece
-    changing = (piece.file_path, piece.upstream_id, piece.content_hash) != (None, None, None)
-    return {
-        # A retraction reads nothing, so it must not set back what the consumer has seen.
-        **(_content(piece) if changing and not receipt.retracted else {}),
-        **ledger_progress(receipt.progress),
-        "generation": receipt.generation,
-        "shrink_generation": receipt.shrink_generation,
-        "retracted": receipt.retracted,
-    }
+    values: Values = {}
+    content = (piece.file_path, piece.upstream_id, piece.content_hash)
+    may_have_changed = any(part is not None for part in content)
+    # A retraction reads nothing, so it must not set back what the consumer has seen.
+    if may_have_changed and not receipt.retracted:
+        values.update(ledger_piece(piece))
+    values.update(
+        ledger_progress(receipt.progress),
+        generation=receipt.generation,
+        shrink_generation=receipt.shrink_generation,
+        retracted=receipt.retracted,
+    )
+    return values
 
 
 def finish(
@@ -228,8 +283,14 @@ def finish(
     values = {**finished_values(receipt), **_CLOSED, "status": str(receipt.outcome)}
     if reason:
         values.update(reason=reason, cause=None)
-    times = ("ended_at", "receipted_at") if record.in_doubt else ("ended_at",)
-    return _move(connection, Move.FINISH, record, values, *times)
+    set_to_now = ("ended_at", "receipted_at") if record.in_doubt else ("ended_at",)
+    return _move(connection, Move.FINISH, record, values, set_to_now=set_to_now)
+
+
+def drop(connection: Connection, record: IncrementRecord, message: str) -> bool:
+    """End a replay or retraction whose attempt knows that it has committed nothing."""
+    values = {**_as_before_the_request(record), **_CLOSED, "message": message}
+    return _move(connection, Move.FINISH, record, values, set_to_now=("ended_at",))
 
 
 def fail(
@@ -237,31 +298,34 @@ def fail(
     record: IncrementRecord,
     message: str,
     progress: Progress | None = None,
-    **facts: bool,
+    *,
+    contested: bool | None = None,
 ) -> bool:
+    """End an attempt as failed. Where `progress` or `contested` is None, it stays as it is."""
     message = server_of(connection).control.storable(connection, message)
-    values = {
-        "status": FAILED,
-        "message": message,
-        **(ledger_progress(progress) if progress else {}),
-    }
-    return _move(connection, Move.FAIL, record, {**values, **facts}, "ended_at")
+    values: Values = {"status": FAILED, "message": message}
+    if progress:
+        values.update(ledger_progress(progress))
+    if contested is not None:
+        values["contested"] = contested
+    return _move(connection, Move.FAIL, record, values, set_to_now=("ended_at",))
 
 
 def fail_all(connection: Connection, instance_id: int, message: str, *, contested: bool) -> None:
-    """Free what an instance held when it ended."""
+    """Fail the increments that an instance still held when it ended, which frees them."""
     held = select(c.id).where(c.instance_id == instance_id, c.status == RUNNING).with_for_update()
-    for one in increments.by_ids(connection, connection.scalars(held).all()):
-        fail(connection, one, message, contested=contested or one.contested)
+    for record in increments.by_ids(connection, connection.scalars(held).all()):
+        fail(connection, record, message, contested=contested or record.contested)
 
 
-def put_off(connection: Connection, instance_ids: list[int]) -> None:
+def queue_cut_short(connection: Connection, instance_ids: list[int]) -> None:
     """Queue the loads of sources that a skip has cut short. They keep their count of attempts."""
-    for one in increments.worked_on_by(connection, instance_ids):
-        is_cut_short = one.status is IncrementStatus.FAILED and one.instance_id in instance_ids
+    for record in increments.worked_on_by(connection, instance_ids):
+        has_failed = record.status is IncrementStatus.FAILED
+        is_cut_short = has_failed and record.instance_id in instance_ids
         # A replay stays failed: cleanup= may have taken its output away.
-        if is_cut_short and one.source_id and one.is_loading:
-            _move(connection, Move.QUEUE, one, {"status": QUEUED})
+        if is_cut_short and record.source_id and record.is_loading:
+            _move(connection, Move.QUEUE, record, {"status": QUEUED})
 
 
 def release(connection: Connection, id: int, instance_id: int) -> bool:
@@ -270,69 +334,88 @@ def release(connection: Connection, id: int, instance_id: int) -> bool:
     if record is None or record.instance_id != instance_id:
         return False
     values = {"status": QUEUED, "attempts": record.attempts - 1, "message": "Not entered."}
-    return _move(connection, Move.RELEASE, record, values, "ended_at")
+    return _move(connection, Move.RELEASE, record, values, set_to_now=("ended_at",))
 
 
-def put_back(
-    connection: Connection, move: Move, record: IncrementRecord, message: str | None = None
-) -> bool:
-    """Drop a replay or retraction, so that the increment is as it was before."""
-    values: Values = {"status": str(record.prior_status), "action": Action.LOAD.value}
-    if move is Move.FINISH:  # by the attempt itself, which knows that it committed nothing
-        return _move(
-            connection, move, record, {**values, **_CLOSED, "message": message}, "ended_at"
-        )
-    return _move(connection, move, record, {**values, **_unless_in_doubt(record)})
-
-
-def _unless_in_doubt(record: IncrementRecord) -> Values:
-    return {"prior_status": None} if record.in_doubt else dict(_CLOSED)
-
-
-def skip(connection: Connection, record: IncrementRecord, reason: str) -> bool:
-    values = {"status": SKIPPED, "reason": reason, "cause": None, **_unless_in_doubt(record)}
-    return _move(connection, Move.SKIP, record, values)
-
-
-def pass_by_mark(connection: Connection, record: IncrementRecord, reason: str) -> bool:
-    marked = evidence_text(replace(record.progress.evidence, is_marked=True))
-    connection.execute(update(increment).where(c.id == record.id).values(evidence=marked))
-    return skip(connection, record, reason)
+# The moves of a request.
 
 
 def queue(connection: Connection, record: IncrementRecord, order: Order) -> bool:
     """Ask for a replay or retraction, in place of any that is waiting."""
-    unfinished = record.is_loading or record.is_abandoned
-    prior = record.prior_status if record.is_open else record.status
-    values = {
+    never_finished = record.is_loading or record.is_abandoned
+    is_failed_replay = record.status is IncrementStatus.FAILED and not never_finished
+    waits_for_lost_rows = record.is_open and record.cause is Cause.LOST_ROWS
+    prior_status = record.prior_status if record.is_open else record.status
+    values: Values = {
         # A failed replay stays failed: cleanup= may have taken its output away.
-        "status": FAILED if record.status is IncrementStatus.FAILED and not unfinished else QUEUED,
+        "status": FAILED if is_failed_replay else QUEUED,
         "action": order.action.value,
-        "prior_status": str(prior or IncrementStatus.SKIPPED),
+        "prior_status": str(prior_status or IncrementStatus.SKIPPED),
         # An unfinished load that turns out to have finished is left alone.
-        "queued_epoch": 0 if unfinished else record.epoch,
-        "allow_shrink": order.allow_shrink or (record.is_open and record.cause is Cause.LOST_ROWS),
+        "queued_epoch": 0 if never_finished else record.epoch,
+        "allow_shrink": order.allow_shrink or waits_for_lost_rows,
         "keep_rows": order.keep_rows,
         "reason": order.reason,
-        "cause": order.cause and order.cause.value,
-        **({} if order.upstream_seen is None else {"upstream_seen": order.upstream_seen}),
+        "cause": order.cause.value if order.cause else None,
     }
-    return _move(connection, Move.QUEUE, record, values, "open_since")
+    if order.upstream_seen is not None:
+        values["upstream_seen"] = order.upstream_seen
+    return _move(connection, Move.QUEUE, record, values, set_to_now=("open_since",))
 
 
-def freshen(connection: Connection, record: IncrementRecord) -> None:
-    """It is no longer stale, unless it has become more so since it was read."""
-    is_open = c.in_doubt | c.status.not_in((DONE, SKIPPED))
-    seen = (c.id == record.id, c.stale == str(record.stale))
-    fresh = {"stale": None, "open_since": case((is_open, c.open_since))}
-    connection.execute(update(increment).where(*seen).values(fresh))
+def put_back(connection: Connection, record: IncrementRecord) -> bool:
+    """Cancel a waiting replay or retraction, so that the increment is as it was before."""
+    values = {**_as_before_the_request(record), **_closed_unless_in_doubt(record)}
+    return _move(connection, Move.CANCEL, record, values)
 
 
-def reopen(connection: Connection, record: IncrementRecord, progress: Progress, why: Order) -> None:
-    """For a load anew. The generation stays, so that consumers take it again afterwards."""
-    values = {"status": QUEUED, "action": Action.LOAD.value, "prior_status": None}
-    said = {"reason": why.reason, "cause": str(why.cause)}
-    _move(connection, Move.REOPEN, record, {**values, **said, **ledger_progress(progress)})
+def _as_before_the_request(record: IncrementRecord) -> Values:
+    return {"status": str(record.prior_status), "action": Action.LOAD.value}
+
+
+def _closed_unless_in_doubt(record: IncrementRecord) -> Values:
+    return {"prior_status": None} if record.in_doubt else dict(_CLOSED)
+
+
+def skip(connection: Connection, record: IncrementRecord, reason: str) -> bool:
+    values = {"status": SKIPPED, "reason": reason, "cause": None, **_closed_unless_in_doubt(record)}
+    return _move(connection, Move.SKIP, record, values)
+
+
+def pass_by_mark(connection: Connection, record: IncrementRecord, reason: str) -> bool:
+    """Skip an open window because the mark is set past it."""
+    evidence = evidence_text(replace(record.progress.evidence, is_marked=True))
+    connection.execute(update(increment).where(c.id == record.id).values(evidence=evidence))
+    return skip(connection, record, reason)
+
+
+def clear_stale(connection: Connection, record: IncrementRecord) -> None:
+    """Mark it as no longer stale, unless it has got another cause since it was read."""
+    has_same_cause = (c.id == record.id, c.stale == str(record.stale))
+    stays_open = c.in_doubt | c.status.not_in((DONE, SKIPPED))
+    values = {"stale": None, "open_since": case((stays_open, c.open_since))}
+    connection.execute(update(increment).where(*has_same_cause).values(values))
+
+
+# The moves that bring the ledger in line with the target.
+
+
+def reopen(
+    connection: Connection, record: IncrementRecord, progress: Progress, order: Order
+) -> None:
+    """Queue an increment that the target has lost, to be loaded anew from `progress`.
+
+    The generation stays, so that consumers take it again afterwards.
+    """
+    values = {
+        "status": QUEUED,
+        "action": Action.LOAD.value,
+        "prior_status": None,
+        "reason": order.reason,
+        "cause": str(order.cause),
+        **ledger_progress(progress),
+    }
+    _move(connection, Move.REOPEN, record, values)
 
 
 def settle(
@@ -342,24 +425,41 @@ def settle(
     if not is_finished:
         _move(connection, Move.SETTLE, record, ledger_progress(receipt.progress))
         return record
+    outcome = str(receipt.outcome)
     values = finished_values(receipt)
     settled = replace(record, generation=receipt.generation, prior_status=receipt.outcome)
     if record.prior_status and receipt.finished_epoch <= record.queued_epoch:
-        values["prior_status"] = str(receipt.outcome)  # the request came later, and still stands
+        values["prior_status"] = outcome  # the request came later, and still stands
     else:
-        values.update(_CLOSED, status=str(receipt.outcome), message=None)
+        values.update(_CLOSED, status=outcome, message=None)
         values["instance_id"] = receipt.instance_id or record.instance_id
-        settled = replace(settled, status=IncrementStatus(values["status"]), in_doubt=False)
-    _move(connection, Move.SETTLE, record, values, "receipted_at", "ended_at")
+        settled = replace(settled, status=IncrementStatus(outcome), in_doubt=False)
+    _move(connection, Move.SETTLE, record, values, set_to_now=("receipted_at", "ended_at"))
     return settled
 
 
 def fence(connection: Connection, record: IncrementRecord) -> IncrementRecord | None:
     """Give an increment that an operator closed a new epoch, to shut out its last attempt."""
     epoch = next_id(connection)
-    fenced = _move(connection, Move.SETTLE, record, {"epoch": epoch})
-    return replace(record, epoch=epoch) if fenced else None
+    if not _move(connection, Move.SETTLE, record, {"epoch": epoch}):
+        return None
+    return replace(record, epoch=epoch)
 
 
 def end_doubt(connection: Connection, record: IncrementRecord) -> None:
     _move(connection, Move.CONFIRM, record, _CLOSED)
+
+
+def doubt_marks(connection: Connection, family_id: int) -> bool:
+    """Put in doubt the marks set before the job had a target, so that they are noted there too.
+
+    Returns whether there were any.
+    """
+    statement = update(increment).where(
+        c.family_id == family_id,
+        increments.IS_MARKED,
+        c.status == SKIPPED,
+        c.receipted_at.is_(None),
+        ~c.in_doubt,
+    )
+    return bool(connection.execute(statement.values(in_doubt=True, open_since=now())).rowcount)

@@ -7,19 +7,24 @@ import json
 from sqlalchemy import Connection, update
 
 from etlmanage.ledger import jobs
-from etlmanage.ledger.schema.tables import source
+from etlmanage.ledger.schema import tables
 from etlmanage.model.records import SourceRecord
 from etlmanage.secrets.masking import shown_if_other
 
 
 def must_relabel(connection: Connection, family_id: int, *also: int) -> None:
-    """`also` are other jobs, whose receipts bear a name that this one has taken."""
-    waiting = json.loads(jobs.get(connection, family_id).relabel or "[]")
-    ids = json.dumps(sorted({family_id, *also, *waiting}))
-    jobs.change(connection, family_id, relabel=ids, was_renamed=True)
+    """Have the job's next run relabel its receipts.
+
+    `also` are other jobs, whose receipts bear a name that this one has taken.
+    """
+    already_due = json.loads(jobs.get(connection, family_id).relabel or "[]")
+    ids = sorted({family_id, *also, *already_due})
+    jobs.change(connection, family_id, relabel=json.dumps(ids), was_renamed=True)
 
 
-def rename_source(connection: Connection, one: SourceRecord, name: str, **more: object) -> None:
-    names = {"name": name, "shown_name": shown_if_other(name), **more}
-    connection.execute(update(source).where(source.c.id == one.id).values(names))
-    must_relabel(connection, jobs.get(connection, one.job_id).family_id)
+def rename_source(
+    connection: Connection, source: SourceRecord, name: str, **other_columns: object
+) -> None:
+    values = {"name": name, "shown_name": shown_if_other(name), **other_columns}
+    connection.execute(update(tables.source).where(tables.source.c.id == source.id).values(values))
+    must_relabel(connection, jobs.get(connection, source.job_id).family_id)

@@ -13,6 +13,8 @@ from etlmanage.model.limits import MAX_MESSAGE, storable
 from etlmanage.model.records import IncrementRecord
 from etlmanage.secrets.masking import mask
 
+c = request.c
+
 
 def add(
     connection: Connection,
@@ -24,20 +26,27 @@ def add(
     increment_ids: Iterable[int | None] = (None,),
     instance_id: int | None = None,
 ) -> None:
-    """One row for each increment; one row in all if the request is about none."""
-    reason = reason and storable(mask(reason), MAX_MESSAGE)
+    """Record a request: one row for each increment, or one in all if it is about none."""
+    if reason:
+        reason = storable(mask(reason), MAX_MESSAGE)
     rows = [{"increment_id": id} for id in increment_ids]
-    shared = {"job_id": job_id, "action": action, "instance_id": instance_id, "reason": reason}
-    if rows:
-        values = insert(request).values(requested_at=now(), requested_by=by[:512], **shared)
-        connection.execute(values, rows)
+    if not rows:
+        return
+    statement = insert(request).values(
+        job_id=job_id,
+        action=action,
+        instance_id=instance_id,
+        reason=reason,
+        requested_by=by[:512],
+        requested_at=now(),
+    )
+    connection.execute(statement, rows)
 
 
 def has(connection: Connection, job_id: int, action: str, instance_ids: Collection[int]) -> bool:
-    """Whether someone has asked for that about one of these instances."""
-    c = request.c
-    asked = select(c.instance_id).where(c.job_id == job_id, c.action == action)
-    return any(id in instance_ids for id in connection.scalars(asked).all())
+    """Whether someone has asked for that action about one of these instances."""
+    query = select(c.instance_id).where(c.job_id == job_id, c.action == action)
+    return any(id in instance_ids for id in connection.scalars(query).all())
 
 
 def about(
@@ -47,5 +56,7 @@ def about(
     by: str,
     reason: str | None,
 ) -> None:
-    for job_id, group in groupby(records, key=lambda record: record.job_id):
-        add(connection, job_id, action, by, reason, increment_ids=[one.id for one in group])
+    """Record a request about these increments, which may be of several jobs."""
+    for job_id, of_job in groupby(records, key=lambda record: record.job_id):
+        ids = [record.id for record in of_job]
+        add(connection, job_id, action, by=by, reason=reason, increment_ids=ids)

@@ -1,4 +1,7 @@
-"""Between rows and the parts of records that the ledger and the receipts have in common."""
+"""Pieces, counts and progress as columns, which the ledger and the receipts have in common.
+
+`read_*` takes a row apart, and the other functions give the values to store.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +27,16 @@ from etlmanage.model.records import (
 from etlmanage.secrets.masking import shown_if_other
 
 Values = dict[str, Any]
+"""What to store, by column."""
 
-_NOT_AS_IS = ("start", "end", "stem", "last_row")
-_PIECE = [field.name for field in fields(Piece) if field.name not in _NOT_AS_IS]
-_PROGRESS = [field.name for field in fields(Progress) if field.name not in ("counts", "evidence")]
+# The fields that are stored as they are, in a column of their name.
+_PIECE_COLUMNS = [
+    field.name for field in fields(Piece) if field.name not in ("start", "end", "stem", "last_row")
+]
+_PROGRESS_COLUMNS = [
+    field.name for field in fields(Progress) if field.name not in ("counts", "evidence")
+]
+
 _FACTS = ""
 """Among a receipt's counters, the key of the facts that have no column. No count has this name.
 
@@ -37,40 +46,66 @@ _WAS_NAMED = "source_was_named"
 _RETIRED_BY_0_2 = re.compile(r"(.*) \(until reset \d+\)")
 
 
+# Bounds and pieces.
+
+
 def read_bound(text: str | None) -> Bound | None:
     if text is None:
         return None
     return datetime.fromisoformat(text) if "T" in text else int(text)
 
 
-def typed_bound(suffix: str, bound: Bound | None) -> Values:
-    """The bound under `time_<suffix>` or `offset_<suffix>`, whichever fits."""
+def bound_column(suffix: str, bound: Bound) -> str:
+    """The name of the column for such a bound: `time_<suffix>` or `offset_<suffix>`."""
+    unit = "time" if isinstance(bound, datetime) else "offset"
+    return f"{unit}_{suffix}"
+
+
+def bound_values(suffix: str, bound: Bound | None) -> Values:
     if bound is None:
         return {}
-    return {f"{'time' if isinstance(bound, datetime) else 'offset'}_{suffix}": bound}
+    return {bound_column(suffix, bound): bound}
 
 
 def read_piece(row: Mapping[Any, Any]) -> Piece:
     return Piece(
         start=read_bound(row["range_start"]),
         end=read_bound(row["range_end"]),
-        **{name: row[name] for name in _PIECE},
+        **{name: row[name] for name in _PIECE_COLUMNS},
     )
 
 
 def piece_values(piece: Piece) -> Values:
-    """Only the columns that this kind of piece fills, which keeps statements short."""
-    values = {name: value for name in _PIECE if (value := getattr(piece, name)) is not None}
+    """The columns that this kind of piece fills, and no others, which keeps statements short."""
+    values = {}
+    for name in _PIECE_COLUMNS:
+        value = getattr(piece, name)
+        if value is not None:
+            values[name] = value
     if piece.start is not None and piece.end is not None:
-        values.update(range_start=bound_text(piece.start), range_end=bound_text(piece.end))
-    if hidden := shown_if_other(piece.item_key):
-        values.update(item_key=hidden, item_json=piece.item_json or json.dumps(piece.item_key))
+        values["range_start"] = bound_text(piece.start)
+        values["range_end"] = bound_text(piece.end)
+    if masked_key := shown_if_other(piece.item_key):
+        values["item_key"] = masked_key
+        values["item_json"] = piece.item_json or json.dumps(piece.item_key)
     if piece.file_path is not None:
-        values["file_stamp"] = piece.file_stamp
+        values["file_stamp"] = piece.file_stamp  # also None, which replaces an earlier stamp
     return values
 
 
+def ledger_piece(piece: Piece) -> Values:
+    """The ledger's columns for a piece. They also say which upstream generation was acted on."""
+    values = piece_values(piece)
+    if piece.upstream_id is not None:
+        values["upstream_seen"] = piece.upstream_generation
+    return values
+
+
+# Counts.
+
+
 def read_counts(row: Mapping[Any, Any]) -> dict[str, int]:
+    """The standard counts that are not zero."""
     return {name: row[f"count_{name}"] for name in STANDARD_COUNTS if row[f"count_{name}"]}
 
 
@@ -79,28 +114,27 @@ def count_values(counts: Counts) -> Values:
 
 
 def named_counts(counts: Counts) -> dict[str, int]:
+    """The counts that have no column, because a script has named them."""
     return {name: value for name, value in counts.items() if name not in STANDARD_COUNTS}
 
 
+# Progress and evidence.
+
+
 def read_progress(row: Mapping[Any, Any]) -> Progress:
-    named = json.loads(row["counters"] or "{}")
-    facts = named.pop(_FACTS, None) or json.loads(row.get("evidence") or "{}")
+    counters = json.loads(row["counters"] or "{}")
+    # A receipt has its evidence among the counters, and the ledger has it in a column.
+    facts = counters.pop(_FACTS, None) or json.loads(row.get("evidence") or "{}")
     facts.pop(_WAS_NAMED, None)
-    evidence = Evidence.from_json(facts)
-    counts = {**read_counts(row), **named}
-    return Progress(counts=counts, evidence=evidence, **{name: row[name] for name in _PROGRESS})
-
-
-def receipt_progress(receipt: Receipt) -> Values:
-    """With the evidence, and whether its source is retired."""
-    facts = receipt.progress.evidence.as_json()
-    if receipt.label.source:
-        facts[_WAS_NAMED] = receipt.label.source.was_named
-    return _progress_values(receipt.progress, {_FACTS: facts} if facts else {})
+    return Progress(
+        counts={**read_counts(row), **counters},
+        evidence=Evidence.from_json(facts),
+        **{name: row[name] for name in _PROGRESS_COLUMNS},
+    )
 
 
 def read_was_named(row: Mapping[Any, Any], source_name: str) -> str | None:
-    """Of a receipt's source, the name that it had until it was reset. None if it is not retired."""
+    """The name that a receipt's source had until it was reset. None if it is not retired."""
     facts = json.loads(row["counters"] or "{}").get(_FACTS, {})
     if _WAS_NAMED in facts:
         was_named: str | None = facts[_WAS_NAMED]
@@ -109,12 +143,31 @@ def read_was_named(row: Mapping[Any, Any], source_name: str) -> str | None:
     return retired[1] if retired else None
 
 
+def receipt_progress(receipt: Receipt) -> Values:
+    """A receipt's columns for its progress, with the evidence and whether its source is retired."""
+    facts = receipt.progress.evidence.as_json()
+    if receipt.label.source:
+        facts[_WAS_NAMED] = receipt.label.source.was_named
+    return _progress_values(receipt.progress, facts)
+
+
 def ledger_progress(progress: Progress) -> Values:
-    """With what the views show."""
+    """The ledger's columns for a progress, with those that only the views show."""
     return {
-        **_progress_values(progress, {}),
+        **_progress_values(progress),
         **evidence_values(progress.evidence),
         "shown_position": shown_if_other(progress.position),
+    }
+
+
+def _progress_values(progress: Progress, facts: Values | None = None) -> Values:
+    counters: Values = named_counts(progress.counts)
+    if facts:
+        counters[_FACTS] = facts
+    return {
+        **{name: getattr(progress, name) for name in _PROGRESS_COLUMNS},
+        **count_values(progress.counts),
+        "counters": json.dumps(counters) if counters else None,
     }
 
 
@@ -124,7 +177,7 @@ def evidence_text(evidence: Evidence) -> str | None:
 
 
 def evidence_values(evidence: Evidence) -> Values:
-    """What was counted of an earlier load no longer holds."""
+    """The ledger's columns for the evidence of a load."""
     return {
         "evidence": evidence_text(evidence),
         "only_deletes": evidence.only_deletes,
@@ -133,22 +186,22 @@ def evidence_values(evidence: Evidence) -> Values:
         "rows_kept": evidence.kept,
         "lookback_us": evidence.lookback_us,
         "knows_keys": bool(evidence.key),
-        **dict.fromkeys(("source_rows_now", "lowest_rows", "counted_at", "tried_rows")),
-        **dict.fromkeys(("lowest_with_moved", "target_rows_now", "verified_at")),
-    }
-
-
-def _progress_values(progress: Progress, more: Values) -> Values:
-    named = {**named_counts(progress.counts), **more}
-    return {
-        **{name: getattr(progress, name) for name in _PROGRESS},
-        **count_values(progress.counts),
-        "counters": json.dumps(named) if named else None,
+        # What was counted of an earlier load no longer holds.
+        "source_rows_now": None,
+        "lowest_rows": None,
+        "counted_at": None,
+        "tried_rows": None,
+        "lowest_with_moved": None,
+        "target_rows_now": None,
+        "verified_at": None,
     }
 
 
 def among(column: ColumnElement[int], ids: Iterable[int]) -> ColumnElement[bool]:
-    """Written out, because there may be more than a statement may have parameters."""
+    """The condition `column IN (ids)`, for any number of ids.
+
+    They are written out, because there may be more than a statement may have parameters.
+    """
     return column.in_(
         bindparam(None, sorted(ids), BigInteger, expanding=True, literal_execute=True)
     )

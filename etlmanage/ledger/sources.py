@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from datetime import datetime
 from functools import cache
 from typing import Any
 
@@ -12,68 +11,84 @@ from sqlalchemy import ColumnElement, Connection, bindparam, select, update
 from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
 from etlmanage.ledger import jobs
-from etlmanage.ledger.rows import typed_bound
-from etlmanage.ledger.schema.tables import source
+from etlmanage.ledger.rows import bound_column, bound_values
+from etlmanage.ledger.schema import tables
 from etlmanage.model.records import Bound, IncrementRecord, Piece, SourceKind, SourceRecord
 from etlmanage.model.times import cut_offsets, cut_time, parse_size, parse_zone
 from etlmanage.secrets.masking import shown_if_other
 from etlmanage.servers import server_of
 
-c = source.c
+c = tables.source.c
 LIVE = c.was_named.is_(None)
-_ME = c.id == bindparam("me")
-_GET = Statement(lambda: select(source).where(_ME))
-_LOCK = Statement(lambda: select(source).where(_ME).with_for_update(key_share=True))
+"""The source has not been reset."""
+
+_BY_ID = c.id == bindparam("wanted_id")
+_GET = Statement(lambda: select(tables.source).where(_BY_ID))
+_LOCK = Statement(lambda: select(tables.source).where(_BY_ID).with_for_update(key_share=True))
 
 
 @cache
-def _change(*times: str) -> Statement:
-    return Statement(lambda: update(source).where(_ME).values(dict.fromkeys(times, now())))
+def _update(set_to_now: tuple[str, ...]) -> Statement:
+    times = dict.fromkeys(set_to_now, now())
+    return Statement(lambda: update(tables.source).where(_BY_ID).values(times))
 
 
 @cache
-def _advance(name: str) -> Statement:
-    return Statement(lambda: update(source).where(_ME, c[name] == bindparam("old")))
+def _update_frontier(column: str) -> Statement:
+    is_unchanged = c[column] == bindparam("old_frontier")
+    return Statement(lambda: update(tables.source).where(_BY_ID, is_unchanged))
 
 
-def _record(row: Mapping[Any, Any]) -> SourceRecord:
+def _from_row(row: Mapping[Any, Any]) -> SourceRecord:
     values: dict[str, Any] = {
         name: row[name] for name in SourceRecord.__dataclass_fields__ if name in c
     }
-    values["kind"] = kind = SourceKind(row["kind"])
-    unit = "time" if kind is SourceKind.TIME else "offset"
-    values.update({name: row[f"{unit}_{name}"] for name in ("start", "frontier", "end")})
+    values["kind"] = SourceKind(row["kind"])
+    unit = "time" if values["kind"] is SourceKind.TIME else "offset"
+    for bound in ("start", "frontier", "end"):
+        values[bound] = row[f"{unit}_{bound}"]
     return SourceRecord(**values)
 
 
 def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[SourceRecord]:
-    found = connection.execute(select(source).where(*conditions).order_by(c.id))
-    return [_record(row) for row in found.mappings()]
+    query = select(tables.source).where(*conditions).order_by(c.id)
+    return [_from_row(row) for row in connection.execute(query).mappings()]
 
 
 def get(connection: Connection, id: int, *, lock: bool = False) -> SourceRecord:
-    return _record((_LOCK if lock else _GET).send(connection, {"me": id}).rows[0])
+    statement = _LOCK if lock else _GET
+    return _from_row(statement.send(connection, {"wanted_id": id}).rows[0])
 
 
 def of_job(connection: Connection, job_id: int) -> list[SourceRecord]:
+    """The job's sources, without those that were reset."""
     return where(connection, c.job_id == job_id, LIVE)
 
 
 def find(connection: Connection, job_id: int, name: str) -> SourceRecord | None:
-    return next(iter(where(connection, c.job_id == job_id, c.name == name)), None)
+    records = where(connection, c.job_id == job_id, c.name == name)
+    return records[0] if records else None
 
 
 def create(
     connection: Connection, job_id: int, name: str, kind: SourceKind, **settings: Any
 ) -> SourceRecord:
-    """The source's row, made with `settings` unless it is there."""
-    mine = (c.job_id == job_id, c.name == name)
-    if not (found := where(connection, *mine)):
-        new = server_of(connection).insert_if_absent(source).values(created_at=now())
-        names = {"name": name, "shown_name": shown_if_other(name)}
-        connection.execute(new, {"job_id": job_id, "kind": kind.value, **names, **settings})
-        found = where(connection, *mine)
-    return found[0]
+    """Make the source's row with `settings` unless it is there, and return it."""
+    if existing := find(connection, job_id, name):
+        return existing
+    connection.execute(
+        server_of(connection).insert_if_absent(tables.source).values(created_at=now()),
+        {
+            "job_id": job_id,
+            "kind": kind.value,
+            "name": name,
+            "shown_name": shown_if_other(name),
+            **settings,
+        },
+    )
+    source = find(connection, job_id, name)
+    assert source
+    return source
 
 
 def change(
@@ -85,40 +100,49 @@ def change(
     frontier: Bound | None = None,
     **values: Any,
 ) -> None:
+    """Set columns of the source. A value may be `now()`.
+
+    `start`, `frontier` and `end` go to the column for their type. Only `end` can be set to None.
+    """
     if "end" in values:
-        values.update(
-            {"time_end": None, "offset_end": None} | typed_bound("end", values.pop("end"))
-        )
-    values.update(typed_bound("start", start), **typed_bound("frontier", frontier))
-    times = {name: values.pop(name) for name in list(values) if isinstance(values[name], now)}
-    _change(*times).send(connection, {**values, "me": id})
+        end = values.pop("end")
+        values.update(time_end=None, offset_end=None)
+        values.update(bound_values("end", end))
+    values.update(bound_values("start", start))
+    values.update(bound_values("frontier", frontier))
+    set_to_now = tuple(name for name, value in values.items() if isinstance(value, now))
+    parameters = {name: value for name, value in values.items() if name not in set_to_now}
+    _update(set_to_now).send(connection, {**parameters, "wanted_id": id})
 
 
 def offer_again(connection: Connection, record: IncrementRecord) -> None:
-    """Have the consumers look at an increment that is finished under an old epoch."""
-    jobs.lock(connection, [record.family_id])  # as does each, while it moves past that epoch
-    passed = (c.upstream_job.in_(jobs.with_owners(record.job)), c.scan_from > record.epoch)
-    connection.execute(update(source).where(*passed).values(scan_from=record.epoch))
+    """Have the consumers scan back to an increment that is finished under an old epoch."""
+    # Each consumer holds this lock too, while it moves its `scan_from` past that epoch.
+    jobs.lock(connection, [record.family_id])
+    has_passed_it = (c.upstream_job.in_(jobs.with_owners(record.job)), c.scan_from > record.epoch)
+    connection.execute(update(tables.source).where(*has_passed_it).values(scan_from=record.epoch))
 
 
 def advance(connection: Connection, id: int, old: Bound, new: Bound) -> bool:
     """Move the frontier. False if another instance has moved it since it was read."""
-    name = "time_frontier" if isinstance(old, datetime) else "offset_frontier"
-    return _advance(name).send(connection, {"me": id, "old": old, name: new}).changed
+    column = bound_column("frontier", old)
+    parameters = {"wanted_id": id, "old_frontier": old, column: new}
+    return _update_frontier(column).send(connection, parameters).changed
 
 
-def cut(of: SourceRecord, start: Any, end: Any) -> Iterator[Piece]:
-    """New windows over a stretch, of the size that the source last had."""
-    cuts: Iterator[tuple[Any, Any]]
-    if of.kind is SourceKind.OFFSET:
-        cuts = cut_offsets(start, end, int(of.size) if of.size else None)
+def cut(source: SourceRecord, start: Any, end: Any) -> Iterator[Piece]:
+    """Cut a stretch into new windows, of the size that the source last had."""
+    ranges: Iterator[tuple[Any, Any]]
+    if source.kind is SourceKind.OFFSET:
+        offsets = int(source.size) if source.size else None
+        ranges = cut_offsets(start, end, offsets)
     else:
-        size = parse_size(of.size) if of.size else None
-        cuts = cut_time(start, end, size, parse_zone(of.timezone))
-    return (Piece(start=start, end=end) for start, end in cuts)
+        size = parse_size(source.size) if source.size else None
+        ranges = cut_time(start, end, size, parse_zone(source.timezone))
+    return (Piece(start=low, end=high) for low, high in ranges)
 
 
 def look_again(connection: Connection, job_id: int, name: str) -> None:
     """Have the source's next run make the checks of a first one."""
-    named = update(source).where(c.job_id == job_id, c.name == name)
-    connection.execute(named.values(has_loaded=False))
+    statement = update(tables.source).where(c.job_id == job_id, c.name == name)
+    connection.execute(statement.values(has_loaded=False))

@@ -8,7 +8,7 @@ import pytest
 
 from etlmanage import UnfinishedRun
 from etlmanage.ledger.compare import compare
-from etlmanage.ledger.runs.resume import choose
+from etlmanage.ledger.runs.resume import Unresolved, choose
 from etlmanage.model.identity import Identity
 from etlmanage.model.records import (
     Action,
@@ -65,7 +65,7 @@ PLAIN, WITH_PARAMS = Identity(work="w"), Identity(work="w", exact="x")
 def failed(left, id=1, **facts):
     usual = {"tokens_hash": None, "resume_approved": False, "ended_at": datetime(2025, 1, 1)}
     run = SimpleNamespace(id=id, origin_id=id, job="load", status="failed", **{**usual, **facts})
-    return run, left
+    return Unresolved(run=run, increments=left)
 
 
 @pytest.mark.parametrize(

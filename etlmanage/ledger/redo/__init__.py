@@ -1,1 +1,1 @@
-"""Doing finished increments again: who asks for that, who follows, and what it would lose."""
+"""Doing finished increments again: the requests, the consumers that follow, and what is lost."""

@@ -6,14 +6,10 @@ from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
-from sqlalchemy import (
-    Connection,
-    select,
-)
+from sqlalchemy import Connection, select
 
 from etlmanage.ledger import increments, jobs, sources
-from etlmanage.ledger.increments import c
-from etlmanage.ledger.schema.tables import source
+from etlmanage.ledger.schema import tables
 from etlmanage.model.batches import batches
 from etlmanage.model.records import (
     Clearing,
@@ -25,11 +21,12 @@ from etlmanage.model.records import (
 
 
 class Consumer(NamedTuple):
-    """One increment of a job that is not retired."""
+    """An increment that was made from an upstream one, in a job that is not retired."""
 
     record: IncrementRecord
     job: JobRecord
     follows: bool
+    """Whether it is done again when its upstream increment is."""
 
     @property
     def can_clear(self) -> bool:
@@ -37,31 +34,45 @@ class Consumer(NamedTuple):
 
 
 def below(connection: Connection, ids: Iterable[int]) -> Iterator[Consumer]:
-    """Those that took these increments, and those that took theirs."""
+    """The consumers of these increments, then theirs, and so on. Skipped ones are left out."""
     job_of = cache(partial(jobs.get, connection))
     source_of = cache(partial(sources.get, connection))
-    while ids := [
-        id for some in batches(ids) for id in consumers_of(connection, some, only_followers=False)
-    ]:
-        for record in increments.by_ids(connection, ids):
+    level = _all_consumers_of(connection, ids)
+    while level:
+        for record in increments.by_ids(connection, level):
             job = job_of(record.job_id)
-            is_retired = job_of(job.family_id).retired_at
-            if record.status is not IncrementStatus.SKIPPED and not is_retired:
-                source = source_of(record.source_id or 0)
-                yield Consumer(record, job, follows=not source.ignores_replays)
+            family = job_of(job.family_id)
+            if record.status is IncrementStatus.SKIPPED or family.retired_at:
+                continue
+            source = source_of(record.source_id or 0)
+            yield Consumer(record=record, job=job, follows=not source.ignores_replays)
+        level = _all_consumers_of(connection, level)
+
+
+def _all_consumers_of(connection: Connection, ids: Iterable[int]) -> list[int]:
+    consumer_ids = []
+    for batch in batches(ids):
+        consumer_ids += consumers_of(connection, batch, only_followers=False)
+    return consumer_ids
 
 
 def has_followers(connection: Connection, ids: Iterable[int]) -> bool:
-    return any(consumers_of(connection, some) for some in batches(ids))
+    """Whether a consumer would follow the replay of one of these increments."""
+    return any(consumers_of(connection, batch) for batch in batches(ids))
 
 
 def consumers_of(
     connection: Connection, ids: list[int], *, only_followers: bool = True
 ) -> list[int]:
-    """The increments that took one of these, up to a batch of them."""
-    follows = (source.c.id == c.source_id, ~source.c.ignores_replays) * only_followers
-    return list(connection.scalars(select(c.id).where(c.upstream_id.in_(ids), *follows)))
+    """The ids of the increments that were made from one of these. Give at most a batch."""
+    increment = tables.increment.c
+    source = tables.source.c
+    query = select(increment.id).where(increment.upstream_id.in_(ids))
+    if only_followers:
+        query = query.where(source.id == increment.source_id, ~source.ignores_replays)
+    return list(connection.scalars(query))
 
 
 def live_sources(connection: Connection) -> list[SourceRecord]:
+    """The sources of all consumers, without those that were reset."""
     return sources.where(connection, sources.c.upstream_job.is_not(None), sources.LIVE)

@@ -9,97 +9,134 @@ from datetime import datetime, timedelta
 from sqlalchemy import ColumnElement, Connection, bindparam, func, select, update
 
 from etlmanage.ledger import increments, jobs, sources
-from etlmanage.ledger.increments import c
 from etlmanage.ledger.redo import taken_rows
 from etlmanage.ledger.rows import among
 from etlmanage.ledger.schema.tables import increment
 from etlmanage.model.batches import batches
 from etlmanage.model.records import Cause, IncrementRecord, SourceKind, SourceRecord
 
+c = increment.c
+
 
 def awaited(connection: Connection, name: str, consumer: SourceRecord) -> list[SourceRecord]:
-    """The sources of that job and its steps: of the consumer's work item if it has that, or all."""
-    found = [one for one in jobs.with_steps(connection, name) if not one.retired_at]
-    item = consumer.upstream_work_item or jobs.get(connection, consumer.job_id).work_item
-    ids = [one.id for one in found if one.work_item == item] or [one.id for one in found]
-    listed = (sources.where(connection, sources.c.job_id.in_(some)) for some in batches(ids))
-    return [one for some in listed for one in some]
+    """The sources of the job `name` and of its steps, which the consumer waits for.
+
+    Those are of the consumer's work item if the job has that one, and else of all its work items.
+    """
+    live_jobs = [job for job in jobs.with_steps(connection, name) if not job.retired_at]
+    work_item = consumer.upstream_work_item or jobs.get(connection, consumer.job_id).work_item
+    of_work_item = [job for job in live_jobs if job.work_item == work_item]
+    job_ids = [job.id for job in of_work_item or live_jobs]
+    awaited_sources = []
+    for batch in batches(job_ids):
+        awaited_sources += sources.where(connection, sources.c.job_id.in_(batch))
+    return awaited_sources
 
 
-def mark(connection: Connection, of: Collection[int], before: datetime | None) -> datetime | None:
-    """The lowest of those sources. With `before`, as far as nothing has changed since then."""
+def mark(
+    connection: Connection, source_ids: Collection[int], before: datetime | None
+) -> datetime | None:
+    """The lowest mark of these sources. None if one of them has none.
+
+    With `before`, it is also no later than the first window that has changed since that time.
+    """
     from etlmanage.ledger.schema import views  # few runs need them
 
-    s = views.sources.c
-    marks = list(connection.scalars(select(s.time_mark).where(s.source_id.in_(of))))
+    view = views.sources.c
+    marks = list(connection.scalars(select(view.time_mark).where(view.source_id.in_(source_ids))))
     if not marks or None in marks:
         return None
+    lowest: datetime = min(marks)
     if before:
-        unseen = (c.source_id.in_(of), (c.ended_at >= before) | (c.lost_at >= before))
-        marks += connection.scalars(select(func.min(c.time_start)).where(*unseen))
-    lowest: datetime = min(filter(None, marks))
+        has_changed = (c.ended_at >= before) | (c.lost_at >= before)
+        query = select(func.min(c.time_start)).where(c.source_id.in_(source_ids), has_changed)
+        if first_changed := connection.scalar(query):
+            lowest = min(lowest, first_changed)
     return lowest
 
 
 def redo_overlapping(connection: Connection, ids: Collection[int], cause: Cause) -> None:
-    """These increments have changed. Some may be time windows that consumers have waited for."""
-    for consumer in sources.where(connection, sources.c.wait_for.is_not(None)):
+    """Mark as stale what has waited for the time windows among these increments, which changed."""
+    for consumer in _waiting_consumers(connection):
         # The sum keeps the planner to the primary key.
-        is_awaited = among(c.source_id + 0, _ids(connection, consumer))
+        is_awaited = among(c.source_id + 0, _awaited_source_ids(connection, consumer))
         windows = select(c.time_start, c.time_end).where(is_awaited).order_by(c.time_start)
-        for some in batches(ids):
-            for start, end in _joined(connection.execute(windows.where(c.id.in_(some)))):
-                _redo(connection, consumer, start, end, cause)
+        for batch in batches(ids):
+            for start, end in _merged(connection.execute(windows.where(c.id.in_(batch)))):
+                _mark_stale_between(connection, consumer, start, end, cause)
 
 
-def _joined(spans: Iterable[Sequence[datetime]]) -> list[list[datetime]]:
-    """Given by their start. Those that touch become one."""
-    joined: list[list[datetime]] = []
+def _merged(spans: Iterable[Sequence[datetime]]) -> list[tuple[datetime, datetime]]:
+    """Merge the spans that touch or overlap. They must come in the order of their starts."""
+    merged: list[tuple[datetime, datetime]] = []
     for start, end in spans:
-        if joined and start <= joined[-1][1]:
-            joined[-1][1] = max(joined[-1][1], end)
+        if merged and start <= merged[-1][1]:
+            last_start, last_end = merged[-1]
+            merged[-1] = (last_start, max(last_end, end))
         else:
-            joined.append([start, end])
-    return joined
+            merged.append((start, end))
+    return merged
 
 
-def redo_looked_back_at(connection: Connection, window: IncrementRecord, back: timedelta) -> None:
-    """The window may have brought rows for the stretch before it."""
-    for consumer in sources.where(connection, sources.c.wait_for.is_not(None)):
-        if window.source_id in _ids(connection, consumer):
-            _redo(connection, consumer, window.start - back, window.start, Cause.AWAITED)
+def redo_lookback(connection: Connection, window: IncrementRecord, lookback: timedelta) -> None:
+    """Mark as stale what has waited for the stretch before a window, which may have got rows."""
+    for consumer in _waiting_consumers(connection):
+        if window.source_id in _awaited_source_ids(connection, consumer):
+            start = window.start - lookback
+            _mark_stale_between(connection, consumer, start, window.start, Cause.AWAITED)
 
 
 def catch_up(connection: Connection, consumer: SourceRecord) -> None:
-    """For a consumer that begins to wait, or whose ledger was rebuilt."""
-    mine = (c.job_id == consumer.job_id, c.source_id == consumer.id)
-    stems = increments.stems(connection, connection.scalars(select(c.id).where(*mine)).all())
+    """Mark as stale what a consumer has loaded before a window that it should have waited for.
+
+    This is for a consumer that begins to wait, or whose ledger was rebuilt.
+    """
+    if not _store_stems(connection, consumer):
+        return
+    awaited_ids = _awaited_source_ids(connection, consumer)
+    for window in increments.where(connection, c.source_id.in_(awaited_ids)):
+        if window.generation and isinstance(window.start, datetime):
+            cause = Cause.LOST_ROWS if window.shrink_generation else Cause.AWAITED
+            is_older = c.epoch < window.epoch
+            _mark_stale_between(connection, consumer, window.start, window.end, cause, is_older)
+
+
+def _store_stems(connection: Connection, consumer: SourceRecord) -> bool:
+    """Store in each increment the time window that it stems from. False if none has one."""
+    query = select(c.id).where(c.job_id == consumer.job_id, c.source_id == consumer.id)
+    stems = increments.stems(connection, connection.scalars(query).all())
     rows = [
-        {"me": id, "stem_start": stem.start, "stem_end": stem.end}
+        {"wanted_id": id, "stem_start": stem.start, "stem_end": stem.end}
         for id, stem in stems.items()
         if isinstance(stem.start, datetime)
     ]
     if rows:
-        connection.execute(update(increment).where(c.id == bindparam("me")), rows)
-        for one in increments.where(connection, c.source_id.in_(_ids(connection, consumer))):
-            if one.generation and isinstance(one.start, datetime):
-                cause = Cause.LOST_ROWS if one.shrink_generation else Cause.AWAITED
-                _redo(connection, consumer, one.start, one.end, cause, c.epoch < one.epoch)
+        connection.execute(update(increment).where(c.id == bindparam("wanted_id")), rows)
+    return bool(rows)
 
 
-def _ids(connection: Connection, consumer: SourceRecord) -> set[int]:
-    names = json.loads(consumer.wait_for or "[]")
-    found = (one for name in names for one in awaited(connection, name, consumer))
-    return {one.id for one in found if one.kind is SourceKind.TIME}
+def _waiting_consumers(connection: Connection) -> list[SourceRecord]:
+    return sources.where(connection, sources.c.wait_for.is_not(None))
 
 
-def _redo(
+def _awaited_source_ids(connection: Connection, consumer: SourceRecord) -> set[int]:
+    """The sources of time windows in all the jobs that the consumer waits for."""
+    ids = set()
+    for name in json.loads(consumer.wait_for or "[]"):
+        for source in awaited(connection, name, consumer):
+            if source.kind is SourceKind.TIME:
+                ids.add(source.id)
+    return ids
+
+
+def _mark_stale_between(
     connection: Connection,
     consumer: SourceRecord,
     start: datetime,
     end: datetime,
     cause: Cause,
-    *which: ColumnElement[bool],
+    *conditions: ColumnElement[bool],
 ) -> None:
-    overlap = (c.source_id == consumer.id, c.stem_end > start, c.stem_start < end)
-    taken_rows.mark_stale(connection, cause, *overlap, *which)
+    """Mark as stale the consumer's increments whose stem overlaps `start <= x < end`."""
+    overlaps = (c.source_id == consumer.id, c.stem_end > start, c.stem_start < end)
+    taken_rows.mark_stale(connection, cause, *overlaps, *conditions)

@@ -17,15 +17,18 @@ here: set[str] = set()
 
 
 def is_alive(run: InstanceRecord) -> bool | None:
-    """What the process itself shows. None where only the lease can tell."""
+    """Whether the run's process is still at it. None where only the lease can tell."""
     if run.machine is None or run.machine != process.facts()["machine"]:
         return None
     assert run.pid is not None and run.process_start is not None
     alive = process.is_alive(run.pid, run.process_start)
-    return run.guid in here if alive and run.pid == os.getpid() else alive
+    if alive and run.pid == os.getpid():
+        return run.guid in here
+    return alive
 
 
 def seems_dead(run: InstanceRecord) -> bool:
+    """Whether its process is gone or, where that cannot be seen, its lease has run out."""
     alive = is_alive(run)
     return run.lease_expired if alive is None else not alive
 
@@ -41,8 +44,8 @@ def declare_deaths(connection: Connection, runs: Iterable[InstanceRecord]) -> li
         elif not seems_dead(run):
             live.append(run)
         else:
-            silent = f"Its lease ran out: no heartbeat came from pid {run.pid} on {run.host}."
-            if not declare_dead(connection, run, silent, proven=False, if_expired=True):
+            message = f"Its lease ran out: no heartbeat came from pid {run.pid} on {run.host}."
+            if not declare_dead(connection, run, message, proven=False, if_expired=True):
                 live.append(run)
     return live
 
@@ -55,13 +58,18 @@ def declare_dead(
     proven: bool,
     if_expired: bool = False,
 ) -> bool:
-    """Without proof, the process may yet wake up, so its increments are taken over with care."""
+    """Record a run as dead, fail its increments, and ask its steps to stop.
+
+    Unless the death is `proven` the process may yet wake up, so its increments are taken over with
+    care. Returns False if it has ended meanwhile or, with `if_expired`, has renewed its lease.
+    """
     if not instances.declare_dead(connection, run, message, if_expired=if_expired):
         return False
     moves.fail_all(connection, run.id, f"Instance {run.id} died.", contested=not proven)
     instances.credit(connection, run.id, instances.counts_of_steps(connection, run.id))
-    below = instances.descendants(connection, run.id)
-    if steps := [one.id for one in below if one.scope_id and not one.ended_at]:
+    descendants = instances.descendants(connection, run.id)
+    running_step_ids = [step.id for step in descendants if step.scope_id and not step.ended_at]
+    if running_step_ids:
         # Workers that outlive their job would hold up its next start.
-        instances.request_stop(connection, steps)
+        instances.request_stop(connection, running_step_ids)
     return True

@@ -7,9 +7,11 @@ from collections import deque
 
 from etlmanage.secrets.error_text import safe_text
 
-LINES, WIDTH = 200, 500
-# More is held than is kept, so that no cut splits a secret before it is masked.
-_HELD_LINES, HELD_WIDTH = 300, 2000
+LINES = 200
+WIDTH = 500
+# More is held than is stored, so that no cut splits a secret before it is masked.
+_HELD_LINES = 300
+HELD_WIDTH = 2000
 _COLOURS = r"\x1b\[[0-9;?]*[a-zA-Z]"
 
 
@@ -21,14 +23,24 @@ class Tail:
 
     def add(self, text: str) -> None:
         lines = text.rstrip("\n").split("\n")[-_HELD_LINES:]
-        # Of a progress bar, what a terminal would show last.
-        self._lines.extend(one.rstrip("\r").rpartition("\r")[2][:HELD_WIDTH] for one in lines)
+        self._lines.extend(_last_shown(line)[:HELD_WIDTH] for line in lines)
         self.is_new = True
 
     def text(self) -> str | None:
-        """Masked, and fit to store."""
+        """The lines, masked and fit to store. None if there are none."""
         self.is_new = False
-        if not (held := "\n".join(self._lines.copy())):
+        held = "\n".join(self._lines.copy())  # another thread may add to them
+        if not held:
             return None
-        lines = safe_text(re.sub(_COLOURS, "", held), 2 * len(held) + 100).split("\n")[-LINES:]
-        return "\n".join(one if len(one) <= WIDTH else f"{one[:WIDTH]} ..." for one in lines)
+        # The limit leaves room for masks, since here the lines are cut one by one.
+        masked = safe_text(re.sub(_COLOURS, "", held), limit=2 * len(held) + 100)
+        return "\n".join(_shortened(line) for line in masked.split("\n")[-LINES:])
+
+
+def _last_shown(line: str) -> str:
+    """What a terminal would show in the end, of a line that a progress bar has rewritten."""
+    return line.rstrip("\r").rpartition("\r")[2]
+
+
+def _shortened(line: str) -> str:
+    return line if len(line) <= WIDTH else f"{line[:WIDTH]} ..."

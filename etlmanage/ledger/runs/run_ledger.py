@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Concatenate
+from typing import Concatenate
 from uuid import uuid4
 
 from sqlalchemy import Connection
@@ -39,7 +39,7 @@ from etlmanage.system import process
 DEFAULT_LEASE = 60.0
 
 live: dict[str, RunLedger] = {}
-"""By GUID, this process's runs whose end is not on record. The heartbeat tends them."""
+"""By GUID, this process's runs whose end is not on record. The heartbeat keeps them alive."""
 
 
 def lease_seconds() -> float:
@@ -58,26 +58,27 @@ class Closing:
     ending: Ending
     entries: Sequence[Entry] = ()
     counts: Counts
-    """Those that belong to no entry."""
+    """The counts that belong to no entry."""
     stays_open: bool = False
+    """Whether the run waits to be resumed or abandoned."""
     has_steps: bool = False
     own: tuple[int, Piece] | None = None
-    """The increment that a run without source or target is, if it has not claimed that."""
+    """The id and piece of the increment that a run without source or target is, if unclaimed."""
     result: str | None = None
     resumed: int | None = None
-    """The work that a job has taken up again, and whose unreached replays are now dropped."""
+    """The origin of the work that a job has resumed, whose unreached replays are now dropped."""
     with_success: Callable[[Connection], None] | None = None
     """What its checks do in the same commit."""
     left: float | None = None
     """By `time.monotonic`, when it left its block, if it has since waited for a shared commit."""
 
 
-class _Taken(Exception):
-    pass
+class _ClaimedByAnother(Exception):
+    """Rolls back a claim, because another run has got the piece first."""
 
 
 class RunLedger(Ledger):
-    """Making one records the start, or raises AlreadyRunning."""
+    """The ledger of one live run. Making one records the start, or raises AlreadyRunning."""
 
     def __init__(
         self, database: Database, start: starts.Start, on_stop: Callable[[], None]
@@ -86,75 +87,107 @@ class RunLedger(Ledger):
         super().__init__(database, patience=min(max(self.lease / 2, 10), 60))
         self.guid = str(uuid4())
         started = starts.record(Ledger(database), start, self.guid, self.lease)
-        self.job, self.link, self.id = started.job, started.link, started.link.id
-        self.control_guid, self.has_history = started.control_guid, started.has_history
+        self.job = started.job
+        self.link = started.link
+        self.id = started.link.id
+        self.control_guid = started.control_guid
+        self.has_history = started.has_history
         self.has_findings = started.has_findings
         self.is_superseded = False
         self.log = Tail()
         self._on_stop = on_stop
-        self._renewed = time.monotonic()
+        self._renewed_at = time.monotonic()
         self._counts = Tally()
-        self._told: dict[int, Counts] = {}  # by epoch, the counts of an attempt's last entry
-        self._unwritten: Sequence[Closing] = ()
+        self._checkpointed_counts: dict[int, Counts] = {}
+        """By epoch, the counts of each running attempt as of its last recorded checkpoint."""
+        self._unwritten_closings: Sequence[Closing] = ()
         live[self.guid] = self
 
     def announce(self) -> None:
-        """Not with the commit: a listener may be slow or interrupted, so the run must be tended."""
-        kind, job, status = events.EventKind.RUN_STARTED, self.job, str(InstanceStatus.RUNNING)
-        event = events.Event(kind, job.shown, job.work_item, self.id, None, status, None)
+        """Publish the event of the run's start.
+
+        This is not done with the start's commit. A listener may be slow or be interrupted, so the
+        run must be set up first, with its heartbeat.
+        """
+        event = events.Event(
+            kind=events.EventKind.RUN_STARTED,
+            job=self.job.shown,
+            work_item=self.job.work_item,
+            instance_id=self.id,
+            increment_id=None,
+            status=str(InstanceStatus.RUNNING),
+            message=None,
+        )
         events.publish([event], self.database)
 
+    # The lease.
+
     def lost(self) -> Superseded:
-        """From now on this run commits nothing."""
+        """Note that the run was declared dead, and give the error. It commits nothing more."""
         self.is_superseded = True
         return Superseded(
             f"Instance {self.id} of {self.job.label} was declared dead, so it may commit nothing "
             "more. Let this process end: the job's next run carries on from the last commit."
         )
 
+    def keep_alive(self, connection: Connection, counts: Counts | None = None) -> None:
+        """Keep this run alive on record until the commit, or have Superseded raised before it."""
+        instances.renew(
+            connection, self.id, self.guid, self.lease, counts=counts, if_ended=self.lost
+        )
+
     def write_if_alive(
         self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Raises Superseded unless this run stays alive on record until the commit."""
+        """Make a change, or raise Superseded if this run is declared dead before the commit."""
 
-        def work(connection: Connection) -> T:
-            self.hold(connection)
+        def change_if_alive(connection: Connection) -> T:
+            self.keep_alive(connection)
             return change(connection, *args, **kwargs)
 
-        return self.commit(change.__name__, work)
-
-    def hold(self, connection: Connection, counts: Counts | None = None) -> None:
-        """Keep this run alive on record until the commit, or have Superseded raised before it."""
-        instances.renew(connection, self.id, self.guid, self.lease, counts, self.lost)
+        return self.commit(change.__name__, change_if_alive)
 
     def commit_once(
-        self, name: str, change: Callable[[Connection], T], look: Callable[[Connection, T], bool]
+        self,
+        name: str,
+        change: Callable[[Connection], T],
+        was_committed: Callable[[Connection, T], bool],
     ) -> T:
-        """For a change that begins with `hold`, and must not be made twice."""
+        """Commit a change that begins with `keep_alive`, and that must not be made twice."""
 
-        def was_committed(connection: Connection, result: T) -> bool:
+        def was_committed_by_now(connection: Connection, result: T) -> bool:
             # This waits for that commit, should the server still be at it.
             instances.renew(connection, self.id, self.guid, self.lease)
-            return look(connection, result)
+            return was_committed(connection, result)
 
-        return self.commit(name, change, was_committed)
+        return self.commit(name, change, was_committed_by_now)
 
     def beat(self, must_stop: bool | None) -> None:
-        """`must_stop` is None if the run is no longer running on record."""
-        if self._unwritten:
+        """Do this run's part of one heartbeat.
+
+        `must_stop` says whether it was asked to stop, and is None if it is not running on record.
+        """
+        if self._unwritten_closings:
             with suppress(Superseded):
-                Ledger(self.database, 0).write(_end, self._unwritten)
-            _forget(self._unwritten)
-        elif must_stop is None:
+                Ledger(self.database, patience=0).write(_end, self._unwritten_closings)
+            _forget(self._unwritten_closings)
+            return
+        if must_stop is None:
             self.is_superseded = True
-        else:
-            if must_stop:
-                self._on_stop()
-            if (now := time.monotonic()) - self._renewed >= self.lease / 4:
-                Ledger(self.database, 0.5).write(instances.renew, self.id, self.guid, self.lease)
-                self._renewed = now
-                if self.log.is_new:  # so that a run that is killed has one too
-                    Ledger(self.database, 0.5).write(instances.keep_log, self.id, self.log.text())
+            return
+        if must_stop:
+            self._on_stop()
+        self._renew_if_due()
+
+    def _renew_if_due(self) -> None:
+        now = time.monotonic()
+        if now - self._renewed_at < self.lease / 4:
+            return
+        impatient = Ledger(self.database, patience=0.5)
+        impatient.write(instances.renew, self.id, self.guid, self.lease)
+        self._renewed_at = now
+        if self.log.is_new:  # so that a run that is killed has a log too
+            impatient.write(instances.keep_log, self.id, self.log.text())
 
     # Increments.
 
@@ -167,50 +200,65 @@ class RunLedger(Ledger):
         in_doubt: bool,
         id: int | None,
     ) -> IncrementRecord | None:
-        """None if another run got there first: `reserve` said so, or the piece's key is taken."""
+        """Add an increment for the piece, and begin its first attempt.
 
-        def work(connection: Connection) -> IncrementRecord | None:
-            self.hold(connection)
+        Returns None if another run got there first: `reserve` said so, or the piece's key is taken.
+        """
+
+        def claim(connection: Connection) -> IncrementRecord | None:
+            self.keep_alive(connection)
             if reserve and not reserve(connection, piece):
-                raise _Taken
+                raise _ClaimedByAnother
             try:
                 record = moves.claim_new(
-                    connection, self.job, source, piece, self.id, in_doubt=in_doubt, id=id
+                    connection,
+                    self.job,
+                    source,
+                    piece,
+                    instance_id=self.id,
+                    in_doubt=in_doubt,
+                    id=id,
                 )
                 if piece.key_hash:
-                    flush(connection)
+                    flush(connection)  # so that a key that is taken raises here
             except IntegrityError:
                 if piece.key_hash is None:
                     raise
-                raise _Taken from None
+                raise _ClaimedByAnother from None
             return record
 
-        with suppress(_Taken):
-            return self.commit_once("claim", work, _is_claimed)
-        return None
+        try:
+            return self.commit_once("claim", claim, _is_claimed)
+        except _ClaimedByAnother:
+            return None
 
     def claim_again(self, id: int, *, in_doubt: bool) -> IncrementRecord | None:
-        """None if another run holds the increment, or has finished it."""
+        """Begin the next attempt. None if another run holds the increment, or has finished it."""
 
-        def work(connection: Connection) -> IncrementRecord | None:
-            self.hold(connection)
-            found = increments.get(connection, id, lock=True)
-            if found and found.is_open and found.in_doubt and not in_doubt:
+        def claim(connection: Connection) -> IncrementRecord | None:
+            self.keep_alive(connection)
+            record = increments.get(connection, id, lock=True)
+            if record is None:
+                return None
+            if record.is_open and record.in_doubt and not in_doubt:
                 raise UsageError(
                     f"Increment {id} was begun with a target, and only its receipt there says how "
                     "far it got. Run once more with target=, or: etlmanage skip "
                     f"{self.job.arguments} --increment {id} --reason ..."
                 )
-            return found and moves.claim(connection, found, self.id, in_doubt=in_doubt)
+            return moves.claim(connection, record, self.id, in_doubt=in_doubt)
 
-        return self.commit_once("claim", work, _is_claimed)
+        return self.commit_once("claim", claim, _is_claimed)
 
     def take_from_parent(self, record: IncrementRecord) -> bool:
-        """False if a worker has died with the increment since the parent claimed it."""
+        """Take over an increment that the parent has claimed for this worker.
+
+        Returns False if another worker has died with it since.
+        """
         return self.write_if_alive(moves.hand_over, record, self.id)
 
     def give_back(self, record: IncrementRecord) -> None:
-        """An increment that this run has claimed, and nobody has begun."""
+        """Give back an increment that this run has claimed, and that nobody has begun."""
         self.write(moves.release, record.id, self.id)
 
     def doubt_marks(self) -> bool:
@@ -220,82 +268,110 @@ class RunLedger(Ledger):
         return self.write(moves.fence, record)
 
     def record(self, entry: Entry) -> None:
-        """With the run's counts so far, so that they survive a kill."""
-        gained, record = self._gained(entry), entry.record
+        """Commit an entry, together with the run's counts so far, so that those survive a kill."""
+        record = entry.record
+        new_counts = self._new_counts(entry)
 
-        def work(connection: Connection) -> None:
-            if gained:
-                self.hold(connection, add_counts(self._counts.peek(), gained))
+        def apply(connection: Connection) -> None:
+            if new_counts:
+                self.keep_alive(connection, add_counts(self._counts.peek(), new_counts))
             if not entry.apply(connection):
                 raise self.lost()
 
         def has_finished(connection: Connection, _: None) -> bool:
-            found = increments.get(connection, record.id, lock=True)  # it may be on its way
-            return bool(found and found.generation > record.generation)
+            # The lock waits for that commit, should the server still be at it.
+            current = increments.get(connection, record.id, lock=True)
+            return current is not None and current.generation > record.generation
 
-        self.commit_once(entry.name, work, has_finished)
-        self._counts.add(gained)
-        self._told.pop(record.epoch, None)
+        self.commit_once(entry.name, apply, has_finished)
+        self._counts.add(new_counts)
+        self._checkpointed_counts.pop(record.epoch, None)
         if entry.name == "checkpoint" and entry.progress:
-            self._told[record.epoch] = entry.progress.counts
+            self._checkpointed_counts[record.epoch] = entry.progress.counts
 
-    def _gained(self, entry: Entry) -> Counts:
+    def _new_counts(self, entry: Entry) -> Counts:
+        """What the attempt has counted since its last entry, or since it began."""
         progress = entry.progress
-        if progress is None or progress == Progress(evidence=progress.evidence):  # it started over
+        if progress is None:
             return {}
-        told = self._told.get(entry.record.epoch, entry.record.counts)
-        return subtract_counts(progress.counts, told)
+        has_started_over = progress == Progress(evidence=progress.evidence)
+        if has_started_over:
+            return {}
+        recorded = self._checkpointed_counts.get(entry.record.epoch, entry.record.counts)
+        return subtract_counts(progress.counts, recorded)
 
     # The end.
 
     def end(self, closings: Sequence[Closing]) -> None:
-        """The final write: this run's closing, after those of runs that have waited for it."""
+        """Make the final write: this run's closing, after those of runs that have waited for it."""
 
         def has_ended(connection: Connection, _: None) -> bool:
-            found = instances.get(connection, self.id)
-            return bool(found and found.status not in ("running", "dead"))
+            run = instances.get(connection, self.id)
+            return run is not None and run.status not in ("running", "dead")
 
         try:
-            self.commit_once("end", lambda db: _end(db, closings), has_ended)
+            self.commit_once("end", lambda connection: _end(connection, closings), has_ended)
         except DatabaseError as error:
             # The heartbeat tries again, or a long-lived process would seem to run for ever.
-            self._unwritten = closings
+            self._unwritten_closings = closings
             liveness.here.discard(self.guid)
             raise DatabaseError(
                 f"The end of instance {self.id} could not be recorded. {error} What it committed "
                 "is safe, and the job's next start puts the record right."
             ) from None
         finally:
-            if not self._unwritten:
+            if not self._unwritten_closings:
                 _forget(closings)
 
     def close(self, connection: Connection, closing: Closing) -> None:
-        """The instance's row comes first: whoever declares it dead locks in that order too."""
-        ending, id = closing.ending, self.id
-        steps = instances.counts_of_steps(connection, id) if closing.has_steps else {}
-        gained = map(self._gained, closing.entries)
-        counts = add_counts(self._counts.peek(), closing.counts, steps, *gained)
+        """Write this run's closing, in the transaction of whichever run makes the final write."""
+        ending = closing.ending
         is_success = ending.status is InstanceStatus.SUCCEEDED
-        facts: dict[str, Any] = {"peak_memory_bytes": process.peak_memory()}
-        waited = int(1000 * (time.monotonic() - closing.left)) / 1000 if closing.left else 0.0
-        facts.update(log=None if is_success else self.log.text(), shift=-waited)
-        facts.update({} if closing.stays_open else {"open_since": None})
-        instances.end(connection, self.job, self.link, ending, facts, counts, self.lost)
-        if not all(entry.apply(connection) for entry in closing.entries):
-            raise self.lost()
+        # The instance's row comes first: whoever declares it dead locks in that order too.
+        instances.end(
+            connection,
+            self.job.id,
+            self.link,
+            ending,
+            counts=self._final_counts(connection, closing),
+            peak_memory_bytes=process.peak_memory(),
+            seconds_ago=_seconds_waited(closing),
+            log=None if is_success else self.log.text(),
+            stays_open=closing.stays_open,
+            if_ended=self.lost,
+        )
+        for entry in closing.entries:
+            if not entry.apply(connection):
+                raise self.lost()
         if closing.own:
+            id, piece = closing.own
             progress = Progress(counts=closing.counts, result=closing.result)
-            moves.add_done(connection, self.job, *closing.own, id, progress)
+            moves.add_done(connection, self.job, piece, progress, id=id, instance_id=self.id)
         if closing.resumed:
-            replays.drop_unreached(connection, self.job.id, closing.resumed, id)
+            replays.drop_unreached(connection, self.job.id, closing.resumed, by=self.id)
         if not is_success or ending.is_skip:
-            moves.fail_all(connection, id, ending.message or "", contested=False)
+            moves.fail_all(connection, self.id, ending.message or "", contested=False)
         elif closing.with_success:
             closing.with_success(connection)
         if ending.is_skip and self.job.owner_id is None:
-            below = instances.descendants(connection, id)
-            mine = [one.id for one in below if one.job.startswith(f"{self.job.name}/")]
-            moves.put_off(connection, [id, *mine])
+            moves.queue_cut_short(connection, [self.id, *self._step_ids(connection)])
+
+    def _final_counts(self, connection: Connection, closing: Closing) -> Counts:
+        of_steps = instances.counts_of_steps(connection, self.id) if closing.has_steps else {}
+        of_entries = [self._new_counts(entry) for entry in closing.entries]
+        return add_counts(self._counts.peek(), closing.counts, of_steps, *of_entries)
+
+    def _step_ids(self, connection: Connection) -> list[int]:
+        """The instances of this run's steps, at any depth."""
+        descendants = instances.descendants(connection, self.id)
+        return [run.id for run in descendants if run.job.startswith(f"{self.job.name}/")]
+
+
+def _seconds_waited(closing: Closing) -> float:
+    """How long the run has waited for a shared commit, to the millisecond."""
+    if not closing.left:
+        return 0.0
+    return int(1000 * (time.monotonic() - closing.left)) / 1000
 
 
 def _end(connection: Connection, closings: Sequence[Closing]) -> None:
@@ -304,13 +380,17 @@ def _end(connection: Connection, closings: Sequence[Closing]) -> None:
 
 
 def _forget(closings: Sequence[Closing]) -> None:
+    """Take these runs off this process's lists of live ones."""
     for closing in closings:
         live.pop(closing.ledger.guid, None)
         liveness.here.discard(closing.ledger.guid)
 
 
-def _is_claimed(connection: Connection, record: IncrementRecord | None) -> bool:
-    found = record and increments.get(connection, record.id)
-    return bool(
-        record and found and (found.epoch, found.instance_id) == (record.epoch, record.instance_id)
-    )
+def _is_claimed(connection: Connection, claimed: IncrementRecord | None) -> bool:
+    """Whether the ledger has that claim, after a commit that got no answer."""
+    if claimed is None:
+        return False
+    current = increments.get(connection, claimed.id)
+    if current is None:
+        return False
+    return current.epoch == claimed.epoch and current.instance_id == claimed.instance_id
