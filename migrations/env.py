@@ -2,17 +2,19 @@
 
 from alembic import context
 
-given = context.config.attributes
+attributes = context.config.attributes
 if context.is_offline_mode():
     context.configure(
-        dialect_name=given["dialect"],
+        dialect_name=attributes["dialect"],
         dialect_opts={"paramstyle": "named"},
-        output_buffer=given["output"],
+        output_buffer=attributes["output"],
         literal_binds=True,
-        version_table=given["version_table"],
+        version_table=attributes["version_table"],
     )
 else:
-    context.configure(connection=given["connection"], version_table=given["version_table"])
+    context.configure(
+        connection=attributes["connection"], version_table=attributes["version_table"]
+    )
 
 with context.begin_transaction():
     context.run_migrations()

@@ -44,14 +44,15 @@
 ## hint, so it is asked for an order that no other index has.
 <%def name="newest_run(index, **keys)" filter="trim">
 <%
-    tests = [f"x.{name} = {value}" for name, value in keys.items()]
+    conditions = [f"x.{name} = {value}" for name, value in keys.items()]
     order = "x.id DESC"
     if server == "postgresql":
         name, value = list(keys.items())[-1]
-        tests[-1], order = f"x.{name} BETWEEN {value} AND {value}", f"x.{name} DESC, {order}"
+        conditions[-1] = f"x.{name} BETWEEN {value} AND {value}"
+        order = f"x.{name} DESC, {order}"
 %>
     SELECT x.id FROM etl_instance x${by_index(index)}
-    WHERE ${" AND ".join(tests)}
+    WHERE ${" AND ".join(conditions)}
     ORDER BY ${order} LIMIT 1
 </%def>
 

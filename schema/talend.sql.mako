@@ -1,9 +1,9 @@
 ## The one source of <server>/talend.sql. After a change, run `make schema`.
 <%namespace file="macros.mako" import="*"/>\
 <%
-    LAPSED = f"(t.instance_id IS NULL AND r.status = 'running' AND r.lease_expires_at < {capture(now)})"
+    LEASE_RAN_OUT = f"(t.instance_id IS NULL AND r.status = 'running' AND r.lease_expires_at < {capture(now)})"
 
-    def local(time):
+    def local_time(time):
         offset = (
             "coalesce((SELECT z.offset_seconds FROM etl_talend_zone z\n"
             f"        WHERE z.valid_from <= {time} ORDER BY z.valid_from DESC LIMIT 1), 0)"
@@ -15,8 +15,8 @@
             "mariadb": f"{time} + INTERVAL {offset} SECOND",
         }[server]
 
-    def of_windows(what):
-        return f"FROM etl_increment i WHERE i.instance_id = r.id AND i.{what} IS NOT NULL"
+    def from_windows_with(column):
+        return f"FROM etl_increment i WHERE i.instance_id = r.id AND i.{column} IS NOT NULL"
 %>\
 -- Talend's job_instance_status, over imported runs and etlmanage's own. Times are in the zone of
 -- the last import, else UTC. A job's counts hold its steps', so steps are left out.
@@ -37,32 +37,32 @@ SELECT
     coalesce(t.work_item, j.work_item) AS work_item,
 % for side, order in [("start", "ASC"), ("end", "DESC")]:
     coalesce(t.time_range_${side}, (
-        SELECT ${local(f"i.time_{side}")}
-        ${of_windows(f"time_{side}")}
+        SELECT ${local_time(f"i.time_{side}")}
+        ${from_windows_with(f"time_{side}")}
         ORDER BY i.time_${side} ${order} LIMIT 1
     )) AS time_range_${side},
 % endfor
 % for side, order in [("start", "ASC"), ("end", "DESC")]:
     coalesce(t.value_range_${side}, (
         SELECT i.range_${side}
-        ${of_windows(f"offset_{side}")}
+        ${from_windows_with(f"offset_{side}")}
         ORDER BY i.offset_${side} ${order} LIMIT 1
     )) AS value_range_${side},
 % endfor
-    ${local("r.started_at")} AS job_started_at,
-    CASE WHEN ${LAPSED}
-        THEN ${local("r.lease_expires_at")}
-        ELSE ${local("r.ended_at")}
+    ${local_time("r.started_at")} AS job_started_at,
+    CASE WHEN ${LEASE_RAN_OUT}
+        THEN ${local_time("r.lease_expires_at")}
+        ELSE ${local_time("r.ended_at")}
     END AS job_ended_at,
     t.job_result,
 % for count in ["input", "output", "updated", "rejected", "deleted"]:
     CASE WHEN NOT coalesce(t.counts_are_null, r.status = 'running')
-        OR ${LAPSED}
+        OR ${LEASE_RAN_OUT}
         THEN r.count_${count} END AS count_${count},
 % endfor
-    CASE WHEN ${LAPSED}
+    CASE WHEN ${LEASE_RAN_OUT}
         THEN 999 ELSE r.return_code END AS return_code,
-    CASE WHEN ${LAPSED}
+    CASE WHEN ${LEASE_RAN_OUT}
         THEN 'Its lease ran out.' ELSE r.message END AS return_message,
     r.host AS host_name,
     r.pid AS host_pid,

@@ -2,9 +2,9 @@
 <%namespace file="macros.mako" import="*"/>\
 <%
     NOW = capture(now)
-    LAPSED = f"r.status = 'running' AND r.lease_expires_at < {NOW}"
+    LEASE_RAN_OUT = f"r.status = 'running' AND r.lease_expires_at < {NOW}"
     COUNTS = ["count_input", "count_output", "count_updated", "count_rejected", "count_deleted"]
-    NO_SOURCE = ", ".join(["NULL"] * 7)
+    NULL_SOURCE_COLUMNS = ", ".join(["NULL"] * 7)
 %>\
 -- The report views, which docs/schema.md describes. Times are UTC.
 
@@ -12,14 +12,14 @@
 CREATE VIEW etl_instances AS
 SELECT
     r.id, ${shown("j")} AS job, j.work_item, r.version,
-    CASE WHEN ${LAPSED}
+    CASE WHEN ${LEASE_RAN_OUT}
         THEN 'dead' ELSE r.status END AS status,
-    CASE WHEN ${LAPSED}
+    CASE WHEN ${LEASE_RAN_OUT}
         THEN 999 ELSE r.return_code END AS return_code,
-    CASE WHEN ${LAPSED}
+    CASE WHEN ${LEASE_RAN_OUT}
         THEN 'Its lease ran out.' ELSE r.message END AS message,
     r.host, r.pid, r.guid, r.parent_id, r.root_id, r.started_at,
-    CASE WHEN ${LAPSED}
+    CASE WHEN ${LEASE_RAN_OUT}
         THEN r.lease_expires_at ELSE r.ended_at END AS ended_at,
     r.count_input, r.count_output, r.count_updated, r.count_rejected, r.count_deleted,
     -- A death is noticed some time after it happens, so a dead run has no duration.
@@ -38,12 +38,12 @@ LEFT JOIN etl_job j ON j.id = r.job_id;
 CREATE VIEW etl_increments AS
 SELECT
     i.id, ${shown("j")} AS job, j.work_item, ${shown("s")} AS source,
-    CASE WHEN ${LAPSED}
+    CASE WHEN ${LEASE_RAN_OUT}
         THEN 'failed' ELSE i.status END AS status,
     i.range_start, i.range_end, i.item_key, i.instance_id, i.attempts,
     i.count_input, i.count_output, i.count_updated, i.count_rejected, i.count_deleted,
     i.counters, s.kind AS source_kind, i.action,
-    CASE WHEN ${LAPSED}
+    CASE WHEN ${LEASE_RAN_OUT}
         THEN 'Its instance died.' ELSE i.message END AS message,
     i.reason, i.time_start, i.time_end, i.offset_start, i.offset_end, i.file_path, i.file_size,
     i.content_hash, i.upstream_id, i.generation, i.retracted AS is_retracted,
@@ -98,7 +98,7 @@ FROM (
         i.family_id, i.source_id,
         count(CASE WHEN step.retired_at IS NULL THEN 1 END) AS open_increments,
         count(CASE WHEN step.retired_at IS NULL AND (i.status = 'failed'
-            OR ${LAPSED})
+            OR ${LEASE_RAN_OUT})
             THEN 1 END) AS failed_increments,
         min(CASE WHEN i.action = 'load' THEN i.time_start END) AS time_start,
         min(CASE WHEN i.action = 'load' THEN i.offset_start END) AS offset_start
@@ -167,7 +167,7 @@ WHERE s.was_named IS NULL;
 CREATE VIEW etl_job_status AS
 SELECT
     ${shown("j")} AS job, j.work_item,
-    CASE WHEN ${LAPSED}
+    CASE WHEN ${LEASE_RAN_OUT}
         THEN 'dead' ELSE r.status END AS status,
     r.id AS last_instance_id, r.started_at AS last_started_at, r.ended_at AS last_ended_at,
     r.message, g.id AS last_success_id, g.ended_at AS last_success_at,
@@ -198,17 +198,17 @@ FROM (
         LEFT JOIN etl_job step ON step.id = s.job_id
         WHERE step.owner_id IS NULL OR step.retired_at IS NULL
         UNION ALL
-        SELECT id, 1, 0, 0, 0, ${NO_SOURCE}
+        SELECT id, 1, 0, 0, 0, ${NULL_SOURCE_COLUMNS}
         FROM etl_job
         WHERE owner_id IS NULL
         UNION ALL
-        SELECT job_id, 0, 1, 0, 0, ${NO_SOURCE}
+        SELECT job_id, 0, 1, 0, 0, ${NULL_SOURCE_COLUMNS}
         FROM etl_instance
         WHERE open_since IS NOT NULL
             AND (status <> 'running' OR lease_expires_at < ${NOW})
         UNION ALL
         SELECT job_id, 0, 0, open_increments, failed_increments,
-            ${NO_SOURCE}
+            ${NULL_SOURCE_COLUMNS}
         FROM etl_open_work
     ) parts
     GROUP BY job_id
@@ -242,7 +242,7 @@ WHERE f.accepted_at IS NULL AND NOT (f.stops AND EXISTS (
 CREATE VIEW etl_lineage AS
 SELECT
     i.id AS increment_id, ${shown("j")} AS job, j.work_item, ${shown("s")} AS source, s.kind AS source_kind,
-    CASE WHEN ${LAPSED}
+    CASE WHEN ${LEASE_RAN_OUT}
         THEN 'failed' ELSE i.status END AS status,
     i.range_start, i.range_end, i.item_key, i.file_path, i.instance_id, v.version, i.ended_at,
     i.generation, i.count_output, i.upstream_id, ${shown("uj")} AS upstream_job,

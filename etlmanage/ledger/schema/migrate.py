@@ -17,8 +17,9 @@ from etlmanage.ledger.schema.tables import REVISION, VERSION_TABLE
 from etlmanage.servers import server_of
 
 TALEND_VIEW = "job_instance_status"
+_CREATE_VIEW = r"^(?P<statement>CREATE VIEW (?P<name>\w+).*?);$"
 
-_alembic = threading.Lock()  # its `op` and `context` are globals
+_alembic_lock = threading.Lock()  # its `op` and `context` are globals
 
 
 def current(connection: Connection) -> str | None:
@@ -31,11 +32,12 @@ def upgrade(connection: Connection) -> None:
         _create_views(connection)
         return
     _drop_views(connection)
-    _run(sql=False, connection=connection)
+    _run_revisions(as_script=False, connection=connection)
     # On MariaDB a CREATE VIEW commits. Were the last revision on record by then, a process killed
     # among the views would leave a schema that no later start completes.
     script = ScriptDirectory.from_config(_config())
-    _context(connection).stamp(script, str(script.get_revision(REVISION).down_revision or "base"))
+    previous_revision = str(script.get_revision(REVISION).down_revision or "base")
+    _context(connection).stamp(script, previous_revision)
     _create_views(connection)
     _context(connection).stamp(script, REVISION)
 
@@ -43,12 +45,12 @@ def upgrade(connection: Connection) -> None:
 def tables_sql(server: str) -> str:
     """The statements that the revisions run on an empty database."""
     output = StringIO()
-    _run(sql=True, dialect=server, output=output)
+    _run_revisions(as_script=True, dialect=server, output=output)
     return output.getvalue()
 
 
 def shipped_sql(server: str, *parts: str) -> str:
-    """Files of schema/, such as "tables", "views" and "talend"."""
+    """The SQL in these files of schema/, such as "tables", "views" and "talend"."""
     paths = (files("etlmanage.schema") / server / f"{part}.sql" for part in parts)
     return "\n".join(path.read_text(encoding="utf-8") for path in paths)
 
@@ -58,29 +60,33 @@ def has_foreign_talend_object(connection: Connection) -> bool:
     inspector = inspect(connection)
     if TALEND_VIEW in map(str.lower, inspector.get_table_names()):
         return True
-    named = (name for name in inspector.get_view_names() if name.lower() == TALEND_VIEW)
-    return any("etl_talend_instance" not in inspector.get_view_definition(one) for one in named)
+    for name in inspector.get_view_names():
+        if name.lower() != TALEND_VIEW:
+            continue
+        if "etl_talend_instance" not in inspector.get_view_definition(name):
+            return True
+    return False
 
 
 def _views(connection: Connection) -> dict[str, str]:
     """The CREATE statement of each view that is ours here, in an order that works."""
     parts = ["views"] if has_foreign_talend_object(connection) else ["views", "talend"]
     text = shipped_sql(server_of(connection).name, *parts)
-    found = re.finditer(r"^(CREATE VIEW (\w+).*?);$", text, re.DOTALL | re.MULTILINE)
-    return {match[2]: match[1] for match in found}
+    matches = re.finditer(_CREATE_VIEW, text, re.DOTALL | re.MULTILINE)
+    return {match["name"]: match["statement"] for match in matches}
 
 
 def _drop_views(connection: Connection) -> None:
-    there = inspect(connection).get_view_names()
+    existing = inspect(connection).get_view_names()
     for name in reversed(_views(connection)):
-        if name in there:
+        if name in existing:
             connection.exec_driver_sql(f"DROP VIEW {name}")
 
 
 def _create_views(connection: Connection) -> None:
-    there = inspect(connection).get_view_names()
+    existing = inspect(connection).get_view_names()
     for name, statement in _views(connection).items():
-        if name not in there:
+        if name not in existing:
             connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
 
 
@@ -95,6 +101,7 @@ def _config(**attributes: object) -> Config:
     return config
 
 
-def _run(*, sql: bool, **attributes: object) -> None:
-    with _alembic:
-        command.upgrade(_config(**attributes), REVISION, sql=sql)
+def _run_revisions(*, as_script: bool, **attributes: object) -> None:
+    """Have Alembic run the revisions, or only write them out. env.py gets the `attributes`."""
+    with _alembic_lock:
+        command.upgrade(_config(**attributes), REVISION, sql=as_script)

@@ -15,28 +15,31 @@ from etlmanage.ledger.schema.tables import REVISION, VERSION_TABLE
 def ready(database: Database, *, create: bool = True, migrate: bool = True) -> Database:
     """Check the schema once in a process. Migrate it if it is older or, with `create`, absent."""
     database.refresh()
-    if "revision" not in database.facts:
-        absent = database.path is not None and not os.path.exists(database.path)
-        found = None if absent else revision(database)
-        if found is None and not create:
-            raise NotFound(
-                f"{database.name} holds no control database. Check the URL, or make one there "
-                "with: etlmanage db upgrade"
+    if "revision" in database.facts:
+        return database
+    is_missing_file = database.path is not None and not os.path.exists(database.path)
+    stored = None if is_missing_file else revision(database)
+    if stored is None and not create:
+        raise NotFound(
+            f"{database.name} holds no control database. Check the URL, or make one there "
+            "with: etlmanage db upgrade"
+        )
+    if stored != REVISION:
+        _refuse_newer(database, stored)
+        if not migrate:
+            raise DatabaseError(
+                f"The schema of {database} is at revision {stored}, and this etlmanage needs "
+                f"{REVISION}. Bring it up to date with: etlmanage db upgrade"
             )
-        if found != REVISION:
-            _refuse_newer(database, found)
-            if not migrate:
-                raise DatabaseError(
-                    f"The schema of {database} is at revision {found}, and this etlmanage needs "
-                    f"{REVISION}. Bring it up to date with: etlmanage db upgrade"
-                )
-            upgrade(database)
-        database.facts["revision"] = REVISION
-        database.refresh()
+        upgrade(database)
+    database.facts["revision"] = REVISION
+    database.refresh()  # the migration may have made its file
     return database
 
 
 def revision(database: Database) -> str | None:
+    """The revision that the database is at. None if it holds no control database."""
+
     def read(connection: Connection) -> str | None:
         return connection.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
 
@@ -49,16 +52,17 @@ def revision(database: Database) -> str | None:
 
 
 def upgrade(database: Database) -> None:
+    """Create or migrate the schema, while no other process does."""
     from etlmanage.ledger.schema import migrate  # Alembic takes longer to import than a run takes
 
-    def locked() -> None:
+    def migrate_under_lock() -> None:
         with database.connection() as connection:
             with database.server.schema_lock(connection, control=True):
                 _refuse_newer(database, migrate.current(connection))
                 migrate.upgrade(connection)
 
     try:
-        database.retry(locked, outage=2, lock=LOCK_PATIENCE)
+        database.retry(migrate_under_lock, outage=2, lock=LOCK_PATIENCE)
     except DatabaseError as error:
         if database.path or database.fault(error) is not Fault.NO_RIGHT:
             raise
@@ -69,9 +73,12 @@ def upgrade(database: Database) -> None:
         ) from None
 
 
-def _refuse_newer(database: Database, found: str | None) -> None:
-    if found is not None and not (found.isdigit() and found <= REVISION):
+def _refuse_newer(database: Database, stored: str | None) -> None:
+    if stored is None:
+        return
+    is_known = stored.isdigit() and stored <= REVISION
+    if not is_known:
         raise DatabaseError(
-            f"The schema of {database} is at revision {found}, and this etlmanage knows only up "
+            f"The schema of {database} is at revision {stored}, and this etlmanage knows only up "
             f"to {REVISION}. Upgrade etlmanage on this machine."
         )

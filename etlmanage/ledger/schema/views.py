@@ -22,7 +22,7 @@ from etlmanage.db.types import UtcTime
 
 
 class _Whole(TypeDecorator[int]):
-    """Servers return a sum as a decimal."""
+    """An integer, also where a server returns a sum as a decimal."""
 
     impl = BigInteger
     cache_ok = True
@@ -32,6 +32,8 @@ class _Whole(TypeDecorator[int]):
 
 
 class _Seconds(TypeDecorator[float]):
+    """A duration, to the millisecond."""
+
     impl = Double
     cache_ok = True
 
@@ -39,7 +41,7 @@ class _Seconds(TypeDecorator[float]):
         return None if value is None else round(float(value), 3)
 
 
-# A column's name says its type.
+# A column's name says its type: the first pattern that it matches counts.
 _TYPES: dict[str, Any] = {
     r"is_\w+": Boolean(),
     r"\w+_(at|since)|time_\w+": UtcTime(),
@@ -57,15 +59,18 @@ ALL: list[TableClause] = []
 
 
 def names(view: TableClause) -> list[str]:
-    return [one.name for one in view.c]
+    return view.c.keys()
 
 
-def _view(name: str, columns: str) -> TableClause:
-    def type_of(column: str) -> Any:
-        return next(kind for pattern, kind in _TYPES.items() if re.fullmatch(pattern, column))
+def _type_of(column_name: str) -> Any:
+    return next(kind for pattern, kind in _TYPES.items() if re.fullmatch(pattern, column_name))
 
-    ALL.append(table(name, *(column(one, type_of(one)) for one in columns.split())))
-    return ALL[-1]
+
+def _view(view_name: str, column_names: str) -> TableClause:
+    """Describe a view, and add it to `ALL`."""
+    view = table(view_name, *(column(name, _type_of(name)) for name in column_names.split()))
+    ALL.append(view)
+    return view
 
 
 instances = _view(
