@@ -1,5 +1,7 @@
 """What runs need to know so that they need not guess: lowest counts, plain copies and filters.
 
+It also lets a source be of any kind, so that a new kind needs no revision.
+
 MariaDB commits each statement, so every step here may run again after a kill.
 """
 
@@ -20,6 +22,7 @@ down_revision = "0002"
 
 TIME = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *MYSQL)
 LONG = sa.Text().with_variant(mysql.MEDIUMTEXT(), *MYSQL)
+KIND_CHECK = "etl_source_kind_ck"
 
 
 def upgrade() -> None:
@@ -39,71 +42,196 @@ def upgrade() -> None:
         sa.Column("lookback_us", sa.BigInteger),
         _flag("knows_keys"),
     )
-    if not op.get_context().as_sql:  # a script is for an empty database
+    _allow_any_kind_of_source()
+    if not _is_script():
         _keep_lowest_counts()
         _turn_held_replays_into_findings()
         _note_paths_of_files()
+
+
+def _is_script() -> bool:
+    """Whether the statements are only written out, to be applied to an empty database."""
+    return op.get_context().as_sql
 
 
 def _flag(name: str) -> sa.Column[bool]:
     return sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false())
 
 
-def _add_columns(table: str, *columns: sa.Column[Any]) -> None:
-    there = set()
-    if not op.get_context().as_sql:
-        there = {column["name"] for column in sa.inspect(op.get_bind()).get_columns(table)}
-    for column in columns:
-        if column.name not in there:
-            op.add_column(table, column)
-
-
-def _keep_lowest_counts() -> None:
-    """The latest count is the lowest on record, unless it may be that of an empty table."""
-    names = ("source_id", "source_rows", "source_rows_now", "lowest_rows")
-    increment = sa.table("etl_increment", *map(sa.column, names))
-    c = increment.c
-    with_rows = sa.select(c.source_id).where(c.source_rows_now > 0).distinct()
-    for source_id in op.get_bind().scalars(with_rows).all():
-        has_shrunk = (c.source_id == source_id, c.source_rows_now < c.source_rows)
-        op.execute(increment.update().where(*has_shrunk).values(lowest_rows=c.source_rows_now))
-
-
 def _table(name: str, columns: str) -> sa.TableClause:
     return sa.table(name, *map(sa.column, columns.split()))
 
 
-def _turn_held_replays_into_findings() -> None:
-    """Where SQLite may have used an id again, 0.2.0 queued a replay that no run was to take.
+def _add_columns(table: str, *columns: sa.Column[Any]) -> None:
+    existing = set()
+    if not _is_script():
+        existing = {column["name"] for column in sa.inspect(op.get_bind()).get_columns(table)}
+    for column in columns:
+        if column.name not in existing:
+            op.add_column(table, column)
 
-    The last part of the window's `content_hash` is then the id of that request.
+
+def _allow_any_kind_of_source() -> None:
+    if op.get_context().dialect.name == "sqlite":
+        _rebuild_source_table()
+    elif _is_script() or _has_kind_check():
+        op.drop_constraint(KIND_CHECK, "etl_source", type_="check")
+
+
+def _has_kind_check() -> bool:
+    checks = sa.inspect(op.get_bind()).get_check_constraints("etl_source")
+    return any(check["name"] == KIND_CHECK for check in checks)
+
+
+def _rebuild_source_table() -> None:
+    """Make etl_source anew without the check, because SQLite cannot drop a constraint.
+
+    The rows go to a copy and back. Renaming a new table instead would fail on any view of a user's
+    that reads one of ours, since those are dropped for the migration.
     """
-    db = op.get_bind()
+    users_additions = _indexes_and_triggers("etl_source")
+    # Foreign keys cannot be switched off inside a transaction, so their check waits for the commit.
+    op.execute("PRAGMA defer_foreign_keys = ON")
+    # Without this index, that check reads the whole ledger twice for each source.
+    op.create_index("etl_increment_by_source", "etl_increment", ["source_id"])
+
+    op.execute("CREATE TABLE etl_source_copy AS SELECT * FROM etl_source")
+    # DROP TABLE would forget the highest id that was ever used.
+    op.execute("UPDATE sqlite_sequence SET name = 'etl_source_copy' WHERE name = 'etl_source'")
+    op.drop_table("etl_source")
+    source = _create_source_table()
+    op.execute("UPDATE sqlite_sequence SET name = 'etl_source' WHERE name = 'etl_source_copy'")
+    columns = ", ".join(source.c.keys())
+    op.execute(f"INSERT INTO etl_source ({columns}) SELECT {columns} FROM etl_source_copy")
+    op.drop_table("etl_source_copy")
+
+    op.drop_index("etl_increment_by_source", "etl_increment")
+    for statement in users_additions:
+        op.get_bind().exec_driver_sql(statement)
+
+
+def _indexes_and_triggers(table: str) -> list[str]:
+    """The CREATE statements of what SQLite drops together with the table."""
+    if _is_script():
+        return []
+    query = sa.text(
+        "SELECT sql FROM sqlite_master "
+        "WHERE type IN ('index', 'trigger') AND lower(tbl_name) = :table AND sql IS NOT NULL"
+    )
+    return list(op.get_bind().scalars(query, {"table": table}))
+
+
+def _create_source_table() -> sa.Table:
+    """Create etl_source on SQLite, as it is after this revision."""
+    return op.create_table(
+        "etl_source",
+        sa.Column("id", sa.Integer, nullable=False),
+        sa.Column("job_id", sa.BigInteger, nullable=False),
+        sa.Column("name", sa.String(500), nullable=False),
+        sa.Column("kind", sa.String(12), nullable=False),
+        sa.Column("tracked_by", sa.Text),
+        sa.Column("upstream_job", sa.String(500)),
+        sa.Column("upstream_work_item", sa.Text),
+        sa.Column("upstream_source", sa.String(500)),
+        sa.Column("timezone", sa.String(64)),
+        sa.Column("size", sa.String(40)),
+        sa.Column("time_start", TIME),
+        sa.Column("time_frontier", TIME),
+        sa.Column("time_end", TIME),
+        sa.Column("offset_start", sa.BigInteger),
+        sa.Column("offset_frontier", sa.BigInteger),
+        sa.Column("offset_end", sa.BigInteger),
+        sa.Column("candidate_end", sa.String(40)),
+        sa.Column("candidate_waits_for", LONG),
+        sa.Column("held_by", sa.Text),
+        sa.Column("held_since", TIME),
+        sa.Column("scan_from", sa.BigInteger, nullable=False, server_default=sa.text("0")),
+        sa.Column("created_at", TIME, nullable=False),
+        sa.Column("shown_name", sa.Text),
+        sa.Column("missing_folder", sa.Text),
+        sa.Column("nearest_folder", sa.Text),
+        sa.Column("asked_by", sa.BigInteger),
+        sa.Column("address", sa.Text),
+        sa.Column("places", sa.Text),
+        sa.Column("recount", sa.Text),
+        sa.Column("reset", sa.Text),
+        sa.Column("verify", sa.Text),
+        sa.Column("script_start", sa.String(40)),
+        sa.Column("recount_percent", sa.Integer),
+        sa.Column("recounted_at", TIME),
+        sa.Column("was_named", sa.String(500)),
+        _flag("has_loaded"),
+        _flag("ignores_replays"),
+        sa.Column("wait_for", sa.Text),
+        sa.Column("waits_for", sa.Text),
+        _flag("verify_begun"),
+        sa.Column("row_filter", sa.String(40)),
+        sa.Column("copies", LONG),
+        sa.Column("uncompared", sa.Text),
+        sa.PrimaryKeyConstraint("id", name="etl_source_pk"),
+        sa.ForeignKeyConstraint(["job_id"], ["etl_job.id"], name="etl_source_job_id_fk"),
+        sa.UniqueConstraint("job_id", "name", name="etl_source_job_id_name_uq"),
+        sqlite_autoincrement=True,
+    )
+
+
+def _keep_lowest_counts() -> None:
+    """Take each window's latest count as its lowest, unless the source's table may be empty."""
+    increment = _table("etl_increment", "source_id source_rows source_rows_now lowest_rows")
+    c = increment.c
+    sources_with_rows = sa.select(c.source_id).where(c.source_rows_now > 0).distinct()
+    for source_id in op.get_bind().scalars(sources_with_rows).all():
+        has_shrunk = (c.source_id == source_id, c.source_rows_now < c.source_rows)
+        op.execute(increment.update().where(*has_shrunk).values(lowest_rows=c.source_rows_now))
+
+
+def _turn_held_replays_into_findings() -> None:
+    """Store a finding for each source that 0.2.0 has stopped because of an id that was used again.
+
+    Where SQLite may have used an id again, 0.2.0 queued a replay that no run was to take.
+    """
+    connection = op.get_bind()
     increment = _table(
         "etl_increment",
         "id job_id family_id source_id offset_start content_hash status prior_status action "
         "open_since in_doubt stale",
     )
-    request = _table("etl_request", "id job_id increment_id action")
-    c, r = increment.c, request.c
-    marked = (c.offset_start.is_not(None), c.content_hash.not_like("%.0"))
-    stopped: dict[int, list[Any]] = {}
-    for window in db.execute(sa.select(increment).where(*marked).order_by(c.offset_start)).all():
-        about = (r.job_id == window.job_id, r.increment_id == window.id)
-        last = db.execute(sa.select(r.id, r.action).where(*about).order_by(r.id.desc())).first()
-        if last is None:
-            continue
-        is_held = last.id == int(window.content_hash.rpartition(".")[2], 16)
-        was_refused = window.status in ("done", "skipped") and last.action == "replay"
-        if is_held or was_refused:
-            stopped.setdefault(window.source_id, []).append(window)
-    for windows in stopped.values():
+    c = increment.c
+    names_a_request = (c.offset_start.is_not(None), c.content_hash.not_like("%.0"))
+    candidates = sa.select(increment).where(*names_a_request).order_by(c.offset_start)
+    stopped_by_source: dict[int, list[Any]] = {}
+    for window in connection.execute(candidates).all():
+        if _stops_its_source(window):
+            stopped_by_source.setdefault(window.source_id, []).append(window)
+
+    for windows in stopped_by_source.values():
         _add_finding(windows[-1], start=windows[0].offset_start)
-        for window in (window for window in windows if window.status == "queued"):
+        for window in windows:
+            if window.status != "queued":
+                continue
             as_before = {"status": window.prior_status, "action": "load", "prior_status": None}
             if not (window.in_doubt or window.stale):
                 as_before["open_since"] = None
-            db.execute(increment.update().where(c.id == window.id).values(as_before))
+            connection.execute(increment.update().where(c.id == window.id).values(as_before))
+
+
+def _stops_its_source(window: Any) -> bool:
+    """Whether the window's last request is a replay that is held, or that was refused.
+
+    The last part of its `content_hash` is the id of the request that is held.
+    """
+    request = _table("etl_request", "id job_id increment_id action").c
+    newest_first = (
+        sa.select(request.id, request.action)
+        .where(request.job_id == window.job_id, request.increment_id == window.id)
+        .order_by(request.id.desc())
+    )
+    last_request = op.get_bind().execute(newest_first).first()
+    if last_request is None:
+        return False
+    held_request_id = int(window.content_hash.rpartition(".")[2], 16)
+    was_refused = window.status in ("done", "skipped") and last_request.action == "replay"
+    return bool(last_request.id == held_request_id or was_refused)
 
 
 def _add_finding(window: Any, start: int) -> None:
@@ -128,16 +256,16 @@ def _add_finding(window: Any, start: int) -> None:
 
 
 def _note_paths_of_files() -> None:
-    """`places` had only digests, which cannot show that a file is gone from its path."""
-    for name, url in (("etl_job", "target"), ("etl_source", "address")):
-        table = _table(name, f"id places {url}")
+    """Add each file's path to `places`, whose digests cannot show that a file is gone from it."""
+    for table_name, url_column in (("etl_job", "target"), ("etl_source", "address")):
+        table = _table(table_name, f"id places {url_column}")
         c = table.c
-        is_file = c[url].like("sqlite:///%") | c[url].like("duckdb:///%")
-        files = sa.select(c.id, c.places, c[url]).where(is_file, c.places.is_not(None))
-        for id, places, address in op.get_bind().execute(files).all():
+        is_file = c[url_column].like("sqlite:///%") | c[url_column].like("duckdb:///%")
+        files = sa.select(c.id, c.places, c[url_column]).where(is_file, c.places.is_not(None))
+        for id, places, url in op.get_bind().execute(files).all():
             addresses, description = json.loads(places)[:2]
-            path = address.partition(":///")[2]
+            path = url.partition(":///")[2]
             # A run that another file has stopped may have left its own URL there.
-            if digest(address)[:16] in addresses or not os.path.exists(path):
-                noted = json.dumps([addresses, description, path])
-                op.execute(table.update().where(c.id == id).values(places=noted))
+            if digest(url)[:16] in addresses or not os.path.exists(path):
+                with_path = json.dumps([addresses, description, path])
+                op.execute(table.update().where(c.id == id).values(places=with_path))

@@ -491,4 +491,70 @@ ALTER TABLE etl_increment ADD COLUMN lookback_us BIGINT;
 
 ALTER TABLE etl_increment ADD COLUMN knows_keys BOOLEAN DEFAULT 0 NOT NULL;
 
+PRAGMA defer_foreign_keys = ON;
+
+CREATE INDEX etl_increment_by_source ON etl_increment (source_id);
+
+CREATE TABLE etl_source_copy AS SELECT * FROM etl_source;
+
+UPDATE sqlite_sequence SET name = 'etl_source_copy' WHERE name = 'etl_source';
+
+DROP TABLE etl_source;
+
+CREATE TABLE etl_source (
+    id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT,
+    job_id BIGINT NOT NULL,
+    name VARCHAR(500) NOT NULL,
+    kind VARCHAR(12) NOT NULL,
+    tracked_by TEXT,
+    upstream_job VARCHAR(500),
+    upstream_work_item TEXT,
+    upstream_source VARCHAR(500),
+    timezone VARCHAR(64),
+    size VARCHAR(40),
+    time_start DATETIME,
+    time_frontier DATETIME,
+    time_end DATETIME,
+    offset_start BIGINT,
+    offset_frontier BIGINT,
+    offset_end BIGINT,
+    candidate_end VARCHAR(40),
+    candidate_waits_for TEXT,
+    held_by TEXT,
+    held_since DATETIME,
+    scan_from BIGINT DEFAULT 0 NOT NULL,
+    created_at DATETIME NOT NULL,
+    shown_name TEXT,
+    missing_folder TEXT,
+    nearest_folder TEXT,
+    asked_by BIGINT,
+    address TEXT,
+    places TEXT,
+    recount TEXT,
+    reset TEXT,
+    verify TEXT,
+    script_start VARCHAR(40),
+    recount_percent INTEGER,
+    recounted_at DATETIME,
+    was_named VARCHAR(500),
+    has_loaded BOOLEAN DEFAULT 0 NOT NULL,
+    ignores_replays BOOLEAN DEFAULT 0 NOT NULL,
+    wait_for TEXT,
+    waits_for TEXT,
+    verify_begun BOOLEAN DEFAULT 0 NOT NULL,
+    row_filter VARCHAR(40),
+    copies TEXT,
+    uncompared TEXT,
+    CONSTRAINT etl_source_job_id_fk FOREIGN KEY(job_id) REFERENCES etl_job (id),
+    CONSTRAINT etl_source_job_id_name_uq UNIQUE (job_id, name)
+);
+
+UPDATE sqlite_sequence SET name = 'etl_source' WHERE name = 'etl_source_copy';
+
+INSERT INTO etl_source (id, job_id, name, kind, tracked_by, upstream_job, upstream_work_item, upstream_source, timezone, size, time_start, time_frontier, time_end, offset_start, offset_frontier, offset_end, candidate_end, candidate_waits_for, held_by, held_since, scan_from, created_at, shown_name, missing_folder, nearest_folder, asked_by, address, places, recount, reset, verify, script_start, recount_percent, recounted_at, was_named, has_loaded, ignores_replays, wait_for, waits_for, verify_begun, row_filter, copies, uncompared) SELECT id, job_id, name, kind, tracked_by, upstream_job, upstream_work_item, upstream_source, timezone, size, time_start, time_frontier, time_end, offset_start, offset_frontier, offset_end, candidate_end, candidate_waits_for, held_by, held_since, scan_from, created_at, shown_name, missing_folder, nearest_folder, asked_by, address, places, recount, reset, verify, script_start, recount_percent, recounted_at, was_named, has_loaded, ignores_replays, wait_for, waits_for, verify_begun, row_filter, copies, uncompared FROM etl_source_copy;
+
+DROP TABLE etl_source_copy;
+
+DROP INDEX etl_increment_by_source;
+
 UPDATE etl_version SET version_num='0003' WHERE etl_version.version_num = '0002';

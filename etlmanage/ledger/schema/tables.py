@@ -32,7 +32,6 @@ from etlmanage.model.records import (
     Clearing,
     IncrementStatus,
     InstanceStatus,
-    SourceKind,
 )
 
 REVISION = "0003"
@@ -49,7 +48,7 @@ metadata = MetaData(
     }
 )
 Hash = String(40)
-_NEVER_REUSES = {"never_reuses": True}
+_NEVER_REUSES = {"never_reuses": True}  # the id of a deleted row; see `for_ddl`
 _MYSQL: Any = MYSQL  # ddl_if takes a tuple, whatever its annotation says
 
 
@@ -58,15 +57,17 @@ def _table(name: str, *parts: Any, **options: Any) -> Table:
 
 
 def number(name: str, kind: Any = BigInteger) -> Column[int]:
+    """A number that is 0 by default, and never NULL."""
     return Column(name, kind, nullable=False, server_default=text("0"))
 
 
-def flag(name: str) -> Column[bool]:
+def _flag(name: str) -> Column[bool]:
     return Column(name, Boolean, nullable=False, server_default=false())
 
 
-def _word(name: str, words: type[Enum], nullable: bool = False) -> tuple[Any, Any]:
-    allowed = ", ".join(f"'{word.value}'" for word in words)
+def _enum(name: str, enum: type[Enum], *, nullable: bool = False) -> tuple[Any, Any]:
+    """A column for the enum's values, and the check that it holds no others."""
+    allowed = ", ".join(f"'{member.value}'" for member in enum)
     return (
         Column(name, String(12), nullable=nullable),
         CheckConstraint(f"{name} IN ({allowed})", name=name),
@@ -77,12 +78,13 @@ def _job_id(**options: Any) -> Column[int]:
     return Column("job_id", BigInteger, ForeignKey("etl_job.id"), nullable=False, **options)
 
 
-def _part_of_instance(**options: Any) -> Column[int]:
+def _instance_id(**options: Any) -> Column[int]:
+    """The column of a row that belongs to an instance, and is deleted with it."""
     owner = ForeignKey("etl_instance.id", ondelete="CASCADE")
     return Column("instance_id", BigInteger, owner, nullable=False, autoincrement=False, **options)
 
 
-def count_columns() -> list[Column[Any]]:
+def _count_columns() -> list[Column[Any]]:
     return [number(f"count_{name}") for name in STANDARD_COUNTS]
 
 
@@ -113,13 +115,13 @@ def progress_columns() -> list[Column[Any]]:
         Column("position", LongText),
         number("chunk_items"),
         Column("chunk_digest", String(64)),
-        flag("chunk_prelude"),  # rows were written ahead of the first chunk
+        _flag("chunk_prelude"),  # rows were written ahead of the first chunk
         Column("result", LongText),
-        *count_columns(),
+        *_count_columns(),
         Column("counters", LongText),  # the named counts, as a JSON object
         number("generation", Integer),  # how many attempts have finished it
         number("shrink_generation", Integer),  # the last one that ran with --allow-shrink
-        flag("retracted"),
+        _flag("retracted"),
     ]
 
 
@@ -142,8 +144,8 @@ job = _table(
     Column("shown_name", Text),  # set where the name holds a secret
     Column("work_item", Text),
     Column("owner_id", BigInteger, ForeignKey("etl_job.id")),  # set for a step: its job
-    *_word("clearing", Clearing),
-    flag("upserts"),
+    *_enum("clearing", Clearing),
+    _flag("upserts"),
     Column("tables", Text),
     Column("table_keys", Text),
     Column("transient", Text),
@@ -151,11 +153,11 @@ job = _table(
     Column("places", Text),  # of the target
     Column("watches", Text),  # by table, where its rows were last found
     Column("relabel", Text),
-    Column("told", LongText),  # the problems that alerts have named, and whose end they have not
-    flag("was_renamed"),
-    flag("verify"),
-    flag("verify_begun"),
-    flag("is_from_release"),
+    Column("told", LongText),  # the problems that alerts have reported, and not yet as over
+    _flag("was_renamed"),
+    _flag("verify"),
+    _flag("verify_begun"),
+    _flag("is_from_release"),
     Column("expect_seconds", BigInteger),
     Column("created_at", UtcTime, nullable=False),
     Column("retired_at", UtcTime),
@@ -170,7 +172,7 @@ instance = _table(
     Column("guid", String(100), nullable=False),
     _job_id(),
     Column("version", String(255)),
-    *_word("status", InstanceStatus),
+    *_enum("status", InstanceStatus),
     Column("return_code", BigInteger),
     Column("message", Text),
     Column("traceback", LongText),
@@ -197,10 +199,10 @@ instance = _table(
     Column("lease_expires_at", UtcTime),
     Column("stop_requested_at", UtcTime),
     Column("open_since", UtcTime),  # set while running, and after a failure until it is resolved
-    flag("resume_approved"),
+    _flag("resume_approved"),
     Column("resumed_by", BigInteger),
     Column("peak_memory_bytes", BigInteger),
-    *count_columns(),
+    *_count_columns(),
     CheckConstraint("(status = 'running') = (ended_at IS NULL)", name="ended"),
     Index("etl_instance_by_job", "job_id", "id"),
     Index("etl_instance_by_status", "job_id", "status", "id"),
@@ -211,7 +213,7 @@ instance = _table(
 
 named_counter = _table(
     "etl_counter",
-    _part_of_instance(primary_key=True),
+    _instance_id(primary_key=True),
     Column("name", String(128), primary_key=True),
     Column("kind", String(20), primary_key=True, server_default=""),  # Talend's counter type
     Column("value", BigInteger, nullable=False),
@@ -223,7 +225,7 @@ source = _table(
     _job_id(),
     Column("name", String(MAX_NAME), nullable=False),
     Column("shown_name", Text),
-    *_word("kind", SourceKind),
+    Column("kind", String(12), nullable=False),  # no check, so that a new kind needs no migration
     Column("tracked_by", Text),  # the column that windows are cut by
     Column("upstream_job", String(MAX_NAME)),
     Column("upstream_work_item", Text),
@@ -251,13 +253,13 @@ source = _table(
     Column("uncompared", Text),
     Column("recount", Text),
     Column("recount_percent", Integer),
-    Column("recounted_at", UtcTime),  # when it last came round
+    Column("recounted_at", UtcTime),  # when the recount last got through all its windows
     Column("reset", Text),
     Column("verify", Text),
-    flag("verify_begun"),
+    _flag("verify_begun"),
     Column("was_named", String(MAX_NAME)),
-    flag("has_loaded"),  # a run has seen that it is not new
-    flag("ignores_replays"),
+    _flag("has_loaded"),  # a run has seen that it is not new
+    _flag("ignores_replays"),
     Column("wait_for", Text),
     Column("waits_for", Text),
     number("scan_from"),  # finished upstream increments of lower epochs have all been taken
@@ -272,8 +274,8 @@ increment = _table(
     _job_id(),
     Column("family_id", BigInteger, nullable=False),  # the job, also for its steps' increments
     Column("source_id", BigInteger, ForeignKey("etl_source.id")),  # NULL: a run with no source
-    *_word("status", IncrementStatus),
-    *_word("action", Action),
+    *_enum("status", IncrementStatus),
+    *_enum("action", Action),
     *piece_columns(),
     Column("time_start", UtcTime),
     Column("time_end", UtcTime),
@@ -283,14 +285,14 @@ increment = _table(
     *progress_columns(),
     Column("shown_position", LongText),  # set where the position holds a secret
     Column("evidence", LongText),  # as JSON. A receipt has it among its counters.
-    flag("only_deletes"),
+    _flag("only_deletes"),
     Column("source_rows", BigInteger),
     Column("source_rows_now", BigInteger),
     Column("lowest_rows", BigInteger),
     Column("lowest_with_moved", BigInteger),
     Column("counted_at", UtcTime),  # of a large window, its last recount
     Column("lookback_us", BigInteger),
-    flag("knows_keys"),
+    _flag("knows_keys"),
     Column("target_rows", BigInteger),
     Column("target_rows_now", BigInteger),
     Column("verified_at", UtcTime),
@@ -311,13 +313,13 @@ increment = _table(
     Column("started_at", UtcTime),
     Column("ended_at", UtcTime),
     Column("message", Text),
-    flag("in_doubt"),  # the receipt may say more than this row does
-    flag("contested"),  # an attempt was declared dead without proof
+    _flag("in_doubt"),  # the receipt may say more than this row does
+    _flag("contested"),  # an attempt was declared dead without proof
     # A queued replay or retraction.
-    *_word("prior_status", IncrementStatus, nullable=True),
+    *_enum("prior_status", IncrementStatus, nullable=True),
     number("queued_epoch"),
-    flag("allow_shrink"),
-    flag("keep_rows"),
+    _flag("allow_shrink"),
+    _flag("keep_rows"),
     Column("reason", Text),  # why it was last skipped or queued
     Column("cause", String(12)),  # the same as a `Cause`, where runs and commands act on it
     Column("created_at", UtcTime, nullable=False),
@@ -384,8 +386,8 @@ finding = _table(
     Column("seen", Text, nullable=False),
     Column("message", Text, nullable=False),
     Column("move", Text, nullable=False),
-    flag("stops"),
-    Column("instance_id", BigInteger),  # the last to see it
+    _flag("stops"),
+    Column("instance_id", BigInteger),  # the last run that found it
     Column("found_at", UtcTime, nullable=False),
     Column("accepted_at", UtcTime),
     Index("etl_finding_by_family", "family_id"),
@@ -398,14 +400,14 @@ alert = _table(
     _job_id(),
     Column("title", Text, nullable=False),
     Column("body", LongText, nullable=False),
-    flag("is_good"),
+    _flag("is_good"),
     Column("sent_to", Text),
     Column("claimed_until", UtcTime),
     Column("created_at", UtcTime, nullable=False),
     info=_NEVER_REUSES,
 )
 
-# Names that were given up, and what a script that still uses one is told.
+# Names that were given up, each with the message for a script that still uses it.
 former_name = _table(
     "etl_former_name",
     Column("key_hash", Hash, primary_key=True),
@@ -439,7 +441,7 @@ skipped_item = _table(
     "etl_skipped_item",
     Column("increment_id", BigInteger, primary_key=True, autoincrement=False),
     Column("place", BigInteger, primary_key=True, autoincrement=False),
-    _part_of_instance(),
+    _instance_id(),
     Column("item", Text, nullable=False),
     Column("error", Text, nullable=False),
     Index("etl_skipped_item_by_instance", "instance_id"),
@@ -454,13 +456,13 @@ purged_day = _table(
     number("failures"),
     Column("total_seconds", Double, nullable=False),
     Column("max_seconds", Double, nullable=False),
-    *count_columns(),
+    *_count_columns(),
 )
 
 # The columns of Talend's job_instance_status that etl_instance has no place for.
 talend_instance = _table(
     "etl_talend_instance",
-    _part_of_instance(primary_key=True),
+    _instance_id(primary_key=True),
     Column("process_instance_id", BigInteger),
     Column("process_instance_name", Text),
     Column("job_project", Text),
@@ -473,7 +475,7 @@ talend_instance = _table(
     Column("value_range_start", Text),
     Column("value_range_end", Text),
     Column("job_result", Text),
-    flag("counts_are_null"),
+    _flag("counts_are_null"),
 )
 
 # The offsets from UTC of Talend's zone, since not every server can convert by a zone's name.

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from etlmanage import job_instance
 from etlmanage.db.types import for_ddl
 from etlmanage.ledger.schema import migrate, tables, views
+from etlmanage.model.records import SourceKind
 from tests.support import ROOT, engine, generate, sql
 from tests.support.history import ok, refused, succeed
 
@@ -72,6 +73,10 @@ def test_migrations_definitions_and_the_shipped_sql_agree(new_database):
     assert view_names(migrated) == view_names(scripted) == {*VIEWS, migrate.TALEND_VIEW}
     assert "up to date" in ok("db", "upgrade", "--url", scripted)
     assert succeed("first", url=scripted) == 1
+
+
+def test_every_kind_of_source_fits_its_column():
+    assert max(map(len, SourceKind)) <= tables.source.c.kind.type.length
 
 
 def test_the_typed_views_have_the_columns_of_the_sql(control_url):
