@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Connection
 
@@ -12,6 +12,7 @@ from etlmanage.errors import UsageError
 from etlmanage.ledger import increments, jobs, moves, requests, sources
 from etlmanage.ledger.schema.tables import increment
 from etlmanage.model import times
+from etlmanage.model.frozen import frozen
 from etlmanage.model.records import (
     Action,
     IncrementRecord,
@@ -25,7 +26,8 @@ from etlmanage.model.records import (
 MAX_WINDOWS = 100_000
 
 
-class Range(NamedTuple):
+@frozen
+class Range:
     """The stretch `start <= x < end` of a job's source."""
 
     job: JobRecord
@@ -68,9 +70,8 @@ def add(
 ) -> list[IncrementRecord]:
     """Queue the missing windows, under a lock so that none is added twice."""
     source = sources.get(connection, chosen.source.id, lock=True)
-    as_locked = Range(job=chosen.job, source=source, start=chosen.start, end=chosen.end)
     added = []
-    for window in missing(connection, as_locked):
+    for window in missing(connection, replace(chosen, source=source)):
         id = moves.add_backfill(connection, chosen.job, source.id, window.piece, reason)
         added.append(replace(window, id=id))
     requests.about(connection, added, "backfill", by, reason)

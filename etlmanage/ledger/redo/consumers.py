@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
-from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
 from etlmanage.ledger import increments, jobs, sources
 from etlmanage.ledger.schema import tables
 from etlmanage.model.batches import batches
+from etlmanage.model.frozen import frozen
 from etlmanage.model.records import (
     Clearing,
     IncrementRecord,
@@ -20,7 +20,8 @@ from etlmanage.model.records import (
 )
 
 
-class Consumer(NamedTuple):
+@frozen
+class Consumer:
     """An increment that was made from an upstream one, in a job that is not retired."""
 
     record: IncrementRecord
