@@ -502,3 +502,33 @@ def count_downstream(scene):
             with taken:
                 consumer.put(job, taken, [rows[taken.key]])
     return numbers(consumer.rows())
+
+
+# The control database's own migration.
+
+
+def migrate(url):
+    ControlDb(url).upgrade()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.servers("mariadb")
+def test_a_migration_that_is_killed_after_any_statement_is_finished(new_database, helper):
+    def shape(url):
+        columns = "information_schema.columns WHERE table_schema = DATABASE()"
+        indexes = "information_schema.statistics WHERE table_schema = DATABASE()"
+        return (
+            sorted(sql(url, f"SELECT table_name, column_name, column_type FROM {columns}")),
+            sorted(sql(url, f"SELECT table_name, index_name, column_name FROM {indexes}")),
+        )
+
+    helper(migrate, whole := new_database())
+    for point in itertools.count(2, step=2):
+        code = helper(run_in_fork, migrate, url := new_database(), point)
+        if code != -signal.SIGKILL:
+            break
+        helper(migrate, url)
+        helper(close_all)
+        assert shape(url) == shape(whole)
+    print(f"Swept {point // 2 - 1} points.")
+    assert code == 0 and point > 100

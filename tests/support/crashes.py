@@ -7,6 +7,7 @@ import re
 import signal
 import threading
 import traceback
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -17,8 +18,6 @@ from etlmanage.system import faults
 
 WRITES = re.compile(r"\s*(insert|update|delete|create|alter|drop)\b", re.IGNORECASE)
 DDL = re.compile(r"\s*(create|alter|drop)\b(?! temporary)", re.IGNORECASE)
-COMMITS_DDL = ("mysql", "firebird")
-"""There each such statement is a commit of its own."""
 
 
 def on_control_statements(before=lambda *_: None, after=lambda *_: None):
@@ -40,35 +39,49 @@ class Tripwire:
     """Kills this process at its `point`th named point, of all or of those in the target.
 
     It also ends the process if a write is committed anywhere else than between two of them.
+    Where DDL does not wait for the transaction's commit, it adds two points around each statement.
     """
 
     def __init__(self, point, side=""):
-        self._left, self._side = point, side
-        self._written, self._committing = set(), set()
-        faults.hooks.append(self._passing)
+        self._points_left = point
+        self._side = side
+        self._has_written = set()
+        self._open_commits = Counter()  # by thread
+        faults.hooks.append(self._pass)
         sa.event.listen(sa.Engine, "before_cursor_execute", self._before_statement)
+        sa.event.listen(sa.Engine, "after_cursor_execute", self._after_statement)
         on_control_statements(before=self._before_statement)
         sa.event.listen(sa.Engine, "commit", self._before_commit)
 
-    def _passing(self, name):
+    def is_inside_commit(self):
+        return self._open_commits[threading.get_ident()] > 0
+
+    def _pass(self, name):
         when, _, commit = name.partition(" ")
-        note = self._committing.add if when == "before" else self._committing.discard
-        note(threading.get_ident())
+        self._open_commits[threading.get_ident()] += 1 if when == "before" else -1
         if commit.startswith(self._side):
-            self._left -= 1
-            if self._left == 0:
+            self._points_left -= 1
+            if self._points_left == 0:
                 print(f"Killed {name}.", flush=True)
                 os.kill(os.getpid(), signal.SIGKILL)
 
     def _before_statement(self, connection, cursor, statement, *_):
         if WRITES.match(statement):
-            self._written.add(connection)
-        if connection.dialect.name.startswith(COMMITS_DDL) and DDL.match(statement):
-            self._passing("after target DDL")
-            self._passing("before target DDL")
+            self._has_written.add(connection)
+        if connection.dialect.name.startswith(("mysql", "firebird")) and DDL.match(statement):
+            self._pass("before target DDL")
+
+    def _after_statement(self, connection, cursor, statement, *_):
+        if DDL.match(statement) and connection.dialect.name.startswith("mysql"):
+            self._pass("after target DDL")
+        elif DDL.match(statement) and connection.dialect.name.startswith("firebird"):
+            # Its DDL takes effect with the commit that follows, before anything else is sent.
+            sa.event.listen(
+                connection, "begin", lambda _: self._pass("after target DDL"), once=True
+            )
 
     def _before_commit(self, connection):
-        if connection in self._written and threading.get_ident() not in self._committing:
+        if connection in self._has_written and not self.is_inside_commit():
             traceback.print_stack()
             os._exit(2)
 
@@ -79,8 +92,9 @@ def run_in_fork(script, scene, *tripwire):
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     try:
-        Tripwire(*tripwire)
+        wire = Tripwire(*tripwire)
         script(scene)
+        assert not wire.is_inside_commit(), "a commit has a point before it, and none after"
     except BaseException:
         traceback.print_exc()
         os._exit(1)
