@@ -250,12 +250,11 @@ def test_no_method_of_logging_is_replaced(script):
 
         logging.basicConfig()
         [handler] = logging.root.handlers
-        formatter = handler.formatter
         with job_instance("load"):
             logging.warning("inside")
             assert functions() == before
-            assert type(handler) is logging.StreamHandler and handler.formatter is formatter
-            for thing in (handler, formatter, logging.root):
+            assert type(handler) is logging.StreamHandler and not handler.filters
+            for thing in (handler, logging.root):
                 assert not any(map(callable, vars(thing).values()))
             raise SystemExit(3)
     """
@@ -273,11 +272,10 @@ def test_a_filter_that_is_added_later_applies(shop):
             shop.warning("card 4111")
             handler.removeFilter(redact)
     assert kept() == ["first", *["card ****"] * 3]
-    assert len(handler.filters) == 2
 
 
 @only_sqlite
-def test_a_filter_that_is_added_while_a_record_is_buffered_lets_nothing_out(shop):
+def test_a_filter_that_is_added_while_a_record_is_buffered_applies(shop):
     shop.propagate = False
     target = logging.StreamHandler(io.StringIO())
     shop.addHandler(buffer := logging.handlers.MemoryHandler(100, target=target))
@@ -285,51 +283,24 @@ def test_a_filter_that_is_added_while_a_record_is_buffered_lets_nothing_out(shop
         shop.warning("card 4111")
         target.addFilter(redact)
         buffer.flush()
-    assert (target.stream.getvalue(), kept()) == ("card ****\n", None)
+    assert (target.stream.getvalue(), kept()) == ("card ****\n", ["card ****"])
 
 
 @only_sqlite
-def test_a_thread_amid_the_filters_skips_none_when_another_logs(shop):
-    has_paused, may_go_on = threading.Event(), threading.Event()
+def test_a_formatter_can_still_be_read_changed_and_wrapped(shop):
+    class Redacting(logging.Formatter):
+        def format(self, record):
+            return inner.format(record).replace("4111", "****")
 
-    def pause(record):
-        if "card" in record.msg:
-            has_paused.set()
-            may_go_on.wait(60)
-        return True
-
-    handler = add_handler(shop, pause)
+    handler = add_handler(shop, formatter=logging.Formatter("%(asctime)s %(message)s", "then"))
     with failing_job():
-        thread = threading.Thread(target=shop.warning, args=["card 4111"])
-        thread.start()
-        assert has_paused.wait(60)
-        handler.addFilter(redact)
-        shop.warning("meanwhile")
-        may_go_on.set()
-        thread.join()
-    assert (handler.stream.getvalue(), kept()) == ("meanwhile\ncard ****\n", ["meanwhile"])
-
-
-@only_sqlite
-@pytest.mark.parametrize(
-    "make_anew",
-    [
-        copy.copy,
-        lambda record: logging.makeLogRecord(vars(record)),
-        lambda record: logging.LogRecord(record.name, record.levelno, "", 0, record.msg, (), None),
-    ],
-)
-def test_the_record_that_a_filter_returns_is_kept_and_not_also_the_original(shop, make_anew):
-    def redact_anew(record):
-        redact(new := make_anew(record))
-        return new
-
-    first = add_handler(shop, redact_anew)
-    add_handler(shop)
-    with failing_job():
+        shop.warning("first")
+        assert copy.copy(handler.formatter).datefmt == "then"
+        handler.formatter.datefmt = "now"
+        inner = handler.formatter
+        handler.setFormatter(Redacting())
         shop.warning("card 4111")
-    line = "card ****" if sys.version_info >= (3, 12) else "card 4111"  # it was only a truth value
-    assert kept() == first.stream.getvalue().splitlines() == [line]
+    assert kept() == handler.stream.getvalue().splitlines() == ["then first", "now card ****"]
 
 
 @only_sqlite
@@ -348,7 +319,7 @@ def test_a_formatter_that_raises_is_reported_once_and_gives_no_line(shop):
     errors = []
     handler = add_handler(shop, formatter=logging.Formatter("%(tenant)s %(message)s"))
     handler.handleError = errors.append
-    add_handler(shop)
+    shop.propagate = False
     with failing_job():
         shop.warning("card 4111")
         shop.warning("fine", extra={"tenant": "de"})
@@ -388,27 +359,37 @@ def test_a_rich_handler_gives_its_line(shop):
 
     shop.addHandler(handler := RichHandler())
     handler.addFilter(redact)
+    handler.setFormatter(logging.Formatter("rich %(message)s"))
+    with failing_job():
+        shop.warning("card 4111")
+    assert kept() == ["rich card ****"]
+
+
+@only_sqlite
+def test_what_a_handler_redacts_by_itself_is_not_kept(shop):
+    class Redacting(logging.StreamHandler):
+        def emit(self, record):
+            redact(record := copy.copy(record))
+            super().emit(record)
+
+    shop.propagate = False
+    add_handler(shop, kind=Redacting, formatter=logging.Formatter())
     with failing_job():
         shop.warning("card 4111")
     assert kept() == ["card ****"]
 
 
 @only_sqlite
-def test_a_handler_that_may_redact_by_itself_gives_no_line_unless_another_is_ahead(shop):
-    class Redacting(logging.StreamHandler):
+def test_another_librarys_handler_is_given_no_formatter(shop):
+    class Structured(logging.Handler):
         def emit(self, record):
-            redact(record := copy.copy(record))
-            super().emit(record)
+            bodies.append(self.format(record) if self.formatter else record.msg)
 
-    add_handler(shop, kind=Redacting)
-    add_handler(shop)
+    bodies = []
+    shop.addHandler(Structured())
     with failing_job():
-        shop.warning("card 4111")
-        shop.handlers.insert(0, ahead := logging.FileHandler(os.devnull))
-        ahead.addFilter(redact)
-        shop.warning("other card 4111")
-        ahead.close()
-    assert kept() == ["other card ****"]
+        shop.warning({"rows": 3})
+    assert bodies == [{"rows": 3}]
 
 
 @only_sqlite
