@@ -40,7 +40,7 @@ class Reader:
         """Set `names`, `types` and `codes`. This standard reader runs the query to learn them."""
         table_types = {name.lower(): kind for name, kind in self.types_in_table().items()}
         self._result = self.until_closed.enter_context(self.connection.execute(self.query))
-        self.names = list(self._result.keys())
+        self.names = list(map(str, self._result.keys()))
         self.codes = [column[1] for column in self._result.cursor.description]
         self.types = [table_types.get(name.lower(), UNKNOWN) for name in self.names]
 

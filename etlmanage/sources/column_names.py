@@ -122,9 +122,9 @@ def _possible_owners(element: ColumnName, tables: list[NamedFromClause]) -> list
     """The tables that have the owner's name, or else the aliases and subqueries that read it."""
     table_name = element.owner[-1].lower()
     schema = element.owner[0].lower() if len(element.owner) > 1 else ""
-    namesakes = [item for item in tables if item.name.lower() == table_name]
+    namesakes = [item for item in tables if str(item.name).lower() == table_name]
     if len(namesakes) > 1:
-        namesakes = [item for item in namesakes if (item.schema or "").lower() == schema]
+        namesakes = [item for item in namesakes if str(item.schema or "").lower() == schema]
     if namesakes:
         return namesakes
     return [item for item in tables if _stands_for(item, table_name, element.name.lower())]
@@ -139,12 +139,13 @@ def _stands_for(item: NamedFromClause, table_name: str, column_name: str) -> boo
         for column in _columns_called(item, column_name):
             origins += [getattr(base, "table", None) for base in column.base_columns]
     return any(
-        isinstance(origin, TableClause) and origin.name.lower() == table_name for origin in origins
+        isinstance(origin, TableClause) and str(origin.name).lower() == table_name
+        for origin in origins
     )
 
 
 def _columns_called(item: NamedFromClause, name: str) -> list[Any]:
-    return [column for column in item.c if getattr(column, "name", "").lower() == name]
+    return [column for column in item.c if str(getattr(column, "name", "")).lower() == name]
 
 
 def _tables_in_text(statement: object) -> list[NamedFromClause]:

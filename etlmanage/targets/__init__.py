@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 
 from etlmanage.targets.base import Target
 from etlmanage.targets.none import NoTarget
@@ -14,15 +15,15 @@ def open_target(spec: object) -> Target:
     """Make the target that `target=` names, without any I/O."""
     if spec is None:
         return NoTarget()
-    module = import_module(f"{__name__}.{_kind_of(spec)}")
-    target: Target = module.open_target(spec)
+    target: Target = _module_for(spec).open_target(spec)
     return target
 
 
-def _kind_of(spec: object) -> str:
-    """Name the module for a target: `kind` for `kind+...://` if there is one, or else `sql`."""
-    if isinstance(spec, str):
-        scheme = re.match(r"\s*([a-z]+)\+", spec)
-        if scheme and find_spec(f"{__name__}.{scheme[1]}"):
-            return scheme[1]
-    return "sql"
+def _module_for(spec: object) -> ModuleType:
+    """The module `kind` for `kind+...://`, if that is a kind of target, or else `sql`."""
+    scheme = re.match(r"\s*([a-z]+)\+", spec) if isinstance(spec, str) else None
+    if scheme and find_spec(f"{__name__}.{scheme[1]}"):
+        module = import_module(f"{__name__}.{scheme[1]}")
+        if hasattr(module, "open_target"):
+            return module
+    return import_module(f"{__name__}.sql")

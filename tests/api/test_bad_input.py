@@ -222,3 +222,10 @@ def test_a_postgresql_database_in_another_encoding_records_any_error(postgres, e
     with pytest.raises(KeyError), job_instance("load", url=postgres.url(name)):
         raise KeyError("\N{ELEPHANT}")
     assert endings(f"{postgres.url(name)}?client_encoding=utf8") == [("failed", 1)]
+
+
+@pytest.mark.parametrize("kind", ["base", "none", "removed"])
+def test_a_module_that_is_no_kind_of_target_is_no_url(kind, tmp_path):
+    with pytest.raises(DatabaseError, match="no driver for the target"):
+        with job_instance("a", url=f"sqlite:///{tmp_path}/control.db", target=f"{kind}+x://y"):
+            pass

@@ -98,6 +98,19 @@ def test_tenants_shards_ranges_partitions_and_sources_of_one_run_are_separate_wo
     assert len(orders.copied("shared")) == 12
 
 
+@pytest.mark.servers("sqlite")
+def test_another_column_whose_name_is_as_long_is_other_input(orders):
+    sql(orders.source, "ALTER TABLE orders ADD COLUMN m INT")
+    sql(orders.source, "UPDATE orders SET m = n")
+
+    def copy(window):
+        window.write("copy", [{"id": row.id, "n": row.n} for row in window.read()])
+
+    orders.load("by n", body=copy)
+    orders.load("by m", body=copy, plan={"column": "orders.m"})
+    assert (len(orders.copied()), kinds()) == (6, [])
+
+
 def test_each_partition_stops_at_the_rows_of_a_job_that_the_ledger_does_not_know(orders):
     def load(step, key):
         for window in step.offset_windows("ids", start=0, end=1):

@@ -281,6 +281,22 @@ def test_delete_missing_takes_keys_in_any_form(target):
         assert job.delete_missing("u", ask("a", "u").scalars()) == 0
 
 
+@pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb", "firebird")
+def test_delete_missing_matches_a_key_in_upper_case_by_name(control_url, target_url):
+    columns = [sa.Column(name, sa.Integer, primary_key=True) for name in ("Shop", "No")]
+    table = sa.Table("t", sa.MetaData(), *columns, sa.Column("increment_id", sa.BigInteger))
+    table.create(engine(target_url))
+    keys = {"t": ("Shop", "No")}
+    pairs = [(1, 2), (3, 3), (4, 4)]
+    with job_instance("load", target=target_url, keys=keys) as job:
+        job.write("t", [{"Shop": shop, "No": no} for shop, no in pairs])
+    with job_instance("load", target=target_url, keys=keys) as job:
+        for names in [("No", "Shop"), ("no", "shop"), ("NO", "SHOP", "more")]:
+            present = [dict(zip(names, (no, shop, 0), strict=False)) for shop, no in pairs]
+            assert job.delete_missing("t", present) == 0
+        assert job.delete_missing("t", [{"no": 2, "shop": 1}, {"no": 3, "shop": 3}]) == 1
+
+
 def test_delete_missing_refuses_a_table_of_several_sources_and_works_before_the_loop(dwh):
     def run(*sources):
         with job_instance("copy", target=dwh, keys=KEYS) as job:

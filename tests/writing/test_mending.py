@@ -5,6 +5,7 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, DatabaseError, ReplayRefused, RowsRefused, UsageError
 from tests.support import sql
+from tests.support.copies import Copy
 from tests.support.days import S, commands, follow, plain, problem, problems, through_python
 from tests.support.loads import Boom
 from tests.support.loads import ledger as increments
@@ -22,6 +23,21 @@ def test_late_rows_are_added_a_purged_row_stays_and_consumers_follow(either):
     first = increments("copy")[0]
     assert (first["source_rows"], first["target_rows"]) == (3, 4)
     assert sql(either.target, "SELECT count(DISTINCT increment_id) FROM o") == [(3,)]
+
+
+@once
+def test_columns_that_the_script_has_quoted_make_a_plain_copy(control_url, tmp_path):
+    copy = Copy(tmp_path, "quoted").create(1, 11)
+    columns = [sa.Column(name, sa.Integer, quote=True) for name in ("ID", "N")]
+    orders = sa.Table("orders", sa.MetaData(), *columns)
+
+    def load():
+        block = lambda window: window.write("orders", window.read(sa.select(orders)))  # noqa: E731
+        return copy.load(block, plan={"column": orders.c.N})
+
+    load()
+    copy.add(2)
+    assert (load(), copy.copied(), problems()) == ([0], [1, 2, 11], [])
 
 
 @once

@@ -50,7 +50,7 @@ class MariaReader(Reader):
         table_types = self.types_in_table()
         no_rows = self.query.limit(sa.literal_column("0"))
         with self.connection.execute(no_rows) as result:
-            self.names = list(result.keys())
+            self.names = list(map(str, result.keys()))
             description = result.cursor.description
             self._server_names = [column[0] for column in description]
             self.codes = [column[1] for column in description]

@@ -44,7 +44,7 @@ class PortableReader(Reader):
 
     def describe_result(self, result: sa.CursorResult[Any]) -> None:
         """Set `names`, `types` and `codes` from the columns of a result."""
-        self.names = list(result.keys())
+        self.names = list(map(str, result.keys()))
         self.descriptions: list[Description] = list(result.cursor.description)
         self.codes = [column[1] for column in self.descriptions]
         self.types = []

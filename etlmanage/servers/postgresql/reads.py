@@ -70,7 +70,7 @@ class PostgresReader(Reader):
         with self.tried("SELECT * FROM ({}) q LIMIT 0") as (result, sql, parameters):
             self.sql = sql
             self.parameters = parameters
-            self.names = list(result.keys())
+            self.names = list(map(str, result.keys()))
             self.codes = [column[1] for column in result.cursor.description]
             type_modifiers = _type_modifiers(result.cursor)
         self._catalog = Catalog(self.connection, self.codes)

@@ -76,7 +76,7 @@ class Rows:
         if view is not None:
             return self._name_in_catalog("rootpage = ?", self._root_page_behind_view())
         if self._declared_id is None:
-            return name if self._column.name.lower() in _ROWID_NAMES else None
+            return name if str(self._column.name).lower() in _ROWID_NAMES else None
         # Any primary key but the rowid has an index of its own.
         indexes = self._pragma("index_list", self._name_sql)
         key_has_index = any(index.origin == "pk" for index in indexes)

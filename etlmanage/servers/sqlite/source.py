@@ -108,7 +108,7 @@ class SqliteProbe(Probe):
     def next_id(self, column: ColumnClause[Any]) -> int | None:
         table: Any = column.table
         key = [name.lower() for name in self.primary_key(table)]
-        if table.schema or key != [column.name.lower()] or not self.rows(_HAS_SEQUENCES):
+        if table.schema or key != [str(column.name).lower()] or not self.rows(_HAS_SEQUENCES):
             return None
         rows = self.rows(_LAST_ID, (table.name,))
         return rows[0][0] + 1 if rows else None
@@ -212,7 +212,7 @@ class SqliteProbe(Probe):
             return Shape.EMPTY
         table: Any = column.table
         for declared in inspect(self.connection).get_columns(table.name, table.schema):
-            if declared["name"].lower() == column.name.lower():
+            if declared["name"].lower() == str(column.name).lower():
                 return _shape_of_type(declared["type"])
         return Shape.EMPTY
 

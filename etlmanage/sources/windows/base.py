@@ -269,10 +269,9 @@ class Windows(Source):
     def _may_have_same_column(self, other: SourceRecord) -> bool:
         """Whether both track one column of one database. Where that is unknown, names decide."""
         columns = [record.tracked_by for record in (self.record, other) if record.tracked_by]
-        if columns:
+        if len(columns) == 2:
             # One of the two may be written with its table or schema, and the other without.
-            shorter = min(columns, key=len)
-            longer = max(columns, key=len)
+            shorter, longer = sorted(columns, key=len)
             if not f".{longer}".endswith(f".{shorter}"):
                 return False
         database = Places.parse(self.record.places).description

@@ -80,7 +80,7 @@ def detached(original: ColumnElement[Any], of_table: str | None = None) -> Colum
     def by_name(element: Any, **_: Any) -> Any:
         if not isinstance(element, ColumnClause) or not isinstance(element.table, NamedFromClause):
             return None
-        if of_table is not None and element.table.name.lower() != of_table.lower():
+        if of_table is not None and str(element.table.name).lower() != str(of_table).lower():
             return None
         return QualifiedName(ColumnName(element.table.name), ColumnName(element.name))
 

@@ -57,7 +57,7 @@ class Columns:
         fitter = Fitter(self._table, feed.rules)
         declared_columns = {}
         if declared is not None:
-            declared_columns = {column.name.lower(): column for column in declared.c}
+            declared_columns = {str(column.name).lower(): column for column in declared.c}
         for batch in feed.batches():
             arrays = self._id_array(increment_id, len(batch))
             for place, name in _columns_to_write(batch):

@@ -194,6 +194,8 @@ class Destination:
 
         With `only`, they have no other columns than those of that key. It runs the script's code.
         """
+        if only:
+            only = [str(name) for name in only]  # `lower()` leaves a quoted name as it is
         if piped := self.piped(feed, declared, only, any_order=any_order):
             rows_piped: int | None = None
 

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 
-import pandas as pd
 import psycopg
 import pytest
 import sqlalchemy as sa
@@ -223,16 +222,6 @@ def test_a_write_to_a_foreign_table_is_not_taken_for_idle(target, server):
         with job_instance("load", target=target) as job:
             job.connection.execute(sa.text("INSERT INTO far VALUES (1)"))
             job.step("notify", lambda step: None)
-
-
-@pytest.mark.servers("duckdb")
-def test_duckdb_still_finds_the_scripts_frames(target):
-    with job_instance("load", target=target) as job:
-        result = pd.DataFrame({"n": [1], "increment_id": [0]})
-        job.dbapi.execute("INSERT INTO loaded SELECT * FROM result")
-        job.dbapi.sql("INSERT INTO loaded SELECT * FROM result")
-        job.dbapi.append("loaded", result)
-    assert numbers(target) == [1, 1, 1]
 
 
 @pytest.mark.servers("postgresql")

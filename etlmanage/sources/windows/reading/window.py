@@ -68,7 +68,7 @@ class WindowReading(Reading):
         if (
             isinstance(column, ColumnName)
             and isinstance(tracked_column, ColumnName)
-            and column.name.lower() == tracked_column.name.lower()
+            and str(column.name).lower() == str(tracked_column.name).lower()
         ):
             # The tracked column's name is spelled as in the catalog.
             column = ColumnName(tracked_column.name, column.owner or tracked_column.owner)

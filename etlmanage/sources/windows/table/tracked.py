@@ -87,7 +87,7 @@ class TrackedTable:
         """The columns that `SELECT *` gives."""
         no_rows: Any = sa.select(sa.literal_column("*")).select_from(self.table).where(sa.false())
         with consult(self.database) as probe, probe.connection.execute(no_rows) as result:
-            return list(result.keys())
+            return list(map(str, result.keys()))
 
     @cached_property
     def _invisible_columns(self) -> list[str]:
@@ -115,7 +115,7 @@ class TrackedTable:
             if column.is_literal and column.name == "*":
                 names += self._visible_columns
             else:
-                names.append(column.name)
+                names.append(str(column.name))  # `lower()` would leave a quoted name as it is
         own_names = {name.lower() for name in self.columns}
         return names if all(name.lower() in own_names for name in names) else None
 
@@ -146,7 +146,7 @@ class TrackedTable:
         with suppress(DatabaseError), self.database.connection() as connection:
             indexes = self.database.server.indexes(connection, table)
             first_columns = {columns[0].lower() for columns, _ in indexes or () if columns}
-            self.is_indexed = name.lower() in first_columns
+            self.is_indexed = str(name).lower() in first_columns
             if self.is_indexed or has_warned or indexes is None:
                 return
             if table.name not in sa.inspect(connection).get_view_names(table.schema):
