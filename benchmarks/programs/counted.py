@@ -8,7 +8,7 @@ from etlmanage.writing.writer import Writer
 
 how, source, target, control, size = sys.argv[1:]
 if how == "off":
-    Emptied.before_loading = Writer.count_left = lambda *_: None
+    Emptied.before_loading = Writer.note_target_rows = lambda *_: None
 
 with job_instance("flights", url=control, target=target, tables=["keyed_flights"]) as job:
     tracked = {"db": source, "column": "live_flights.updated_at", "timezone": "UTC"}

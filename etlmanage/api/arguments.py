@@ -14,12 +14,13 @@ from sqlalchemy import TableClause
 from etlmanage.errors import UsageError
 from etlmanage.model import encoding
 from etlmanage.model.identity import Identity, identity_of
-from etlmanage.model.limits import MAX_PARAMS, MAX_WORK_ITEM, checked_name, within
+from etlmanage.model.limits import MAX_PARAMS, MAX_WORK_ITEM, checked_length, checked_name
 from etlmanage.model.masks import with_field_names
 from etlmanage.model.records import ExpectedRows, RowBound
 from etlmanage.secrets import masking
 from etlmanage.secrets.error_text import safe_text
-from etlmanage.targets.base import TableName, Target
+from etlmanage.targets.base import Target
+from etlmanage.targets.table_names import TableName
 
 _NO_PARAMS = Identity(work=encoding.digest())
 _YES_NO = {
@@ -43,7 +44,7 @@ def params_of(params: Mapping[str, Any] | None) -> tuple[str | None, Identity]:
             f"params= holds {culprits.get(type(error), error)}, so two runs could not be compared "
             "by it. Use text, numbers, dates, lists and dicts."
         ) from None
-    within(text, "params=", MAX_PARAMS)
+    checked_length(text, "params=", MAX_PARAMS)
     # JSON has no NaN or Infinity, so they are shown as text.
     shown = json.loads(json.dumps(masking.mask_params(plain)), parse_constant=str)
     return json.dumps(shown, sort_keys=True), identity_of(plain)
@@ -65,7 +66,7 @@ def text_of(value: object, what: str, limit: int) -> str | None:
     """The value as masked text. Raises UsageError if that is longer than `limit`."""
     if value is None:
         return None
-    return safe_text(within(str(value), what, limit), limit)
+    return safe_text(checked_length(str(value), what, limit), limit)
 
 
 def check_flags(**flags: object) -> None:

@@ -30,7 +30,7 @@ from etlmanage.runtime.process import forks
 from etlmanage.runtime.run import Spec
 from etlmanage.system import process
 from etlmanage.targets import open_target
-from etlmanage.targets.base import Output
+from etlmanage.targets.job_output import Output
 
 forks.register_hooks()
 

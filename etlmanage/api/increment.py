@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from sqlalchemy import ColumnElement, Connection, Select, TableClause
     from typing_extensions import Self
 
-    from etlmanage.sources.windows.columns import ColumnSpec
-    from etlmanage.sources.windows.rows import WindowRows
+    from etlmanage.sources.columns import ColumnSpec
+    from etlmanage.sources.windows.reading.rows import WindowRows
     from etlmanage.targets.sql.connection import TargetConnection
 
 T = TypeVar("T")

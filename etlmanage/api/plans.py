@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from datetime import tzinfo
 
     from etlmanage.sources.base import Source
-    from etlmanage.sources.windows.columns import ColumnSpec
-    from etlmanage.sources.windows.row_filter import FilterSpec
+    from etlmanage.sources.columns import ColumnSpec
+    from etlmanage.sources.windows.table.row_filter import FilterSpec
 
 
 class Plans(Handle[Run]):

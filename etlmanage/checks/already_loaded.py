@@ -27,7 +27,8 @@ from etlmanage.model.records import JobRecord, SourceRecord, bound_text
 from etlmanage.runtime.run import Run
 from etlmanage.runtime.steps import partitions, stored
 from etlmanage.sources.base import Source
-from etlmanage.targets.base import TableName, Unreadable
+from etlmanage.targets.base import Unreadable
+from etlmanage.targets.table_names import TableName
 
 log = logging.getLogger("etlmanage")
 
@@ -150,7 +151,7 @@ class AlreadyLoaded(Check):
         output = self.run.output
         for table in output.tables:
             with suppress(Unreadable):
-                if any(output.target.holder(table, batch) for batch in batches(ids, 10_000)):
+                if any(output.target.find_holder(table, batch) for batch in batches(ids, 10_000)):
                     return table
         return None
 
@@ -186,7 +187,7 @@ class AlreadyLoaded(Check):
             conditions.append(
                 job.work_item.is_(None) | job.work_item.in_([own_job.work_item, *alike])
             )
-        for step in stored.partitioned(connection, self.run.scope_id):
+        for step in stored.partitioned_steps(connection, self.run.scope_id):
             if own_job.name.startswith(f"{step}/"):
                 is_partition = job.name.startswith(f"{step}/", autoescape=True)
                 spellings = self._partition_spellings(connection, step, names)
@@ -204,10 +205,10 @@ class AlreadyLoaded(Check):
         alike = [name for name in names.jobs.get(_plain(own_name), []) if name != own_name]
         if not alike:
             return [own_name]
-        keys = map(encoding.decode, stored.partitions(connection, self.run.scope_id, step))
+        keys = map(encoding.decode, stored.partition_keys(connection, self.run.scope_id, step))
         other_partitions = [
             partition
-            for partition in partitions.names(step, keys)
+            for partition in partitions.keys_by_step_name(step, keys)
             if not _is_within(own_name, partition)
         ]
         misspellings = [
@@ -282,7 +283,7 @@ class AlreadyLoaded(Check):
             seen=_source_ids_text(loads),
             message=message,
             move=f"{move} If they are separate work and share no row, "
-            f"{separate}: {findings.accepting(job, source.name, kind=self.kind)}",
+            f"{separate}: {findings.accept_command(job, source.name, kind=self.kind)}",
         )
         self.findings.stop(finding, SourceError)
 
@@ -295,9 +296,8 @@ class AlreadyLoaded(Check):
                 bound for window in backfill for bound in (window.start, window.end)
             ]
             options = f"--from {bound_text(min(bounds))} --to {bound_text(max(bounds))} --cancel"
-            return (
-                f"To drop this backfill: etlmanage replay {job.with_source(source.name)} {options}."
-            )
+            arguments = job.arguments_with_source(source.name)
+            return f"To drop this backfill: etlmanage replay {arguments} {options}."
         was_step = other.owner_id is not None
         is_step = job.owner_id is not None
         if was_step != is_step:

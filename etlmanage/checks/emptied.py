@@ -20,7 +20,7 @@ from etlmanage.checks.common.base import Check
 from etlmanage.checks.common.findings import Findings
 from etlmanage.errors import LedgerMismatch
 from etlmanage.ledger import increments, jobs, sources
-from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.findings import Finding, Kind, accept_command
 from etlmanage.ledger.increments import c
 from etlmanage.ledger.redo import backfills, consumers, losses
 from etlmanage.model.frozen import frozen
@@ -28,7 +28,8 @@ from etlmanage.model.records import IncrementRecord, IncrementStatus, JobRecord,
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
 from etlmanage.sources.windows import counts
-from etlmanage.targets.base import TableName, Unreadable
+from etlmanage.targets.base import Unreadable
+from etlmanage.targets.table_names import TableName
 
 log = logging.getLogger("etlmanage")
 
@@ -177,7 +178,7 @@ class _TableCheck:
     def _holder_among(self, ids: list[int], watch: Watch) -> int | None:
         """One of these increments that has rows. Without an index, any row counts for the first."""
         if watch.is_indexed:
-            return self._target.holder(self._table, ids)
+            return self._target.find_holder(self._table, ids)
         return ids[0] if self._target.has_rows(self._table) else None
 
     def _id_batches(self, floor: int) -> Iterator[list[int]]:
@@ -259,7 +260,7 @@ class _TableCheck:
     def _advice(self) -> str:
         """The ways to go on, with those first that lose nothing."""
         table = self._table
-        accept = f"To go on without the old rows: {accepting(self._job, kind=Kind.EMPTIED)}"
+        accept = f"To go on without the old rows: {accept_command(self._job, kind=Kind.EMPTIED)}"
         if advice.table_with_rows_without_id(self._run.output, [table]):
             return f"{accept}. {advice.about_rows_without_id(table)}"
         has_table = self._target.has_table(table)
@@ -326,7 +327,7 @@ def _ways_to_reload(connection: Connection, job: JobRecord, *, has_table: bool) 
     can_reset = (
         bool(kinds)
         and SourceKind.UNMARKED not in kinds
-        and not backfills.behind_mark(connection, records)
+        and not backfills.warning_if_behind_mark(connection, records)
     )
     replay_is_enough = can_replay and has_table
     if can_reset and not replay_is_enough:

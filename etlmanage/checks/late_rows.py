@@ -13,18 +13,18 @@ from etlmanage.checks.common import advice
 from etlmanage.checks.common.base import Check, is_counted
 from etlmanage.errors import DatabaseError, ReplayRefused
 from etlmanage.ledger import ids, increments, jobs
-from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.findings import Finding, Kind, accept_command
 from etlmanage.ledger.redo import consumers, losses, replays
 from etlmanage.ledger.redo.replays import Due
-from etlmanage.model.records import Cause, Clearing, IncrementRecord, Order
+from etlmanage.model.records import Cause, Clearing, IncrementRecord, RedoRequest
 from etlmanage.model.wording import counted
 from etlmanage.runtime.run import Run
 from etlmanage.secrets.error_text import describe
 from etlmanage.sources.base import Source
 from etlmanage.sources.windows import counts
-from etlmanage.sources.windows.counts import Counted
+from etlmanage.sources.windows.counts import CountedWindow
 from etlmanage.sources.windows.recount import Recount
-from etlmanage.targets.base import RowCounts
+from etlmanage.targets.base_write import RowCounts
 from etlmanage.targets.removed import removed_rows
 from etlmanage.writing.mending import KeysHeld
 
@@ -93,7 +93,7 @@ class LateRows(Check):
                 f"{consumer.record.id}. That job has follow_replays=False, so it does not take it "
                 "again.",
                 move="Add them to its output by hand, or go on without them. Then: "
-                + accepting(consumer.job, consumer.record.source, kind=self.kind),
+                + accept_command(consumer.job, consumer.record.source, kind=self.kind),
             )
             self.findings.report(finding)
 
@@ -114,7 +114,9 @@ class LateRows(Check):
             why = f"the script failed at it with {describe(refusal)}"
             self._report(redo, rows, why, has_failed=True)
 
-    def judge(self, source: Windows, windows: Sequence[Counted], *, retry: bool = False) -> None:
+    def judge(
+        self, source: Windows, windows: Sequence[CountedWindow], *, retry: bool = False
+    ) -> None:
         """Queue or report each of these recounted windows that may have late rows.
 
         A window is tried once at each count, unless `retry` is set.
@@ -135,7 +137,7 @@ class LateRows(Check):
                 continue  # which saves reading its record in every run
             self._queue_or_report(source, window, cause, is_reported=is_reported, retry=retry)
 
-    def _cause(self, source: Windows, window: Counted) -> Cause:
+    def _cause(self, source: Windows, window: CountedWindow) -> Cause:
         """How the window would get its late rows: MEND, or GROWN for a replay."""
         if not window.knows_keys:
             return Cause.GROWN
@@ -146,7 +148,13 @@ class LateRows(Check):
         return Cause.MEND
 
     def _queue_or_report(
-        self, source: Windows, window: Counted, cause: Cause, *, is_reported: bool, retry: bool
+        self,
+        source: Windows,
+        window: CountedWindow,
+        cause: Cause,
+        *,
+        is_reported: bool,
+        retry: bool,
     ) -> None:
         record = self.ledger.read(increments.get, window.id)
         if record is None or record.generation != window.generation or not record.is_closed:
@@ -166,7 +174,7 @@ class LateRows(Check):
             )
 
     def _queue(
-        self, source: Windows, window: Counted, record: IncrementRecord, cause: Cause
+        self, source: Windows, window: CountedWindow, record: IncrementRecord, cause: Cause
     ) -> None:
         rows = window.source_rows_now or 0
         if window.has_grown:
@@ -176,7 +184,7 @@ class LateRows(Check):
             reason = "A late row may have taken the place of one that has left it."
         verb = "mended" if cause is Cause.MEND else "loaded again"
         log.warning("%s is %s. %s", record.label, verb, reason)
-        due = Due(record, Order(cause=cause, reason=reason))
+        due = Due(record=record, order=RedoRequest(cause=cause, reason=reason))
         upserts = self.run.output.upserts and cause is Cause.GROWN
 
         def queue_late(connection: Connection) -> None:
@@ -202,7 +210,7 @@ class LateRows(Check):
             return
         move = redo.next_move(keys_held)
         if has_failed:
-            verify = f"etlmanage verify {self.ledger.job.with_source(record.source)}"
+            verify = f"etlmanage verify {self.ledger.job.arguments_with_source(record.source)}"
             move = f"Once that is put right, have the next run try again: {verify}. {move}"
         more = counted(late_rows, "more row")
         finding = self.about(
@@ -278,7 +286,7 @@ class _Redo:
         record = self.record
         output = self._output
         job = self._ledger.read(jobs.get, record.job_id)
-        accept = f"To go on without them: {accepting(job, record.source, kind=Kind.LATE_ROWS)}"
+        accept = f"To go on without them: {accept_command(job, record.source, kind=Kind.LATE_ROWS)}"
         if output.clearing is Clearing.NONE:
             return f"{accept}. To load them, first declare tables= or cleanup=. {_hints(record)}"
         if keys_held and not keys_held.holders:  # no replay of this job removes those rows

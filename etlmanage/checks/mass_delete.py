@@ -11,7 +11,7 @@ from etlmanage.checks.common.base import Check
 from etlmanage.checks.common.findings import Findings
 from etlmanage.errors import SourceError
 from etlmanage.ledger import findings
-from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.findings import Finding, Kind, accept_command
 from etlmanage.model.wording import counted
 from etlmanage.runtime.run import Run
 from etlmanage.writing.moments import Deletion
@@ -66,7 +66,7 @@ class MassDelete(Check):
             f"{deletion.table} are missing from the keys, {which_is} more than "
             f"max_share={deletion.max_share:g}.",
             move="If the keys are incomplete, mend that and run again. If the rows are to go, run "
-            f"again after: {accepting(self.ledger.job, kind=self.kind)}",
+            f"again after: {accept_command(self.ledger.job, kind=self.kind)}",
         )
 
 

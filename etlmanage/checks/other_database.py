@@ -5,10 +5,10 @@ from __future__ import annotations
 from etlmanage.checks.common.base import Check, is_windows
 from etlmanage.errors import LedgerMismatch, SourceError
 from etlmanage.ledger import jobs
-from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.findings import Finding, Kind, accept_command
 from etlmanage.model.places import Place, Places
 from etlmanage.model.records import SourceRecord
-from etlmanage.runtime.recovery import reconciling
+from etlmanage.runtime.recovery import reconcile_command
 from etlmanage.sources.base import Source
 
 _MOVED_FILE = "moved file"
@@ -35,8 +35,8 @@ class OtherDatabase(Check):
             message=f"The target {target.name} is another database than the one that "
             f"{job.label} has loaded, such as a copy of it.",
             move="Point target= back, and give a copy a control database of its own. If the target "
-            f"has moved there with all its rows: {accepting(job, kind=self.kind)}. If it may "
-            f"lack some: {reconciling(self.run.claims)}",
+            f"has moved there with all its rows: {accept_command(job, kind=self.kind)}. If it may "
+            f"lack some: {reconcile_command(self.run.claims)}",
         )
         self.findings.stop(finding, LedgerMismatch)
 
@@ -46,7 +46,7 @@ class OtherDatabase(Check):
         place = self.run.output.target.place()
         if not place:
             return
-        stored = str(Places.parse(job.places).with_(place))
+        stored = str(Places.parse(job.places).with_place(place))
         if stored != job.places:
             self.ledger.write(jobs.change, job.id, places=stored)
             self.findings.close(self.finding())
@@ -66,8 +66,8 @@ class OtherDatabase(Check):
         covers_later_files = known and known.accepted_at and known.seen == _MOVED_FILE
         if known and not covers_later_files:
             self.findings.close(known)
-        stored = str(places.with_(place)) if place else None
-        source.keep(self.run, address=address, places=stored)
+        stored = str(places.with_place(place)) if place else None
+        source.change_if_different(self.run, address=address, places=stored)
 
     def _other_source(self, record: SourceRecord, address: str, place: Place) -> Finding:
         """The finding that a source is in another database.
@@ -80,7 +80,7 @@ class OtherDatabase(Check):
         )
         move = (
             "Point db= back. For another shard, pass a work_item. If the database has moved there "
-            f"with all its rows: {accepting(self.ledger.job, record.name, kind=self.kind)}"
+            f"with all its rows: {accept_command(self.ledger.job, record.name, kind=self.kind)}"
         )
         if not Places.parse(record.places).may_have_moved_to(place):
             return self.finding(record, seen=str(place), message=message, move=move)

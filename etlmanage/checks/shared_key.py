@@ -8,10 +8,10 @@ from etlmanage.checks.common.base import Check
 from etlmanage.checks.common.findings import Findings
 from etlmanage.errors import UsageError
 from etlmanage.ledger import findings, jobs
-from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.findings import Finding, Kind, accept_command
 from etlmanage.model.records import IncrementRecord, JobRecord
 from etlmanage.runtime.run import Run
-from etlmanage.targets.base import TableName
+from etlmanage.targets.table_names import TableName
 
 
 class SharedKey(Check):
@@ -38,7 +38,7 @@ class SharedKey(Check):
             f"{record.label}.",
             move="If these are different rows, add a column that tells them apart to the key, or "
             "use a table for each. If rows move between work items, let the last load win, in "
-            f"this table and for all work items: {accepting(job, kind=self.kind)}",
+            f"this table and for all work items: {accept_command(job, kind=self.kind)}",
         )
         self.findings.stop(finding, UsageError, "Nothing was overwritten")
 

@@ -16,7 +16,7 @@ from etlmanage.checks.common.base import Check, is_counted, is_windows
 from etlmanage.checks.common.findings import Findings
 from etlmanage.errors import DatabaseError, SourceError
 from etlmanage.ledger import ids, increments, jobs, sources
-from etlmanage.ledger.findings import Kind, accepting
+from etlmanage.ledger.findings import Kind, accept_command
 from etlmanage.ledger.increments import c
 from etlmanage.ledger.redo import losses
 from etlmanage.model.frozen import frozen
@@ -25,7 +25,7 @@ from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Copy, Source
 from etlmanage.sources.windows import counts
 from etlmanage.sources.windows.recount import Recount
-from etlmanage.targets.base import TableName
+from etlmanage.targets.table_names import TableName
 
 if TYPE_CHECKING:
     from etlmanage.sources.windows.base import Windows
@@ -67,12 +67,14 @@ class SourceChanged(Check):
         if old_filter is None:
             old_filter = self.ledger.read(_last_filter, source.record)
         self._stop_if_changed(source, old_filter=old_filter, old_shapes=shapes, key=key)
-        if (old_filter or "") != source.filter_print:
+        if (old_filter or "") != source.filter_fingerprint:
             self.ledger.write_if_alive(counts.forget, source.record.id)
             self._to_count_anew.add(source.record.id)
         if key is not None:
             shapes = {table: replace(shape, primary_key=key) for table, shape in shapes.items()}
-        source.keep(self.run, row_filter=source.filter_print, copies=_stored(shapes))
+        source.change_if_different(
+            self.run, row_filter=source.filter_fingerprint, copies=_stored(shapes)
+        )
         self.findings.close(self.finding(source.record))
         self._records[source.record.id] = source.record
         for table, shape in shapes.items():
@@ -94,7 +96,7 @@ class SourceChanged(Check):
     def before_copy(self, source_id: int, table: TableName, copy: Copy) -> None:
         """Put the copy's shape on record, and fill in the columns that it no longer has."""
         shape = Shape(primary_key=copy.primary_key, columns=copy.columns, is_whole=copy.is_whole)
-        copy.gone = self._update_shape(source_id, str(table).lower(), shape).gone
+        copy.dropped_columns = self._update_shape(source_id, str(table).lower(), shape).gone
 
     def before_end(self, source: Source) -> None:
         """Close a finding about columns once all rows have been loaded again."""
@@ -115,7 +117,7 @@ class SourceChanged(Check):
         """Stop a source that has loaded windows under another `where=` or primary key."""
         changes = []
         precaution = ""
-        if old_filter is not None and old_filter != source.filter_print:
+        if old_filter is not None and old_filter != source.filter_fingerprint:
             changes.append(
                 "has another where= than before, so the windows that are loaded may lack rows, or "
                 "have too many"
@@ -135,10 +137,10 @@ class SourceChanged(Check):
             return
         finding = self.finding(
             source.record,
-            seen=json.dumps([source.filter_print, key]),
+            seen=json.dumps([source.filter_fingerprint, key]),
             message=f"Source {source.name!r} {'; and it '.join(changes)}.",
             move=f"Undo the change. Or, to keep what is loaded and go on{precaution}: "
-            + accepting(self.ledger.job, source.name, kind=self.kind),
+            + accept_command(self.ledger.job, source.name, kind=self.kind),
         )
         self.findings.stop(finding, SourceError)
 
@@ -192,9 +194,9 @@ class SourceChanged(Check):
 
     def _advice_on_columns(self, record: SourceRecord, *, has_gained: bool) -> str:
         job = self.ledger.read(jobs.get, record.job_id)
-        move = f"To leave them as they are: {accepting(job, record.name, kind=self.kind)}"
+        move = f"To leave them as they are: {accept_command(job, record.name, kind=self.kind)}"
         if has_gained and not self.ledger.read(losses.any_by_replay, job, record):
-            replay = f"etlmanage replay {job.with_source(record.name)} --all"
+            replay = f"etlmanage replay {job.arguments_with_source(record.name)} --all"
             loaded_ids = self.ledger.read(increments.ids_of, record)
             move += (
                 ". If the source still has all the rows, load them again, and with them any that "
@@ -234,7 +236,7 @@ def _last_filter(connection: Connection, record: SourceRecord) -> str | None:
 
     A ledger that was rebuilt from receipts has it only there.
     """
-    newest = counts.windows(connection, record, newest=True, limit=1)
+    newest = counts.done_windows(connection, record, newest=True, limit=1)
     if not newest:
         return None
     window = increments.listed(connection, [newest[0].id])[0]

@@ -15,7 +15,7 @@ from etlmanage.checks.common import advice
 from etlmanage.checks.common.base import Check, is_offsets
 from etlmanage.errors import SourceError
 from etlmanage.ledger import increments
-from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.findings import Finding, Kind, accept_command
 from etlmanage.ledger.redo import consumers
 from etlmanage.model.records import Action, Clearing, IncrementRecord, JobRecord, Move, Piece
 from etlmanage.sources.base import Source
@@ -83,7 +83,7 @@ class SourceRewound(Check):
         """The finding that the source's ids have gone back."""
         move = self._advice_to_start_over(source, mark)
         if source.database:
-            accept = accepting(self.ledger.job, source.name, kind=self.kind)
+            accept = accept_command(self.ledger.job, source.name, kind=self.kind)
             move = (
                 f"If its next id is {mark} or more, as after a deletion of its newest rows, or "
                 f"once you have made it so: {accept}. That keeps the target as it is, and goes on "
@@ -103,7 +103,7 @@ class SourceRewound(Check):
         loaded_ids = [newest.id] if newest else []
 
         def reset_command(options: str) -> str:
-            reset = f"etlmanage reset {job.with_source(source.name)} {options}"
+            reset = f"etlmanage reset {job.arguments_with_source(source.name)} {options}"
             return self.ledger.read(advice.with_consumers, reset, loaded_ids, is_reset=True)
 
         if self.ledger.read(consumers.has_followers, loaded_ids):
@@ -218,10 +218,11 @@ class SourceRewound(Check):
             effect = f"From then on, a new row is noticed only by {', '.join(still_compared)}."
         else:
             effect = "That covers this one change."
-        replay = f"etlmanage replay {job.with_source(source.name)} --from {start} --to {window.end}"
+        arguments = job.arguments_with_source(source.name)
+        replay = f"etlmanage replay {arguments} --from {start} --to {window.end}"
         keep_rows = self.ledger.read(advice.with_consumers, f"{replay} --keep-rows", [window.id])
         shrink = self.ledger.read(advice.with_consumers, f"{replay} --allow-shrink", [window.id])
-        accept = accepting(job, source.name, kind=self.kind)
+        accept = accept_command(job, source.name, kind=self.kind)
         move = (
             f"If it was only updated: {accept}. {effect} If every row with "
             f"an id from {start} to {window.end - 1} is new, load them beside the old ones: "
@@ -238,7 +239,7 @@ class SourceRewound(Check):
         """Store the row and the uncompared columns of an accepted finding."""
         baseline = json.loads(accepted.seen)
         uncompared = sorted({*_uncompared_columns(source), *baseline["uncompared"]})
-        source.keep(self.run, uncompared=json.dumps(uncompared))
+        source.change_if_different(self.run, uncompared=json.dumps(uncompared))
         if baseline["row"] and accepted.increment_id:
             self._remember(accepted.increment_id, LastRow(*baseline["row"]))
 
@@ -308,7 +309,7 @@ def _compared_columns(source: OffsetWindows, loaded_row: LastRow, row_now: LastR
 
 
 def _is_closed() -> ColumnElement[bool]:
-    return increments.c.status.in_(Move.CONFIRM.starts)
+    return increments.c.status.in_(Move.CONFIRM.from_statuses)
 
 
 def _was_loaded() -> ColumnElement[bool]:

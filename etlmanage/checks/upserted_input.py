@@ -5,7 +5,7 @@ from __future__ import annotations
 from etlmanage.checks.common.base import Check, is_upstream
 from etlmanage.errors import SourceError
 from etlmanage.ledger import increments, jobs
-from etlmanage.ledger.findings import Kind, accepting
+from etlmanage.ledger.findings import Kind, accept_command
 from etlmanage.sources.base import Source
 
 
@@ -28,7 +28,7 @@ class UpsertedInput(Check):
             f"its increments, and would count twice in {job.label}.",
             move="Have that job use keys= and write(). If this job recomputes its rows, pass "
             "upserts=True to it; if it keeps a history, follow_replays=False. If it is right as it "
-            f"is: {accepting(job, source.name, kind=self.kind)}",
+            f"is: {accept_command(job, source.name, kind=self.kind)}",
         )
         # Only a new consumer is stopped.
         if job.is_from_release or self.ledger.read(increments.has_any, source.record):

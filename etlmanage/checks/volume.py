@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from etlmanage.checks.common.base import Check
 from etlmanage.ledger import findings, increments
-from etlmanage.ledger.findings import Kind, accepting
+from etlmanage.ledger.findings import Kind, accept_command
 from etlmanage.ledger.runs import instances
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import ExpectedRows, JobRecord, RowBound
@@ -44,7 +44,7 @@ class Volume(Check):
             seen=str(run_id),
             message=f"Instance {run_id} succeeded with {deviation}.",
             move=f"Look at the source, and see etlmanage show {run_id}. If that is right: "
-            + accepting(job, kind=self.kind),
+            + accept_command(job, kind=self.kind),
         )
         findings.note(connection, finding, run_id)
 

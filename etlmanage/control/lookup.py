@@ -15,7 +15,7 @@ from etlmanage.ledger.runs import instances
 from etlmanage.model import encoding
 from etlmanage.model.limits import MAX_INTEGER, storable
 from etlmanage.model.records import InstanceRecord, JobRecord, SourceRecord
-from etlmanage.model.wording import nearest
+from etlmanage.model.wording import did_you_mean
 from etlmanage.secrets.masking import shown
 
 _MAX_LISTED = 10
@@ -39,7 +39,7 @@ def find_jobs(connection: Connection, name: str, work_item: object = None) -> li
     if not named:
         named = jobs.shown_as(connection, storable(name))
     if not named:
-        hint = nearest(name, jobs.names(connection)) or " etlmanage status lists them."
+        hint = did_you_mean(name, jobs.names(connection)) or " etlmanage status lists them."
         raise NotFound(f"There is no job {name!r}.{hint}")
     if work_item is None:
         return named

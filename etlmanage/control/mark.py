@@ -12,7 +12,7 @@ from etlmanage.control.base import Base
 from etlmanage.control.lookup import find_job, find_source, work_item_text
 from etlmanage.control.replays.selection import parse_bound
 from etlmanage.errors import UsageError
-from etlmanage.ledger import ids, increments, jobs, moves, requests, sources
+from etlmanage.ledger import ids, increments, jobs, moves, new_increments, requests, sources
 from etlmanage.ledger.runs import instances
 from etlmanage.model import times
 from etlmanage.model.limits import MAX_INTEGER, checked_name
@@ -170,7 +170,9 @@ def _skip_past_frontier(
     if source.frontier is not None and new_mark <= source.frontier:
         return None
     start = new_mark if source.frontier is None else source.frontier
-    id = moves.add_skipped(connection, job, source.id, Piece(start=start, end=new_mark), reason)
+    id = new_increments.add_skipped(
+        connection, job, source.id, Piece(start=start, end=new_mark), reason
+    )
     if source.start is None:
         sources.change(connection, source.id, start=start, frontier=new_mark)
     else:

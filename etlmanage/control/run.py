@@ -18,7 +18,7 @@ from etlmanage.model.limits import storable
 from etlmanage.model.times import Duration
 from etlmanage.runtime import context
 from etlmanage.runtime.exits import ProgramEnded
-from etlmanage.runtime.process import logs
+from etlmanage.runtime.process import program_stderr
 from etlmanage.runtime.run import Run
 from etlmanage.secrets.masking import mask_command
 
@@ -108,7 +108,7 @@ def _run_program(run: Run, command: Sequence[str]) -> None:
     from etlmanage.runtime.process import program
 
     try:
-        with logs.passed_on(run.ledger.log) as streams:
+        with program_stderr.tee_stderr(run.ledger.log) as streams:
             code = program.run(command, context.environ(run), **streams)
     except program.CannotStart as error:
         raise ProgramEnded(error.code, str(error)) from error

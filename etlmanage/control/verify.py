@@ -17,9 +17,9 @@ from etlmanage.control.lookup import (
     sources_of,
 )
 from etlmanage.control.replays.selection import Selector
+from etlmanage.db.id_lists import among
 from etlmanage.errors import NotFound
 from etlmanage.ledger import ids, increments, jobs, requests, sources
-from etlmanage.ledger.rows import among
 from etlmanage.ledger.schema import views
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import Cause, JobRecord, SourceRecord, bound_text

@@ -13,7 +13,7 @@ from flask.typing import ResponseReturnValue
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
-from etlmanage.control.reports import unknown_id
+from etlmanage.control.queries.trace import unknown_id
 from etlmanage.dashboard import limits, pages, wording
 from etlmanage.dashboard.health import HEALTH_GROUPS, LATE_KINDS
 from etlmanage.dashboard.reader import Reader

@@ -28,7 +28,9 @@ def nodes(connection: Connection, increments: list[Values]) -> dict[int, Values]
     by_id = {increment["id"]: increment for increment in increments}
     tree: dict[int, Values] = {}
     # An increment is younger than its input, which therefore comes first in the order of ids.
-    for row in reports.having(connection, views.lineage, "increment_id", by_id, "increment_id"):
+    for row in reports.rows_with_ids(
+        connection, views.lineage, "increment_id", by_id, "increment_id"
+    ):
         node = {**row, **by_id[row["increment_id"]]}
         node["waits"] = _waits_for(node, tree.get(node["upstream_id"]))
         if node["waits"] and node["status"] in _FINISHED:

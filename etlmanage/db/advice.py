@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from etlmanage.servers.base import Fault
+from etlmanage.servers.faults import Fault
 
 _CHECK_THE_FILE = (
     "Check that its folder exists and that this user may write to the file and the folder."

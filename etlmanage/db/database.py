@@ -26,7 +26,8 @@ from etlmanage.db.statements import Batching
 from etlmanage.errors import DatabaseError, Locked, UsageError
 from etlmanage.model.places import Place
 from etlmanage.secrets.masking import mask
-from etlmanage.servers.base import C, Fault
+from etlmanage.servers.base import C
+from etlmanage.servers.faults import Fault
 from etlmanage.system.retrying import retrying
 
 T = TypeVar("T")
@@ -434,7 +435,7 @@ def after_fork() -> None:
         _held_for_fork.pop().release()
 
 
-def in_child() -> None:
+def after_fork_in_child() -> None:
     _held_for_fork.clear()
     pools.forget()
     for database in list(_all):

@@ -10,7 +10,7 @@ from sqlalchemy.exc import DBAPIError
 
 from etlmanage.model.frozen import frozen
 from etlmanage.servers import server_of
-from etlmanage.servers.base import Answer, Sql, Unchanged
+from etlmanage.servers.control import Answer, Sql, Unchanged
 
 
 class Statement:

@@ -69,7 +69,7 @@ class AnyLongText(AnyText):
     cache_ok = True
 
 
-def is_about(column: ColumnElement[str], value: str, dialect: Dialect) -> ColumnElement[bool]:
+def might_equal(column: ColumnElement[str], value: str, dialect: Dialect) -> ColumnElement[bool]:
     """A condition that an AnyText column has that value. It may also hold for similar values.
 
     Where the text is stored as JSON this is a LIKE, because Oracle has no = for a CLOB.

@@ -15,15 +15,15 @@ class Difference(Enum):
     NOT_IN_LEDGER = auto()
     OTHER_WORK = auto()  # the two mean different things by this id
     LATER_ATTEMPT = auto()  # the target knows an epoch that the ledger does not
-    FINISH_UNHEARD = auto()  # an attempt finished, and died before the ledger recorded that
-    CHECKPOINT_UNHEARD = auto()  # the same for a checkpoint
+    FINISH_UNRECORDED = auto()  # an attempt finished, and died before the ledger recorded that
+    CHECKPOINT_UNRECORDED = auto()  # the same for a checkpoint
     FINISH_LOST = auto()  # the target lacks the last finish that the ledger has
 
 
 LEDGER_LOST = {Difference.NOT_IN_LEDGER, Difference.OTHER_WORK, Difference.LATER_ATTEMPT}
 """Only a control database that was lost or restored explains these."""
 
-UNHEARD = {Difference.FINISH_UNHEARD, Difference.CHECKPOINT_UNHEARD}
+UNRECORDED = {Difference.FINISH_UNRECORDED, Difference.CHECKPOINT_UNRECORDED}
 """Any kill may leave these, and the receipt then decides."""
 
 
@@ -52,9 +52,9 @@ def compare(
     if receipt.epoch > record.epoch:
         differences.add(Difference.LATER_ATTEMPT)
     if receipt.generation > record.generation or (record.is_loading and receipt.outcome):
-        differences.add(Difference.FINISH_UNHEARD)
+        differences.add(Difference.FINISH_UNRECORDED)
     elif record.is_loading and receipt.progress != record.progress:
-        differences.add(Difference.CHECKPOINT_UNHEARD)
+        differences.add(Difference.CHECKPOINT_UNRECORDED)
     return differences
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from sqlalchemy import Connection
 
 from etlmanage.ledger import findings, increments, jobs, moves
-from etlmanage.ledger.compare import UNHEARD, Difference, compare
+from etlmanage.ledger.compare import UNRECORDED, Difference, compare
 from etlmanage.ledger.redo import replays, taken_rows, waits
 from etlmanage.ledger.runs import instances
 from etlmanage.model.frozen import frozen
@@ -88,10 +88,10 @@ def settle(connection: Connection, as_read: IncrementRecord, receipt: Receipt) -
     if record.epoch != as_read.epoch:
         return record
     differences = compare(record, receipt)
-    if not differences & UNHEARD:
+    if not differences & UNRECORDED:
         return record
 
-    is_finished = Difference.FINISH_UNHEARD in differences
+    is_finished = Difference.FINISH_UNRECORDED in differences
     settled = moves.settle(connection, record, receipt, is_finished=is_finished)
     _follow_up_progress(connection, record, receipt.progress)
     if is_finished:

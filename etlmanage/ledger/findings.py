@@ -134,6 +134,6 @@ def accept(connection: Connection, ids: list[int]) -> None:
     connection.execute(update(tables.finding).where(c.id.in_(ids)).values(accepted_at=now()))
 
 
-def accepting(job: JobRecord, source: str | None = None, *, kind: Kind) -> str:
+def accept_command(job: JobRecord, source: str | None = None, *, kind: Kind) -> str:
     """The command that accepts a finding, and leaves those of other kinds open."""
-    return f"etlmanage accept {job.with_source(source)} --kind {kind} --reason WHY"
+    return f"etlmanage accept {job.arguments_with_source(source)} --kind {kind} --reason WHY"

@@ -20,7 +20,7 @@ def source_key(job_id: int, name: str) -> str:
     return digest("source", str(job_id), name)
 
 
-def successor(connection: Connection, *keys: str) -> str | None:
+def rename_message(connection: Connection, *keys: str) -> str | None:
     """The message that says what one of these is called now. None if none was given up."""
     query = select(former_name.c.told).where(former_name.c.key_hash.in_(keys))
     messages = connection.scalars(query).all()

@@ -160,10 +160,10 @@ def claimable(
     connection: Connection, family_id: int, source_id: int | None
 ) -> list[IncrementRecord]:
     """The unfinished and queued increments of a source, or those without one, that nobody holds."""
-    return [record for record in open_ones(connection, family_id, source_id) if record.is_open]
+    return [record for record in open_and_idle(connection, family_id, source_id) if record.is_open]
 
 
-def open_ones(
+def open_and_idle(
     connection: Connection, family_id: int, source_id: int | None
 ) -> list[IncrementRecord]:
     """The claimable increments, together with finished ones that are stale or in doubt."""

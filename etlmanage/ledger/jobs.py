@@ -7,13 +7,13 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, or_, select, update
 
+from etlmanage.db.id_lists import among
 from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
-from etlmanage.ledger.rows import among
 from etlmanage.ledger.schema import tables
 from etlmanage.model.encoding import digest
 from etlmanage.model.records import Clearing, JobRecord
-from etlmanage.secrets.masking import shown_if_other
+from etlmanage.secrets.masking import shown_if_masked
 from etlmanage.servers import server_of
 
 c = tables.job.c
@@ -115,7 +115,7 @@ def create(
     """Make the job's row unless it is there, and return it."""
     if existing := find(connection, name, work_item):
         return existing
-    shown_name = shown_name or shown_if_other(name)
+    shown_name = shown_name or shown_if_masked(name)
     if shown_name:
         shown_name = _unique_shown_name(connection, shown_name, name)
     connection.execute(

@@ -9,10 +9,10 @@ from sqlalchemy import Connection, update
 from etlmanage.ledger import jobs
 from etlmanage.ledger.schema import tables
 from etlmanage.model.records import SourceRecord
-from etlmanage.secrets.masking import shown_if_other
+from etlmanage.secrets.masking import shown_if_masked
 
 
-def must_relabel(connection: Connection, family_id: int, *also: int) -> None:
+def request_relabelling(connection: Connection, family_id: int, *also: int) -> None:
     """Have the job's next run relabel its receipts.
 
     `also` are other jobs, whose receipts bear a name that this one has taken.
@@ -25,6 +25,6 @@ def must_relabel(connection: Connection, family_id: int, *also: int) -> None:
 def rename_source(
     connection: Connection, source: SourceRecord, name: str, **other_columns: object
 ) -> None:
-    values = {"name": name, "shown_name": shown_if_other(name), **other_columns}
+    values = {"name": name, "shown_name": shown_if_masked(name), **other_columns}
     connection.execute(update(tables.source).where(tables.source.c.id == source.id).values(values))
-    must_relabel(connection, jobs.get(connection, source.job_id).family_id)
+    request_relabelling(connection, jobs.get(connection, source.job_id).family_id)

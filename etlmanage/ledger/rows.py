@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
 from datetime import datetime
 from typing import Any
-
-from sqlalchemy import BigInteger, ColumnElement, bindparam
 
 from etlmanage.model.evidence import Evidence
 from etlmanage.model.records import (
@@ -24,7 +22,7 @@ from etlmanage.model.records import (
     Receipt,
     bound_text,
 )
-from etlmanage.secrets.masking import shown_if_other
+from etlmanage.secrets.masking import shown_if_masked
 
 Values = dict[str, Any]
 """What to store, by column."""
@@ -85,7 +83,7 @@ def piece_values(piece: Piece) -> Values:
     if piece.start is not None and piece.end is not None:
         values["range_start"] = bound_text(piece.start)
         values["range_end"] = bound_text(piece.end)
-    if masked_key := shown_if_other(piece.item_key):
+    if masked_key := shown_if_masked(piece.item_key):
         values["item_key"] = masked_key
         values["item_json"] = piece.item_json or json.dumps(piece.item_key)
     if piece.file_path is not None:
@@ -156,7 +154,7 @@ def ledger_progress(progress: Progress) -> Values:
     return {
         **_progress_values(progress),
         **evidence_values(progress.evidence),
-        "shown_position": shown_if_other(progress.position),
+        "shown_position": shown_if_masked(progress.position),
     }
 
 
@@ -195,13 +193,3 @@ def evidence_values(evidence: Evidence) -> Values:
         "target_rows_now": None,
         "verified_at": None,
     }
-
-
-def among(column: ColumnElement[int], ids: Iterable[int]) -> ColumnElement[bool]:
-    """The condition `column IN (ids)`, for any number of ids.
-
-    They are written out, because there may be more than a statement may have parameters.
-    """
-    return column.in_(
-        bindparam(None, sorted(ids), BigInteger, expanding=True, literal_execute=True)
-    )

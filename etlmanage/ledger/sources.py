@@ -15,7 +15,7 @@ from etlmanage.ledger.rows import bound_column, bound_values
 from etlmanage.ledger.schema import tables
 from etlmanage.model.records import Bound, IncrementRecord, Piece, SourceKind, SourceRecord
 from etlmanage.model.times import cut_offsets, cut_time, parse_size, parse_zone
-from etlmanage.secrets.masking import shown_if_other
+from etlmanage.secrets.masking import shown_if_masked
 from etlmanage.servers import server_of
 
 c = tables.source.c
@@ -82,7 +82,7 @@ def create(
             "job_id": job_id,
             "kind": kind.value,
             "name": name,
-            "shown_name": shown_if_other(name),
+            "shown_name": shown_if_masked(name),
             **settings,
         },
     )
@@ -142,7 +142,7 @@ def cut(source: SourceRecord, start: Any, end: Any) -> Iterator[Piece]:
     return (Piece(start=low, end=high) for low, high in ranges)
 
 
-def look_again(connection: Connection, job_id: int, name: str) -> None:
+def check_as_new(connection: Connection, job_id: int, name: str) -> None:
     """Have the source's next run make the checks of a first one."""
     statement = update(tables.source).where(c.job_id == job_id, c.name == name)
     connection.execute(statement.values(has_loaded=False))

@@ -15,7 +15,7 @@ from uuid import UUID
 
 from etlmanage.errors import UsageError
 from etlmanage.model.frozen import frozen
-from etlmanage.model.limits import MAX_KEY, MAX_VALUE, within
+from etlmanage.model.limits import MAX_KEY, MAX_VALUE, checked_length
 
 _TAG = "$type"
 """The key under which a JSON object names the type of its "value"."""
@@ -94,7 +94,7 @@ def encode(value: Any, what: str, limit: int = MAX_VALUE) -> str:
             f"{what} cannot be stored as JSON: it holds {unstorable}. Use JSON types, dates and "
             "times, decimals, UUIDs, bytes or tuples."
         ) from None
-    return within(text, what, limit)
+    return checked_length(text, what, limit)
 
 
 def can_encode(value: Any) -> bool:
@@ -141,7 +141,7 @@ def key_text(key: Any, what: str) -> str:
     if plain_key is None or plain_key == "" or key != key:  # NaN and NaT differ from themselves
         raise UsageError(f"{what} is {key!r}, which identifies nothing. Give it a value.")
     text = plain_key if isinstance(plain_key, str) else json.dumps(plain_key, sort_keys=True)
-    return within(text, what, MAX_KEY)
+    return checked_length(text, what, MAX_KEY)
 
 
 def digest(*parts: str | None) -> str:

@@ -10,7 +10,7 @@ from etlmanage.model.frozen import frozen
 from etlmanage.model.packing import pack, unpack
 from etlmanage.model.rows_taken import RowsTaken, RowsTakenById
 
-HAS_FOREIGN_TAKINGS = "has_foreign_takings"
+HAS_TAKEN_FOREIGN_ROWS = "has_foreign_takings"
 """A key in the stored form, by which a query finds takers from other jobs and work items."""
 
 
@@ -54,11 +54,13 @@ class Evidence:
     def as_json(self) -> dict[str, Any]:
         """The stored form, which leaves out each field that has its default."""
         values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
-        stored = {name: value for name, value in values.items() if value != getattr(NONE, name)}
+        stored = {
+            name: value for name, value in values.items() if value != getattr(NO_EVIDENCE, name)
+        }
         if self.taken:
             stored["taken"] = pack(self.taken.entries())
         if self.taken.has_foreign:
-            stored[HAS_FOREIGN_TAKINGS] = True
+            stored[HAS_TAKEN_FOREIGN_ROWS] = True
         if self.yielded_to:
             stored["yielded_to"] = pack((id, ()) for id in self.yielded_to)
         return stored
@@ -66,11 +68,11 @@ class Evidence:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any] | None) -> Evidence:
         if not stored:
-            return NONE
+            return NO_EVIDENCE
         values: dict[str, Any] = {}
         for name, value in stored.items():
             values[name] = tuple(value) if isinstance(value, list) else value
-        values.pop(HAS_FOREIGN_TAKINGS, None)
+        values.pop(HAS_TAKEN_FOREIGN_ROWS, None)
         if "taken" in values:
             values["taken"] = _read_rows_taken(values["taken"])
         if isinstance(values.get("yielded_to"), str):  # version 0.2.0 stored a list
@@ -91,4 +93,4 @@ def _unpack_rows_taken(packed: str) -> Iterator[tuple[int, RowsTaken]]:
         yield id, RowsTaken(generation, rows, moved, bool(is_shared), bool(is_foreign))
 
 
-NONE = Evidence()
+NO_EVIDENCE = Evidence()

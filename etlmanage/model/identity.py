@@ -69,11 +69,11 @@ class Identity:
     """The two digests, as runs have them that were stored before revision 0002."""
 
     @property
-    def works(self) -> set[str]:
+    def work_digests(self) -> set[str]:
         """Each `work` digest under which an earlier run of this work may be stored."""
         return {self.work, *self.of_0001[:1]}
 
-    def is_surely(self, exact: str | None) -> bool:
+    def is_surely_same(self, exact: str | None) -> bool:
         """Whether an earlier run of the same `work`, with this `exact` digest, is surely the same.
 
         A run that `reconcile` made has no `exact`.

@@ -16,7 +16,7 @@ MAX_TRACEBACK = 60_000
 MAX_INTEGER = 2**63 - 1
 
 
-def within(text: str, what: str, limit: int) -> str:
+def checked_length(text: str, what: str, limit: int) -> str:
     """Return the text, or refuse it if it is longer than the limit."""
     if len(text) > limit:
         raise UsageError(
@@ -37,7 +37,7 @@ def checked_name(name: object, what: str, limit: int = MAX_NAME) -> str:
     return name
 
 
-def positive(number: object, what: str) -> int:
+def checked_positive(number: object, what: str) -> int:
     """Return the number as an int, or refuse it unless it is whole and at least 1."""
     if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:
         raise UsageError(f"{what} must be a whole number of at least 1, not {number!r}.")

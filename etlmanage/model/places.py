@@ -80,7 +80,7 @@ class Places(NamedTuple):
             return False
         return False
 
-    def with_(self, place: Place) -> Places:
+    def with_place(self, place: Place) -> Places:
         """Add a place, as the last one.
 
         Another database starts a list of its own, so that going back is a change too.

@@ -50,10 +50,10 @@ LINEAGE = Switch(
     extra="openlineage",
     is_set=_has_lineage_settings,
 )
-NOTIFY = Switch(
+ALERTS = Switch(
     name="notify", module="etlmanage.monitor.alerts.listener", extra="notify", is_set=_has_receivers
 )
-SWITCHES = (LINEAGE, NOTIFY)
+SWITCHES = (LINEAGE, ALERTS)
 
 _loaded: dict[str, ModuleType | None] = {}
 """The listeners' modules by name. None for one that cannot be imported."""
@@ -62,12 +62,12 @@ _loaded: dict[str, ModuleType | None] = {}
 def follow_settings() -> None:
     """Switch each listener on or off, as its setting now says."""
     for switch in SWITCHES:
-        is_on = module(switch) is not None
+        is_on = import_listener(switch) is not None
         if listener := _loaded.get(switch.module):
             events.set_listening(listener.on_event, is_on)
 
 
-def module(switch: Switch) -> ModuleType | None:
+def import_listener(switch: Switch) -> ModuleType | None:
     """Import a listener's module. None while it is switched off, or if that fails."""
     if not switch.is_set():
         return None

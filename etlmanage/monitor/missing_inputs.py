@@ -11,7 +11,7 @@ from etlmanage.ledger import jobs, sources
 from etlmanage.model.batches import batches
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import JobRecord, SourceRecord
-from etlmanage.model.wording import nearest
+from etlmanage.model.wording import did_you_mean
 from etlmanage.secrets.masking import shown
 
 _TextAndMove = tuple[str, str]
@@ -43,7 +43,7 @@ class _KnownJobs:
     def suggestion(self, name: str, consumer_id: int) -> str:
         """A sentence that suggests the job which a consumer may have meant, or ""."""
         others = (job for job in self.by_id.values() if job.id != consumer_id)
-        return nearest(name, (job.shown for job in others if not job.retired_at))
+        return did_you_mean(name, (job.shown for job in others if not job.retired_at))
 
 
 def missing_inputs(connection: Connection) -> dict[int, list[MissingInput]]:
@@ -93,7 +93,7 @@ def _missing_upstream(
 
     producers = [job for job in named if work_item in (None, job.work_item)]
     if not producers:
-        hint = nearest(str(work_item), (job.work_item or "" for job in named))
+        hint = did_you_mean(str(work_item), (job.work_item or "" for job in named))
         text = f"It consumes the work item {work_item!r} of {name}, which has never run.{hint}"
         return text, _CORRECT_UPSTREAM
 
@@ -109,7 +109,7 @@ def _missing_upstream(
     if wanted is not None:
         source_names = _source_names(connection, name, work_item)
         if wanted not in source_names:
-            hint = nearest(wanted, source_names)
+            hint = did_you_mean(wanted, source_names)
             text = f"It consumes the source {wanted!r} of {name}, which has none.{hint}"
             return text, _CORRECT_UPSTREAM
     return None
@@ -129,7 +129,7 @@ def _source_names(connection: Connection, job_name: str, work_item: str | None) 
 def _missing_awaited_job(source: SourceRecord, known: _KnownJobs) -> _TextAndMove | None:
     for name in json.loads(source.wait_for or "[]"):
         if all(job.retired_at for job in known.by_name.get(name, [])):
-            hint = nearest(name, (other for other in known.by_name if other != name))
+            hint = did_you_mean(name, (other for other in known.by_name if other != name))
             return (
                 f"It waits for the job {name!r}, which is retired or has never run.{hint}",
                 "Correct wait_for=, or run that job.",

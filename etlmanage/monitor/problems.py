@@ -12,10 +12,10 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import ColumnElement, Connection, TableClause, select
 
+from etlmanage.db.id_lists import among
 from etlmanage.db.types import now
-from etlmanage.ledger import commands, jobs
+from etlmanage.ledger import advised_commands, jobs
 from etlmanage.ledger.findings import Kind
-from etlmanage.ledger.rows import among
 from etlmanage.ledger.schema import views
 from etlmanage.ledger.schema.tables import finding, increment, instance, job
 from etlmanage.model.batches import batches
@@ -61,7 +61,7 @@ class Problem:
 
 
 @frozen
-class Checked:
+class CheckResult:
     """The result of checking some jobs."""
 
     statuses: list[Row]
@@ -91,20 +91,20 @@ class _Facts:
     """How a command names the job."""
 
 
-def check(connection: Connection, statuses: list[Row]) -> Checked:
+def check(connection: Connection, statuses: list[Row]) -> CheckResult:
     """Find the problems of the jobs with these rows of `etl_job_status`. Retired jobs have none."""
     watched = [row for row in statuses if not row["retired_at"]]
     only_job_id = statuses[0]["job_id"] if len(statuses) == 1 else None
     facts = _read_facts(connection, watched, only_job_id)
     topics = {row["job_id"]: list(_problems_of_job(row, facts)) for row in watched}
     if any(topics.values()):
-        names = commands.names_with_work_items(connection)
+        names = advised_commands.names_with_work_items(connection)
         for job_id, of_job in topics.items():
             topics[job_id] = [
-                (topic, replace(problem, move=commands.unambiguous(problem.move, names)))
+                (topic, replace(problem, move=advised_commands.unambiguous(problem.move, names)))
                 for topic, problem in of_job
             ]
-    return Checked(statuses=statuses, topics=topics)
+    return CheckResult(statuses=statuses, topics=topics)
 
 
 def _read_facts(connection: Connection, watched: list[Row], only_job_id: int | None) -> _Facts:

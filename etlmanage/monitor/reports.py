@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, TableClause, select
 
-from etlmanage.ledger.rows import among
+from etlmanage.db.id_lists import among
 from etlmanage.ledger.schema import views
 from etlmanage.ledger.schema.tables import talend_instance
 from etlmanage.model.batches import batches
@@ -32,7 +32,7 @@ def newest_ids(
     return list(connection.scalars(query))
 
 
-def having(
+def rows_with_ids(
     connection: Connection, view: TableClause, column: str, ids: Iterable[int], *order: str
 ) -> list[Row]:
     """The rows whose `column` is one of `ids`, sorted by the columns in `order`."""
@@ -48,11 +48,11 @@ def of_jobs(view: TableClause, ids: list[int]) -> ColumnElement[bool]:
 
 def by_ids(connection: Connection, view: TableClause, ids: Collection[int]) -> list[Row]:
     """The rows with these ids, in the order of `ids`."""
-    by_id = {row["id"]: row for row in having(connection, view, "id", ids)}
+    by_id = {row["id"]: row for row in rows_with_ids(connection, view, "id", ids)}
     return [by_id[id] for id in ids if id in by_id]
 
 
-def by_job(unsorted: list[Row]) -> list[Row]:
+def sorted_by_job(unsorted: list[Row]) -> list[Row]:
     """Sort rows by job and work item. Each server would collate the names in its own way."""
     return sorted(unsorted, key=lambda row: (row["job"], row["work_item"] or ""))
 
@@ -62,7 +62,7 @@ def lineage(connection: Connection, ids: list[int]) -> list[Row]:
     known: dict[int, Row] = {}
     level = set(ids)
     while level:
-        level_rows = having(connection, views.lineage, "increment_id", level)
+        level_rows = rows_with_ids(connection, views.lineage, "increment_id", level)
         known.update((row["increment_id"], row) for row in level_rows)
         level = {row["upstream_id"] for row in level_rows} - {None, *known}
     chains = []
@@ -73,7 +73,7 @@ def lineage(connection: Connection, ids: list[int]) -> list[Row]:
     return chains
 
 
-def as_lineage(connection: Connection, instance_id: int) -> list[Row]:
+def instance_as_lineage(connection: Connection, instance_id: int) -> list[Row]:
     """The instance as a row with the columns of etl_lineage. Empty if there is no such instance."""
     start, end = _talend_range(connection, instance_id)
     given = {"instance_id": instance_id, "range_start": start, "range_end": end, "is_stale": False}

@@ -6,8 +6,8 @@ from collections import defaultdict
 
 from sqlalchemy import ColumnElement, Connection, exists, select
 
+from etlmanage.db.id_lists import among
 from etlmanage.ledger import increments
-from etlmanage.ledger.rows import among
 from etlmanage.ledger.runs import instances
 from etlmanage.ledger.schema import views
 from etlmanage.ledger.schema.tables import increment, instance, job, request

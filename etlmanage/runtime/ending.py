@@ -98,10 +98,12 @@ def _succeed(run: Run, result: str | None, *, is_increment: bool) -> None:
             entries=entries,
             counts=run.counts.peek(),
             has_steps=run.steps.any_started,
-            own=(run.origin_id, run.own_piece) if is_increment and not run.own else None,
+            unclaimed_increment=(run.origin_id, run.own_piece)
+            if is_increment and not run.own
+            else None,
             result=result,
-            with_success=lambda connection: run.look(Moments.with_success, connection),
-            resumed=run.scope_id if run.is_resumed and not run.is_step else None,
+            with_success=lambda connection: run.run_checks(Moments.with_success, connection),
+            resumed_origin=run.scope_id if run.is_resumed and not run.is_step else None,
         )
         run.unit.succeed(closing, run.check_alive)
     log.info("Instance %s of %s succeeded.", ledger.id, ledger.job.label)
@@ -136,7 +138,7 @@ def _fail(run: Run, error: BaseException) -> None:
             if attempt is own or not is_in_other_thread:
                 attempt.fail(error, on_purpose=True)
         if run.attempts:  # other threads are in them, and must commit nothing more
-            ledger.lost()
+            ledger.note_superseded()
         has_work = run.phase is RunPhase.WORKING or run.is_resumed
         closing = Closing(
             ledger=ledger,

@@ -40,18 +40,18 @@ class Handout:
         self._was_iterated = False
         self._has_loaded = False
         run.use_source(source.name)
-        source.look(run)
-        record = source.find(run)
+        source.check_source(run)
+        record = source.find_record(run)
         if record.reset:
             resets.carry_out(run, source, record)
-            record = source.find(run)
+            record = source.find_record(run)
         if not record.has_loaded:
             resets.repeat_retractions(run, record)
         source.attach(run, record)
-        run.look(Moments.before_opening, source)
+        run.run_checks(Moments.before_opening, source)
         source.open(run)
         run.attempts.give_back_unentered(source.record.id)
-        run.look(Moments.before_loading, source)
+        run.run_checks(Moments.before_loading, source)
         run.use_source(source.name, self._before_end)
 
     # Saying what is left, which changes nothing.
@@ -69,7 +69,7 @@ class Handout:
 
     def _remaining_on_record(self) -> list[Remaining]:
         """The increments that are unfinished, or that iterating would queue for a replay."""
-        self.source.begin_look()
+        self.source.forget_pending()
         records = self._read_open_or_stale()
         actions = {record.id: (record, record.action) for record in self._claimable(records)}
         for record in records:
@@ -100,9 +100,9 @@ class Handout:
         self._was_iterated = True
         self.run.check()
         self.run.attempts.give_back_unentered(self.source.record.id)
-        self.run.look(Moments.before_loading, self.source)
+        self.run.run_checks(Moments.before_loading, self.source)
         self._declare_dead_workers()
-        self.source.begin_look()
+        self.source.forget_pending()
         self.source.begin_pass(self.run)
         tried: set[int] = set()
         has_keys = bool(self.run.output.keys)
@@ -132,7 +132,7 @@ class Handout:
         records = self._queue_redos(tried, records, with_stale=with_stale)
         redos = [record for record in records if record.id not in tried and _is_redo(record)]
         if redos:
-            self.run.look(Moments.before_redoing, self.source, redos)
+            self.run.run_checks(Moments.before_redoing, self.source, redos)
             records = self._read_open_or_stale()
         waiting = deque(self._claimable(records))
         while waiting:
@@ -171,9 +171,9 @@ class Handout:
         """Claim an open increment. Returns None if it cannot be had, or has been retracted now."""
         piece: Piece | None = record.piece
         if record.action is not Action.RETRACT:
-            piece = self.source.current(self.run, record)
+            piece = self.source.current_piece(self.run, record)
             if piece:
-                self.run.look(Moments.before_claim, self.source, piece, record)
+                self.run.run_checks(Moments.before_claim, self.source, piece, record)
         self.run.free_target("an increment")
         if not piece:
             return None
@@ -187,10 +187,10 @@ class Handout:
     def _claim_new(self) -> Iterator[Claim]:
         pieces = self._new_pieces()
         while planned := next(pieces, None):
-            piece = self.source.complete(self.run, planned)
+            piece = self.source.complete_piece(self.run, planned)
             if piece is None:
                 continue
-            self.run.look(Moments.before_claim, self.source, piece, None)
+            self.run.run_checks(Moments.before_claim, self.source, piece, None)
             if claim := self.run.claims.new(self.source.record, piece, self.source.reserve):
                 yield claim
             elif self.source.is_sequence:  # another run has it, so the rest must be planned anew
@@ -202,13 +202,13 @@ class Handout:
     def _after_loading(self) -> None:
         if not self._has_loaded:
             self._has_loaded = True
-            self.run.look(Moments.after_loading, self.source)
+            self.run.run_checks(Moments.after_loading, self.source)
 
     def _before_end(self) -> None:
         if not self._was_iterated:  # a script that saw an empty plan, and did not iterate
             self._carry_out_retractions()
         self._after_loading()
-        self.run.look(Moments.before_end, self.source)
+        self.run.run_checks(Moments.before_end, self.source)
 
     def _carry_out_retractions(self) -> None:
         records = self._queue_redos(set(), self._read_open_or_stale(), with_stale=True)
@@ -228,7 +228,7 @@ class Handout:
 
     def _read_open_or_stale(self) -> list[IncrementRecord]:
         ledger = self.run.ledger
-        return ledger.read(increments.open_ones, ledger.job.family_id, self.source.record.id)
+        return ledger.read(increments.open_and_idle, ledger.job.family_id, self.source.record.id)
 
     def _claimable(self, records: list[IncrementRecord]) -> list[IncrementRecord]:
         """The open increments among these that one run may take."""

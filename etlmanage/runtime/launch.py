@@ -43,7 +43,7 @@ def launch(spec: Spec, *, atomic: bool, resume: bool | None) -> Run:
     try:
         run.ledger.announce()
         run.find_work(resume)
-        run.look(Moments.before_work)
+        run.run_checks(Moments.before_work)
     except BaseException as error:
         context.leave(run, error)
         raise

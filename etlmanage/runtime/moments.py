@@ -59,6 +59,6 @@ class Moments(WriteMoments):
 class Checked(Protocol):
     """A run, for code that needs nothing of it but its checks."""
 
-    def look(
+    def run_checks(
         self, moment: Callable[Concatenate[Moments, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None: ...

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from etlmanage.errors import LedgerMismatch
 from etlmanage.ledger import entries, ids, increments
-from etlmanage.ledger.compare import LEDGER_LOST, UNHEARD, Difference, compare
+from etlmanage.ledger.compare import LEDGER_LOST, UNRECORDED, Difference, compare
 from etlmanage.ledger.runs import instances
 from etlmanage.model.records import IncrementRecord
 from etlmanage.runtime.attempts.claims import Claims
@@ -31,7 +31,7 @@ def recover(claims: Claims, run: Checked) -> None:
     if not latest and not job.places and ledger.doubt_marks():
         doubtful, latest = ledger.read(_doubtful_and_latest, job.family_id)
     claims.contested.update(record.id for record in doubtful if record.contested)
-    run.look(Moments.before_recovery, has_receipts=bool(latest))
+    run.run_checks(Moments.before_recovery, has_receipts=bool(latest))
     _require_own_target(claims)
     if job.relabel:
         relabel(ledger, claims.target, job.id, claims.lock_wait())
@@ -46,17 +46,17 @@ def recover(claims: Claims, run: Checked) -> None:
     _require_target_not_behind(claims, latest, differences)
     _require_ledger_not_behind(claims, survey, known)
     _require_same_work(claims, differences)
-    run.look(Moments.after_recovery)
+    run.run_checks(Moments.after_recovery)
 
     for record in doubtful:
         if not record.is_open:
             claims.close_in_target(record)
-        elif differences[record.id] & UNHEARD:
+        elif differences[record.id] & UNRECORDED:
             ledger.write(entries.settle, record, survey.receipts[record.id])
     _note_rolled_back_steps(claims, doubtful, differences)
 
 
-def reconciling(claims: Claims) -> str:
+def reconcile_command(claims: Claims) -> str:
     """The command that reconciles this job with its target."""
     return f"etlmanage reconcile {shlex.join([claims.family, '--target', str(claims.target.name)])}"
 
@@ -131,7 +131,7 @@ def _note_rolled_back_steps(
     instance_ids = []
     for record in doubtful:
         is_of_step = record.job != claims.family
-        has_finished = Difference.FINISH_UNHEARD in differences[record.id]
+        has_finished = Difference.FINISH_UNRECORDED in differences[record.id]
         if is_of_step and record.instance_id and not has_finished:
             instance_ids.append(record.instance_id)
     if instance_ids:
@@ -146,5 +146,5 @@ def _move_counter_past_target(claims: Claims) -> None:
 def _mismatch(claims: Claims, facts: str) -> LedgerMismatch:
     return LedgerMismatch(
         f"{facts}. Nothing was loaded. Check that {claims.ledger.database} and {claims.target} are "
-        f"the right ones. If they are, run: {reconciling(claims)}"
+        f"the right ones. If they are, run: {reconcile_command(claims)}"
     )

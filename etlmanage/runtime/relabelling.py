@@ -66,4 +66,4 @@ def _is_newer(
     if source.was_named and label.source.name != source.name:
         return False
     key = former_names.source_key(record.job_id, label.source.name)
-    return former_names.successor(connection, key) is None
+    return former_names.rename_message(connection, key) is None

@@ -17,7 +17,7 @@ from etlmanage.model.records import (
     Cause,
     IncrementRecord,
     IncrementStatus,
-    Order,
+    RedoRequest,
     SourceRecord,
     bound_text,
 )
@@ -49,7 +49,7 @@ def carry_out(run: Run, source: Source, old: SourceRecord) -> None:
     records = ledger.read(increments.of_source, old)
     if not options.allow_shrink:
         _refuse_loss(run, source, old, records, keep_rows=options.keep_rows)
-    order = Order(
+    order = RedoRequest(
         action=Action.RETRACT,
         cause=Cause.RESET,
         reason="Its source was reset.",
@@ -78,7 +78,7 @@ def _refuse_loss(
     job = run.ledger.job
     loaded = [record for record in records if record.may_have_output]
     starts = [record.start for record in loaded if record.start is not None]
-    command = f"etlmanage reset {job.with_source(old.name)}"
+    command = f"etlmanage reset {job.arguments_with_source(old.name)}"
     if starts and source.kind is old.kind and source.start > min(starts):
         raise ReplayRefused(
             f"Source {old.name!r} of {job.label} was loaded from {bound_text(min(starts))} on, and "
@@ -98,7 +98,7 @@ def _refuse_loss(
         )
 
 
-def before(run: Run, new: SourceRecord) -> list[SourceRecord]:
+def former_sources(run: Run, new: SourceRecord) -> list[SourceRecord]:
     """The sources that had this one's name until they were reset."""
     c = sources.c
     return run.ledger.read(sources.where, c.job_id == new.job_id, c.was_named == new.name)
@@ -107,8 +107,8 @@ def before(run: Run, new: SourceRecord) -> list[SourceRecord]:
 def repeat_retractions(run: Run, new: SourceRecord) -> None:
     """Carry out the retractions of an earlier reset again, if a restored target lacks them."""
     ledger = run.ledger
-    for old in before(run, new):
-        for record in reversed(ledger.read(increments.open_ones, ledger.job.family_id, old.id)):
+    for old in former_sources(run, new):
+        for record in reversed(ledger.read(increments.open_and_idle, ledger.job.family_id, old.id)):
             if record.action is Action.RETRACT:
                 _refuse_if_atomic(run, new)
                 run.free_target("a reset")

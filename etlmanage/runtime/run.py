@@ -32,7 +32,7 @@ from etlmanage.runtime.steps.names import StepNames
 from etlmanage.runtime.units import Unit
 from etlmanage.secrets.error_text import drop_frames
 from etlmanage.sources.base import Reading
-from etlmanage.targets.base import Output
+from etlmanage.targets.job_output import Output
 
 log = logging.getLogger("etlmanage")
 
@@ -145,7 +145,7 @@ class Run:
             )
         self.stop.check()
         if self.ledger.is_superseded:
-            raise self.ledger.lost()
+            raise self.ledger.note_superseded()
 
     def require_running(self, what: str) -> None:
         if self.phase is RunPhase.ENDED or self.pid != os.getpid():
@@ -157,7 +157,7 @@ class Run:
     def lock_wait(self) -> float | None:
         return self.claims.lock_wait()
 
-    def look(
+    def run_checks(
         self, moment: Callable[Concatenate[Moments, P], None], *args: P.args, **kwargs: P.kwargs
     ) -> None:
         """Call that method of `Moments` on every check."""
@@ -262,7 +262,7 @@ class Run:
         if attempt.phase in OVER:  # an earlier failure of its increment no longer counts
             self.failures.pop(str(attempt), None)
 
-    def failed(self, name: str, error: BaseException) -> None:
+    def note_failure(self, name: str, error: BaseException) -> None:
         """Note the failure of an increment or a step, which keeps the run from succeeding."""
         previous = next(reversed(self.failures.values()), error)
         if len(self.failures) > _FAILURES_WITH_FRAMES and previous is not error:

@@ -122,7 +122,7 @@ class Atomic(Unit):
             closings = [run.closing for run in self._waiting]
             closing.ledger.end([*closings, closing])
         else:
-            closing = replace(closing, left=time.monotonic())
+            closing = replace(closing, left_block_at=time.monotonic())
             self._waiting.append(_WaitingRun(closing=closing, check_alive=check_alive))
 
     def fail(self, closing: Closing, error: BaseException) -> None:
@@ -140,7 +140,7 @@ class Atomic(Unit):
             # A nested job is resumed by its own next run, a step through its job.
             is_nested_job = run.closing.ledger.job.owner_id is None
             rolled_back = self._without_work(run.closing.ledger, ending, stays_open=is_nested_job)
-            closings.append(replace(rolled_back, left=run.closing.left))
+            closings.append(replace(rolled_back, left_block_at=run.closing.left_block_at))
         ledger.end([*closings, failed])
 
     def _without_work(self, ledger: RunLedger, ending: Ending, *, stays_open: bool) -> Closing:

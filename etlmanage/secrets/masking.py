@@ -60,7 +60,7 @@ def shown(text: str, of: object = None) -> str:
     return blank(text, [*_spans_in_key(text), *_spans_of(text, secrets)])
 
 
-def shown_if_other(text: str | None, of: object = None) -> str | None:
+def shown_if_masked(text: str | None, of: object = None) -> str | None:
     """The text as views show it, or None if nothing is masked: a view then uses the text itself."""
     if text is None:
         return None

@@ -1,7 +1,7 @@
 """Conditions for a script's own query, on a server and a column type that may not be known yet.
 
-Each server has a template for a range of times (`Server.time_between`). A placeholder such as
-`{wall_start}` in it stands for one side of the range, in one of the `_FORMS`.
+Each server has a template for a range of times (`Server.time_range_template`). A placeholder such
+as `{wall_start}` in it stands for one side of the range, in one of the `_FORMS`.
 """
 
 from __future__ import annotations
@@ -156,7 +156,7 @@ _PLACEHOLDERS = ["column"] + [f"{form}_{side}" for form in _FORMS for side in ("
 @compiles(_Between)
 def _compile_between(element: _Between, compiler: SQLCompiler, **options: Any) -> str:
     server = server_named(compiler.dialect.name)
-    template = server.time_between().replace("{column}", "({column})")
+    template = server.time_range_template().replace("{column}", "({column})")
     arguments = {
         placeholder: compiler.process(clause, **options)
         for placeholder, clause in zip(_PLACEHOLDERS, element.clauses, strict=True)

@@ -67,7 +67,7 @@ class Inserter:
     """The statement that drops or empties a scratch table after its use."""
 
     def __init__(self, connection: sa.Connection, table: sa.TableClause) -> None:
-        self.db = connection
+        self.connection = connection
         self.table = table
         self.fields = {field.name: field for field in self.describe()}
         self.refuses_known_keys = False
@@ -77,7 +77,7 @@ class Inserter:
 
     def describe(self) -> Iterable[Field]:
         """Read the table's columns from the catalog."""
-        catalog = sa.inspect(self.db)
+        catalog = sa.inspect(self.connection)
         key = catalog.get_pk_constraint(self.table.name, self.table.schema)["constrained_columns"]
         for column in catalog.get_columns(self.table.name, self.table.schema):
             yield Field(
@@ -96,17 +96,17 @@ class Inserter:
         """Return a column's name in the form that SQLAlchemy needs to spell it rightly."""
         return sa.quoted_name(column, quote=True)
 
-    def spelled(self, into: sa.TableClause, names: Iterable[str]) -> str:
+    def table_with_columns(self, into: sa.TableClause, names: Iterable[str]) -> str:
         """Spell a table and some of its columns as an INSERT does: `table (a, b)`."""
-        preparer = self.db.dialect.identifier_preparer
+        preparer = self.connection.dialect.identifier_preparer
         columns = ", ".join(preparer.quote(self.name(name)) for name in names)
         return f"{preparer.format_table(into)} ({columns})"
 
     def insert_from(self, names: Iterable[str], rows: sa.Select[Any]) -> sa.CursorResult[Any]:
         """Insert the result of a query, which must have no parameters, into these columns."""
-        into = self.spelled(self.table, names)
-        return self.db.exec_driver_sql(
-            f"INSERT INTO {into} {self.overriding} {rows.compile(self.db)}"
+        into = self.table_with_columns(self.table, names)
+        return self.connection.exec_driver_sql(
+            f"INSERT INTO {into} {self.overriding} {rows.compile(self.connection)}"
         )
 
     def by_keys(
@@ -119,13 +119,15 @@ class Inserter:
         self, keys: sa.TableClause, table: sa.TableClause, same: sa.ColumnElement[bool]
     ) -> None:
         """Delete the rows that match one of the scratch table `keys`, and lock no other."""
-        self.db.execute(sa.delete(table).where(sa.exists().select_from(keys).where(same)))
+        self.connection.execute(sa.delete(table).where(sa.exists().select_from(keys).where(same)))
 
     def as_key(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
         """Make a scratch table's column compare as the table's key column of that name does."""
         return column
 
-    def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
+    def as_exact_bytes(
+        self, name: str, column: sa.ColumnElement[Any]
+    ) -> sa.ColumnElement[Any] | None:
         """Return a form of the column that compares byte for byte. None if it does so anyway."""
         return None
 
@@ -148,12 +150,12 @@ class Inserter:
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
         """Insert a batch, whose values have been made to fit the fields."""
-        names, rows = with_constants(fields, list(map(self.bound, fields, columns)), more)
+        names, rows = with_constants(fields, list(map(self.for_driver, fields, columns)), more)
         markers = ", ".join([self.marker] * len(names))
-        statement = f"INSERT INTO {self.spelled(into, names)} VALUES ({markers})"
-        self.db.exec_driver_sql(statement, list(rows))
+        statement = f"INSERT INTO {self.table_with_columns(into, names)} VALUES ({markers})"
+        self.connection.exec_driver_sql(statement, list(rows))
 
-    def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
+    def for_driver(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
         """Return a column's values in the form that the driver sends without loss."""
         return values
 
@@ -177,6 +179,6 @@ def with_constants(
     return names, zip(*columns, *added_columns, strict=True)
 
 
-def each(change: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
+def map_non_null(change: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
     """Apply `change` to every value but NULL, which stays as it is."""
     return [None if value is None else change(value) for value in values]

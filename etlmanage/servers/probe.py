@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -43,7 +43,7 @@ class Shape(Enum):
     OTHER = "neither a time nor a whole number"
 
 
-@dataclass(frozen=True)
+@frozen
 class ColumnFacts:
     """What a probe has found out about a tracked column."""
 
@@ -131,7 +131,7 @@ class Probe:
     def is_standby(self) -> bool:
         return False
 
-    def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
+    def check_horizon_is_visible(self, column: ColumnElement[Any], *, ids: bool) -> None:
         """Raise CannotTell if rows can arrive in a way that `open_work` does not show."""
         raise CannotTell(
             f"etlmanage cannot see open transactions on {self.connection.dialect.name}"

@@ -66,7 +66,7 @@ class Reader:
         self.until_closed.close()
 
     @contextmanager
-    def tried(self, wrap: str) -> Iterator[tuple[sa.CursorResult[Any], str, Any]]:
+    def execute_wrapped(self, wrap: str) -> Iterator[tuple[sa.CursorResult[Any], str, Any]]:
         """Run the SQL in `wrap`, with the query in place of `{}`, as a way to describe the query.
 
         Yields that result, and the query's own SQL and parameters for `exec_driver_sql`.

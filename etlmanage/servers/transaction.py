@@ -13,7 +13,7 @@ T = TypeVar("T")
 GUARD_MESSAGE = "etlmanage owns this transaction, so do not commit it or roll it back"
 
 
-def refusal(facts: str) -> UsageError:
+def refusal_error(facts: str) -> UsageError:
     """Return the error for a script that tried to end the transaction. `facts` says how."""
     return UsageError(
         f"{facts}, and {GUARD_MESSAGE}. To commit, call checkpoint(). "
@@ -22,10 +22,10 @@ def refusal(facts: str) -> UsageError:
     )
 
 
-def ended(error: BaseException | None = None) -> UsageError:
+def ended_error(error: BaseException | None = None) -> UsageError:
     """Return the error for a transaction that turns out to have ended."""
     cause = f"the error '{error}'" if error else "a commit, a rollback or an error"
-    return refusal(f"The target's transaction was ended by {cause}. Its work is lost")
+    return refusal_error(f"The target's transaction was ended by {cause}. Its work is lost")
 
 
 class LoadTransaction:
@@ -101,5 +101,5 @@ class LoadTransaction:
         return not self.is_dirty()
 
     def session_id(self) -> int | None:
-        """Return the id for `Loading.waiting_for`, on a server where a lock wait has no end."""
+        """Return the id for `sessions_waiting_for`, on a server where a lock wait has no end."""
         return None

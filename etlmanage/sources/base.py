@@ -15,7 +15,9 @@ from etlmanage.ledger.runs.run_ledger import RunLedger
 from etlmanage.model.evidence import Evidence
 from etlmanage.model.limits import checked_name
 from etlmanage.model.records import IncrementRecord, Piece, Progress, SourceKind, SourceRecord
-from etlmanage.targets.base import Output, RowCounts, TableName, Write
+from etlmanage.targets.base_write import RowCounts, Write
+from etlmanage.targets.job_output import Output
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.rules import Zone
 
 
@@ -26,7 +28,7 @@ class Run(Protocol):
     output: Output
     concurrent: bool
 
-    def failed(self, name: str, error: BaseException) -> None: ...
+    def note_failure(self, name: str, error: BaseException) -> None: ...
     def lock_wait(self) -> float | None: ...
 
 
@@ -40,7 +42,7 @@ class Copy:
     primary_key: Sequence[str]
     may_overlap: bool
     """Whether other windows may read the same rows, as with a `lookback`."""
-    gone: Sequence[str] = ()
+    dropped_columns: Sequence[str] = ()
     """Columns that earlier copies had, and this one lacks. A check fills this in."""
 
     @property
@@ -79,7 +81,7 @@ class Reading:
         """
         return last.rows_gone(evidence.source_rows)
 
-    def copy_in(self, rows: object) -> Copy | None:
+    def describe_copy(self, rows: object) -> Copy | None:
         """Describe these rows, if they are an unchanged copy from this attempt's `read()`."""
         return None
 
@@ -104,8 +106,8 @@ class Reading:
 class Source:
     """A named input of a job, which says what is pending.
 
-    The constructor checks arguments and touches no database. A run then calls `look`, `find`,
-    `attach` and `open`, in that order, before it asks for pieces.
+    The constructor checks arguments and touches no database. A run then calls `check_source`,
+    `find_record`, `attach` and `open`, in that order, before it asks for pieces.
     """
 
     kind: ClassVar[SourceKind]
@@ -130,16 +132,16 @@ class Source:
 
     # Opening.
 
-    def look(self, run: Run) -> None:
+    def check_source(self, run: Run) -> None:
         """Check the source itself, before anything about it goes on record."""
 
-    def find(self, run: Run) -> SourceRecord:
+    def find_record(self, run: Run) -> SourceRecord:
         """Fetch the source's record, and make one if there is none."""
         ledger = run.ledger
         job_id = ledger.job.id
 
         def open_source(connection: Connection) -> SourceRecord:
-            if renamed := former_names.successor(connection, *self.former_keys(job_id)):
+            if renamed := former_names.rename_message(connection, *self.former_keys(job_id)):
                 raise SourceError(f"{renamed} Use that name in the script.")
             return sources.create(
                 connection, job_id, self.name, self.kind, tracked_by=self.tracked_by
@@ -178,7 +180,7 @@ class Source:
         return SourceError(
             f"Source {self.name!r} of {job.label} was tracked {before} and is now "
             f"asked for {now}, so its ledger says nothing about what is loaded. Undo the change, "
-            f"or start over: etlmanage reset {job.with_source(self.name)}"
+            f"or start over: etlmanage reset {job.arguments_with_source(self.name)}"
         )
 
     def open(self, run: Run) -> None:
@@ -189,7 +191,7 @@ class Source:
     def differs_from_record(self, values: Mapping[str, Any]) -> bool:
         return any(getattr(self.record, name) != value for name, value in values.items())
 
-    def keep(self, run: Run, **values: Any) -> None:
+    def change_if_different(self, run: Run, **values: Any) -> None:
         """Update the source's row, unless it has these values already."""
         if self.differs_from_record(values):
             self.change(run, **values)
@@ -205,7 +207,7 @@ class Source:
 
     # What is pending.
 
-    def begin_look(self) -> None:
+    def forget_pending(self) -> None:
         """Forget what was pending before. Called before each `len`, `pending` and iteration."""
 
     def begin_pass(self, run: Run) -> None:
@@ -235,7 +237,7 @@ class Source:
 
     # Claiming and reading an increment.
 
-    def complete(self, run: Run, piece: Piece) -> Piece | None:
+    def complete_piece(self, run: Run, piece: Piece) -> Piece | None:
         """Fill in a new piece just before it is claimed. None if it must wait for a later run."""
         return piece
 
@@ -243,7 +245,7 @@ class Source:
         """Reserve a new piece, in the transaction that claims it. False if another run has it."""
         return True
 
-    def current(self, run: Run, record: IncrementRecord) -> Piece | None:
+    def current_piece(self, run: Run, record: IncrementRecord) -> Piece | None:
         """The piece of an open increment as it is now. None if it must wait for a later run."""
         return record.piece
 

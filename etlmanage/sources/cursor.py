@@ -48,7 +48,7 @@ class Cursor(Source):
             chosen.append(reads[0])
         return chosen
 
-    def current(self, run: Run, record: IncrementRecord) -> Piece | None:
+    def current_piece(self, run: Run, record: IncrementRecord) -> Piece | None:
         # Only the first may be worked on: two at once would start from one position.
         reads = run.ledger.read(self._open_reads, run)
         is_first = reads and reads[0].id == record.id

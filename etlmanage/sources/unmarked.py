@@ -8,14 +8,15 @@ from itertools import repeat
 from sqlalchemy import ColumnClause, ColumnElement, Connection, func, select
 
 from etlmanage.errors import UsageError
-from etlmanage.model.limits import positive
+from etlmanage.model.limits import checked_positive
 from etlmanage.model.records import Action, IncrementRecord, Piece, SourceKind
 from etlmanage.servers import server_of
 from etlmanage.sources.base import Reading, Run, Source
-from etlmanage.sources.windows.columns import ColumnSpec, expression, named_column, table_of
-from etlmanage.targets.base import TableName, Write
-from etlmanage.targets.sql import SqlTarget
+from etlmanage.sources.columns import ColumnSpec, expression, named_column, table_of
+from etlmanage.targets.base_write import Write
+from etlmanage.targets.sql.target import SqlTarget
 from etlmanage.targets.sql.write import SqlWrite
+from etlmanage.targets.table_names import TableName
 
 
 class _StampedReading(Reading):
@@ -38,7 +39,7 @@ class _StampedReading(Reading):
         record = self._record
         if record.action is not Action.LOAD:
             return
-        with write.own() as connection:
+        with write.unguarded() as connection:
             if record.attempts == 1 or not self._has_stamped_rows(connection):
                 target = server_of(connection).target
                 target.stamp(connection, source.table, source.column, record.id, source.size)
@@ -61,10 +62,10 @@ class UnmarkedRows(Source):
         self.given_column = column
         self.column = stamp_column
         self.table = table
-        self.size = positive(size, "size")
+        self.size = checked_positive(size, "size")
         self.tracked_by = f"{table.fullname}.{stamp_column.name}".lower()
 
-    def look(self, run: Run) -> None:
+    def check_source(self, run: Run) -> None:
         if not isinstance(run.output.target, SqlTarget):
             raise UsageError(
                 "unmarked_rows() stamps rows in the target. Pass target= with a SQL database."

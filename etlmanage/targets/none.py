@@ -8,7 +8,9 @@ from typing import NoReturn
 from etlmanage.errors import UsageError
 from etlmanage.ledger import entries
 from etlmanage.model.records import IncrementRecord, Receipt
-from etlmanage.targets.base import Assignment, Keys, Promises, TableName, Target, Write
+from etlmanage.targets.base import Promises, Target
+from etlmanage.targets.base_write import Assignment, Write
+from etlmanage.targets.table_names import Keys, TableName
 
 
 class NoWrite(Write):
@@ -26,7 +28,7 @@ class NoWrite(Write):
         """Note that the script says it has written, which nothing else would show."""
         self._outputs += 1
 
-    def mark(self) -> object:
+    def write_marker(self) -> object:
         return self._outputs
 
     def wrote_since(self, mark: object) -> bool:

@@ -6,12 +6,14 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
+from etlmanage.db.id_lists import among
 from etlmanage.ledger import increments, jobs
 from etlmanage.ledger.ledger import Ledger
-from etlmanage.ledger.rows import among
 from etlmanage.model.batches import batches
 from etlmanage.model.records import IncrementRecord, IncrementStatus, JobRecord, Receipt
-from etlmanage.targets.base import RowCounts, TableName, Target, Unreadable
+from etlmanage.targets.base import Target, Unreadable
+from etlmanage.targets.base_write import RowCounts
+from etlmanage.targets.table_names import TableName
 
 
 def removed_rows(
@@ -30,7 +32,7 @@ def removed_rows(
     return removed
 
 
-def removed_since(taken: IncrementRecord, generation: int | None, removed: int) -> int:
+def removed_after_reading(taken: IncrementRecord, generation: int | None, removed: int) -> int:
     """Count how many of the rows removed from an upstream increment its consumer had read.
 
     `taken` is the consumer's increment, and `generation` that of the upstream one.
@@ -41,7 +43,7 @@ def removed_since(taken: IncrementRecord, generation: int | None, removed: int) 
     return max(removed - removed_before_reading, 0)
 
 
-def unexplained(job: JobRecord, record: IncrementRecord, now: RowCounts) -> RowCounts:
+def unexplained_losses(job: JobRecord, record: IncrementRecord, now: RowCounts) -> RowCounts:
     """Count, by table, the rows that an increment has lost beyond those that its job has taken."""
     rows_left = record.progress.evidence.target_rows or {}
     keyed = {name.lower() for name in job.keyed_tables}
@@ -58,7 +60,7 @@ def unexplained(job: JobRecord, record: IncrementRecord, now: RowCounts) -> RowC
     return removed
 
 
-def with_untold_takings(
+def with_rows_taken_in_receipts(
     ledger: Ledger, target: Target, ids: Collection[int], family_id: int, wait: float | None
 ) -> list[IncrementRecord]:
     """Read these increments, with the rows taken from them that so far only a receipt records.
@@ -110,11 +112,11 @@ def _removed_in_batch(
             continue
         # Count before reading what was taken, so that a race raises no alarm.
         counts = _count_in_tables(target, job, own_ids)
-        for record in with_untold_takings(ledger, target, own_ids, job.family_id, wait):
+        for record in with_rows_taken_in_receipts(ledger, target, own_ids, job.family_id, wait):
             is_as_counted = record.generation == receipts[record.id].generation
             if is_as_counted and record.status is not IncrementStatus.RUNNING:
                 rows_now = {table: rows.get(record.id, 0) for table, rows in counts.items()}
-                removed[record.id] = unexplained(job, record, rows_now)
+                removed[record.id] = unexplained_losses(job, record, rows_now)
     return removed
 
 

@@ -108,10 +108,10 @@ def nested_type(kind: ColumnType, of_part: Callable[[ColumnType], Any]) -> Any:
     return pa.map_(*parts) if kind.family is Family.MAP else pa.list_(*parts)
 
 
-def holds(column: ColumnType, array: Any) -> bool:
+def can_cast_to(column: ColumnType, array: Any) -> bool:
     """Whether a cast gives that column what converting each value would. False if not certain."""
     if types.is_dictionary(array.type):
-        return holds(column, array.dictionary)
+        return can_cast_to(column, array.dictionary)
     kind = type_of(array.type)
     if types.is_null(array.type):
         return True
@@ -120,7 +120,7 @@ def holds(column: ColumnType, array: Any) -> bool:
     if kind.parts:
         has_same_fields = list(dict(kind.fields)) == list(dict(column.fields))
         has_same_shape = has_same_fields and column.length is None
-        return has_same_shape and all(map(holds, column.parts, _inner_arrays(array)))
+        return has_same_shape and all(map(can_cast_to, column.parts, _inner_arrays(array)))
     if kind.family is Family.INTEGER:
         return _is_within(array, column.low, column.high)
     if kind.family in (Family.DATE, Family.TIMESTAMP, Family.INSTANT):

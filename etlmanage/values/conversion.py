@@ -21,7 +21,7 @@ from typing import Any
 from uuid import UUID
 
 from etlmanage.values import documents, numbers
-from etlmanage.values.exact import Bits, BitText, JsonString, JsonText, plain
+from etlmanage.values.exact import Bits, BitText, JsonString, JsonText, as_python_value
 from etlmanage.values.rules import ColumnRules, Unfit
 from etlmanage.values.spelling import is_multirange, scalar_text
 from etlmanage.values.temporal import times
@@ -45,7 +45,7 @@ _NESTED = (Mapping, list, tuple)
 
 def convert(value: Any, column: ColumnType, rules: ColumnRules) -> Any:
     """Give the value the column's form. Raises Unfit."""
-    converted = _converted(plain(value), column, rules)
+    converted = _converted(as_python_value(value), column, rules)
     if converted is None and column.replaces_null:
         raise Unfit(
             "is no value, and the server would store one of its own",

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from etlmanage.values.exact import JsonNumber, JsonString, JsonText, plain
+from etlmanage.values.exact import JsonNumber, JsonString, JsonText, as_python_value
 from etlmanage.values.rules import Unfit
 from etlmanage.values.spelling import scalar_text
 
@@ -51,7 +51,7 @@ def is_document(text: str) -> bool:
 
 def dump(value: Any) -> str:
     """Write a value as JSON, laid out as by `json.dumps`. Raises Unfit."""
-    value = plain(value)
+    value = as_python_value(value)
     if isinstance(value, JsonText):
         return value
     if isinstance(value, JsonNumber):

@@ -18,7 +18,7 @@ from sqlalchemy import JSON
 MICROSECOND = timedelta(microseconds=1)
 
 
-class Span(NamedTuple):
+class IntervalParts(NamedTuple):
     """The parts of an interval, none of which can be turned into another."""
 
     months: int
@@ -26,7 +26,7 @@ class Span(NamedTuple):
     microseconds: int
 
     @classmethod
-    def of(cls, value: timedelta) -> Span:
+    def of(cls, value: timedelta) -> IntervalParts:
         if isinstance(value, Interval) and value.span:
             return value.span
         return cls(0, value.days, value.seconds * 10**6 + value.microseconds)
@@ -38,22 +38,22 @@ class Interval(timedelta):
     As a timedelta, it has 365 days for a year and 30 for a month.
     """
 
-    span: Span | None = None
+    span: IntervalParts | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return interval, tuple(Span.of(self))
+        return interval, tuple(IntervalParts.of(self))
 
 
 def interval(months: int, days: int, microseconds: int) -> timedelta:
     """Make an Interval, or a plain timedelta if that has the same parts."""
-    span = Span(months, days, microseconds)
+    span = IntervalParts(months, days, microseconds)
     years = int(months / 12)  # towards zero
     all_days = 365 * years + 30 * (months - 12 * years) + days
     try:
         value = Interval(days=all_days, microseconds=microseconds)
     except OverflowError:
         value = Interval(days=timedelta.max.days if all_days > 0 else timedelta.min.days)
-    if Span.of(value) == span:
+    if IntervalParts.of(value) == span:
         return timedelta(days=days, microseconds=microseconds)
     value.span = span
     return value
@@ -168,7 +168,7 @@ def shortest_single(number: float) -> float:
     return number
 
 
-def plain(value: Any) -> Any:
+def as_python_value(value: Any) -> Any:
     """Turn a value of NumPy, pandas or a driver, or of a subclass, into Python's own form."""
     library = type(value).__module__.partition(".")[0]
     if library == "builtins":
@@ -197,7 +197,7 @@ def _of_exact_time(value: ExactTime) -> datetime:
 
 def _of_numpy(value: Any) -> Any:
     if value.ndim:
-        return list(map(plain, value))
+        return list(map(as_python_value, value))
     if value.dtype.kind == "M":
         return _of_datetime64(value)
     if value.dtype.kind == "m":

@@ -12,10 +12,10 @@ from etlmanage.errors import RowsRefused
 from etlmanage.secrets.masking import mask
 from etlmanage.values import shortcuts
 from etlmanage.values.conversion import convert
-from etlmanage.values.rules import ColumnRules, Rules, Unfit, Zone
+from etlmanage.values.rules import ColumnRules, Unfit, WriteRules, Zone
 from etlmanage.values.spelling import scalar_text
 from etlmanage.values.temporal import zones
-from etlmanage.values.types import ColumnType, Family, Origin
+from etlmanage.values.types import ColumnType, Family, SourceColumns
 
 _MOST_SHOWN = 60
 """The most characters of a value in a message."""
@@ -25,7 +25,7 @@ class Rows(Protocol):
     """What a Fitter needs of a `Batch`."""
 
     names: tuple[str, ...]
-    origin: Origin
+    source_columns: SourceColumns
 
     @property
     def columns(self) -> Sequence[Sequence[Any]]: ...
@@ -40,7 +40,7 @@ class Fitter:
     def __init__(
         self,
         table: object,
-        rules: Rules,
+        rules: WriteRules,
         key: Collection[str] = (),
         zone: Callable[[], Zone | None] = lambda: None,
     ) -> None:
@@ -58,20 +58,20 @@ class Fitter:
         name: str,
         to: ColumnType,
         *,
-        each: bool = False,
+        check_every_value: bool = False,
         is_exact: bool = False,
     ) -> Sequence[Any]:
         """Convert the batch's column at `place` for the table's column `name`. Raises RowsRefused.
 
-        Some values are left for the server to refuse. With `each`, none is.
+        Some values are left for the server to refuse. With `check_every_value`, none is.
         With `is_exact`, none is rounded.
         """
         values = batch.columns[place]
-        if not each:
+        if not check_every_value:
             ready = shortcuts.as_they_are(values, to)
             if ready is not None:
                 return ready
-        source_type = batch.origin.types.get(batch.names[place])
+        source_type = batch.source_columns.types.get(batch.names[place])
         rules = self._column_rules(name, source_type, is_exact=is_exact)
         fitted: list[Any] = []
         try:
@@ -110,7 +110,7 @@ class Fitter:
         """Name a row by its number among the rows given, and by its key if it has one."""
         number = self.rows_before + row + 1
         places = {name.lower(): place for place, name in enumerate(batch.names)}
-        for key in (*self._keys, batch.origin.key):
+        for key in (*self._keys, batch.source_columns.key):
             if key and all(name in places for name in key):
                 parts = (f"{name}={_shown(batch.columns[places[name]][row])}" for name in key)
                 return f"row {number} ({', '.join(parts)})"

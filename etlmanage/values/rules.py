@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from datetime import tzinfo
-from typing import NamedTuple
 
 from etlmanage.model.frozen import frozen
 
-CONVERT = "Give the column a type that holds it, or convert the value in the query or the script."
+ADVICE_TO_CONVERT = (
+    "Give the column a type that holds it, or convert the value in the query or the script."
+)
 """The usual next move after a refusal."""
 
 
@@ -18,12 +19,13 @@ class Unfit(Exception):
     `why` follows the value in the message, as in "has a fraction". `move` says what to do.
     """
 
-    def __init__(self, why: str, move: str = CONVERT) -> None:
+    def __init__(self, why: str, move: str = ADVICE_TO_CONVERT) -> None:
         super().__init__(why)
         self.move = move
 
 
-class Zone(NamedTuple):
+@frozen
+class Zone:
     """A time zone in play for a write: that of a session, or of the windows."""
 
     owner: str
@@ -34,7 +36,7 @@ class Zone(NamedTuple):
 
 
 @frozen
-class Rules:
+class WriteRules:
     """The rules of one call of `write()` or `delete_missing()`."""
 
     is_copy: bool = False

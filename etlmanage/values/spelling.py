@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from etlmanage.values.exact import MICROSECOND, Bits, ExactTime, JsonNumber, Span
+from etlmanage.values.exact import MICROSECOND, Bits, ExactTime, IntervalParts, JsonNumber
 from etlmanage.values.rules import Unfit
 from etlmanage.values.temporal import intervals
 from etlmanage.values.temporal.moments import DAY, Moment, time_of_day
@@ -43,7 +43,7 @@ def is_multirange(value: Any) -> bool:
 
 def _time_text(value: date | time | timedelta) -> str:
     if isinstance(value, timedelta):
-        span = Span.of(value)
+        span = IntervalParts.of(value)
         if not span.months and not span.days and 0 <= span.microseconds < DAY:
             return str(time_of_day(value // MICROSECOND))  # as MariaDB's drivers give a time
         return intervals.as_text(span)

@@ -151,7 +151,7 @@ UNKNOWN = ColumnType(family=Family.OTHER)
 
 
 @frozen
-class Origin:
+class SourceColumns:
     """What is known of the rows of one `read()`."""
 
     types: Mapping[str, ColumnType]
@@ -159,7 +159,7 @@ class Origin:
     """The columns of the source table's primary key."""
 
 
-NO_ORIGIN = Origin(types={})
+NO_SOURCE_COLUMNS = SourceColumns(types={})
 
 
 def integer(sql: str, bits: int, *, is_signed: bool = True) -> ColumnType:

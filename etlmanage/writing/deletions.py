@@ -13,7 +13,8 @@ from etlmanage.ledger.runs import instances
 from etlmanage.model.batches import batches
 from etlmanage.model.records import InstanceRecord
 from etlmanage.model.rows_taken import RowsTaken, RowsTakenById
-from etlmanage.targets.base import Assignment, TableName, Write, Written
+from etlmanage.targets.base_write import Assignment, Write, Written
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import Feed
 from etlmanage.writing import holders
 from etlmanage.writing.holders import OwnHolder
@@ -49,7 +50,7 @@ def delete_missing(
 class _Choice:
     """Chooses the rows that this job and work item had written before its run began.
 
-    The target calls `count`, `among` and `confirm`, in that order.
+    The target calls `note_rows`, `choose_holders` and `confirm`, in that order.
     """
 
     def __init__(
@@ -71,13 +72,13 @@ class _Choice:
         self._total_rows = 0
         self._chosen_rows = 0
 
-    def count(self, rows: Mapping[int, int]) -> None:
+    def note_rows(self, rows: Mapping[int, int]) -> None:
         for holder in self._own_holders(rows):
             self._total_rows += rows[holder.id]
             if not holder.retracted and len(self._writers) < _NAMED_WRITERS:
                 self._writers[holder.job_id, holder.source_id] = holder.id
 
-    def among(self, missing: Mapping[int, int], *, has_new_keys: bool) -> list[int]:
+    def choose_holders(self, missing: Mapping[int, int], *, has_new_keys: bool) -> list[int]:
         # The target spares a replay's new keys, so its other rows are as good as older.
         replay_epochs = self._replay_epochs if has_new_keys else ()
         chosen_ids = [
@@ -106,7 +107,7 @@ class _Choice:
             max_share=self._max_share,
             is_list_empty=is_list_empty,
         )
-        self._run.look(WriteMoments.before_deleting, deletion)
+        self._run.run_checks(WriteMoments.before_deleting, deletion)
 
     def with_foreign_marked(self, taken: RowsTakenById) -> Iterator[tuple[int, RowsTaken]]:
         """Mark the deleted rows that were another job's. A foreign key may have deleted such."""

@@ -13,7 +13,8 @@ from etlmanage.ledger import increments, sources
 from etlmanage.model.evidence import Evidence
 from etlmanage.model.places import Place
 from etlmanage.model.records import IncrementRecord
-from etlmanage.targets.base import MayTake, RowCounts, TableName, Write, Written
+from etlmanage.targets.base_write import MayTake, RowCounts, Write, Written
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import Feed
 from etlmanage.writing.plain_copies import Copies
 

@@ -9,7 +9,7 @@ from etlmanage.ledger.ledger import P
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import IncrementRecord, JobRecord
 from etlmanage.sources.base import Copy
-from etlmanage.targets.base import TableName
+from etlmanage.targets.table_names import TableName
 
 
 @frozen
@@ -39,7 +39,7 @@ class WriteMoments:
 class Checked(Protocol):
     """All that a write needs of its run: a way to call the checks."""
 
-    def look(
+    def run_checks(
         self,
         moment: Callable[Concatenate[WriteMoments, P], None],
         *args: P.args,

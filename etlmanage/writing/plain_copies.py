@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from etlmanage.sources.base import Copy, Reading
-from etlmanage.targets.base import Keys, TableName
+from etlmanage.targets.table_names import Keys, TableName
 
 
 class Copies:

@@ -15,7 +15,8 @@ from datetime import datetime
 from etlmanage.db import Database
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import InstanceRecord
-from etlmanage.targets.base import MOST_NEW_KEYS, Key, TableName
+from etlmanage.targets.base_write import MOST_NEW_KEYS, Key
+from etlmanage.targets.table_names import TableName
 
 
 @frozen

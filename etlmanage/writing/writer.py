@@ -15,15 +15,16 @@ from etlmanage.model.evidence import Evidence
 from etlmanage.model.records import Action, IncrementRecord, add_counts
 from etlmanage.model.rows_taken import RowsTakenById
 from etlmanage.sources.base import Copy, Reading
-from etlmanage.targets.base import MOST_NEW_KEYS, Key, RowCounts, TableName, Write, Written
+from etlmanage.targets.base_write import MOST_NEW_KEYS, Key, RowCounts, Write, Written
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import feed_of
-from etlmanage.values.rules import Rules
+from etlmanage.values.rules import WriteRules
 from etlmanage.writing import deletions
-from etlmanage.writing.keys import Takeovers
 from etlmanage.writing.mending import Mending
 from etlmanage.writing.moments import Checked, WriteMoments
 from etlmanage.writing.plain_copies import Copies
 from etlmanage.writing.replayed_keys import Replayed, Replays
+from etlmanage.writing.takeovers import Takeovers
 
 
 class Writer:
@@ -64,7 +65,7 @@ class Writer:
         name = self._declared_name(table, "write()")
         declared = table if isinstance(table, Table) else None
         self.calls += 1
-        copy = self._reading.copy_in(rows)
+        copy = self._reading.describe_copy(rows)
         is_first = not self.copies.has_written(name)  # a further write may add other columns
         self.copies.note_write(name, copy)
         if copy and is_first:
@@ -95,7 +96,7 @@ class Writer:
         self._note_taken(deleted.taken)
         return deleted.rows
 
-    def count_left(self, after_replay: RowCounts | None) -> None:
+    def note_target_rows(self, after_replay: RowCounts | None) -> None:
         """Note how many rows the increment leaves in each table, before its last commit.
 
         `after_replay` are exact counts, if a replay has just taken them.
@@ -119,7 +120,7 @@ class Writer:
             elif only_write_has_written or table in self._assignment.keys:
                 rows = written_rows
             if by_hand and not rows:
-                cheap_count, has_any_row = self._write.look_at(table)
+                cheap_count, has_any_row = self._write.count_if_cheap(table)
                 if rows is None:
                     rows = cheap_count
                 if has_any_row and not rows:
@@ -136,19 +137,23 @@ class Writer:
         if not by_hand:
             self._remember_replay()
 
-    def _rules(self, table: TableName, timezone: tzinfo | None, *, is_copy: bool = False) -> Rules:
+    def _rules(
+        self, table: TableName, timezone: tzinfo | None, *, is_copy: bool = False
+    ) -> WriteRules:
         key = self._assignment.keys.get(table, ())
-        return Rules(is_copy=is_copy, key=key, timezone=timezone, zones=self._reading.zones)
+        return WriteRules(is_copy=is_copy, key=key, timezone=timezone, zones=self._reading.zones)
 
     def _prepare_copy(self, table: TableName, rows: object, copy: Copy) -> None:
         """Have the checks compare the copy's columns, and add NULL for those that are gone.
 
         A row that is written again must not keep its old value of such a column.
         """
-        self._run.look(WriteMoments.before_copy, self._record.source_id or 0, table, copy)
-        if copy.gone:
+        self._run.run_checks(WriteMoments.before_copy, self._record.source_id or 0, table, copy)
+        if copy.dropped_columns:
             nullable = {name.lower() for name in self._write.nullable_columns(table)}
-            self._reading.add_nulls(rows, [name for name in copy.gone if name.lower() in nullable])
+            self._reading.add_nulls(
+                rows, [name for name in copy.dropped_columns if name.lower() in nullable]
+            )
 
     def _declared_name(self, table: object, what: str) -> TableName:
         """Find the table among those that the job declares, or refuse it."""

@@ -4,7 +4,7 @@ import pytest
 
 from etlmanage import ControlDb, SourceError, job_instance
 from etlmanage.checks.mass_delete import is_covered, is_too_many
-from etlmanage.targets.base import TableName
+from etlmanage.targets.table_names import TableName
 from etlmanage.writing.moments import Deletion
 from tests.support import sql
 from tests.support.days import follow, problem, problems

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, WorkFailed, job_instance
 from etlmanage.dashboard import create_app, limits
-from etlmanage.monitor.problems import Checked, Problem
+from etlmanage.monitor.problems import CheckResult, Problem
 from tests.dashboard.visits import everything, get, job_path, link, only_sqlite, words
 from tests.support import cli, sql
 from tests.support.history import fail, succeed
@@ -96,7 +96,7 @@ def test_every_problem_is_shown_whatever_its_kind(control_url, monkeypatch):
         move="Look & see.",
     )
     [b] = ControlDb().status("b")
-    found = Checked(statuses=[b], topics={b["job_id"]: [("novel", new)]})
+    found = CheckResult(statuses=[b], topics={b["job_id"]: [("novel", new)]})
     monkeypatch.setattr("etlmanage.monitor.problems.check", lambda *_: found)
     assert problems(get("/?health=broken")) == [("novel", "Too <few>.", "Look & see.")]
     assert "/instances/999" not in get("/")  # as if purged

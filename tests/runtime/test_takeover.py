@@ -147,7 +147,7 @@ def test_a_process_frozen_inside_a_control_transaction_holds_no_one_up_for_ever(
     wait_until_frozen(frozen)
     if server.name == "sqlite":  # there is no server that could end its transaction
         monkeypatch.setattr("etlmanage.db.database.LOCK_PATIENCE", 1)
-        monkeypatch.setattr("etlmanage.servers.sqlite.LOCK_WAIT", 0.2)
+        monkeypatch.setattr("etlmanage.servers.sqlite.connections.LOCK_WAIT", 0.2)
         with pytest.raises(Locked, match="end it if it is frozen"):
             load(target_url)
         frozen.kill()

@@ -21,7 +21,8 @@ from etlmanage.model.records import (
     SourceRecord,
 )
 from etlmanage.targets import open_target
-from etlmanage.targets.base import Assignment, TableName, Write
+from etlmanage.targets.base_write import Assignment, Write
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import Feed
 from tests.support import engine, rows, sql
 from tests.support.dialects import unknown
@@ -222,7 +223,7 @@ def test_what_is_not_committed_is_dropped(place, target, begin):
 
 def test_it_says_when_a_rollback_would_lose_work(place, begin):
     write = begin(receipt())
-    mark = write.mark()
+    mark = write.write_marker()
     assert not write.wrote_since(mark)
     place.put(write, 5, [1])
     assert write.wrote_since(mark) and write.is_dirty() and write.has_output()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from etlmanage.servers.postgresql import arrays
 from etlmanage.servers.postgresql.types import as_text
-from etlmanage.values.exact import Span, interval
+from etlmanage.values.exact import IntervalParts, interval
 from etlmanage.values.temporal import intervals
 from etlmanage.values.temporal.moments import DAY, FIRST, LAST, Moment, since_epoch
 from tests.support import engine
@@ -43,7 +43,7 @@ def test_intervals(server_text, months, days, microseconds):
     made = "make_interval(months => :months, days => :days) + :micro * interval '1 microsecond'"
     text = server_text(made, months=months, days=days, micro=microseconds)
     assert as_text(interval(months, days, microseconds)) == text
-    assert intervals.parse(text) == Span(months, days, microseconds)
+    assert intervals.parse(text) == IntervalParts(months, days, microseconds)
 
 
 @few

@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
-from etlmanage.targets.base import MOST_NEW_KEYS
+from etlmanage.targets.base_write import MOST_NEW_KEYS
 from tests.support import sql
 from tests.support.days import S, plain, problems, through_python
 

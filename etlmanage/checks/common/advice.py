@@ -9,7 +9,9 @@ from sqlalchemy import Connection
 
 from etlmanage.ledger.redo import consumers
 from etlmanage.model.records import Clearing, JobRecord
-from etlmanage.targets.base import Output, TableName, Unreadable
+from etlmanage.targets.base import Unreadable
+from etlmanage.targets.job_output import Output
+from etlmanage.targets.table_names import TableName
 
 
 def replaying(

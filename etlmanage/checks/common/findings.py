@@ -6,7 +6,7 @@ import logging
 from dataclasses import replace
 
 from etlmanage.errors import EtlManageError
-from etlmanage.ledger import commands, findings
+from etlmanage.ledger import advised_commands, findings
 from etlmanage.ledger.findings import Finding, Kind
 from etlmanage.ledger.runs.run_ledger import RunLedger
 
@@ -63,8 +63,8 @@ class Findings:
         """Its next move, with `--work-item ''` in each command that would else be refused."""
         if self._ledger.job.work_item is not None:
             return finding.move
-        names_with_work_items = self._ledger.read(commands.names_with_work_items)
-        return commands.unambiguous(finding.move, names_with_work_items)
+        names_with_work_items = self._ledger.read(advised_commands.names_with_work_items)
+        return advised_commands.unambiguous(finding.move, names_with_work_items)
 
     def _all(self) -> dict[str, Finding]:
         if self._by_key is None:

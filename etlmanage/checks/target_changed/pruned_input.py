@@ -9,13 +9,13 @@ from etlmanage.checks.common import advice
 from etlmanage.checks.common.base import Check, is_upstream
 from etlmanage.errors import LedgerMismatch
 from etlmanage.ledger import increments
-from etlmanage.ledger.findings import Finding, Kind, accepting
+from etlmanage.ledger.findings import Finding, Kind, accept_command
 from etlmanage.ledger.redo import replays
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import IncrementRecord
 from etlmanage.model.wording import counted
 from etlmanage.sources.base import Source
-from etlmanage.targets.removed import removed_rows, removed_since
+from etlmanage.targets.removed import removed_after_reading, removed_rows
 
 
 @frozen
@@ -69,7 +69,9 @@ class PrunedInput(Check):
         for upstream in self.ledger.read(increments.listed, upstream_ids):
             record = by_upstream_id[upstream.id]
             rows_by_table = removed[upstream.id]
-            lost_rows = removed_since(record, upstream.generation, sum(rows_by_table.values()))
+            lost_rows = removed_after_reading(
+                record, upstream.generation, sum(rows_by_table.values())
+            )
             if not lost_rows:
                 continue
             for table, rows in rows_by_table.items():
@@ -80,7 +82,7 @@ class PrunedInput(Check):
         job = self.ledger.job
         ids = [pruned.record.id for pruned in all_pruned]
         rows = counted(sum(pruned.removed_rows for pruned in all_pruned), "row")
-        accept = accepting(job, source.name, kind=self.kind)
+        accept = accept_command(job, source.name, kind=self.kind)
         replay = self.ledger.read(advice.replaying, job, ids, allow_shrink=True)
         return self.finding(
             source.record,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from etlmanage.checks.common import advice
 from etlmanage.checks.common.base import Check
 from etlmanage.ledger import jobs
-from etlmanage.ledger.findings import Kind, accepting
+from etlmanage.ledger.findings import Kind, accept_command
 from etlmanage.model.records import Cause, IncrementRecord
 
 
@@ -17,7 +17,7 @@ class Unrestored(Check):
             return
         job = self.ledger.read(jobs.get, record.job_id)
         replay = self.ledger.read(advice.replaying, job, [record.id], allow_shrink=True)
-        accept = accepting(job, record.source, kind=self.kind)
+        accept = accept_command(job, record.source, kind=self.kind)
         finding = self.about(
             record,
             seen="restored",

@@ -19,7 +19,7 @@ from etlmanage.checks.late_rows import LateRows
 from etlmanage.errors import DatabaseError
 from etlmanage.ledger import increments, jobs, sources
 from etlmanage.ledger.compare import Difference, compare
-from etlmanage.ledger.findings import Kind, accepting
+from etlmanage.ledger.findings import Kind, accept_command
 from etlmanage.ledger.increments import c
 from etlmanage.ledger.redo import losses
 from etlmanage.ledger.rows import evidence_text, read_bound
@@ -31,13 +31,15 @@ from etlmanage.model.records import (
     SourceRecord,
 )
 from etlmanage.runtime import resets
-from etlmanage.runtime.recovery import reconciling
+from etlmanage.runtime.recovery import reconcile_command
 from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
 from etlmanage.sources.windows import counts
 from etlmanage.sources.windows.recount import Recount
-from etlmanage.targets.base import RowCounts, TableName, Unreadable
-from etlmanage.targets.removed import with_untold_takings
+from etlmanage.targets.base import Unreadable
+from etlmanage.targets.base_write import RowCounts
+from etlmanage.targets.removed import with_rows_taken_in_receipts
+from etlmanage.targets.table_names import TableName
 
 PAGE = 2000
 """How many increments are held in memory at a time."""
@@ -109,7 +111,7 @@ class Verify(Check):
         bounds = _asked_range(source)
         if bounds:
             return increments.within(source.id, *bounds)
-        source_ids = [source.id, *(old.id for old in resets.before(self.run, source))]
+        source_ids = [source.id, *(old.id for old in resets.former_sources(self.run, source))]
         return [c.job_id == source.job_id, c.source_id.in_(source_ids)]
 
     # Counting in the target.
@@ -137,7 +139,7 @@ class Verify(Check):
         receipts = target.receipts(done_ids, wait) if target.promises.receipts else None
         if self.run.output.keys:
             family_id = self.ledger.job.family_id
-            done = with_untold_takings(self.ledger, target, done_ids, family_id, wait)
+            done = with_rows_taken_in_receipts(self.ledger, target, done_ids, family_id, wait)
         changes = [self._new_counts(record, rows[record.id]) for record in done if rows[record.id]]
 
         def note_audit(connection: Connection) -> None:
@@ -188,7 +190,7 @@ class Verify(Check):
         self, record: IncrementRecord, rows_now: RowCounts, receipts: dict[int, Receipt] | None
     ) -> None:
         if _lacks_receipt(record, receipts):
-            way_back = f"If the target was restored: {reconciling(self.run.claims)}"
+            way_back = f"If the target was restored: {reconcile_command(self.run.claims)}"
             self._report(record, "has no receipt of its last load", way_back)
         elif difference := self._difference(record, rows_now):
             self._report(record, difference, self._way_back(record, rows_now))
@@ -245,7 +247,7 @@ class Verify(Check):
             record,
             seen=problem,
             message=f"In the target, {record.label} {problem}.",
-            move=f"If that is right: {accepting(self.ledger.job, kind=self.kind)}. {way_back}",
+            move=f"If that is right: {accept_command(self.ledger.job, kind=self.kind)}. {way_back}",
         )
         self.findings.report(finding)
 

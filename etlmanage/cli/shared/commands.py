@@ -10,7 +10,7 @@ import click
 
 from etlmanage.cli.shared.output import printable
 from etlmanage.control import ControlDb
-from etlmanage.model.wording import nearest
+from etlmanage.model.wording import did_you_mean
 from etlmanage.secrets.masking import mask
 
 URL_KEY = "etlmanage.url"
@@ -70,7 +70,7 @@ class Group(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in self.commands and not ctx.resilient_parsing:
-            ctx.fail(f"There is no command {args[0]!r}.{nearest(args[0], self.commands)}")
+            ctx.fail(f"There is no command {args[0]!r}.{did_you_mean(args[0], self.commands)}")
         return super().resolve_command(ctx, args)
 
 

@@ -20,8 +20,8 @@ from sqlalchemy import (
     update,
 )
 
+from etlmanage.db.id_lists import among
 from etlmanage.ledger import jobs
-from etlmanage.ledger.rows import among
 from etlmanage.ledger.runs.instances import OPEN, RUNNING
 from etlmanage.ledger.schema import views
 from etlmanage.ledger.schema.tables import (

@@ -7,7 +7,7 @@ from dataclasses import replace
 from etlmanage.control.queries.status import StatusCommand
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.monitor import listeners, problems
-from etlmanage.monitor.problems import Checked, Problem
+from etlmanage.monitor.problems import CheckResult, Problem
 
 
 class CheckCommand(StatusCommand):
@@ -18,20 +18,20 @@ class CheckCommand(StatusCommand):
         """
         return self._check(job, work_item).problems
 
-    def notify(self, job: str | None = None, *, work_item: object = None) -> Checked:
+    def notify(self, job: str | None = None, *, work_item: object = None) -> CheckResult:
         """Tell the receivers in ETLMANAGE_NOTIFY, if any, of what `check` finds new or over.
 
         Returns what it saw: `statuses` as from `status`, and `problems` as from `check`.
         """
         checked = self._check(job, work_item)
-        if alerts := listeners.module(listeners.NOTIFY):
+        if alerts := listeners.import_listener(listeners.ALERTS):
             alerts.tell_all(Ledger(self._database()), checked)
         if job is not None:
             return checked
         not_retired = [row for row in checked.statuses if not row["retired_at"]]
         return replace(checked, statuses=not_retired)
 
-    def _check(self, job: str | None, work_item: object) -> Checked:
+    def _check(self, job: str | None, work_item: object) -> CheckResult:
         """Find the problems of one job or of all. Retired jobs are among the statuses."""
         statuses = self.status(job, work_item=work_item, retired=True)
         return self._read(problems.check, statuses)

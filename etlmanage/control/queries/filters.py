@@ -14,7 +14,7 @@ from etlmanage.errors import NotFound, UsageError
 from etlmanage.ledger import ids, jobs
 from etlmanage.ledger.schema import tables
 from etlmanage.model import times
-from etlmanage.model.limits import positive, storable
+from etlmanage.model.limits import checked_positive, storable
 from etlmanage.monitor import reports
 
 When = times.Moment | timedelta
@@ -73,7 +73,7 @@ def status_conditions(
 
 
 def checked_limit(limit: int | None) -> int | None:
-    return None if limit is None else positive(limit, "limit")
+    return None if limit is None else checked_positive(limit, "limit")
 
 
 def parse_when(connection: Connection, when: When, option: str) -> datetime:

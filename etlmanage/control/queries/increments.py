@@ -13,7 +13,7 @@ from etlmanage.errors import NotFound
 from etlmanage.ledger import sources
 from etlmanage.ledger.schema import tables, views
 from etlmanage.model.records import IncrementStatus
-from etlmanage.model.wording import nearest
+from etlmanage.model.wording import did_you_mean
 from etlmanage.monitor import reports
 from etlmanage.monitor.reports import Row
 
@@ -51,6 +51,6 @@ def _find_source_ids(
     known = sources.where(connection, reports.of_jobs(tables.source, job_ids))
     source_ids = [source.id for source in known if selects_source(source_name, source.name)]
     if not source_ids:
-        hint = nearest(source_name, [source.name for source in known])
+        hint = did_you_mean(source_name, [source.name for source in known])
         raise NotFound(f"{job_name} has no source {source_name!r}.{hint}")
     return source_ids

@@ -64,7 +64,7 @@ class ReportCommand(Base):
                     conditions.append(view.c.day >= moment.date())
                 else:
                     conditions.append(view.c.started_at >= moment)
-            by_job = reports.by_job(reports.rows(connection, view, *conditions))
+            by_job = reports.sorted_by_job(reports.rows(connection, view, *conditions))
             return sorted(by_job, key=_SORT_KEYS[name])  # rows that tie stay in the order of jobs
 
         return self._refresh_and_read(read_report)

@@ -44,13 +44,15 @@ def _read_instance(connection: Connection, id: int) -> Shown:
     return Shown(
         instance=reports.by_ids(connection, views.instances, [id])[0],
         ancestors=reports.by_ids(connection, views.instances, ancestor_ids),
-        descendants=reports.having(connection, views.instances, "id", descendant_ids, "id"),
+        descendants=reports.rows_with_ids(connection, views.instances, "id", descendant_ids, "id"),
         counters=instances.counters(connection, id),
-        increments=reports.having(connection, views.increments, "instance_id", tree_ids, "id"),
-        skipped_items=reports.having(
+        increments=reports.rows_with_ids(
+            connection, views.increments, "instance_id", tree_ids, "id"
+        ),
+        skipped_items=reports.rows_with_ids(
             connection, views.skipped_items, "instance_id", tree_ids, "increment_id", "place"
         ),
-        requests=reports.having(connection, views.requests, "instance_id", [id], "id"),
+        requests=reports.rows_with_ids(connection, views.requests, "instance_id", [id], "id"),
     )
 
 

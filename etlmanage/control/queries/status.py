@@ -24,7 +24,7 @@ class StatusCommand(Base):
             conditions = filters.job_conditions(connection, view, job, work_item)
             if job is None and not retired:
                 conditions.append(view.c.retired_at.is_(None))
-            return reports.by_job(reports.rows(connection, view, *conditions))
+            return reports.sorted_by_job(reports.rows(connection, view, *conditions))
 
         return self._refresh_and_read(read_statuses)
 

@@ -42,4 +42,4 @@ def _read_lineage(connection: Connection, id: int) -> list[Row]:
     view = views.increments
     worked_on = reports.newest_ids(connection, view, view.c.instance_id == id, limit=None)
     oldest_first = worked_on[::-1]
-    return reports.as_lineage(connection, id) + reports.lineage(connection, oldest_first)
+    return reports.instance_as_lineage(connection, id) + reports.lineage(connection, oldest_first)

@@ -49,7 +49,7 @@ class ReconcileCommand(Base):
         opened = open_target(target)
         if not opened.promises.receipts:
             raise UsageError("reconcile reads a target's receipts. Give it the target's URL.")
-        opened.require_there()
+        opened.require_exists()
         self._database(create=True)
         self._refresh_liveness()
         control_guid = self._read(ids.control_guid)
@@ -70,7 +70,7 @@ class ReconcileCommand(Base):
             _rebuild_ledgers,
             name=job,
             work_item=work_item,
-            places=str(Places().with_(place)) if place else None,
+            places=str(Places().with_place(place)) if place else None,
             target_name=str(opened.name),
             receipts_by_item=receipts_by_item,
         )

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, select, update
 
 from etlmanage.db.statements import flush
 from etlmanage.db.types import now
-from etlmanage.ledger import increments, jobs, moves
+from etlmanage.ledger import increments, jobs, moves, new_increments
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.ledger.entries import settle
 from etlmanage.ledger.ids import next_id
@@ -22,13 +22,13 @@ from etlmanage.model.records import (
     IncrementRecord,
     IncrementStatus,
     JobRecord,
-    Order,
     Progress,
     Receipt,
+    RedoRequest,
 )
 
 FOUND_UNFINISHED = "Found unfinished by reconcile."
-_RESTORED = Order(cause=Cause.RESTORED, reason="The target was restored to before this.")
+_RESTORED = RedoRequest(cause=Cause.RESTORED, reason="The target was restored to before this.")
 
 
 def believed_in_target(connection: Connection, family_id: int) -> list[IncrementRecord]:
@@ -54,7 +54,7 @@ def add_from_receipt(
     else:
         values.update(status=moves.FAILED, in_doubt=True, contested=True, message=FOUND_UNFINISHED)
         set_to_now = ("ended_at", "open_since")
-    moves.add(
+    new_increments.add(
         connection, job, source_id, receipt.piece, values, *set_to_now, id=receipt.increment_id
     )
     flush(connection)  # so that the error comes here
@@ -68,7 +68,7 @@ def align(
     if receipt and Difference.LATER_ATTEMPT in differences:
         _force_change(connection, record.id, epoch=receipt.epoch)
         record = replace(record, epoch=receipt.epoch)
-    if receipt and Difference.FINISH_UNHEARD in differences:
+    if receipt and Difference.FINISH_UNRECORDED in differences:
         settle(connection, record, replace(receipt, instance_id=None))
         return "finished"
     if Difference.FINISH_LOST in differences:
@@ -109,7 +109,9 @@ def _redo_lost_finish(
     return False
 
 
-def _order_to_redo(connection: Connection, record: IncrementRecord, receipt: Receipt) -> Order:
+def _order_to_redo(
+    connection: Connection, record: IncrementRecord, receipt: Receipt
+) -> RedoRequest:
     """Make the retraction, replay or mending that leads from the receipt to the closed `record`."""
     order = replace(
         _RESTORED,

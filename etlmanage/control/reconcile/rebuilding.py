@@ -24,7 +24,7 @@ from etlmanage.control.reconcile.sources import (
 from etlmanage.ledger import ids, increments, jobs, sources
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.ledger.redo import taken_rows
-from etlmanage.model.evidence import NONE
+from etlmanage.model.evidence import NO_EVIDENCE
 from etlmanage.model.frozen import frozen
 from etlmanage.model.places import Place, Places
 from etlmanage.model.records import (
@@ -86,7 +86,7 @@ class Rebuilding:
 
         self._note_taken_rows(in_ledger)
         taken_rows.count_anew(connection, self._job.id, evidence, taken_from)
-        taken_rows.mark_takers_of_losers(connection, self._added_ids)
+        taken_rows.mark_consumers_of_losers(connection, self._added_ids)
 
         reopen_unfinished_runs(connection, self._job.id, self._added_ids)
         close_finished_runs(connection, self._job.id)
@@ -102,7 +102,7 @@ class Rebuilding:
             if source and place and source.id not in placed_ids:
                 placed_ids.add(source.id)
                 if not source.places:
-                    places = Places().with_(Place(*place))
+                    places = Places().with_place(Place(*place))
                     sources.change(self._connection, source.id, places=str(places))
 
     def _owner_of(self, label: Label) -> _Owner:
@@ -190,7 +190,7 @@ class Rebuilding:
         """Have the next run of a reset source's successor see to the old one's retractions."""
         for owner in self._owners.values():
             if owner.source and owner.source.was_named:
-                sources.look_again(self._connection, owner.source.job_id, owner.source.was_named)
+                sources.check_as_new(self._connection, owner.source.job_id, owner.source.was_named)
 
     def _note_taken_rows(self, in_ledger: dict[int, IncrementRecord]) -> None:
         """Note the rows that the receipts have taken from others, where the ledger differs."""
@@ -198,8 +198,8 @@ class Rebuilding:
         for receipt in self._receipts:
             id = receipt.increment_id
             evidence = receipt.progress.evidence
-            if id in self._added_ids and evidence != NONE:
-                taken_rows.note_taken(connection, NONE, evidence)
+            if id in self._added_ids and evidence != NO_EVIDENCE:
+                taken_rows.note_taken(connection, NO_EVIDENCE, evidence)
                 added = next(increments.by_ids(connection, [id]))
                 taken_rows.uncover(connection, added, evidence)
             elif id in in_ledger and in_ledger[id].progress.evidence != evidence:

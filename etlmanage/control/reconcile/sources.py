@@ -9,7 +9,7 @@ from sqlalchemy import Connection, update
 
 from etlmanage.control.reconcile import mismatches
 from etlmanage.control.reconcile.increments import FOUND_UNFINISHED
-from etlmanage.ledger import increments, moves, renames, sources
+from etlmanage.ledger import increments, moves, new_increments, renames, sources
 from etlmanage.ledger.compare import Difference, compare
 from etlmanage.ledger.schema import tables
 from etlmanage.model import times
@@ -80,7 +80,7 @@ def fill_gaps(connection: Connection, job: JobRecord, source_id: int, *, family:
     for start, end in times.uncovered(source.start, frontier, spans):
         for piece in _cut_gap(source, start, end):
             values = {"status": moves.QUEUED, "reason": FOUND_UNFINISHED}
-            moves.add(connection, job, source.id, piece, values, "open_since")
+            new_increments.add(connection, job, source.id, piece, values, "open_since")
             queued += 1
     return queued
 

@@ -16,12 +16,12 @@ from etlmanage.db.types import now
 from etlmanage.errors import UsageError
 from etlmanage.ledger import findings, former_names, increments, jobs, requests, sources
 from etlmanage.ledger.redo import consumers
-from etlmanage.ledger.renames import must_relabel
+from etlmanage.ledger.renames import request_relabelling
 from etlmanage.ledger.schema.tables import finding, partition
 from etlmanage.model.encoding import digest
 from etlmanage.model.limits import MAX_NAME, checked_name
 from etlmanage.model.records import JobRecord, SourceRecord, job_label
-from etlmanage.secrets.masking import shown_if_other
+from etlmanage.secrets.masking import shown_if_masked
 from etlmanage.system import process
 
 
@@ -106,7 +106,7 @@ def _set_aside(connection: Connection, job: JobRecord, *, replaced_by: JobRecord
         _store_name(connection, member, member_name, member.work_item)
     jobs.change(connection, first.id, retired_at=now())
     findings.close(connection, findings.c.family_id == first.id)
-    must_relabel(connection, replaced_by.family_id, first.id)
+    request_relabelling(connection, replaced_by.family_id, first.id)
 
 
 def _store_name(connection: Connection, job: JobRecord, name: str, work_item: str | None) -> None:
@@ -116,10 +116,10 @@ def _store_name(connection: Connection, job: JobRecord, name: str, work_item: st
         job.id,
         key_hash=digest(name, work_item),
         name=name,
-        shown_name=shown_if_other(name),
+        shown_name=shown_if_masked(name),
         work_item=work_item,
     )
-    must_relabel(connection, job.family_id)
+    request_relabelling(connection, job.family_id)
     _rewrite_advice(connection, job, renamed=jobs.get(connection, job.id))
     findings.close(
         connection,

@@ -13,7 +13,7 @@ from etlmanage.errors import NotFound
 from etlmanage.ledger import former_names, ids, increments, jobs, renames, requests, sources
 from etlmanage.ledger.redo import consumers
 from etlmanage.model.records import SourceRecord, upstream_name
-from etlmanage.model.wording import nearest
+from etlmanage.model.wording import did_you_mean
 from etlmanage.runtime import resets
 from etlmanage.system import process
 
@@ -24,7 +24,7 @@ def rename_source(connection: Connection, job_name: str, old: str, new: str) -> 
     known = sources_of(connection, owners)
     matches = [source for source in known if source.name == old]
     if not matches:
-        hint = nearest(old, [source.name for source in known])
+        hint = did_you_mean(old, [source.name for source in known])
         raise NotFound(f"{job_name} has no source {old!r}.{hint}")
     notice = f"The source {old!r} of {job_name} was renamed to {new!r}."
     for source in matches:

@@ -13,11 +13,13 @@ from etlmanage.control.replays.touched import Records, Touched, encloses, jobs_o
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.ledger import increments
 from etlmanage.ledger.redo import replays
-from etlmanage.model.records import Action, Cause, IncrementRecord, Order
+from etlmanage.model.records import Action, Cause, IncrementRecord, RedoRequest
 from etlmanage.system import process
 
 
-def cancel(connection: Connection, selector: Selector, order: Order, *, dry_run: bool) -> Touched:
+def cancel(
+    connection: Connection, selector: Selector, order: RedoRequest, *, dry_run: bool
+) -> Touched:
     """Cancel the action of `order` for those of the selected increments that wait for it."""
     selected = selector.select(connection)
     refusals.refuse_running([record for record in selected if not record.is_loading])

@@ -19,12 +19,12 @@ from etlmanage.control.replays.touched import (
 from etlmanage.errors import NotFound, ReplayRefused, UsageError
 from etlmanage.ledger import sources
 from etlmanage.ledger.redo import backfills, replays
-from etlmanage.model.records import Action, Cause, Order, SourceKind
+from etlmanage.model.records import Action, Cause, RedoRequest, SourceKind
 from etlmanage.system import process
 
 
 def queue(
-    connection: Connection, selector: Selector, order: Order, *, only: bool, dry_run: bool
+    connection: Connection, selector: Selector, order: RedoRequest, *, only: bool, dry_run: bool
 ) -> Touched:
     """Queue `order` for the selected increments. With `only`, no later increments follow."""
     is_replay = order.action is Action.REPLAY
@@ -106,7 +106,7 @@ def _find_later(connection: Connection, replayed: Records) -> Records:
     return replays.later_than(connection, upserted)
 
 
-def _queue_all(connection: Connection, records: Records, order: Order) -> None:
+def _queue_all(connection: Connection, records: Records, order: RedoRequest) -> None:
     queued = replays.queue(connection, records, order, process.actor())
     if len(queued) < len(records):
         raise refusals.just_claimed()

@@ -29,7 +29,7 @@ def refuse_running(records: Records) -> None:
 
 def refuse_behind_mark(connection: Connection, records: Records) -> None:
     """Refuse windows that a mark set by hand has passed: nothing can clear their rows."""
-    if problem := backfills.behind_mark(connection, records):
+    if problem := backfills.warning_if_behind_mark(connection, records):
         raise CannotClear(
             f"{problem} Leave that stretch out. If its rows are not there, or you have deleted "
             "them, ask for it alone with --keep-rows."

@@ -9,7 +9,7 @@ from etlmanage.control.base import Base
 from etlmanage.control.replays import cancelling, queueing
 from etlmanage.control.replays.selection import Selector
 from etlmanage.control.replays.touched import Touched
-from etlmanage.model.records import Order
+from etlmanage.model.records import RedoRequest
 from etlmanage.secrets.error_text import safe_text
 
 
@@ -47,7 +47,7 @@ class ReplayCommand(Base):
             end=end,
             all=all,
         )
-        order = Order(
+        order = RedoRequest(
             reason=safe_text(reason) if reason else reason,
             allow_shrink=allow_shrink,
             keep_rows=keep_rows,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import asdict
 
 from sqlalchemy import Connection
 
@@ -17,6 +18,7 @@ from etlmanage.ledger import findings, jobs, requests, sources
 from etlmanage.ledger.redo import consumers, losses
 from etlmanage.model.records import Action, IncrementRecord, JobRecord, SourceKind, SourceRecord
 from etlmanage.model.wording import counted
+from etlmanage.runtime.resets import ResetOptions
 from etlmanage.system import process
 
 
@@ -64,7 +66,7 @@ class ResetCommand(Base):
             if not dry_run:
                 if refusal:
                     raise ReplayRefused(refusal)
-                options = {"keep_rows": keep_rows, "allow_shrink": allow_shrink}
+                options = asdict(ResetOptions(keep_rows=keep_rows, allow_shrink=allow_shrink))
                 _store_request(connection, selected, None if cancel else options, reason)
             return Touched(
                 selected=to_retract,

@@ -9,7 +9,7 @@ from etlmanage.control.base import Base
 from etlmanage.control.replays import cancelling, queueing
 from etlmanage.control.replays.selection import Selector
 from etlmanage.control.replays.touched import Touched
-from etlmanage.model.records import Action, Order
+from etlmanage.model.records import Action, RedoRequest
 from etlmanage.secrets.error_text import safe_text
 
 
@@ -41,7 +41,7 @@ class RetractCommand(Base):
             end=end,
             all=all,
         )
-        order = Order(
+        order = RedoRequest(
             action=Action.RETRACT,
             reason=safe_text(reason) if reason else reason,
             allow_shrink=True,

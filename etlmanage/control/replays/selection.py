@@ -20,7 +20,7 @@ from etlmanage.ledger import increments
 from etlmanage.ledger.redo.backfills import Range
 from etlmanage.ledger.runs import instances
 from etlmanage.model import times
-from etlmanage.model.limits import MAX_INTEGER, positive
+from etlmanage.model.limits import MAX_INTEGER, checked_positive
 from etlmanage.model.records import (
     Bound,
     IncrementRecord,
@@ -29,7 +29,7 @@ from etlmanage.model.records import (
     SourceRecord,
     bound_text,
 )
-from etlmanage.model.wording import nearest
+from etlmanage.model.wording import did_you_mean
 
 
 class Selector:
@@ -52,7 +52,9 @@ class Selector:
         self.all = all
         self._source = source
         self._work_item = work_item
-        self._instance_id = None if instance is None else positive(instance, "An instance's id")
+        self._instance_id = (
+            None if instance is None else checked_positive(instance, "An instance's id")
+        )
         self._start = start
         self._end = end
         has_range = start is not None or end is not None
@@ -141,7 +143,7 @@ class Selector:
         ]
         if records and not of_source:
             names = sorted({record.source for record in records if record.source})
-            hint = nearest(str(self._source), names) or " Leave out --source."
+            hint = did_you_mean(str(self._source), names) or " Leave out --source."
             raise NotFound(f"None of these increments is of a source {self._source!r}.{hint}")
         return of_source
 
@@ -167,8 +169,8 @@ def _checked_ids(given: int | Iterable[int] | None) -> list[int]:
     if given is None:
         return []
     if isinstance(given, Iterable) and not isinstance(given, (str, bytes)):
-        return [positive(id, "An increment's id") for id in given]
-    return [positive(given, "An increment's id")]
+        return [checked_positive(id, "An increment's id") for id in given]
+    return [checked_positive(given, "An increment's id")]
 
 
 def _has_committed(record: IncrementRecord) -> bool:

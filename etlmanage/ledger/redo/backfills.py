@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from etlmanage.errors import UsageError
-from etlmanage.ledger import increments, jobs, moves, requests, sources
+from etlmanage.ledger import increments, jobs, new_increments, requests, sources
 from etlmanage.ledger.schema.tables import increment
 from etlmanage.model import times
 from etlmanage.model.frozen import frozen
@@ -45,7 +45,7 @@ def missing(connection: Connection, chosen: Range) -> list[IncrementRecord]:
     covered = [(window.start, window.end) for window in existing]
     holes = times.uncovered(chosen.start, min(chosen.end, source.start), covered)
     return [
-        moves.new_record(
+        new_increments.new_record(
             chosen.job, source, piece, id=0, epoch=0, status=IncrementStatus.QUEUED, attempts=0
         )
         for piece in _cut_into_windows(source, holes)
@@ -72,11 +72,11 @@ def add(
     source = sources.get(connection, chosen.source.id, lock=True)
     added = []
     for window in missing(connection, replace(chosen, source=source)):
-        id = moves.add_backfill(connection, chosen.job, source.id, window.piece, reason)
+        id = new_increments.add_backfill(connection, chosen.job, source.id, window.piece, reason)
         added.append(replace(window, id=id))
     requests.about(connection, added, "backfill", by, reason)
     if added:
-        sources.look_again(connection, source.job_id, source.name)
+        sources.check_as_new(connection, source.job_id, source.name)
     return added
 
 
@@ -94,7 +94,9 @@ def waiting(connection: Connection, source: SourceRecord) -> list[IncrementRecor
     return [window for window in untried if window.is_open]
 
 
-def behind_mark(connection: Connection, records: Iterable[IncrementRecord]) -> str | None:
+def warning_if_behind_mark(
+    connection: Connection, records: Iterable[IncrementRecord]
+) -> str | None:
     """A warning, if one of these was never loaded, and lies at or before a mark that was set."""
     never_loaded = filter(_is_window_never_loaded, records)
     for source_id, job_id in {(window.source_id, window.job_id) for window in never_loaded}:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
 from etlmanage.ledger import increments, moves, requests
+from etlmanage.model.frozen import frozen
 from etlmanage.model.records import (
     Action,
     Cause,
     IncrementRecord,
     IncrementStatus,
-    Order,
     Receipt,
+    RedoRequest,
 )
 
 log = logging.getLogger("etlmanage")
 
-FOLLOWS = Order(
+FOLLOWS = RedoRequest(
     cause=Cause.FOLLOWS,
     reason="Follows the replay of an earlier increment, because the job upserts.",
 )
@@ -31,16 +31,16 @@ _REASONS_FOR_STALE = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Due:
     """A finished increment whose input has changed since."""
 
     record: IncrementRecord
-    order: Order
+    order: RedoRequest
 
 
 def queue(
-    connection: Connection, records: Iterable[IncrementRecord], order: Order, by: str
+    connection: Connection, records: Iterable[IncrementRecord], order: RedoRequest, by: str
 ) -> list[IncrementRecord]:
     """Queue the increments and return them, but for any that an attempt has claimed meanwhile."""
     queued = [record for record in records if moves.queue(connection, record, order)]
@@ -99,10 +99,10 @@ def _is_unwanted(record: IncrementRecord) -> bool:
     return record.status is IncrementStatus.SKIPPED
 
 
-def _order_for_stale(record: IncrementRecord) -> Order:
+def _order_for_stale(record: IncrementRecord) -> RedoRequest:
     assert record.stale
     may_shrink_already = record.is_open and record.allow_shrink
-    return Order(
+    return RedoRequest(
         cause=None if record.is_asked_for else record.stale,
         reason=_REASONS_FOR_STALE[record.stale],
         allow_shrink=record.stale is Cause.LOST_ROWS or may_shrink_already,

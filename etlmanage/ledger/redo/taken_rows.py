@@ -13,18 +13,18 @@ from itertools import chain
 
 from sqlalchemy import ColumnElement, Connection, case, func, select, update
 
+from etlmanage.db.id_lists import among
 from etlmanage.db.types import now
 from etlmanage.ledger import increments, jobs
-from etlmanage.ledger.rows import among
 from etlmanage.ledger.schema.tables import increment, source
 from etlmanage.model.batches import batches
-from etlmanage.model.evidence import HAS_FOREIGN_TAKINGS, Evidence
+from etlmanage.model.evidence import HAS_TAKEN_FOREIGN_ROWS, Evidence
 from etlmanage.model.records import Cause, IncrementRecord, IncrementStatus, SourceKind
 from etlmanage.model.rows_taken import RowsTaken, RowsTakenById
 
 c = increment.c
 _HAS_TAKEN = c.evidence.contains('"taken"')
-_HAS_TAKEN_FROM_OTHER_JOBS = c.evidence.contains(f'"{HAS_FOREIGN_TAKINGS}"')
+_HAS_TAKEN_FROM_OTHER_JOBS = c.evidence.contains(f'"{HAS_TAKEN_FOREIGN_ROWS}"')
 _HAS_YIELDED = c.evidence.contains('"yielded_to"')
 
 
@@ -141,7 +141,7 @@ def _losers_in_other_jobs(takers: Iterable[Evidence]) -> Iterator[int]:
                 yield id
 
 
-def mark_takers_of_losers(connection: Connection, ids: Iterable[int]) -> None:
+def mark_consumers_of_losers(connection: Connection, ids: Iterable[int]) -> None:
     """Mark as stale the consumers of losers, where a reconcile has added either of the two.
 
     No receipt says whether a consumer has followed a loss. `ids` are the added increments.

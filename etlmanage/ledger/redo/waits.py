@@ -8,9 +8,9 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import ColumnElement, Connection, bindparam, func, select, update
 
+from etlmanage.db.id_lists import among
 from etlmanage.ledger import increments, jobs, sources
 from etlmanage.ledger.redo import taken_rows
-from etlmanage.ledger.rows import among
 from etlmanage.ledger.schema.tables import increment
 from etlmanage.model.batches import batches
 from etlmanage.model.records import Cause, IncrementRecord, SourceKind, SourceRecord

@@ -159,7 +159,7 @@ def descendants(connection: Connection, id: int) -> list[InstanceRecord]:
     return list(reversed(newest_first))
 
 
-def orders(connection: Connection, ids: Collection[int]) -> dict[str, bool]:
+def read_stop_requests(connection: Connection, ids: Collection[int]) -> dict[str, bool]:
     """Whether each of these was asked to stop, by GUID. Those that have ended are left out."""
     query = select(c.guid, c.stop_requested_at).where(c.id.in_(ids), RUNNING)
     return {guid: requested_at is not None for guid, requested_at in connection.execute(query)}

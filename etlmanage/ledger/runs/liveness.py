@@ -12,7 +12,7 @@ from etlmanage.ledger.runs import instances
 from etlmanage.model.records import InstanceRecord, InstanceStatus
 from etlmanage.system import process
 
-here: set[str] = set()
+guids_in_this_process: set[str] = set()
 """The GUIDs of the runs that this process is at work on."""
 
 
@@ -23,7 +23,7 @@ def is_alive(run: InstanceRecord) -> bool | None:
     assert run.pid is not None and run.process_start is not None
     alive = process.is_alive(run.pid, run.process_start)
     if alive and run.pid == os.getpid():
-        return run.guid in here
+        return run.guid in guids_in_this_process
     return alive
 
 

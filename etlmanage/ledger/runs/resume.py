@@ -13,7 +13,13 @@ from etlmanage.ledger.runs import instances
 from etlmanage.ledger.runs.run_ledger import RunLedger
 from etlmanage.model.frozen import frozen
 from etlmanage.model.identity import Identity
-from etlmanage.model.records import UNKNOWN_WORK, Action, IncrementRecord, InstanceRecord, Order
+from etlmanage.model.records import (
+    UNKNOWN_WORK,
+    Action,
+    IncrementRecord,
+    InstanceRecord,
+    RedoRequest,
+)
 from etlmanage.system import process
 
 _ONLY_TOKENS_DIFFER = "had the same params but for a token, a key or the like"
@@ -58,7 +64,7 @@ def choose(runs: Sequence[Unresolved], identity: Identity, *, resume: bool | Non
 
     def preference(candidate: Unresolved) -> tuple[bool, bool, int]:
         run = candidate.run
-        return identity.is_surely(run.tokens_hash), run.resume_approved, run.id
+        return identity.is_surely_same(run.tokens_hash), run.resume_approved, run.id
 
     over = [candidate for candidate in runs if candidate.is_over]
     empty = [candidate for candidate in runs if not candidate.increments]
@@ -76,7 +82,7 @@ def choose(runs: Sequence[Unresolved], identity: Identity, *, resume: bool | Non
         return Choice(origin=None, has_begun=False, is_approved=is_approved, closed=closed)
 
     is_asked_for = bool(resume or chosen.run.resume_approved)
-    if begun and not is_asked_for and not identity.is_surely(chosen.run.tokens_hash):
+    if begun and not is_asked_for and not identity.is_surely_same(chosen.run.tokens_hash):
         raise _same_work_unknown(chosen.run)
     is_approved = is_asked_for or chosen.waits_for_replay or has_params
     if not is_approved:
@@ -118,7 +124,7 @@ def _candidates(
     connection: Connection, ledger: RunLedger, identity: Identity, *, resume: bool | None
 ) -> list[Unresolved]:
     """The runs that this one may resume. With `resume=False` they are abandoned instead."""
-    runs = instances.unresolved(connection, ledger.job.id, identity.works)
+    runs = instances.unresolved(connection, ledger.job.id, identity.work_digests)
     if resume is False:
         for run in reversed(runs):
             abandon(connection, run, process.actor(), f"resume=False in instance {ledger.id}")
@@ -149,7 +155,7 @@ def clear_later(
     connection: Connection, parts: list[IncrementRecord], reason: str, *, keep_rows: bool = False
 ) -> list[int]:
     """Queue the retraction of the increments that never finished, and return their ids."""
-    order = Order(action=Action.RETRACT, reason=reason, keep_rows=keep_rows)
+    order = RedoRequest(action=Action.RETRACT, reason=reason, keep_rows=keep_rows)
     queued_ids = []
     for record in parts:
         is_half_done = record.is_open and (record.is_loading or record.is_abandoned)
@@ -166,7 +172,7 @@ def _due_for_replay(
     unsure = None  # the first run that may or may not be this work
     for record in increments.claimable(connection, job_id, None):
         origin = record.piece.scope_id
-        has_same_params = record.piece.params_hash in identity.works
+        has_same_params = record.piece.params_hash in identity.work_digests
         if not (origin and has_same_params and record.action is Action.REPLAY):
             continue
         own_increment = increments.get(connection, origin)
@@ -176,7 +182,7 @@ def _due_for_replay(
             replays.drop_unreached(connection, job_id, origin, by=ledger.id)
             continue
         is_asked_for = resume or requests.has(connection, job_id, "resume", [origin])
-        if first_try is None or is_asked_for or identity.is_surely(first_try.tokens_hash):
+        if first_try is None or is_asked_for or identity.is_surely_same(first_try.tokens_hash):
             return origin
         unsure = unsure or first_try
     if unsure:

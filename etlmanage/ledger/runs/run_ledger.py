@@ -15,7 +15,7 @@ from sqlalchemy.exc import IntegrityError
 from etlmanage.db import Database
 from etlmanage.db.statements import flush
 from etlmanage.errors import DatabaseError, Superseded, UsageError
-from etlmanage.ledger import events, increments, moves
+from etlmanage.ledger import events, increments, moves, new_increments
 from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.ledger import Ledger, P, T
 from etlmanage.ledger.redo import replays
@@ -62,14 +62,14 @@ class Closing:
     stays_open: bool = False
     """Whether the run waits to be resumed or abandoned."""
     has_steps: bool = False
-    own: tuple[int, Piece] | None = None
+    unclaimed_increment: tuple[int, Piece] | None = None
     """The id and piece of the increment that a run without source or target is, if unclaimed."""
     result: str | None = None
-    resumed: int | None = None
+    resumed_origin: int | None = None
     """The origin of the work that a job has resumed, whose unreached replays are now dropped."""
     with_success: Callable[[Connection], None] | None = None
     """What its checks do in the same commit."""
-    left: float | None = None
+    left_block_at: float | None = None
     """By `time.monotonic`, when it left its block, if it has since waited for a shared commit."""
 
 
@@ -122,7 +122,7 @@ class RunLedger(Ledger):
 
     # The lease.
 
-    def lost(self) -> Superseded:
+    def note_superseded(self) -> Superseded:
         """Note that the run was declared dead, and give the error. It commits nothing more."""
         self.is_superseded = True
         return Superseded(
@@ -133,7 +133,7 @@ class RunLedger(Ledger):
     def keep_alive(self, connection: Connection, counts: Counts | None = None) -> None:
         """Keep this run alive on record until the commit, or have Superseded raised before it."""
         instances.renew(
-            connection, self.id, self.guid, self.lease, counts=counts, if_ended=self.lost
+            connection, self.id, self.guid, self.lease, counts=counts, if_ended=self.note_superseded
         )
 
     def write_if_alive(
@@ -210,7 +210,7 @@ class RunLedger(Ledger):
             if reserve and not reserve(connection, piece):
                 raise _ClaimedByAnother
             try:
-                record = moves.claim_new(
+                record = new_increments.claim_new(
                     connection,
                     self.job,
                     source,
@@ -276,7 +276,7 @@ class RunLedger(Ledger):
             if new_counts:
                 self.keep_alive(connection, add_counts(self._counts.peek(), new_counts))
             if not entry.apply(connection):
-                raise self.lost()
+                raise self.note_superseded()
 
         def has_finished(connection: Connection, _: None) -> bool:
             # The lock waits for that commit, should the server still be at it.
@@ -314,7 +314,7 @@ class RunLedger(Ledger):
         except DatabaseError as error:
             # The heartbeat tries again, or a long-lived process would seem to run for ever.
             self._unwritten_closings = closings
-            liveness.here.discard(self.guid)
+            liveness.guids_in_this_process.discard(self.guid)
             raise DatabaseError(
                 f"The end of instance {self.id} could not be recorded. {error} What it committed "
                 "is safe, and the job's next start puts the record right."
@@ -338,17 +338,19 @@ class RunLedger(Ledger):
             seconds_ago=_seconds_waited(closing),
             log=None if is_success else self.log.text(),
             stays_open=closing.stays_open,
-            if_ended=self.lost,
+            if_ended=self.note_superseded,
         )
         for entry in closing.entries:
             if not entry.apply(connection):
-                raise self.lost()
-        if closing.own:
-            id, piece = closing.own
+                raise self.note_superseded()
+        if closing.unclaimed_increment:
+            id, piece = closing.unclaimed_increment
             progress = Progress(counts=closing.counts, result=closing.result)
-            moves.add_done(connection, self.job, piece, progress, id=id, instance_id=self.id)
-        if closing.resumed:
-            replays.drop_unreached(connection, self.job.id, closing.resumed, by=self.id)
+            new_increments.add_done(
+                connection, self.job, piece, progress, id=id, instance_id=self.id
+            )
+        if closing.resumed_origin:
+            replays.drop_unreached(connection, self.job.id, closing.resumed_origin, by=self.id)
         if not is_success or ending.is_skip:
             moves.fail_all(connection, self.id, ending.message or "", contested=False)
         elif closing.with_success:
@@ -369,9 +371,9 @@ class RunLedger(Ledger):
 
 def _seconds_waited(closing: Closing) -> float:
     """How long the run has waited for a shared commit, to the millisecond."""
-    if not closing.left:
+    if not closing.left_block_at:
         return 0.0
-    return int(1000 * (time.monotonic() - closing.left)) / 1000
+    return int(1000 * (time.monotonic() - closing.left_block_at)) / 1000
 
 
 def _end(connection: Connection, closings: Sequence[Closing]) -> None:
@@ -383,7 +385,7 @@ def _forget(closings: Sequence[Closing]) -> None:
     """Take these runs off this process's lists of live ones."""
     for closing in closings:
         live.pop(closing.ledger.guid, None)
-        liveness.here.discard(closing.ledger.guid)
+        liveness.guids_in_this_process.discard(closing.ledger.guid)
 
 
 def _is_claimed(connection: Connection, claimed: IncrementRecord | None) -> bool:

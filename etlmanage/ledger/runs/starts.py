@@ -94,11 +94,13 @@ def _job_at_start() -> Select[Any]:
 
 def record(ledger: Ledger, start: Start, guid: str, lease: float) -> Started:
     """Record the start once no run is in its way. Raises AlreadyRunning after `start.wait`."""
-    liveness.here.add(guid)  # first, so that no other thread takes the new row for a dead one
+    liveness.guids_in_this_process.add(
+        guid
+    )  # first, so that no other thread takes the new row for a dead one
     try:
         return _start_when_free(ledger, start, guid, lease)
     except BaseException:
-        liveness.here.discard(guid)
+        liveness.guids_in_this_process.discard(guid)
         raise
 
 
@@ -165,7 +167,7 @@ def _try_to_start(ledger: Ledger, start: Start, guid: str, lease: float) -> _Out
 
 def _create_job(connection: Connection, start: Start) -> None:
     """Make the job's row, unless its name or its work item has been renamed."""
-    renamed = former_names.successor(
+    renamed = former_names.rename_message(
         connection,
         former_names.job_key(start.name),
         former_names.item_key(start.name, start.work_item),

@@ -10,6 +10,7 @@ from etlmanage.db import Database, Fault
 from etlmanage.db.database import LOCK_PATIENCE
 from etlmanage.errors import DatabaseError, NotFound
 from etlmanage.ledger.schema.tables import REVISION, VERSION_TABLE
+from etlmanage.system import faults
 
 
 def ready(database: Database, *, create: bool = True, migrate: bool = True) -> Database:
@@ -56,7 +57,7 @@ def upgrade(database: Database) -> None:
     from etlmanage.ledger.schema import migrate  # Alembic takes longer to import than a run takes
 
     def migrate_under_lock() -> None:
-        with database.connection() as connection:
+        with faults.around("ledger migration"), database.connection() as connection:
             with database.server.schema_lock(connection, control=True):
                 _refuse_newer(database, migrate.current(connection))
                 migrate.upgrade(connection)

@@ -9,7 +9,7 @@ from etlmanage.model.records.counts import (
     add_counts,
     subtract_counts,
 )
-from etlmanage.model.records.increments import IncrementRecord, Order, Piece, Progress
+from etlmanage.model.records.increments import IncrementRecord, Piece, Progress, RedoRequest
 from etlmanage.model.records.instances import DEAD_CODE, UNKNOWN_WORK, Ending, InstanceRecord, Link
 from etlmanage.model.records.jobs import JobRecord, job_label
 from etlmanage.model.records.receipts import Label, Receipt
@@ -44,10 +44,10 @@ __all__ = [
     "Label",
     "Link",
     "Move",
-    "Order",
     "Piece",
     "Progress",
     "Receipt",
+    "RedoRequest",
     "RowBound",
     "SourceCounts",
     "SourceKind",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from etlmanage.model.frozen import frozen
 
@@ -42,7 +42,8 @@ class WithStandardCounts:
     count_deleted: int = _counter_property("deleted")
 
 
-class RowBound(NamedTuple):
+@frozen
+class RowBound:
     """One end of `expect_rows`."""
 
     number: float

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from etlmanage.model.encoding import decode, key_text
-from etlmanage.model.evidence import NONE, Evidence
+from etlmanage.model.evidence import NO_EVIDENCE, Evidence
 from etlmanage.model.frozen import frozen
 from etlmanage.model.masks import MASK
 from etlmanage.model.records.counts import Counts, SourceCounts, WithStandardCounts
@@ -62,7 +62,7 @@ class Progress:
     chunk_prelude: bool = False
     result: str | None = None
     counts: Counts = field(default_factory=dict)
-    evidence: Evidence = NONE
+    evidence: Evidence = NO_EVIDENCE
 
     @property
     def is_checkpoint(self) -> bool:
@@ -165,18 +165,18 @@ class IncrementRecord(SourceCounts, WithStandardCounts):
     @property
     def is_open(self) -> bool:
         """Whether an attempt could claim it now."""
-        return self.status in Move.CLAIM.starts
+        return self.status in Move.CLAIM.from_statuses
 
     @property
     def is_loading(self) -> bool:
         """Whether its first load has yet to finish."""
-        is_unfinished = self.is_open or self.status in Move.FINISH.starts
+        is_unfinished = self.is_open or self.status in Move.FINISH.from_statuses
         return self.action is Action.LOAD and is_unfinished
 
     @property
     def is_closed(self) -> bool:
         """Whether it is done or skipped."""
-        return self.status in Move.CONFIRM.starts
+        return self.status in Move.CONFIRM.from_statuses
 
     @property
     def is_finished_step(self) -> bool:
@@ -199,7 +199,7 @@ class IncrementRecord(SourceCounts, WithStandardCounts):
 
 
 @frozen
-class Order:
+class RedoRequest:
     """A replay or retraction that is asked for."""
 
     action: Action = Action.REPLAY

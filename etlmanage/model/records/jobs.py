@@ -81,7 +81,7 @@ class JobRecord:
             words += ["--work-item", self.work_item]
         return shlex.join(words)
 
-    def with_source(self, name: str | None) -> str:
+    def arguments_with_source(self, name: str | None) -> str:
         """The arguments by which a command names this job and, if given, one of its sources."""
         if name is None:
             return self.arguments

@@ -89,6 +89,6 @@ class Move(Enum):
     SKIP = ("skip", "queued", "failed")
 
     @property
-    def starts(self) -> tuple[str, ...]:
+    def from_statuses(self) -> tuple[str, ...]:
         """The statuses that it may start from."""
         return tuple(self.value[1:])

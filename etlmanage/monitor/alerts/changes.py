@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
+from etlmanage.db.id_lists import among
 from etlmanage.ledger import jobs
 from etlmanage.ledger.findings import Kind
-from etlmanage.ledger.rows import among
 from etlmanage.ledger.schema import views
 from etlmanage.ledger.schema.tables import finding, instance, job, request
 from etlmanage.model.frozen import frozen
 from etlmanage.monitor import problems, reports
-from etlmanage.monitor.problems import Checked, Problem
+from etlmanage.monitor.problems import CheckResult, Problem
 from etlmanage.monitor.reports import Row
 from etlmanage.monitor.unresolved_runs import UNSUCCESSFUL
 
@@ -46,12 +46,12 @@ class Change:
     """By topic, the problems that stand as named once this change is in an alert."""
 
 
-def check_job(connection: Connection, job_id: int) -> Checked:
-    statuses = reports.having(connection, views.job_status, "job_id", [job_id])
+def check_job(connection: Connection, job_id: int) -> CheckResult:
+    statuses = reports.rows_with_ids(connection, views.job_status, "job_id", [job_id])
     return problems.check(connection, statuses)
 
 
-def find(connection: Connection, checked: Checked) -> list[Change]:
+def find(connection: Connection, checked: CheckResult) -> list[Change]:
     """Find the change of each checked job for which a problem is new or over."""
     alerted_by_job = _read_alerted(connection, [row["job_id"] for row in checked.statuses])
     changes = []

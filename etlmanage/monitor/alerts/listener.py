@@ -13,7 +13,7 @@ from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.runs import instances
 from etlmanage.model.records import InstanceStatus
 from etlmanage.monitor.alerts import changes, outbox
-from etlmanage.monitor.problems import Checked
+from etlmanage.monitor.problems import CheckResult
 
 if find_spec("apprise") is None:  # it is slow to import, so only a message does that
     raise ImportError("No module named 'apprise'")
@@ -50,7 +50,7 @@ def on_event(event: Event) -> None:
         _send_messages(ledger, job_ids, RUN_SECONDS, is_run=True)
 
 
-def tell_all(ledger: Ledger, checked: Checked) -> None:
+def send_alerts(ledger: Ledger, checked: CheckResult) -> None:
     """Store and send the alerts of the checked jobs, also those that others could not send."""
     job_ids = [row["job_id"] for row in checked.statuses]
     try:
@@ -60,7 +60,7 @@ def tell_all(ledger: Ledger, checked: Checked) -> None:
         log.warning("No alert was sent, since it could not be put on record. %s", error)
 
 
-def _store_messages(ledger: Ledger, checked: Checked) -> list[int]:
+def _store_messages(ledger: Ledger, checked: CheckResult) -> list[int]:
     """Store a message for each job whose problems have changed, and return those jobs' ids."""
     job_ids = [change.status["job_id"] for change in ledger.read(changes.find, checked)]
     for job_id in job_ids:

@@ -12,7 +12,7 @@ from etlmanage.ledger.schema import tables
 from etlmanage.model.records import IncrementRecord, JobRecord, SourceKind, SourceRecord
 from etlmanage.monitor.lineage import names
 from etlmanage.monitor.lineage.names import Dataset
-from etlmanage.sources.files.facts import restored
+from etlmanage.sources.files.facts import decode_path
 
 
 def outputs(job: JobRecord) -> list[Dataset]:
@@ -32,7 +32,7 @@ def inputs(connection: Connection, job: JobRecord, instance_id: int) -> list[Dat
     file_sources = [source for source in job_sources if source.kind is SourceKind.FILES]
     if file_sources:
         for file in _files(connection, file_sources, instance_id):
-            datasets.add(names.folder_of(restored(file.piece.file_path)))
+            datasets.add(names.folder_of(decode_path(file.piece.file_path)))
     return sorted(datasets)
 
 

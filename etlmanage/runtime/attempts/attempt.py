@@ -16,7 +16,7 @@ from etlmanage.ledger.entries import Entry
 from etlmanage.ledger.runs.run_ledger import RunLedger
 from etlmanage.ledger.runs.tally import Tally
 from etlmanage.model import encoding
-from etlmanage.model.evidence import NONE
+from etlmanage.model.evidence import NO_EVIDENCE
 from etlmanage.model.records import Action, IncrementRecord, IncrementStatus, Progress
 from etlmanage.runtime.attempts.claims import Claim, Claims
 from etlmanage.runtime.attempts.clearing import Clearer
@@ -30,7 +30,8 @@ from etlmanage.runtime.process.signals import shielded
 from etlmanage.runtime.units import Unit
 from etlmanage.secrets.error_text import describe, safe_text
 from etlmanage.sources.base import Reading
-from etlmanage.targets.base import Assignment, Output
+from etlmanage.targets.base_write import Assignment
+from etlmanage.targets.job_output import Output
 from etlmanage.writing.writer import Writer
 
 log = logging.getLogger("etlmanage")
@@ -49,7 +50,7 @@ class Owner(Checked, Protocol):
     def free_target(self, what: str) -> None: ...
     def track(self, attempt: Attempt) -> None: ...
     def note_target_use(self, attempt: Attempt) -> None: ...
-    def failed(self, name: str, error: BaseException) -> None: ...
+    def note_failure(self, name: str, error: BaseException) -> None: ...
     def may_count_for_others(self, attempt: Attempt) -> bool: ...
 
 
@@ -66,7 +67,7 @@ class Attempt:
         """The counts since the last commit."""
         self.thread = threading.get_ident()
         self.write = run.output.target.write(_assignment(run, claim, reading))
-        last_evidence = claim.last_load.progress.evidence if claim.last_load else NONE
+        last_evidence = claim.last_load.progress.evidence if claim.last_load else NO_EVIDENCE
         self.writer = Writer(run, self.write, reading, last_evidence)
         cleanup = partial(run.output.cleanup, self) if run.output.cleanup else None
         self._clearer = Clearer(claim, run.output, self.write, cleanup)
@@ -204,7 +205,7 @@ class Attempt:
         """Leave a chunks() loop. `unsaved` is its end, if it may have read ahead or filtered."""
         if self.phase is Phase.IN_CHUNKS:
             self.phase = Phase.AFTER_CHUNKS
-            self._unsaved_chunks = (unsaved, self.write.mark()) if unsaved else None
+            self._unsaved_chunks = (unsaved, self.write.write_marker()) if unsaved else None
 
     def save(self, progress: Progress) -> None:
         """Check the script's work so far, and make a checkpoint of it."""
@@ -314,12 +315,12 @@ class Attempt:
             self._end(Phase.ENDED if is_withdrawn else Phase.FAILED)
             spares_run = self._can_be_undone_alone and (on_purpose or used_its_only_try)
             if not spares_run:
-                self.run.failed(str(self), error)
+                self.run.note_failure(str(self), error)
             message = describe(error)
             try:
                 if is_withdrawn:
                     self.run.ledger.record(entries.drop(self.record, message))
-                    self.run.look(Moments.after_refusal, self.record, error)
+                    self.run.run_checks(Moments.after_refusal, self.record, error)
                 else:
                     committed = None if self.commits.are_deferred else self.progress
                     self.run.ledger.record(entries.fail(self.record, message, committed))
@@ -364,7 +365,7 @@ class Attempt:
             may_count_for_others=self.run.may_count_for_others(self),
         )
         self.writer.note(only_deletes=self._has_deleted and not self._did_more_than_delete())
-        self.writer.count_left(rows_after)
+        self.writer.note_target_rows(rows_after)
 
     def _did_more_than_delete(self) -> bool:
         # A delete_missing() that was the only work has committed, so the write is not dirty.

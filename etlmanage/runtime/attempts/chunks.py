@@ -15,7 +15,7 @@ from typing import IO, Any, TypeVar
 
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.model.batches import batches
-from etlmanage.model.limits import positive
+from etlmanage.model.limits import checked_positive
 from etlmanage.model.records import Progress
 from etlmanage.runtime.attempts.attempt import Attempt
 from etlmanage.runtime.attempts.phases import Phase
@@ -114,7 +114,7 @@ def chunks(attempt: Attempt, items: Iterable[T], size: int, *, watched: bool) ->
     """
     if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
         raise UsageError(f"chunks() takes a list or other iterable, not {items!r}.")
-    size = positive(size, "size")
+    size = checked_positive(size, "size")
     attempt.begin_chunks()
     return _chunks(attempt, items, size, watched=watched and not attempt.commits.are_deferred)
 
@@ -143,7 +143,7 @@ def _chunks(attempt: Attempt, items: Iterable[T], size: int, *, watched: bool) -
                 chunk_prelude=has_prelude,
             )
             can_watch = watched and _is_on_thread_of(attempt)
-            mark = write.mark() if can_watch else None
+            mark = write.write_marker() if can_watch else None
             yield chunk
             was_loaded = can_watch and _is_on_thread_of(attempt) and write.wrote_since(mark)
             if watched and makes_checkpoints and not was_loaded:

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from etlmanage.errors import EtlManageError, Locked
 from etlmanage.ledger import entries, sources
-from etlmanage.ledger.compare import UNHEARD, compare
+from etlmanage.ledger.compare import UNRECORDED, compare
 from etlmanage.ledger.redo import replays
 from etlmanage.ledger.runs.run_ledger import RunLedger
 from etlmanage.model.evidence import Evidence
@@ -27,13 +27,8 @@ from etlmanage.model.records import (
     SourceRecord,
 )
 from etlmanage.secrets.error_text import describe
-from etlmanage.targets.base import (
-    TAKEOVER_WAIT,
-    Assignment,
-    Target,
-    locked_by_dead,
-    taken_over,
-)
+from etlmanage.targets.base import TAKEOVER_WAIT, Target
+from etlmanage.targets.base_write import Assignment, locked_by_dead, taken_over
 
 
 @frozen
@@ -86,7 +81,7 @@ class Claims:
             return None
         try:
             receipt = self._take_over(source, record)
-            if compare(record, receipt) & UNHEARD:
+            if compare(record, receipt) & UNRECORDED:
                 record = self.ledger.write(entries.settle, record, receipt)
         except EtlManageError as error:
             with suppress(EtlManageError):  # else the run's end frees it

@@ -12,8 +12,9 @@ from etlmanage.model import callbacks
 from etlmanage.model.records import Action, Cause, Clearing
 from etlmanage.model.wording import counted
 from etlmanage.runtime.attempts.claims import Claim
-from etlmanage.targets.base import Output, RowCounts, Write
-from etlmanage.targets.removed import unexplained
+from etlmanage.targets.base_write import RowCounts, Write
+from etlmanage.targets.job_output import Output
+from etlmanage.targets.removed import unexplained_losses
 
 log = logging.getLogger("etlmanage")
 
@@ -140,7 +141,9 @@ class Clearer:
         if any(rows for table, rows in self.cleared.items() if not self.has_key(table)):
             return True
         still_there = {table.lower(): rows for table, rows in self.cleared.items()}
-        is_pruned = unexplained(ledger.job, last_load, still_there) or not any(still_there.values())
+        is_pruned = unexplained_losses(ledger.job, last_load, still_there) or not any(
+            still_there.values()
+        )
         if is_pruned and rows_gone > losses.taken_over(ledger.job, last_load):
             return ledger.read(consumers.has_followers, [last_load.id])
         return False

@@ -15,7 +15,8 @@ from etlmanage.model.records import Action, Counts, IncrementStatus, Progress, R
 from etlmanage.runtime.attempts.claims import Claim, Claims
 from etlmanage.runtime.attempts.clearing import Clearer
 from etlmanage.runtime.process.signals import shielded
-from etlmanage.targets.base import Output, Write
+from etlmanage.targets.base_write import Write
+from etlmanage.targets.job_output import Output
 from etlmanage.writing.writer import Writer
 
 
@@ -68,12 +69,12 @@ class Commits:
         if self._write.assignment.tables and self._write.wrote_by_hand():
             self._writer.note(by_hand=True)
         self._commit(progress, self._pending.peek())
-        self._write.go_on()
+        self._write.begin_next()
 
     def commit_deletion(self, rows: int) -> None:
         """Commit a `delete_missing`. The position stays, and the other counts stay pending."""
         self._commit(self.progress, {"deleted": rows})
-        self._write.go_on()
+        self._write.begin_next()
 
     def finish(
         self, outcome: IncrementStatus, *, result: str | None = None, reason: str | None = None
@@ -137,7 +138,7 @@ class Commits:
             try:
                 self._write.commit(receipt)
             except Superseded:
-                ledger.lost()
+                ledger.note_superseded()
                 raise
             self.progress = progress
             self._pending.remove(counts)

@@ -22,5 +22,5 @@ def note_input(run: Checked, claim: Claim, reading: Reading, writer: Writer) -> 
         return 0
     if record.keep_rows:
         writer.note_kept(claim.last_load)
-    run.look(Moments.before_replay, claim.last_load, writer.evidence.source_rows)
+    run.run_checks(Moments.before_replay, claim.last_load, writer.evidence.source_rows)
     return reading.rows_gone(claim.last_load, writer.evidence)

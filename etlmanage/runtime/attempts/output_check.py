@@ -9,7 +9,8 @@ from etlmanage.model.wording import counted
 from etlmanage.runtime.attempts.claims import Claim
 from etlmanage.runtime.attempts.clearing import Clearer
 from etlmanage.sources.base import Reading
-from etlmanage.targets.base import Output, RowCounts, Write
+from etlmanage.targets.base_write import RowCounts, Write
+from etlmanage.targets.job_output import Output
 from etlmanage.writing.writer import Writer
 
 

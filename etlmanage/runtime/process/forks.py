@@ -11,8 +11,8 @@ from etlmanage.runtime.process import heartbeat, signals
 
 
 def _in_child() -> None:
-    database.in_child()
-    liveness.here.clear()
+    database.after_fork_in_child()
+    liveness.guids_in_this_process.clear()
     run_ledger.live.clear()
     heartbeat.after_fork_in_child()
     signals.after_fork_in_child()

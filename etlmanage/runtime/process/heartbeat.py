@@ -65,7 +65,7 @@ def _beat(database: Database | None) -> float | None:
             return None
     with _ignoring_errors():
         ledger = Ledger(database, patience=0.5)
-        stop_requests = ledger.read(instances.orders, [run.id for run in runs])
+        stop_requests = ledger.read(instances.read_stop_requests, [run.id for run in runs])
         for run in runs:
             with _ignoring_errors():
                 run.beat(stop_requests.get(run.guid))

@@ -12,7 +12,7 @@ from typing import Any
 from etlmanage.errors import UsageError
 from etlmanage.ledger.runs.starts import Start
 from etlmanage.model import encoding
-from etlmanage.model.limits import MAX_INTEGER, checked_name, positive
+from etlmanage.model.limits import MAX_INTEGER, checked_name, checked_positive
 from etlmanage.runtime.handout import Handout
 from etlmanage.runtime.run import Run, Spec
 from etlmanage.runtime.steps import partitions
@@ -36,7 +36,7 @@ class Steps:
         run.require_running("A step")
         self._run = run
         self._executor = executor
-        self._workers = None if workers is None else positive(workers, "workers")
+        self._workers = None if workers is None else checked_positive(workers, "workers")
 
     def single(self, name: str, function: StepFunction) -> Any:
         full_name = self._full_name(name)
@@ -166,7 +166,7 @@ class Steps:
         if outcome.has_source:
             self._run.steps.any_with_source = True
         if outcome.error is not None:
-            self._run.failed(task.label, outcome.error)
+            self._run.note_failure(task.label, outcome.error)
 
     def _earlier_results(self, names: Collection[str]) -> dict[str, Any]:
         """By name, the results of the steps that an earlier try has finished."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from etlmanage.errors import EtlManageError, RowsRefused, UsageError, WorkFailed
 from etlmanage.model import callbacks
 from etlmanage.model.frozen import frozen
-from etlmanage.model.limits import positive
+from etlmanage.model.limits import checked_positive
 from etlmanage.runtime.attempts.attempt import Attempt
 from etlmanage.runtime.attempts.chunks import chunks
 from etlmanage.runtime.steps import stored
@@ -49,10 +49,10 @@ class Chunked:
         if self.process is not None:
             callbacks.require_plain(self.process, "process=", may_yield=True)
         callbacks.require_plain(self.write, "write=", may_yield=False)
-        positive(self.size, "size")
+        checked_positive(self.size, "size")
         for name, limit in (("skip_limit", self.skip_limit), ("retry_limit", self.retry_limit)):
             if limit != 0:
-                positive(limit, f"{name}, if not 0,")
+                checked_positive(limit, f"{name}, if not 0,")
         for name, given in (("skip", self.skip), ("retry", self.retry)):
             kinds = given if isinstance(given, tuple) else (given,)
             if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):

@@ -146,7 +146,7 @@ class _Submissions:
             self._lost_names.add(task.name)
             outcome = Outcome(error=error)
         if isinstance(outcome.error, Stopped):  # a worker may learn of a stop before its job does
-            stop_requests = self._ledger.read(instances.orders, [self._ledger.id])
+            stop_requests = self._ledger.read(instances.read_stop_requests, [self._ledger.id])
             if stop_requests.get(self._ledger.guid):
                 self._run.stop.begin(SIGTERM_CODE)
         if isinstance(task, IncrementTask) and outcome.error is None:

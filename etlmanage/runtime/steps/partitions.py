@@ -25,7 +25,7 @@ log = logging.getLogger("etlmanage")
 _DROPPED = "Its key is no longer given."
 
 
-def names(name: str, keys: Iterable[Any]) -> dict[str, Any]:
+def keys_by_step_name(name: str, keys: Iterable[Any]) -> dict[str, Any]:
     """Each key under the full name of its step. `name` is the full name of them all."""
     what = f"A key of {name}"
     if not isinstance(keys, Iterable):
@@ -50,10 +50,12 @@ def choose_keys(run: Run, name: str, keys: Iterable[Any]) -> dict[str, Any]:
     An earlier try's other partitions are dropped.
     """
     scope_id = run.scope_id
-    given = names(name, keys)
+    given = keys_by_step_name(name, keys)
 
     def agree(connection: Connection) -> tuple[dict[str, Any], list[int]]:
-        before = names(name, map(encoding.decode, stored.partitions(connection, scope_id, name)))
+        before = keys_by_step_name(
+            name, map(encoding.decode, stored.partition_keys(connection, scope_id, name))
+        )
         not_given = [step for step in before if step not in given]
         begun = {}
         ids_to_clear = []

@@ -36,7 +36,7 @@ def own_increments(
     return by_name
 
 
-def partitions(connection: Connection, scope_id: int, name: str) -> list[str]:
+def partition_keys(connection: Connection, scope_id: int, name: str) -> list[str]:
     """The encoded keys that are stored for this run, in order."""
     query = (
         select(partition.c.item_json)
@@ -46,7 +46,7 @@ def partitions(connection: Connection, scope_id: int, name: str) -> list[str]:
     return list(connection.scalars(query))
 
 
-def partitioned(connection: Connection, scope_id: int) -> list[str]:
+def partitioned_steps(connection: Connection, scope_id: int) -> list[str]:
     """The names of this run's steps that have partitions."""
     query = select(partition.c.name).where(partition.c.scope_id == scope_id, partition.c.place == 0)
     return list(connection.scalars(query))

@@ -89,7 +89,7 @@ class Task:
         link = self.spec.start.parent
         if link is None:
             return False
-        stop_requests = Ledger(self.spec.control).read(instances.orders, [link.id])
+        stop_requests = Ledger(self.spec.control).read(instances.read_stop_requests, [link.id])
         return bool(stop_requests.get(link.guid))
 
     def _work(self, run: Run) -> tuple[Outcome, str | None]:

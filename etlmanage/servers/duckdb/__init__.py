@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import URL, Connection, Insert, NullPool, Select, Table, TableClause, insert
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.servers.base import C, Fault, Server
-from etlmanage.servers.duckdb.target import DuckLoading
+from etlmanage.servers.base import C, Server
+from etlmanage.servers.duckdb.target import DuckTargetPart
+from etlmanage.servers.faults import Fault
 
 if TYPE_CHECKING:
     from etlmanage.servers.probe import Probe
@@ -39,7 +40,7 @@ class DuckDB(Server):
     extra = "duckdb"
     embedded = True
     now = "now()", "(now() + to_seconds({}))"
-    target = DuckLoading()
+    target = DuckTargetPart()
 
     def engine_options(self, url: URL, *, writes: bool) -> dict[str, Any]:
         return {"poolclass": NullPool}  # an open connection locks every other process out

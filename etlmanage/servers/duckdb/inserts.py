@@ -29,33 +29,37 @@ _TEXT = pa.string()
 
 class DuckInserter(Inserter):
     def describe(self) -> Iterable[Field]:
-        table = self.db.dialect.identifier_preparer.format_table(self.table)
-        quote = self.db.dialect.identifier_preparer.quote_identifier
+        table = self.connection.dialect.identifier_preparer.format_table(self.table)
+        quote = self.connection.dialect.identifier_preparer.quote_identifier
         name_and_schema = (self.table.name, self.table.schema)
-        definition = self.db.exec_driver_sql(_DEFINITION, name_and_schema).scalar()
-        for name, sql, takes_null, key, *_ in self.db.exec_driver_sql(f"DESCRIBE {table}").all():
+        definition = self.connection.exec_driver_sql(_DEFINITION, name_and_schema).scalar()
+        for name, sql, takes_null, key, *_ in self.connection.exec_driver_sql(
+            f"DESCRIBE {table}"
+        ).all():
             spelled = "|".join(map(re.escape, (name, quote(name))))
             generated = rf"[(,] ?({spelled}) {re.escape(sql)} GENERATED ALWAYS AS"
             yield Field(
                 name=name,
-                type=types.of_column(types.parsed(self.db, sql)),
+                type=types.of_column(types.parsed(self.connection, sql)),
                 native=sql,
                 is_key=key == "PRI",
                 is_required=takes_null == "NO",
                 is_computed=bool(re.search(generated, definition or "")),
             )
 
-    def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
+    def as_exact_bytes(
+        self, name: str, column: sa.ColumnElement[Any]
+    ) -> sa.ColumnElement[Any] | None:
         """Compare text by its bytes: any may have a collation, its own or the session's default."""
         return sa.func.encode(column) if self.fields[name].native == "VARCHAR" else None
 
     def takes_arrow(self, field: Field, array: Any) -> bool:
-        return arrow.holds(field.type, array)
+        return arrow.can_cast_to(field.type, array)
 
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
-        quote = self.db.dialect.identifier_preparer.quote_identifier
+        quote = self.connection.dialect.identifier_preparer.quote_identifier
         arrays_by_name: dict[str, Any] = {}
         selected = []
         for field, values in zip(fields, columns, strict=True):
@@ -69,10 +73,12 @@ class DuckInserter(Inserter):
             places = range(more[PLACE], more[PLACE] + len(columns[0]))
             arrays_by_name[PLACE] = pa.array(places, pa.int64())
         selected += [PLACE if name == PLACE else str(value) for name, value in more.items()]
-        target = self.spelled(into, [*(field.name for field in fields), *more])
-        driver: Any = self.db.connection.driver_connection
+        target = self.table_with_columns(into, [*(field.name for field in fields), *more])
+        driver: Any = self.connection.connection.driver_connection
         driver.register(_ROWS, pa.table(arrays_by_name))
-        self.db.exec_driver_sql(f"INSERT INTO {target} SELECT {', '.join(selected)} FROM {_ROWS}")
+        self.connection.exec_driver_sql(
+            f"INSERT INTO {target} SELECT {', '.join(selected)} FROM {_ROWS}"
+        )
         driver.unregister(_ROWS)
 
 

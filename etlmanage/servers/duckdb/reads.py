@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from etlmanage.model.frozen import frozen
 from etlmanage.servers.duckdb import types
-from etlmanage.servers.inserts import each
+from etlmanage.servers.inserts import map_non_null
 from etlmanage.servers.reads import Reader
 from etlmanage.values import documents
 from etlmanage.values.exact import BitText, JsonText, as_mapping
@@ -38,7 +38,7 @@ class _Fetch:
 
 class DuckReader(Reader):
     def describe(self) -> None:
-        with self.tried("DESCRIBE {}") as (result, self._sql, self._parameters):
+        with self.execute_wrapped("DESCRIBE {}") as (result, self._sql, self._parameters):
             described = result.cursor.fetchall()
         self.names = [name for name, *_ in described]
         self._natives = [types.parsed(self.connection, sql) for _, sql, *_ in described]
@@ -55,7 +55,10 @@ class DuckReader(Reader):
         self.until_closed.enter_context(result)
         for columns in feeds.portions(iter(result.cursor.fetchone, None)):
             pairs = zip(columns, fetches, strict=True)
-            yield [each(fetch.load, values) if fetch.load else values for values, fetch in pairs]
+            yield [
+                map_non_null(fetch.load, values) if fetch.load else values
+                for values, fetch in pairs
+            ]
 
     def as_driver_gives(self, place: int) -> Load | None:
         kind = self.types[place]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import Connection, CursorResult, Index, TableClause
 from sqlalchemy.engine.cursor import FullyBufferedCursorFetchStrategy
 
-from etlmanage.servers.base import Loading
 from etlmanage.servers.duckdb.transaction import DuckTransaction
 from etlmanage.servers.sql_text import POSTGRESQL_SYNTAX, NamePart
+from etlmanage.servers.target import TargetPart
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def _current_catalog(connection: Connection) -> str:
     return str(connection.exec_driver_sql("SELECT lower(current_database())").scalar())
 
 
-class DuckLoading(Loading):
+class DuckTargetPart(TargetPart):
     has_savepoints = False
     has_row_locks = False
     has_search_path = True
@@ -52,7 +52,7 @@ class DuckLoading(Loading):
     def has_index(self, connection: Connection, index: Index) -> bool:
         return True  # it has none: DuckDB scans fast, and its indexes trip over repeated updates
 
-    def kept(self, result: CursorResult[Any]) -> CursorResult[Any]:
+    def durable_result(self, result: CursorResult[Any]) -> CursorResult[Any]:
         # A connection has one result at a time: the next statement would end this one in silence.
         if getattr(result, "cursor", None) is not None and result.returns_rows:
             result.cursor_strategy = FullyBufferedCursorFetchStrategy(result.cursor)

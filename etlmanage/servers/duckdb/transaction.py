@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.servers.transaction import LoadTransaction, ended, refusal
+from etlmanage.servers.transaction import LoadTransaction, ended_error, refusal_error
 
 # Methods of the driver's connection and cursors.
 _REFUSED_ON_CURSOR = ("commit", "rollback", "begin")
@@ -48,7 +48,7 @@ class DuckTransaction(LoadTransaction):
     def commit(self) -> None:
         self.unguard()
         if self._select_number("txid_current()") != self._id:
-            raise ended()
+            raise ended_error()
         self.connection.commit()
 
     def unguard(self) -> None:
@@ -69,7 +69,9 @@ class DuckTransaction(LoadTransaction):
                 "ATTACH ':memory:' AS etlmanage_probe; CREATE TABLE etlmanage_probe.t (n INT)"
             )
         except DBAPIError:
-            self.spoiled = refusal("The work on job.connection was not committed before a step")
+            self.spoiled = refusal_error(
+                "The work on job.connection was not committed before a step"
+            )
             return False
         return True
 
@@ -134,7 +136,7 @@ class DuckTransaction(LoadTransaction):
         return kinds
 
     def _refuse(self, action: str, *_: object) -> NoReturn:
-        error = refusal(f"A {action} would end the target's transaction")
+        error = refusal_error(f"A {action} would end the target's transaction")
         if action == "rollback":  # the script believes its work undone
             self.spoiled = error
         raise error

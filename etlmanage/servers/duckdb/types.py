@@ -10,7 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.values.exact import Span
+from etlmanage.values.exact import IntervalParts
 from etlmanage.values.rules import Unfit, Zone
 from etlmanage.values.spelling import scalar_text
 from etlmanage.values.temporal import zones
@@ -114,11 +114,11 @@ def spell(value: Any) -> str:
     if isinstance(value, time) and not value.tzinfo:
         return value.isoformat("microseconds").rstrip("0").rstrip(".")
     if isinstance(value, timedelta):
-        return _interval_text(Span.of(value))
+        return _interval_text(IntervalParts.of(value))
     return scalar_text(value)
 
 
-def _interval_text(span: Span) -> str:
+def _interval_text(span: IntervalParts) -> str:
     years = int(span.months / 12)  # towards zero
     counts = {"year": years, "month": span.months - 12 * years, "day": span.days}
     parts = []

@@ -14,8 +14,15 @@ from uuid import uuid4
 import sqlalchemy as sa
 
 from etlmanage.servers import server_of
-from etlmanage.servers.base import Fault
-from etlmanage.servers.inserts import PLACE, Constants, Field, Inserter, each, with_constants
+from etlmanage.servers.faults import Fault
+from etlmanage.servers.inserts import (
+    PLACE,
+    Constants,
+    Field,
+    Inserter,
+    map_non_null,
+    with_constants,
+)
 from etlmanage.servers.mariadb import types
 from etlmanage.servers.mariadb.packets import parts_that_fit
 from etlmanage.servers.mariadb.session import Session
@@ -43,10 +50,10 @@ class MariaInserter(Inserter):
         """The place in the batch of the first row of the statement that is being sent."""
 
     def describe(self) -> Iterable[Field]:
-        for column in types.columns_of(self.db, self.table):
+        for column in types.columns_of(self.connection, self.table):
             yield Field(
                 name=column.name,
-                type=types.type_of(self.db, column),
+                type=types.type_of(self.connection, column),
                 native=column,
                 is_key=column.is_key,
                 is_required=column.is_required,
@@ -63,25 +70,27 @@ class MariaInserter(Inserter):
     def delete_by_keys(
         self, keys: sa.TableClause, table: sa.TableClause, same: sa.ColumnElement[bool]
     ) -> None:
-        preparer = self.db.dialect.identifier_preparer
+        preparer = self.connection.dialect.identifier_preparer
         table_name = preparer.format_table(table)
-        self.db.exec_driver_sql(
+        self.connection.exec_driver_sql(
             f"DELETE {table_name} FROM {preparer.format_table(keys)} STRAIGHT_JOIN {table_name} "
-            f"ON {same.compile(self.db)}"
+            f"ON {same.compile(self.connection)}"
         )
 
-    def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
+    def as_exact_bytes(
+        self, name: str, column: sa.ColumnElement[Any]
+    ) -> sa.ColumnElement[Any] | None:
         has_collation = bool(self.fields[name].native.charset)
         return sa.func.hex(column) if has_collation else None
 
     def insert_from(self, names: Iterable[str], rows: sa.Select[Any]) -> sa.CursorResult[Any]:
-        with Session(self.db).storing_as_given():
+        with Session(self.connection).storing_as_given():
             return super().insert_from(names, rows)
 
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
-        session = Session(self.db)
+        session = Session(self.connection)
         self._first_row = None
         instant_columns = [
             values
@@ -101,9 +110,9 @@ class MariaInserter(Inserter):
                 with session.at_fixed_offset() as offset:
                     self._send(scratch, fields, columns, more, offset=offset)
 
-    def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
+    def for_driver(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
         convert = _CONVERTER_BY_FAMILY.get(field.type.family)
-        return each(convert, values) if convert else values
+        return map_non_null(convert, values) if convert else values
 
     def refused_row(self, error: BaseException) -> int | None:
         if len(error.args) < 2 or self._first_row is None:
@@ -138,21 +147,21 @@ class MariaInserter(Inserter):
             super().insert_from(names, rows)
         finally:
             with suppress(sa.exc.SQLAlchemyError):  # then it ends with the connection
-                self.db.exec_driver_sql(self.end_scratch.format(name=scratch.name))
+                self.connection.exec_driver_sql(self.end_scratch.format(name=scratch.name))
 
     def _try_to_create(self, scratch: sa.TableClause, names: Sequence[str]) -> bool:
         """Create a scratch table with these of the table's columns. False without the right to."""
-        preparer = self.db.dialect.identifier_preparer
+        preparer = self.connection.dialect.identifier_preparer
         columns = ", ".join(f"t.{preparer.quote(self.name(name))}" for name in names)
         try:
             # Through the outer join, none of the columns is NOT NULL.
-            self.db.exec_driver_sql(
+            self.connection.exec_driver_sql(
                 f"CREATE TEMPORARY TABLE {scratch.name} ({PLACE} SERIAL) ENGINE=InnoDB AS "
                 f"SELECT {columns} FROM (SELECT 1) n LEFT JOIN {preparer.format_table(self.table)} "
                 "t ON FALSE WHERE FALSE"
             )
         except sa.exc.DBAPIError as error:
-            fault = server_of(self.db).fault(error.orig or error)
+            fault = server_of(self.connection).fault(error.orig or error)
             if fault in (Fault.NO_RIGHT, Fault.NO_LOGIN):
                 return False
             raise
@@ -174,17 +183,17 @@ class MariaInserter(Inserter):
         columns = self._bound_at(timezone(offset), fields, columns)
         names, rows = with_constants(fields, columns, constants)
         unsent_rows = iter(rows)
-        head = f"INSERT INTO {self.spelled(into, names)} VALUES "
+        head = f"INSERT INTO {self.table_with_columns(into, names)} VALUES "
         row_markers = "(" + ",".join([self.marker] * len(names)) + ")"
         overhead = len(head.encode()) + _SPARE_BYTES
         parts = parts_that_fit(
-            self.db, fields, columns, limit=self._packet_limit, overhead=overhead
+            self.connection, fields, columns, limit=self._packet_limit, overhead=overhead
         )
         for part in parts:
             self._first_row = part.start
             row_count = part.stop - part.start
             values = tuple(chain.from_iterable(islice(unsent_rows, row_count)))
-            self.db.exec_driver_sql(head + ",".join([row_markers] * row_count), values)
+            self.connection.exec_driver_sql(head + ",".join([row_markers] * row_count), values)
         self._first_row = None
 
     def _bound_at(self, zone: timezone, fields: Sequence[Field], columns: Columns) -> Columns:
@@ -193,9 +202,9 @@ class MariaInserter(Inserter):
         bound_columns: list[Sequence[Any]] = []
         for field, values in zip(fields, columns, strict=True):
             if field.type.family is Family.INSTANT:
-                bound_columns.append(each(spell_instant, values))
+                bound_columns.append(map_non_null(spell_instant, values))
             else:
-                bound_columns.append(self.bound(field, values))
+                bound_columns.append(self.for_driver(field, values))
         return bound_columns
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.servers.inserts import each
+from etlmanage.servers.inserts import map_non_null
 from etlmanage.servers.mariadb import cursors, selected, type_codes, types
 from etlmanage.servers.mariadb.session import Session
 from etlmanage.servers.reads import Reader
@@ -86,7 +86,7 @@ class MariaReader(Reader):
         with session.in_unicode(), cursors.streamed(self.connection, query) as rows:
             for fetched in feeds.portions(rows):
                 columns = [
-                    each(load, values) if load else values
+                    map_non_null(load, values) if load else values
                     for values, load in zip(fetched[:width], loaders, strict=True)
                 ]
                 for place, second_forms in zip(doubled_places, fetched[width:], strict=True):
@@ -114,9 +114,11 @@ class MariaReader(Reader):
         if self.codes[place] == type_codes.TIMESTAMP:
             return list(map(_instant, shown, second_forms))
         if self.codes[place] == type_codes.FLOAT:
-            return each(shortest_single, second_forms)
+            return map_non_null(shortest_single, second_forms)
         length = self.types[place].length or self._sizes[place] or 1
-        return each(lambda bits: Bits.of(bits, max(length, bits.bit_length())), second_forms)
+        return map_non_null(
+            lambda bits: Bits.of(bits, max(length, bits.bit_length())), second_forms
+        )
 
     def _loader(self, place: int, session: Session) -> Load | None:
         """Return the function that makes a value of what is fetched. None if it is one already."""

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import URL, Connection, Insert, Select, Table, TableClause, insert
 
 from etlmanage.errors import Locked
-from etlmanage.servers.base import LOCK_WAIT, Constraint, Control, Fault, Server, range_template
+from etlmanage.servers.base import LOCK_WAIT, Server, range_template
+from etlmanage.servers.control import ControlPart
+from etlmanage.servers.faults import Constraint, Fault
 from etlmanage.servers.mariadb.connections import set_timeouts
 from etlmanage.servers.mariadb.target import MariaTargetPart
 from etlmanage.servers.mariadb.transaction import WRONG_XA_STATE
@@ -65,7 +67,7 @@ class MariaDB(Server):
     drivers = ("pymysql", "mysqldb", "mysqlconnector")
     extra = "mysql"
     now = "UTC_TIMESTAMP(6)", "(UTC_TIMESTAMP(6) + INTERVAL {} SECOND)"
-    control = Control()
+    control = ControlPart()
     target = MariaTargetPart()
 
     # As a source
@@ -163,7 +165,7 @@ class MariaDB(Server):
     def insert_if_absent(self, table: Table) -> Insert:
         return insert(table).prefix_with("IGNORE")
 
-    def time_between(self) -> str:
+    def time_range_template(self) -> str:
         return range_template("{column}", form="zoneless")
 
 

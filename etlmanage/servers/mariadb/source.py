@@ -119,7 +119,7 @@ class MariaProbe(Probe):
         is_read_only = any(flag not in (0, "OFF") for flag in flags)
         return is_read_only or bool(self.rows(_APPLIERS))
 
-    def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
+    def check_horizon_is_visible(self, column: ColumnElement[Any], *, ids: bool) -> None:
         self._check_process_privilege()
         if self.is_standby():
             raise CannotTell(

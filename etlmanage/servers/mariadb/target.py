@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnClause, Connection, CursorResult, TableClause, update
 
-from etlmanage.servers.base import Loading
 from etlmanage.servers.mariadb.transaction import MariaTransaction
 from etlmanage.servers.sql_text import NamePart, Syntax
+from etlmanage.servers.target import TargetPart
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
@@ -49,11 +49,11 @@ class _BufferedCursor:
         return self.fetchmany(None)
 
 
-class MariaTargetPart(Loading):
+class MariaTargetPart(TargetPart):
     enforces_foreign_keys = "SELECT @@foreign_key_checks"
     # BEGIN NOT ATOMIC only opens a block. DDL commits by itself, except on temporary tables.
     ends_transaction = re.compile(
-        Loading.ends_transaction.pattern.replace("begin", r"begin(?!\s+not\s+atomic)")
+        TargetPart.ends_transaction.pattern.replace("begin", r"begin(?!\s+not\s+atomic)")
         + r"|(alter|rename|truncate|lock|grant|revoke|analyze|optimize|repair|flush|xa)\b"
         + r"|(create(\s+or\s+replace)?|drop)\b(?!(\s+or\s+replace)?\s+temporary\b)",
         re.IGNORECASE,

@@ -11,7 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from etlmanage.model.frozen import frozen
-from etlmanage.values.exact import MICROSECOND, JsonNumber, Span
+from etlmanage.values.exact import MICROSECOND, IntervalParts, JsonNumber
 from etlmanage.values.spelling import scalar_text
 from etlmanage.values.temporal.moments import clock_text
 from etlmanage.values.types import DOUBLE, SINGLE, ColumnType, Family, integer
@@ -199,7 +199,7 @@ def as_text(value: Any) -> str:
     """Spell a value as the server does when it is inserted into a text column."""
     if isinstance(value, float) and not isinstance(value, JsonNumber):
         return _float_text(value)
-    if isinstance(value, timedelta) and not Span.of(value).months:
+    if isinstance(value, timedelta) and not IntervalParts.of(value).months:
         return time_text(value)
     return scalar_text(value)
 

@@ -16,10 +16,12 @@ from sqlalchemy.engine.interfaces import ReflectedForeignKeyConstraint
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.errors import Locked, UsageError
-from etlmanage.servers.base import Fault, Loading, Server
+from etlmanage.servers.base import Server
+from etlmanage.servers.faults import Fault
 from etlmanage.servers.portable import trial
 from etlmanage.servers.portable.statements import DDL, ENDINGS
 from etlmanage.servers.portable.transaction import FlaggedTransaction, flags
+from etlmanage.servers.target import TargetPart
 
 if TYPE_CHECKING:
     from etlmanage.servers.inserts import Inserter
@@ -44,7 +46,7 @@ _FAULTS = {
 """By SQLSTATE, or by its class."""
 
 
-class PortableLoading(Loading):
+class PortableTargetPart(TargetPart):
     """The portable path's part for a target."""
 
     errors_abort: ClassVar[bool] = True  # as on PostgreSQL; assumed of a server that is not known
@@ -91,26 +93,7 @@ class PortableLoading(Loading):
             trial_row = {name: value for name, value in row.items() if name in tried.c}
             trial.run(connection, self._server, tried, trial_row)
 
-    def add_if_absent(
-        self, connection: sa.Connection, server: Server, table: sa.Table, row: Mapping[str, Any]
-    ) -> None:
-        has_same_key = [column == row[column.name] for column in table.primary_key]
-        existing = sa.select(*table.primary_key).where(*has_same_key)
-        if connection.execute(existing).all():
-            return
-        try:
-            with connection.begin_nested():
-                connection.execute(sa.insert(table).values(row))
-        except DBAPIError as error:
-            if not server.breaks_constraint(error):
-                raise
-            if not connection.execute(existing).all():
-                raise Locked(
-                    f"Another process is writing the same row of {table.name}. Wait for it to "
-                    "finish, or end it if it is frozen, then run again."
-                ) from None
-
-    def kept(self, result: sa.CursorResult[Any]) -> sa.CursorResult[Any]:
+    def durable_result(self, result: sa.CursorResult[Any]) -> sa.CursorResult[Any]:
         if result.context.execution_options.get(READ_AT_ONCE):
             return result
         # Firebird ends a result at a commit, and SQL Server allows no statement beside one.
@@ -173,14 +156,14 @@ class PortableLoading(Loading):
         by_table = sa.inspect(connection).get_multi_foreign_keys(schema)
         return {name: keys for (_, name), keys in by_table.items()}
 
-    def namesakes(self, connection: sa.Connection, table: str) -> list[str]:
+    def schemas_with_table(self, connection: sa.Connection, table: str) -> list[str]:
         return []
 
 
 class Portable(Server):
     """A server of which only SQLAlchemy's dialect is known. Subclasses know more."""
 
-    loading: ClassVar[type[PortableLoading]] = PortableLoading
+    loading: ClassVar[type[PortableTargetPart]] = PortableTargetPart
 
     def __init__(self) -> None:
         self.target = self.loading(self)
@@ -218,6 +201,25 @@ class Portable(Server):
         if len(state) != 5:  # it is no SQLSTATE
             return Fault.OTHER
         return _FAULTS.get(state) or _FAULTS.get(state[:2], Fault.OTHER)
+
+    def add_if_absent(
+        self, connection: sa.Connection, table: sa.Table, row: Mapping[str, Any]
+    ) -> None:
+        has_same_key = [column == row[column.name] for column in table.primary_key]
+        existing = sa.select(*table.primary_key).where(*has_same_key)
+        if connection.execute(existing).all():
+            return
+        try:
+            with connection.begin_nested():
+                connection.execute(sa.insert(table).values(row))
+        except DBAPIError as error:
+            if not self.breaks_constraint(error):
+                raise
+            if not connection.execute(existing).all():
+                raise Locked(
+                    f"Another process is writing the same row of {table.name}. Wait for it to "
+                    "finish, or end it if it is frozen, then run again."
+                ) from None
 
     def autocommits(self, driver: Any) -> bool:
         return getattr(driver, "autocommit", None) is True  # the trial finds the others

@@ -15,7 +15,7 @@ from etlmanage.values.rows.feeds import Columns
 Row = Sequence[Any]
 
 
-class Receiver(sa.TableClause):
+class CallbackTable(sa.TableClause):
     """Stands in for a scratch table: `take` gets the names and the rows that are sent to it."""
 
     inherit_cache = True
@@ -52,7 +52,7 @@ class PortableInserter(Inserter):
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
         names, rows = with_constants(fields, columns, more)
-        if isinstance(into, Receiver):
+        if isinstance(into, CallbackTable):
             into.take(names, list(rows))
         else:
             self.add(names, list(rows))
@@ -61,7 +61,7 @@ class PortableInserter(Inserter):
         """Insert rows into the table itself."""
         parameters = [dict(zip(names, row, strict=True)) for row in rows]
         if parameters:
-            self.db.execute(sa.insert(self.rows), parameters)
+            self.connection.execute(sa.insert(self.rows), parameters)
 
     def _column(self, reflected: Any) -> sa.Column[Any]:
         name = reflected["name"]

@@ -20,7 +20,7 @@ from etlmanage.values.types import ColumnType, Family
 Key = tuple[Any, ...]
 
 
-class Stored(NamedTuple):
+class StoredRow(NamedTuple):
     """A row that is in the table. It is a tuple, since one is made for each row."""
 
     key: Key
@@ -34,7 +34,7 @@ class KeyedRows:
 
     def __init__(self, inserter: PortableInserter, key: Sequence[str], holder: str) -> None:
         self._inserter = inserter
-        self._connection = inserter.db
+        self._connection = inserter.connection
         self._table = inserter.rows
         self._key = [self._table.c[name] for name in key]
         self._types = [inserter.fields[name].type for name in key]
@@ -44,7 +44,7 @@ class KeyedRows:
             for transfer, column in zip(self._transfers, self._key, strict=True)
         ]
         self._holder = self._table.c[holder]
-        self.at_once = min(100, 1000 // len(key))
+        self.most_keys = min(100, 1000 // len(key))
         """The most keys in a statement: Firebird takes 255 selects, SQL Server 2,100 parameters."""
         self._lookups: dict[int, Any] = {}
 
@@ -52,30 +52,30 @@ class KeyedRows:
         """Make a key that is the same whether the values go to the table or come from it."""
         return tuple(map(_comparable, self._types, values))
 
-    def find(self, keys: Sequence[Key]) -> list[Stored | None]:
-        """The row of each key, or None. Takes up to `at_once` keys."""
+    def find(self, keys: Sequence[Key]) -> list[StoredRow | None]:
+        """The row of each key, or None. Takes up to `most_keys` keys."""
         if not keys:
             return []
         # Filled up to a power of two with the last key, so that there are few distinct statements.
-        size = min(self.at_once, 1 << (len(keys) - 1).bit_length())
+        size = min(self.most_keys, 1 << (len(keys) - 1).bit_length())
         parameters = {
             f"etl_k{place}_{part}": value
             for place in range(size)
             for part, value in enumerate(keys[min(place, len(keys) - 1)])
         }
-        rows: list[Stored | None] = [None] * len(keys)
+        rows: list[StoredRow | None] = [None] * len(keys)
         for place, *row in self._connection.execute(self._lookup(size), parameters):
             if place < len(keys):
                 rows[int(place)] = self._stored(row)
         return rows
 
-    def scan(self, holder: int | None = None) -> Iterator[Stored]:
+    def scan(self, holder: int | None = None) -> Iterator[StoredRow]:
         """Read the rows of that increment, or of any."""
         is_held = self._holder.is_not(None) if holder is None else self._holder == holder
         query = sa.select(*self._fetched_key, self._holder).where(is_held)
         return map(self._stored, self._connection.execute(query))
 
-    def scan_around(self, keys: Collection[Key]) -> Iterator[Stored]:
+    def scan_around(self, keys: Collection[Key]) -> Iterator[StoredRow]:
         """Read all rows that may have one of these keys. Finish that before sending anything else.
 
         Only integers narrow it, since Python and the server may sort other values differently.
@@ -90,7 +90,7 @@ class KeyedRows:
         return map(self._stored, result)
 
     def among(self, keys: Sequence[Key], rows: sa.FromClause) -> sa.ColumnElement[bool]:
-        """The condition that a row has one of these keys. Takes up to `at_once` keys."""
+        """The condition that a row has one of these keys. Takes up to `most_keys` keys."""
 
         def has_key(key: Key) -> sa.ColumnElement[bool]:
             equalities = [
@@ -101,7 +101,7 @@ class KeyedRows:
 
         return sa.or_(*map(has_key, keys))
 
-    def update(self, names: Sequence[str], rows: Sequence[tuple[Stored, Row]], id: int) -> None:
+    def update(self, names: Sequence[str], rows: Sequence[tuple[StoredRow, Row]], id: int) -> None:
         """Give stored rows new values for these columns, and the increment `id`.
 
         It passes over the rows that another increment has taken since they were found.
@@ -133,13 +133,13 @@ class KeyedRows:
             return error
         return None
 
-    def _stored(self, row: Sequence[Any]) -> Stored:
+    def _stored(self, row: Sequence[Any]) -> StoredRow:
         *fetched, holder = row
         key = self.key_of(
             None if value is None else transfer.from_driver(value)
             for transfer, value in zip(self._transfers, fetched, strict=True)
         )
-        return Stored(key, None if holder is None else int(holder))
+        return StoredRow(key, None if holder is None else int(holder))
 
     def _has_key(self, prefix: str) -> list[sa.ColumnElement[bool]]:
         """The conditions that a row has the key in the parameters with that prefix."""

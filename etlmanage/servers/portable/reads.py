@@ -7,10 +7,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.servers.inserts import Field, each
+from etlmanage.servers.inserts import Field, map_non_null
 from etlmanage.servers.portable.columns import Change, TableColumns
 from etlmanage.servers.reads import Reader
-from etlmanage.values.exact import plain, shortest_single
+from etlmanage.values.exact import as_python_value, shortest_single
 from etlmanage.values.rows import feeds
 from etlmanage.values.rows.feeds import Columns
 from etlmanage.values.types import SINGLE, UNKNOWN, ColumnType, Family
@@ -64,13 +64,15 @@ class PortableReader(Reader):
         kind = self.types[place]
         if kind.family is Family.FLOAT and kind.precision == SINGLE:
             return shortest_single
-        return plain if kind.family is Family.BYTES else None  # a memoryview cannot be pickled
+        return (
+            as_python_value if kind.family is Family.BYTES else None
+        )  # a memoryview cannot be pickled
 
     def portions(self) -> Iterator[Columns]:
         changes = [self.from_driver(place) for place in range(len(self.names))]
         for columns in feeds.portions(self._rows()):
             pairs = zip(columns, changes, strict=True)
-            yield [each(change, values) if change else values for values, change in pairs]
+            yield [map_non_null(change, values) if change else values for values, change in pairs]
 
     def _rows(self) -> Iterator[Sequence[Any]]:
         yield from getattr(

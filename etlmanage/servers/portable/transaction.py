@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 from etlmanage.servers.base import Server
 from etlmanage.servers.portable import statements
 from etlmanage.servers.portable.watched import Watched
-from etlmanage.servers.transaction import LoadTransaction, ended, refusal
+from etlmanage.servers.transaction import LoadTransaction, ended_error, refusal_error
 
 flags = sa.Table(
     "etl_receipt_open",
@@ -78,7 +78,7 @@ class FlaggedTransaction(LoadTransaction):
         for flag in self._own_flags:
             result = self.connection.execute(_DELETE_FLAG, flag)
             if self._server.target.rows_changed(result) != 1:
-                self.spoiled = ended()
+                self.spoiled = ended_error()
                 raise self.spoiled
         self.connection.commit()
 
@@ -111,7 +111,7 @@ class FlaggedTransaction(LoadTransaction):
     def check_statement(self, sql: str) -> None:
         """Raise if the transaction has ended, or if the statement would end it."""
         if self._is_rolled_back:
-            raise ended()
+            raise ended_error()
         if ending := self._server.target.ends_transaction.match(sql.lstrip()):
             first_word = ending[0].split()[0]
             self.refuse(first_word.upper())
@@ -120,7 +120,7 @@ class FlaggedTransaction(LoadTransaction):
         """Raise for a call or statement that would end the transaction."""
         if self._is_rolled_back and action == "rollback()":  # SQLAlchemy's, after `allow_rollback`
             return
-        error = refusal(f"{action} would end the target's transaction")
+        error = refusal_error(f"{action} would end the target's transaction")
         if action.lower().startswith(("rollback", "abort")):  # the script believes its work undone
             self.spoiled = error
         raise error
@@ -147,7 +147,7 @@ class FlaggedTransaction(LoadTransaction):
         except DBAPIError as error:
             if not self._server.breaks_constraint(error):
                 raise
-            self.spoiled = ended()  # the flag of the last transaction was committed
+            self.spoiled = ended_error()  # the flag of the last transaction was committed
             raise self.spoiled from None
 
     def _is_lasting(self, schema: str | None, table: str) -> bool:

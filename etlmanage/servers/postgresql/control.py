@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table
 
-from etlmanage.servers.base import Answer, Control, Sql, Unchanged
+from etlmanage.servers.control import Answer, ControlPart, Sql, Unchanged
 from etlmanage.servers.postgresql.connections import BEGIN, BEGINS_BY_HAND, take_over_begin
 
 PREPARED_STATEMENTS = "etlmanage.plans"
@@ -63,7 +63,7 @@ class PreparedStatements:
         self.may_be_gone = False
 
 
-class PostgresControlPart(Control):
+class PostgresControlPart(ControlPart):
     """Sends batches with psycopg, and draws ids from a sequence."""
 
     def begin_batch(self, connection: Connection, *, write: bool) -> list[str] | None:

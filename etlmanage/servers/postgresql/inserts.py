@@ -13,13 +13,20 @@ import psycopg
 import sqlalchemy as sa
 from psycopg.adapt import PyFormat, Transformer
 
-from etlmanage.servers.inserts import PLACE, Constants, Field, Inserter, each, with_constants
+from etlmanage.servers.inserts import (
+    PLACE,
+    Constants,
+    Field,
+    Inserter,
+    map_non_null,
+    with_constants,
+)
 from etlmanage.servers.postgresql import arrays, pipes
 from etlmanage.servers.postgresql.names import qualified_name
 from etlmanage.servers.postgresql.reads import PostgresReader
 from etlmanage.servers.postgresql.types import Catalog, as_text
 from etlmanage.values import documents
-from etlmanage.values.exact import Span
+from etlmanage.values.exact import IntervalParts
 from etlmanage.values.rows.feeds import Columns
 from etlmanage.values.temporal.moments import clock_text
 from etlmanage.values.types import Family
@@ -61,7 +68,7 @@ class PostgresInserter(Inserter):
         self.refuses_known_keys = self.takes_rows and not has_triggers
 
     def describe(self) -> Iterable[Field]:
-        catalog = Catalog(self.db, [column.oid for column in self._columns])
+        catalog = Catalog(self.connection, [column.oid for column in self._columns])
         for column in self._columns:
             native = catalog.native(column.oid, column.modifier)
             yield Field(
@@ -74,19 +81,21 @@ class PostgresInserter(Inserter):
                 is_fixed=column.is_fixed,
             )
 
-    def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
+    def as_exact_bytes(
+        self, name: str, column: sa.ColumnElement[Any]
+    ) -> sa.ColumnElement[Any] | None:
         has_loose_collation = any(row.folds for row in self._columns if row.name == name)
         if has_loose_collation or self.fields[name].native.name == "citext":
             return sa.cast(column, sa.Text).collate("C")
         return None
 
-    def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
+    def for_driver(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
         if field.native.name == "hstore":
-            return each(_hstore_text, values)
+            return map_non_null(_hstore_text, values)
         if field.type.family is Family.ARRAY:
-            return each(partial(arrays.as_text, spell=_input_text), values)
+            return map_non_null(partial(arrays.as_text, spell=_input_text), values)
         if field.type.family is Family.INTERVAL:
-            return each(_input_text, values)
+            return map_non_null(_input_text, values)
         return values
 
     def refused_row(self, error: BaseException) -> int | None:
@@ -98,7 +107,7 @@ class PostgresInserter(Inserter):
     def insert(
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
     ) -> None:
-        names, rows = with_constants(fields, list(map(self.bound, fields, columns)), more)
+        names, rows = with_constants(fields, list(map(self.for_driver, fields, columns)), more)
         copy_from = self._copy_from(into, names)
         with self._driver.cursor() as cursor:
             if isinstance(cursor, psycopg.Cursor):
@@ -111,7 +120,7 @@ class PostgresInserter(Inserter):
 
     def _copy_from(self, into: sa.TableClause, names: Iterable[str]) -> str:
         # It is sent without parameters, so no "%" may be doubled.
-        table_and_columns = self.spelled(into, names).replace("%%", "%")
+        table_and_columns = self.table_with_columns(into, names).replace("%%", "%")
         return f"COPY {table_and_columns} FROM STDIN"
 
     def pipe(
@@ -165,7 +174,7 @@ def _input_text(value: Any) -> str:
     """
     if not isinstance(value, timedelta):
         return as_text(value)
-    months, days, microseconds = Span.of(value)
+    months, days, microseconds = IntervalParts.of(value)
     sign = "-" if microseconds < 0 else "+"
     return f"{months:+} mons {days:+} days {sign}{clock_text(abs(microseconds))}"
 

@@ -12,7 +12,7 @@ from typing import Any
 import psycopg
 from psycopg.adapt import Transformer
 
-from etlmanage.servers.inserts import each
+from etlmanage.servers.inserts import map_non_null
 from etlmanage.servers.postgresql import arrays, modifiers
 from etlmanage.servers.postgresql.types import Catalog, NativeType
 from etlmanage.servers.reads import Reader
@@ -67,7 +67,7 @@ class PostgresReader(Reader):
     _has_settings = False
 
     def describe(self) -> None:
-        with self.tried("SELECT * FROM ({}) q LIMIT 0") as (result, sql, parameters):
+        with self.execute_wrapped("SELECT * FROM ({}) q LIMIT 0") as (result, sql, parameters):
             self.sql = sql
             self.parameters = parameters
             self.names = list(map(str, result.keys()))
@@ -97,7 +97,7 @@ class PostgresReader(Reader):
                 columns = [tuple(compress(values, is_real_row)) for values in columns]
             if columns[0]:
                 yield [
-                    each(load, values) if load else values
+                    map_non_null(load, values) if load else values
                     for values, load in zip(columns, loaders, strict=True)
                 ]
 
@@ -224,4 +224,4 @@ def _load_elements(load: Load, array: Any) -> Any:
     def load_item(item: Any) -> Any:
         return _load_elements(load, item) if isinstance(item, list) else load(item)
 
-    return each(load_item, array)
+    return map_non_null(load_item, array)

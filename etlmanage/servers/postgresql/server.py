@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Select, Table, TableClause
 
-from etlmanage.servers.base import Constraint, Fault, Indexes, Server, range_template
+from etlmanage.servers.base import Indexes, Server, range_template
+from etlmanage.servers.faults import Constraint, Fault
 from etlmanage.servers.postgresql import connections
 from etlmanage.servers.postgresql.control import PREPARED_STATEMENTS, PostgresControlPart
 from etlmanage.servers.postgresql.names import qualified_name
@@ -167,7 +168,7 @@ class PostgreSQL(Server):
 
         return insert(table).on_conflict_do_nothing()
 
-    def time_between(self) -> str:
+    def time_range_template(self) -> str:
         return range_template("{column}", form="any")
 
 

@@ -127,7 +127,7 @@ class PostgresProbe(Probe):
     def is_standby(self) -> bool:
         return bool(self.value(select(func.pg_is_in_recovery())))
 
-    def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
+    def check_horizon_is_visible(self, column: ColumnElement[Any], *, ids: bool) -> None:
         if self.is_standby():
             raise CannotTell("it is a replica, which does not show the primary's open transactions")
         for table_column in table_columns(column):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import ColumnElement, Connection, TableClause, text
 
-from etlmanage.servers.base import Loading
 from etlmanage.servers.postgresql.names import name_as_written
 from etlmanage.servers.postgresql.transaction import PostgresTransaction
 from etlmanage.servers.sql_text import POSTGRESQL_SYNTAX, NamePart
+from etlmanage.servers.target import TargetPart
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _SCHEMAS_WITH_KEYS_TO_OTHERS = """
 """
 
 
-class PostgresTargetPart(Loading):
+class PostgresTargetPart(TargetPart):
     enforces_foreign_keys = "SELECT current_setting('session_replication_role') <> 'replica'"
     errors_abort = True
     has_search_path = True
@@ -41,7 +41,7 @@ class PostgresTargetPart(Loading):
 
         return PostgresInserter(connection, table)
 
-    def by_index(
+    def join_by_index(
         self,
         connection: Connection,
         table: TableClause,
@@ -63,7 +63,7 @@ class PostgresTargetPart(Loading):
         (isolation_level,) = connection.exec_driver_sql("SHOW transaction_isolation").one()
         return "committed" not in isolation_level
 
-    def waiting_for(self, connection: Connection, session_id: int) -> list[str]:
+    def sessions_waiting_for(self, connection: Connection, session_id: int) -> list[str]:
         sessions = connection.execute(text(_WAITING_SESSIONS), {"holder": session_id})
         return [f"pid {pid} of role {role}" for pid, role in sessions]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage.servers.transaction import GUARD_MESSAGE, LoadTransaction, ended
+from etlmanage.servers.transaction import GUARD_MESSAGE, LoadTransaction, ended_error
 
 # A WITH HOLD cursor is evaluated at COMMIT, and this one fails then. So no commit can pass, however
 # it is sent, until `commit` has closed the cursor; and closing fails in any other transaction.
@@ -63,7 +63,7 @@ def _guarded_cursor_class(cursor_class: type) -> type:
             if begin := _deferred_begins.get(id(cursor.connection)):
                 begin()
             if not cursor.connection.info.transaction_status:
-                raise ended()
+                raise ended_error()
             return getattr(cursor_class, name)(cursor, *args, **kwargs)
 
         return method

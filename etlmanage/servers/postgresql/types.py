@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from etlmanage.model.frozen import frozen
 from etlmanage.servers.postgresql import modifiers
-from etlmanage.values.exact import Bits, JsonNumber, Span
+from etlmanage.values.exact import Bits, IntervalParts, JsonNumber
 from etlmanage.values.rules import Zone
 from etlmanage.values.spelling import scalar_text
 from etlmanage.values.temporal import intervals, moments, zones
@@ -189,7 +189,7 @@ def as_text(value: Any) -> str:
         clock = moments.clock_text(moments.since_midnight(value))
         return clock + moments.offset_text(value.utcoffset())
     if isinstance(value, timedelta):
-        return intervals.as_text(Span.of(value))
+        return intervals.as_text(IntervalParts.of(value))
     return scalar_text(value)
 
 

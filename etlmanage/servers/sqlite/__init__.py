@@ -1,6 +1,5 @@
 """SQLite."""
 
-from etlmanage.servers.base import LOCK_WAIT
 from etlmanage.servers.sqlite.server import server
 
-__all__ = ["LOCK_WAIT", "server"]
+__all__ = ["server"]

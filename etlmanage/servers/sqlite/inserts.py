@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.servers.inserts import Field, Inserter, each
+from etlmanage.servers.inserts import Field, Inserter, map_non_null
 from etlmanage.servers.sqlite import types
 from etlmanage.values.types import Family
 
@@ -27,22 +27,26 @@ class SqliteInserter(Inserter):
     end_scratch = "DELETE FROM {name}"
 
     def describe(self) -> list[Field]:
-        return types.fields(self.db, self.table)
+        return types.fields(self.connection, self.table)
 
     @cached_property
     def _collations(self) -> dict[str, str]:
         """The collation of each unique column that has its own. A scratch table inherits none."""
-        rows = self.db.exec_driver_sql(_COLLATIONS, (self.table.name, self.table.schema or "main"))
+        rows = self.connection.exec_driver_sql(
+            _COLLATIONS, (self.table.name, self.table.schema or "main")
+        )
         return dict(map(tuple, rows))
 
     def as_key(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
         return column.collate(self._collations[name]) if name in self._collations else column
 
-    def exactly(self, name: str, column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any] | None:
+    def as_exact_bytes(
+        self, name: str, column: sa.ColumnElement[Any]
+    ) -> sa.ColumnElement[Any] | None:
         return sa.func.hex(column) if name in self._collations else None
 
-    def bound(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
-        return each(_time_text, values) if field.type.family in _TIME_FAMILIES else values
+    def for_driver(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
+        return map_non_null(_time_text, values) if field.type.family in _TIME_FAMILIES else values
 
 
 def _time_text(value: Any) -> Any:

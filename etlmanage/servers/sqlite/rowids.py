@@ -19,10 +19,10 @@ def are_reused(probe: Probe, column: ColumnElement[Any]) -> bool:
     """
     if not isinstance(column, ColumnClause) or not table_columns(column):
         return False
-    return Rows(probe, column).reuses_ids()
+    return RowsById(probe, column).reuses_ids()
 
 
-class Rows:
+class RowsById:
     """The rows of a table or view, by their id in `column`."""
 
     def __init__(self, probe: Probe, column: Any) -> None:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Select, Table, TableClause, insert
 
-from etlmanage.servers.base import LOCK_WAIT, Control, Fault, Indexes, Server, range_template
+from etlmanage.servers.base import LOCK_WAIT, Indexes, Server, range_template
+from etlmanage.servers.control import ControlPart
+from etlmanage.servers.faults import Fault
 from etlmanage.servers.sqlite.connections import (
     OWES_AUTOCOMMIT,
     driver_of,
@@ -52,7 +54,7 @@ class SQLite(Server):
         "strftime('%Y-%m-%d %H:%M:%f000', 'now')",
         "strftime('%Y-%m-%d %H:%M:%f000', 'now', {} || ' seconds')",
     )
-    control = Control()
+    control = ControlPart()
     target = SqliteTargetPart()
 
     # As a source
@@ -133,19 +135,19 @@ class SQLite(Server):
     def insert_if_absent(self, table: Table) -> Insert:
         return insert(table).prefix_with("OR IGNORE")
 
-    def time_between(self) -> str:
+    def time_range_template(self) -> str:
         from etlmanage.servers.sqlite import iso_text
 
         return iso_text.template_for_any_spelling()
 
-    def time_to_count(
+    def time_range_template_for_counts(
         self, connection: Connection, table: Any, column: Any, ranges: Any, notes: list[Any]
     ) -> str:
         from etlmanage.servers.sqlite.plain_days import are_plain
 
         if are_plain(connection, table, column, ranges, known_plain=notes):
             return range_template("{column}", form="wall")
-        return self.time_between()
+        return self.time_range_template()
 
     def quoted(self, name: str) -> str:
         # In double quotes, SQLite would take a mistyped name for a string and find no rows.

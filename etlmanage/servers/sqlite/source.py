@@ -113,7 +113,7 @@ class SqliteProbe(Probe):
         rows = self.rows(_LAST_ID, (table.name,))
         return rows[0][0] + 1 if rows else None
 
-    def check(self, column: ColumnElement[Any], *, ids: bool) -> None:
+    def check_horizon_is_visible(self, column: ColumnElement[Any], *, ids: bool) -> None:
         self._highest_at_check = self.value(select(func.max(_as_stored(column))))
 
     def open_work(self, *, ids: bool) -> list[OpenWork]:

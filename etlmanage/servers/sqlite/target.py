@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection, TableClause
 
-from etlmanage.servers.base import Loading
 from etlmanage.servers.sql_text import NamePart, Syntax
 from etlmanage.servers.sqlite.transaction import SqliteTransaction
+from etlmanage.servers.target import TargetPart
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _DELETE_ACTIONS = (
 )
 
 
-class SqliteTargetPart(Loading):
+class SqliteTargetPart(TargetPart):
     has_row_locks = False
     names_broken_foreign_key = False
     enforces_foreign_keys = "PRAGMA foreign_keys"
@@ -59,5 +59,5 @@ class SqliteTargetPart(Loading):
                 key["options"] = {"ondelete": actions[first_column, key["referred_table"]]}
         return keys_by_table
 
-    def namesakes(self, connection: Connection, table: str) -> list[str]:
+    def schemas_with_table(self, connection: Connection, table: str) -> list[str]:
         return []  # a name means the same table throughout

@@ -12,7 +12,7 @@ from etlmanage.servers.sqlite.connections import (
     execute_outside_transaction,
     set_lock_wait,
 )
-from etlmanage.servers.transaction import LoadTransaction, ended, refusal
+from etlmanage.servers.transaction import LoadTransaction, ended_error, refusal_error
 
 _WRITING_ACTIONS = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
 
@@ -45,7 +45,7 @@ class SqliteTransaction(LoadTransaction):
     def commit(self) -> None:
         self.unguard()
         if not self.is_open():
-            raise ended()
+            raise ended_error()
         self.connection.commit()
 
     def unguard(self) -> None:
@@ -88,7 +88,7 @@ class SqliteTransaction(LoadTransaction):
         if action == sqlite3.SQLITE_TRANSACTION or not self.driver.in_transaction:
             self._has_refused = True
             if subject == "ROLLBACK":
-                self.spoiled = refusal("The script asked for a rollback")
+                self.spoiled = refusal_error("The script asked for a rollback")
             return sqlite3.SQLITE_DENY
         if action in _WRITING_ACTIONS:
             is_lasting_table = schema != "temp" and not str(subject).startswith("sqlite_")

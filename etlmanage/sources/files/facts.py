@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from etlmanage.model import encoding
 from etlmanage.model.frozen import frozen
-from etlmanage.model.limits import MAX_KEY, within
+from etlmanage.model.limits import MAX_KEY, checked_length
 from etlmanage.model.records import Piece
 from etlmanage.sources.items import key_fields
 
@@ -74,7 +74,7 @@ class FileInfo:
     """Other locations of the same file."""
 
     def piece(self, key_version: int = 0, content_hash: str | None = None) -> Piece:
-        name = within(self.name, "A file's path", MAX_KEY)
+        name = checked_length(self.name, "A file's path", MAX_KEY)
         return Piece(
             **key_fields(name, name),
             key_version=key_version,
@@ -99,6 +99,6 @@ def encode_path(location: str) -> str:
     return re.sub("[%\udc80-\udcff]", lambda match: f"%{ord(match[0]) & 0xFF:02X}", location)
 
 
-def restored(text: str | None) -> str:
+def decode_path(text: str | None) -> str:
     """The location that `encode_path` has turned into this text."""
     return unquote(text or "", errors="surrogateescape")

@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Generic, TypeVar
 
 from etlmanage.model.records import Piece
-from etlmanage.sources.files.facts import FileInfo, Stamp, restored
+from etlmanage.sources.files.facts import FileInfo, Stamp, decode_path
 from etlmanage.sources.files.known import KnownFile
 from etlmanage.sources.files.stores.base import COARSE_TICK, FileStore, hash_if_there, hash_of
 
@@ -72,7 +72,7 @@ class Moves:
     def has_moved(self, known: KnownFile, file: FileInfo) -> bool:
         """Whether `file` is the known one in another place, given that their content is equal."""
         old_stamp = Stamp.parse(known.stamp)
-        old_location = restored(known.path)
+        old_location = decode_path(known.path)
         if old_stamp.time and file.stamp.time and old_stamp.time != file.stamp.time:
             return False
         if self._store.path_of(old_location) == self._store.path_of(file.location):
@@ -101,7 +101,7 @@ class Moves:
     def has_grown_from(self, loaded: Piece, file: FileInfo) -> bool:
         """Whether the loaded file is gone, and this longer one begins with its content."""
         old_size = loaded.file_size or 0
-        if not 0 < old_size < file.size or self._store.file_at(restored(loaded.file_path)):
+        if not 0 < old_size < file.size or self._store.file_at(decode_path(loaded.file_path)):
             return False
         with suppress(FileNotFoundError), self._store.reading_errors(file.location):
             with self._store.open(file.location, "rb") as stream:
@@ -127,7 +127,7 @@ class Moves:
 
     def _is_still_there(self, known: KnownFile, old_stamp: Stamp, equal_file: FileInfo) -> bool:
         """Whether the known file is still at its location. `equal_file` has its content."""
-        present = self._store.file_at(restored(known.path))
+        present = self._store.file_at(decode_path(known.path))
         if present is None or present.size != known.size:
             return False
         if old_stamp.inode and present.stamp.inode:

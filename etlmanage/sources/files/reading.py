@@ -11,9 +11,9 @@ from typing import IO, Any
 from etlmanage.errors import ReplayRefused, SourceError, UsageError
 from etlmanage.model.records import Action, Cause, IncrementRecord
 from etlmanage.sources.base import Reading
-from etlmanage.sources.files.facts import FileInfo, Stamp, restored
+from etlmanage.sources.files.facts import FileInfo, Stamp, decode_path
 from etlmanage.sources.files.stores.base import FileStore, FollowedFile, hash_if_there
-from etlmanage.targets.base import RowCounts
+from etlmanage.targets.base_write import RowCounts
 
 
 class FileReading(Reading):
@@ -22,7 +22,7 @@ class FileReading(Reading):
         self._store = store
         self._job_arguments = job_arguments
         """How a command names the job."""
-        self._location = restored(record.piece.file_path)
+        self._location = decode_path(record.piece.file_path)
         self._stamp = Stamp.parse(record.piece.file_stamp)
         self._followed: FollowedFile | None = FollowedFile()
         """Shows the file after the script has archived it. None once the attempt is over."""
@@ -64,7 +64,7 @@ class FileReading(Reading):
         for other in others:
             if other.source_id != record.source_id:
                 continue
-            present_hash = hash_if_there(self._store, restored(other.piece.file_path))
+            present_hash = hash_if_there(self._store, decode_path(other.piece.file_path))
             if present_hash != other.piece.content_hash:
                 raise ReplayRefused(
                     f"The {record.action} of {record.label} was rolled back: it would delete rows "

@@ -24,14 +24,14 @@ from etlmanage.model.records import (
     Cause,
     IncrementRecord,
     IncrementStatus,
-    Order,
     Piece,
+    RedoRequest,
     SourceKind,
     SourceRecord,
 )
 from etlmanage.model.times import Duration, parse_duration
 from etlmanage.sources.base import Reading, Run, Source
-from etlmanage.sources.files.facts import FileInfo, restored
+from etlmanage.sources.files.facts import FileInfo, decode_path
 from etlmanage.sources.files.known import known_sizes, restamp
 from etlmanage.sources.files.patterns import MissingFolder
 from etlmanage.sources.files.reading import FileReading, advice_for_empty_file
@@ -43,7 +43,7 @@ from etlmanage.sources.files.survey import Survey
 log = logging.getLogger("etlmanage")
 
 _ON_CHANGE = ("fail", "new", "replace")
-_REPLACED = Order(cause=Cause.REPLACED, reason="The file was replaced.", allow_shrink=True)
+_REPLACED = RedoRequest(cause=Cause.REPLACED, reason="The file was replaced.", allow_shrink=True)
 _NO_CONTENT = hashlib.sha256().hexdigest()
 """The hash of an empty file. Its size would not do: not every store gives one."""
 
@@ -90,7 +90,7 @@ class Files(Source):
 
     # Listing the files, and comparing them with the ledger.
 
-    def begin_look(self) -> None:
+    def forget_pending(self) -> None:
         self._cached_pending = None
 
     def begin_pass(self, run: Run) -> None:
@@ -119,7 +119,7 @@ class Files(Source):
         except MissingFolder as error:
             folder = self._store.locate(error.folder)
         else:
-            self.keep(run, missing_folder=None, nearest_folder=None)
+            self.change_if_different(run, missing_folder=None, nearest_folder=None)
             return listing
         if not isinstance(self._store, Local):
             raise SourceError(f"{folder} is not there. Correct the pattern, or create it.")
@@ -128,7 +128,7 @@ class Files(Source):
         similar = self._store.nearest_folder(folder)
         nearest = storable(str(similar)) if similar else None
         log.warning("No file matches %s: %s is missing.", self._store.pattern, missing)
-        self.keep(run, missing_folder=missing, nearest_folder=nearest)
+        self.change_if_different(run, missing_folder=missing, nearest_folder=nearest)
         return []
 
     def _apply_on_change(
@@ -212,13 +212,13 @@ class Files(Source):
         return ids
 
     def describe(self, piece: Piece) -> dict[str, Any]:
-        return {"key": piece.key, "path": self._store.for_script(restored(piece.file_path))}
+        return {"key": piece.key, "path": self._store.for_script(decode_path(piece.file_path))}
 
     # Claiming and reading an increment.
 
-    def complete(self, run: Run, piece: Piece) -> Piece | None:
+    def complete_piece(self, run: Run, piece: Piece) -> Piece | None:
         pending = self._pending(run)
-        new = pending.new.get(restored(piece.file_path))
+        new = pending.new.get(decode_path(piece.file_path))
         if new is None:  # a `len` has listed the files again
             return None
         file = self._as_it_is_now(new.file)
@@ -261,7 +261,7 @@ class Files(Source):
         self._cached_pending.survey.settling.forget(connection, str(piece.path_hash))
         return True
 
-    def current(self, run: Run, record: IncrementRecord) -> Piece | None:
+    def current_piece(self, run: Run, record: IncrementRecord) -> Piece | None:
         file = self._store.file_at(self._pending(run).survey.location_of(record))
         if file is None:
             self._refuse(run, record, "the file is gone")
@@ -317,14 +317,14 @@ class Files(Source):
             )
         error = ReplayRefused(f"{problem}, so its replay was dropped and its rows stay. {advice}")
         ledger.write_if_alive(replays.cancel, [record], f"instance {ledger.id}", str(error))
-        run.failed(record.label, error)
+        run.note_failure(record.label, error)
 
     def reading(self, run: Run, record: IncrementRecord) -> Reading:
         return FileReading(record, self._store, run.ledger.job.arguments)
 
     def for_worker(self) -> Files:
         without_survey = copy.copy(self)
-        without_survey.begin_look()
+        without_survey.forget_pending()
         return without_survey
 
 

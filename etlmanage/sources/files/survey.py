@@ -14,7 +14,7 @@ from etlmanage.model import encoding
 from etlmanage.model.batches import batches
 from etlmanage.model.records import IncrementRecord, IncrementStatus, Piece
 from etlmanage.sources.base import Run
-from etlmanage.sources.files.facts import FileInfo, Stamp, encode_path, restored
+from etlmanage.sources.files.facts import FileInfo, Stamp, decode_path, encode_path
 from etlmanage.sources.files.known import KnownFile, by_content, by_path
 from etlmanage.sources.files.moves import Moves, SimilarFiles, with_uniqueness
 from etlmanage.sources.files.settling import Settling
@@ -66,7 +66,7 @@ class Survey:
         return (
             self.content_locations.get(record.id)
             or self._name_locations.get(record.id)
-            or restored(record.piece.file_path)
+            or decode_path(record.piece.file_path)
         )
 
     def has_moved(self, file: FileInfo, content_hash: str | None) -> bool:
@@ -241,7 +241,9 @@ class Survey:
             size=piece.file_size or 0,
             stamp=piece.file_stamp,
         )
-        similar = self._unmatched.like(known.size, Stamp.parse(known.stamp), [restored(known.path)])
+        similar = self._unmatched.like(
+            known.size, Stamp.parse(known.stamp), [decode_path(known.path)]
+        )
         for file in similar:
             if self._has_moved_to(known, file) and self.content_hash(file) == piece.content_hash:
                 self._assign(record.id, file, piece.content_hash)
@@ -250,7 +252,7 @@ class Survey:
         if content_hash not in self._known_by_content:
             files: SimilarFiles[KnownFile] = SimilarFiles()
             for known in self._ledger.read(by_content, self._source_id, content_hash):
-                files.add(known, known.size, Stamp.parse(known.stamp), [restored(known.path)])
+                files.add(known, known.size, Stamp.parse(known.stamp), [decode_path(known.path)])
             self._known_by_content[content_hash] = files
         return self._known_by_content[content_hash]
 

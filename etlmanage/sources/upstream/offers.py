@@ -24,8 +24,8 @@ from sqlalchemy import (
     true,
 )
 
+from etlmanage.db.id_lists import among
 from etlmanage.ledger import increments, jobs, sources
-from etlmanage.ledger.rows import among
 from etlmanage.ledger.runs import instances
 from etlmanage.ledger.schema.tables import increment, job, source
 from etlmanage.model.batches import batches
@@ -103,7 +103,7 @@ class Producers:
         return is_new | has_changed
 
 
-def scope(connection: Connection, consumer: SourceRecord) -> Producers:
+def find_producers(connection: Connection, consumer: SourceRecord) -> Producers:
     """Find the jobs that a consumer takes from, and read its `scan_from` anew."""
     family = _family.c
     newest_epoch = (
@@ -181,7 +181,7 @@ def _has_source(job_table: FromClause, consumer: SourceRecord) -> ColumnElement[
     return has_source.correlate_except(source)
 
 
-def offers(
+def open_offers(
     connection: Connection,
     producers: Producers,
     uncommitted: Mapping[int, int],

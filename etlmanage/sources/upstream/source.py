@@ -23,18 +23,18 @@ from etlmanage.model.records import (
     Cause,
     IncrementRecord,
     IncrementStatus,
-    Order,
     Piece,
+    RedoRequest,
     SourceKind,
     SourceRecord,
     upstream_name,
 )
 from etlmanage.sources.base import Reading, Run, Source
+from etlmanage.sources.columns import ColumnSpec, named_column
 from etlmanage.sources.upstream import offers
 from etlmanage.sources.upstream.offers import Offer, Producers
 from etlmanage.sources.upstream.wait_for import AwaitedJobs
-from etlmanage.sources.windows.columns import ColumnSpec, named_column
-from etlmanage.targets.removed import removed_rows, removed_since
+from etlmanage.targets.removed import removed_after_reading, removed_rows
 
 log = logging.getLogger("etlmanage")
 
@@ -59,7 +59,7 @@ class _UpstreamReading(Reading):
         return {"input_removed": self._removed_rows}
 
     def rows_gone(self, last: IncrementRecord, evidence: Evidence) -> int:
-        return removed_since(last, self._piece.upstream_generation, self._removed_rows)
+        return removed_after_reading(last, self._piece.upstream_generation, self._removed_rows)
 
     def where(self, column: ColumnSpec) -> ColumnElement[bool]:
         return named_column(column) == self._upstream_id
@@ -71,6 +71,7 @@ class Upstream(Source):
     def __init__(
         self,
         job_name: str,
+        *,
         source: str | None,
         work_item: str | None,
         start: int | None,
@@ -107,7 +108,7 @@ class Upstream(Source):
 
     # Opening.
 
-    def look(self, run: Run) -> None:
+    def check_source(self, run: Run) -> None:
         job = run.ledger.job
         is_own_job = self._job_name == job.name and self._work_item in (None, job.work_item)
         if is_own_job and self._source_name is None:
@@ -152,7 +153,9 @@ class Upstream(Source):
         """
 
         def last_taken(connection: Connection) -> int | None:
-            return offers.last_taken_elsewhere(connection, offers.scope(connection, consumer))
+            return offers.last_taken_elsewhere(
+                connection, offers.find_producers(connection, consumer)
+            )
 
         last_id = run.ledger.read(last_taken)
         if last_id is not None:
@@ -165,7 +168,7 @@ class Upstream(Source):
 
     # What is pending.
 
-    def begin_look(self) -> None:
+    def forget_pending(self) -> None:
         self._is_pass = False
         self._cached_producers = None
 
@@ -193,7 +196,7 @@ class Upstream(Source):
             self._upcoming_ids = set(new_ids)
         ready = self._awaited.ready(run, self.record, new_ids)
         if self._is_pass:
-            self.keep(run, waits_for=self._awaited.waits_for)
+            self.change_if_different(run, waits_for=self._awaited.waits_for)
         for offer in new_offers:
             if offer.id in ready:
                 key = str(offer.id)
@@ -239,7 +242,7 @@ class Upstream(Source):
 
     def _producers(self, run: Run) -> Producers:
         if self._cached_producers is None:
-            self._cached_producers = run.ledger.read(offers.scope, self.record)
+            self._cached_producers = run.ledger.read(offers.find_producers, self.record)
         return self._cached_producers
 
     def _offers(self, run: Run) -> list[Offer]:
@@ -247,8 +250,8 @@ class Upstream(Source):
         generations = {
             increment_id: record.generation for increment_id, record in target.uncommitted().items()
         }
-        before = target.sees_until()
-        return run.ledger.read(offers.offers, self._producers(run), generations, before)
+        before = target.snapshot_time()
+        return run.ledger.read(offers.open_offers, self._producers(run), generations, before)
 
     def _refuse_cycle(self, run: Run, upstream_ids: list[int]) -> None:
         """Raise SourceError if one of these was made from an increment of this very source."""
@@ -263,17 +266,17 @@ class Upstream(Source):
 
     # Claiming and reading an increment.
 
-    def complete(self, run: Run, piece: Piece) -> Piece:
+    def complete_piece(self, run: Run, piece: Piece) -> Piece:
         self._check_target(run, _upstream_id(piece))
         return piece
 
-    def current(self, run: Run, record: IncrementRecord) -> Piece | None:
+    def current_piece(self, run: Run, record: IncrementRecord) -> Piece | None:
         upstream_id = _upstream_id(record.piece)
         target = run.output.target
         self._check_target(run, upstream_id)
         upstream = target.uncommitted().get(upstream_id)
         if upstream is None:
-            upstream = run.ledger.read(offers.finished, upstream_id, target.sees_until())
+            upstream = run.ledger.read(offers.finished, upstream_id, target.snapshot_time())
         if upstream is None:
             return None
         return replace(record.piece, upstream_generation=upstream.generation)
@@ -308,7 +311,9 @@ def _require_receipts(run: Run, upstream_ids: list[int]) -> None:
     """Raise LedgerMismatch if the ledger has one of these as done here, and its receipt has not."""
     target = run.output.target
     target_name = str(target.name)
-    finished = run.ledger.read(offers.finished_in, upstream_ids, target_name, target.sees_until())
+    finished = run.ledger.read(
+        offers.finished_in, upstream_ids, target_name, target.snapshot_time()
+    )
     if not finished:
         return
     receipts = target.receipts(upstream_ids, run.lock_wait())
@@ -335,7 +340,7 @@ def _due_after_change(record: IncrementRecord, offer: Offer) -> Due | None:
         return None  # its next attempt reads the new generation anyway
     what_happened = "retracted" if offer.retracted else "replayed"
     upstream_has_shrunk = offer.shrink_generation > (offer.seen_generation or 0)
-    order = Order(
+    order = RedoRequest(
         action=Action.RETRACT if offer.retracted else Action.REPLAY,
         reason=f"Upstream increment {offer.id} was {what_happened}.",
         cause=None if record.is_asked_for else Cause.UPSTREAM,
@@ -359,6 +364,6 @@ def _left_without_input(connection: Connection, open_records: list[IncrementReco
     for upstream in increments.by_ids(connection, by_upstream_id):
         if upstream.status is IncrementStatus.SKIPPED and upstream.retracted:
             reason = f"Upstream increment {upstream.id} was retracted."
-            order = Order(action=Action.RETRACT, reason=reason, allow_shrink=True)
+            order = RedoRequest(action=Action.RETRACT, reason=reason, allow_shrink=True)
             dues.append(Due(record=by_upstream_id[upstream.id], order=order))
     return dues

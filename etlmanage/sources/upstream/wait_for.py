@@ -53,7 +53,7 @@ class AwaitedJobs:
         self.waits_for = None
         if not self._names or not ids:
             return dict.fromkeys(ids)
-        before = run.output.target.sees_until()
+        before = run.output.target.snapshot_time()
         windows = _stem_windows(run, consumer, ids)
         marks = {name: run.ledger.read(_mark, name, consumer, before) for name in self._names}
 

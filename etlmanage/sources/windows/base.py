@@ -23,7 +23,7 @@ from etlmanage.servers.conditions import number_between
 from etlmanage.servers.probe import ColumnFacts, table_columns
 from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.column_names import ColumnName
-from etlmanage.sources.windows.columns import (
+from etlmanage.sources.columns import (
     ColumnSpec,
     as_in_catalog,
     as_text,
@@ -31,13 +31,13 @@ from etlmanage.sources.windows.columns import (
     expression,
     named_column,
 )
-from etlmanage.sources.windows.counts import Counted, RecountState
+from etlmanage.sources.windows.counts import CountedWindow, RecountState
 from etlmanage.sources.windows.horizon import Horizon, consult
 from etlmanage.sources.windows.reading.window import WindowReading
-from etlmanage.sources.windows.row_filter import FilterSpec, fingerprint, row_filter
 from etlmanage.sources.windows.start import begin_source
 from etlmanage.sources.windows.table.counting import Bounds
 from etlmanage.sources.windows.table.inspection import inspect_column
+from etlmanage.sources.windows.table.row_filter import FilterSpec, fingerprint, row_filter
 from etlmanage.sources.windows.table.tracked import TrackedTable
 from etlmanage.values.rules import Zone
 
@@ -73,10 +73,10 @@ class Windows(Source):
         self.column_name = self.tracked_by
         """For messages. Unlike `tracked_by`, it never includes a unit."""
         self.tracked: TrackedTable | None = None
-        """Set by `look`, if there is a `db`."""
+        """Set by `check_source`, if there is a `db`."""
         self.is_counted = recount and db is not None
         self.row_filter = None if where is None else self._parse_filter(where)
-        self.filter_print = fingerprint(self.row_filter)
+        self.filter_fingerprint = fingerprint(self.row_filter)
         self.replay_late = (
             None if replay_late is None else parse_duration(replay_late, "replay_late")
         )
@@ -141,14 +141,16 @@ class Windows(Source):
     def open(self, run: Run) -> None:
         tracked = self.tracked
         if tracked is None or not self.is_counted:
-            self.keep(run, recount_percent=None)
+            self.change_if_different(run, recount_percent=None)
             return
         state = RecountState.parse(self.record.recount)
         if state.is_indexed:
             tracked.is_indexed = True
         else:
             tracked.find_index(has_warned=state.is_indexed is False)
-            self.keep(run, recount=str(replace(state, is_indexed=tracked.is_indexed)))
+            self.change_if_different(
+                run, recount=str(replace(state, is_indexed=tracked.is_indexed))
+            )
 
     def record_horizon(self, run: Run, horizon: Horizon) -> None:
         """Store what the next run needs of the horizon, and warn if the source is held back."""
@@ -208,7 +210,7 @@ class Windows(Source):
         """The window's bounds as the column compares with them, both moved back by `lookback`."""
         return window.start, window.end
 
-    def count(self, windows: Sequence[Counted | IncrementRecord]) -> list[int]:
+    def count(self, windows: Sequence[CountedWindow | IncrementRecord]) -> list[int]:
         """Count the rows that these windows have now, as at their loads. Raises DatabaseError."""
         assert self.tracked
         ranges = [
@@ -245,7 +247,7 @@ class Windows(Source):
             old.kind == self.kind
             and old.tracked_by == self.tracked_by
             and self.has_zone_of(old)
-            and (old.row_filter or "") == self.filter_print
+            and (old.row_filter or "") == self.filter_fingerprint
             and not Places.parse(old.places).is_other(self.tracked.place)
         )
 

@@ -16,18 +16,19 @@ from etlmanage.errors import SourceError, UsageError
 from etlmanage.ledger import ids, increments
 from etlmanage.model import times
 from etlmanage.model.frozen import frozen
-from etlmanage.model.limits import positive
+from etlmanage.model.limits import checked_positive
 from etlmanage.model.records import IncrementRecord, Piece, SourceKind
 from etlmanage.model.times import Duration
 from etlmanage.servers.probe import Probe, Shape
 from etlmanage.servers.sqlite import rowids
 from etlmanage.sources.base import Reading, Run
+from etlmanage.sources.columns import ColumnSpec, table_of
 from etlmanage.sources.windows import horizon
 from etlmanage.sources.windows.base import Windows
-from etlmanage.sources.windows.columns import ColumnSpec, table_of
 from etlmanage.sources.windows.horizon import Horizon
 from etlmanage.sources.windows.last_row import LastRow, RawRow
 from etlmanage.sources.windows.reading.window import WindowReading
+from etlmanage.sources.windows.table.row_filter import FilterSpec
 
 
 @frozen
@@ -50,6 +51,7 @@ class OffsetWindows(Windows):
     def __init__(
         self,
         name: str,
+        *,
         db: DatabaseSpec | None,
         column: ColumnSpec | None,
         start: int,
@@ -57,13 +59,15 @@ class OffsetWindows(Windows):
         size: int | None,
         earliest: int | None,
         lag: Duration | None,
-        **counting: Any,
+        where: FilterSpec | None,
+        recount: bool,
+        replay_late: Duration | None,
     ) -> None:
-        super().__init__(name, db, column, **counting)
+        super().__init__(name, db, column, where=where, recount=recount, replay_late=replay_late)
         self.start = times.parse_offset(start, "start")
         self._end = None if end is None else times.parse_offset(end, "end")
         self._earliest = None if earliest is None else times.parse_offset(earliest, "earliest")
-        self._size = None if size is None else positive(size, "size")
+        self._size = None if size is None else checked_positive(size, "size")
         self._lag = None if lag is None else times.parse_duration(lag, "lag")
         self._safe_end: int | None = None
         """How far this run may load. None if nothing new is safe."""
@@ -77,7 +81,7 @@ class OffsetWindows(Windows):
 
     # Opening.
 
-    def look(self, run: Run) -> None:
+    def check_source(self, run: Run) -> None:
         if not self.database:
             return
         facts = self.inspect_table(numbers=True)
@@ -185,15 +189,15 @@ class OffsetWindows(Windows):
             return super().count_new(run)  # only the source knows which stretches are empty
         return len(range(self.frontier(run), self._safe_end, self._size))
 
-    def complete(self, run: Run, piece: Piece) -> Piece | None:
+    def complete_piece(self, run: Run, piece: Piece) -> Piece | None:
         if not self.reuses_ids or not isinstance(piece.end, int):
             return piece
         # Before the checks run, so that an id that is used again in between cannot hide.
         row = self.last_row(piece.end)
         return replace(piece, last_row=str(row)) if row else piece
 
-    def current(self, run: Run, record: IncrementRecord) -> Piece | None:
-        return self.complete(run, record.piece)
+    def current_piece(self, run: Run, record: IncrementRecord) -> Piece | None:
+        return self.complete_piece(run, record.piece)
 
     def reading(self, run: Run, record: IncrementRecord) -> Reading:
         return _OffsetReading(self, record)
@@ -216,7 +220,7 @@ class OffsetWindows(Windows):
     def raw_last_row(self, end: int) -> RawRow | None:
         assert self.database
         with horizon.consult(self.database) as probe:
-            return rowids.Rows(probe, self.column).last_below(end)
+            return rowids.RowsById(probe, self.column).last_below(end)
 
     def is_standby(self) -> bool:
         if self.database is None:

@@ -19,12 +19,13 @@ from etlmanage.model.times import Duration, Moment
 from etlmanage.servers.conditions import TimeBound, number_between, time_between
 from etlmanage.servers.probe import ColumnFacts, Probe, Shape
 from etlmanage.sources.base import Run
+from etlmanage.sources.columns import ColumnSpec
 from etlmanage.sources.windows import horizon
 from etlmanage.sources.windows.base import Windows
-from etlmanage.sources.windows.columns import ColumnSpec
 from etlmanage.sources.windows.horizon import Horizon
 from etlmanage.sources.windows.table.counting import Bounds
 from etlmanage.sources.windows.table.inspection import stray_value_error
+from etlmanage.sources.windows.table.row_filter import FilterSpec
 from etlmanage.sources.windows.unix_time import check_unit
 from etlmanage.values.rules import Zone
 
@@ -52,6 +53,7 @@ class TimeWindows(Windows):
     def __init__(
         self,
         name: str,
+        *,
         db: DatabaseSpec | None,
         column: ColumnSpec | None,
         start: Moment,
@@ -62,15 +64,17 @@ class TimeWindows(Windows):
         lookback: Duration | None,
         timezone: str | tzinfo | None,
         unit: str | None,
-        **counting: Any,
+        where: FilterSpec | None,
+        recount: bool,
+        replay_late: Duration | None,
     ) -> None:
-        super().__init__(name, db, column, **counting)
+        super().__init__(name, db, column, where=where, recount=recount, replay_late=replay_late)
         self.unit = None if unit is None else times.parse_unit(unit)
         if self.unit and self.tracked_by:
             self.tracked_by += f" in Unix {self.unit}"
         self.zone = times.parse_zone(timezone)
         self.shape = Shape.AWARE
-        """The kind of time that the column holds, as far as `look` can tell."""
+        """The kind of time that the column holds, as far as `check_source` can tell."""
         if lookback is not None:
             self.lookback = times.parse_duration(lookback, "lookback")
         self._is_zone_given = timezone is not None
@@ -80,7 +84,7 @@ class TimeWindows(Windows):
         self._lag = None if lag is None else times.parse_duration(lag, "lag")
         self._whole = whole
         self._facts: ColumnFacts | None = None
-        """Set by `look`. For Unix time, they are those of the instants that it stands for."""
+        """Set by `check_source`. For Unix time, they describe the instants that it stands for."""
         self._safe_end: datetime | None = None
         """How far this run may load. None if nothing new is safe."""
         if db is None and lag is None and end is None:
@@ -95,7 +99,7 @@ class TimeWindows(Windows):
 
     # Checking the column.
 
-    def look(self, run: Run) -> None:
+    def check_source(self, run: Run) -> None:
         if self.lookback and not run.output.overwrites:
             raise UsageError(
                 "lookback= reads rows again, so the job must overwrite them. Declare each table in "

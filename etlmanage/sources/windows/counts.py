@@ -32,7 +32,7 @@ DONE = c.status == IncrementStatus.DONE.value
 
 
 @frozen
-class Counted(SourceCounts):
+class CountedWindow(SourceCounts):
     """A finished window, with only those columns that a recount needs."""
 
     id: int
@@ -96,7 +96,7 @@ class RecountState:
         return json.dumps({"turn": self.turn, "is_indexed": self.is_indexed})
 
 
-_COUNTED_COLUMNS = [c[field.name] for field in fields(Counted) if field.name in c]
+_COUNTED_COLUMNS = [c[field.name] for field in fields(CountedWindow) if field.name in c]
 
 
 def _bound_columns(source: SourceRecord) -> tuple[Any, Any]:
@@ -106,7 +106,7 @@ def _bound_columns(source: SourceRecord) -> tuple[Any, Any]:
     return c.offset_start, c.offset_end
 
 
-def windows(
+def done_windows(
     connection: Connection,
     source: SourceRecord,
     since: Bound | None = None,
@@ -114,7 +114,7 @@ def windows(
     *,
     newest: bool = False,
     limit: int | None = None,
-) -> list[Counted]:
+) -> list[CountedWindow]:
     """The source's done windows that begin in that range, from the oldest or from the newest."""
     start, end = _bound_columns(source)
     query = select(start.label("start"), end.label("end"), *_COUNTED_COLUMNS)
@@ -124,7 +124,7 @@ def windows(
     if until is not None:
         query = query.where(start < until)
     query = query.order_by(start.desc() if newest else start).limit(limit)
-    return [Counted(**row) for row in connection.execute(query).mappings()]
+    return [CountedWindow(**row) for row in connection.execute(query).mappings()]
 
 
 def start_around(connection: Connection, source: SourceRecord, point: Any) -> Any:
@@ -170,7 +170,7 @@ def change(connection: Connection, rows: Sequence[dict[str, Any]], **common: Any
     connection.execute(statement, parameters)
 
 
-def note_recounted(connection: Connection, counted: Sequence[Counted]) -> None:
+def note_recounted(connection: Connection, counted: Sequence[CountedWindow]) -> None:
     rows = [
         {
             "id": window.id,

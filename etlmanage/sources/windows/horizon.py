@@ -114,7 +114,7 @@ def find(
     """
     is_for_ids = isinstance(end, int)
     try:
-        probe.check(column, ids=is_for_ids)
+        probe.check_horizon_is_visible(column, ids=is_for_ids)
         list_open_work = partial(probe.open_work, ids=is_for_ids)
         return wait(record, end=end, now=now, lag=lag, list_open_work=list_open_work)
     except CannotTell as reason:

@@ -42,8 +42,10 @@ def begin_source(
 
 def _queue_backfill(connection: Connection, added: Range, run_id: int) -> None:
     """Queue the windows of the range, unless some lie behind a mark that an operator has set."""
-    if about_mark := backfills.behind_mark(connection, backfills.missing(connection, added)):
-        job_and_source = added.job.with_source(added.source.name)
+    if about_mark := backfills.warning_if_behind_mark(
+        connection, backfills.missing(connection, added)
+    ):
+        job_and_source = added.job.arguments_with_source(added.source.name)
         raise SourceError(
             f"The script's start has moved back, which is a backfill. {about_mark} Undo the change "
             f"or, if they are not there: etlmanage replay {job_and_source} "

@@ -20,7 +20,7 @@ from etlmanage.targets.delta import new_columns
 from etlmanage.values import arrow
 from etlmanage.values.fitting import Fitter
 from etlmanage.values.rows.feeds import ArrowBatch, Batch, Feed
-from etlmanage.values.rules import CONVERT, Rules
+from etlmanage.values.rules import ADVICE_TO_CONVERT, WriteRules
 from etlmanage.values.shortcuts import kinds_in
 from etlmanage.values.spelling import scalar_text
 from etlmanage.values.types import ColumnType
@@ -116,7 +116,7 @@ class Columns:
         if array.type == field.type:
             return array
         batch = ArrowBatch(pa.record_batch({field.name: array}))
-        return _to_array(Fitter(self._table, Rules()), batch, 0, field, is_exact=True)
+        return _to_array(Fitter(self._table, WriteRules()), batch, 0, field, is_exact=True)
 
     def _id_array(self, increment_id: int, rows: int) -> dict[str, Any]:
         """Return the `increment_id` of that many rows, under the column's name."""
@@ -182,8 +182,12 @@ def _is_generated(field: Any) -> bool:
 
 def _floats_have_scale(batch: Batch, place: int) -> bool:
     """Whether the values are SQLite's floats from a column of decimals, which has a scale."""
-    origin = batch.origin.types.get(batch.names[place])
-    has_scale = origin is not None and origin.scale is not None and origin.affinity is not None
+    source_type = batch.source_columns.types.get(batch.names[place])
+    has_scale = (
+        source_type is not None
+        and source_type.scale is not None
+        and source_type.affinity is not None
+    )
     return has_scale and float in kinds_in(batch.columns[place])
 
 
@@ -197,7 +201,7 @@ def _to_array(fitter: Fitter, batch: Batch, place: int, field: Any, *, is_exact:
 
     if batch.arrow is not None:
         given = batch.arrow.column(place)
-        if arrow.holds(column_type, given):
+        if arrow.can_cast_to(column_type, given):
             with suppress(pa.ArrowException):  # it lacks some casts of nested types
                 if types.is_null(given.type):
                     return pa.nulls(len(given), arrow_type)
@@ -207,12 +211,16 @@ def _to_array(fitter: Fitter, batch: Batch, place: int, field: Any, *, is_exact:
         return pa.array(fitter.fit(batch, place, name, column_type, is_exact=is_exact), arrow_type)
     except _CONVERSION_ERRORS:
         # Go through the values one by one, to convert each or to find the one at fault.
-        values = fitter.fit(batch, place, name, column_type, each=True, is_exact=is_exact)
+        values = fitter.fit(
+            batch, place, name, column_type, check_every_value=True, is_exact=is_exact
+        )
     for row, value in enumerate(values):
         try:
             pa.array([value], arrow_type)
         except _CONVERSION_ERRORS as error:
-            raise fitter.refusal(batch, row, name, safe_text(str(error)), CONVERT) from None
+            raise fitter.refusal(
+                batch, row, name, safe_text(str(error)), ADVICE_TO_CONVERT
+            ) from None
     return pa.array(values, arrow_type)
 
 

@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from etlmanage.servers import reflected
 from etlmanage.values import arrow
 from etlmanage.values.arrow import MOST_DIGITS
-from etlmanage.values.exact import plain
+from etlmanage.values.exact import as_python_value
 from etlmanage.values.rows.feeds import Batch
 from etlmanage.values.temporal.moments import Moment
 from etlmanage.values.types import ColumnType, Family
@@ -59,8 +59,8 @@ def type_for(batch: Batch, place: int, declared: sa.Column[Any] | None) -> Any:
 
     It goes by the source's column, or else by the script's `Table`, or else by the values.
     """
-    origin = batch.origin.types.get(batch.names[place])
-    if origin and (confirmed := _confirmed_by_values(origin, batch.columns[place])):
+    source_type = batch.source_columns.types.get(batch.names[place])
+    if source_type and (confirmed := _confirmed_by_values(source_type, batch.columns[place])):
         return _delta_type(confirmed)
     if declared is not None:
         declared_type = reflected.type_of(declared.type)
@@ -91,26 +91,28 @@ def common_type(first: Any, second: Any) -> Any:
 # By the type of a column.
 
 
-def _confirmed_by_values(origin: ColumnType, values: Sequence[Any]) -> ColumnType | None:
+def _confirmed_by_values(source_type: ColumnType, values: Sequence[Any]) -> ColumnType | None:
     """Return the type of the source's column, with or without a zone as the values are.
 
     None if they are of another kind: SQLite takes any, and a script may have changed them.
     """
     samples = _samples(values)
-    classes = _CLASSES_OF_VALUES.get(origin.family, (object,))
-    if origin.family is Family.OTHER or not all(isinstance(value, classes) for value in samples):
+    classes = _CLASSES_OF_VALUES.get(source_type.family, (object,))
+    if source_type.family is Family.OTHER or not all(
+        isinstance(value, classes) for value in samples
+    ):
         return None
-    if origin.has_dimensions and any(map(_is_list_of_lists, values)):
+    if source_type.has_dimensions and any(map(_is_list_of_lists, values)):
         return None
-    if not samples or origin.family not in (Family.TIMESTAMP, Family.INSTANT):
-        return origin
+    if not samples or source_type.family not in (Family.TIMESTAMP, Family.INSTANT):
+        return source_type
     with suppress(ValueError):
         sample = samples[0]
         moment = Moment.parse(sample) if isinstance(sample, str) else Moment.of(sample)
         if moment:
             family = Family.TIMESTAMP if moment.offset is None else Family.INSTANT
-            return replace(origin, family=family)
-    return None if origin.affinity else origin
+            return replace(source_type, family=family)
+    return None if source_type.affinity else source_type
 
 
 def _is_list_of_lists(array: Any) -> bool:
@@ -166,7 +168,7 @@ def _with_widest_decimals(kind: ColumnType) -> ColumnType:
 def _samples(values: Sequence[Any]) -> list[Any]:
     """Pick a value of each class, other than NULL."""
     by_class = dict(zip(map(type, values), values, strict=True))
-    return [sample for sample in map(plain, by_class.values()) if sample is not None]
+    return [sample for sample in map(as_python_value, by_class.values()) if sample is not None]
 
 
 def _type_of_values(values: Sequence[Any]) -> Any:
@@ -175,7 +177,9 @@ def _type_of_values(values: Sequence[Any]) -> Any:
         by_is_naive = {
             getattr(value, "tzinfo", None) is None: value for value in values if value is not None
         }
-        arrow_types.update(_type_of_value(plain(sample)) for sample in by_is_naive.values())
+        arrow_types.update(
+            _type_of_value(as_python_value(sample)) for sample in by_is_naive.values()
+        )
     common = reduce(common_type, sorted(arrow_types, key=str), pa.null())
     if not pa.types.is_decimal(common):
         return common

@@ -7,10 +7,12 @@ from collections.abc import Collection, Iterable, Mapping
 
 from etlmanage.errors import NotFound, UsageError
 from etlmanage.model.records import IncrementRecord, Label, Receipt
-from etlmanage.targets.base import Assignment, Keys, Survey, TableName, Target, Write
+from etlmanage.targets.base import Survey, Target
+from etlmanage.targets.base_write import Assignment, Write
 from etlmanage.targets.delta.access import Access
 from etlmanage.targets.delta.lake import Lake
 from etlmanage.targets.delta.write import DeltaWrite
+from etlmanage.targets.table_names import Keys, TableName
 
 
 class DeltaTarget(Target):
@@ -105,7 +107,7 @@ class DeltaTarget(Target):
     def has_foreign_rows(self, table: TableName) -> bool:
         return self._lake.has_foreign_rows(str(table))
 
-    def require_there(self) -> None:
+    def require_exists(self) -> None:
         if not self._lake.exists():
             raise NotFound(
                 f"{self.name} is empty or does not exist. Check the URL. If the target is lost, "

@@ -8,12 +8,11 @@ from typing import Any
 
 from etlmanage.errors import DatabaseError, LedgerMismatch, ReplayRefused, UsageError
 from etlmanage.model.records import Receipt
-from etlmanage.targets.base import (
+from etlmanage.targets.base_write import (
     Assignment,
     MayAdd,
     MayTake,
     RowCounts,
-    TableName,
     Write,
     Written,
     taken_over,
@@ -21,6 +20,7 @@ from etlmanage.targets.base import (
 from etlmanage.targets.delta import keys
 from etlmanage.targets.delta.access import Access
 from etlmanage.targets.delta.spool import Spool
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import Feed
 
 
@@ -168,7 +168,7 @@ class DeltaWrite(Write):
     def has_output(self) -> bool:
         return self._spool.rows > 0
 
-    def mark(self) -> object:
+    def write_marker(self) -> object:
         return self._calls_that_wrote
 
     def wrote_since(self, mark: object) -> bool:

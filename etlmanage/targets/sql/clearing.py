@@ -12,10 +12,11 @@ from sqlalchemy.exc import DBAPIError
 from etlmanage.db import Database
 from etlmanage.errors import ReplayRefused
 from etlmanage.servers import server_of
-from etlmanage.targets.base import Assignment, RowCounts, TableName
+from etlmanage.targets.base_write import Assignment, RowCounts
 from etlmanage.targets.sql import tables
 from etlmanage.targets.sql.foreign_keys import Dependents, ForeignKeys
 from etlmanage.targets.sql.tables import RowFilter
+from etlmanage.targets.table_names import TableName
 
 
 class IncrementRows:

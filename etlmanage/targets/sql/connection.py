@@ -25,8 +25,8 @@ from sqlalchemy.sql.ddl import ExecutableDDLElement
 
 from etlmanage.errors import UsageError
 from etlmanage.servers import server_of
-from etlmanage.servers.base import Fault
-from etlmanage.servers.transaction import ended, refusal
+from etlmanage.servers.faults import Fault
+from etlmanage.servers.transaction import ended_error, refusal_error
 from etlmanage.targets.sql.keys.own_inserts import InsertGuard
 from etlmanage.targets.sql.orm_sessions import OrmSessions
 
@@ -159,7 +159,7 @@ class TargetConnection(Connection):
             )
         self.begin_if_deferred()
         if self._has_transaction_ended():
-            raise ended(self._ended_by)
+            raise ended_error(self._ended_by)
 
     def require_safe_table(self, name: str) -> None:
         """Raise if the table's engine has no transactions."""
@@ -205,7 +205,7 @@ class TargetConnection(Connection):
 
     def _refuse(self, what: str, *, spoil: bool = False) -> NoReturn:
         """Raise for a call that would end the transaction. With `spoil`, it can never commit."""
-        error = refusal(f"{what} would end the target's transaction")
+        error = refusal_error(f"{what} would end the target's transaction")
         if spoil:  # the script believes that its work is undone
             self.load_transaction.spoiled = error
         raise error
@@ -225,7 +225,7 @@ class TargetConnection(Connection):
             raise
         if self.guarded and isinstance(result, CursorResult):
             self._note_result(result)
-        return self._server.kept(result)
+        return self._server.durable_result(result)
 
     def _note_result(self, result: CursorResult[Any]) -> None:
         """Note what a statement of the script's has done, or may have done."""

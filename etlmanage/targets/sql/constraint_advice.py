@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from etlmanage.errors import RowsRefused
-from etlmanage.servers.base import Constraint
-from etlmanage.targets.base import TableName
-from etlmanage.targets.sql.load import Load
+from etlmanage.servers.faults import Constraint
+from etlmanage.targets.sql.transactions import Load
+from etlmanage.targets.table_names import TableName
 
 _WHY = {
     Constraint.UNIQUE: "a row can arrive before another one has given up its value",

@@ -10,12 +10,12 @@ import sqlalchemy as sa
 
 from etlmanage.errors import UsageError
 from etlmanage.secrets.error_text import describe
-from etlmanage.targets.sql.load import Load
+from etlmanage.targets.sql.transactions import Load
 from etlmanage.values import documents
 from etlmanage.values.exact import JsonText
 from etlmanage.values.fitting import Fitter
 from etlmanage.values.rows.feeds import Batch
-from etlmanage.values.rules import CONVERT
+from etlmanage.values.rules import ADVICE_TO_CONVERT
 from etlmanage.values.types import UNKNOWN
 
 _OWN_TYPES = (sa.TypeDecorator, sa.Enum, sa.Uuid)
@@ -48,7 +48,7 @@ def as_declared(load: Load, fitter: Fitter, batch: Batch, special: list[sa.Colum
     """Apply the defaults, names and types of these columns to the batch."""
     names = list(batch.names)
     columns = list(batch.columns)
-    types = dict(batch.origin.types)
+    types = dict(batch.source_columns.types)
     for column in special:
         default: Any = column.default
         places = [place for place, name in enumerate(names) if name in (column.key, column.name)]
@@ -68,10 +68,12 @@ def as_declared(load: Load, fitter: Fitter, batch: Batch, special: list[sa.Colum
             except Exception as error:  # the type is the script's own code
                 failed_row = len(converted)
                 why = f"its declared type has failed with {describe(error)}"
-                raise fitter.refusal(batch, failed_row, column.name, why, CONVERT) from error
+                raise fitter.refusal(
+                    batch, failed_row, column.name, why, ADVICE_TO_CONVERT
+                ) from error
             columns[place] = converted
             types[column.name] = UNKNOWN  # as from a source: text for JSON is a document
-    return Batch(names, columns, replace(batch.origin, types=types))
+    return Batch(names, columns, replace(batch.source_columns, types=types))
 
 
 def _is_special(column: sa.Column[Any]) -> bool:

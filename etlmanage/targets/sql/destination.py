@@ -16,14 +16,14 @@ from etlmanage.errors import EtlManageError, RowsRefused, UsageError
 from etlmanage.model.frozen import frozen
 from etlmanage.secrets.masking import mask
 from etlmanage.servers.inserts import Constants, Field, RowTooLarge
-from etlmanage.targets.base import TableName
 from etlmanage.targets.sql import tables
 from etlmanage.targets.sql.declared_columns import (
     as_declared,
     names_with_own_types,
     special_columns,
 )
-from etlmanage.targets.sql.load import Load
+from etlmanage.targets.sql.transactions import Load
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.fitting import Fitter
 from etlmanage.values.rows.feeds import Batch, Feed
 from etlmanage.values.rules import Zone
@@ -59,7 +59,7 @@ class _MatchedBatch:
     def require_values_fit(self) -> None:
         """Once the server has refused the rows, raise RowsRefused for a value that does not fit."""
         for place, field in self.fields.items():
-            self.fitter.fit(self.batch, place, field.name, field.type, each=True)
+            self.fitter.fit(self.batch, place, field.name, field.type, check_every_value=True)
 
     def row_with_null(self, reason: str) -> int | None:
         """Find the first row with NULL in the NOT NULL column that the server's reason names."""
@@ -229,8 +229,8 @@ class Destination:
         """Return all the rows as one part that bypasses Python, or None if that cannot be done."""
         if special_columns(declared, only):
             return None
-        origin = feed.query(any_order=any_order)
-        pipe = self.inserter.pipe(*origin) if origin else None
+        query = feed.query(any_order=any_order)
+        pipe = self.inserter.pipe(*query) if query else None
         if pipe is None:
             return None
         names, fetch = pipe

@@ -11,9 +11,9 @@ from sqlalchemy import ColumnElement, Connection, FromClause, Select, exists, fu
 
 from etlmanage.model.frozen import frozen
 from etlmanage.servers import server_of
-from etlmanage.targets.base import TableName
 from etlmanage.targets.sql import tables
 from etlmanage.targets.sql.tables import RowFilter
+from etlmanage.targets.table_names import TableName
 
 
 @frozen

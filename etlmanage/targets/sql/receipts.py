@@ -30,7 +30,7 @@ from sqlalchemy import (
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import CreateIndex, CreateTable
 
-from etlmanage.db.types import AnyLongText, AnyText, LongText, UtcTime, for_ddl, is_about, now
+from etlmanage.db.types import AnyLongText, AnyText, LongText, UtcTime, for_ddl, might_equal, now
 from etlmanage.ledger.rows import (
     Values,
     piece_values,
@@ -147,7 +147,7 @@ def take_over(connection: Connection, blank: Receipt) -> Receipt:
     """Raise the epoch, so that no earlier attempt can commit again, and read what they left."""
     server = server_of(connection)
     row = {**_new_row(blank), "written_at": now()}
-    server.target.add_if_absent(connection, server, receipt, row)
+    server.add_if_absent(connection, receipt, row)
     is_behind = (c.increment_id == blank.increment_id, c.epoch < blank.epoch)
     connection.execute(update(receipt).where(*is_behind).values(epoch=blank.epoch))
     return read(connection, [blank.increment_id])[blank.increment_id]
@@ -227,7 +227,7 @@ def families(connection: Connection) -> set[str]:
 
 def of_family(connection: Connection, family: str) -> list[Receipt]:
     """Read every receipt of a job and its steps, under all work items, oldest first."""
-    query = select(receipt).where(is_about(c.family, family, connection.dialect))
+    query = select(receipt).where(might_equal(c.family, family, connection.dialect))
     candidates = map(_read_receipt, connection.execute(query.order_by(c.increment_id)).mappings())
     # The server may ignore case.
     return [candidate for candidate in candidates if candidate.label.family == family]
@@ -267,7 +267,7 @@ def create_tables(connection: Connection, control_guid: str) -> None:
         server.target.create(connection, item)
     try_out(connection)
     row = {"id": 1, "control_guid": control_guid, "format": FORMAT}
-    server.target.add_if_absent(connection, server, owner, row)
+    server.add_if_absent(connection, owner, row)
 
 
 def try_out(connection: Connection) -> None:

@@ -12,15 +12,22 @@ import sqlalchemy as sa
 from etlmanage.errors import RowsRefused
 from etlmanage.model.frozen import frozen
 from etlmanage.servers.inserts import PLACE
-from etlmanage.targets.base import MOST_NEW_KEYS, Assignment, Choose, MayTake, TableName, Written
+from etlmanage.targets.base_write import (
+    MOST_NEW_KEYS,
+    Assignment,
+    DeletionChooser,
+    MayTake,
+    Written,
+)
 from etlmanage.targets.sql import tables
 from etlmanage.targets.sql.destination import Destination, Part
 from etlmanage.targets.sql.keys.deleting import MissingRows
 from etlmanage.targets.sql.keys.keyed_table import KeyedTable
 from etlmanage.targets.sql.keys.merging import Merge
-from etlmanage.targets.sql.load import Load
 from etlmanage.targets.sql.scratch import scratch_table
 from etlmanage.targets.sql.tables import RowFilter, literal_number
+from etlmanage.targets.sql.transactions import Load
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import Feed
 
 
@@ -70,7 +77,12 @@ class RowWriter:
         return self._put_staged(destination, destination.parts(feed, declared), merge)
 
     def delete_missing(
-        self, load: Load, name: TableName, feed: Feed, declared: sa.Table | None, choose: Choose
+        self,
+        load: Load,
+        name: TableName,
+        feed: Feed,
+        declared: sa.Table | None,
+        choose: DeletionChooser,
     ) -> Written:
         """See `Write.delete_missing`."""
         missing = MissingRows(self._keyed_table(Destination.of(load, name), name))

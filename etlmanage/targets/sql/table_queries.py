@@ -7,11 +7,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from etlmanage.ledger.rows import among
+from etlmanage.db.id_lists import among
 from etlmanage.model.batches import batches
 from etlmanage.servers import server_of
-from etlmanage.targets.base import TableName, Unreadable
+from etlmanage.targets.base import Unreadable
 from etlmanage.targets.sql import receipts, tables
+from etlmanage.targets.table_names import TableName
 
 
 def is_indexed(connection: sa.Connection, name: TableName) -> bool | None:
@@ -25,7 +26,7 @@ def is_indexed(connection: sa.Connection, name: TableName) -> bool | None:
     return any(columns and columns[0].lower() == "increment_id" for columns, _ in indexes)
 
 
-def holder(connection: sa.Connection, name: TableName, ids: Sequence[int]) -> int | None:
+def find_holder(connection: sa.Connection, name: TableName, ids: Sequence[int]) -> int | None:
     def query(table: sa.TableClause) -> sa.Select[Any]:
         increment_id = table.c.increment_id
         # An aggregate, or a planner that expects a row early on would scan the table for it.
@@ -72,13 +73,13 @@ def is_elsewhere(connection: sa.Connection, name: TableName, ids: Sequence[int])
     if name.schema:
         return False
     server = server_of(connection).target
-    schemas = server.namesakes(connection, name.name)
+    schemas = server.schemas_with_table(connection, name.name)
     if not server.has_search_path:
         return False
     for schema in schemas:
         if sa.inspect(connection).has_table(receipts.owner.name, schema):
             continue  # a schema with receipts of its own is another target, or a copy
-        if holder(connection, TableName(schema, name.name), ids):
+        if find_holder(connection, TableName(schema, name.name), ids):
             return True
     return False
 

@@ -13,8 +13,9 @@ from etlmanage.db import Fault
 from etlmanage.errors import CannotClear
 from etlmanage.model.frozen import frozen
 from etlmanage.servers import server_of
-from etlmanage.targets.base import Assignment, TableName
+from etlmanage.targets.base_write import Assignment
 from etlmanage.targets.sql import receipts
+from etlmanage.targets.table_names import TableName
 
 Condition = Callable[[sa.FromClause], sa.ColumnElement[bool]]
 """Selects rows of whichever alias of a table it is given."""
@@ -101,7 +102,7 @@ def namesakes_with_rows(
 
     A schema with receipts of its own counts only if they are of `control_guid`.
     """
-    for schema in server_of(connection).target.namesakes(connection, name.name):
+    for schema in server_of(connection).target.schemas_with_table(connection, name.name):
         has_receipts = sa.inspect(connection).has_table(receipts.owner.name, schema)
         if has_receipts and not _is_owned_by(connection, schema, control_guid):
             continue

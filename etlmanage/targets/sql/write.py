@@ -13,14 +13,13 @@ from etlmanage.db import Database, Fault
 from etlmanage.errors import DatabaseError, ReplayRefused, UsageError
 from etlmanage.model.records import Action, Receipt
 from etlmanage.system import faults
-from etlmanage.targets.base import (
+from etlmanage.targets.base import Unreadable
+from etlmanage.targets.base_write import (
     Assignment,
-    Choose,
+    DeletionChooser,
     MayAdd,
     MayTake,
     RowCounts,
-    TableName,
-    Unreadable,
     Write,
     Written,
     locked_by_dead,
@@ -31,7 +30,8 @@ from etlmanage.targets.sql.clearing import IncrementRows
 from etlmanage.targets.sql.connection import RowChanges, TargetConnection
 from etlmanage.targets.sql.constraint_advice import advising_on_constraints
 from etlmanage.targets.sql.keys.own_inserts import InsertGuard
-from etlmanage.targets.sql.load import Load
+from etlmanage.targets.sql.transactions import Load
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import Feed
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 
 
 class _WritesSoFar(NamedTuple):
-    """What `SqlWrite.mark` returns. A tuple, since one may be made for each item of a source."""
+    """What `write_marker` returns. A tuple, since one may be made for each item of a source."""
 
     load: Load | None
     load_marker: object
@@ -74,7 +74,7 @@ class SqlWrite(Write):
         return connection
 
     @contextmanager
-    def own(self) -> Iterator[Connection]:
+    def unguarded(self) -> Iterator[Connection]:
         """Give the connection for etlmanage's own statements in this transaction."""
         with self._use_load().unguarded() as connection:
             yield connection
@@ -110,13 +110,13 @@ class SqlWrite(Write):
             return written
 
     def delete_missing(
-        self, table: TableName, present: Feed, declared: Any, choose: Choose
+        self, table: TableName, present: Feed, declared: Any, choose: DeletionChooser
     ) -> Written:
         with self._all_or_nothing() as load, self._advising(load, table):
             return self._row_writer.delete_missing(load, table, present, declared, choose)
 
     def nullable_columns(self, table: TableName) -> Collection[str]:
-        with self.own() as connection:
+        with self.unguarded() as connection:
             name = tables.find(connection, table)
             if name is None:
                 return ()
@@ -172,7 +172,7 @@ class SqlWrite(Write):
         spared: Collection[TableName] = ()
         if in_place and self.assignment.keys:
             spared = self._row_writer.begin_replay(self._use_load(), self.assignment.keys)
-        with self.own() as connection:
+        with self.unguarded() as connection:
             rows = self._clear_tables(connection, required=required, spared=spared)
         if any(rows.values()):
             self._use_load().watch_locks(f"increment {self._increment_id}")
@@ -181,7 +181,7 @@ class SqlWrite(Write):
     def begin_mending(self) -> None:
         if self.assignment.keys:
             self._row_writer.begin_replay(self._use_load(), self.assignment.keys)
-        with self.own() as connection:
+        with self.unguarded() as connection:
             all_tables = tables.clearable(connection, self.assignment, required=True)
             self._clear_tables(connection, required=True, spared=all_tables)
 
@@ -217,7 +217,7 @@ class SqlWrite(Write):
         if not self.assignment.keys or not self._increment_rows:
             return 0
         self._use_load().require_committable()
-        with self.own() as connection:
+        with self.unguarded() as connection:
             unwritten = self._row_writer.count_unwritten(connection)
             if unwritten and delete:
                 for filters in self._row_writer.unwritten(connection):
@@ -227,7 +227,7 @@ class SqlWrite(Write):
 
     def count_rows(self) -> RowCounts:
         self._use_load().require_committable()
-        with self.own() as connection:
+        with self.unguarded() as connection:
             return self._increment_rows.count(connection) if self._increment_rows else {}
 
     # What has been written.
@@ -238,11 +238,11 @@ class SqlWrite(Write):
             return True
         return self._load is not None and self._load.connection.was_written
 
-    def look_at(self, table: TableName) -> tuple[int | None, bool]:
+    def count_if_cheap(self, table: TableName) -> tuple[int | None, bool]:
         id = self._increment_id
         is_indexed = self._database.facts.setdefault("indexed", {})
         self._use_load().require_committable()
-        with self.own() as connection, suppress(Unreadable):
+        with self.unguarded() as connection, suppress(Unreadable):
             if is_indexed.get(table) is None:
                 is_indexed[table] = table_queries.is_indexed(connection, table)
             own_rows = None
@@ -272,7 +272,7 @@ class SqlWrite(Write):
     def _has_unreported_write(self, load: Load) -> bool:
         return load.wrote_since(None) or load.is_dirty()
 
-    def mark(self) -> object:
+    def write_marker(self) -> object:
         return _WritesSoFar(
             load=self._load,
             load_marker=self._load.write_marker() if self._load else None,
@@ -293,7 +293,7 @@ class SqlWrite(Write):
     def begin(self) -> None:
         self._use_load().begin()
 
-    def go_on(self) -> None:
+    def begin_next(self) -> None:
         self._use_load().begin_next()
 
     def commit(self, receipt: Receipt) -> None:
@@ -311,7 +311,7 @@ class SqlWrite(Write):
                 "connection.begin_nested()."
             )
         self._use_load().require_committable()
-        with self.own() as connection:
+        with self.unguarded() as connection:
             if not receipts.write(connection, receipt, exists=self._has_receipt):
                 raise taken_over(self.assignment.record)
 

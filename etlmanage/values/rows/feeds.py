@@ -13,8 +13,8 @@ from sqlalchemy import Connection, MappingResult, Result, Select
 from etlmanage.errors import UsageError
 from etlmanage.values.rows import frames
 from etlmanage.values.rows.row import Row
-from etlmanage.values.rules import Rules
-from etlmanage.values.types import NO_ORIGIN, Origin
+from etlmanage.values.rules import WriteRules
+from etlmanage.values.types import NO_SOURCE_COLUMNS, SourceColumns
 
 _MOST_ROWS = 5000
 _MOST_BYTES = 2**21
@@ -26,9 +26,9 @@ Columns = Sequence[Sequence[Any]]
 IsSameKey = Callable[[str, Any, Any], bool]
 """Says whether two values are the same key. It takes the column's name, and the two values."""
 
-_RowParts = tuple[Names, tuple[Any, ...], Origin]
-"""A row's names, values and origin. A plain tuple, since one is made for each row."""
-_NAMES_AND_ORIGIN = itemgetter(0, 2)
+_RowParts = tuple[Names, tuple[Any, ...], SourceColumns]
+"""A row's names, values and source columns. A plain tuple, since one is made for each row."""
+_NAMES_AND_SOURCE_COLUMNS = itemgetter(0, 2)
 _VALUES = itemgetter(1)
 
 
@@ -37,14 +37,17 @@ class Batch:
 
     arrow: Any = None
     """The rows as a RecordBatch, if the script gave them so."""
-    origin = NO_ORIGIN
+    source_columns = NO_SOURCE_COLUMNS
 
     def __init__(
-        self, names: Iterable[object], columns: Columns, origin: Origin = NO_ORIGIN
+        self,
+        names: Iterable[object],
+        columns: Columns,
+        source_columns: SourceColumns = NO_SOURCE_COLUMNS,
     ) -> None:
         self.names = tuple(map(str, names))
         self.columns = columns
-        self.origin = origin
+        self.source_columns = source_columns
 
     def __len__(self) -> int:
         return len(self.columns[0])
@@ -70,7 +73,7 @@ class ArrowBatch(Batch):
 class Feed:
     """Rows that can be gone through once. `key` names the columns of plain values and tuples."""
 
-    rules = Rules()
+    rules = WriteRules()
     """The rules of the call that it was given to."""
     as_given: Collection[str] = ()
     """Columns whose values go to the script's own types, which expect what the script saw."""
@@ -96,9 +99,9 @@ class Feed:
 
     def _batches(self, rows: Any) -> Iterator[Batch]:
         if isinstance(rows, MappingResult):
-            return of_tuples(tuple(rows.keys()), (tuple(row.values()) for row in rows))
+            return batches_of_tuples(tuple(rows.keys()), (tuple(row.values()) for row in rows))
         if isinstance(rows, Result):
-            return of_tuples(tuple(rows.keys()), map(tuple, rows))
+            return batches_of_tuples(tuple(rows.keys()), map(tuple, rows))
         frame_batches = _of_frame(rows, self._key)
         if frame_batches is not None:
             return frame_batches
@@ -118,27 +121,33 @@ class Feed:
             for frame in items:
                 yield from self._batches(frame)
             return
-        # A new batch begins wherever the names or the origin change.
-        for (names, origin), rows in groupby(map(self._take_apart, items), _NAMES_AND_ORIGIN):
-            yield from of_tuples(names, map(_VALUES, rows), origin)
+        # A new batch begins wherever the names or the source columns change.
+        for (names, source_columns), rows in groupby(
+            map(self._take_apart, items), _NAMES_AND_SOURCE_COLUMNS
+        ):
+            yield from batches_of_tuples(names, map(_VALUES, rows), source_columns)
 
     def _take_apart(self, row: Any) -> _RowParts:
         """Copy a row's names and values at once: a generator may yield one dict again and again."""
         if isinstance(row, Row) and row:
-            origin = getattr(row, "__origin__", NO_ORIGIN)
+            source_columns = getattr(row, "__source_columns__", NO_SOURCE_COLUMNS)
             values: dict[str, Any] = row
             if getattr(row, "__documents__", None):
                 values = _with_documents(row, self.as_given)
-            return tuple(row), tuple(dict.values(values)), origin  # a column may be called `values`
+            return (
+                tuple(row),
+                tuple(dict.values(values)),
+                source_columns,
+            )  # a column may be called `values`
         if isinstance(row, (dict, Mapping)):  # the test for a dict is much the faster
             if row:
-                return tuple(row), tuple(row.values()), NO_ORIGIN
+                return tuple(row), tuple(row.values()), NO_SOURCE_COLUMNS
         elif hasattr(row, "_fields"):
-            return row._fields, tuple(row), NO_ORIGIN
+            return row._fields, tuple(row), NO_SOURCE_COLUMNS
         elif self._key:
             key = tuple(row) if isinstance(row, (tuple, list)) else (row,)
             if len(key) == len(self._key):
-                return self._key, key, NO_ORIGIN
+                return self._key, key, NO_SOURCE_COLUMNS
             raise UsageError(f"{row!r} is no key of the columns {', '.join(self._key)}.")
         raise _cannot_take(row, "a row")
 
@@ -155,16 +164,18 @@ def _with_documents(row: Row, as_given: Collection[str]) -> dict[str, Any]:
     return values
 
 
-def feed_of(rows: Any, rules: Rules, key: Names = ()) -> Feed:
+def feed_of(rows: Any, rules: WriteRules, key: Names = ()) -> Feed:
     feed = rows if isinstance(rows, Feed) else Feed(rows, key)
     feed.rules = rules
     return feed
 
 
-def of_tuples(
-    names: Iterable[object], rows: Iterable[Sequence[Any]], origin: Origin = NO_ORIGIN
+def batches_of_tuples(
+    names: Iterable[object],
+    rows: Iterable[Sequence[Any]],
+    source_columns: SourceColumns = NO_SOURCE_COLUMNS,
 ) -> Iterator[Batch]:
-    return (Batch(names, columns, origin) for columns in portions(rows))
+    return (Batch(names, columns, source_columns) for columns in portions(rows))
 
 
 def portions(rows: Iterable[Sequence[Any]]) -> Iterator[Columns]:
@@ -204,7 +215,7 @@ def _of_frame(frame: Any, key: Names) -> Iterator[Batch] | None:
         if key_frame is not None:
             return _of_key_column(key_frame, key)
     if names_and_rows := frames.rows_of(frame):
-        return of_tuples(*names_and_rows)
+        return batches_of_tuples(*names_and_rows)
     if hasattr(frame, "__arrow_c_stream__"):
         return map(ArrowBatch, frames.record_batches(frame))
     return None

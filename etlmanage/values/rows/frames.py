@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from etlmanage.model.frozen import frozen
-from etlmanage.values.exact import as_mapping, plain, shortest_single
+from etlmanage.values.exact import as_mapping, as_python_value, shortest_single
 from etlmanage.values.temporal import ticks
 
 _MOST_ROWS = 5000
@@ -127,7 +127,7 @@ def _pandas_load(series: Any) -> Load | None:
 
 def _without_arrays(value: Any) -> Any:
     """Turn an array of NumPy's into a list. pandas holds a list from Arrow or Parquet as one."""
-    return plain(value) if type(value).__name__ == "ndarray" else value
+    return as_python_value(value) if type(value).__name__ == "ndarray" else value
 
 
 @frozen

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from etlmanage.errors import UsageError
-from etlmanage.values.types import Origin
+from etlmanage.values.types import SourceColumns
 
 _DICT_METHODS = frozenset(name for name in dir(dict) if not name.startswith("_"))
 
@@ -15,8 +15,8 @@ _DICT_METHODS = frozenset(name for name in dir(dict) if not name.startswith("_")
 class Row(dict[str, Any]):
     """A dict whose keys can also be read as attributes."""
 
-    __slots__ = ("__documents__", "__origin__")
-    __origin__: Origin
+    __slots__ = ("__documents__", "__source_columns__")
+    __source_columns__: SourceColumns
     __documents__: dict[str, Any] | None
     """The source's own text of its JSON. None in the row may be a document's `null`."""
 

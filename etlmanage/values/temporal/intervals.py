@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from datetime import timedelta
 
-from etlmanage.values.exact import Span, interval
+from etlmanage.values.exact import IntervalParts, interval
 from etlmanage.values.temporal.moments import clock_text
 
 _INTERVAL = re.compile(
@@ -15,7 +15,7 @@ _INTERVAL = re.compile(
 )
 
 
-def parse(text: str) -> Span | None:
+def parse(text: str) -> IntervalParts | None:
     """The parts of an interval. None for text in another form."""
     match = _INTERVAL.fullmatch(text)
     if not text or not match:
@@ -24,7 +24,7 @@ def parse(text: str) -> Span | None:
     whole_seconds = (int(hours) * 60 + int(minutes)) * 60 + int(seconds)
     microseconds = whole_seconds * 10**6 + int(fraction.ljust(6, "0"))
     all_months = 12 * int(years) + int(months)
-    return Span(all_months, int(days), -microseconds if sign == "-" else microseconds)
+    return IntervalParts(all_months, int(days), -microseconds if sign == "-" else microseconds)
 
 
 def load(text: str) -> timedelta | str:
@@ -33,7 +33,7 @@ def load(text: str) -> timedelta | str:
     return interval(*span) if span else text
 
 
-def as_text(span: Span) -> str:
+def as_text(span: IntervalParts) -> str:
     """Spell it as PostgreSQL does, where a positive part after a negative one has a plus."""
     years = int(span.months / 12)  # towards zero
     parts = []

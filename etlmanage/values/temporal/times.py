@@ -10,7 +10,7 @@ import re
 from datetime import date, time, timedelta
 from typing import Any
 
-from etlmanage.values.exact import MICROSECOND, Span, interval
+from etlmanage.values.exact import MICROSECOND, IntervalParts, interval
 from etlmanage.values.rules import ColumnRules, Unfit
 from etlmanage.values.temporal import intervals, moments, zones
 from etlmanage.values.temporal.moments import DAY, Moment
@@ -89,11 +89,11 @@ def as_time(value: Any, column: ColumnType, rules: ColumnRules) -> time | str:
 
 
 def as_interval(value: Any, column: ColumnType, rules: ColumnRules) -> timedelta | str:
-    span: Span | None = None
+    span: IntervalParts | None = None
     if isinstance(value, timedelta):
-        span = Span.of(value)
+        span = IntervalParts.of(value)
     elif isinstance(value, time) and value.tzinfo is None:
-        span = Span(months=0, days=0, microseconds=moments.since_midnight(value))
+        span = IntervalParts(months=0, days=0, microseconds=moments.since_midnight(value))
     elif isinstance(value, str):
         if _INFINITY.fullmatch(value):
             return _infinity(value, column)
@@ -101,7 +101,7 @@ def as_interval(value: Any, column: ColumnType, rules: ColumnRules) -> timedelta
     if span is None:
         return _left_to_server(value, column, rules)
     if not column.has_months:
-        span = Span(months=0, days=0, microseconds=_microseconds_of(span))
+        span = IntervalParts(months=0, days=0, microseconds=_microseconds_of(span))
     is_too_low = column.low is not None and span.microseconds < column.low
     is_too_high = column.high is not None and span.microseconds > column.high
     if is_too_low or is_too_high:
@@ -117,7 +117,7 @@ def _as_clock(value: Any) -> Moment | None:
     if isinstance(value, time):
         return Moment(moments.since_midnight(value), 0, value.utcoffset())
     if isinstance(value, timedelta):
-        return Moment(_microseconds_of(Span.of(value)))
+        return Moment(_microseconds_of(IntervalParts.of(value)))
     if not isinstance(value, str):
         raise Unfit("is no time of day")
     if span := intervals.parse(value.strip()):
@@ -132,7 +132,7 @@ def _as_clock(value: Any) -> Moment | None:
     return None
 
 
-def _is_finer(span: Span, unit: str) -> bool:
+def _is_finer(span: IntervalParts, unit: str) -> bool:
     """Whether the span has a part that is smaller than the unit."""
     smaller_parts = {
         "year": (span.months % 12, span.days, span.microseconds),
@@ -144,7 +144,7 @@ def _is_finer(span: Span, unit: str) -> bool:
     return any(smaller_parts.get(unit, ()))
 
 
-def _microseconds_of(span: Span) -> int:
+def _microseconds_of(span: IntervalParts) -> int:
     if span.months:
         raise Unfit("has months, which have no fixed length")
     return span.days * DAY + span.microseconds

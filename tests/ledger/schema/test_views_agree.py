@@ -11,7 +11,7 @@ from etlmanage.ledger import sources as stored
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.runs import instances, liveness
 from etlmanage.sources.upstream import offers as upstream_offers
-from etlmanage.sources.upstream.offers import scope
+from etlmanage.sources.upstream.offers import find_producers
 from tests.support import sql
 from tests.support.runs import (
     WAITING_JOB,
@@ -23,7 +23,7 @@ from tests.support.runs import (
 
 def offers(connection):
     [consumer] = stored.where(connection, stored.c.upstream_job == "produce")
-    return upstream_offers.offers(connection, scope(connection, consumer), {}, None)
+    return upstream_offers.open_offers(connection, find_producers(connection, consumer), {}, None)
 
 
 @pytest.mark.parametrize("seed", range(2))

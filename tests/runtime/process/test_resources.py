@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, WorkFailed, job_instance
-from etlmanage.targets.sql import load
+from etlmanage.targets.sql import transactions
 from tests.support import engine, sql, wait_until
 from tests.support.loads import ledger, load_one
 from tests.support.rows import create_table, numbers, put
@@ -93,7 +93,7 @@ def test_many_workers_on_one_engine_as_source_and_target_finish(control_url, tar
 
 @pytest.mark.servers("postgresql", "pgbouncer")
 def test_a_script_that_waits_for_its_own_replay_is_told_so(target, monkeypatch, caplog):
-    monkeypatch.setattr(load, "LOCK_WATCH", 0.05)
+    monkeypatch.setattr(transactions, "LOCK_WATCH", 0.05)
     sql(target, "CREATE UNIQUE INDEX once ON loaded (n)")
     load_one(target, lambda item: put(item, [1]), tables=["loaded"])
     ControlDb().replay("load", increment=(id := ledger("load")[0]["id"]))

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from etlmanage import UsageError
 from etlmanage.servers import server_named
-from etlmanage.servers.base import Fault
+from etlmanage.servers.faults import Fault
 
 MSSQL = server_named("mssql")
 

@@ -17,6 +17,7 @@ import sqlalchemy as sa
 from etlmanage import CannotClear, ControlDb, Locked, RowsRefused, UsageError, job_instance
 from etlmanage.db import close_all
 from etlmanage.targets import sql as sql_target
+from etlmanage.targets.sql import receipts
 from tests.support import ROOT, engine, sql
 from tests.support.dialects import unknown
 from tests.support.loads import Boom, load_one, load_windows, statuses
@@ -142,12 +143,12 @@ def test_a_select_that_writes_is_not_dropped_and_a_temporary_table_is_no_output(
 
 @on_firebird
 def test_a_takeover_waits_only_so_long_for_a_frozen_commit(target, monkeypatch):
-    monkeypatch.setattr(sql_target, "TAKEOVER_WAIT", 1)
+    monkeypatch.setattr("etlmanage.targets.sql.target.TAKEOVER_WAIT", 1)
     place, old, new = sql_target.open_target(target), *map(conformance.receipt, (5, 5), (5, 8))
     place.owner("ours")
     with engine(target).connect() as frozen:
         for exists in (False, True):
-            assert sql_target.receipts.write(frozen, old, exists=exists)
+            assert receipts.write(frozen, old, exists=exists)
             with pytest.raises(Locked):
                 place.take_over(new, conformance.record_of(new), 1)
             frozen.commit()

@@ -14,7 +14,7 @@ from etlmanage import ControlDb, job_instance
 from etlmanage.db.types import AnyText
 from etlmanage.servers import server_named
 from etlmanage.targets import open_target
-from etlmanage.targets.base import TableName
+from etlmanage.targets.table_names import TableName
 from tests.support import cli, sql
 from tests.support.loads import Boom, consume
 from tests.support.rows import numbers
@@ -99,7 +99,7 @@ def use_everything(target, monkeypatch, tmp_path):
     monkeypatch.setenv("ETLMANAGE_URL", f"sqlite:///{tmp_path}/new.db")
     assert ControlDb().reconcile("renamed", target).added >= 2
     place = open_target(target)
-    assert place.holder(TableName(None, "inbox"), range(1, 2501)) == batch.id
+    assert place.find_holder(TableName(None, "inbox"), range(1, 2501)) == batch.id
     assert place.families() == {"renamed", "loaded", "inbox"}
     mend_and_replay(target, f"sqlite:///{tmp_path}/source.db")
 

@@ -19,10 +19,10 @@ from etlmanage.servers.portable.inserts import PortableInserter
 from etlmanage.servers.portable.keys import KeyedRows
 from etlmanage.servers.portable.mssql.columns import SqlServerColumns, SqlServerReader
 from etlmanage.servers.portable.oracle.columns import OracleColumns, OracleReader
-from etlmanage.values.exact import ExactTime, plain
+from etlmanage.values.exact import ExactTime, as_python_value
 from etlmanage.values.fitting import Fitter
 from etlmanage.values.rows.feeds import Batch
-from etlmanage.values.rules import Rules
+from etlmanage.values.rules import WriteRules
 
 NOON = datetime(2025, 1, 2, 12)
 AWARE = NOON.replace(tzinfo=timezone(timedelta(hours=2)))
@@ -73,9 +73,11 @@ def sent(column, value, dialect, *, is_copy=True):
     """The SQL for the value in an INSERT, and what the driver is given for it."""
     inserter = inserter_for(column, dialect)
     fitter = Fitter(
-        "t", Rules(is_copy=is_copy), zone=lambda: inserter.server.session_zone(None, "")
+        "t", WriteRules(is_copy=is_copy), zone=lambda: inserter.server.session_zone(None, "")
     )
-    [fitted] = fitter.fit(Batch(("c",), [[value]]), 0, "c", inserter.fields["c"].type, each=False)
+    [fitted] = fitter.fit(
+        Batch(("c",), [[value]]), 0, "c", inserter.fields["c"].type, check_every_value=False
+    )
     statement = str(sa.insert(inserter.rows).compile(dialect=dialect, column_keys=["c"]))
     process = inserter.rows.c.c.type.dialect_impl(dialect).bind_processor(dialect)
     return statement.partition("VALUES (")[2][:-1], process(fitted)
@@ -203,7 +205,7 @@ def test_keys_are_looked_up_and_told_apart_to_their_last_digit(column, text, fet
         return [(0, text, 5)]
 
     inserter = inserter_for(column, dialect)
-    inserter.db.execute = execute
+    inserter.connection.execute = execute
     rows = KeyedRows(inserter, ["c"], "id")
     keys = [rows.key_of([ExactTime.of(AWARE, nanosecond)]) for nanosecond in (100, 200)]
     assert rows.find(keys)[0].key == keys[0] != keys[1]
@@ -255,4 +257,4 @@ def test_a_source_gives_every_digit_and_the_offset(db, column, text, value):
     assert getattr(read, "nanosecond", 0) == getattr(value, "nanosecond", 0)
     if column[0] == "oracle" and value is AWARE:
         for_script = reader.as_driver_gives(0)(read)
-        assert (for_script, plain(for_script)) == (NOON, AWARE)
+        assert (for_script, as_python_value(for_script)) == (NOON, AWARE)

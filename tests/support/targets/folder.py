@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from etlmanage.system import faults
-from etlmanage.targets.base import Survey, Target, Write, Written, taken_over
+from etlmanage.targets.base import Survey, Target
+from etlmanage.targets.base_write import Write, Written, taken_over
 
 
 @dataclass
@@ -126,7 +127,7 @@ class FolderWrite(Write):
     def wrote_by_hand(self):
         return self.was_used
 
-    def look_at(self, table):
+    def count_if_cheap(self, table):
         return self.count_rows()[str(table)], bool(self._after(self._target.state()))
 
     def roll_back(self):
@@ -138,7 +139,7 @@ class FolderWrite(Write):
     def is_dirty(self):
         return bool(self._rows or self._clears)
 
-    def mark(self):
+    def write_marker(self):
         return len(self._rows)
 
     def wrote_since(self, mark):

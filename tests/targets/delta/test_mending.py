@@ -12,7 +12,8 @@ from deltalake import DeltaTable, write_deltalake
 
 from etlmanage import ControlDb, LedgerMismatch, ReplayRefused, job_instance
 from etlmanage.targets import open_target
-from etlmanage.targets.base import Assignment, TableName
+from etlmanage.targets.base_write import Assignment
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import Feed
 from tests.support import sql
 from tests.support.days import Days, commands, follow, problem, problems

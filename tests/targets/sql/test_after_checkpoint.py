@@ -67,7 +67,9 @@ def test_a_result_is_read_on_across_checkpoints_while_others_write(target, monke
                 other.execute("INSERT INTO other VALUES (1, 1)")
                 other.commit()
 
-    monkeypatch.setattr("etlmanage.targets.sql.load.TURN_WAIT", 3)  # or it waits ten minutes
+    monkeypatch.setattr(
+        "etlmanage.targets.sql.transactions.TURN_WAIT", 3
+    )  # or it waits ten minutes
     file = sa.make_url(target).database
     sql(target, "PRAGMA journal_mode = WAL")
     create_table(target, "input")

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
-from etlmanage.servers.base import LOCK_WAIT, Fault
-from etlmanage.servers.portable import Portable, PortableLoading
+from etlmanage.servers.base import LOCK_WAIT
+from etlmanage.servers.faults import Fault
+from etlmanage.servers.portable import Portable, PortableTargetPart
 from etlmanage.servers.portable.statements import ENDINGS
 from etlmanage.servers.portable.transaction import FlaggedTransaction
 
@@ -60,7 +61,7 @@ class _Transaction(FlaggedTransaction):
         return rows - len(self._own_flags)
 
 
-class _Loading(PortableLoading):
+class _TargetPart(PortableTargetPart):
     errors_abort = False
     ends_transaction = re.compile(rf"{ENDINGS}|set\s+transaction\b", re.IGNORECASE)
 
@@ -73,7 +74,7 @@ class _Loading(PortableLoading):
 
 class Firebird(Portable):
     name = "firebird"
-    loading = _Loading
+    loading = _TargetPart
 
     def columns(self, connection: sa.Connection, table: sa.TableClause) -> TableColumns:
         from etlmanage.servers.portable.firebird.columns import FirebirdColumns

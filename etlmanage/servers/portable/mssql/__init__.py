@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
-from etlmanage.servers.base import LOCK_WAIT, Fault
-from etlmanage.servers.portable import Portable, PortableLoading
+from etlmanage.servers.base import LOCK_WAIT
+from etlmanage.servers.faults import Fault
+from etlmanage.servers.portable import Portable, PortableTargetPart
 from etlmanage.servers.portable.statements import ENDINGS
 from etlmanage.servers.portable.transaction import FlaggedTransaction
 from etlmanage.servers.sql_text import Syntax
-from etlmanage.servers.transaction import ended
+from etlmanage.servers.transaction import ended_error
 
 if TYPE_CHECKING:
     from etlmanage.servers.portable.columns import TableColumns
@@ -54,12 +55,12 @@ class _Transaction(FlaggedTransaction):
                 cursor.execute("SELECT @@TRANCOUNT")
                 open_transactions = cursor.fetchall()[0][0]
                 if not open_transactions:
-                    self.spoiled = ended()
+                    self.spoiled = ended_error()
                     raise self.spoiled
         super().note_statement(sql)
 
 
-class _Loading(PortableLoading):
+class _TargetPart(PortableTargetPart):
     syntax = Syntax(quoted_name=r'"(?:[^"]|"")*"|\[(?:[^\]]|\]\])*\]', nests_comments=True)
     errors_abort = False
     # Its DDL is part of the transaction.
@@ -72,7 +73,7 @@ class _Loading(PortableLoading):
 class SqlServer(Portable):
     name = "mssql"
     now = "SYSUTCDATETIME()", "DATEADD(second, {}, SYSUTCDATETIME())"
-    loading = _Loading
+    loading = _TargetPart
 
     def columns(self, connection: sa.Connection, table: sa.TableClause) -> TableColumns:
         from etlmanage.servers.portable.mssql.columns import SqlServerColumns

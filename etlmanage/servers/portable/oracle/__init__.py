@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
-from etlmanage.servers.base import Fault
-from etlmanage.servers.portable import Portable, PortableLoading
+from etlmanage.servers.faults import Fault
+from etlmanage.servers.portable import Portable, PortableTargetPart
 
 if TYPE_CHECKING:
     from etlmanage.servers.portable.columns import TableColumns
@@ -25,14 +25,14 @@ _FAULTS = {
 }
 
 
-class _Loading(PortableLoading):
+class _TargetPart(PortableTargetPart):
     errors_abort = False
 
 
 class Oracle(Portable):
     name = "oracle"
     now = "SYS_EXTRACT_UTC(SYSTIMESTAMP)", "(SYS_EXTRACT_UTC(SYSTIMESTAMP) + {} / 86400)"
-    loading = _Loading
+    loading = _TargetPart
 
     def columns(self, connection: sa.Connection, table: sa.TableClause) -> TableColumns:
         from etlmanage.servers.portable.oracle.columns import OracleColumns

@@ -89,13 +89,13 @@ class OracleColumns(TableColumns):
 
 class OracleReader(PortableReader):
     def describe(self) -> None:
-        with self.tried("SELECT * FROM ({}) WHERE 1 = 0") as (empty, _, _):
+        with self.execute_wrapped("SELECT * FROM ({}) WHERE 1 = 0") as (empty, _, _):
             self.describe_result(empty)
         self._transfers = [_text_transfer(kind) or Transfer() for kind in self.types]
         # Under new names, by which SQLAlchemy no longer knows what to fetch as a float.
         selected = ", ".join(map(self._selected, range(len(self.names))))
         wrap = "SELECT " + selected.replace("{", "{{").replace("}", "}}") + " FROM ({})"
-        self._result, _, _ = self.until_closed.enter_context(self.tried(wrap))
+        self._result, _, _ = self.until_closed.enter_context(self.execute_wrapped(wrap))
 
     def type_in_result(self, column: Description) -> ColumnType:
         return _BY_CODE.get(getattr(column[_TYPE_CODE], "name", ""), UNKNOWN)

@@ -16,7 +16,7 @@ from etlmanage.errors import DatabaseError, UsageError
 from etlmanage.model.records import IncrementRecord, Piece
 from etlmanage.sources.base import Copy, Reading
 from etlmanage.sources.column_names import ColumnName
-from etlmanage.sources.windows.columns import ColumnSpec, named_column
+from etlmanage.sources.columns import ColumnSpec, named_column
 from etlmanage.sources.windows.table.tracked import TrackedTable
 from etlmanage.values.rules import Zone
 
@@ -82,7 +82,7 @@ class WindowReading(Reading):
         `count` is called with the number of rows as they are handed on. `check` raises once the
         script has left the block.
         """
-        from etlmanage.sources.windows.rows import WindowRows, in_order
+        from etlmanage.sources.windows.reading.rows import WindowRows, in_order
 
         def connect() -> Connection:
             check()
@@ -154,7 +154,7 @@ class WindowReading(Reading):
         start = piece.start + self._windows.lookback - self._lookback
         return replace(self._piece, start=start, end=piece.end - self._lookback)
 
-    def copy_in(self, rows: object) -> Copy | None:
+    def describe_copy(self, rows: object) -> Copy | None:
         for read_rows, copy in self._copies.items():  # the script's rows may not be hashable
             if read_rows is rows:
                 return copy
@@ -176,7 +176,7 @@ class WindowReading(Reading):
     def evidence(self) -> dict[str, Any]:
         lookback_us = self._lookback // timedelta(microseconds=1)
         fields: dict[str, Any] = {
-            "row_filter": self._windows.filter_print,
+            "row_filter": self._windows.filter_fingerprint,
             "lookback_us": lookback_us or None,
         }
         tracked = self._windows.tracked

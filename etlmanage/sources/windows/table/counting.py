@@ -80,11 +80,11 @@ def count(
         for batch in batches(ranges, _RANGES_AT_ONCE):
             first_start, _ = batch[0]
             if rows.is_indexed and not isinstance(first_start, int):
-                template = server.time_to_count(
+                template = server.time_range_template_for_counts(
                     connection, rows.table, rows.column, batch, server_notes
                 )
             else:
-                template = server.time_between()
+                template = server.time_range_template()
             result = connection.execute(_CountStatement(rows, batch, template)).all()
             for _number, *row_counts in sorted(result):
                 counts += map(int, row_counts)

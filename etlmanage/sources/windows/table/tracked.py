@@ -15,7 +15,7 @@ from etlmanage.db import Database
 from etlmanage.errors import DatabaseError
 from etlmanage.model.places import Place
 from etlmanage.sources.column_names import ColumnName
-from etlmanage.sources.windows.columns import detached, table_of
+from etlmanage.sources.columns import detached, table_of
 from etlmanage.sources.windows.horizon import consult
 from etlmanage.sources.windows.table import counting
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from etlmanage.ledger.rows import among
+from etlmanage.db.id_lists import among
 from etlmanage.model.batches import batches
-from etlmanage.targets.base import Choose, Key, Written
+from etlmanage.targets.base_write import DeletionChooser, Key, Written
 from etlmanage.targets.sql.foreign_keys import ForeignKeys
 from etlmanage.targets.sql.keys.holders import rows_by_holder, with_generations, without_generations
 from etlmanage.targets.sql.keys.keyed_table import KeyedTable
@@ -34,7 +34,7 @@ class MissingRows:
 
     @contextmanager
     def chosen(
-        self, feed: Feed, declared: sa.Table | None, choose: Choose
+        self, feed: Feed, declared: sa.Table | None, choose: DeletionChooser
     ) -> Iterator[sa.TableClause | None]:
         """Give a scratch table with the key and holder of each row to delete, or None if none."""
         destination = self._destination
@@ -84,7 +84,7 @@ class MissingRows:
             return connection.scalar(count_found) == len(keys)
 
     def _choose_holders(
-        self, present: sa.TableClause, choose: Choose, *, has_new_keys: bool
+        self, present: sa.TableClause, choose: DeletionChooser, *, has_new_keys: bool
     ) -> Sequence[int]:
         """Ask whose missing rows are to be deleted."""
         holder = self._destination.holder
@@ -92,9 +92,9 @@ class MissingRows:
         with self._load.unguarded() as connection:
             is_list_empty = not self._has_more_keys(connection, present, len(choose.new_keys))
             for batch in batches(rows_by_holder(connection, holder)):
-                choose.count(dict(batch))
+                choose.note_rows(dict(batch))
             for batch in batches(rows_by_holder(connection, holder, self._is_missing(present))):
-                chosen.extend(choose.among(dict(batch), has_new_keys=has_new_keys))
+                chosen.extend(choose.choose_holders(dict(batch), has_new_keys=has_new_keys))
         choose.confirm(is_list_empty=is_list_empty)
         return chosen
 

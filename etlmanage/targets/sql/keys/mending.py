@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from etlmanage.errors import ReplayRefused
-from etlmanage.targets.base import MayAdd, Written
+from etlmanage.targets.base_write import MayAdd, Written
 from etlmanage.targets.sql.destination import Destination
 from etlmanage.targets.sql.scratch import scratch_table
 from etlmanage.targets.sql.tables import literal_number
@@ -115,9 +115,9 @@ class CopiedRows:
         conditions = []
         for name in self._key:
             conditions.append(left.c[name] == inserter.as_key(name, right.c[name]))
-            exact_left = inserter.exactly(name, left.c[name])
+            exact_left = inserter.as_exact_bytes(name, left.c[name])
             if exact_left is not None:
-                conditions.append(exact_left == inserter.exactly(name, right.c[name]))
+                conditions.append(exact_left == inserter.as_exact_bytes(name, right.c[name]))
         return conditions
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from etlmanage.db.id_lists import among
 from etlmanage.errors import RowsRefused
-from etlmanage.ledger.rows import among
 from etlmanage.model.batches import batches
 from etlmanage.model.rows_taken import RowsTakenById
 from etlmanage.secrets.masking import mask
 from etlmanage.servers import server_of
 from etlmanage.servers.inserts import PLACE
-from etlmanage.targets.base import MOST_NEW_KEYS, Key, MayTake, Written
+from etlmanage.targets.base_write import MOST_NEW_KEYS, Key, MayTake, Written
 from etlmanage.targets.sql.keys import refusals
 from etlmanage.targets.sql.keys.holders import NOBODY, with_generations
 from etlmanage.targets.sql.keys.keyed_table import KeyedTable
@@ -112,7 +112,9 @@ class Merge:
 
     def _merge_once(self, staged: sa.TableClause, columns: Sequence[str], rows: int) -> Written:
         """Merge that many staged rows. Raises _Raced if the table has changed meanwhile."""
-        by_index = self._server.by_index(self._connection, self._table, staged, self._key, rows)
+        by_index = self._server.join_by_index(
+            self._connection, self._table, staged, self._key, rows
+        )
         join = by_index or self._same_key(staged)
         held = self._keyed.lock_rows(self._connection, staged, *join)
         later = self._later_holders(held)
@@ -171,10 +173,10 @@ class Merge:
         inserter = self._destination.inserter
         old = self._table.c[column]
         new = staged.c[column]
-        exact_old = inserter.exactly(column, old)
+        exact_old = inserter.as_exact_bytes(column, old)
         if exact_old is None:
             return False
-        differs = exact_old != inserter.exactly(column, new)
+        differs = exact_old != inserter.as_exact_bytes(column, new)
         pairs = sa.select(old, new).where(*self._same_key(staged), differs)
         if self._is_same_key is None:
             return self._connection.execute(pairs.limit(1)).first() is not None

@@ -10,8 +10,8 @@ from sqlalchemy import Connection
 from etlmanage.errors import UsageError
 from etlmanage.servers import server_of
 from etlmanage.servers.sql_text import NamePart, inserted_tables
-from etlmanage.targets.base import TableName
 from etlmanage.targets.sql import tables
+from etlmanage.targets.table_names import TableName
 
 
 class InsertGuard:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from etlmanage.errors import RowsRefused
-from etlmanage.targets.base import TableName
+from etlmanage.targets.table_names import TableName
 
 
 def require_key_columns(table: TableName, key: Sequence[str], columns: Sequence[str]) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 import sqlalchemy as sa
 
 from etlmanage.model.batches import batches
-from etlmanage.servers.portable.inserts import Receiver, Row
+from etlmanage.servers.portable.inserts import CallbackTable, Row
 from etlmanage.servers.portable.keys import Key
-from etlmanage.targets.base import Choose, Written
+from etlmanage.targets.base_write import DeletionChooser, Written
 from etlmanage.targets.sql.foreign_keys import ForeignKeys
 from etlmanage.targets.sql.keys.holders import with_generations, without_generations
 from etlmanage.targets.sql.keys.unstaged_table import UnstagedTable
@@ -21,13 +21,13 @@ _HolderByKey = dict[Key, int | None]
 
 
 def choose_missing(
-    table: UnstagedTable, present: Feed, declared: sa.Table | None, choose: Choose
+    table: UnstagedTable, present: Feed, declared: sa.Table | None, choose: DeletionChooser
 ) -> dict[int, list[Key]]:
     """Find the keys of the rows that are to be deleted, by their holder."""
     with table.destination.load.unguarded():
         missing: _HolderByKey = dict(table.rows.scan())
     for counts in _rows_by_holder(missing.values()):
-        choose.count(counts)
+        choose.note_rows(counts)
 
     for key in choose.new_keys:
         missing.pop(key, None)
@@ -35,7 +35,7 @@ def choose_missing(
 
     chosen: set[int] = set()
     for counts in _rows_by_holder(missing.values()):
-        chosen.update(choose.among(counts, has_new_keys=True))
+        chosen.update(choose.choose_holders(counts, has_new_keys=True))
     choose.confirm(is_list_empty=present_keys == 0)
 
     keys_by_holder: dict[int, list[Key]] = {}
@@ -54,7 +54,7 @@ def delete_chosen(
     deleted: Counter[int] = Counter()
     taken: Counter[int] = Counter()  # with the rows that foreign keys take along
     for holder, keys in keys_by_holder.items():
-        for batch in batches(keys, table.rows.at_once):
+        for batch in batches(keys, table.rows.most_keys):
             chosen = _rows_with_keys(table, batch, holder)
             taken.update(foreign_keys.count_taken_along(table.name, chosen))
             result = connection.execute(sa.delete(clause).where(chosen.condition(clause)))
@@ -81,13 +81,13 @@ def _remove_present(
         for key in keys:
             if missing.pop(key, None) is None:
                 unmatched.append(key)
-        for batch in batches(unmatched, table.rows.at_once):
+        for batch in batches(unmatched, table.rows.most_keys):
             for stored in table.rows.find(batch):
                 if stored:
                     missing.pop(stored.key, None)
 
     for part in table.destination.parts(present, declared, only=table.key):
-        part.send(Receiver(table.name.name, remove), {})
+        part.send(CallbackTable(table.name.name, remove), {})
     return count
 
 

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterator, Sequence
 import sqlalchemy as sa
 
 from etlmanage.errors import ReplayRefused
-from etlmanage.servers.portable.inserts import PortableInserter, Receiver, Row
+from etlmanage.servers.portable.inserts import CallbackTable, PortableInserter, Row
 from etlmanage.servers.portable.keys import Key, KeyedRows
 from etlmanage.system.temporary import SpoolFile
-from etlmanage.targets.base import MayAdd, Written
+from etlmanage.targets.base_write import MayAdd, Written
 from etlmanage.targets.sql.destination import Destination
 from etlmanage.values.rows.feeds import Feed
 
@@ -51,7 +51,7 @@ class UnstagedCopiedRows:
                 pickle.dump((columns, lacking), spool)
 
             for part in self._destination.parts(feed, declared, any_order=True):
-                part.send(Receiver(self._destination.name.name, spool_lacking), {})
+                part.send(CallbackTable(self._destination.name.name, spool_lacking), {})
             if not given_keys:
                 return Written(rows=0)
             if any(None in key for key in given_keys):

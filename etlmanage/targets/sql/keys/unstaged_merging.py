@@ -7,8 +7,8 @@ from collections import Counter
 from etlmanage.errors import RowsRefused
 from etlmanage.model.batches import batches
 from etlmanage.servers.portable.inserts import Row
-from etlmanage.servers.portable.keys import Key, Stored
-from etlmanage.targets.base import MOST_NEW_KEYS, MayTake, Written
+from etlmanage.servers.portable.keys import Key, StoredRow
+from etlmanage.targets.base_write import MOST_NEW_KEYS, MayTake, Written
 from etlmanage.targets.sql.keys import refusals
 from etlmanage.targets.sql.keys.holders import with_generations, without_generations
 from etlmanage.targets.sql.keys.unstaged_table import UnstagedTable
@@ -43,7 +43,7 @@ class UnstagedMerge:
     def merge(self, columns: list[str], rows: list[Row]) -> None:
         """Insert these rows, or update the table's rows that have their keys."""
         keys = self._table.keys_of(columns, rows)
-        for batch in batches(zip(keys, rows, strict=True), self._table.rows.at_once):
+        for batch in batches(zip(keys, rows, strict=True), self._table.rows.most_keys):
             self._merge_batch(columns, self._last_of_each_key(batch), _RETRIES)
 
     def result(self) -> Written:
@@ -101,7 +101,7 @@ class UnstagedMerge:
         if raced:
             self._merge_batch(columns, raced, retries - 1)
 
-    def _find_writable(self, keys: list[Key]) -> dict[Key, Stored | None]:
+    def _find_writable(self, keys: list[Key]) -> dict[Key, StoredRow | None]:
         """Look up each key's row, or None, and leave out the keys that later increments hold."""
         rows = dict(zip(keys, self._table.rows.find(keys), strict=True))
         holders = {row.holder for row in rows.values() if row and row.holder is not None}
@@ -116,7 +116,9 @@ class UnstagedMerge:
         later = self._later_holders
         return {key: row for key, row in rows.items() if not row or row.holder not in later}
 
-    def _update(self, columns: list[str], stored: dict[Key, Stored], given: dict[Key, Row]) -> None:
+    def _update(
+        self, columns: list[str], stored: dict[Key, StoredRow], given: dict[Key, Row]
+    ) -> None:
         """Overwrite the stored rows with the given ones.
 
         The key's text is set only if it is spelled anew: a key may be locked against that.
@@ -131,7 +133,7 @@ class UnstagedMerge:
             changes.append((row, [values[place] for place in places]))
         self._table.rows.update([columns[place] for place in places], changes, self._id)
 
-    def _count_written(self, was: Stored | None, now: Stored) -> None:
+    def _count_written(self, was: StoredRow | None, now: StoredRow) -> None:
         written = self.written_keys
         is_written_twice = now.key in written or (was is not None and was.key in written)
         if is_written_twice:
@@ -146,7 +148,7 @@ class UnstagedMerge:
             self._new_keys.add(now.key)
         written.add(now.key)
 
-    def _respellings(self, key: Key, stored: Stored) -> list[tuple[str, object, object]]:
+    def _respellings(self, key: Key, stored: StoredRow) -> list[tuple[str, object, object]]:
         """List each column of the key whose text differs, with its new and its old spelling."""
         if key == stored.key:
             return []

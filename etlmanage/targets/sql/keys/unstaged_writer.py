@@ -9,17 +9,18 @@ import sqlalchemy as sa
 
 from etlmanage.model.batches import batches
 from etlmanage.model.frozen import frozen
-from etlmanage.servers.portable.inserts import Receiver
+from etlmanage.servers.portable.inserts import CallbackTable
 from etlmanage.servers.portable.keys import Key
-from etlmanage.targets.base import Assignment, Choose, MayTake, TableName, Written
+from etlmanage.targets.base_write import Assignment, DeletionChooser, MayTake, Written
 from etlmanage.targets.sql.destination import Destination
 from etlmanage.targets.sql.foreign_keys import ForeignKeys
 from etlmanage.targets.sql.keys.unstaged_deleting import choose_missing, delete_chosen
 from etlmanage.targets.sql.keys.unstaged_merging import UnstagedMerge
 from etlmanage.targets.sql.keys.unstaged_table import UnstagedTable
-from etlmanage.targets.sql.load import Load
 from etlmanage.targets.sql.row_writer import RowWriter
 from etlmanage.targets.sql.tables import RowFilter
+from etlmanage.targets.sql.transactions import Load
+from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import Feed
 
 
@@ -48,13 +49,18 @@ class UnstagedRowWriter(RowWriter):
         merge = UnstagedMerge(table, feed, increment_id=self._id, may_take=may_take)
         for part in table.destination.parts(feed, declared):
             self.parts_sent += 1
-            part.send(Receiver(table.name.name, merge.merge), {})
+            part.send(CallbackTable(table.name.name, merge.merge), {})
         if name in self._replayed_in_memory:
             self._replayed_in_memory[name].written_keys.update(merge.written_keys)
         return merge.result()
 
     def delete_missing(
-        self, load: Load, name: TableName, feed: Feed, declared: sa.Table | None, choose: Choose
+        self,
+        load: Load,
+        name: TableName,
+        feed: Feed,
+        declared: sa.Table | None,
+        choose: DeletionChooser,
     ) -> Written:
         table = self._unstaged_table(load, name)
         keys_by_holder = choose_missing(table, feed, declared, choose)
@@ -75,7 +81,7 @@ class UnstagedRowWriter(RowWriter):
         by_name = {table.name: (table, keys) for table, keys in self._unwritten_keys()}
         for name in ForeignKeys(connection, list(by_name)).children_first():
             table, keys = by_name[name]
-            for batch in batches(keys, table.rows.at_once):
+            for batch in batches(keys, table.rows.most_keys):
                 condition = partial(table.rows.among, batch)
                 yield {name: RowFilter(condition=condition, columns=table.key)}
 

@@ -18,7 +18,7 @@ from etlmanage.system.temporary import SpoolFile
 from etlmanage.values.rows import feeds
 from etlmanage.values.rows.feeds import Columns
 from etlmanage.values.rows.row import Row, row_class
-from etlmanage.values.types import Family, Origin
+from etlmanage.values.types import Family, SourceColumns
 
 _SPOOL_MEMORY = 2**21
 """How many bytes of rows are held in memory before they go to a temporary file."""
@@ -56,7 +56,7 @@ class WindowRows(feeds.Feed):
 
     def __iter__(self) -> Iterator[Row]:
         reader = self._open_reader()
-        origin = self._origin(reader)
+        source_columns = self._source_columns(reader)
         names = reader.names
         repeated = [name for name in names if names.count(name) > 1]
         if repeated and repeated[0]:  # some servers give an expression no name
@@ -73,7 +73,7 @@ class WindowRows(feeds.Feed):
             for number, values in enumerate(zip(*_loaded(stored, loaders), strict=True)):
                 self._count(1)
                 row = make_row(zip(names, values, strict=True))
-                row.__origin__ = origin
+                row.__source_columns__ = source_columns
                 if json_columns:
                     row.__documents__ = {
                         names[index]: stored[index][number] for index in json_columns
@@ -101,11 +101,11 @@ class WindowRows(feeds.Feed):
 
     def batches(self) -> Iterator[feeds.Batch]:
         reader = self._open_reader()
-        origin = self._origin(reader)
+        source_columns = self._source_columns(reader)
         loaders = declared_types.loaders(reader, for_script=False)
         for stored in self._portions(reader):
             self._count(len(stored[0]))
-            yield feeds.Batch(reader.names, _loaded(stored, loaders), origin)
+            yield feeds.Batch(reader.names, _loaded(stored, loaders), source_columns)
 
     def _require_unused(self) -> None:
         if self._is_used:
@@ -122,9 +122,9 @@ class WindowRows(feeds.Feed):
             reader = self._database.server.reader(self._connect(), self._query, self._copied_table)
         return self._until_end.enter_context(closing(reader))
 
-    def _origin(self, reader: Reader) -> Origin:
+    def _source_columns(self, reader: Reader) -> SourceColumns:
         types = dict(zip(reader.names, reader.types, strict=True))
-        return Origin(types=types, key=tuple(sorted(self.unique_by)))
+        return SourceColumns(types=types, key=tuple(sorted(self.unique_by)))
 
     def _portions(self, reader: Reader) -> Iterator[Columns]:
         """The rows as the source stores them, some at a time."""

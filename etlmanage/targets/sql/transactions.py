@@ -15,7 +15,7 @@ from sqlalchemy.exc import DBAPIError
 from etlmanage.db import Database, pools
 from etlmanage.errors import DatabaseError, UsageError
 from etlmanage.servers.base import TURN_WAIT
-from etlmanage.servers.transaction import ended, refusal
+from etlmanage.servers.transaction import ended_error, refusal_error
 from etlmanage.targets.sql.connection import RowChanges, TargetConnection
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class Load:
             raise self._transaction.spoiled
         self.connection.require_transaction()
         if not self.connection.in_transaction():
-            raise ended()
+            raise ended_error()
         self.connection.sessions.require_flushed()
 
     def explain(self, error: BaseException) -> UsageError | None:
@@ -106,8 +106,8 @@ class Load:
         if not self.database.is_from_driver(error) or not self._transaction.is_refusal(error):
             return None
         if self.connection.invalidated or not self._transaction.is_open():
-            return ended()
-        return refusal("The server refused a call that would end the target's transaction")
+            return ended_error()
+        return refusal_error("The server refused a call that would end the target's transaction")
 
     def _ask_transaction(self, question: Callable[[], T]) -> T:
         self.connection.require_transaction()
@@ -167,7 +167,9 @@ class Load:
         logged: set[str] = set()
         while not self._closed.wait(LOCK_WATCH):
             with suppress(DatabaseError), self.database.connection() as connection:
-                waiters = set(self.database.server.target.waiting_for(connection, session_id))
+                waiters = set(
+                    self.database.server.target.sessions_waiting_for(connection, session_id)
+                )
                 for waiter in waiters - logged:
                     logged.add(waiter)
                     log.warning(

@@ -10,7 +10,7 @@ from sqlalchemy.sql.visitors import replacement_traverse
 
 from etlmanage.errors import UsageError
 from etlmanage.model.encoding import digest
-from etlmanage.sources.windows.columns import detached
+from etlmanage.sources.columns import detached
 
 FilterSpec = str | sa.TextClause | sa.SQLColumnExpression[Any]
 

@@ -16,7 +16,7 @@ _READ_SIZE = 1 << 20
 
 
 @contextmanager
-def passed_on(tail: Tail) -> Iterator[dict[str, int]]:
+def tee_stderr(tail: Tail) -> Iterator[dict[str, int]]:
     """Yield arguments for `Popen`, by which its standard error goes to ours and into `tail`."""
     output_reader, output_writer = os.pipe()
     end_reader, end_writer = os.pipe()  # closed to say that the program has ended

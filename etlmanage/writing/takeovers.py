@@ -9,7 +9,8 @@ from etlmanage.ledger import increments, jobs
 from etlmanage.ledger.runs import instances
 from etlmanage.model.records import JobRecord
 from etlmanage.model.rows_taken import RowsTaken, RowsTakenById
-from etlmanage.targets.base import Assignment, TableName, Written
+from etlmanage.targets.base_write import Assignment, Written
+from etlmanage.targets.table_names import TableName
 from etlmanage.writing import holders
 from etlmanage.writing.holders import Holder
 from etlmanage.writing.moments import Checked, WriteMoments
@@ -114,7 +115,7 @@ class Takeovers:
                     "tells their rows apart to the key, or use a table for each."
                 )
         other_work_item = next(iter(job_by_holder_id.values()))
-        self._run.look(WriteMoments.before_taking, self._record, table, other_work_item)
+        self._run.run_checks(WriteMoments.before_taking, self._record, table, other_work_item)
 
 
 def _read_with_stems(
