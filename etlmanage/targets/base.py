@@ -18,7 +18,7 @@ TAKEOVER_WAIT = 10.0
 
 
 class Unreadable(Exception):
-    """The job's role may not read a table, or that has no `increment_id`."""
+    """The job's role may not read a table, or the table has no `increment_id`."""
 
 
 @frozen

@@ -191,7 +191,7 @@ class Write(ABC):
         """Return a value that stands for all writes so far, to be given to `wrote_since`."""
         return None
 
-    def wrote_since(self, mark: object) -> bool:
+    def wrote_since(self, marker: object) -> bool:
         """Whether anything was written since that `write_marker`. False when that is not known."""
         return False
 

@@ -31,8 +31,8 @@ class NoWrite(Write):
     def write_marker(self) -> object:
         return self._outputs
 
-    def wrote_since(self, mark: object) -> bool:
-        return mark != self._outputs
+    def wrote_since(self, marker: object) -> bool:
+        return marker != self._outputs
 
 
 class NoTarget(Target):

@@ -98,9 +98,8 @@ def _confirmed_by_values(source_type: ColumnType, values: Sequence[Any]) -> Colu
     """
     samples = _samples(values)
     classes = _CLASSES_OF_VALUES.get(source_type.family, (object,))
-    if source_type.family is Family.OTHER or not all(
-        isinstance(value, classes) for value in samples
-    ):
+    values_agree = all(isinstance(value, classes) for value in samples)
+    if source_type.family is Family.OTHER or not values_agree:
         return None
     if source_type.has_dimensions and any(map(_is_list_of_lists, values)):
         return None

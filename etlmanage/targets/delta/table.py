@@ -141,7 +141,7 @@ class Table:
         return (stored.receipt for stored in self.stored_receipts(ids))
 
     def set_back_receipts(self) -> Iterator[Receipt]:
-        """Yield those that a restore or an overwrite has undone, until they are taken up again."""
+        """Yield the receipts that a restore or an overwrite has undone, until the next attempt."""
         for id, epoch in self.files.set_back():
             stored = self.stored_receipt(id)
             if stored and stored.receipt.epoch <= epoch:
@@ -328,6 +328,7 @@ class Table:
             current = self.stored_receipt(id)
             if current is None:
                 continue
+            # Without a restored version this is the current receipt, which stays if its count fits.
             restored = self.stored_receipt(id, as_of=restored_version)
             if is_single_restore and restored == current:
                 continue  # whatever it lacks, the restore has not taken

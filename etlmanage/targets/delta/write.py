@@ -171,8 +171,8 @@ class DeltaWrite(Write):
     def write_marker(self) -> object:
         return self._calls_that_wrote
 
-    def wrote_since(self, mark: object) -> bool:
-        return mark != self._calls_that_wrote
+    def wrote_since(self, marker: object) -> bool:
+        return marker != self._calls_that_wrote
 
     @contextmanager
     def undoable(self) -> Iterator[None]:

@@ -72,7 +72,7 @@ class _MatchedBatch:
 
 
 class Destination:
-    """Making one finds the table and reads its columns. `of` does that only when it must."""
+    """A table that rows are sent to. Making one reads its columns, so `of` reuses it if it can."""
 
     def __init__(self, load: Load, name: TableName) -> None:
         self.load = load

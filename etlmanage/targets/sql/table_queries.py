@@ -70,13 +70,10 @@ def rows_by_increment(
 
 
 def is_elsewhere(connection: sa.Connection, name: TableName, ids: Sequence[int]) -> bool:
-    if name.schema:
-        return False
     server = server_of(connection).target
-    schemas = server.schemas_with_table(connection, name.name)
-    if not server.has_search_path:
+    if name.schema or not server.has_search_path:
         return False
-    for schema in schemas:
+    for schema in server.schemas_with_table(connection, name.name):
         if sa.inspect(connection).has_table(receipts.owner.name, schema):
             continue  # a schema with receipts of its own is another target, or a copy
         if find_holder(connection, TableName(schema, name.name), ids):
@@ -105,6 +102,6 @@ def _find(connection: sa.Connection, name: TableName) -> TableName | None:
     try:
         return tables.find(connection, name)
     except sa.exc.DBAPIError as error:
-        if tables.is_temporary(connection, error):
+        if tables.is_temporary_error(connection, error):
             raise
         raise Unreadable from None  # MariaDB describes a table only to one who may read it

@@ -155,12 +155,12 @@ def try_query(connection: sa.Connection, query: sa.Select[Any]) -> Sequence[Any]
         with connection.begin_nested() if needs_savepoint else nullcontext():
             return connection.execute(query).all()
     except DBAPIError as error:
-        if is_temporary(connection, error):
+        if is_temporary_error(connection, error):
             raise
         return None
 
 
-def is_temporary(connection: sa.Connection, error: DBAPIError) -> bool:
+def is_temporary_error(connection: sa.Connection, error: DBAPIError) -> bool:
     """Whether the error may go away by itself, and so says nothing about the table."""
     fault = server_of(connection).fault(error.orig or error)
     return error.connection_invalidated or fault in (Fault.LOCKED, Fault.CONFLICT, Fault.OUTAGE)

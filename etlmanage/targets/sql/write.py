@@ -279,14 +279,14 @@ class SqlWrite(Write):
             calls_that_wrote=self._calls_that_wrote,
         )
 
-    def wrote_since(self, mark: object) -> bool:
-        assert isinstance(mark, _WritesSoFar)
-        if mark.calls_that_wrote != self._calls_that_wrote:
+    def wrote_since(self, marker: object) -> bool:
+        assert isinstance(marker, _WritesSoFar)
+        if marker.calls_that_wrote != self._calls_that_wrote:
             return True
         if self._load is None:
             return False
-        is_same_load = mark.load is self._load
-        return self._load.wrote_since(mark.load_marker if is_same_load else None)
+        is_same_load = marker.load is self._load
+        return self._load.wrote_since(marker.load_marker if is_same_load else None)
 
     # The transaction.
 

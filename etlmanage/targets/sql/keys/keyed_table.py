@@ -15,7 +15,7 @@ from etlmanage.targets.sql.tables import RowFilter, literal_number
 
 
 class KeyedTable:
-    """Making one checks that an index keeps the key unique."""
+    """A destination with its key. Making one checks that an index keeps the key unique."""
 
     def __init__(self, destination: Destination, key: Sequence[str]) -> None:
         self.destination = destination

@@ -164,9 +164,8 @@ class Merge:
             return []
         keeps_holder = among(self._destination.holder, [self._id, *later])
         is_gained = ~sa.exists().where(*self._same_key(staged), keeps_holder)
-        return list(
-            map(tuple, self._connection.execute(self._select_keys(staged).where(is_gained)))
-        )
+        gained_keys = self._select_keys(staged).where(is_gained)
+        return list(map(tuple, self._connection.execute(gained_keys)))
 
     def _is_respelled(self, staged: sa.TableClause, column: str) -> bool:
         """Whether a stored key has other bytes in that column. Raises if it is another row's."""

@@ -19,7 +19,7 @@ _RETRIES = 4
 
 
 class UnstagedMerge:
-    """One `write()` to a table with a key. A row counts once it is read back under the own id."""
+    """One `write()` to a table with a key. A row counts once it is read back with its new id."""
 
     def __init__(
         self, table: UnstagedTable, feed: Feed, *, increment_id: int, may_take: MayTake

@@ -11,7 +11,7 @@ from etlmanage.targets.sql.keys.refusals import require_key_columns
 
 
 class UnstagedTable:
-    """Making one checks that an index keeps the key unique."""
+    """A destination with its key. Making one checks that an index keeps the key unique."""
 
     def __init__(self, destination: Destination, key: Sequence[str]) -> None:
         assert isinstance(destination.inserter, PortableInserter)

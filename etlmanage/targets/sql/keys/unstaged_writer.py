@@ -33,7 +33,7 @@ class _Replayed:
 
 
 class UnstagedRowWriter(RowWriter):
-    """It keeps in memory the keys that `RowWriter` keeps in scratch tables."""
+    """A `RowWriter` that keeps keys in memory, and not in scratch tables."""
 
     def __init__(self, assignment: Assignment) -> None:
         super().__init__(assignment)
