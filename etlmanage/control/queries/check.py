@@ -24,8 +24,10 @@ class CheckCommand(StatusCommand):
         Returns what it saw: `statuses` as from `status`, and `problems` as from `check`.
         """
         checked = self._check(job, work_item)
-        if alerts := listeners.import_listener(listeners.ALERTS):
-            alerts.tell_all(Ledger(self._database()), checked)
+        if listeners.import_listener(listeners.ALERTS):
+            from etlmanage.monitor.alerts.listener import send_alerts  # needs its extra
+
+            send_alerts(Ledger(self._database()), checked)
         if job is not None:
             return checked
         not_retired = [row for row in checked.statuses if not row["retired_at"]]
