@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from etlmanage.control.locks import keep_family_from_starting
 from etlmanage.control.lookup import find_jobs, sources_of
 from etlmanage.control.rename.names import is_or_is_step_of, require_nothing_loaded
-from etlmanage.errors import NotFound
+from etlmanage.errors import NotFound, UsageError
 from etlmanage.ledger import former_names, ids, increments, jobs, renames, requests, sources
 from etlmanage.ledger.redo import consumers
 from etlmanage.model.records import SourceRecord, upstream_name
@@ -26,6 +26,8 @@ def rename_source(connection: Connection, job_name: str, old: str, new: str) -> 
     if not matches:
         hint = did_you_mean(old, [source.name for source in known])
         raise NotFound(f"{job_name} has no source {old!r}.{hint}")
+    if new == old:
+        raise UsageError(f"The source {old!r} of {job_name} has that name already.")
     notice = f"The source {old!r} of {job_name} was renamed to {new!r}."
     for source in matches:
         # If it is a consumer's source, its next run records the upstream job anew.

@@ -189,6 +189,13 @@ def test_rename_refuses_a_running_job_and_a_name_that_has_loaded(orders):
         assert "is running" in refused("rename", "job", "orders", "sales")
 
 
+def test_a_source_that_has_loaded_nothing_cannot_take_its_own_name(control_url, tmp_path):
+    with job_instance("load") as job:
+        assert not list(job.files("drop", tmp_path / "*.csv"))
+    assert "has that name already" in refused("rename", "source", "load", "drop", "drop")
+    assert "Source 'drop' starts over" in ok("reset", "load", "--dry-run")
+
+
 def test_a_start_that_moves_back_is_a_backfill(orders, server):
     assert orders.load(plan={"start": 20}) == [20]
     assert orders.load(plan={"start": 30}) == []
