@@ -33,7 +33,7 @@ class LedgerPage:
     shown: list[Values]
     """The increments and gaps on this page."""
     older: int | None
-    """The `before` of the page behind this row, if there is row."""
+    """The `before` of the page behind this one, if there is one."""
     tiles: list[Cell] = field(default_factory=list)
     lines: list[Line] = field(default_factory=list)
     scale: Scale | None = None
@@ -70,7 +70,7 @@ def _by_offset(
     windows = queries.windows(connection, source, MAX_TILES + 1, before=before)
     shown = calendar.with_gaps(states.increments(windows), "offset")
     older = None
-    if len(windows) > MAX_TILES:  # the extra row was read to see a gap behind the page
+    if len(windows) > MAX_TILES:  # the extra window was read to see a gap behind the page
         shown = [row for row in shown if row["id"] != windows[-1]["id"]]
         older = windows[-2]["offset_start"]
     return LedgerPage(shown=shown, older=older, tiles=calendar.tiles(shown))

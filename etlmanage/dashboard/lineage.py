@@ -40,7 +40,10 @@ def nodes(connection: Connection, increments: list[Values]) -> dict[int, Values]
 
 
 def _waits_for(node: Values, upstream: Values | None) -> str | None:
-    """The word "upstream" while its input has yet to change, then "stale", and then None."""
+    """Say why an increment is yet to be redone, or return None.
+
+    It is "upstream" while its input has yet to change, and "stale" once that has changed.
+    """
     if upstream and not node["ignores_replays"]:
         is_about_to_change = upstream["waits"] or upstream["status"] not in _FINISHED
         if is_about_to_change:

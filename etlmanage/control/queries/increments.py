@@ -47,7 +47,7 @@ class IncrementsCommand(Base):
 def _find_source_ids(
     connection: Connection, job_name: str, job_ids: list[int], source_name: str
 ) -> list[int]:
-    """Find the jobs' sources of that name. One that a reset has set aside counts too."""
+    """Find the jobs' sources of that name, which may be the name of one that was set aside."""
     known = sources.where(connection, reports.of_jobs(tables.source, job_ids))
     source_ids = [source.id for source in known if selects_source(source_name, source.name)]
     if not source_ids:

@@ -63,7 +63,10 @@ def add_from_receipt(
 def align(
     connection: Connection, record: IncrementRecord, receipt: Receipt | None
 ) -> Literal["finished", "reopened"] | None:
-    """Change an increment to agree with its receipt, or with having none. Returns how, if so."""
+    """Change an increment to agree with its receipt, or with having none.
+
+    Returns the field of `Reconciled` that counts this change, if one does.
+    """
     differences = compare(record, receipt)
     if receipt and Difference.LATER_ATTEMPT in differences:
         _force_change(connection, record.id, epoch=receipt.epoch)

@@ -19,7 +19,7 @@ from etlmanage.control.reconcile.runs import close_finished_runs, reopen_unfinis
 from etlmanage.control.reconcile.sources import (
     fill_gaps,
     find_or_create_source,
-    take_over_source_names,
+    restore_source_names,
 )
 from etlmanage.ledger import ids, increments, jobs, sources
 from etlmanage.ledger.compare import Difference, compare
@@ -64,7 +64,7 @@ class Rebuilding:
     def rebuild(self) -> Counter[str]:
         """Go through the stages. Returns the numbers of changes, by the fields of `Reconciled`."""
         connection = self._connection
-        take_over_source_names(connection, self._receipts)
+        restore_source_names(connection, self._receipts)
         self._restore_jobs_and_sources()
         self._note_first_release()
         self._free_consumed_ids()

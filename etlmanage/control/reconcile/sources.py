@@ -19,7 +19,7 @@ _MAX_GAP = 10_000
 """A gap of more windows than this was one wide window, over an empty stretch of ids."""
 
 
-def take_over_source_names(connection: Connection, receipts: list[Receipt]) -> None:
+def restore_source_names(connection: Connection, receipts: list[Receipt]) -> None:
     """Name each source as its receipts do, for a ledger from before it was renamed or reset."""
     receipts_by_id = {receipt.increment_id: receipt for receipt in receipts}
     labelled_by_id: dict[int, SourceRecord] = {}

@@ -97,6 +97,9 @@ def _dependents_among(remaining: Records, dropped: Records) -> Records:
 
 
 def _age_of_first_cause(records: Records) -> tuple[Any, ...]:
-    """Return the `age` of the oldest replay that does not just follow another, or one after all."""
+    """Return the `age` of the oldest replay that does not just follow another.
+
+    If there is none, return an age that sorts after every increment's.
+    """
     ages = [increments.age(record) for record in records if record.cause is not Cause.FOLLOWS]
     return min(ages, default=(math.inf,))
