@@ -7,6 +7,7 @@ MariaDB commits each statement, so every step here may run again after a kill.
 
 import json
 import os
+import re
 from datetime import datetime, timezone
 from typing import Any
 
@@ -23,6 +24,7 @@ down_revision = "0002"
 TIME = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), *MYSQL)
 LONG = sa.Text().with_variant(mysql.MEDIUMTEXT(), *MYSQL)
 KIND_CHECK = "etl_source_kind_ck"
+KIND_CHECK_CLAUSE = rf",\s*CONSTRAINT {KIND_CHECK} CHECK \(kind IN \([^)]*\)\)"
 
 
 def upgrade() -> None:
@@ -72,10 +74,14 @@ def _add_columns(table: str, *columns: sa.Column[Any]) -> None:
 
 
 def _allow_any_kind_of_source() -> None:
-    if op.get_context().dialect.name == "sqlite":
+    if op.get_context().dialect.name != "sqlite":
+        if _is_script() or _has_kind_check():
+            op.drop_constraint(KIND_CHECK, "etl_source", type_="check")
+    elif _is_script():  # there is no stored definition to read, and no row to keep
+        op.drop_table("etl_source")
+        _create_source_table()
+    else:
         _rebuild_source_table()
-    elif _is_script() or _has_kind_check():
-        op.drop_constraint(KIND_CHECK, "etl_source", type_="check")
 
 
 def _has_kind_check() -> bool:
@@ -86,34 +92,37 @@ def _has_kind_check() -> bool:
 def _rebuild_source_table() -> None:
     """Make etl_source anew without the check, because SQLite cannot drop a constraint.
 
+    Foreign keys are off during a migration, so DROP TABLE touches no table that refers to this one.
+    Editing the definition in place would move no row, but macOS's SQLite forbids `writable_schema`.
+
     The rows go to a copy and back. Renaming a new table instead would fail on any view of a user's
     that reads one of ours, since those are dropped for the migration.
     """
-    users_additions = _indexes_and_triggers("etl_source")
-    # Foreign keys cannot be switched off inside a transaction, so their check waits for the commit.
-    op.execute("PRAGMA defer_foreign_keys = ON")
-    # Without this index, that check reads the whole ledger twice for each source.
-    op.create_index("etl_increment_by_source", "etl_increment", ["source_id"])
+    connection = op.get_bind()
+    execute = connection.exec_driver_sql
+    # All this is read from the database, since a user may have added to the table.
+    definition = execute(
+        "SELECT sql FROM sqlite_master WHERE type = 'table' AND name = 'etl_source'"
+    ).scalar_one()
+    indexes_and_triggers = _indexes_and_triggers("etl_source")
+    # This leaves out generated columns, which take no values.
+    names = execute("SELECT name FROM pragma_table_info('etl_source')").scalars()
+    columns = ", ".join(map(connection.dialect.identifier_preparer.quote_identifier, names))
 
-    op.execute("CREATE TABLE etl_source_copy AS SELECT * FROM etl_source")
+    execute(f"CREATE TABLE etl_source_copy AS SELECT {columns} FROM etl_source")
     # DROP TABLE would forget the highest id that was ever used.
-    op.execute("UPDATE sqlite_sequence SET name = 'etl_source_copy' WHERE name = 'etl_source'")
-    op.drop_table("etl_source")
-    source = _create_source_table()
-    op.execute("UPDATE sqlite_sequence SET name = 'etl_source' WHERE name = 'etl_source_copy'")
-    columns = ", ".join(source.c.keys())
-    op.execute(f"INSERT INTO etl_source ({columns}) SELECT {columns} FROM etl_source_copy")
-    op.drop_table("etl_source_copy")
-
-    op.drop_index("etl_increment_by_source", "etl_increment")
-    for statement in users_additions:
-        op.get_bind().exec_driver_sql(statement)
+    execute("UPDATE sqlite_sequence SET name = 'etl_source_copy' WHERE name = 'etl_source'")
+    execute("DROP TABLE etl_source")
+    execute(re.sub(KIND_CHECK_CLAUSE, "", definition))
+    execute("UPDATE sqlite_sequence SET name = 'etl_source' WHERE name = 'etl_source_copy'")
+    execute(f"INSERT INTO etl_source ({columns}) SELECT {columns} FROM etl_source_copy")
+    execute("DROP TABLE etl_source_copy")
+    for statement in indexes_and_triggers:
+        execute(statement)
 
 
 def _indexes_and_triggers(table: str) -> list[str]:
     """The CREATE statements of what SQLite drops together with the table."""
-    if _is_script():
-        return []
     query = sa.text(
         "SELECT sql FROM sqlite_master "
         "WHERE type IN ('index', 'trigger') AND lower(tbl_name) = :table AND sql IS NOT NULL"
@@ -121,9 +130,9 @@ def _indexes_and_triggers(table: str) -> list[str]:
     return list(op.get_bind().scalars(query, {"table": table}))
 
 
-def _create_source_table() -> sa.Table:
+def _create_source_table() -> None:
     """Create etl_source on SQLite, as it is after this revision."""
-    return op.create_table(
+    op.create_table(
         "etl_source",
         sa.Column("id", sa.Integer, nullable=False),
         sa.Column("job_id", sa.BigInteger, nullable=False),

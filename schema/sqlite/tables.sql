@@ -491,14 +491,6 @@ ALTER TABLE etl_increment ADD COLUMN lookback_us BIGINT;
 
 ALTER TABLE etl_increment ADD COLUMN knows_keys BOOLEAN DEFAULT 0 NOT NULL;
 
-PRAGMA defer_foreign_keys = ON;
-
-CREATE INDEX etl_increment_by_source ON etl_increment (source_id);
-
-CREATE TABLE etl_source_copy AS SELECT * FROM etl_source;
-
-UPDATE sqlite_sequence SET name = 'etl_source_copy' WHERE name = 'etl_source';
-
 DROP TABLE etl_source;
 
 CREATE TABLE etl_source (
@@ -548,13 +540,5 @@ CREATE TABLE etl_source (
     CONSTRAINT etl_source_job_id_fk FOREIGN KEY(job_id) REFERENCES etl_job (id),
     CONSTRAINT etl_source_job_id_name_uq UNIQUE (job_id, name)
 );
-
-UPDATE sqlite_sequence SET name = 'etl_source' WHERE name = 'etl_source_copy';
-
-INSERT INTO etl_source (id, job_id, name, kind, tracked_by, upstream_job, upstream_work_item, upstream_source, timezone, size, time_start, time_frontier, time_end, offset_start, offset_frontier, offset_end, candidate_end, candidate_waits_for, held_by, held_since, scan_from, created_at, shown_name, missing_folder, nearest_folder, asked_by, address, places, recount, reset, verify, script_start, recount_percent, recounted_at, was_named, has_loaded, ignores_replays, wait_for, waits_for, verify_begun, row_filter, copies, uncompared) SELECT id, job_id, name, kind, tracked_by, upstream_job, upstream_work_item, upstream_source, timezone, size, time_start, time_frontier, time_end, offset_start, offset_frontier, offset_end, candidate_end, candidate_waits_for, held_by, held_since, scan_from, created_at, shown_name, missing_folder, nearest_folder, asked_by, address, places, recount, reset, verify, script_start, recount_percent, recounted_at, was_named, has_loaded, ignores_replays, wait_for, waits_for, verify_begun, row_filter, copies, uncompared FROM etl_source_copy;
-
-DROP TABLE etl_source_copy;
-
-DROP INDEX etl_increment_by_source;
 
 UPDATE etl_version SET version_num='0003' WHERE etl_version.version_num = '0002';

@@ -126,3 +126,35 @@ def test_the_rebuilt_table_keeps_what_a_user_has_added_and_goes_on(old_url):
     assert sql(old_url, "PRAGMA foreign_key_check") == []
     sequences = sql(old_url, "SELECT * FROM sqlite_sequence WHERE name LIKE 'etl_source%'")
     assert sequences == [("etl_source", DELETED_ID)]
+
+
+@pytest.mark.servers("sqlite")
+def test_the_rebuilt_table_keeps_a_users_columns(old_url):
+    sql(old_url, """ALTER TABLE etl_source ADD "my owner" TEXT CHECK ("my owner" <> 'nobody')""")
+    sql(old_url, """ALTER TABLE etl_source ADD my_initial AS (substr("my owner", 1, 1))""")
+    sql(old_url, "CREATE INDEX my_index ON etl_source (my_initial)")
+    sql(old_url, """UPDATE etl_source SET "my owner" = 'sales' WHERE name = 'ids'""")
+    before = stored_rows(old_url)
+    assert before["etl_source"][0]["my_initial"] == "s"
+
+    ControlDb().upgrade()
+
+    assert_is_upgraded(old_url, before)
+    with pytest.raises(sa.exc.IntegrityError):
+        sql(old_url, """UPDATE etl_source SET "my owner" = 'nobody'""")
+
+
+@pytest.mark.servers("sqlite")
+@pytest.mark.parametrize("action", ["CASCADE", "SET NULL", "RESTRICT"])
+def test_a_users_rows_that_refer_to_a_source_stay(old_url, action):
+    sql(old_url, f"CREATE TABLE my_note (source_id REFERENCES etl_source ON DELETE {action})")
+    sql(old_url, "INSERT INTO my_note VALUES (1), (2)")
+    users_engine = sa.create_engine(old_url)
+
+    with job_instance("another", url=users_engine):
+        pass
+
+    assert sql(old_url, "SELECT source_id FROM my_note") == [(1,), (2,)]
+    with users_engine.connect() as connection:
+        assert connection.exec_driver_sql("PRAGMA foreign_keys").scalar() == 1
+    users_engine.dispose()
