@@ -179,7 +179,7 @@ class Database:
             if _PREPARED not in connection.info:
                 self.server.prepare(connection)
                 connection.info[_PREPARED] = True
-            # Here and in `release`, past the methods of a subclass that guards its transaction.
+            # Called on the base class, also in `release`: a subclass may guard its transaction.
             Connection.begin(connection)
         except BaseException:
             connection.invalidate()

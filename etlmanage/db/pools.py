@@ -24,10 +24,11 @@ _writing_threads: dict[str, int] = {}
 
 
 def borrow(engine: Engine, kind: type[C]) -> C:
-    """Connect through a user's engine: outside its pool, once etlmanage holds all that it keeps.
+    """Connect through a user's engine.
 
-    A worker needs a connection to the source and one to the target. If many workers each held one
-    of a full pool and waited for the other, none would go on.
+    Once etlmanage holds as many connections as the pool keeps, it opens further ones outside the
+    pool. A worker needs a connection to the source and one to the target. If many workers each held
+    one of a full pool and waited for the other, none would go on.
     """
     pool = engine.pool
     if not isinstance(pool, QueuePool) or not pool.size():

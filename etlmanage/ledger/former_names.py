@@ -27,7 +27,7 @@ def rename_message(connection: Connection, *keys: str) -> str | None:
     return messages[0] if messages else None
 
 
-def note_rename(connection: Connection, old: str, new: str, told: str) -> None:
-    """Store the message `told` under the key `old`. The key `new` is no longer a former name."""
-    connection.execute(delete(former_name).where(former_name.c.key_hash.in_([old, new])))
-    connection.execute(insert(former_name), {"key_hash": old, "told": told})
+def note_rename(connection: Connection, old_key: str, new_key: str, message: str) -> None:
+    """Store the message for a name that was given up. The new name is no longer a former one."""
+    connection.execute(delete(former_name).where(former_name.c.key_hash.in_([old_key, new_key])))
+    connection.execute(insert(former_name), {"key_hash": old_key, "told": message})

@@ -94,9 +94,8 @@ def _job_at_start() -> Select[Any]:
 
 def record(ledger: Ledger, start: Start, guid: str, lease: float) -> Started:
     """Record the start once no run is in its way. Raises AlreadyRunning after `start.wait`."""
-    liveness.guids_in_this_process.add(
-        guid
-    )  # first, so that no other thread takes the new row for a dead one
+    # This comes first, so that no other thread takes the new row for a dead one.
+    liveness.guids_in_this_process.add(guid)
     try:
         return _start_when_free(ledger, start, guid, lease)
     except BaseException:
