@@ -96,7 +96,8 @@ def as_bits(value: Any, column: ColumnType, rules: ColumnRules) -> BitText:
     elif isinstance(value, Bits):
         digits = value.digits
     elif isinstance(value, bytes):
-        digits = Bits.of(int.from_bytes(value, "big"), column.length or 8 * len(value)).digits
+        number = int.from_bytes(value, "big")
+        digits = f"{number:0{column.length or 8 * len(value)}b}"
     elif isinstance(value, int) and value >= 0:
         digits = f"{value:0{column.length or 1}b}"
     else:

@@ -260,6 +260,7 @@ UNFIT = [
     ("SET('a','b')", "3"),
     ("BINARY(4)", b"ab"),
     ("BIT(2)", 4),
+    ("BIT(8)", b"\x01\x00"),
     ("VARCHAR(2)", "ab "),
     ("TINYTEXT", "é" * 127 + "  "),
     ("VARCHAR(9) CHARSET latin1", "ж"),
