@@ -51,7 +51,7 @@ class Cursor(Source):
     def current_piece(self, run: Run, record: IncrementRecord) -> Piece | None:
         # Only the first may be worked on: two at once would start from one position.
         reads = run.ledger.read(self._open_reads, run)
-        is_first = reads and reads[0].id == record.id
+        is_first = bool(reads) and reads[0].id == record.id
         return record.piece if is_first else None
 
     def new_pieces(self, run: Run) -> Iterator[Piece]:

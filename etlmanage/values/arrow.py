@@ -124,7 +124,7 @@ def can_cast_to(column: ColumnType, array: Any) -> bool:
     if kind.family is Family.INTEGER:
         return _is_within(array, column.low, column.high)
     if kind.family in (Family.DATE, Family.TIMESTAMP, Family.INSTANT):
-        return _holds_times(column, array)
+        return _can_cast_times(column, array)
     if kind.family is Family.FLOAT:  # a float of four bytes stands for its shortest text
         return kind.precision == column.precision and column.covers(kind)
     is_plain = kind.family in (Family.BOOLEAN, Family.DECIMAL, Family.TEXT, Family.BYTES)
@@ -139,7 +139,7 @@ def _is_ordinary(kind: Any) -> bool:
     return not (is_view or is_encoded or is_odd_decimal or kind == pa.float16())
 
 
-def _holds_times(column: ColumnType, array: Any) -> bool:
+def _can_cast_times(column: ColumnType, array: Any) -> bool:
     unit = _COARSE_UNITS.get(column.scale, "us")
     try:  # the cast fails rather than cut a fraction off
         coarse = array.cast(pa.timestamp(unit, getattr(array.type, "tz", None)))

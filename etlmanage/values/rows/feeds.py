@@ -134,11 +134,8 @@ class Feed:
             values: dict[str, Any] = row
             if getattr(row, "__documents__", None):
                 values = _with_documents(row, self.as_given)
-            return (
-                tuple(row),
-                tuple(dict.values(values)),
-                source_columns,
-            )  # a column may be called `values`
+            # Not `values.values()`, which a Row refuses if it has a column of that name.
+            return tuple(row), tuple(dict.values(values)), source_columns
         if isinstance(row, (dict, Mapping)):  # the test for a dict is much the faster
             if row:
                 return tuple(row), tuple(row.values()), NO_SOURCE_COLUMNS
