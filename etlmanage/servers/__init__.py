@@ -1,7 +1,6 @@
 """All that differs between kinds of database: one package each, named as SQLAlchemy names it.
 
-Each package offers its `Server` object as `server`. Those of PostgreSQL, MariaDB and SQLite have
-the same files:
+Each package offers its `Server` object as `server`. Each has these files, as far as it needs them:
 
     server.py       the `Server`: its errors, its locks, and the way to the parts below
     connections.py  settings of a connection that several parts need
@@ -14,6 +13,9 @@ the same files:
     inserts.py      its `Inserter`
 
 The last four are imported on first use, since an empty run needs none of them.
+
+In portable/ and its packages, columns.py takes the place of types.py. Those of Firebird, SQL Server
+and Oracle also hold the server's `Reader`.
 """
 
 from __future__ import annotations

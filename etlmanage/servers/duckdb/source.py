@@ -7,7 +7,7 @@ from sqlalchemy import TableClause
 from etlmanage.servers.probe import Probe
 
 
-class ServerProbe(Probe):
+class DuckProbe(Probe):
     def primary_key(self, table: TableClause) -> list[str]:
         """Read it from DuckDB itself, since the dialect reflects none."""
         name = self.connection.dialect.identifier_preparer.format_table(table)

@@ -12,8 +12,8 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from etlmanage.servers.portable import READ_AT_ONCE
 from etlmanage.servers.portable.inserts import PortableInserter, Row
+from etlmanage.servers.portable.target import READ_AT_ONCE
 from etlmanage.values.temporal.moments import Moment
 from etlmanage.values.types import ColumnType, Family
 
