@@ -27,7 +27,8 @@ class RowsById:
 
     def __init__(self, probe: Probe, column: Any) -> None:
         self._probe = probe
-        self._column = column
+        self._table_name: str = column.table.name
+        self._id_name = str(column.name).lower()  # `lower()` would leave a quoted name as it is
         self._quote = probe.connection.dialect.identifier_preparer.quote_identifier
         self._schema_sql = self._quote(column.table.schema or "main")
         self._name_sql = self._quote(column.table.name)
@@ -35,7 +36,7 @@ class RowsById:
         self._id_sql = self._quote(column.name)
 
         declared_columns = self._pragma("table_info", self._name_sql)
-        self._declared_id = _named(declared_columns, column.name)
+        self._declared_id = _named(declared_columns, self._id_name)
         """The id's row in `table_info`. The rowid itself has none."""
         self._other_names: list[str] = [
             declared.name for declared in declared_columns if declared is not self._declared_id
@@ -71,12 +72,12 @@ class RowsById:
 
     def _table_of_rowid(self) -> str | None:
         """Name the table whose rowid the column is. None if it is no rowid."""
-        name: str = self._column.table.name
+        name = self._table_name
         view = self._name_in_catalog("type = 'view' AND name = ? COLLATE NOCASE", name)
         if view is not None:
             return self._name_in_catalog("rootpage = ?", self._root_page_behind_view())
         if self._declared_id is None:
-            return name if str(self._column.name).lower() in _ROWID_NAMES else None
+            return name if self._id_name in _ROWID_NAMES else None
         # Any primary key but the rowid has an index of its own.
         indexes = self._pragma("index_list", self._name_sql)
         key_has_index = any(index.origin == "pk" for index in indexes)

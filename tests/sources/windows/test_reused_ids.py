@@ -111,6 +111,24 @@ def test_a_view_is_looked_through(cards, key):
     assert load(column="seen.id") == [10, 20, *[30] * ("AUTO" in key), 40, 50]
 
 
+def test_the_id_may_be_a_quoted_column_with_capitals(cards):
+    sql(cards.db, 'CREATE TABLE card ("Id" INTEGER PRIMARY KEY, n INTEGER)')
+    cards.add(10, 20, 30)
+    column = sa.Column("Id", sa.Integer, quote=True)
+    sa.Table("card", sa.MetaData(), column, sa.Column("n", sa.Integer))
+
+    def load():
+        with job_instance("load", target=cards.target, tables=["loaded"]) as job:
+            for window in job.offset_windows("card", db=cards.db, column=column, start=0):
+                with window:
+                    put(window, [row.n for row in window.read()])
+
+    load()
+    cards.replace(3, 40, 50)
+    with pytest.raises(SourceError, match=r"source_rewound.*AUTOINCREMENT"):
+        load()
+
+
 def test_an_emptied_table_is_loaded_beside_its_old_rows_with_keep_rows(cards):
     cards.create(10)
     cards.load()
