@@ -6,11 +6,13 @@ from etlmanage import RowsRefused, job_instance
 from tests.support import sql
 
 LIMIT = 2**20
+DRIVERS = {"pymysql": "pymysql", "mysqldb": "MySQLdb", "mysqlconnector": "mysql.connector"}
 
 
-@pytest.fixture(params=["pymysql", "mysqldb", "mysqlconnector"])
+@pytest.fixture(params=DRIVERS)
 def small(request, mariadb, tmp_path, monkeypatch):
     """The URL with each driver, and a plain one."""
+    pytest.importorskip(DRIVERS[request.param])
     monkeypatch.setenv("ETLMANAGE_URL", f"sqlite:///{tmp_path}/control.db")
     url = mariadb.new_database()
     columns = "id INT PRIMARY KEY, body LONGTEXT, data LONGBLOB, increment_id BIGINT"
