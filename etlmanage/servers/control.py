@@ -4,19 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    Connection,
-    Table,
-    func,
-    insert,
-    select,
-)
+from sqlalchemy import Connection, Table, func, insert, select
 from sqlalchemy.exc import IntegrityError
-
-if TYPE_CHECKING:
-    pass
 
 
 class Sql(NamedTuple):
@@ -25,6 +16,7 @@ class Sql(NamedTuple):
     text: str
     parameters: Any = None
     must_change: bool = False
+    """Whether `Unchanged` is raised if it changes no row."""
 
 
 class Unchanged(Exception):

@@ -147,10 +147,10 @@ class Inserter:
         return False
 
     def insert(
-        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
+        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, constants: Constants
     ) -> None:
         """Insert a batch, whose values have been made to fit the fields."""
-        names, rows = with_constants(fields, list(map(self.for_driver, fields, columns)), more)
+        names, rows = with_constants(fields, list(map(self.for_driver, fields, columns)), constants)
         markers = ", ".join([self.marker] * len(names))
         statement = f"INSERT INTO {self.table_with_columns(into, names)} VALUES ({markers})"
         self.connection.exec_driver_sql(statement, list(rows))
@@ -165,17 +165,17 @@ class Inserter:
 
 
 def with_constants(
-    fields: Sequence[Field], columns: Columns, more: Constants
+    fields: Sequence[Field], columns: Columns, constants: Constants
 ) -> tuple[list[str], Iterable[tuple[Any, ...]]]:
     """Turn a batch into rows that end in the constants. Returns the column names and the rows."""
     row_count = len(columns[0])
     added_columns: list[Sequence[int]] = []
-    for name, value in more.items():
+    for name, value in constants.items():
         if name == PLACE:
             added_columns.append(range(value, value + row_count))
         else:
             added_columns.append([value] * row_count)
-    names = [field.name for field in fields] + list(more)
+    names = [field.name for field in fields] + list(constants)
     return names, zip(*columns, *added_columns, strict=True)
 
 

@@ -138,7 +138,10 @@ class Probe:
         )
 
     def open_work(self, *, ids: bool) -> list[OpenWork]:
-        """List all that has been open since before `check`; with `ids`, what may hold an id."""
+        """List all that has been open since before `check_horizon_is_visible`.
+
+        With `ids`, only work that may hold an id need be listed.
+        """
         raise NotImplementedError
 
     # Helpers for the answers. Each reads from a snapshot of its own, which does not stay open.

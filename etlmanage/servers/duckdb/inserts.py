@@ -33,9 +33,8 @@ class DuckInserter(Inserter):
         quote = self.connection.dialect.identifier_preparer.quote_identifier
         name_and_schema = (self.table.name, self.table.schema)
         definition = self.connection.exec_driver_sql(_DEFINITION, name_and_schema).scalar()
-        for name, sql, takes_null, key, *_ in self.connection.exec_driver_sql(
-            f"DESCRIBE {table}"
-        ).all():
+        columns = self.connection.exec_driver_sql(f"DESCRIBE {table}").all()
+        for name, sql, takes_null, key, *_ in columns:
             spelled = "|".join(map(re.escape, (name, quote(name))))
             generated = rf"[(,] ?({spelled}) {re.escape(sql)} GENERATED ALWAYS AS"
             yield Field(
@@ -57,7 +56,7 @@ class DuckInserter(Inserter):
         return arrow.can_cast_to(field.type, array)
 
     def insert(
-        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
+        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, constants: Constants
     ) -> None:
         quote = self.connection.dialect.identifier_preparer.quote_identifier
         arrays_by_name: dict[str, Any] = {}
@@ -69,11 +68,11 @@ class DuckInserter(Inserter):
             names = [field.name + " " * place for place in range(len(arrays))]
             arrays_by_name.update(zip(names, arrays, strict=True))
             selected.append(_cast(list(map(quote, names)), field))
-        if PLACE in more:
-            places = range(more[PLACE], more[PLACE] + len(columns[0]))
+        if PLACE in constants:
+            places = range(constants[PLACE], constants[PLACE] + len(columns[0]))
             arrays_by_name[PLACE] = pa.array(places, pa.int64())
-        selected += [PLACE if name == PLACE else str(value) for name, value in more.items()]
-        target = self.table_with_columns(into, [*(field.name for field in fields), *more])
+        selected += [PLACE if name == PLACE else str(value) for name, value in constants.items()]
+        target = self.table_with_columns(into, [*(field.name for field in fields), *constants])
         driver: Any = self.connection.connection.driver_connection
         driver.register(_ROWS, pa.table(arrays_by_name))
         self.connection.exec_driver_sql(

@@ -50,7 +50,7 @@ class DuckTargetPart(TargetPart):
         return None
 
     def has_index(self, connection: Connection, index: Index) -> bool:
-        return True  # it has none: DuckDB scans fast, and its indexes trip over repeated updates
+        return True  # so that none is made: scans are fast, and indexes fail on repeated updates
 
     def durable_result(self, result: CursorResult[Any]) -> CursorResult[Any]:
         # A connection has one result at a time: the next statement would end this one in silence.

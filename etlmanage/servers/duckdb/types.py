@@ -94,9 +94,9 @@ def _facts_of_composed(native: Any) -> dict[str, Any]:
 def of_column(native: Any) -> ColumnType:
     """Describe a target's column. A UNION or VARIANT stores each value by its own kind."""
     kind = type_of(native)
-    return (
-        replace(kind, spell=_spell_unless_own_kind) if native.id in ("union", "variant") else kind
-    )
+    if native.id in ("union", "variant"):
+        return replace(kind, spell=_spell_unless_own_kind)
+    return kind
 
 
 def _spell_unless_own_kind(value: Any) -> str:

@@ -88,7 +88,7 @@ class MariaInserter(Inserter):
             return super().insert_from(names, rows)
 
     def insert(
-        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
+        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, constants: Constants
     ) -> None:
         session = Session(self.connection)
         self._first_row = None
@@ -101,14 +101,14 @@ class MariaInserter(Inserter):
             # Where the clocks change, the session's zone has no text for some instants.
             needs_fixed_offset = not session.has_fixed_offset and any(map(any, instant_columns))
             if not needs_fixed_offset:
-                self._send(into, fields, columns, more, offset=session.offset)
+                self._send(into, fields, columns, constants, offset=session.offset)
                 return
             if any(str in kinds_in(values) for values in instant_columns):
                 raise ValueError("a TIMESTAMP is given as text that is not in ISO's form")
-            names = [field.name for field in fields] + list(more)
+            names = [field.name for field in fields] + list(constants)
             with self._by_way_of_scratch(into, names) as scratch:
                 with session.at_fixed_offset() as offset:
-                    self._send(scratch, fields, columns, more, offset=offset)
+                    self._send(scratch, fields, columns, constants, offset=offset)
 
     def for_driver(self, field: Field, values: Sequence[Any]) -> Sequence[Any]:
         convert = _CONVERTER_BY_FAMILY.get(field.type.family)
@@ -180,7 +180,7 @@ class MariaInserter(Inserter):
 
         A driver's `executemany` would cut the rows up its own way.
         """
-        columns = self._bound_at(timezone(offset), fields, columns)
+        columns = self._for_driver_in(timezone(offset), fields, columns)
         names, rows = with_constants(fields, columns, constants)
         unsent_rows = iter(rows)
         head = f"INSERT INTO {self.table_with_columns(into, names)} VALUES "
@@ -196,16 +196,16 @@ class MariaInserter(Inserter):
             self.connection.exec_driver_sql(head + ",".join([row_markers] * row_count), values)
         self._first_row = None
 
-    def _bound_at(self, zone: timezone, fields: Sequence[Field], columns: Columns) -> Columns:
+    def _for_driver_in(self, zone: timezone, fields: Sequence[Field], columns: Columns) -> Columns:
         """Return the columns as the driver takes them, with instants spelled in that zone."""
         spell_instant = partial(_text_in_zone, zone)
-        bound_columns: list[Sequence[Any]] = []
+        converted: list[Sequence[Any]] = []
         for field, values in zip(fields, columns, strict=True):
             if field.type.family is Family.INSTANT:
-                bound_columns.append(map_non_null(spell_instant, values))
+                converted.append(map_non_null(spell_instant, values))
             else:
-                bound_columns.append(self.for_driver(field, values))
-        return bound_columns
+                converted.append(self.for_driver(field, values))
+        return converted
 
 
 def _text_in_zone(zone: timezone, value: datetime | str) -> str:

@@ -40,6 +40,7 @@ class PortableInserter(Inserter):
             schema=self.table.schema,
             implicit_returning=False,
         )
+        """The table, with column types that follow `transfers`."""
 
     def describe(self) -> Iterable[Field]:
         return self._columns.fields()
@@ -49,9 +50,9 @@ class PortableInserter(Inserter):
         return self.fields[column].name if column in self.fields else column
 
     def insert(
-        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
+        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, constants: Constants
     ) -> None:
-        names, rows = with_constants(fields, columns, more)
+        names, rows = with_constants(fields, columns, constants)
         if isinstance(into, CallbackTable):
             into.take(names, list(rows))
         else:

@@ -64,9 +64,9 @@ class PortableReader(Reader):
         kind = self.types[place]
         if kind.family is Family.FLOAT and kind.precision == SINGLE:
             return shortest_single
-        return (
-            as_python_value if kind.family is Family.BYTES else None
-        )  # a memoryview cannot be pickled
+        if kind.family is Family.BYTES:
+            return as_python_value  # a memoryview cannot be pickled
+        return None
 
     def portions(self) -> Iterator[Columns]:
         changes = [self.from_driver(place) for place in range(len(self.names))]
@@ -75,8 +75,7 @@ class PortableReader(Reader):
             yield [map_non_null(change, values) if change else values for values, change in pairs]
 
     def _rows(self) -> Iterator[Sequence[Any]]:
-        yield from getattr(
-            self._result.cursor_strategy, "_rowbuffer", ()
-        )  # read ahead, if streamed
+        # SQLAlchemy has already taken the first rows of a streamed result from the cursor.
+        yield from getattr(self._result.cursor_strategy, "_rowbuffer", ())
         while rows := self._result.cursor.fetchmany(_ROWS_PER_FETCH):
             yield from rows

@@ -105,9 +105,9 @@ class PostgresInserter(Inserter):
         return int(match[1]) - 1 if match else None
 
     def insert(
-        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, more: Constants
+        self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, constants: Constants
     ) -> None:
-        names, rows = with_constants(fields, list(map(self.for_driver, fields, columns)), more)
+        names, rows = with_constants(fields, list(map(self.for_driver, fields, columns)), constants)
         copy_from = self._copy_from(into, names)
         with self._driver.cursor() as cursor:
             if isinstance(cursor, psycopg.Cursor):
