@@ -5,6 +5,7 @@ import io
 import logging
 import logging.handlers
 import os
+import pickle
 import queue
 import re
 import signal
@@ -13,6 +14,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from unittest import mock
 
 import pytest
 
@@ -408,3 +410,69 @@ def test_the_scripts_record_factory_is_still_called(shop):
     finally:
         logging.setLogRecordFactory(before)
     assert kept() == ["de line"]
+
+
+@only_sqlite
+@pytest.mark.parametrize("formatter", [None, logging.Formatter()])
+def test_a_handler_with_a_format_of_its_own_is_left_alone(shop, formatter):
+    class Redacting(logging.StreamHandler):
+        def format(self, record):
+            return super().format(record).replace("4111", "****")
+
+    shop.propagate = False
+    handler = add_handler(shop, kind=Redacting, formatter=formatter)
+    with failing_job():
+        shop.warning("card 4111")
+    assert handler.formatter is formatter
+    assert (handler.stream.getvalue(), kept()) == ("card ****\n", None)
+
+
+@only_sqlite
+def test_a_handler_that_passes_records_on_keeps_the_formatter_behind_it(shop):
+    class Passing(logging.Handler):
+        def handle(self, record):
+            return inner.handle(record)
+
+        def setFormatter(self, formatter):
+            inner.setFormatter(formatter)
+
+    inner = logging.StreamHandler(io.StringIO())
+    inner.setFormatter(logging.Formatter("%(message).4s"))
+    shop.addHandler(Passing())
+    with failing_job():
+        shop.warning("card 4111")
+    assert inner.stream.getvalue() == "card\n"
+
+
+@only_sqlite
+def test_a_formatters_method_can_be_replaced_by_one_that_calls_it(shop):
+    handler = add_handler(shop, formatter=logging.Formatter())
+    with failing_job():
+        shop.warning("first")
+        plain = handler.formatter.format
+        with mock.patch.object(handler.formatter, "format", lambda record: plain(record)[:4]):
+            shop.warning("card 4111")
+        shop.warning("the last")
+    assert kept() == handler.stream.getvalue().splitlines() == ["first", "card", "the last"]
+
+
+@only_sqlite
+def test_a_formatter_keeps_its_class_and_its_copies_are_its_own(shop):
+    handler = add_handler(shop, formatter=logging.Formatter(datefmt="then"))
+    with failing_job():
+        shop.warning("first")
+    formatter = handler.formatter
+    assert isinstance(formatter, logging.Formatter)
+    for make_copy in (copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))):
+        other = make_copy(formatter)
+        other.datefmt = "now"
+        assert (type(other), formatter.datefmt) == (logging.Formatter, "then")
+
+
+@only_sqlite
+def test_a_logger_whose_name_is_no_text_still_logs():
+    logger = logging.Logger(7)
+    handler = add_handler(logger)
+    with failing_job():
+        logger.warning("line")
+    assert handler.stream.getvalue() == "line\n"
