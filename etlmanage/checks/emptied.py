@@ -238,10 +238,10 @@ class _TableCheck:
     def _has_rows_after_all(self, watch: Watch) -> bool:
         """Whether the job has rows where the search did not look."""
         # Increments below the floor may have been replayed.
-        can_search_below_floor = watch.floor and watch.is_indexed
-        for ids in self._id_batches(floor=0):
-            if can_search_below_floor and self._holder_among(ids, watch):
-                return True
+        if watch.floor and watch.is_indexed:
+            for ids in self._id_batches(floor=0):
+                if self._holder_among(ids, watch):
+                    return True
         # The script may set a search path, and so write to another table of that name.
         return self._target.is_elsewhere(self._table, next(self._id_batches(watch.floor)))
 

@@ -257,7 +257,7 @@ class _Redo:
         if self._output.transient:
             return "others delete from the job's tables"
         assert source.tracked
-        primary_key = {column.lower() for column in source.tracked.primary_key}
+        primary_key = set(map(str.lower, source.tracked.primary_key))
         if primary_key != set(self.record.progress.evidence.key):
             return "the source had another primary key when it was loaded"
         removed = self._removed_rows

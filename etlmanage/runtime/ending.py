@@ -92,15 +92,14 @@ def _succeed(run: Run, result: str | None, *, is_increment: bool) -> None:
         except BaseException as error:
             _fail(run, error)
             raise
+        is_unclaimed = is_increment and not run.own
         closing = Closing(
             ledger=ledger,
             ending=SUCCESS,
             entries=entries,
             counts=run.counts.peek(),
             has_steps=run.steps.any_started,
-            unclaimed_increment=(run.origin_id, run.own_piece)
-            if is_increment and not run.own
-            else None,
+            unclaimed_increment=(run.origin_id, run.own_piece) if is_unclaimed else None,
             result=result,
             with_success=lambda connection: run.run_checks(Moments.with_success, connection),
             resumed_origin=run.scope_id if run.is_resumed and not run.is_step else None,

@@ -141,9 +141,8 @@ class Clearer:
         if any(rows for table, rows in self.cleared.items() if not self.has_key(table)):
             return True
         still_there = {table.lower(): rows for table, rows in self.cleared.items()}
-        is_pruned = unexplained_losses(ledger.job, last_load, still_there) or not any(
-            still_there.values()
-        )
+        is_emptied = not any(still_there.values())
+        is_pruned = unexplained_losses(ledger.job, last_load, still_there) or is_emptied
         if is_pruned and rows_gone > losses.taken_over(ledger.job, last_load):
             return ledger.read(consumers.has_followers, [last_load.id])
         return False
