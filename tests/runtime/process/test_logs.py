@@ -5,7 +5,6 @@ import io
 import logging
 import logging.handlers
 import os
-import pickle
 import queue
 import re
 import signal
@@ -14,7 +13,6 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
-from unittest import mock
 
 import pytest
 
@@ -252,11 +250,12 @@ def test_no_method_of_logging_is_replaced(script):
 
         logging.basicConfig()
         [handler] = logging.root.handlers
+        formatter = handler.formatter
         with job_instance("load"):
             logging.warning("inside")
             assert functions() == before
-            assert type(handler) is logging.StreamHandler and not handler.filters
-            for thing in (handler, logging.root):
+            assert type(handler) is logging.StreamHandler and handler.formatter is formatter
+            for thing in (handler, formatter, logging.root):
                 assert not any(map(callable, vars(thing).values()))
             raise SystemExit(3)
     """
@@ -274,10 +273,11 @@ def test_a_filter_that_is_added_later_applies(shop):
             shop.warning("card 4111")
             handler.removeFilter(redact)
     assert kept() == ["first", *["card ****"] * 3]
+    assert len(handler.filters) == 2
 
 
 @only_sqlite
-def test_a_filter_that_is_added_while_a_record_is_buffered_applies(shop):
+def test_a_filter_that_is_added_while_a_record_is_buffered_lets_nothing_out(shop):
     shop.propagate = False
     target = logging.StreamHandler(io.StringIO())
     shop.addHandler(buffer := logging.handlers.MemoryHandler(100, target=target))
@@ -285,24 +285,51 @@ def test_a_filter_that_is_added_while_a_record_is_buffered_applies(shop):
         shop.warning("card 4111")
         target.addFilter(redact)
         buffer.flush()
-    assert (target.stream.getvalue(), kept()) == ("card ****\n", ["card ****"])
+    assert (target.stream.getvalue(), kept()) == ("card ****\n", None)
 
 
 @only_sqlite
-def test_a_formatter_can_still_be_read_changed_and_wrapped(shop):
-    class Redacting(logging.Formatter):
-        def format(self, record):
-            return inner.format(record).replace("4111", "****")
+def test_a_thread_amid_the_filters_skips_none_when_another_logs(shop):
+    has_paused, may_go_on = threading.Event(), threading.Event()
 
-    handler = add_handler(shop, formatter=logging.Formatter("%(asctime)s %(message)s", "then"))
+    def pause(record):
+        if "card" in record.msg:
+            has_paused.set()
+            may_go_on.wait(60)
+        return True
+
+    handler = add_handler(shop, pause)
     with failing_job():
-        shop.warning("first")
-        assert copy.copy(handler.formatter).datefmt == "then"
-        handler.formatter.datefmt = "now"
-        inner = handler.formatter
-        handler.setFormatter(Redacting())
+        thread = threading.Thread(target=shop.warning, args=["card 4111"])
+        thread.start()
+        assert has_paused.wait(60)
+        handler.addFilter(redact)
+        shop.warning("meanwhile")
+        may_go_on.set()
+        thread.join()
+    assert (handler.stream.getvalue(), kept()) == ("meanwhile\ncard ****\n", ["meanwhile"])
+
+
+@only_sqlite
+@pytest.mark.parametrize(
+    "make_anew",
+    [
+        copy.copy,
+        lambda record: logging.makeLogRecord(vars(record)),
+        lambda record: logging.LogRecord(record.name, record.levelno, "", 0, record.msg, (), None),
+    ],
+)
+def test_the_record_that_a_filter_returns_is_kept_and_not_also_the_original(shop, make_anew):
+    def redact_anew(record):
+        redact(new := make_anew(record))
+        return new
+
+    first = add_handler(shop, redact_anew)
+    add_handler(shop)
+    with failing_job():
         shop.warning("card 4111")
-    assert kept() == handler.stream.getvalue().splitlines() == ["then first", "now card ****"]
+    line = "card ****" if sys.version_info >= (3, 12) else "card 4111"  # it was only a truth value
+    assert kept() == first.stream.getvalue().splitlines() == [line]
 
 
 @only_sqlite
@@ -321,7 +348,7 @@ def test_a_formatter_that_raises_is_reported_once_and_gives_no_line(shop):
     errors = []
     handler = add_handler(shop, formatter=logging.Formatter("%(tenant)s %(message)s"))
     handler.handleError = errors.append
-    shop.propagate = False
+    add_handler(shop)
     with failing_job():
         shop.warning("card 4111")
         shop.warning("fine", extra={"tenant": "de"})
@@ -361,37 +388,27 @@ def test_a_rich_handler_gives_its_line(shop):
 
     shop.addHandler(handler := RichHandler())
     handler.addFilter(redact)
-    handler.setFormatter(logging.Formatter("rich %(message)s"))
-    with failing_job():
-        shop.warning("card 4111")
-    assert kept() == ["rich card ****"]
-
-
-@only_sqlite
-def test_what_a_handler_redacts_by_itself_is_not_kept(shop):
-    class Redacting(logging.StreamHandler):
-        def emit(self, record):
-            redact(record := copy.copy(record))
-            super().emit(record)
-
-    shop.propagate = False
-    add_handler(shop, kind=Redacting, formatter=logging.Formatter())
     with failing_job():
         shop.warning("card 4111")
     assert kept() == ["card ****"]
 
 
 @only_sqlite
-def test_another_librarys_handler_is_given_no_formatter(shop):
-    class Structured(logging.Handler):
+def test_a_handler_that_may_redact_by_itself_gives_no_line_unless_another_is_ahead(shop):
+    class Redacting(logging.StreamHandler):
         def emit(self, record):
-            bodies.append(self.format(record) if self.formatter else record.msg)
+            redact(record := copy.copy(record))
+            super().emit(record)
 
-    bodies = []
-    shop.addHandler(Structured())
+    add_handler(shop, kind=Redacting)
+    add_handler(shop)
     with failing_job():
-        shop.warning({"rows": 3})
-    assert bodies == [{"rows": 3}]
+        shop.warning("card 4111")
+        shop.handlers.insert(0, ahead := logging.FileHandler(os.devnull))
+        ahead.addFilter(redact)
+        shop.warning("other card 4111")
+        ahead.close()
+    assert kept() == ["other card ****"]
 
 
 @only_sqlite
@@ -412,61 +429,26 @@ def test_the_scripts_record_factory_is_still_called(shop):
     assert kept() == ["de line"]
 
 
-@only_sqlite
-@pytest.mark.parametrize("formatter", [None, logging.Formatter()])
-def test_a_handler_with_a_format_of_its_own_is_left_alone(shop, formatter):
-    class Redacting(logging.StreamHandler):
-        def format(self, record):
-            return super().format(record).replace("4111", "****")
+class RedactsInFormat(logging.StreamHandler):
+    def format(self, record):
+        return super().format(record).replace("4111", "****")
 
-    shop.propagate = False
-    handler = add_handler(shop, kind=Redacting, formatter=formatter)
+
+class RedactsWhatItWrites(logging.StreamHandler):
+    def emit(self, record):
+        print(self.format(record).replace("4111", "****"), file=self.stream)
+
+
+@only_sqlite
+@pytest.mark.parametrize(
+    ("kind", "lines"), [(RedactsInFormat, ["card ****"]), (RedactsWhatItWrites, None)]
+)
+def test_what_a_handler_takes_out_of_the_formatted_line_is_not_kept(shop, kind, lines):
+    handler = add_handler(shop, kind=kind)
     with failing_job():
         shop.warning("card 4111")
-    assert handler.formatter is formatter
-    assert (handler.stream.getvalue(), kept()) == ("card ****\n", None)
-
-
-@only_sqlite
-def test_a_handler_that_passes_records_on_keeps_the_formatter_behind_it(shop):
-    class Passing(logging.Handler):
-        def handle(self, record):
-            return inner.handle(record)
-
-        def setFormatter(self, formatter):
-            inner.setFormatter(formatter)
-
-    inner = logging.StreamHandler(io.StringIO())
-    inner.setFormatter(logging.Formatter("%(message).4s"))
-    shop.addHandler(Passing())
-    with failing_job():
-        shop.warning("card 4111")
-    assert inner.stream.getvalue() == "card\n"
-
-
-@only_sqlite
-def test_a_formatters_method_can_be_replaced_by_one_that_calls_it(shop):
-    handler = add_handler(shop, formatter=logging.Formatter())
-    with failing_job():
-        shop.warning("first")
-        plain = handler.formatter.format
-        with mock.patch.object(handler.formatter, "format", lambda record: plain(record)[:4]):
-            shop.warning("card 4111")
-        shop.warning("the last")
-    assert kept() == handler.stream.getvalue().splitlines() == ["first", "card", "the last"]
-
-
-@only_sqlite
-def test_a_formatter_keeps_its_class_and_its_copies_are_its_own(shop):
-    handler = add_handler(shop, formatter=logging.Formatter(datefmt="then"))
-    with failing_job():
-        shop.warning("first")
-    formatter = handler.formatter
-    assert isinstance(formatter, logging.Formatter)
-    for make_copy in (copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))):
-        other = make_copy(formatter)
-        other.datefmt = "now"
-        assert (type(other), formatter.datefmt) == (logging.Formatter, "then")
+    assert (handler.stream.getvalue(), handler.formatter) == ("card ****\n", None)
+    assert kept() == lines
 
 
 @only_sqlite
