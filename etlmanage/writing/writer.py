@@ -159,7 +159,7 @@ class Writer:
         """Find the table among those that the job declares, or refuse it."""
         if not isinstance(table, (str, TableClause)):
             raise UsageError(f"{what} takes a table's name or a SQLAlchemy table, not {table!r}.")
-        text = table if isinstance(table, str) else table.fullname
+        text = table if isinstance(table, str) else str(table.fullname)
         declared = self._assignment.tables
         matches = _best_matches(text, declared)
         if len(matches) == 1:
