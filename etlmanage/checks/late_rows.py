@@ -184,7 +184,7 @@ class LateRows(Check):
             reason = "A late row may have taken the place of one that has left it."
         verb = "mended" if cause is Cause.MEND else "loaded again"
         log.warning("%s is %s. %s", record.label, verb, reason)
-        due = Due(record=record, order=RedoRequest(cause=cause, reason=reason))
+        due = Due(record=record, request=RedoRequest(cause=cause, reason=reason))
         upserts = self.run.output.upserts and cause is Cause.GROWN
 
         def queue_late(connection: Connection) -> None:

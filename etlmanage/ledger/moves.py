@@ -211,7 +211,7 @@ def release(connection: Connection, id: int, instance_id: int) -> bool:
 # The moves of a request.
 
 
-def queue(connection: Connection, record: IncrementRecord, order: RedoRequest) -> bool:
+def queue(connection: Connection, record: IncrementRecord, request: RedoRequest) -> bool:
     """Ask for a replay or retraction, in place of any that is waiting."""
     never_finished = record.is_loading or record.is_abandoned
     is_failed_replay = record.status is IncrementStatus.FAILED and not never_finished
@@ -220,17 +220,17 @@ def queue(connection: Connection, record: IncrementRecord, order: RedoRequest) -
     values: Values = {
         # A failed replay stays failed: cleanup= may have taken its output away.
         "status": FAILED if is_failed_replay else QUEUED,
-        "action": order.action.value,
+        "action": request.action.value,
         "prior_status": str(prior_status or IncrementStatus.SKIPPED),
         # An unfinished load that turns out to have finished is left alone.
         "queued_epoch": 0 if never_finished else record.epoch,
-        "allow_shrink": order.allow_shrink or waits_for_lost_rows,
-        "keep_rows": order.keep_rows,
-        "reason": order.reason,
-        "cause": order.cause.value if order.cause else None,
+        "allow_shrink": request.allow_shrink or waits_for_lost_rows,
+        "keep_rows": request.keep_rows,
+        "reason": request.reason,
+        "cause": request.cause.value if request.cause else None,
     }
-    if order.upstream_seen is not None:
-        values["upstream_seen"] = order.upstream_seen
+    if request.upstream_seen is not None:
+        values["upstream_seen"] = request.upstream_seen
     return _move(connection, Move.QUEUE, record, values, set_to_now=("open_since",))
 
 
@@ -272,7 +272,7 @@ def clear_stale(connection: Connection, record: IncrementRecord) -> None:
 
 
 def reopen(
-    connection: Connection, record: IncrementRecord, progress: Progress, order: RedoRequest
+    connection: Connection, record: IncrementRecord, progress: Progress, request: RedoRequest
 ) -> None:
     """Queue an increment that the target has lost, to be loaded anew from `progress`.
 
@@ -282,8 +282,8 @@ def reopen(
         "status": QUEUED,
         "action": Action.LOAD.value,
         "prior_status": None,
-        "reason": order.reason,
-        "cause": str(order.cause),
+        "reason": request.reason,
+        "cause": str(request.cause),
         **ledger_progress(progress),
     }
     _move(connection, Move.REOPEN, record, values)

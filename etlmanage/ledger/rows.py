@@ -17,9 +17,12 @@ from etlmanage.model.records import (
     STANDARD_COUNTS,
     Bound,
     Counts,
+    IncrementStatus,
+    Label,
     Piece,
     Progress,
     Receipt,
+    SourceRecord,
     bound_text,
 )
 from etlmanage.secrets.masking import shown_if_masked
@@ -128,6 +131,29 @@ def read_progress(row: Mapping[Any, Any]) -> Progress:
         counts={**read_counts(row), **counters},
         evidence=Evidence.from_json(facts),
         **{name: row[name] for name in _PROGRESS_COLUMNS},
+    )
+
+
+def read_receipt(row: Mapping[Any, Any], source: SourceRecord | None) -> Receipt:
+    """Each kind of target stores the source in its own way."""
+    return Receipt(
+        increment_id=row["increment_id"],
+        epoch=row["epoch"],
+        instance_id=row["instance_id"],
+        generation=row["generation"],
+        finished_epoch=row["finished_epoch"],
+        retracted=row["retracted"],
+        shrink_generation=row["shrink_generation"],
+        outcome=IncrementStatus(row["outcome"]) if row["outcome"] else None,
+        piece=read_piece(row),
+        progress=read_progress(row),
+        label=Label(
+            control_guid=row["control_guid"],
+            family=row["family"],
+            job=row["job"],
+            work_item=row["work_item"],
+            source=source,
+        ),
     )
 
 

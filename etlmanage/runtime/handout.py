@@ -76,7 +76,7 @@ class Handout:
             if record.status is IncrementStatus.DONE and record.stale and self.source.follows:
                 actions[record.id] = (record, Action.REPLAY)
         for due in self._due_for_redo(records):
-            actions[due.record.id] = (due.record, due.order.action)
+            actions[due.record.id] = (due.record, due.request.action)
         return [
             Remaining(id=record.id, is_replay=action is Action.REPLAY, piece=record.piece)
             for record, action in actions.values()

@@ -49,7 +49,7 @@ def carry_out(run: Run, source: Source, old: SourceRecord) -> None:
     records = ledger.read(increments.of_source, old)
     if not options.allow_shrink:
         _refuse_loss(run, source, old, records, keep_rows=options.keep_rows)
-    order = RedoRequest(
+    request = RedoRequest(
         action=Action.RETRACT,
         cause=Cause.RESET,
         reason="Its source was reset.",
@@ -59,7 +59,7 @@ def carry_out(run: Run, source: Source, old: SourceRecord) -> None:
     for record in reversed(records):  # the newest first, since their rows may refer to older ones
         if record.may_have_output or record.is_open:
             run.free_target("a reset")
-            ledger.write_if_alive(replays.queue, [record], order, f"instance {ledger.id}")
+            ledger.write_if_alive(replays.queue, [record], request, f"instance {ledger.id}")
             run.retract(old, record)
     for record in ledger.read(increments.of_source, old):
         if record.status is not IncrementStatus.SKIPPED:

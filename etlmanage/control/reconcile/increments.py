@@ -107,25 +107,25 @@ def _redo_lost_finish(
             _force_change(connection, record.id, prior_status=moves.SKIPPED)
         return False
     if receipt and (has_earlier_finish or receipt.progress.is_checkpoint):
-        moves.queue(connection, record, _order_to_redo(connection, record, receipt))
+        moves.queue(connection, record, _request_to_redo(connection, record, receipt))
         return True
     return False
 
 
-def _order_to_redo(
+def _request_to_redo(
     connection: Connection, record: IncrementRecord, receipt: Receipt
 ) -> RedoRequest:
     """Make the retraction, replay or mending that leads from the receipt to the closed `record`."""
-    order = replace(
+    redo = replace(
         _RESTORED,
         action=Action.RETRACT if record.retracted else Action.REPLAY,
         allow_shrink=record.shrink_generation > receipt.generation,
         keep_rows=record.keep_rows,
     )
-    must_keep_rows = receipt.outcome and not record.retracted and not order.allow_shrink
+    must_keep_rows = receipt.outcome and not record.retracted and not redo.allow_shrink
     if must_keep_rows and _needs_mending(connection, record, receipt):
-        return replace(order, cause=Cause.MEND_AGAIN)
-    return order
+        return replace(redo, cause=Cause.MEND_AGAIN)
+    return redo
 
 
 def _needs_mending(connection: Connection, record: IncrementRecord, receipt: Receipt) -> bool:

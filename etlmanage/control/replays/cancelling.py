@@ -18,14 +18,14 @@ from etlmanage.system import process
 
 
 def cancel(
-    connection: Connection, selector: Selector, order: RedoRequest, *, dry_run: bool
+    connection: Connection, selector: Selector, request: RedoRequest, *, dry_run: bool
 ) -> Touched:
-    """Cancel the action of `order` for those of the selected increments that wait for it."""
+    """Cancel the action of `request` for those of the selected increments that wait for it."""
     selected = selector.select(connection)
     refusals.refuse_running([record for record in selected if not record.is_loading])
-    waiting = [record for record in selected if record.is_open and record.action is order.action]
+    waiting = [record for record in selected if record.is_open and record.action is request.action]
     if not waiting:
-        raise NotFound(f"No {order.action} is waiting for the selected increments.")
+        raise NotFound(f"No {request.action} is waiting for the selected increments.")
     for record in waiting:
         if increments.may_be_cleaned_up(connection, record):
             raise UsageError(
@@ -38,7 +38,7 @@ def cancel(
     waiting += [record for record in dependents if record.cause is not Cause.FOLLOWS]
     cancelled = [*waiting, *later]
     if not dry_run:
-        withdraw(connection, cancelled, order.reason)
+        withdraw(connection, cancelled, request.reason)
     return Touched(selected=waiting, later=later, jobs=jobs_of(connection, cancelled))
 
 

@@ -24,10 +24,10 @@ from etlmanage.system import process
 
 
 def queue(
-    connection: Connection, selector: Selector, order: RedoRequest, *, only: bool, dry_run: bool
+    connection: Connection, selector: Selector, request: RedoRequest, *, only: bool, dry_run: bool
 ) -> Touched:
-    """Queue `order` for the selected increments. With `only`, no later increments follow."""
-    is_replay = order.action is Action.REPLAY
+    """Queue `request` for the selected increments. With `only`, no later increments follow."""
+    is_replay = request.action is Action.REPLAY
     selected = _select_finished(connection, selector, is_replay=is_replay)
     enclosing = find_enclosing_runs(connection, selected) if is_replay else []
     window_range = selector.range(connection)
@@ -38,28 +38,30 @@ def queue(
             "ledger."
         )
 
-    if not order.keep_rows:
+    if not request.keep_rows:
         if is_replay:
             refusals.refuse_behind_mark(connection, [*selected, *backfill])
-        refusals.require_clearing(connection, selected, order.action)
+        refusals.require_clearing(connection, selected, request.action)
     later = [] if only else _find_later(connection, [*selected, *enclosing, *backfill])
     to_queue = [*selected, *enclosing, *later]
     refusals.refuse_running(to_queue)
     consumers = find_consumers(connection, to_queue, is_replay=is_replay)
     refusal = None
-    if is_replay and not order.allow_shrink and not order.keep_rows:
+    if is_replay and not request.allow_shrink and not request.keep_rows:
         refusal = refusals.describe_replay_loss(connection, selected)
 
     if not dry_run:
         if refusal:
             raise ReplayRefused(refusal)
-        for_enclosing = replace(order, cause=Cause.ENCLOSES, reason="One of its steps is replayed.")
-        for_later = replace(order, cause=Cause.FOLLOWS, reason=replays.FOLLOWS.reason)
-        _queue_all(connection, selected, order)
+        for_enclosing = replace(
+            request, cause=Cause.ENCLOSES, reason="One of its steps is replayed."
+        )
+        for_later = replace(request, cause=Cause.FOLLOWS, reason=replays.FOLLOWS.reason)
+        _queue_all(connection, selected, request)
         _queue_all(connection, enclosing, for_enclosing)
         _queue_all(connection, later, for_later)
         if window_range and backfill:
-            backfill = backfills.add(connection, window_range, process.actor(), order.reason)
+            backfill = backfills.add(connection, window_range, process.actor(), request.reason)
     return Touched(
         selected=[*selected, *enclosing],
         backfill=backfill,
@@ -106,7 +108,7 @@ def _find_later(connection: Connection, replayed: Records) -> Records:
     return replays.later_than(connection, upserted)
 
 
-def _queue_all(connection: Connection, records: Records, order: RedoRequest) -> None:
-    queued = replays.queue(connection, records, order, process.actor())
+def _queue_all(connection: Connection, records: Records, request: RedoRequest) -> None:
+    queued = replays.queue(connection, records, request, process.actor())
     if len(queued) < len(records):
         raise refusals.just_claimed()

@@ -41,16 +41,16 @@ class RetractCommand(Base):
             end=end,
             all=all,
         )
-        order = RedoRequest(
+        request = RedoRequest(
             action=Action.RETRACT,
             reason=safe_text(reason) if reason else reason,
             allow_shrink=True,
             keep_rows=keep_rows,
         )
         if cancel:
-            change = partial(cancelling.cancel, selector=selector, order=order, dry_run=dry_run)
+            change = partial(cancelling.cancel, selector=selector, request=request, dry_run=dry_run)
         else:
             change = partial(
-                queueing.queue, selector=selector, order=order, only=True, dry_run=dry_run
+                queueing.queue, selector=selector, request=request, only=True, dry_run=dry_run
             )
         return self._refresh_and_write(change, dry_run=dry_run)

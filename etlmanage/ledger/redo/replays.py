@@ -36,15 +36,15 @@ class Due:
     """A finished increment whose input has changed since."""
 
     record: IncrementRecord
-    order: RedoRequest
+    request: RedoRequest
 
 
 def queue(
-    connection: Connection, records: Iterable[IncrementRecord], order: RedoRequest, by: str
+    connection: Connection, records: Iterable[IncrementRecord], request: RedoRequest, by: str
 ) -> list[IncrementRecord]:
     """Queue the increments and return them, but for any that an attempt has claimed meanwhile."""
-    queued = [record for record in records if moves.queue(connection, record, order)]
-    requests.about(connection, queued, order.action.value, by, order.reason)
+    queued = [record for record in records if moves.queue(connection, record, request)]
+    requests.about(connection, queued, request.action.value, by, request.reason)
     return queued
 
 
@@ -55,10 +55,10 @@ def queue_due(connection: Connection, dues: list[Due], by: int, *, upserts: bool
     """
     requester = f"instance {by}"
     for due in dues:
-        queue(connection, [due.record], due.order, requester)
+        queue(connection, [due.record], due.request, requester)
     ids = {due.record.id for due in dues}
     if upserts:
-        replayed = [due.record for due in dues if due.order.action is Action.REPLAY]
+        replayed = [due.record for due in dues if due.request.action is Action.REPLAY]
         later = later_than(connection, replayed)
         queue(connection, later, FOLLOWS, requester)
         ids.update(record.id for record in later)
@@ -85,7 +85,7 @@ def queue_stale(
     for record in stale:
         must_be_redone = follows or record.stale is Cause.UNCOVERED
         if must_be_redone and not _is_unwanted(record):
-            dues.append(Due(record=record, order=_order_for_stale(record)))
+            dues.append(Due(record=record, request=_request_for_stale(record)))
     queued_ids = queue_due(connection, dues, by, upserts=upserts)
     for record in stale:
         moves.clear_stale(connection, record)
@@ -99,7 +99,7 @@ def _is_unwanted(record: IncrementRecord) -> bool:
     return record.status is IncrementStatus.SKIPPED
 
 
-def _order_for_stale(record: IncrementRecord) -> RedoRequest:
+def _request_for_stale(record: IncrementRecord) -> RedoRequest:
     assert record.stale
     may_shrink_already = record.is_open and record.allow_shrink
     return RedoRequest(

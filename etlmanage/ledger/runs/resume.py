@@ -155,11 +155,11 @@ def clear_later(
     connection: Connection, records: list[IncrementRecord], reason: str, *, keep_rows: bool = False
 ) -> list[int]:
     """Queue the retraction of the increments that never finished, and return their ids."""
-    order = RedoRequest(action=Action.RETRACT, reason=reason, keep_rows=keep_rows)
+    request = RedoRequest(action=Action.RETRACT, reason=reason, keep_rows=keep_rows)
     queued_ids = []
     for record in records:
         is_half_done = record.is_open and (record.is_loading or record.is_abandoned)
-        if is_half_done and moves.queue(connection, record, order):
+        if is_half_done and moves.queue(connection, record, request):
             queued_ids.append(record.id)
     return queued_ids
 

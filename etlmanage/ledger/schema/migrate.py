@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.resources import files
 from io import StringIO
 
@@ -28,38 +26,8 @@ def current(connection: Connection) -> str | None:
     return _context(connection).get_current_revision()
 
 
-@contextmanager
-def lock(connection: Connection) -> Iterator[None]:
-    """Hold the lock on the control database's schema, and commit at the end.
-
-    SQLite changes a table by dropping it and making it anew. With foreign keys on, that would
-    delete the rows that refer to it, and they can be switched off only before a transaction.
-    """
-    server = server_of(connection)
-    must_switch_off = server.name == "sqlite" and _enforces_foreign_keys(connection)
-    try:
-        if must_switch_off:
-            _switch_off_foreign_keys(connection)
-        with server.schema_lock(connection, control=True):
-            yield
-    finally:
-        if must_switch_off:
-            connection.invalidate()  # so that the pool does not hand it out like this
-
-
-def _enforces_foreign_keys(connection: Connection) -> bool:
-    return bool(connection.exec_driver_sql("PRAGMA foreign_keys").scalar())
-
-
-def _switch_off_foreign_keys(connection: Connection) -> None:
-    # Imported here, because a Python that uses only other servers may lack sqlite3.
-    from etlmanage.servers.sqlite.connections import execute_outside_transaction
-
-    execute_outside_transaction(connection, "PRAGMA foreign_keys = OFF")
-
-
 def upgrade(connection: Connection) -> None:
-    """Migrate, and create each view that is missing. The caller holds the `lock`."""
+    """Migrate, and create each view that is missing. The caller holds the lock, and commits."""
     if current(connection) == REVISION:
         _create_views(connection)
         return

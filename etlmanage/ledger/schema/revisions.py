@@ -58,7 +58,7 @@ def upgrade(database: Database) -> None:
 
     def migrate_under_lock() -> None:
         with faults.around("ledger migration"), database.connection() as connection:
-            with migrate.lock(connection):
+            with database.server.schema_lock(connection, control=True):
                 _refuse_newer(database, migrate.current(connection))
                 migrate.upgrade(connection)
 

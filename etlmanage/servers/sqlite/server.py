@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import URL, Connection, Insert, Select, Table, TableClause, insert
@@ -126,9 +126,10 @@ class SQLite(Server):
         set_lock_wait(connection, LOCK_WAIT)
         if control:  # so that a slow report never holds up a job
             execute_outside_transaction(connection, "PRAGMA journal_mode = WAL")
-        execute_outside_transaction(connection, "BEGIN IMMEDIATE")
-        yield
-        connection.commit()
+        with _without_foreign_keys(connection) if control else nullcontext():
+            execute_outside_transaction(connection, "BEGIN IMMEDIATE")
+            yield
+            connection.commit()
 
     # Spelling SQL
 
@@ -152,6 +153,23 @@ class SQLite(Server):
     def quoted(self, name: str) -> str:
         # In double quotes, SQLite would take a mistyped name for a string and find no rows.
         return "`" + name.replace("`", "``") + "`"
+
+
+@contextmanager
+def _without_foreign_keys(connection: Connection) -> Iterator[None]:
+    """Switch them off for a migration, which can only be done before its transaction.
+
+    SQLite changes a table by dropping it and making it anew. With foreign keys on, that would
+    delete the rows that refer to it.
+    """
+    if not connection.exec_driver_sql("PRAGMA foreign_keys").scalar():
+        yield
+        return
+    try:
+        execute_outside_transaction(connection, "PRAGMA foreign_keys = OFF")
+        yield
+    finally:
+        connection.invalidate()  # so that the pool does not hand it out like this
 
 
 server = SQLite()

@@ -194,7 +194,7 @@ class Files(Source):
         replaced = pending.replaced
         pending.replaced = []  # each is queued once
         return [
-            Due(record=record, order=_REPLACED)
+            Due(record=record, request=_REPLACED)
             for record in replaced
             if not _is_queued_for_any_content(record)
         ]

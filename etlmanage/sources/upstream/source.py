@@ -340,14 +340,14 @@ def _due_after_change(record: IncrementRecord, offer: Offer) -> Due | None:
         return None  # its next attempt reads the new generation anyway
     what_happened = "retracted" if offer.retracted else "replayed"
     upstream_has_shrunk = offer.shrink_generation > (offer.seen_generation or 0)
-    order = RedoRequest(
+    request = RedoRequest(
         action=Action.RETRACT if offer.retracted else Action.REPLAY,
         reason=f"Upstream increment {offer.id} was {what_happened}.",
         cause=None if record.is_asked_for else Cause.UPSTREAM,
         allow_shrink=upstream_has_shrunk or (record.is_open and record.allow_shrink),
         upstream_seen=offer.generation,
     )
-    return Due(record=record, order=order)
+    return Due(record=record, request=request)
 
 
 def _left_without_input(connection: Connection, open_records: list[IncrementRecord]) -> list[Due]:
@@ -364,6 +364,6 @@ def _left_without_input(connection: Connection, open_records: list[IncrementReco
     for upstream in increments.by_ids(connection, by_upstream_id):
         if upstream.status is IncrementStatus.SKIPPED and upstream.retracted:
             reason = f"Upstream increment {upstream.id} was retracted."
-            order = RedoRequest(action=Action.RETRACT, reason=reason, allow_shrink=True)
-            dues.append(Due(record=by_upstream_id[upstream.id], order=order))
+            request = RedoRequest(action=Action.RETRACT, reason=reason, allow_shrink=True)
+            dues.append(Due(record=by_upstream_id[upstream.id], request=request))
     return dues

@@ -18,16 +18,13 @@ from etlmanage.errors import DatabaseError
 from etlmanage.ledger.rows import (
     piece_values,
     read_bound,
-    read_piece,
-    read_progress,
+    read_receipt,
     read_was_named,
     receipt_progress,
 )
 from etlmanage.model.encoding import digest
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import (
-    IncrementStatus,
-    Label,
     Receipt,
     SourceKind,
     SourceRecord,
@@ -220,25 +217,7 @@ def _source_to_json(source: SourceRecord) -> dict[str, Any]:
 
 def _from_json(values: dict[str, Any]) -> Receipt:
     row: Any = defaultdict(lambda: None, values)  # as a table's row, with NULL for what is left out
-    return Receipt(
-        increment_id=row["increment_id"],
-        epoch=row["epoch"],
-        instance_id=row["instance_id"],
-        generation=row["generation"],
-        finished_epoch=row["finished_epoch"],
-        retracted=row["retracted"],
-        shrink_generation=row["shrink_generation"],
-        outcome=IncrementStatus(row["outcome"]) if row["outcome"] else None,
-        piece=read_piece(row),
-        progress=read_progress(row),
-        label=Label(
-            control_guid=row["control_guid"],
-            family=row["family"],
-            job=row["job"],
-            work_item=row["work_item"],
-            source=_source_from_json(row) if row["source"] else None,
-        ),
-    )
+    return read_receipt(row, _source_from_json(row) if row["source"] else None)
 
 
 def _source_from_json(row: Any) -> SourceRecord:

@@ -35,8 +35,7 @@ from etlmanage.ledger.rows import (
     Values,
     piece_values,
     read_bound,
-    read_piece,
-    read_progress,
+    read_receipt,
     read_was_named,
     receipt_progress,
 )
@@ -45,7 +44,6 @@ from etlmanage.model.batches import batches
 from etlmanage.model.encoding import digest
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import (
-    IncrementStatus,
     Label,
     Receipt,
     SourceKind,
@@ -316,25 +314,7 @@ def _all_tables(server: Server) -> list[Table]:
 
 
 def _read_receipt(row: RowMapping) -> Receipt:
-    return Receipt(
-        increment_id=row["increment_id"],
-        epoch=row["epoch"],
-        instance_id=row["instance_id"],
-        generation=row["generation"],
-        finished_epoch=row["finished_epoch"],
-        retracted=row["retracted"],
-        shrink_generation=row["shrink_generation"],
-        outcome=IncrementStatus(row["outcome"]) if row["outcome"] else None,
-        piece=read_piece(row),
-        progress=read_progress(row),
-        label=Label(
-            control_guid=row["control_guid"],
-            family=row["family"],
-            job=row["job"],
-            work_item=row["work_item"],
-            source=_read_source(row) if row["source"] else None,
-        ),
-    )
+    return read_receipt(row, _read_source(row) if row["source"] else None)
 
 
 def _read_source(row: RowMapping) -> SourceRecord:
