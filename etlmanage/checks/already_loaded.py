@@ -105,7 +105,7 @@ class AlreadyLoaded(Check):
 
     def with_success(self, connection: Connection) -> None:
         # A job that succeeds no longer asks for the source that an earlier run was stopped at.
-        self.close_earlier_stops(connection)
+        self.close_earlier_findings(connection)
 
     # The search for earlier loads.
 

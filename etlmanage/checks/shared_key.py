@@ -44,7 +44,7 @@ class SharedKey(Check):
 
     def with_success(self, connection: Connection) -> None:
         # A job that succeeds has loaded what an earlier run was stopped at, or given it up.
-        self.close_earlier_stops(connection)
+        self.close_earlier_findings(connection)
 
 
 def _read_accepted_tables(connection: Connection, job_name: str) -> set[str]:

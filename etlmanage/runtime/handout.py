@@ -70,7 +70,7 @@ class Handout:
     def _remaining_on_record(self) -> list[Remaining]:
         """The increments that are unfinished, or that iterating would queue for a replay."""
         self.source.forget_pending()
-        records = self._read_open_or_stale()
+        records = self._read_open_and_idle()
         actions = {record.id: (record, record.action) for record in self._claimable(records)}
         for record in records:
             if record.status is IncrementStatus.DONE and record.stale and self.source.follows:
@@ -106,7 +106,7 @@ class Handout:
         self.source.begin_pass(self.run)
         tried: set[int] = set()
         has_keys = bool(self.run.output.keys)
-        records = self._read_open_or_stale()
+        records = self._read_open_and_idle()
         # With keys, a new increment should take a row over before the old one would delete it.
         yield from self._claim_open(tried, records, with_stale=not has_keys)
         for claim in self._claim_new():
@@ -118,9 +118,9 @@ class Handout:
             return
         # What changed or was orphaned meanwhile: an upstream replay, a fellow worker's death.
         self._declare_dead_workers()
-        yield from self._claim_open(tried, self._read_open_or_stale())
+        yield from self._claim_open(tried, self._read_open_and_idle())
         if has_keys and tried:  # what those have uncovered
-            yield from self._claim_open(tried, self._read_open_or_stale())
+            yield from self._claim_open(tried, self._read_open_and_idle())
 
     def _claim_open(
         self, tried: set[int], records: list[IncrementRecord], *, with_stale: bool = True
@@ -133,7 +133,7 @@ class Handout:
         redos = [record for record in records if record.id not in tried and _is_redo(record)]
         if redos:
             self.run.run_checks(Moments.before_redoing, self.source, redos)
-            records = self._read_open_or_stale()
+            records = self._read_open_and_idle()
         waiting = deque(self._claimable(records))
         while waiting:
             record = waiting.popleft()
@@ -144,7 +144,7 @@ class Handout:
                 yield claim
                 if self.run.output.upserts and record.status is IncrementStatus.FAILED:
                     # The increments that had overtaken it come again.
-                    waiting = deque(self._claimable(self._read_open_or_stale()))
+                    waiting = deque(self._claimable(self._read_open_and_idle()))
 
     def _queue_redos(
         self, tried: set[int], records: list[IncrementRecord], *, with_stale: bool
@@ -157,14 +157,14 @@ class Handout:
         upserts = self.run.output.upserts
         if dues := self._due_for_redo(records):
             tried -= ledger.write_if_alive(replays.queue_due, dues, ledger.id, upserts=upserts)
-            records = self._read_open_or_stale()
+            records = self._read_open_and_idle()
         stale_ids = [record.id for record in records if record.stale and not record.is_loading]
         if with_stale and stale_ids:
             follows = self.source.follows
             tried -= ledger.write_if_alive(
                 replays.queue_stale, stale_ids, ledger.id, upserts=upserts, follows=follows
             )
-            records = self._read_open_or_stale()
+            records = self._read_open_and_idle()
         return records
 
     def _claim_or_retract(self, record: IncrementRecord) -> Claim | None:
@@ -211,7 +211,7 @@ class Handout:
         self.run.run_checks(Moments.before_end, self.source)
 
     def _carry_out_retractions(self) -> None:
-        records = self._queue_redos(set(), self._read_open_or_stale(), with_stale=True)
+        records = self._queue_redos(set(), self._read_open_and_idle(), with_stale=True)
         for record in self._claimable(records):
             if record.action is Action.RETRACT:
                 self._claim_or_retract(record)
@@ -226,7 +226,7 @@ class Handout:
 
     # What the ledger and the source say.
 
-    def _read_open_or_stale(self) -> list[IncrementRecord]:
+    def _read_open_and_idle(self) -> list[IncrementRecord]:
         ledger = self.run.ledger
         return ledger.read(increments.open_and_idle, ledger.job.family_id, self.source.record.id)
 

@@ -314,7 +314,7 @@ def test_a_recount_is_one_statement_whatever_the_history(days):
 
 
 def test_a_large_window_is_recounted_once_a_day(days, monkeypatch):
-    monkeypatch.setattr(recount, "LARGE", 1)
+    monkeypatch.setattr(recount, "LARGE_WINDOW_ROWS", 1)
     days.run(), days.run()
     days.add(5), days.add(6, day=2)
     assert (days.run(), days.run()) == ([2], [])

@@ -55,7 +55,7 @@ def test_each_kind_of_time_is_counted_as_it_is_read(shop, kind):
 
 @on_sources
 def test_the_whole_history_comes_round(orders, monkeypatch):
-    monkeypatch.setattr(recount, "WINDOWS", 2)
+    monkeypatch.setattr(recount, "WINDOWS_PER_PORTION", 2)
     orders.add(*range(31, 80, 10))
     orders.load()
     seen = []

@@ -28,7 +28,7 @@ def most_read(monkeypatch):
 def test_verify_reads_only_its_range_and_a_page_at_a_time(days, most_read, monkeypatch):
     monkeypatch.setattr(verify, "PAGE", 7)
     monkeypatch.setattr(recount, "PAGE", 7)
-    monkeypatch.setattr(recount, "WINDOWS", 1)
+    monkeypatch.setattr(recount, "WINDOWS_PER_PORTION", 1)
     days.run(size="3h")
     days.erase(3), days.add(5)
     since = ControlDb().verify("copy", start="2024-01-01T13:00", end="2024-01-01T19:00")

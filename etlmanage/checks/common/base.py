@@ -50,7 +50,7 @@ class Check(Moments):
             **facts,
         )
 
-    def close_earlier_stops(self, connection: Connection) -> None:
+    def close_earlier_findings(self, connection: Connection) -> None:
         """End the open findings of this kind that this run of the whole job has not met again."""
         job = self.ledger.job
         is_step = job.owner_id is not None

@@ -21,7 +21,7 @@ from etlmanage.model.times import Duration, parse_duration
 from etlmanage.secrets.error_text import safe_text
 from etlmanage.servers.conditions import number_between
 from etlmanage.servers.probe import ColumnFacts, table_columns
-from etlmanage.sources.base import Reading, Run, Source
+from etlmanage.sources.base import Run, Source
 from etlmanage.sources.column_names import ColumnName
 from etlmanage.sources.columns import (
     ColumnSpec,
@@ -33,7 +33,6 @@ from etlmanage.sources.columns import (
 )
 from etlmanage.sources.windows.counts import CountedWindow, RecountState
 from etlmanage.sources.windows.horizon import Horizon, consult
-from etlmanage.sources.windows.reading.window import WindowReading
 from etlmanage.sources.windows.start import begin_source
 from etlmanage.sources.windows.table.counting import Bounds
 from etlmanage.sources.windows.table.inspection import inspect_column
@@ -189,9 +188,6 @@ class Windows(Source):
 
     def describe(self, piece: Piece) -> dict[str, Any]:
         return {"start": piece.start, "end": piece.end}
-
-    def reading(self, run: Run, record: IncrementRecord) -> Reading:
-        return WindowReading(self, record)
 
     # A window's rows in the source.
 

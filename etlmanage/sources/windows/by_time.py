@@ -14,15 +14,16 @@ from etlmanage.db import DatabaseSpec
 from etlmanage.errors import SourceError, UsageError
 from etlmanage.ledger import ids
 from etlmanage.model import times
-from etlmanage.model.records import Piece, SourceKind, SourceRecord
+from etlmanage.model.records import IncrementRecord, Piece, SourceKind, SourceRecord
 from etlmanage.model.times import Duration, Moment
 from etlmanage.servers.conditions import TimeBound, number_between, time_between
 from etlmanage.servers.probe import ColumnFacts, Probe, Shape
-from etlmanage.sources.base import Run
+from etlmanage.sources.base import Reading, Run
 from etlmanage.sources.columns import ColumnSpec
 from etlmanage.sources.windows import horizon
 from etlmanage.sources.windows.base import Windows
 from etlmanage.sources.windows.horizon import Horizon
+from etlmanage.sources.windows.reading.window import WindowReading
 from etlmanage.sources.windows.table.counting import Bounds
 from etlmanage.sources.windows.table.inspection import stray_value_error
 from etlmanage.sources.windows.table.row_filter import FilterSpec
@@ -295,6 +296,9 @@ class TimeWindows(Windows):
             local = instant.astimezone(self.zone)
             value = local.replace(tzinfo=fixed_zone(local.utcoffset() or timedelta(0)), fold=0)
         return TimeBound(instant=instant, wall=wall, value=value)
+
+    def reading(self, run: Run, record: IncrementRecord) -> Reading:
+        return WindowReading(self, record)
 
     def given_zones(self) -> list[Zone]:
         if not self._is_zone_given:

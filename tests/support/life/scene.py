@@ -17,7 +17,11 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, EtlManageError, job_instance
 from etlmanage.db import close_all
-from etlmanage.system import faults
+
+try:
+    from etlmanage.system import faults
+except ModuleNotFoundError:  # a test also has 0.2.0 play this
+    from etlmanage import faults
 
 FIRST_DAY = date(2024, 3, 1)
 IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
