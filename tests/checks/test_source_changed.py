@@ -98,7 +98,7 @@ def test_a_script_that_is_no_plain_copy_is_left_to_itself(days):
 
 def test_a_new_column_is_reported_until_the_old_rows_have_it(either):
     either.run()
-    sql(either.target, "ALTER TABLE o ADD COLUMN region VARCHAR(9)")
+    sql(either.target, "ALTER TABLE o ADD region VARCHAR(9)")
     sql(either.source, "ALTER TABLE s ADD COLUMN region VARCHAR(9) DEFAULT 'north'")
     assert (either.run(), problems()) == ([], ["source_changed"])
     either.add(5, day=4)

@@ -45,7 +45,8 @@ class Copy:
         if self.target.startswith("delta"):
             return self
         key = "PRIMARY KEY" if has_keys else ""
-        for table, columns in [("orders", f"id INT {key}, n INT, note TEXT"), ("sums", "n INT")]:
+        orders = f"id INT {key}, n INT, note VARCHAR(200)"
+        for table, columns in [("orders", orders), ("sums", "n INT")]:
             sql(self.target, f"CREATE TABLE {table} ({columns}, increment_id BIGINT)")
             sql(self.target, f"CREATE INDEX {table}_by_increment ON {table} (increment_id)")
         return self

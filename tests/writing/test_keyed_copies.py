@@ -217,11 +217,13 @@ def check_new_spelling(copy, folding):
     assert copy.rows("id, v") == [("AB", 2), ("cd", 1)]
 
 
+@on(*FOLDING)
 @pytest.mark.parametrize("tick", [1, 2], ids=["one window", "two windows"])
 def test_keys_that_only_the_target_takes_for_one_are_refused(copy, tick):
     check_refusal(copy, FOLDING[copy.kind], tick)
 
 
+@on(*FOLDING)
 def test_a_key_that_is_one_in_the_source_too_takes_its_new_spelling(copy):
     check_new_spelling(copy, FOLDING[copy.kind])
 
