@@ -198,6 +198,8 @@ def faults_of_refused(load, routes):
 
 @pytest.mark.parametrize("trip", TRIPS)
 def test_each_value_arrives_exactly_or_is_refused_by_name(trip, scene, request):
+    if "mysqldb" in (trip.source.driver, trip.target.driver):
+        pytest.importorskip("MySQLdb")  # it is built from source, so only CI installs it
     source, target = scene.store(trip.source, request), scene.store(trip.target, request)
     load, kept, refused = partial(Load, scene, trip, source, target), {}, {}
     for name, route in scene.routes(trip, source).items():

@@ -34,6 +34,8 @@ def _control(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["pymysql", "mysqldb", "mysqlconnector"])
 def driver(request):
+    if request.param == "mysqldb":
+        pytest.importorskip("MySQLdb")  # it is built from source, so only CI installs it
     return request.param
 
 
