@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
 
-from etlmanage.control.base import Base
-from etlmanage.control.replays import cancelling, queueing
+from etlmanage.control.replays.requesting import RequestingCommand
 from etlmanage.control.replays.selection import Selector
 from etlmanage.control.replays.touched import Touched
 from etlmanage.model.records import RedoRequest
-from etlmanage.secrets.error_text import safe_text
 
 
-class ReplayCommand(Base):
+class ReplayCommand(RequestingCommand):
     def replay(
         self,
         job: str,
@@ -48,14 +45,8 @@ class ReplayCommand(Base):
             all=all,
         )
         request = RedoRequest(
-            reason=safe_text(reason) if reason else reason,
+            reason=reason,
             allow_shrink=allow_shrink,
             keep_rows=keep_rows,
         )
-        if cancel:
-            change = partial(cancelling.cancel, selector=selector, request=request, dry_run=dry_run)
-        else:
-            change = partial(
-                queueing.queue, selector=selector, request=request, only=only, dry_run=dry_run
-            )
-        return self._refresh_and_write(change, dry_run=dry_run)
+        return self._queue_or_cancel(selector, request, only=only, cancel=cancel, dry_run=dry_run)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
 
-from etlmanage.control.base import Base
-from etlmanage.control.replays import cancelling, queueing
+from etlmanage.control.replays.requesting import RequestingCommand
 from etlmanage.control.replays.selection import Selector
 from etlmanage.control.replays.touched import Touched
 from etlmanage.model.records import Action, RedoRequest
-from etlmanage.secrets.error_text import safe_text
 
 
-class RetractCommand(Base):
+class RetractCommand(RequestingCommand):
     def retract(
         self,
         job: str,
@@ -43,14 +40,8 @@ class RetractCommand(Base):
         )
         request = RedoRequest(
             action=Action.RETRACT,
-            reason=safe_text(reason) if reason else reason,
+            reason=reason,
             allow_shrink=True,
             keep_rows=keep_rows,
         )
-        if cancel:
-            change = partial(cancelling.cancel, selector=selector, request=request, dry_run=dry_run)
-        else:
-            change = partial(
-                queueing.queue, selector=selector, request=request, only=True, dry_run=dry_run
-            )
-        return self._refresh_and_write(change, dry_run=dry_run)
+        return self._queue_or_cancel(selector, request, only=True, cancel=cancel, dry_run=dry_run)
