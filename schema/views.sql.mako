@@ -45,7 +45,8 @@ SELECT
     i.counters, s.kind AS source_kind, i.action,
     CASE WHEN ${LEASE_RAN_OUT}
         THEN 'Its instance died.' ELSE i.message END AS message,
-    i.reason, i.time_start, i.time_end, i.offset_start, i.offset_end, i.file_path, i.file_size,
+    i.reason, i.time_start, i.time_end, i.offset_start, i.offset_end,
+    coalesce(i.shown_path, i.file_path) AS file_path, i.file_size,
     i.content_hash, i.upstream_id, i.generation, i.retracted AS is_retracted,
     coalesce(i.shown_position, i.position) AS position,
     i.created_at, i.started_at, i.ended_at,
@@ -244,7 +245,8 @@ SELECT
     i.id AS increment_id, ${shown("j")} AS job, j.work_item, ${shown("s")} AS source, s.kind AS source_kind,
     CASE WHEN ${LEASE_RAN_OUT}
         THEN 'failed' ELSE i.status END AS status,
-    i.range_start, i.range_end, i.item_key, i.file_path, i.instance_id, v.version, i.ended_at,
+    i.range_start, i.range_end, i.item_key, coalesce(i.shown_path, i.file_path) AS file_path,
+    i.instance_id, v.version, i.ended_at,
     i.generation, i.count_output, i.upstream_id, ${shown("uj")} AS upstream_job,
     coalesce(NOT s.ignores_replays AND NOT (i.status = 'skipped' AND i.retracted)
         AND (u.generation > i.upstream_generation OR i.stale IS NOT NULL

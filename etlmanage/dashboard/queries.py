@@ -66,7 +66,7 @@ _INCREMENTS = select(
     increment.c.offset_start,
     increment.c.offset_end,
     increment.c.item_key,
-    increment.c.file_path,
+    func.coalesce(increment.c.shown_path, increment.c.file_path).label("file_path"),
     increment.c.upstream_id,
     increment.c.instance_id,
     increment.c.started_at,

@@ -43,6 +43,7 @@ def upgrade() -> None:
         sa.Column("counted_at", TIME),
         sa.Column("lookback_us", sa.BigInteger),
         _flag("knows_keys"),
+        sa.Column("shown_path", sa.Text),
     )
     _allow_any_kind_of_source()
     if not _is_script():

@@ -497,6 +497,8 @@ ALTER TABLE etl_increment ADD COLUMN lookback_us BIGINT;
 
 ALTER TABLE etl_increment ADD COLUMN knows_keys BOOLEAN DEFAULT false NOT NULL;
 
+ALTER TABLE etl_increment ADD COLUMN shown_path TEXT;
+
 ALTER TABLE etl_source DROP CONSTRAINT etl_source_kind_ck;
 
 UPDATE etl_version SET version_num='0003' WHERE etl_version.version_num = '0002';

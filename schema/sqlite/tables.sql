@@ -491,6 +491,8 @@ ALTER TABLE etl_increment ADD COLUMN lookback_us BIGINT;
 
 ALTER TABLE etl_increment ADD COLUMN knows_keys BOOLEAN DEFAULT 0 NOT NULL;
 
+ALTER TABLE etl_increment ADD COLUMN shown_path TEXT;
+
 DROP TABLE etl_source;
 
 CREATE TABLE etl_source (

@@ -38,7 +38,8 @@ SELECT
     i.counters, s.kind AS source_kind, i.action,
     CASE WHEN r.status = 'running' AND r.lease_expires_at < strftime('%Y-%m-%d %H:%M:%f000', 'now')
         THEN 'Its instance died.' ELSE i.message END AS message,
-    i.reason, i.time_start, i.time_end, i.offset_start, i.offset_end, i.file_path, i.file_size,
+    i.reason, i.time_start, i.time_end, i.offset_start, i.offset_end,
+    coalesce(i.shown_path, i.file_path) AS file_path, i.file_size,
     i.content_hash, i.upstream_id, i.generation, i.retracted AS is_retracted,
     coalesce(i.shown_position, i.position) AS position,
     i.created_at, i.started_at, i.ended_at,
@@ -241,7 +242,8 @@ SELECT
     i.id AS increment_id, coalesce(j.shown_name, j.name) AS job, j.work_item, coalesce(s.shown_name, s.name) AS source, s.kind AS source_kind,
     CASE WHEN r.status = 'running' AND r.lease_expires_at < strftime('%Y-%m-%d %H:%M:%f000', 'now')
         THEN 'failed' ELSE i.status END AS status,
-    i.range_start, i.range_end, i.item_key, i.file_path, i.instance_id, v.version, i.ended_at,
+    i.range_start, i.range_end, i.item_key, coalesce(i.shown_path, i.file_path) AS file_path,
+    i.instance_id, v.version, i.ended_at,
     i.generation, i.count_output, i.upstream_id, coalesce(uj.shown_name, uj.name) AS upstream_job,
     coalesce(NOT s.ignores_replays AND NOT (i.status = 'skipped' AND i.retracted)
         AND (u.generation > i.upstream_generation OR i.stale IS NOT NULL

@@ -284,6 +284,7 @@ increment = _table(
     Column("upstream_seen", Integer),  # the newest upstream generation that was acted on
     *progress_columns(),
     Column("shown_position", LongText),  # set where the position holds a secret
+    Column("shown_path", Text),  # the same for file_path
     Column("evidence", LongText),  # as JSON. A receipt has it among its counters.
     _flag("only_deletes"),
     Column("source_rows", BigInteger),
