@@ -14,8 +14,12 @@ from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
 from etlmanage.control.queries.trace import unknown_id
-from etlmanage.dashboard import limits, pages, wording
+from etlmanage.dashboard import limits, wording
 from etlmanage.dashboard.health import HEALTH_GROUPS, LATE_KINDS
+from etlmanage.dashboard.pages.increment import increment_page
+from etlmanage.dashboard.pages.instance import instance_page
+from etlmanage.dashboard.pages.job import job_page
+from etlmanage.dashboard.pages.overview import overview_page
 from etlmanage.dashboard.reader import Reader
 from etlmanage.db import DatabaseSpec
 from etlmanage.errors import EtlManageError, NotFound
@@ -76,7 +80,7 @@ def _add_pages(app: Flask, reader: Reader) -> None:
         health = request.args.get("health", "")
         if health not in ("", *HEALTH_GROUPS):
             abort(400, f"health in this address must be one of: {', '.join(HEALTH_GROUPS)}.")
-        page = pages.overview(reader, search, health, _number_argument("skip") or 0)
+        page = overview_page(reader, search, health, _number_argument("skip") or 0)
         matches_only_an_id = page["by_id"] and not page["tally"] and not page["steps"]
         if matches_only_an_id:
             _, row = page["by_id"][0]
@@ -86,7 +90,7 @@ def _add_pages(app: Flask, reader: Reader) -> None:
     @app.get(f"/jobs/{_ID}")
     def job(id: int) -> ResponseReturnValue:
         all_time = request.args.get("span") == "all"
-        page = pages.job(
+        page = job_page(
             reader,
             id,
             all_time=all_time,
@@ -98,11 +102,11 @@ def _add_pages(app: Flask, reader: Reader) -> None:
 
     @app.get(f"/instances/{_ID}")
     def instance(id: int) -> ResponseReturnValue:
-        return render_template("instance.html", **pages.instance(reader, id))
+        return render_template("instance.html", **instance_page(reader, id))
 
     @app.get(f"/increments/{_ID}")
     def increment(id: int) -> ResponseReturnValue:
-        if page := pages.increment(reader, id):
+        if page := increment_page(reader, id):
             return render_template("increment.html", **page)
         # Rows may be stamped with job.id, or by Talend.
         if reader.read(lambda connection, _: instances.get(connection, id)):

@@ -302,3 +302,8 @@ def requests(connection: Connection, job_id: int, increment_id: int, limit: int)
     c = request.c
     query = select(request).where(c.job_id == job_id, c.increment_id == increment_id)
     return _rows(connection, query.order_by(c.requested_at.desc()).limit(limit))
+
+
+def findings(connection: Connection, about: ColumnElement[bool]) -> list[Values]:
+    """Reads the open findings that meet the condition, oldest first."""
+    return _rows(connection, select(views.findings).where(about).order_by(views.findings.c.id))

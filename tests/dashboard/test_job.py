@@ -6,8 +6,9 @@ import pytest
 import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
-from etlmanage.dashboard import create_app, ledgers, limits, queries
-from etlmanage.dashboard import trend as trends
+from etlmanage.dashboard import create_app, limits, queries
+from etlmanage.dashboard.drawing import ledgers
+from etlmanage.dashboard.drawing import trend as trends
 from etlmanage.ledger import ids
 from etlmanage.ledger.schema import tables
 from tests.dashboard.visits import (

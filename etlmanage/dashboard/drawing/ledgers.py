@@ -8,8 +8,9 @@ from datetime import datetime, timedelta, timezone
 
 from sqlalchemy import Connection
 
-from etlmanage.dashboard import calendar, queries
-from etlmanage.dashboard.calendar import Cell, Line, Scale
+from etlmanage.dashboard import queries
+from etlmanage.dashboard.drawing import calendar
+from etlmanage.dashboard.drawing.calendar import Cell, Line, Scale
 from etlmanage.dashboard.states import WORST_FIRST, States
 from etlmanage.ledger.rows import Values
 from etlmanage.model.frozen import frozen

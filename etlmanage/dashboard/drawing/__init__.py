@@ -1,0 +1,1 @@
+"""Laying out the calendars, charts and diagrams that the templates draw."""
