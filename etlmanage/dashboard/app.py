@@ -46,7 +46,7 @@ _ERROR_TEXTS = {
     405: "The dashboard only reads. Make changes with the etlmanage command.",
     500: "This page could not be made. The dashboard's log has the cause.",
 }
-_KNOWN_ARGUMENTS = ("q", "health", "skip", "span", "runs_before", "source", "before")
+_KNOWN_ARGUMENTS = ("q", "health", "skip", "span", "runs_before", "source", "before", "all")
 
 
 def create_app(url: DatabaseSpec | None = None, *, allow_hosts: Iterable[str] = ()) -> Flask:
@@ -64,7 +64,7 @@ def create_app(url: DatabaseSpec | None = None, *, allow_hosts: Iterable[str] = 
     app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update({spell.__name__: spell for spell in wording.FILTERS})
     app.jinja_env.globals.update(
-        here=_here, limits=limits, HEALTH_GROUPS=HEALTH_GROUPS, LATE_KINDS=LATE_KINDS
+        here=_here, first=_first, limits=limits, HEALTH_GROUPS=HEALTH_GROUPS, LATE_KINDS=LATE_KINDS
     )
     _add_checks(app, {"localhost", *map(_host_name, allow_hosts)})
     _add_pages(app, reader)
@@ -192,3 +192,8 @@ def _here(**changes: Any) -> str:
     kept = {name: list(filter(None, request.args.getlist(name))) for name in _KNOWN_ARGUMENTS}
     arguments = {**(request.view_args or {}), **kept, **changes}
     return url_for(request.endpoint or "overview", **arguments)
+
+
+def _first(rows: list[Any], most: int, name: str) -> list[Any]:
+    """The beginning of a list, or all of it if the address has `all=` with its name."""
+    return rows if name in request.args.getlist("all") else rows[:most]

@@ -1,4 +1,4 @@
-"""The most that one page shows of each list."""
+"""The most that one page shows of each list. A page says where it has left some out."""
 
 JOBS = 50
 """Jobs on one page of the overview."""
@@ -13,7 +13,10 @@ LEDGERS = 4
 """Sources that a job's page draws, unless one is chosen."""
 
 SHORT_LIST = 30
-"""Open increments, findings, requests or attempts."""
+"""Open increments, findings, or the events in an increment's history."""
+
+SENTENCES = 5
+"""Entries of a list in running text."""
 
 ROWS = 200
 """Entries of any other list."""

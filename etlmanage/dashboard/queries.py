@@ -5,11 +5,12 @@ Statuses are as recorded: the caller knows better than a lease which runs have d
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Executable, Select, case, func, select
+from sqlalchemy import CTE, ColumnElement, Connection, Executable, Select, case, func, select
 
 from etlmanage.ledger.jobs import SHOWN_NAME
 from etlmanage.ledger.rows import Values
@@ -51,6 +52,8 @@ _IS_CONTINUED = (
     & (increment.c.position.is_not(None) | (increment.c.chunk_items > 0))
 )
 """Whether an increment's counts hold what an unsuccessful attempt had committed."""
+_IS_REFUSED = (increment.c.status == "done") & increment.c.message.is_not(None)
+"""Whether its last replay or retraction was given up. An attempt that finishes has no message."""
 _INCREMENTS = select(
     increment.c.id,
     increment.c.job_id,
@@ -78,6 +81,7 @@ _INCREMENTS = select(
     _of_source(sources.c.ignores_replays).label("ignores_replays"),
     _of_source(func.coalesce(sources.c.shown_name, sources.c.name)).label("source"),
     _IS_CONTINUED.label("is_continued"),
+    _IS_REFUSED.label("is_refused"),
 )
 
 
@@ -153,11 +157,16 @@ def purged_days(connection: Connection, job_id: int) -> list[Values]:
     return _rows(connection, days.order_by(purged_day.c.day))
 
 
+def _tree(id: int) -> CTE:
+    """The ids of a run and of all the runs below it."""
+    tree = select(instance.c.id).where(instance.c.id == id).cte("tree", recursive=True)
+    # Without ALL, because imported parents may form a circle.
+    return tree.union(select(instance.c.id).join(tree, instance.c.parent_id == tree.c.id))
+
+
 def descendants(connection: Connection, id: int, limit: int) -> list[Values]:
     """Reads the whole tree below a run. Those that went wrong come first."""
-    tree = select(instance.c.id).where(instance.c.parent_id == id).cte("tree", recursive=True)
-    # Without ALL, because imported parents may form a circle.
-    tree = tree.union(select(instance.c.id).join(tree, instance.c.parent_id == tree.c.id))
+    tree = _tree(id)
     query = (
         select(*_RUN_COLUMNS, instance.c.parent_id, instance.c.job_id, SHOWN_NAME.label("job"))
         .select_from(tree)
@@ -177,8 +186,10 @@ def existing_runs(connection: Connection, ids: Collection[int]) -> set[int]:
     return existing
 
 
-def skipped_items(connection: Connection, run_ids: Collection[int], limit: int) -> list[Values]:
-    query = select(skipped_item).where(skipped_item.c.instance_id.in_(run_ids)).limit(limit)
+def skipped_items(connection: Connection, run_id: int, limit: int) -> list[Values]:
+    """The items that a run and those below it have skipped."""
+    tree = _tree(run_id)
+    query = select(skipped_item).join(tree, skipped_item.c.instance_id == tree.c.id).limit(limit)
     return sorted(_rows(connection, query), key=lambda row: (row["increment_id"], row["place"]))
 
 
@@ -252,11 +263,16 @@ def worked_on(connection: Connection, run_ids: Collection[int], limit: int) -> l
     latest = _in_turns(
         _INCREMENTS,
         run_ids,
-        status=increment.c.status,
+        status=case((_IS_REFUSED, "failed"), else_=increment.c.status),
         run_id=increment.c.instance_id,
         id=increment.c.id,
     )
-    return earlier + _rows(connection, latest.limit(limit))
+    rows = _rows(connection, latest.limit(limit))
+    for row in rows:
+        was_redo_given_up = row["message"] and row["generation"]
+        if was_redo_given_up:  # its rows are those of an earlier attempt
+            row["count_output"] = None
+    return earlier + rows
 
 
 def _earlier_attempts(connection: Connection, run_ids: Collection[int], limit: int) -> list[Values]:
@@ -276,6 +292,7 @@ def _earlier_attempts(connection: Connection, run_ids: Collection[int], limit: i
         "retracted": False,
         "count_output": None,
         "is_continued": False,
+        "is_refused": False,
     }
     return [{**current[row["increment_id"]], **row, **not_recorded} for row in rows]
 
@@ -304,6 +321,31 @@ def requests(connection: Connection, job_id: int, increment_id: int, limit: int)
     return _rows(connection, query.order_by(c.requested_at.desc()).limit(limit))
 
 
-def findings(connection: Connection, about: ColumnElement[bool]) -> list[Values]:
-    """Reads the open findings that meet the condition, oldest first."""
-    return _rows(connection, select(views.findings).where(about).order_by(views.findings.c.id))
+def requests_about_run(connection: Connection, job_id: int, run_id: int) -> list[Values]:
+    """Reads a job's requests that name no increment, for those about this run. Oldest first."""
+    c = request.c
+    about_run = (c.job_id == job_id, c.increment_id.is_(None), c.instance_id == run_id)
+    return _rows(connection, select(request).where(*about_run).order_by(c.id))
+
+
+def findings_of_run(connection: Connection, run_id: int) -> list[Values]:
+    """Reads the open findings of a run and of those below it, oldest first."""
+    c = views.findings.c
+    query = select(views.findings).where(c.instance_id.in_(select(_tree(run_id).c.id)))
+    return _rows(connection, query.order_by(c.id))
+
+
+def findings_of_increment(connection: Connection, id: int) -> list[Values]:
+    """Reads an increment's open findings, oldest first."""
+    c = views.findings.c
+    return _rows(connection, select(views.findings).where(c.increment_id == id).order_by(c.id))
+
+
+def finding_kinds(connection: Connection, job_id: int) -> dict[int, list[str]]:
+    """Reads the kinds of a job's open findings, by increment."""
+    c = views.findings.c
+    query = select(c.increment_id, c.kind).where(c.job_id == job_id, c.increment_id.is_not(None))
+    kinds = defaultdict(list)
+    for increment_id, kind in connection.execute(query.distinct().order_by(c.kind)):
+        kinds[increment_id].append(kind)
+    return kinds

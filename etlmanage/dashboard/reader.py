@@ -13,8 +13,8 @@ from etlmanage.control import ControlDb
 from etlmanage.dashboard import queries
 from etlmanage.dashboard.deadline import Deadline
 from etlmanage.dashboard.states import States
-from etlmanage.db import Database, DatabaseSpec
-from etlmanage.errors import EtlManageError
+from etlmanage.db import Database, DatabaseSpec, Fault
+from etlmanage.errors import DatabaseError, EtlManageError
 from etlmanage.ledger.ledger import Ledger, P, T
 from etlmanage.ledger.schema import revisions
 from etlmanage.monitor.problems import Problem
@@ -84,7 +84,17 @@ class Reader(ControlDb):
         return Ledger(self._database(), patience=0.3)  # to connect anew, not to sit out an outage
 
     def _within(self, seconds: float, function: Callable[[], T]) -> T:
-        return self._deadline.call(function, seconds, self._locate())
+        database = self._locate()
+        try:
+            return self._deadline.call(function, seconds, database)
+        except DatabaseError as error:
+            if database.path or database.fault(error) is not Fault.NO_RIGHT:
+                raise
+            raise DatabaseError(
+                f"Cannot read {database}: {database.reason(error.__context__ or error)}. The "
+                "dashboard reads the tables as well as the views. Grant its role SELECT on all "
+                "whose names begin with etl_."
+            ) from None
 
     def _database(self, *, create: bool = False) -> Database:
         ready = partial(revisions.ready, self._locate(), create=False, migrate=False)

@@ -22,19 +22,37 @@ def matches(text: str, name: str, work_item: str | None) -> bool:
     The text may be copied from a command's output, as `load [DE]:` or `load --work-item 'DE'`.
     """
     label = job_label(name, work_item).casefold()
+    return all(word in label for word in _words(text))
+
+
+def distance(text: str, name: str, work_item: str | None) -> tuple[int, bool]:
+    """A key that sorts the matches for a text: the exact one first, then those of whole words."""
+    if not text:
+        return 0, False
+    wanted = {word.strip("[]") for word in _words(text)}
+    present = {word.strip("[]") for word in _words(job_label(name, work_item))}
+    return len(wanted - present), wanted != present
+
+
+def _words(text: str) -> list[str]:
     words = (word.strip("'\":") or word for word in text.casefold().split())
-    return all(word in label for word in words if word != "--work-item")
+    return [word for word in words if word != "--work-item"]
 
 
 def steps(connection: Connection, text: str, matching_job_ids: set[int]) -> list[JobRecord]:
     """The steps that match, except those of the jobs that match themselves."""
     if not text:
         return []
-    return [
+    matching = [
         step
         for step in jobs.where(connection, tables.job.c.owner_id.is_not(None))
         if step.owner_id not in matching_job_ids and matches(text, step.shown, step.work_item)
     ]
+    # The slashes of a step's name part its words, so that its own name is a whole one.
+    words = text.replace("/", " ")
+    return sorted(
+        matching, key=lambda step: distance(words, step.shown.replace("/", " "), step.work_item)
+    )
 
 
 def by_id(connection: Connection, text: str) -> list[tuple[str, Values]]:

@@ -11,8 +11,23 @@ from etlmanage.ledger.runs import instances, liveness
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import InstanceRecord
 
-WORST_FIRST = ("failed", "missing", "queued", "running", "retracted", "skipped", "replayed", "done")
-"""The states of an increment. `missing` is a stretch between two windows that none covers."""
+WORST_FIRST = (
+    "failed",
+    "missing",
+    "queued",
+    "running",
+    "finding",
+    "due",
+    "refused",
+    "retracted",
+    "skipped",
+    "replayed",
+    "done",
+)
+"""The states of an increment, and two for what none covers.
+
+`missing` is a stretch between two windows, and `due` the time that has passed since the last.
+"""
 
 
 @frozen
@@ -69,6 +84,8 @@ class States:
         status: str = row["status"]
         if status == "running" and row["instance_id"] in self.dead:
             return "failed"
+        if row["is_refused"]:
+            return "refused"
         if status in ("done", "skipped") and row["retracted"]:
             return "retracted"
         if status == "done" and (row["generation"] > 1 or row["action"] == "replay"):

@@ -98,23 +98,29 @@ def test_charts_and_a_phone_behave_as_a_person_expects(control_url, script, brow
     page = browser.new_page()
     page.clock.install()
     page.goto(here := base + job_path(control_url, "a"))
-    points = page.locator("#duration .scatterlayer .point")
+    points = page.locator("#duration .scatterlayer .trace:not(:last-child) .point")  # not the ring
     wait_until(lambda: points.count() == 6)
 
-    def hover(point, text):
+    def hover(point, text, above=1):
         """Until the chart has settled. Returns the place."""
 
         def is_labelled():
             if not (box := point.bounding_box()):
                 return None
-            place = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2 - 1
-            page.mouse.move(*place)  # just above the centre, which may be on the chart's edge
+            place = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2 - above
+            page.mouse.move(*place)  # beside the centre, which may be on the chart's edge
             return text in "".join(page.locator(".hovertext").all_text_contents()) and place
 
         return wait_until(is_labelled)
 
     def shown_range():
         return page.evaluate("document.getElementById('duration').layout.xaxis.range")
+
+    top = page.evaluate("document.getElementById('duration').layout.yaxis.range[1]")
+    assert 80 < top < 160 and "off the scale" in page.text_content("#duration .legend")
+    x, y = hover(points.first, "succeeded, 3h", above=-1)
+    ring = page.locator("#duration .scatterlayer .point").last.bounding_box()
+    assert ring["x"] < x < ring["x"] + ring["width"] and ring["y"] < y < ring["y"] + ring["height"]
 
     x, y = hover(points.nth(1), "succeeded, 1m 15s")
     whole = shown_range()

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from etlmanage import EtlManageError
 from etlmanage.dashboard import create_app, deadline, reader
 from etlmanage.db import close_all
+from etlmanage.ledger.schema import tables
 from tests.dashboard.visits import get, job_path, load, only_sqlite, times
 from tests.support import cli, engine, sql, wait_until
 from tests.support.runs import wait_until_frozen
@@ -23,6 +24,22 @@ def test_a_role_that_may_only_select_is_enough(server, control_url):
     client = create_app(server.new_role(control_url, "SELECT")).test_client()
     for path in ("/", job_path(control_url, "a"), f"/instances/{run}", f"/increments/{run + 1}"):
         get(path, client=client)
+
+
+@pytest.mark.servers("postgresql")
+def test_a_role_that_may_read_only_the_views_is_told_what_it_needs(server, control_url):
+    load("a", lambda job: [])
+    url = server.new_role(control_url, "SELECT")
+    client = create_app(url).test_client()
+    names = ", ".join([*tables.metadata.tables, tables.VERSION_TABLE])
+    sql(control_url, f"REVOKE SELECT ON {names} FROM {sa.make_url(url).username}")
+    on_a_page = get("/", 503, client)
+    close_all()
+    with pytest.raises(EtlManageError) as at_the_start:
+        create_app(url)
+    for text in (on_a_page, str(at_the_start.value)):
+        assert "permission denied for table" in text and "Grant its role SELECT" in text
+        assert "written to" not in text
 
 
 @pytest.mark.empty_control

@@ -233,3 +233,23 @@ def test_first_run_has_no_empty_charts_and_one_row_is_singular(control_url):
     assert 'class="chart"' not in page and f"Instance {job.id} is still running" in words(page)
     assert 'done, 1 row"' in page and "1 row " in words(get(f"/increments/{item.id}"))
     assert "1 run." in words(get("/jobs/1"))
+
+
+@only_sqlite
+@pytest.mark.parametrize(
+    ("successes", "failures", "longest"),
+    [
+        ([10, 12, 11], [1200], 12),
+        ([10, 12, 11, 1200], [], 12),
+        ([10, 12, 11], [40], 40),
+        ([10, 10, 600, 600], [], 600),
+        ([60], [1, 1, 1, 1], 60),
+        ([], [3, 4], 4),
+    ],
+)
+def test_axis_fits_the_usual_runs(control_url, successes, failures, longest):
+    for seconds in successes:
+        backdate(control_url, [succeed("a")], days=2, seconds=seconds)
+    for seconds in failures:
+        backdate(control_url, [fail("a")], days=1, seconds=seconds)
+    assert trend(get("/jobs/1"))["most_seconds"] == longest

@@ -14,7 +14,7 @@ from etlmanage.dashboard import create_app, limits
 from etlmanage.monitor.problems import CheckResult, Problem
 from tests.dashboard.visits import everything, get, job_path, link, only_sqlite, words
 from tests.support import cli, sql
-from tests.support.history import fail, succeed
+from tests.support.history import backdate, fail, succeed
 from tests.support.runs import let_leases_run_out, move_to_another_host
 
 HOLDS = """
@@ -192,3 +192,40 @@ def test_pages_show_findings_and_logs(control_url):
     assert [kind for kind, _, _ in problems(get(f"/instances/{small}"))] == ["volume"]
     assert "&lt;b&gt;last words" in get(f"/instances/{failed.id}")
     assert problems(get("/")) == checked()
+
+
+@only_sqlite
+def test_exact_match_comes_first_however_well_it_is(control_url):
+    for name in ("a_orders", "daily_orders"):
+        fail(name)
+    fail("orders", work_item="DE")
+    succeed("orders")
+    for work_item in (107, 17, 27):
+        fail("load", work_item=work_item)
+    succeed("load", work_item=7)
+    with job_instance("other") as job:
+        for name in ("a_extract", "extract", "orders_too"):
+            job.step(name, lambda step: None)
+
+    def found(text):
+        page = get(f"/?{urlencode({'q': text})}")
+        return list(map(words, re.findall(r'<(?:li>Step |h2>)<a href="[^"]*">(.*?)</a>', page)))
+
+    assert found("Orders") == [
+        "orders",
+        "orders DE",
+        "a_orders",
+        "daily_orders",
+        "other/orders_too",
+    ]
+    for text in ("load 7", "7 load", "load --work-item '7'"):
+        assert found(text) == ["load 7", "load 107", "load 17", "load 27"]
+    assert found("extract") == ["other/extract", "other/a_extract"]
+
+
+@only_sqlite
+def test_one_long_run_does_not_flatten_the_strip(control_url):
+    for run, seconds in [(succeed, 5), (succeed, 10), (succeed, 10), (succeed, 900), (fail, 9000)]:
+        backdate(control_url, [run("a")], days=1, seconds=seconds)
+    heights = re.findall(r'width="4.4" height="([\d.]+)"', get("/"))
+    assert [round(float(height)) for height in heights] == [28, 28, 28, 28, 16]

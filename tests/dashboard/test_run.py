@@ -6,9 +6,10 @@ from datetime import date
 
 import pytest
 
-from etlmanage import ControlDb, WorkFailed, job_instance
+from etlmanage import ControlDb, ReplayRefused, WorkFailed, job_instance
 from etlmanage.dashboard import limits
-from tests.dashboard.visits import get, job_path, load, only_sqlite, times, words
+from etlmanage.system import process
+from tests.dashboard.visits import cells, get, job_path, load, only_sqlite, times, words
 from tests.support import sql
 from tests.support.history import backdate, consume, fail, succeed
 
@@ -245,3 +246,56 @@ def test_resumed_run_says_why_its_increment_has_more_rows(control_url):
     assert f"increment {item.id} has 100 output rows" in page and "100 all tries" in page
     page = words(get(f"/increments/{item.id}"))
     assert "Output 100 It was resumed." in page and "Checkpoint day: 2024-03-01" in page
+
+
+def write_days(etl, rows_by_day, **options):
+    """Load a day of March for each list of ids. Returns the run's id."""
+    etl.sql("CREATE TABLE IF NOT EXISTS t (id INTEGER, increment_id BIGINT)")
+    with (
+        suppress(ReplayRefused),
+        job_instance("a", target=etl.target, tables=["t"], **options) as job,
+    ):
+        for window in times("2024-03-01", f"2024-03-0{len(rows_by_day) + 1}")(job):
+            with window:
+                window.write("t", [{"id": id} for id in rows_by_day[window.start.day - 1]])
+    return job.id
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_refused_replay_shows_as_refused_until_one_succeeds(etl, atomic):
+    write_days(etl, [[1, 2, 3], [4]], atomic=atomic)
+    day = {"start": "2024-03-01", "end": "2024-03-02"}
+    etl.replay("a", **day)
+    page = get(f"/instances/{write_days(etl, [[1], [4]], atomic=atomic)}")
+    assert failed_parts(page) == ["2024-03-01 to 2024-03-02 UTC"]
+    assert bars(page)[1] == (1, "2024-03-01 to 2024-03-02 UTC refused")
+    assert "<span>3</span>" not in page.split('class="scroll timeline"')[1]
+    assert cells(get("/jobs/1"))[:2] == ["refused", "done"]
+    increment = words(get(re.search(r"/increments/\d+", page)[0]))
+    assert "The last attempt changed nothing" in increment and "Output 3" in increment
+    etl.replay("a", **day, allow_shrink=True)
+    write_days(etl, [[1], [4]], atomic=atomic)
+    assert cells(get("/jobs/1"))[:2] == ["replayed", "done"]
+
+
+def test_rows_that_later_increments_took_do_not_look_lost(etl):
+    days = [[1, 2, 3, 4, 5], [4, 5]]
+    etl.sql("CREATE TABLE t (id INTEGER PRIMARY KEY, increment_id BIGINT)")
+    write_days(etl, days, keys={"t": "id"})
+    etl.verify("a")
+    write_days(etl, days, keys={"t": "id"})
+    first, second = sorted(row["id"] for row in etl.increments("a"))
+    page = words(get(f"/increments/{first}"))
+    assert "Rows in the target 5, now 3 Taken by later increments 2 rows" in page
+    assert "Taken by" not in get(f"/increments/{second}")
+
+
+def test_run_says_who_resumed_or_abandoned_it_when_and_why(control_url):
+    other, run = fail("a", params={"day": 1}), fail("a", params={"day": 2})
+    ControlDb().resume(run)
+    ControlDb().abandon(run, reason="Loaded <by> hand")
+    page = words(get(f"/instances/{run}"))
+    by = rf"by {re.escape(process.actor())} at \d{{4}}-\d\d-\d\d [\d:]{{8}}"
+    assert re.search(rf"Approved for resuming {by}\. Abandoned {by}: Loaded <by> hand", page)
+    assert f"Instance {run} failed abandoned" in page
+    assert "bandoned" not in get(f"/instances/{other}")

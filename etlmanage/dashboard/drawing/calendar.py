@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import cmath
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +17,9 @@ from dateutil.relativedelta import relativedelta
 from etlmanage.dashboard.states import WORST_FIRST
 from etlmanage.dashboard.wording import piece
 from etlmanage.ledger.rows import Values
+from etlmanage.model import times
 from etlmanage.model.frozen import frozen
+from etlmanage.model.records import SourceRecord
 
 SHADES = 4
 """A cell with rows has a shade from 1 to this. One without has 0."""
@@ -34,13 +38,22 @@ class Cell:
 
     label: str
     held: list[Values] = field(default_factory=list)
-    """The increments and gaps in it."""
+    """The increments in it, and stand-ins without an id for what none covers."""
     rows: float = 0
     shade: int = SHADES - 1
 
     @property
     def worst(self) -> Values | None:
-        return min(self.held, key=lambda row: WORST_FIRST.index(row["state"]), default=None)
+        return _worst(self.held)
+
+    @property
+    def opens(self) -> Values | None:
+        """The increment to which a click leads."""
+        return _worst(row for row in self.held if row["id"])
+
+
+def _worst(rows: Iterable[Values]) -> Values | None:
+    return min(rows, key=lambda row: WORST_FIRST.index(row["state"]), default=None)
 
 
 Line = tuple[str, list[Cell]]
@@ -59,6 +72,10 @@ class Scale:
     """The numbers above the cells."""
     line_format: str
     cell_format: str
+
+    @property
+    def cell_length(self) -> timedelta:
+        return timedelta(**{f"{self.unit}s": 1})
 
     def zone(self, source_zone: tzinfo, at: datetime) -> tzinfo:
         """The zone in which the page at that time is laid out.
@@ -147,14 +164,38 @@ def with_gaps(windows: Iterable[Values], kind: str) -> list[Values]:
     return in_order
 
 
+def due(source: SourceRecord, scale: Scale, now: datetime) -> Values | None:
+    """A stand-in for the time that has passed since a source's last window, if there is any.
+
+    Only whole windows count or, without a size, whole cells.
+    """
+    start = source.frontier
+    if not isinstance(start, datetime):
+        return None
+    until = min(now, source.end) if isinstance(source.end, datetime) else now
+    if source.size is None:
+        end = until - (until - start) % scale.cell_length
+    else:
+        shortly_before = max(start, until - 3 * times.parse_duration(source.size, "size"))
+        size = times.parse_size(source.size)
+        zone = times.parse_zone(source.timezone)
+        whole_windows = times.cut_time(shortly_before, until, size, zone, whole=True)
+        end = max((end for _, end in whole_windows), default=start)
+    if end <= start:
+        return None
+    bounds = {"time_start": start, "time_end": end}
+    return {"id": None, "state": "due", "zone": source.timezone, **bounds}
+
+
 def calendar(
     windows: Sequence[Values], scale: Scale, zone: tzinfo, start: datetime, end: datetime
 ) -> list[Line]:
     """Lay windows out in lines from `start` to `end`. Empty lines at either end are left out."""
     lines, edges = _empty_lines(scale, zone, start, end)
     cells = [cell for _, line_cells in lines for cell in line_cells]
+    shift = _usual_shift(windows, edges)
     for window in windows:
-        _spread(window, cells, edges)
+        _spread(window, [cells[place] for place in _places(window, edges, shift)], edges)
     _shade(cells)
     used = [
         place
@@ -170,13 +211,12 @@ def _empty_lines(
     """The lines, and the edges of their cells in UTC: each one's start, and the last one's end."""
     lines: list[Line] = []
     edges: list[datetime] = []
-    cell_length = timedelta(**{f"{scale.unit}s": 1})
     line_start = scale.line_start((start + timedelta.resolution).astimezone(zone))
     while _utc(line_start) < end:
         line_end = scale.after(line_start, 1)
         cells = []
         for column in range(len(scale.columns)):
-            cell_start = line_start + column * cell_length
+            cell_start = line_start + column * scale.cell_length
             if cell_start < line_end:  # a month may be short
                 cells.append(Cell(label=f"{cell_start:{scale.cell_format}}"))
                 edges.append(_utc(cell_start))
@@ -186,17 +226,55 @@ def _empty_lines(
     return lines, edges
 
 
+def _position(when: datetime, edges: list[datetime]) -> float:
+    """How many cells lie before that time, such as 3.5. Times off the page are at its ends."""
+    if when <= edges[0]:
+        return 0
+    if when >= edges[-1]:
+        return len(edges) - 1
+    place = bisect_right(edges, when) - 1
+    return place + (when - edges[place]) / (edges[place + 1] - edges[place])
+
+
+def _usual_shift(windows: Sequence[Values], edges: list[datetime]) -> float:
+    """How far from a cell's edge the windows that cross one usually end, from -0.5 to 0.5 cells.
+
+    It is 0.125 for a daily job without `size=` that runs at 03:00. The mean is taken around a
+    circle, where 23:59 and 00:01 lie close together.
+    """
+    total = 0j
+    for window in windows:
+        start = _position(window["time_start"], edges)
+        end = _position(window["time_end"], edges)
+        if end > math.floor(start) + 1:
+            total += cmath.rect(1, end * math.tau)
+    return cmath.phase(total) / math.tau
+
+
+def _places(window: Values, edges: list[datetime], shift: float) -> list[int]:
+    """The cells of a window: about as many as it is long, and at least the one at its middle.
+
+    Its bounds are rounded after the `shift` is taken off. So a run that starts a little early or
+    late neither shares a cell with its neighbour nor leaves one empty.
+    """
+    start = _position(window["time_start"], edges)
+    end = _position(window["time_end"], edges)
+    cell_count = len(edges) - 1
+    first = max(round(start - shift), math.floor(start))
+    after_last = min(round(end - shift), math.ceil(end))
+    # A clock change may leave an hour out.
+    places = [place for place in range(first, after_last) if edges[place] < edges[place + 1]]
+    return places or [min(int((start + end) / 2), cell_count - 1)]
+
+
 def _spread(window: Values, cells: list[Cell], edges: list[datetime]) -> None:
-    """Add a window to each cell that it touches, with that cell's share of its rows."""
+    """Add a window to its cells, which share the rows of its part on this page."""
     start = window["time_start"]
     end = window["time_end"]
-    first = max(bisect_right(edges, start, hi=len(cells)) - 1, 0)
-    after_last = bisect_left(edges, end, hi=len(cells))
-    for place in range(first, after_last):
-        overlap = min(end, edges[place + 1]) - max(start, edges[place])
-        if overlap > timedelta(0):  # not in the hour that a clock change leaves out
-            cells[place].held.append(window)
-            cells[place].rows += (window.get("count_output") or 0) * (overlap / (end - start))
+    share_on_page = (min(end, edges[-1]) - max(start, edges[0])) / (end - start)
+    for cell in cells:
+        cell.held.append(window)
+        cell.rows += (window.get("count_output") or 0) * share_on_page / len(cells)
 
 
 def tiles(increments: Iterable[Values]) -> list[Cell]:

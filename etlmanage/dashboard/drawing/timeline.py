@@ -42,9 +42,9 @@ class Timeline:
 
     @property
     def failed(self) -> list[Bar]:
-        """The parts that failed or died, from the end of the timeline back."""
+        """The parts that failed, died or were refused, from the end of the timeline back."""
         parts = self.bars[1:]
-        return [bar for bar in reversed(parts) if bar.state in ("failed", "dead")]
+        return [bar for bar in reversed(parts) if bar.state in ("failed", "dead", "refused")]
 
 
 def timeline(

@@ -15,6 +15,7 @@ from flask import url_for
 from sqlalchemy import Connection
 
 from etlmanage.dashboard import queries
+from etlmanage.dashboard.drawing.outliers import usual_maximum
 from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.wording import counted, duration, moment
 from etlmanage.ledger.rows import Values
@@ -67,8 +68,11 @@ class Trend:
     def _ended(self) -> list[Values]:
         return [run for run in self.runs if run["status"] != "running"]
 
-    def points(self) -> dict[str, list[Values]]:
-        """The points of the lines `runs` and `purged`, and `marks` for what did not succeed."""
+    def points(self) -> Values:
+        """The points of the lines `runs` and `purged`, and `marks` for what did not succeed.
+
+        `most_seconds` and `most_rows` are the greatest values that the axes must reach.
+        """
         ended = sorted(self._ended, key=lambda run: run["started_at"])
         marks = [_run_point(run) for run in ended if run["status"] != "succeeded"]
         runs = [] if self.groups else [_run_point(run) for run in ended]
@@ -86,7 +90,14 @@ class Trend:
             purged.append(point)
             if day["failures"]:
                 marks.append(_failure_mark(day, point, href=None))
-        return {"runs": runs, "purged": purged, "marks": marks}
+        on_lines = runs + purged
+        return {
+            "runs": runs,
+            "purged": purged,
+            "marks": marks,
+            "most_seconds": _most_seconds(on_lines),
+            "most_rows": usual_maximum(max(point[name] for name in _COUNTS) for point in on_lines),
+        }
 
 
 def latest(reader: Reader, job_id: int, before: int | None) -> Trend:
@@ -114,6 +125,13 @@ def _read_runs(reader: Reader, query: Callable[[Connection], list[Values]]) -> l
     return reader.read(lambda connection, states: states.runs(query(connection)))
 
 
+def _most_seconds(points: list[Values]) -> float | None:
+    """The longest usual duration. However many runs fail at once, the successes stay in view."""
+    successes = [point for point in points if point["status"] == "succeeded"]
+    longest = [usual_maximum(point["seconds"] for point in some) for some in (points, successes)]
+    return max(filter(None, longest), default=None)
+
+
 def _run_point(run: Values) -> Values:
     took = "" if run["seconds"] is None else f", {duration(run['seconds'])}"
     return {
@@ -137,7 +155,7 @@ def _mean_point(sums: Values, when: datetime, href: str | None) -> Values:
         "href": href,
         "status": "succeeded" if succeeded else "failed",
         "seconds": seconds,
-        **{name: sums[name] / sums["runs"] for name in _COUNTS},
+        **{name: float(sums[name]) / sums["runs"] for name in _COUNTS},
     }
 
 

@@ -35,7 +35,7 @@ def increment_page(reader: Reader, id: int) -> Page | None:
             "increment": {**row, **nodes[id]},
             "counters": sorted(json.loads(row["counters"] or "{}").items()),
             "origin": nodes[chain[-1]["increment_id"]],
-            "findings": queries.findings(connection, views.findings.c.increment_id == id),
+            "findings": queries.findings_of_increment(connection, id),
             "lineage": list(nodes.values()),
             "cut": len(below) == limits.ROWS,
             "kept": queries.existing_runs(connection, run_ids),
@@ -47,9 +47,10 @@ def increment_page(reader: Reader, id: int) -> Page | None:
 
 def _history(connection: Connection, row: Values) -> list[tuple[datetime, Values]]:
     """An increment's requests and earlier attempts, each with its time, newest first."""
-    requests = queries.requests(connection, row["job_id"], row["id"], limits.SHORT_LIST)
+    limit = limits.SHORT_LIST + 1  # one more than is shown, to know whether there are more
+    requests = queries.requests(connection, row["job_id"], row["id"], limit)
     history = [(request["requested_at"], request) for request in requests]
-    for attempt in queries.attempts(connection, row["id"], limits.SHORT_LIST):
+    for attempt in queries.attempts(connection, row["id"], limit):
         when = attempt["started_at"] or attempt["ended_at"] or row["created_at"]
         history.append((when, attempt))
     return sorted(history, key=lambda event: event[0], reverse=True)

@@ -47,8 +47,9 @@ def instance_page(reader: Reader, id: int) -> Page:
             "continued": [row for row in increments if row["is_continued"]],
             "kept": queries.existing_runs(connection, [record.origin_id, record.resumed_by or id]),
             "counters": sorted(instances.counters(connection, id).items()),
-            "findings": queries.findings(connection, views.findings.c.instance_id.in_(run_ids)),
-            "skipped": queries.skipped_items(connection, run_ids, limits.ROWS),
+            "findings": queries.findings_of_run(connection, id),
+            "skipped": queries.skipped_items(connection, id, limits.ROWS + 1),
+            "requests": queries.requests_about_run(connection, record.job_id, id),
         }
 
     return reader.read(read)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from statistics import median
 
 from sqlalchemy import Connection
@@ -40,22 +41,23 @@ def job_page(
     history = trend.all_time(reader, id) if all_time else trend.latest(reader, id, runs_before)
 
     def read(connection: Connection, states: States) -> Page:
-        steps = jobs.steps_of(connection, id)
+        now = ids.clock(connection)
         job_sources = _sources(connection, record)
         latest = states.runs(queries.runs(connection, id, limits.MEDIAN_OF))
         durations = [run["seconds"] for run in latest if run["status"] == "succeeded"]
+        open_increments = queries.open_increments(connection, id, limits.SHORT_LIST + 1)
         return {
-            "now": ids.clock(connection),
+            "now": now,
             "job": record,
             "owner": jobs.get(connection, record.owner_id) if record.owner_id else None,
             "status": with_health(*checked[0], states) if checked else None,
-            "steps": steps[: limits.ROWS],
+            "steps": jobs.steps_of(connection, id),
             "median_seconds": median(durations) if durations else None,
             "median_of": len(durations),
             "trend": history,
             "sources": job_sources,
-            "ledgers": _ledgers(connection, states, job_sources, source_id, before),
-            "open": states.increments(queries.open_increments(connection, id, limits.SHORT_LIST)),
+            "ledgers": _ledgers(connection, states, job_sources, source_id, before, now),
+            "open": states.increments(open_increments),
         }
 
     return reader.read(read)
@@ -75,6 +77,7 @@ def _ledgers(
     job_sources: list[Values],
     chosen_id: int | None,
     before: int | None,
+    now: datetime,
 ) -> list[tuple[Values, LedgerPage]]:
     """A page of the chosen source's ledger or, if none is chosen, the latest of the first few."""
     drawn = [source for source in job_sources if source["source_id"] == chosen_id]
@@ -84,5 +87,9 @@ def _ledgers(
     ledgers = []
     for source in drawn:
         record = sources.get(connection, source["source_id"])
-        ledgers.append((source, ledger_page(connection, states, record, before)))
+        owners = (jobs.get(connection, source[name]) for name in ("job_id", "family_id"))
+        is_retired = any(owner.retired_at for owner in owners)
+        due_until = None if is_retired else now
+        page = ledger_page(connection, states, record, before, due_until=due_until)
+        ledgers.append((source, page))
     return ledgers

@@ -7,6 +7,7 @@ from collections import Counter
 from sqlalchemy import Connection
 
 from etlmanage.dashboard import limits, queries, search
+from etlmanage.dashboard.drawing.outliers import usual_maximum
 from etlmanage.dashboard.health import HEALTH_GROUPS, with_health
 from etlmanage.dashboard.pages import Page
 from etlmanage.dashboard.reader import Reader
@@ -26,12 +27,15 @@ def overview_page(reader: Reader, text: str, health: str, skip: int) -> Page:
         ]
         chosen = [row for row in matching if health in ("", row["health"])]
         chosen.sort(key=lambda row: HEALTH_GROUPS.index(row["health"]))
+        chosen.sort(key=lambda row: search.distance(text, row["job"], row["work_item"]))
         start_of_last_page = (len(chosen) - 1) // limits.JOBS * limits.JOBS
         start = max(min(skip, start_of_last_page), 0)
         end = start + limits.JOBS
         shown = chosen[start:end]
         for row in shown:
             row["runs"] = states.runs(queries.runs(connection, row["job_id"], limits.STRIP))
+            successes = [run for run in row["runs"] if run["status"] == "succeeded"]
+            row["longest"] = usual_maximum(run["seconds"] for run in successes) or 1
         return {
             "now": ids.clock(connection),
             "jobs": shown,

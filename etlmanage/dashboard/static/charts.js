@@ -4,6 +4,7 @@
 const dataElement = document.getElementById("trend-data");
 const dark = matchMedia("(prefers-color-scheme: dark)");
 const DOUBLE_CLICK = 400; // milliseconds
+const HEADROOM = 1.3;
 
 function colour(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -30,8 +31,26 @@ function trace(name, tone, points, value, detail, more = {}) {
 const area = (tone) => ({ fill: "tozeroy", fillcolor: `${colour(tone)}1c` });
 const dotted = (tone) => ({ line: { color: colour(tone), width: 1.5, dash: "dot" } });
 
-function durations({ runs, purged, marks }) {
-  const longest = Math.max(...[...runs, ...purged, ...marks].map((point) => point.seconds ?? 0));
+// Ends the axis a little above `most`. Greater values are drawn at its edge, each in a ring, and
+// their labels give the true value.
+function withOutliers(traces, most, yaxis) {
+  const edge = most * HEADROOM;
+  const x = [...new Set(traces.flatMap((line) => line.x.filter((_, place) => line.y[place] > edge)))];
+  if (!most || !x.length) return [traces, yaxis];
+  const rings = {
+    name: "off the scale",
+    x,
+    y: x.map(() => edge),
+    mode: "markers",
+    cliponaxis: false,
+    hoverinfo: "skip",
+    marker: { symbol: "circle-open", size: 17, color: colour("text") },
+  };
+  const clipped = traces.map((line) => ({ ...line, y: line.y.map((value) => Math.min(value, edge)) }));
+  return [[...clipped, rings], { ...yaxis, range: [0, edge] }];
+}
+
+function durations({ runs, purged, marks, most_seconds: longest }) {
   const units = [[3600, "h"], [60, "min"], [1, "s"]];
   const [size, unit] = units.find(([size]) => longest >= 2 * size) ?? [0.001, "ms"];
   const value = (point) => (point.seconds ?? 0) / size; // nobody saw a dead run end
@@ -53,10 +72,10 @@ function durations({ runs, purged, marks }) {
     ...marked("dead", "red", "triangle-up", having(marks, "dead")),
     ...marked("failed", "red", "x", having(marks, "failed")),
   ];
-  return [traces, { ticksuffix: ` ${unit}` }];
+  return withOutliers(traces, longest / size, { ticksuffix: ` ${unit}` });
 }
 
-function rows({ runs, purged }) {
+function rows({ runs, purged, most_rows: most }) {
   const draw = (name, tone, points, kind, more) => {
     const value = (point) => point[`count_${kind}`];
     const detail = (point) => `${kind} ${value(point).toLocaleString("en", { maximumFractionDigits: 1 })}`;
@@ -71,8 +90,7 @@ function rows({ runs, purged }) {
     ...others.map((other) => count(...other)).filter(isUsed),
     count("output", "blue", area("blue")),
   ];
-  const hasFewRows = traces.every((line) => line.y.every((value) => value < 5));
-  return [traces, hasFewRows ? { dtick: 1 } : {}];
+  return withOutliers(traces, most, most < 5 ? { dtick: 1 } : {});
 }
 
 // The same stretch for both charts, a little wider than the data.
@@ -92,7 +110,7 @@ function draw(id, range, [traces, yaxis]) {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     showlegend: true,
-    legend: { orientation: "h", x: 1, xanchor: "right", y: 1.02, yanchor: "bottom", traceorder: "normal" },
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1.05, yanchor: "bottom", traceorder: "normal" },
     hovermode: "closest",
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger scrolls the page
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { ...font, color: colour("text") } },
