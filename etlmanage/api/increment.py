@@ -13,6 +13,7 @@ from etlmanage.errors import UsageError
 from etlmanage.model.limits import checked_reason
 from etlmanage.model.records import IncrementRecord, SourceKind
 from etlmanage.runtime.attempts.attempt import Attempt
+from etlmanage.secrets.masking import mask_output
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -115,7 +116,7 @@ class Increment(Handle[Attempt]):
         self._inner.skip(checked_reason(reason))
 
     def __str__(self) -> str:
-        return str(self._inner)
+        return mask_output(str(self._inner))
 
     def __repr__(self) -> str:
         return f"<{self}, attempt {self.attempt}>"

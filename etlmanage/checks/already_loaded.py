@@ -23,9 +23,11 @@ from etlmanage.ledger.schema import tables
 from etlmanage.model import encoding
 from etlmanage.model.batches import batches
 from etlmanage.model.frozen import frozen
+from etlmanage.model.masks import without_numbers
 from etlmanage.model.records import JobRecord, SourceRecord, bound_text
 from etlmanage.runtime.run import Run
 from etlmanage.runtime.steps import partitions, stored
+from etlmanage.secrets.masking import shown
 from etlmanage.sources.base import Source
 from etlmanage.targets.base import Unreadable
 from etlmanage.targets.table_names import TableName
@@ -42,7 +44,8 @@ class EarlierLoad:
 
     job: JobRecord
     source: SourceRecord
-    table: TableName
+    table: TableName | None
+    """None if the job declares no tables, so that nothing shows where the rows are."""
 
 
 @frozen
@@ -50,7 +53,7 @@ class Names:
     """All names that the ledger and the target know."""
 
     jobs: dict[str, list[str]]
-    """The names of jobs and steps, by their `_plain` form."""
+    """The names of jobs and steps, by each of their `_plain_forms`."""
     work_items: dict[str, list[str]]
     """The work items, by their `_plain` form."""
     only_in_target: dict[str, dict[str, list[int]]]
@@ -76,7 +79,10 @@ class AlreadyLoaded(Check):
             return
         if not self.can_see_target:
             return
-        loads = self._earlier_loads(source) if self.run.output.tables else []
+        if self.run.output.tables:
+            loads = self._earlier_loads(source)
+        else:
+            loads = self._loads_under_other_password(source)
         known = self.findings.get(self.finding(record))
         # Another source of this job is the new one's old name, unless this run goes on to use it.
         are_all_of_this_job = all(load.job.id == record.job_id for load in loads)
@@ -120,6 +126,17 @@ class AlreadyLoaded(Check):
             if table := self._table_holding(ids):
                 loads.append(EarlierLoad(job=job, source=other, table=table))
         return loads
+
+    def _loads_under_other_password(self, source: Source) -> list[EarlierLoad]:
+        """Without tables to look into, only a name that is the same but for a secret is suspect."""
+        own_job = self.ledger.job
+        if own_job.shown_name is None:
+            return []
+        return [
+            EarlierLoad(job=job, source=other, table=None)
+            for job, other in self.ledger.read(self._other_sources, source.record, self._names())
+            if _differs_in_secret(job, own_job) and self._ids_with_same_input(source, other)
+        ]
 
     def _ids_with_same_input(self, source: Source, other: SourceRecord) -> list[int]:
         """The other source's increments that have loaded input of the new source."""
@@ -202,7 +219,8 @@ class AlreadyLoaded(Check):
     def _partition_spellings(self, connection: Connection, step: str, names: Names) -> list[str]:
         """This partition's name, and those like it that are no other partitions of this run."""
         own_name = self.ledger.job.name
-        alike = [name for name in names.jobs.get(_plain(own_name), []) if name != own_name]
+        own_forms = _plain_forms(own_name, self.ledger.job.shown_name)
+        alike = {name for form in own_forms for name in names.jobs.get(form, [])} - {own_name}
         if not alike:
             return [own_name]
         keys = map(encoding.decode, stored.partition_keys(connection, self.run.scope_id, step))
@@ -246,16 +264,20 @@ class AlreadyLoaded(Check):
 
     def _read_names(self) -> Names:
         target = self.run.output.target
-        query = select(tables.job.c.name, tables.job.c.work_item, jobs.SHOWN_NAME.label("shown"))
+        query = select(jobs.c.name, jobs.c.work_item, jobs.c.shown_name)
         rows = self.ledger.read(lambda connection: connection.execute(query).all())
-        unknown_jobs = target.families() - {row.shown for row in rows}
+        by_plain_form = defaultdict(list)
+        for name, shown_name in {(row.name, row.shown_name) for row in rows}:
+            for form in _plain_forms(name, shown_name):
+                by_plain_form[form].append(name)
+        unknown_jobs = target.families() - {row.name for row in rows}
         only_in_target: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for job in sorted(unknown_jobs):
             for receipt in target.receipts_of(job):
                 if receipt.label.source:
                     only_in_target[receipt.label.source.name][job].append(receipt.increment_id)
         return Names(
-            jobs=_by_plain_form(row.name for row in rows),
+            jobs=by_plain_form,
             work_items=_by_plain_form(row.work_item for row in rows if row.work_item),
             only_in_target=only_in_target,
         )
@@ -267,14 +289,17 @@ class AlreadyLoaded(Check):
         job = self.ledger.job
         message = (
             f"Source {load.source.name!r} of {load.job.label} has already loaded input of the new "
-            f"source {source.name!r} into {load.table}, and those rows are still there."
+            f"source {source.name!r}"
         )
+        message += f" into {load.table}, and those rows are still there." if load.table else "."
         move = self._advice_if_same_work(source, load)
         if load.job.id != job.id and _plain(load.job.label) == _plain(job.label):
             message += f" The name {job.label} differs only in case or spaces."
             if job.owner_id is None:
                 retire = f"etlmanage retire {job.arguments}"
                 move = f"If that is a slip, spell it as before, and run: {retire}. {move}"
+        elif _differs_in_secret(load.job, job):
+            message += f" The name {job.label} differs only in a password or the like."
         if (load.source.row_filter or "") != (source.record.row_filter or ""):
             message += " Their where= differs, and nothing shows whether a row can meet both."
         separate = "give each a work_item, or" if job.work_item is None else "load both"
@@ -328,6 +353,21 @@ def _is_within(name: str, step: str) -> bool:
 def _plain(name: str) -> str:
     """The name without case and spaces."""
     return _SPACES.sub("", name).casefold()
+
+
+def _plain_forms(name: str, shown_name: str | None) -> set[str]:
+    """The forms of a job's or step's name that stay the same when a password in it is renewed."""
+    if shown_name is None:
+        return {_plain(name)}
+    # `reconcile` has only the whole name to mask, where a run masks each of its parts.
+    return {_plain(without_numbers(shown_name)), _plain(shown(name))}
+
+
+def _differs_in_secret(job: JobRecord, other: JobRecord) -> bool:
+    if job.shown_name is None or job.name == other.name:
+        return False
+    forms = _plain_forms(job.name, job.shown_name)
+    return not forms.isdisjoint(_plain_forms(other.name, other.shown_name))
 
 
 def _by_plain_form(names: Iterable[str]) -> dict[str, list[str]]:

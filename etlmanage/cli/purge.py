@@ -16,7 +16,8 @@ from etlmanage.model.wording import counted
 def purge(older_than: str, dry_run: bool) -> None:
     """Drop old instances, also while jobs run.
 
-    The ledger, the daily trend, open work and each job's latest runs stay.
+    The ledger, the daily trend, open work and each job's latest runs stay. Old runs that are
+    closed lose their messages, tracebacks and logs.
     """
     purged = control().purge(older_than, dry_run=dry_run)
     verb = "Would drop" if dry_run else "Dropped"

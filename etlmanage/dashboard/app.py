@@ -16,6 +16,7 @@ from werkzeug.exceptions import HTTPException
 from etlmanage.control.queries.trace import unknown_id
 from etlmanage.dashboard import limits, wording
 from etlmanage.dashboard.health import HEALTH_GROUPS, LATE_KINDS
+from etlmanage.dashboard.masking import masked
 from etlmanage.dashboard.pages.increment import increment_page
 from etlmanage.dashboard.pages.instance import instance_page
 from etlmanage.dashboard.pages.job import job_page
@@ -60,6 +61,7 @@ def create_app(url: DatabaseSpec | None = None, *, allow_hosts: Iterable[str] = 
     reader.read(lambda connection, states: None)  # to fail now, and not on the first page
     app = Flask(__name__)
     app.jinja_env.undefined = StrictUndefined
+    app.jinja_env.finalize = masked
     app.jinja_env.trim_blocks = True
     app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update({spell.__name__: spell for spell in wording.FILTERS})

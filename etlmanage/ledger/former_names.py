@@ -6,6 +6,7 @@ from sqlalchemy import Connection, delete, insert, select
 
 from etlmanage.ledger.schema.tables import former_name
 from etlmanage.model.encoding import digest
+from etlmanage.secrets.masking import mask
 
 
 def job_key(name: str) -> str:
@@ -30,4 +31,4 @@ def rename_message(connection: Connection, *keys: str) -> str | None:
 def note_rename(connection: Connection, old_key: str, new_key: str, message: str) -> None:
     """Store the message for a name that was given up. The new name is no longer a former one."""
     connection.execute(delete(former_name).where(former_name.c.key_hash.in_([old_key, new_key])))
-    connection.execute(insert(former_name), {"key_hash": old_key, "told": message})
+    connection.execute(insert(former_name), {"key_hash": old_key, "told": mask(message)})

@@ -12,8 +12,9 @@ from etlmanage.db.statements import Statement
 from etlmanage.db.types import now
 from etlmanage.ledger.schema import tables
 from etlmanage.model.encoding import digest
+from etlmanage.model.masks import numbered
 from etlmanage.model.records import Clearing, JobRecord
-from etlmanage.secrets.masking import shown_if_masked
+from etlmanage.secrets.masking import remember_name, shown_if_masked
 from etlmanage.servers import server_of
 
 c = tables.job.c
@@ -30,6 +31,7 @@ _LOCK = Statement(lambda: select(c.id).where(BY_KEY).with_for_update(key_share=T
 def from_row(row: Mapping[Any, Any]) -> JobRecord:
     values: dict[str, Any] = {name: row[name] for name in JobRecord.__dataclass_fields__}
     values["clearing"] = Clearing(row["clearing"])
+    remember_name(row["name"], row["shown_name"])
     return JobRecord(**values)
 
 
@@ -115,9 +117,7 @@ def create(
     """Make the job's row unless it is there, and return it."""
     if existing := find(connection, name, work_item):
         return existing
-    shown_name = shown_name or shown_if_masked(name)
-    if shown_name:
-        shown_name = _unique_shown_name(connection, shown_name, name)
+    shown_name = unique_shown_name(connection, name, shown_name)
     connection.execute(
         server_of(connection).insert_if_absent(tables.job).values(created_at=now()),
         {
@@ -134,14 +134,18 @@ def create(
     return job
 
 
-def _unique_shown_name(connection: Connection, shown_name: str, name: str) -> str:
-    """Number the names that differ only in their secret, or reports would merge them."""
-    candidate = shown_name
+def unique_shown_name(connection: Connection, name: str, masked: str | None = None) -> str | None:
+    """What to store as a job's `shown_name`. `masked` is from a caller who knows the name's parts.
+
+    Names that differ only in their secret are numbered, or reports would merge them.
+    """
+    masked = masked or shown_if_masked(name)
+    if masked is None:
+        return None
     number = 1
-    while any(job.name != name for job in shown_as(connection, candidate)):
+    while any(job.name != name for job in shown_as(connection, numbered(masked, number))):
         number += 1
-        candidate = f"{shown_name} ({number})"
-    return candidate
+    return numbered(masked, number)
 
 
 def change(connection: Connection, /, id: int, **values: Any) -> None:

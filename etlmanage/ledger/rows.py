@@ -13,10 +13,13 @@ from datetime import datetime
 from typing import Any
 
 from etlmanage.model.evidence import Evidence
+from etlmanage.model.limits import storable
+from etlmanage.model.masks import MASK
 from etlmanage.model.records import (
     STANDARD_COUNTS,
     Bound,
     Counts,
+    IncrementRecord,
     IncrementStatus,
     Label,
     Piece,
@@ -25,7 +28,7 @@ from etlmanage.model.records import (
     SourceRecord,
     bound_text,
 )
-from etlmanage.secrets.masking import shown_if_masked
+from etlmanage.secrets.masking import remember_name, shown, shown_if_masked, shown_path
 
 Values = dict[str, Any]
 """What to store, by column."""
@@ -86,7 +89,8 @@ def piece_values(piece: Piece) -> Values:
     if piece.start is not None and piece.end is not None:
         values["range_start"] = bound_text(piece.start)
         values["range_end"] = bound_text(piece.end)
-    if masked_key := shown_if_masked(piece.item_key):
+    masked_key = _shown_key(piece)
+    if masked_key != piece.item_key:
         values["item_key"] = masked_key
         values["item_json"] = piece.item_json or json.dumps(piece.item_key)
     if piece.file_path is not None:
@@ -99,7 +103,33 @@ def ledger_piece(piece: Piece) -> Values:
     values = piece_values(piece)
     if piece.upstream_id is not None:
         values["upstream_seen"] = piece.upstream_generation
-    return values
+    return values | shown_path_values(piece)
+
+
+def shown_path_values(piece: Piece) -> Values:
+    """The column that the views show in place of a file's path, if that holds a secret."""
+    if piece.file_path is None:
+        return {}
+    masked = shown_path(piece.file_path)
+    return {"shown_path": None if masked == piece.file_path else masked}
+
+
+def remember_secrets(record: IncrementRecord) -> None:
+    """Have the secrets in an increment's key and path masked wherever they appear again."""
+    piece = record.piece
+    if key := record.item_key:
+        remember_name(key, _shown_key(piece))
+    if piece.file_path is not None:
+        remember_name(piece.file_path, shown_path(piece.file_path))
+
+
+def _shown_key(piece: Piece) -> str | None:
+    key = piece.item_key
+    if key is None:
+        return None
+    if MASK in key and isinstance(piece.key, str):  # an older version may have masked too little
+        key = storable(piece.key)
+    return shown(key) if piece.file_path is None else shown_path(key)
 
 
 # Counts.

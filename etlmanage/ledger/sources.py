@@ -15,7 +15,7 @@ from etlmanage.ledger.rows import bound_column, bound_values
 from etlmanage.ledger.schema import tables
 from etlmanage.model.records import Bound, IncrementRecord, Piece, SourceKind, SourceRecord
 from etlmanage.model.times import cut_offsets, cut_time, parse_size, parse_zone
-from etlmanage.secrets.masking import shown_if_masked
+from etlmanage.secrets.masking import remember_name, shown_if_masked
 from etlmanage.servers import server_of
 
 c = tables.source.c
@@ -47,6 +47,7 @@ def _from_row(row: Mapping[Any, Any]) -> SourceRecord:
     unit = "time" if values["kind"] is SourceKind.TIME else "offset"
     for bound in ("start", "frontier", "end"):
         values[bound] = row[f"{unit}_{bound}"]
+    remember_name(row["name"], row["shown_name"])
     return SourceRecord(**values)
 
 

@@ -23,6 +23,30 @@ def blank(text: str, spans: Iterable[tuple[int, int]]) -> str:
     return "".join(parts) + text[masked_until:]
 
 
+def masked_parts(text: str, masked: str) -> list[str]:
+    """The parts of a text that the masks in its masked form stand for."""
+    first, *after_masks = masked.split(MASK)
+    parts: list[str] = []
+    start = len(first)
+    for kept in after_masks:
+        end = text.find(kept, start + 1) if kept else -1
+        if end < 0:  # the mask runs to the end
+            return [*parts, text[start:]]
+        parts.append(text[start:end])
+        start = end + len(kept)
+    return parts
+
+
+def numbered(masked: str, number: int) -> str:
+    """One of several names that are alike once they are masked. The first has no number."""
+    return masked if number == 1 else f"{masked} ({number})"
+
+
+def without_numbers(masked: str) -> str:
+    """A masked name without what `numbered` has added to it, or to the steps that it is in."""
+    return re.sub(r" \(\d+\)(?=/|$)", "", masked)
+
+
 def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 

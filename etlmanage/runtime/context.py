@@ -177,7 +177,7 @@ def log_filter(record: logging.LogRecord) -> bool:
     """A filter for a logging handler: gives records `job_id` and `job_name`, or None for each."""
     run = enclosing()
     vars(record).setdefault("job_id", run.ledger.id if run else None)
-    vars(record).setdefault("job_name", run.ledger.job.name if run else None)
+    vars(record).setdefault("job_name", run.ledger.job.shown if run else None)
     return True
 
 

@@ -10,13 +10,21 @@ import json
 import os
 import re
 import shlex
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
-from etlmanage.model.masks import MASK, blank, snake_case, with_field_names
+from etlmanage.model.masks import (
+    MASK,
+    blank,
+    masked_parts,
+    snake_case,
+    with_field_names,
+    without_numbers,
+)
 from etlmanage.secrets import patterns
 
 _SHORTEST = 4  # masking every "1" because some password is "1" would garble all text
@@ -25,11 +33,23 @@ _LONGEST_SHOWN = 10_000
 _NAME_DISTANCE = 80
 """How many characters before a value its name is looked for."""
 
+_MOST_NAMES = 10_000
+"""How many names and keys with secrets are kept in mind. A job may have millions of keys."""
+
 _Span = tuple[int, int]
 """Where a secret starts and ends in a text."""
 
 _known: set[str] = set()
 """The secrets that this process has seen, each in all its spellings."""
+
+
+class _KnownName(NamedTuple):
+    shown: str
+    secrets: set[str]
+
+
+_known_names: OrderedDict[str, _KnownName] = OrderedDict()
+"""The names and keys with secrets that this process has used, the latest last."""
 
 
 def remember(secret: object) -> None:
@@ -41,10 +61,51 @@ def remember(secret: object) -> None:
         _known.update(_spellings([text]))
 
 
+def remember_name(name: str, shown_name: str | None) -> None:
+    """From now on, put `shown_name` in place of this name or key, and mask its secrets anywhere."""
+    if shown_name is None or name in shown_name:
+        return
+    secrets = []
+    for part in masked_parts(name, without_numbers(shown_name)):
+        unescaped = re.sub(patterns.ESCAPE, "", part)
+        secrets += [form for form in (part, unquote(part), unescaped) if len(form) >= _SHORTEST]
+    _known_names.pop(name, None)
+    _known_names[name] = _KnownName(shown=shown_name, secrets=_spellings(secrets))
+    if len(_known_names) > _MOST_NAMES:
+        _known_names.popitem(last=False)
+
+
+def remember_params(params: Mapping[str, Any]) -> None:
+    """Mask the credentials among these params from now on."""
+    _remember_secrets_in(with_field_names(params))
+
+
 def mask(text: str) -> str:
     """Mask all secrets in a text, such as a message."""
+    text = _with_shown_names(text)
     secrets = _known | _secrets_in_environment()
+    secrets.update(*(known.secrets for known in list(_known_names.values())))
     return blank(text, [*_spans_matching(text, patterns.IN_TEXT), *_spans_of(text, secrets)])
+
+
+def mask_output(text: str) -> str:
+    """Mask what a command or a page is about to show.
+
+    Messages were masked when they were stored, and the rules for prose would garble a name such as
+    `cookies:daily`. So this masks only known names, and the passwords of connections.
+    """
+    text = _with_shown_names(text)
+    if "=" not in text and "@" not in text:  # as with most cells of a long listing
+        return text
+    return blank(text, _spans_matching(text, patterns.IN_CONNECTIONS))
+
+
+def _with_shown_names(text: str) -> str:
+    """Replace the known names. The longest go first, since a step's begins with its job's."""
+    found = [(name, known.shown) for name, known in list(_known_names.items()) if name in text]
+    for name, shown_name in sorted(found, key=lambda pair: len(pair[0]), reverse=True):
+        text = text.replace(name, shown_name)
+    return text
 
 
 def shown(text: str, of: object = None) -> str:
@@ -58,6 +119,14 @@ def shown(text: str, of: object = None) -> str:
     parts = with_field_names(of) if isinstance(of, (tuple, list, Mapping)) else None
     secrets = _spellings(_secrets_in(parts))
     return blank(text, [*_spans_in_key(text), *_spans_of(text, secrets)])
+
+
+def shown_path(path: str) -> str:
+    """A file's path or URL as views show it. A secret in a folder's name ends with that name."""
+    if not _spans_in_key(path):
+        return path
+    by_parts = re.sub(patterns.PATH_PART, lambda part: shown(f"/{part[0]}")[1:], path)
+    return shown(by_parts)  # for the shapes that span several parts
 
 
 def shown_if_masked(text: str | None, of: object = None) -> str | None:

@@ -54,8 +54,10 @@ _QUOTED = (
 )
 # A value without quotes, up to white space or the next setting: SECRET;user=me
 _BARE = r"""((?:[^\s&;]|[&;](?![\w -]{1,40}=))+)(?<![,.;)\]}'"])"""
+# A mask that is there already, so that what follows it stays: password=***/load
+_MASKED = r"""(\*\*\*)(?![^\s/:,.;'"\\)\]}])"""
 # 'SECRET', {SECRET}, (SECRET), SECRET
-_VALUE = rf"(?:{_QUOTED}|\{{([^}}\n]{{1,500}})\}}|\(([^)\n]{{1,500}})\)|{_BARE})"
+_VALUE = rf"(?:{_MASKED}|{_QUOTED}|\{{([^}}\n]{{1,500}})\}}|\(([^)\n]{{1,500}})\)|{_BARE})"
 # How tokens begin whose makers give them a prefix, and JSON web tokens: ghp_, xoxb-, eyJ.
 TOKEN_PREFIXES = r"gh[opsu]_|github_pat_|glpat-|xox[abp]-|sk_live_|AIza|eyJ"
 
@@ -71,10 +73,40 @@ _SCHEME = r"(?:(?:bearer|basic|token|apikey) )?"
 # Secrets in text. Case is ignored, and in each pattern the one group that matched is the secret.
 
 # postgresql://me:SECRET@host
-# A password may itself hold "@" or "/", so it runs to the last "@" before white space.
-_URL_PASSWORD = r"""://[^\s:/]{0,200}:(?!\d+(?:[/?\s]|['"][,\]}]|$))(\S{1,1000})@"""
+# A password may itself hold "@" or "/", so it runs to the last "@" before white space,
+# unless it is masked already.
+_URL_PASSWORD = r"""://[^\s:/]{0,200}:(?!\d+(?:[/?\s]|['"][,\]}]|$))(\*\*\*|\S{1,1000})@"""
 # PWD={SECRET}, password = SECRET
 _PASSWORD_SETTING = rf"(?:{PASSWORD}) ?= ?{_VALUE}"
+
+# Each kind of connection string has its own rule for where a password ends. These patterns only
+# add to what `_PASSWORD_SETTING` finds, so a string that could be of either kind has more masked.
+
+_LIBPQ_KEYWORD = (
+    r"(?:host(?:addr)?|port|dbname|user|service|options|ssl\w{1,20}|\w{1,20}_(?:timeout|name)) ?="
+)
+_LIBPQ_PASSWORD = r"""password ?= ?(?!['"]|\*\*\*)((?:\\.|[^\s\\]){1,1000})"""
+# In libpq's it ends at white space: host=db password=SE;CRET=x, password=SE&CRET=x host=db
+_IN_LIBPQ = (
+    rf"\b{_LIBPQ_KEYWORD} ?[^\s;]{{1,255}} {{1,20}}{_LIBPQ_PASSWORD}(?<![,)\]}}'\"])",
+    rf"{_LIBPQ_PASSWORD}(?= {{1,20}}{_LIBPQ_KEYWORD})",
+)
+_ODBC_NAME = r"(?:pwd|password) {0,20}= {0,20}"
+# A quote ends it only where that may close the text around it.
+_ODBC_VALUE = r"""(?!['"{ ]|\*\*\*)((?:[^;\n'"]|['"](?![\s,:.)\]}]|$)){1,500})"""
+_IN_BRACES = r"\{((?:[^}\n]|\}\}){1,500})\}"
+# In ODBC's it ends at a semicolon or with the string, or it is in braces.
+_IN_ODBC = (
+    # UID=me;PWD=SE CRET
+    rf"; ?{_ODBC_NAME}{_ODBC_VALUE}",
+    # PWD=SE CRET;UID=me
+    rf"""(?:\bpwd=|(?<![^/'"(=]){_ODBC_NAME}(?!\S{{1,500}} {_LIBPQ_KEYWORD}))"""
+    rf"{_ODBC_VALUE}(?=; ?[\w ]{{1,40}}=)",
+    # PWD={SE}};CRET}
+    rf"{_ODBC_NAME}{_IN_BRACES}",
+)
+
+_PASSWORD_SETTINGS = (_PASSWORD_SETTING, *_IN_LIBPQ, *_IN_ODBC)
 
 _BY_NAME = (
     # token=SECRET, "token": "SECRET"
@@ -126,15 +158,15 @@ _BY_FORM = (
     rf"(?-i:(?<![\w-])((?:{TOKEN_PREFIXES})[\w.-]{{16,}}))",
 )
 
-IN_CONNECTIONS = (_URL_PASSWORD, _PASSWORD_SETTING)
+IN_CONNECTIONS = (_URL_PASSWORD, *_PASSWORD_SETTINGS)
 """Passwords in a URL or a connection string."""
 
-IN_TEXT = (*_BY_NAME, *_BY_FORM)
+IN_TEXT = (*_BY_NAME, *_BY_FORM, *_IN_LIBPQ, *_IN_ODBC)
 """Secrets in any text, such as a message or a traceback."""
 
 IN_KEYS = (
     *_BY_FORM,
-    _PASSWORD_SETTING,
+    *_PASSWORD_SETTINGS,
     # A password that may hold white space: postgresql://me:SECRET WORDS@host
     r"\b(?:postgres|mysql|mariadb|mssql|oracle|s?ftp)[\w+]{0,20}://"
     r"[^\s:/]{0,200}:([^\n\"]{1,200}?)@",
@@ -148,13 +180,18 @@ IN_KEYS = (
 # Taking text apart.
 
 # Any name (group 2) and its value (the last group): region=eu, "region": "eu".
-# In a path, as in /region=eu/day=1, the value ends at the next folder.
+# In a path, as in /region=eu/day=1, the value ends at the next folder or setting.
 NAME_AND_VALUE = (
     rf"""(?=(/)?(?<![\w-])([\w-]{{1,100}})(?:\\?["']?(?: ?= ?|: )|", |":)"""
-    rf"(?:{_QUOTED}|(?(1)([^/]{{1,500}})|([^\s&;,\"]{{1,500}}))))"
+    rf"(?:{_MASKED}|{_QUOTED}|{_IN_BRACES}(?![^;])"
+    r"""|(?(1)((?:(?![ ;][\w-]{1,40}=)[^/]){1,500})|([^\s&;,"]{1,500}))))"""
 )
 # The name at the end of the text before a value: token_id=, "account key": "
 NAME_BEFORE_VALUE = re.compile(r"""([a-zA-Z][\w-]*(?: key)?)[\\'"\]]* ?(?:[=: ]|=>) ?[\\'"(]*$""")
+# A part of a path. A URL's start is one part and so is its query, whose secrets may hold a slash.
+PATH_PART = r"[\w+]{1,40}://(?:[^\s:/]{0,200}:\S{1,1000}@)?[^/?]*|[^/?]*\?.*|[^/]+"
+# What escapes the next character in a connection string: libpq's backslash, ODBC's first brace.
+ESCAPE = r"\\(?=.)|\}(?=\})"
 # A whole name, path or time: in/orders.csv, 2024-01-31T10:00:00+01:00.
 PLAIN_KEY = r"[\w/.-]*|[\d:T+. -]+"
 # A whole argument that is an option and may take a value: -p, --password. Not --no-password.

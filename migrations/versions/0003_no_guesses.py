@@ -8,6 +8,7 @@ MariaDB commits each statement, so every step here may run again after a kill.
 import json
 import os
 import re
+from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any
 
@@ -16,7 +17,9 @@ from alembic import op
 from sqlalchemy.dialects import mysql
 
 from etlmanage.db.types import MYSQL, UtcTime
-from etlmanage.model.encoding import digest
+from etlmanage.model.encoding import decode, digest, key_text
+from etlmanage.model.limits import storable
+from etlmanage.secrets.masking import shown, shown_path
 
 revision = "0003"
 down_revision = "0002"
@@ -50,6 +53,8 @@ def upgrade() -> None:
         _keep_lowest_counts()
         _turn_held_replays_into_findings()
         _note_paths_of_files()
+        _mask_names_anew()
+        _mask_increments_anew()
 
 
 def _is_script() -> bool:
@@ -279,3 +284,60 @@ def _note_paths_of_files() -> None:
             if digest(url)[:16] in addresses or not os.path.exists(path):
                 with_path = json.dumps([addresses, description, path])
                 op.execute(table.update().where(c.id == id).values(places=with_path))
+
+
+def _mask_names_anew() -> None:
+    """Mask the passwords of connection strings in full, where 0.2.0 may have left their ends.
+
+    Only what is shown changes. The names themselves, by which runs find their work, stay.
+    """
+    for table_name in ("etl_job", "etl_source"):
+        table = _table(table_name, "id name shown_name")
+        alike: dict[str, list[str]] = {}
+        for row in _rows(table, table.c.shown_name.is_not(None)):
+            masked = shown(row.name)
+            if _lacks_a_mask(masked, row.shown_name):
+                continue
+            names = alike.setdefault(masked, [])
+            if row.name not in names:
+                names.append(row.name)
+            if table_name == "etl_job" and row.name != names[0]:
+                masked += f" ({names.index(row.name) + 1})"
+            _change(table, row.id, shown_name=masked)
+
+
+def _mask_increments_anew() -> None:
+    """Do the same for keys and checkpoints, and mask the paths of files."""
+    table = _table(
+        "etl_increment", "id item_key item_json file_path shown_path position shown_position"
+    )
+    c = table.c
+    is_masked = c.item_key.like("%***%") | c.shown_position.is_not(None)
+    for row in _rows(table, is_masked | c.file_path.is_not(None)):
+        if row.file_path and shown_path(row.file_path) != row.file_path:
+            _change(table, row.id, shown_path=shown_path(row.file_path))
+        if row.shown_position:
+            _change(table, row.id, shown_position=shown(row.position))
+        if row.item_json and "***" in row.item_key:
+            key = key_text(decode(row.item_json), "A key")
+            masked = shown_path(key) if row.file_path else shown(key)
+            if not _lacks_a_mask(masked, row.item_key):
+                _change(table, row.id, item_key=storable(masked))
+
+
+def _lacks_a_mask(new: str, old: str) -> bool:
+    """Whether the old text also masks a named tuple's field, which no text shows to be a secret."""
+    return new.count("***") < old.count("***")
+
+
+def _rows(table: sa.TableClause, condition: sa.ColumnElement[bool]) -> Iterator[Any]:
+    """The rows that meet the condition, by id, read in batches."""
+    query = sa.select(table).where(condition).order_by(table.c.id).limit(1000)
+    last_id = 0
+    while rows := op.get_bind().execute(query.where(table.c.id > last_id)).all():
+        yield from rows
+        last_id = rows[-1].id
+
+
+def _change(table: sa.TableClause, id: int, **values: Any) -> None:
+    op.execute(table.update().where(table.c.id == id).values(values))

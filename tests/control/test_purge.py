@@ -1,5 +1,6 @@
 """`etlmanage purge` drops history, and nothing that decides anything."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -23,6 +24,7 @@ from tests.support.history import (
     refused,
     succeed,
 )
+from tests.support.runs import everything_stored
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +41,53 @@ def purge_all(url):
     expected = ControlDb().purge("30d", dry_run=True).dropped
     before = len(ids())
     assert ControlDb().purge("30d").dropped == expected == before - len(ids())
+
+
+@pytest.mark.servers("sqlite", "postgresql", "mariadb")
+def test_no_old_closed_run_keeps_the_values_of_a_row(target, control_url, caplog):
+    sql(target, "CREATE TABLE people (email VARCHAR(50) UNIQUE, increment_id BIGINT)")
+    sql(target, "INSERT INTO people (email) VALUES ('anna@example.com')")
+
+    def refuse(item):
+        raise ValueError(f"cannot read {item}")
+
+    def people(step):
+        for item in step.items("people", [1]):
+            with item:
+                logging.warning("Loading anna@example.com")
+                item.connection.exec_driver_sql(
+                    f"INSERT INTO people VALUES ('anna@example.com', {item.id})"
+                )
+
+    def load():
+        with job_instance("load", target=target, tables=["people"], params={"n": 1}) as job:
+            job.step("people", people)
+            job.chunked(
+                "rows",
+                read=lambda _: ["anna@example.com"],
+                process=refuse,
+                write=print,
+                skip=ValueError,
+                skip_limit=1,
+            )
+
+    with pytest.raises(sa.exc.IntegrityError):
+        load()
+    still_open = fail("other", "bob@example.com is bad")
+    purge_all(control_url)
+    assert "anna@" in ControlDb().check("load")[0].text + str(ControlDb().show(1).instance)
+
+    sql(target, "DELETE FROM people")
+    load()
+    load()
+    assert "anna@" in everything_stored(control_url)
+    ControlDb().purge("30d", dry_run=True)
+    assert "anna@" in ControlDb().show(1).instance["message"]
+    purge_all(control_url)
+    assert "anna@" not in everything_stored(control_url)
+    failed_attempts = sql(control_url, "SELECT message FROM etl_attempts WHERE message IS NOT NULL")
+    assert failed_attempts == [("Its text was purged.",)]
+    assert "bob@" in ControlDb().show(still_open).instance["traceback"]
 
 
 def with_steps(name, *, fails=False, **options):

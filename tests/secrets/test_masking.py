@@ -1,7 +1,8 @@
 """Secrets are masked before they are stored or shown, and ordinary text stays readable."""
 
 import json
-from collections import namedtuple
+import re
+from collections import OrderedDict, namedtuple
 
 import pytest
 import sqlalchemy as sa
@@ -10,13 +11,14 @@ from etlmanage import ControlDb, UsageError, job_instance
 from etlmanage.api.arguments import params_of
 from etlmanage.db import Role, open_database
 from etlmanage.secrets import masking
-from etlmanage.secrets.masking import mask, mask_command, shown
+from etlmanage.secrets.masking import mask, mask_command, mask_output, shown, shown_path
 from tests.support.runs import everything_stored, runs
 
 
 @pytest.fixture(autouse=True)
 def _no_secret_seen_yet(monkeypatch):
     monkeypatch.setattr(masking, "_known", set())
+    monkeypatch.setattr(masking, "_known_names", OrderedDict())
 
 
 SPELLINGS = r"""
@@ -123,6 +125,7 @@ def test_only_the_secret_goes():
         mask("connect(user='a', password='b', port=1)")
         == "connect(user='a', password='***', port=1)"
     )
+    assert mask(text := "copy/mysql://etl:***@db.test/ann@mail.test") == text
     assert mask("DB_PASS: letters") == "DB_PASS: ***"
     assert mask("Uid=etl;Pwd=abc;Database=dwh") == "Uid=etl;Pwd=***;Database=dwh"
 
@@ -183,6 +186,7 @@ def test_plain_values_under_doubtful_names_do_not_garble_other_text():
 def test_long_text_is_masked_in_linear_time():
     """In quadratic time, each of these would take hours."""
     starts = ["-", "://a:", "mysql-", "pwd={", "pwd='", "token ", "pwd", "<", ":", "pwd=;", "eyJ"]
+    starts += ["host=a password=", ";pwd=a ", "password=\\"]
     for start in starts:
         assert "hunter" not in mask(start * (60_000 // len(start)) + "\npassword=hunter")
         assert "hunter" not in shown(start * (4000 // len(start)) + "\npassword=hunter")
@@ -266,6 +270,71 @@ def test_a_key_is_shown_without_its_secret_and_is_otherwise_left_alone():
     assert [key for key in KEYS if "hunter" in shown(key.replace("§", "hunter2X"))] == []
     assert [shown(key) for key in ORDINARY_KEYS] == ORDINARY_KEYS
     assert "hunter" not in shown("x" * 4990 + " password=hunter2X " * 1000)
+
+
+# Each password is in guillemets.
+CONNECTION_STRINGS = r"""
+Server=db1;PWD=«Ab1 cd2»;UID=x
+Server=db1;UID=x;PWD=«Ab1 cd2»
+PWD=«Ab1 cd2»;UID=x
+Password=«Ab1 cd2=y»;User Id=x
+Server=db1; Password = «Ab1 cd2»; User Id=x
+Server=db1;PWD={«Ab1}};cd2»};UID=x
+Server=db1;PWD=«Ab1&cd2=x,»;UID=x
+Server=db1;PWD=«Ab1"c d2»;UID=x
+host=db1 password=«Ab1;cd2=x» dbname=y
+host=db1 password=«Ab1&cd2=x»
+password=«Ab1;cd2=x» dbname=y
+password=«Ab1/cd2» host=db1
+host=db1 password=«Ab1\ cd2» dbname=y
+host=db1 password=«{Ab1}cd2).» dbname=y
+host=db1 password='«Ab1 \' cd2»' dbname=y
+nightly/shards/password=«Ab1cd2» host=db1
+https://db1/x?password=«Ab1cd2»&db=2
+["host=db1 password=«Ab1;cd2=x»", 3]
+{"dsn": "Server=db1;PWD=«Ab1 cd2»", "n": 3}
+""".strip().splitlines()
+PATHS = """
+/in/password=«Ab1 cd2»/a.csv
+password=«Ab1cd2»/2024/a.csv
+/in/api_key=«Ab1cd2»/day=1/a.csv
+sftp://etl:«Ab1/cd2»@files.test/in/a.csv
+https://files.test/a.csv?access_token=«Ab1/cd2ef3»
+""".strip().splitlines()
+
+
+def raw_and_masked(marked):
+    return re.sub("[«»]", "", marked), re.sub("«.*?»", "***", marked)
+
+
+@pytest.mark.parametrize("masker", [shown, mask, mask_output])
+def test_a_connection_string_loses_its_whole_password_and_nothing_else(masker):
+    raw, masked = zip(*map(raw_and_masked, CONNECTION_STRINGS), strict=True)
+    assert tuple(map(masker, raw)) == masked
+    assert tuple(map(masker, masked)) == masked
+
+
+def test_a_path_keeps_what_follows_a_folder_with_a_secret():
+    raw, masked = zip(*map(raw_and_masked, PATHS), strict=True)
+    assert tuple(map(shown_path, raw)) == masked
+    assert tuple(map(mask, masked)) == masked
+
+
+def test_a_known_names_password_is_masked_as_a_server_would_repeat_it():
+    for name in ("PWD={Ab1}}cd2};UID=x", r"host=a password=Ef3\ gh4", "mysql://a:Ij5%40kl6@h/d"):
+        masking.remember_name(name, f"{shown(name)} (2)")
+    assert mask("Ab1}cd2, Ef3 gh4, Ij5@kl6") == "***, ***, ***"
+
+
+def test_only_the_latest_names_are_kept_in_mind(monkeypatch):
+    monkeypatch.setattr(masking, "_MOST_NAMES", 2)
+    for word in ("first", "second", "first", "third"):
+        masking.remember_name(f"pwd={word}", "pwd=***")
+    assert mask("first second third") == "*** second ***"
+
+
+def test_output_keeps_names_that_only_read_like_secrets():
+    assert [mask_output(key) for key in ORDINARY_KEYS] == ORDINARY_KEYS
 
 
 def test_jobs_that_differ_only_in_a_password_are_told_apart(control_url):

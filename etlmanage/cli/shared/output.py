@@ -1,6 +1,7 @@
 """Rows as a table for people, or as CSV and JSON for programs.
 
 Text that comes from users is never taken for markup, a terminal's control codes or a formula.
+Whatever a command has put together, a password in it is masked here.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from rich.text import Text
 
 from etlmanage.model.frozen import frozen
 from etlmanage.monitor.reports import Row
+from etlmanage.secrets.masking import mask_output
 
 FORMATS = ("table", "csv", "json")
 TABLE_ROWS = 30
@@ -70,9 +72,10 @@ class Column:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Put escapes in place of the characters that would steer a terminal, except for `keep`."""
+    """Mask passwords, and escape the characters that would steer a terminal, except for `keep`."""
     return "".join(
-        char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text
+        char if char.isprintable() or char in keep else ascii(char)[1:-1]
+        for char in mask_output(text)
     )
 
 
@@ -202,10 +205,16 @@ def export(form: str, rows: Iterable[Row], names: Sequence[str]) -> None:
     """Print rows as CSV or JSON, each as it comes, so that memory does not grow with them."""
     sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
     if form == "csv":
-        _export_csv(rows, names)
+        _export_csv(map(_masked, rows), names)
     else:
-        _export_json(rows)
+        _export_json(map(_masked, rows))
     sys.stdout.flush()
+
+
+def _masked(row: Row) -> Row:
+    return {
+        name: mask_output(value) if isinstance(value, str) else value for name, value in row.items()
+    }
 
 
 def _export_csv(rows: Iterable[Row], names: Sequence[str]) -> None:

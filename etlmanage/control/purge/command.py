@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import partial
 
 from etlmanage.control.base import Base
-from etlmanage.control.purge import statements
+from etlmanage.control.purge import statements, texts
 from etlmanage.errors import UsageError
 from etlmanage.ledger import ids
 from etlmanage.model import times
@@ -30,7 +30,8 @@ class PurgeCommand(Base):
 
         These stay: every increment, the daily trend, open runs with their earlier tries and steps,
         each job's latest run of each status, imported instances, and the parents of all of them.
-        A partition keeps its latest runs only while a run that stays has its key.
+        A partition keeps its latest runs only while a run that stays has its key. A closed
+        run that stays loses its message, traceback and log, which may quote the values of rows.
         """
         _refuse_bare_number(older_than)
         cutoff = self._read(ids.clock) - times.parse_duration(older_than, "--older-than")
@@ -40,9 +41,17 @@ class PurgeCommand(Base):
         dropped = 0
         for batch in unneeded:
             dropped += self._write(partial(statements.drop_instances, ids=batch))
+        self._erase_texts(cutoff)
         while used_ids := self._read(statements.used_ids, limit=BATCH):
             self._write(partial(statements.forget_ids, ids=used_ids))
         return Purged(cutoff=cutoff, dropped=dropped)
+
+    def _erase_texts(self, cutoff: datetime) -> None:
+        for of_table in texts.ALL:
+            above = -MAX_INTEGER
+            while found := self._read(texts.find, of_table, cutoff, above=above, limit=BATCH):
+                self._write(partial(texts.erase, texts=of_table, cutoff=cutoff, ids=found))
+                above = found[-1]
 
     def _unneeded_batches(self, cutoff: datetime) -> Iterator[list[int]]:
         """Yield the ids of the instances to drop. A parent goes only if all of its children do."""

@@ -20,15 +20,18 @@ from etlmanage.ledger.renames import request_relabelling
 from etlmanage.ledger.schema.tables import finding, partition
 from etlmanage.model.encoding import digest
 from etlmanage.model.limits import MAX_NAME, checked_name
+from etlmanage.model.masks import without_numbers
 from etlmanage.model.records import JobRecord, SourceRecord, job_label
-from etlmanage.secrets.masking import shown_if_masked
+from etlmanage.secrets.masking import shown
 from etlmanage.system import process
 
 
 def rename_job(connection: Connection, old: str, new: str) -> None:
-    """Rename a job or step under all of its work items. `old` may be its name as it is shown."""
+    """Rename a job or step under all of its work items. Both names may be as they are shown."""
     matches = find_jobs(connection, old)
     old_name = matches[0].name
+    if namesakes := jobs.shown_as(connection, new):  # such as the same with a renewed password
+        new = namesakes[0].name
     for job in matches:
         if job.owner_id:
             owner = jobs.get(connection, job.owner_id).name
@@ -79,11 +82,15 @@ def _rename_with_steps(
     if (name, work_item) == (job.name, job.work_item):
         raise UsageError(f"{job.label} has that name already.")
     members = _lock_with_steps(connection, job)
+    shown_name = job.shown if name == job.name else shown(name)
     if namesake := jobs.find(connection, name, work_item):
+        if namesake.shown_name and name != job.name:
+            shown_name = without_numbers(namesake.shown_name)
         _set_aside(connection, namesake, replaced_by=job)
     for member in members:
         member_name = checked_name(after_rename(member.name, job.name, name), "A step's full name")
-        _store_name(connection, member, member_name, work_item)
+        member_shown = _shown_after_rename(member, job, shown_name) or shown(member_name)
+        _store_name(connection, member, member_name, member_shown, work_item)
     reason = f"{job.label} to {job_label(name, work_item)}"
     requests.add(connection, job.id, "rename", process.actor(), reason)
 
@@ -103,20 +110,35 @@ def _set_aside(connection: Connection, job: JobRecord, *, replaced_by: JobRecord
     aside_name = first.name[: MAX_NAME - len(suffix)] + suffix
     for member in members:
         member_name = after_rename(member.name, first.name, aside_name)[:MAX_NAME]
-        _store_name(connection, member, member_name, member.work_item)
+        member_shown = shown(member_name)
+        if member.shown_name:
+            member_shown = _shown_after_rename(member, first, first.shown + suffix) or member_shown
+        _store_name(connection, member, member_name, member_shown, member.work_item)
     jobs.change(connection, first.id, retired_at=now())
     findings.close(connection, findings.c.family_id == first.id)
     request_relabelling(connection, replaced_by.family_id, first.id)
 
 
-def _store_name(connection: Connection, job: JobRecord, name: str, work_item: str | None) -> None:
+def _shown_after_rename(member: JobRecord, job: JobRecord, shown_name: str) -> str | None:
+    """A member's name with the masks that it has, which the name alone may not call for.
+
+    None if it is not shown as a step of the job, as after `reconcile`.
+    """
+    if not is_or_is_step_of(member.shown, job.shown):
+        return None
+    return after_rename(member.shown, job.shown, shown_name)
+
+
+def _store_name(
+    connection: Connection, job: JobRecord, name: str, shown_name: str, work_item: str | None
+) -> None:
     """Change the row of one job or step, and its findings."""
     jobs.change(
         connection,
         job.id,
         key_hash=digest(name, work_item),
         name=name,
-        shown_name=shown_if_masked(name),
+        shown_name=None if shown_name == name else shown_name,
         work_item=work_item,
     )
     request_relabelling(connection, job.family_id)

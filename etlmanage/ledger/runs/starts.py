@@ -18,6 +18,7 @@ from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.runs import instances, liveness
 from etlmanage.ledger.schema import revisions, tables
 from etlmanage.model.frozen import frozen
+from etlmanage.model.masks import without_numbers
 from etlmanage.model.records import (
     ExpectedRows,
     InstanceRecord,
@@ -207,6 +208,9 @@ def _refuse_step_of_ended_run(connection: Connection, job: JobRecord, start: Sta
 def _store_declarations(connection: Connection, job: JobRecord, start: Start) -> JobRecord:
     """Update the job's row to what this run declares, and return it. It is no longer retired."""
     declared: dict[str, Any] = {**start.declared, "retired_at": None}
+    # `reconcile` masks a step's name as a whole. Only a run knows its parts, and a key's fields.
+    if start.shown_name and without_numbers(start.shown_name) != without_numbers(job.shown):
+        declared["shown_name"] = jobs.unique_shown_name(connection, job.name, start.shown_name)
     if all(getattr(job, name) == value for name, value in declared.items()):
         return job
     columns = {**declared, "clearing": str(declared["clearing"])}

@@ -11,7 +11,7 @@ from sqlalchemy import URL, make_url
 
 from etlmanage.db import odbc
 from etlmanage.model.frozen import frozen
-from etlmanage.secrets.masking import shown
+from etlmanage.secrets.masking import shown_path
 
 
 class Dataset(NamedTuple):
@@ -140,11 +140,11 @@ def _of_location(location: str) -> Dataset:
     """Name a path or a URL. A file in an archive, as zip://a.csv::s3://b/c.zip, is the archive."""
     match = re.fullmatch(r"(?s)(?:.*::)?([a-z][\w+]*)://([^/]*)(.*)", location)
     if not match:
-        return Dataset("file", shown(location))
+        return Dataset("file", shown_path(location))
     scheme, server, path = match.groups()
     if scheme.startswith("http"):
         path = path.partition("?")[0]
-    path = shown(path)
+    path = shown_path(path)
     user, _, host = server.rpartition("@")
     if scheme in _BUCKET_SCHEMES:
         return Dataset(f"{_BUCKET_SCHEMES[scheme]}://{host}", path.lstrip("/"))

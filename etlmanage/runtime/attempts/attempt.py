@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from etlmanage.errors import EtlManageError, ReplayRefused, UsageError, WorkFailed
 from etlmanage.ledger import entries
 from etlmanage.ledger.entries import Entry
+from etlmanage.ledger.rows import remember_secrets
 from etlmanage.ledger.runs.run_ledger import RunLedger
 from etlmanage.ledger.runs.tally import Tally
 from etlmanage.model import encoding
@@ -60,6 +61,7 @@ class Attempt:
     def __init__(
         self, run: Owner, claim: Claim, reading: Reading, pending: Tally | None = None
     ) -> None:
+        remember_secrets(claim.record)
         self.run = run
         self.reading = reading
         self.kind = claim.source.kind if claim.source else None

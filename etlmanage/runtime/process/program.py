@@ -15,14 +15,13 @@ import psutil
 
 from etlmanage.errors import Stopped, UsageError
 from etlmanage.runtime.process import signals, watchdog
-from etlmanage.secrets.masking import mask
 
 
 class CannotStart(UsageError):
     """The program cannot be started. `code` is what a shell would exit with."""
 
     def __init__(self, message: str, code: int = 126) -> None:
-        super().__init__(mask(message))
+        super().__init__(message)
         self.code = code
 
 

@@ -43,7 +43,7 @@ class Steps:
         with self._starting([full_name], sent_to_workers=[]):
             if earlier_results := self._earlier_results([full_name]):
                 return earlier_results[full_name]
-            task = Task(self._spec(full_name), function, self._run)
+            task = Task(self._spec(full_name, self._shown_name(name)), function, self._run)
             try:
                 outcome = task.run()
             except BaseException as error:
@@ -57,23 +57,27 @@ class Steps:
     def parallel(self, steps: Mapping[str, StepFunction]) -> dict[str, Any]:
         functions = {self._full_name(name): function for name, function in steps.items()}
         with self._starting(functions, sent_to_workers=steps.values()):
-            results = self._run_steps(functions, keys={}, default_workers=MOST_THREADS)
+            shown_names = dict(zip(functions, map(self._shown_name, steps), strict=True))
+            results = self._run_steps(functions, shown_names, default_workers=MOST_THREADS)
             return dict(zip(steps, results, strict=True))
 
     def partitions(self, name: str, function: StepFunction, keys: Iterable[Any]) -> dict[Any, Any]:
         full_name = self._full_name(name)
         with self._starting([full_name], sent_to_workers=[function]):
-            key_by_step = partitions.choose_keys(self._run, full_name, keys)
+            shown_name = self._shown_name(name)
+            key_by_step = partitions.choose_keys(self._run, full_name, shown_name, keys)
+            shown_names = partitions.shown_names(full_name, shown_name, key_by_step)
             functions = {
                 step: partial(_call_with_key, function, key) for step, key in key_by_step.items()
             }
             default_workers = MAX_INTEGER if self._executor else DEFAULT_THREADS
-            results = self._run_steps(functions, key_by_step, default_workers)
+            results = self._run_steps(functions, shown_names, default_workers)
         return dict(zip(map(partitions.hashable, key_by_step.values()), results, strict=True))
 
     def map(self, function: StepFunction, handout: Handout) -> list[Any]:
         source = handout.source.for_worker()
-        spec = self._spec(self._full_name(source.name), concurrent=True)
+        full_name = self._full_name(source.name)
+        spec = self._spec(full_name, self._shown_name(source.name), concurrent=True)
         if self._run.output.upserts or self._run.output.keys:
             # Upserts go in order, or an older increment's values could land on top of newer ones.
             # Increments that have keys in common would wait for each other's locks.
@@ -107,13 +111,16 @@ class Steps:
             yield
 
     def _run_steps(
-        self, functions: Mapping[str, StepFunction], keys: Mapping[str, Any], default_workers: int
+        self,
+        functions: Mapping[str, StepFunction],
+        shown_names: Mapping[str, str],
+        default_workers: int,
     ) -> list[Any]:
         """Run the steps that are not finished, and return the results of all, in their order."""
         results = self._earlier_results(functions)
         unfinished = [name for name in functions if name not in results]
         tasks = (
-            Task(self._spec(name, keys.get(name)), functions[name], self._run)
+            Task(self._spec(name, shown_names[name]), functions[name], self._run)
             for name in unfinished
         )
         results.update(zip(unfinished, self._run_tasks(tasks, default_workers), strict=True))
@@ -144,10 +151,9 @@ class Steps:
             raise work_failed(failures)
         return results
 
-    def _spec(self, full_name: str, key: Any = None, *, concurrent: bool = False) -> Spec:
+    def _spec(self, full_name: str, shown_name: str, *, concurrent: bool = False) -> Spec:
         run = self._run
         job = run.ledger.job
-        shown_name = masking.shown(job.shown + full_name.removeprefix(job.name), key)
         start = Start(
             name=full_name,
             shown_name=None if shown_name == full_name else shown_name,
@@ -184,6 +190,10 @@ class Steps:
     def _full_name(self, name: str) -> str:
         checked_name(name, "A step's name")
         return checked_name(f"{self._run.ledger.job.name}/{name}", "A step's full name")
+
+    def _shown_name(self, name: str) -> str:
+        """Each part of a full name is masked by itself, so that no mask runs on into the next."""
+        return f"{self._run.ledger.job.shown}/{masking.shown(name)}"
 
 
 def _call_with_key(function: StepFunction, key: Any, run: Run) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from sqlalchemy import Connection
@@ -19,6 +19,7 @@ from etlmanage.model.limits import MAX_KEY, checked_name
 from etlmanage.model.records import Action, IncrementRecord, IncrementStatus, JobRecord
 from etlmanage.runtime.run import Run
 from etlmanage.runtime.steps import stored
+from etlmanage.secrets import masking
 
 log = logging.getLogger("etlmanage")
 
@@ -44,7 +45,17 @@ def keys_by_step_name(name: str, keys: Iterable[Any]) -> dict[str, Any]:
     return key_by_step
 
 
-def choose_keys(run: Run, name: str, keys: Iterable[Any]) -> dict[str, Any]:
+def shown_names(name: str, shown_name: str, key_by_step: Mapping[str, Any]) -> dict[str, str]:
+    """The partitions' masked names, by their full ones. Messages have them from now on."""
+    shown_by_step = {}
+    for step, key in key_by_step.items():
+        shown_key = masking.shown(step.removeprefix(f"{name}/"), key)
+        shown_by_step[step] = f"{shown_name}/{shown_key}"
+        masking.remember_name(step, shown_by_step[step])
+    return shown_by_step
+
+
+def choose_keys(run: Run, name: str, shown_name: str, keys: Iterable[Any]) -> dict[str, Any]:
     """Store and return the keys to work on, by step: `keys`, and those that are already begun.
 
     An earlier try's other partitions are dropped.
@@ -61,12 +72,18 @@ def choose_keys(run: Run, name: str, keys: Iterable[Any]) -> dict[str, Any]:
         ids_to_clear = []
         if not_given:
             earlier = _EarlierTries(connection, run, name, before)
-            begun = {step: before[step] for step in not_given if earlier.has_begun(step)}
-            if given.keys() - before.keys():
+            shown = shown_names(name, shown_name, before | given)
+            shown_as_new = {shown[step] for step in given if step not in before}
+            if shown_as_new:
                 earlier.refuse_other_work(not_given)
             for step in not_given:
-                if step not in begun:
+                # A key with another password may be this partition, so the two must not both
+                # load. Its sources are left as they are, for `already_loaded` to ask about.
+                may_be_renewed = shown[step] in shown_as_new
+                if not earlier.has_begun(step):
                     ids_to_clear += earlier.drop(step)
+                elif earlier.has_own_output(step) or not may_be_renewed:
+                    begun[step] = before[step]
         chosen = given | begun
         if list(chosen) != list(before):
             what = f"A key of {name}"
@@ -112,6 +129,10 @@ class _EarlierTries:
         """Whether it is finished, or has output that only a further try completes or clears."""
         return any(map(self._has_output, self._increments[step]))
 
+    def has_own_output(self, step: str) -> bool:
+        """Whether it has begun outside of any source."""
+        return any(map(self._has_output, self._own_increments(step)))
+
     def refuse_other_work(self, not_given: list[str]) -> None:
         """Raise UnfinishedRun if it is not safe that new keys take the place of these.
 
@@ -122,8 +143,7 @@ class _EarlierTries:
         family_id = self._run.ledger.job.family_id
         origin = instances.get(self._connection, scope_id)
         was_resumed_unasked = origin and origin.resumed_by and not origin.resume_approved
-        own = [record for step in not_given for record in self._own_increments(step)]
-        may_be_other_work = any(map(self._has_output, own)) or (
+        may_be_other_work = any(map(self.has_own_output, not_given)) or (
             was_resumed_unasked and not self._has_sources()
         )
         if not may_be_other_work:

@@ -24,6 +24,7 @@ from etlmanage.runtime.process import signals
 from etlmanage.runtime.run import Run, Spec
 from etlmanage.runtime.steps.stored import own_increments
 from etlmanage.runtime.units import Unit
+from etlmanage.secrets import masking
 from etlmanage.secrets.error_text import describe, trace_of
 from etlmanage.sources.base import Source
 
@@ -73,6 +74,7 @@ class Task:
             raise Stopped
         else:
             self.spec.switch_listeners()  # no job may ever have started in this process
+            self._remember_secrets()
         unit = parent.unit if parent else Unit()
         run = Run(self.spec, unit, outer=context.enclosing(), within=parent)
         context.enter(run)
@@ -84,6 +86,12 @@ class Task:
             raise
         context.leave(run, None, result=stored_result, is_increment=stored_result is not None)
         return outcome
+
+    def _remember_secrets(self) -> None:
+        """A worker process has not seen the secrets that the job's own has."""
+        start = self.spec.start
+        masking.remember_name(start.name, start.shown_name)
+        masking.remember_params(self.spec.params)
 
     def _was_parent_asked_to_stop(self) -> bool:
         link = self.spec.start.parent

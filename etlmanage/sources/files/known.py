@@ -12,6 +12,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, delete, select, update
 
 from etlmanage.db.types import now
+from etlmanage.ledger.rows import shown_path_values
 from etlmanage.ledger.schema.tables import increment, sighting
 from etlmanage.model.batches import batches
 from etlmanage.model.frozen import frozen
@@ -76,7 +77,10 @@ def restamp(connection: Connection, pieces: Mapping[int, Piece]) -> None:
             update(increment)
             .where(increment.c.id == increment_id, increment.c.content_hash == piece.content_hash)
             .values(
-                file_stamp=piece.file_stamp, file_path=piece.file_path, path_hash=piece.path_hash
+                file_stamp=piece.file_stamp,
+                file_path=piece.file_path,
+                path_hash=piece.path_hash,
+                **shown_path_values(piece),
             )
         )
 
