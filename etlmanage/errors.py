@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from etlmanage.secrets.masking import mask
+from etlmanage.secrets.masking import mask_own_message
 
 
 class EtlManageError(Exception):
     """The base of all errors. The message gives the facts and the next move, and no secret."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(mask(arg) if isinstance(arg, str) else arg for arg in args))
+        super().__init__(*(mask_own_message(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(EtlManageError, ValueError):

@@ -81,11 +81,18 @@ def remember_params(params: Mapping[str, Any]) -> None:
 
 
 def mask(text: str) -> str:
-    """Mask all secrets in a text, such as a message."""
+    """Mask all secrets in a text from anywhere, such as a script's error or log."""
     text = _with_shown_names(text)
-    secrets = _known | _secrets_in_environment()
-    secrets.update(*(known.secrets for known in list(_known_names.values())))
-    return blank(text, [*_spans_matching(text, patterns.IN_TEXT), *_spans_of(text, secrets)])
+    return blank(text, [*_spans_matching(text, patterns.IN_TEXT), *_spans_of_seen(text)])
+
+
+def mask_own_message(text: str) -> str:
+    """Mask a message of etlmanage's own, in which only the names and values are a user's.
+
+    The rules for prose would garble its words, as those after "password_resets: ".
+    """
+    text = _with_shown_names(text)
+    return blank(text, [*_spans_matching(text, patterns.IN_OWN_MESSAGES), *_spans_of_seen(text)])
 
 
 def mask_output(text: str) -> str:
@@ -345,6 +352,13 @@ def _spans_in_key(text: str) -> list[_Span]:
         if _is_credential(name=match[2], value=match[value_group]):
             spans.append(match.span(value_group))
     return spans
+
+
+def _spans_of_seen(text: str) -> Iterator[_Span]:
+    """Where the secrets are that this process has seen."""
+    secrets = _known | _secrets_in_environment()
+    secrets.update(*(known.secrets for known in list(_known_names.values())))
+    return _spans_of(text, secrets)
 
 
 def _spans_of(text: str, secrets: Iterable[str]) -> Iterator[_Span]:

@@ -108,15 +108,17 @@ _IN_ODBC = (
 
 _PASSWORD_SETTINGS = (_PASSWORD_SETTING, *_IN_LIBPQ, *_IN_ODBC)
 
-_BY_NAME = (
-    # token=SECRET, "token": "SECRET"
-    rf"{SECRET_NAME}{_KEY_END}(?:[ ]{{0,20}}=>?(?!=) ?{_VALUE}| ?: ?(?:{_QUOTED}))",
+# token=SECRET, "token": "SECRET"
+_NAMED_VALUE = rf"{SECRET_NAME}{_KEY_END}(?:[ ]{{0,20}}=>?(?!=) ?{_VALUE}| ?: ?(?:{_QUOTED}))"
+
+_IN_PROSE = (
     # password: SECRET
     # Not "InvalidPassword: ...", "(using password: YES)" or "Unexpected token: ...".
     rf"(?<!(?-i:Invalid))(?:{STRONG_NAME}|_(?:pass|pw|token)\b){_NOT_ABOUT}{_KEY_END}"
     rf":[ \t]{{0,20}}(?!(?:yes|no)\)){_SCHEME}{_VALUE}",
-    # In prose, only what looks like no word: the token is SECRET123
-    rf"{SECRET_NAME}{_KEY_END}(?::| is| was)? ?(?<=[: ])(?={RANDOM}|[\w-]{{16}}){_BARE}",
+    # Only what looks like no word: the token is SECRET123. Not "pass keys={'t1': 'id'}".
+    rf"{SECRET_NAME}{_KEY_END}(?::| is| was)? ?(?<=[: ])(?!(?-i:[a-z_]{{1,40}})=[^=\s])"
+    rf"(?={RANDOM}|[\w-]{{16}}){_BARE}",
 )
 
 _BY_FORM = (
@@ -161,7 +163,10 @@ _BY_FORM = (
 IN_CONNECTIONS = (_URL_PASSWORD, *_PASSWORD_SETTINGS)
 """Passwords in a URL or a connection string."""
 
-IN_TEXT = (*_BY_NAME, *_BY_FORM, *_IN_LIBPQ, *_IN_ODBC)
+IN_OWN_MESSAGES = (_NAMED_VALUE, *_BY_FORM, *_IN_LIBPQ, *_IN_ODBC)
+"""Secrets in the names and values that a message of etlmanage's own repeats."""
+
+IN_TEXT = (*IN_OWN_MESSAGES, *_IN_PROSE)
 """Secrets in any text, such as a message or a traceback."""
 
 IN_KEYS = (

@@ -88,7 +88,7 @@ class Fitter:
         """The error for the row at that place in the batch. `column` is "" if none is to blame."""
         column_of = f"column {column} of " if column else ""
         row_name = self._row_name(batch, row)
-        return RowsRefused(f"{self._table} cannot take {column_of}{row_name}: {why}. {move}")
+        return RowsRefused(mask(f"{self._table} cannot take {column_of}{row_name}: {why}. {move}"))
 
     def _column_rules(
         self, name: str, source_type: ColumnType | None, *, is_exact: bool

@@ -102,6 +102,7 @@ mysql -h db.test -P 3306 --port=3306 shop
 account_key=1001 not in dim_account
 {'account_key': 'ACME-7', 'subscription_key': 20240105, 'licenseKey': 77}
 no row for account key 1001, account_key: 1002, cookie_id=5531, pass=2, token_index=17
+Pass keys={"orders2": "id"} to job_instance.
 mkdir -p out && psql -p 5432 --no-password dwh
 """.strip().splitlines()
 
@@ -331,6 +332,12 @@ def test_only_the_latest_names_are_kept_in_mind(monkeypatch):
     for word in ("first", "second", "first", "third"):
         masking.remember_name(f"pwd={word}", "pwd=***")
     assert mask("first second third") == "*** second ***"
+
+
+def test_an_error_masks_what_it_repeats_and_keeps_its_own_words():
+    masking.remember("hunter2A")
+    error = UsageError("password_resets: use cookies:daily, not {'token': 'abc'} or hunter2A")
+    assert error.args == ("password_resets: use cookies:daily, not {'token': '***'} or ***",)
 
 
 def test_output_keeps_names_that_only_read_like_secrets():
