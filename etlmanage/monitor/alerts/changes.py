@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from datetime import datetime
+from functools import cache, partial
 from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
@@ -15,6 +17,7 @@ from etlmanage.ledger.schema import views
 from etlmanage.ledger.schema.tables import finding, instance, job, request
 from etlmanage.model.frozen import frozen
 from etlmanage.monitor import problems, reports
+from etlmanage.monitor.alerts.causes import Causes
 from etlmanage.monitor.problems import CheckResult, Problem
 from etlmanage.monitor.reports import Row
 from etlmanage.monitor.unresolved_runs import UNSUCCESSFUL
@@ -31,6 +34,12 @@ class AlertedProblem(NamedTuple):
     """The job's last run at the time of the alert."""
     since: float
     """What `_since` gave at that time."""
+    sent_by: int | None = None
+    """The id of the work item whose alert stands for this problem too. None if it sent its own."""
+
+
+Alerted = dict[str, AlertedProblem]
+"""A job's alerted problems, by topic."""
 
 
 @frozen
@@ -39,40 +48,47 @@ class Change:
 
     status: Row
     """The job's row of `etl_job_status`."""
-    new: list[Problem]
-    over: list[str]
-    """The texts of the problems that have ended."""
-    alerted: dict[str, AlertedProblem]
-    """By topic, the problems that stand as named once this change is in an alert."""
+    new: dict[str, Problem]
+    over: Alerted
+    alerted: Alerted
+    """The problems that stand as named once this change is in an alert."""
+
+    @property
+    def job_id(self) -> int:
+        return int(self.status["job_id"])
 
 
-def check_job(connection: Connection, job_id: int) -> CheckResult:
-    statuses = reports.rows_with_ids(connection, views.job_status, "job_id", [job_id])
+def check_jobs(connection: Connection, job_ids: list[int]) -> CheckResult:
+    statuses = reports.rows_with_ids(connection, views.job_status, "job_id", job_ids, "job_id")
     return problems.check(connection, statuses)
 
 
 def find(connection: Connection, checked: CheckResult) -> list[Change]:
     """Find the change of each checked job for which a problem is new or over."""
-    alerted_by_job = _read_alerted(connection, [row["job_id"] for row in checked.statuses])
+    alerted_by_job = read_alerted(connection, [row["job_id"] for row in checked.statuses])
+
+    @cache
+    def causes_of(shown_name: str) -> Causes:
+        query = select(job.c.work_item).where(jobs.SHOWN_NAME.in_([shown_name]))
+        return Causes(connection.scalars(query))
+
     changes = []
     for status in checked.statuses:
         job_id = status["job_id"]
         # Of a job's failed runs, which share a topic, `dict` keeps the newest.
         current = dict(checked.topics.get(job_id, []))
-        change = _compare(connection, status, current, alerted_by_job.get(job_id, {}))
+        earlier = alerted_by_job.get(job_id, {})
+        change = _compare(connection, status, current, earlier, partial(causes_of, status["job"]))
         if change.new or change.over:
             changes.append(change)
     return changes
 
 
-def record_as_alerted(connection: Connection, change: Change) -> None:
-    stored = json.dumps(change.alerted) if change.alerted else None
-    jobs.change(connection, change.status["job_id"], told=stored)
+def record_as_alerted(connection: Connection, job_id: int, alerted: Alerted) -> None:
+    jobs.change(connection, job_id, told=json.dumps(alerted) if alerted else None)
 
 
-def _read_alerted(
-    connection: Connection, job_ids: list[int]
-) -> dict[int, dict[str, AlertedProblem]]:
+def read_alerted(connection: Connection, job_ids: list[int]) -> dict[int, Alerted]:
     query = select(job.c.id, job.c.told).where(among(job.c.id, job_ids), job.c.told.is_not(None))
     return {
         job_id: {topic: AlertedProblem(*fields) for topic, fields in json.loads(stored).items()}
@@ -84,24 +100,30 @@ def _compare(
     connection: Connection,
     status: Row,
     current: dict[str, Problem],
-    earlier: dict[str, AlertedProblem],
+    earlier: Alerted,
+    causes: Callable[[], Causes],
 ) -> Change:
     """Compare a job's current problems with those that earlier alerts named, both by topic."""
     alerted = {}
-    over = []
+    over = {}
     for topic, old in earlier.items():
         if topic in current or _is_being_retried(status, old):
             alerted[topic] = old
         else:
-            over.append(old.text)
-    new = []
+            over[topic] = old
+    new = {}
     for topic, problem in current.items():
         since = _since(connection, status["job_id"], problem)
-        if topic not in earlier or since > earlier[topic].since:
-            new.append(problem)
-            alerted[topic] = AlertedProblem(
-                text=problem.text, last_instance_id=status["last_instance_id"] or 0, since=since
-            )
+        known = earlier.get(topic)
+        # Failures in a row are one problem only for a work item that has had an alert of its own.
+        if known and known.sent_by and not causes().are_same(topic, known.text, problem.text):
+            over[topic] = known
+        elif known and since <= known.since:
+            continue
+        new[topic] = problem
+        alerted[topic] = AlertedProblem(
+            text=problem.text, last_instance_id=status["last_instance_id"] or 0, since=since
+        )
     return Change(status=status, new=new, over=over, alerted=alerted)
 
 

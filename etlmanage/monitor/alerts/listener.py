@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Collection
 from importlib.util import find_spec
 
@@ -38,7 +39,7 @@ def on_event(event: Event) -> None:
         run = ledger.read(instances.get, event.instance_id)
         if run is None or run.scope_id is not None:  # a step's end shows in that of its job
             return
-        checked = ledger.read(changes.check_job, run.job_id)
+        checked = ledger.read(changes.check_jobs, [run.job_id])
         unsent.update(_store_messages(ledger, checked))
         # A death is found by a start that has no heartbeat yet, or by a command. So its message
         # waits for the next event, or for `etlmanage check`.
@@ -52,19 +53,22 @@ def on_event(event: Event) -> None:
 
 def send_alerts(ledger: Ledger, checked: CheckResult) -> None:
     """Store and send the alerts of the checked jobs, also those that others could not send."""
-    job_ids = [row["job_id"] for row in checked.statuses]
+    job_ids = {row["job_id"] for row in checked.statuses}
     try:
-        _store_messages(ledger, checked)
+        job_ids |= _store_messages(ledger, checked)
         _send_messages(ledger, job_ids, CHECK_SECONDS, is_run=False)
     except DatabaseError as error:
         log.warning("No alert was sent, since it could not be put on record. %s", error)
 
 
-def _store_messages(ledger: Ledger, checked: CheckResult) -> list[int]:
-    """Store a message for each job whose problems have changed, and return those jobs' ids."""
-    job_ids = [change.status["job_id"] for change in ledger.read(changes.find, checked)]
-    for job_id in job_ids:
-        ledger.write(outbox.add_message, job_id)
+def _store_messages(ledger: Ledger, checked: CheckResult) -> set[int]:
+    """Store the messages for what has changed, and return the ids of the jobs that they are of."""
+    changed_by_name = defaultdict(list)
+    for change in ledger.read(changes.find, checked):
+        changed_by_name[change.status["job"]].append(change.job_id)
+    job_ids: set[int] = set()
+    for changed_ids in changed_by_name.values():
+        job_ids |= ledger.write(outbox.add_messages, changed_ids)
     return job_ids
 
 

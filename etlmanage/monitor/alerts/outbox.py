@@ -6,6 +6,7 @@ however many processes check the job.
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Collection
 
 from sqlalchemy import Connection, delete, insert, select, update
@@ -16,7 +17,8 @@ from etlmanage.ledger.schema.tables import alert
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import job_label
 from etlmanage.monitor.alerts import changes
-from etlmanage.monitor.alerts.changes import Change
+from etlmanage.monitor.alerts.causes import Causes
+from etlmanage.monitor.alerts.news import News, news_of
 
 CLAIM_SECONDS = 60
 """How long other processes leave a message to the one that has claimed it."""
@@ -38,38 +40,70 @@ class Message:
     """The names of the receivers that have it."""
 
 
-def add_message(connection: Connection, job_id: int) -> None:
-    """Store one message with all that is new or over for a job, if there is any."""
-    job = jobs.get(connection, job_id)
-    # The job is checked again under its lock, since another process may have been faster.
-    jobs.find(connection, job.name, job.work_item, lock=True)
-    for change in changes.find(connection, changes.check_job(connection, job_id)):
-        changes.record_as_alerted(connection, change)
-        connection.execute(
-            insert(alert).values(
-                job_id=job_id,
-                created_at=now(),
-                title=_title(change),
-                body=_body(change),
-                is_good=not change.new,
-            )
+def add_messages(connection: Connection, job_ids: list[int]) -> set[int]:
+    """Store a message for each of these work items of one job that has news.
+
+    Returns the ids of the work items under which messages now wait.
+    """
+    name = jobs.get(connection, job_ids[0]).name
+    work_items = [job for job in jobs.named(connection, name) if job.name == name]
+    all_ids = [job.id for job in work_items]
+    # All are locked, since they may share a cause. Then these are checked again, since another
+    # process may have been faster.
+    jobs.lock(connection, all_ids)
+    changed = changes.find(connection, changes.check_jobs(connection, job_ids))
+    alerted = changes.read_alerted(connection, all_ids)
+    all_news = news_of(changed, alerted, Causes(job.work_item for job in work_items))
+    for of_item in all_news:
+        changes.record_as_alerted(connection, of_item.status["job_id"], of_item.alerted)
+        alerted[of_item.status["job_id"]] = of_item.alerted
+    is_job_well = not any(alerted.values())
+    return {
+        _add_message(connection, of_item, is_job_well=is_job_well)
+        for of_item in all_news
+        if of_item.new or of_item.over
+    }
+
+
+def _add_message(connection: Connection, news: News, *, is_job_well: bool) -> int:
+    # A work item's messages are delivered in order, so an end waits under the one that began it.
+    first_sender = next((problem.sent_by for problem in news.over if problem.sent_by), None)
+    job_id: int = first_sender or news.status["job_id"]
+    connection.execute(
+        insert(alert).values(
+            job_id=job_id,
+            created_at=now(),
+            title=_title(news, is_job_well=is_job_well),
+            body=_body(news),
+            is_good=not news.new,
         )
+    )
+    return job_id
 
 
-def _title(change: Change) -> str:
-    label = job_label(change.status["job"], change.status["work_item"])
-    if change.status["retired_at"]:
+def _title(news: News, *, is_job_well: bool) -> str:
+    label = job_label(news.status["job"], news.status["work_item"])
+    if news.status["retired_at"]:
         return f"{label} is retired"
-    if change.new:
+    if news.new:
         return f"{label} has a problem"
-    if change.alerted:
-        return f"{label} has one less"
-    return f"{label} is well again"
+    is_well = not news.alerted
+    if any(problem.sent_by for problem in news.over):  # it ends for several work items
+        label = news.status["job"]
+        is_well = is_job_well
+    return f"{label} is well again" if is_well else f"{label} has one less"
 
 
-def _body(change: Change) -> str:
-    paragraphs = [f"{problem.text}\n{problem.move}" for problem in change.new]
-    paragraphs += [f"This is over: {text}" for text in change.over]
+def _body(news: News) -> str:
+    paragraphs = [f"{problem.text}\n{problem.move}" for problem in news.new]
+    if news.new and news.status["work_item"] is not None:
+        paragraphs.append(
+            "Other work items send no alert for the same cause. To see them all: "
+            f"etlmanage check {shlex.quote(news.status['job'])}"
+        )
+    for problem in news.over:
+        scope = " for every work item" if problem.sent_by else ""
+        paragraphs.append(f"This is over{scope}: {problem.text}")
     return "\n\n".join(paragraphs)
 
 
