@@ -80,7 +80,7 @@ class Target(ABC):
         raise NotImplementedError
 
     def families(self) -> set[str]:
-        """Name the jobs that have receipts. Only a source's first run asks."""
+        """Name the jobs that have receipts. A source's first run asks, and `reconcile --all`."""
         return set()
 
     def receipts_of(self, family: str) -> list[Receipt]:

@@ -198,6 +198,7 @@ def commands(url, target, planted):
     yield ["abandon", last, *reason]
     yield ["reset", job, "--source", planted("windows"), "--yes", "--keep-rows", *reason]
     yield ["reconcile", job, "--target", target]
+    yield ["reconcile", "--all", "--target", target]
     yield ["rename", "source", job, planted("items"), planted("newsource")]
     yield ["rename", "job", job, planted("newjob")]
     yield ["retire", planted("volume"), *reason]

@@ -13,15 +13,18 @@ from etlmanage.control.lookup import find_jobs, work_item_text
 from etlmanage.control.reconcile.rebuilding import Rebuilding
 from etlmanage.control.reconcile.sources import rescan_upstreams
 from etlmanage.db import DatabaseSpec
-from etlmanage.errors import UsageError
-from etlmanage.ledger import findings, ids, jobs, requests
+from etlmanage.errors import AlreadyRunning, LedgerMismatch, NotFound, UsageError, WorkFailed
+from etlmanage.ledger import findings, ids, increments, jobs, requests
 from etlmanage.ledger.ledger import Ledger
+from etlmanage.model.batches import batches
 from etlmanage.model.frozen import frozen
 from etlmanage.model.places import Places
 from etlmanage.model.records import JobRecord, Receipt
+from etlmanage.model.wording import counted
 from etlmanage.runtime.relabelling import relabel
 from etlmanage.system import process
 from etlmanage.targets import open_target
+from etlmanage.targets.base import Target
 
 
 @frozen
@@ -46,19 +49,60 @@ class ReconcileCommand(Base):
         mismatched until they are reconciled too. Safe to repeat. Raises AlreadyRunning if the job
         is running, and LedgerMismatch if the two sides hold different work under one id or key.
         """
+        opened = self._open_for_reconcile(target)
+        self._relabel_renamed(opened, self._read(jobs.named, job))
+        return self._reconcile(opened, job, work_item)
+
+    def reconcile_all(self, target: DatabaseSpec) -> dict[str, Reconciled]:
+        """Reconcile every job that has receipts in `target`, and return the changes by its name.
+
+        A job that is refused stops no other. WorkFailed then has each error in its `failures`.
+        """
+        opened = self._open_for_reconcile(target)
+        renamed = self._read(jobs.where, jobs.c.was_renamed)
+        self._relabel_renamed(opened, [job for job in renamed if self._has_receipts(opened, job)])
+        names = sorted(opened.families())
+        if not names:
+            raise NotFound(f"No job has receipts in {opened}. Check the URL.")
+        changes = {}
+        failures = {}
+        for name in names:
+            try:
+                changes[name] = self._reconcile(opened, name, work_item=None)
+            except (AlreadyRunning, LedgerMismatch, UsageError) as error:
+                failures[name] = error
+        if failures:
+            causes = " ".join(map(str, failures.values()))
+            raise WorkFailed(
+                f"Reconciled {len(changes):,} of {counted(len(names), 'job')}, and not "
+                f"{', '.join(failures)}. {causes}",
+                failures,
+            )
+        return changes
+
+    def _open_for_reconcile(self, target: DatabaseSpec) -> Target:
         opened = open_target(target)
         if not opened.promises.receipts:
             raise UsageError("reconcile reads a target's receipts. Give it the target's URL.")
         opened.require_exists()
         self._database(create=True)
         self._refresh_liveness()
-        control_guid = self._read(ids.control_guid)
-        opened.owner(control_guid)  # makes or upgrades its receipt tables, if need be
+        opened.owner(self._read(ids.control_guid))  # makes or upgrades its receipt tables
+        return opened
 
-        wanted_item = work_item_text(work_item)
-        for record in self._read(jobs.named, job):
-            if record.was_renamed:  # a backup may have the receipts under their old names
+    def _has_receipts(self, opened: Target, job: JobRecord) -> bool:
+        """Whether the target has receipts of the job's increments, under whatever name."""
+        records = self._read(increments.where, increments.c.family_id == job.id)
+        return any(opened.receipts(batch) for batch in batches(record.id for record in records))
+
+    def _relabel_renamed(self, opened: Target, records: list[JobRecord]) -> None:
+        """A backup may have the receipts of these jobs under their old names."""
+        for record in records:
+            if record.was_renamed:
                 relabel(Ledger(self._database()), opened, record.family_id)
+
+    def _reconcile(self, opened: Target, job: str, work_item: object) -> Reconciled:
+        wanted_item = work_item_text(work_item)
         receipts_by_item: dict[str | None, list[Receipt]] = {}
         for receipt in opened.receipts_of(job):
             if work_item is None or receipt.label.work_item == wanted_item:
@@ -75,7 +119,7 @@ class ReconcileCommand(Base):
             receipts_by_item=receipts_by_item,
         )
         reconciled = self._write(rebuild)
-        opened.adopt(control_guid, job, receipts_by_item)
+        opened.adopt(self._read(ids.control_guid), job, receipts_by_item)
         return reconciled
 
 

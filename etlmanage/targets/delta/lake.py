@@ -103,12 +103,13 @@ class Lake:
     def look_up_keys(self, name: str, increment_id: int, given: Any) -> keys.Lookup:
         return keys.look_up(self._latest(name), increment_id, given)
 
-    def families(self, name: str) -> set[str]:
-        table = self._latest(name)
+    def families(self, name: str | None) -> set[str]:
+        """Name the jobs that have receipts in that table or, without one, in any."""
         families = set()
-        for ids in table.files.latest_ids_of_each_job():
-            if receipt := next(table.receipts(ids), None):
-                families.add(receipt.label.family)
+        for table_name in [name] if name else self._table_names():
+            for ids in self._files(table_name).latest_ids_of_each_job():
+                if receipt := next(self._latest(table_name).receipts(ids), None):
+                    families.add(receipt.label.family)
         return families
 
     def survey(

@@ -76,7 +76,7 @@ class DeltaTarget(Target):
         return self._lake.receipts(list(ids), likely_table=self._table)
 
     def families(self) -> set[str]:
-        return self._lake.families(self._job_table)
+        return self._lake.families(self._table)
 
     def receipts_of(self, family: str) -> list[Receipt]:
         return self._lake.receipts_of(family)
