@@ -1,4 +1,4 @@
-"""A stand-in for an OpenLineage backend, on the loopback address."""
+"""Stand-ins for an OpenLineage backend and a receiver of alerts, on the loopback address."""
 
 import json
 import threading
@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import attr
 from openlineage.client import event_v2 as ol
 from openlineage.client import facet_v2 as facets
+
+TOKEN = "T0kenOfTheHook4711abcdef"
 
 
 class Backend(ThreadingHTTPServer):
@@ -33,6 +35,22 @@ class Backend(ThreadingHTTPServer):
 
     def last(self, job):
         return [one for one in self.events if one["job"]["name"] == job][-1]
+
+
+class Receiver(Backend):
+    """A receiver of alerts."""
+
+    def __init__(self):
+        super().__init__()
+        self.status, self.address = 200, f"json://127.0.0.1:{self.server_port}/{TOKEN}"
+
+    @property
+    def titles(self):
+        return [json.loads(one)["title"] for one in self.bodies]
+
+    @property
+    def last(self):
+        return json.loads(self.bodies[-1])["message"]
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -11,39 +11,17 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, job_instance
 from etlmanage.monitor.alerts import outbox, receivers
-from tests.monitor.backend import Backend
+from tests.monitor.backend import TOKEN, Receiver
 from tests.support import cli, free_port, sql
 from tests.support.history import backdate, fail, load_days, ok, succeed
 
 only_sqlite = pytest.mark.servers("sqlite")
-TOKEN = "T0kenOfTheHook4711abcdef"
 HOLDS = """
     from etlmanage import job_instance
     with job_instance("load"):
         print("in")
         input()
 """
-
-
-class Receiver(Backend):
-    def __init__(self):
-        super().__init__()
-        self.status, self.address = 200, f"json://127.0.0.1:{self.server_port}/{TOKEN}"
-
-    @property
-    def titles(self):
-        return [json.loads(one)["title"] for one in self.bodies]
-
-    @property
-    def last(self):
-        return json.loads(self.bodies[-1])["message"]
-
-
-@pytest.fixture
-def receiver(control_url):
-    with Receiver() as made:
-        os.environ["ETLMANAGE_NOTIFY"] = made.address
-        yield made
 
 
 def test_failures_in_a_row_are_one_message_and_their_end_another(receiver):

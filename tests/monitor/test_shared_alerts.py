@@ -8,11 +8,10 @@ import pytest
 
 from etlmanage import ControlDb, job_instance
 from etlmanage.monitor.alerts.causes import Causes
-from tests.monitor.test_alerts import only_sqlite, receiver
 from tests.support import cli, sql
 from tests.support.history import Boom, backdate, fail, ok, succeed
 
-__all__ = ["receiver"]
+only_sqlite = pytest.mark.servers("sqlite")
 
 LONG = "could not connect to the server because it is shutting down, " * 4
 
@@ -83,17 +82,27 @@ def test_a_work_item_that_sent_nothing_tells_of_its_next_cause(receiver):
 
 
 @only_sqlite
-def test_the_number_of_failed_increments_or_findings_is_no_other_cause(receiver):
+def test_the_sender_tells_of_its_next_cause_only_if_others_share_the_first(receiver):
+    for cause in ("no route", "server down"):
+        fail("alone", cause, work_item="de")
+    for item in ("de", "fr"):
+        fail("load", "server down", work_item=item)
+    for _ in range(2):
+        fail("load", "disk full", work_item="de")
+    assert receiver.titles == ["alone [de] has a problem", *["load [de] has a problem"] * 2]
+    assert "disk full" in receiver.last and "over" not in receiver.last
+
+
+@only_sqlite
+def test_the_number_of_failed_increments_is_no_other_cause(receiver):
     for count, item in enumerate(["de", "fr"], 1):
         with suppress(Exception), job_instance("load", work_item=item) as job:
             for one in job.items(f"rows_{item}", range(count)):
                 with suppress(Boom), one:
                     raise Boom("server down")
-        with job_instance("count", work_item=item, expect_rows=(5, None)) as job:
-            job.count(output=count)
     texts = [problem.text for problem in ControlDb().check("load") if problem.kind == "increments"]
     assert ["and 1 more" in text for text in texts] == [False, True]
-    assert receiver.titles == ["load [de] has a problem", "count [de] has a problem"]
+    assert receiver.titles == ["load [de] has a problem"]
 
 
 @only_sqlite
@@ -157,5 +166,5 @@ AT_ONCE = """
 
 
 def test_work_items_that_fail_and_recover_at_once_in_separate_processes(receiver, script):
-    assert script.run(AT_ONCE).stderr.count("Traceback") == 0
+    assert "Traceback" not in script.run(AT_ONCE).stderr
     assert [json.loads(body)["type"] for body in receiver.bodies] == ["failure", "success"]

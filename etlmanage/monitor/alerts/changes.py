@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from datetime import datetime
-from functools import cache, partial
 from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
@@ -58,6 +56,35 @@ class Change:
         return int(self.status["job_id"])
 
 
+class _SharedAlerts:
+    """The alerts that stand for several work items. Each job's are read once, when first needed."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._by_name: dict[str, tuple[Causes, set[int | None]]] = {}
+
+    def has_left(self, status: Row, topic: str, known: AlertedProblem, problem: Problem) -> bool:
+        """Whether a work item had a cause in common with others, and now has another.
+
+        Otherwise failures in a row are one problem, whatever their texts.
+        """
+        if status["work_item"] is None:
+            return False
+        if status["job"] not in self._by_name:
+            self._by_name[status["job"]] = self._read(status["job"])
+        causes, senders = self._by_name[status["job"]]
+        is_shared = known.sent_by is not None or status["job_id"] in senders
+        return is_shared and not causes.are_same(topic, known.text, problem.text)
+
+    def _read(self, shown_name: str) -> tuple[Causes, set[int | None]]:
+        """Read a job's causes, and the ids of the work items whose alerts stand for others."""
+        work_items = jobs.shown_as(self._connection, shown_name)
+        work_items = work_items or jobs.named(self._connection, shown_name)
+        alerted = read_alerted(self._connection, [item.id for item in work_items])
+        senders = {problem.sent_by for of_item in alerted.values() for problem in of_item.values()}
+        return Causes(item.work_item for item in work_items), senders
+
+
 def check_jobs(connection: Connection, job_ids: list[int]) -> CheckResult:
     statuses = reports.rows_with_ids(connection, views.job_status, "job_id", job_ids, "job_id")
     return problems.check(connection, statuses)
@@ -66,19 +93,14 @@ def check_jobs(connection: Connection, job_ids: list[int]) -> CheckResult:
 def find(connection: Connection, checked: CheckResult) -> list[Change]:
     """Find the change of each checked job for which a problem is new or over."""
     alerted_by_job = read_alerted(connection, [row["job_id"] for row in checked.statuses])
-
-    @cache
-    def causes_of(shown_name: str) -> Causes:
-        query = select(job.c.work_item).where(jobs.SHOWN_NAME.in_([shown_name]))
-        return Causes(connection.scalars(query))
-
+    shared = _SharedAlerts(connection)
     changes = []
     for status in checked.statuses:
         job_id = status["job_id"]
         # Of a job's failed runs, which share a topic, `dict` keeps the newest.
         current = dict(checked.topics.get(job_id, []))
         earlier = alerted_by_job.get(job_id, {})
-        change = _compare(connection, status, current, earlier, partial(causes_of, status["job"]))
+        change = _compare(connection, status, current, earlier, shared)
         if change.new or change.over:
             changes.append(change)
     return changes
@@ -101,7 +123,7 @@ def _compare(
     status: Row,
     current: dict[str, Problem],
     earlier: Alerted,
-    causes: Callable[[], Causes],
+    shared: _SharedAlerts,
 ) -> Change:
     """Compare a job's current problems with those that earlier alerts named, both by topic."""
     alerted = {}
@@ -115,8 +137,7 @@ def _compare(
     for topic, problem in current.items():
         since = _since(connection, status["job_id"], problem)
         known = earlier.get(topic)
-        # Failures in a row are one problem only for a work item that has had an alert of its own.
-        if known and known.sent_by and not causes().are_same(topic, known.text, problem.text):
+        if known and shared.has_left(status, topic, known, problem):
             over[topic] = known
         elif known and since <= known.since:
             continue
