@@ -94,6 +94,15 @@ def test_the_sender_tells_of_its_next_cause_only_if_others_share_the_first(recei
 
 
 @only_sqlite
+@pytest.mark.parametrize("command", ["abandon", "retire"])
+def test_a_problem_that_a_command_has_ended_keeps_no_alert_back(receiver, command):
+    id = fail("load", work_item="de")
+    ok(command, id if command == "abandon" else "load")
+    fail("load", work_item="fr")
+    assert receiver.titles == ["load [de] has a problem", "load [fr] has a problem"]
+
+
+@only_sqlite
 def test_the_number_of_failed_increments_is_no_other_cause(receiver):
     for count, item in enumerate(["de", "fr"], 1):
         with suppress(Exception), job_instance("load", work_item=item) as job:

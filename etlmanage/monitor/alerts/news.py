@@ -49,8 +49,9 @@ class _OpenCauses:
 def news_of(changes: list[Change], before: Mapping[int, Alerted], causes: Causes) -> list[News]:
     """The news of each change. `before` has what is on record for every work item of the job."""
     named = _OpenCauses(causes)
+    ended = {(change.job_id, topic) for change in changes for topic in change.over}
     for job_id, alerted in before.items():
-        named.add(job_id, alerted.items())
+        named.add(job_id, [pair for pair in alerted.items() if (job_id, pair[0]) not in ended])
     after = dict(before)
     for change in changes:
         after[change.job_id] = _with_senders(change, named)

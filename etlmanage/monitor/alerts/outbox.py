@@ -11,9 +11,10 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, delete, insert, select, update
 
+from etlmanage.db.id_lists import among
 from etlmanage.db.types import now
 from etlmanage.ledger import jobs
-from etlmanage.ledger.schema.tables import alert
+from etlmanage.ledger.schema.tables import alert, request
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import job_label
 from etlmanage.monitor.alerts import changes
@@ -51,8 +52,10 @@ def add_messages(connection: Connection, job_ids: list[int]) -> set[int]:
     # All are locked, since they may share a cause. Then these are checked again, since another
     # process may have been faster.
     jobs.lock(connection, all_ids)
-    changed = changes.find(connection, changes.check_jobs(connection, job_ids))
     alerted = changes.read_alerted(connection, all_ids)
+    # So are those whose problem a command may have ended, or it would keep a new alert back.
+    checked_ids = sorted({*job_ids, *_with_requests(connection, list(alerted))})
+    changed = changes.find(connection, changes.check_jobs(connection, checked_ids))
     all_news = news_of(changed, alerted, Causes(job.work_item for job in work_items))
     for of_item in all_news:
         changes.record_as_alerted(connection, of_item.status["job_id"], of_item.alerted)
@@ -63,6 +66,11 @@ def add_messages(connection: Connection, job_ids: list[int]) -> set[int]:
         for of_item in all_news
         if of_item.new or of_item.over
     }
+
+
+def _with_requests(connection: Connection, job_ids: list[int]) -> list[int]:
+    query = select(request.c.job_id).where(among(request.c.job_id, job_ids)).distinct()
+    return list(connection.scalars(query))
 
 
 def _add_message(connection: Connection, news: News, *, is_job_well: bool) -> int:
