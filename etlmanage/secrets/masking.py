@@ -101,9 +101,9 @@ def mask_output(text: str) -> str:
     Messages were masked when they were stored, and the rules for prose would garble a name such as
     `cookies:daily`. So this masks only known names, and the passwords of connections.
     """
-    text = _with_shown_names(text)
-    if "=" not in text and "@" not in text:  # as with most cells of a long listing
+    if _is_plain(text):  # as most cells of a long listing are
         return text
+    text = _with_shown_names(text)
     return blank(text, _spans_matching(text, patterns.IN_CONNECTIONS))
 
 
@@ -342,7 +342,7 @@ def _name_before(text: str, position: int) -> str:
 def _spans_in_key(text: str) -> list[_Span]:
     """Where a name, key or checkpoint has secrets."""
     # Compiling the patterns takes longer than a run, and most names, paths and times need none.
-    if re.fullmatch(patterns.PLAIN_KEY, text) and not re.search(patterns.TOKEN_PREFIXES, text):
+    if _is_plain(text):
         return []
     spans = list(_spans_matching(text, patterns.IN_KEYS))
     for match in re.finditer(patterns.NAME_AND_VALUE, text):
@@ -352,6 +352,12 @@ def _spans_in_key(text: str) -> list[_Span]:
         if _is_credential(name=match[2], value=match[value_group]):
             spans.append(match.span(value_group))
     return spans
+
+
+def _is_plain(text: str) -> bool:
+    """Whether it is a name, path or time that has no room for a secret."""
+    is_token = re.search(patterns.TOKEN_PREFIXES, text)
+    return bool(re.fullmatch(patterns.PLAIN_KEY, text) and not is_token)
 
 
 def _spans_of_seen(text: str) -> Iterator[_Span]:
