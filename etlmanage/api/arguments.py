@@ -76,6 +76,11 @@ def check_flags(**flags: object) -> None:
             raise UsageError(f"{name}= takes True or False, not {value!r}. Convert it first.")
 
 
+def check_share(max_share: object) -> None:
+    if not isinstance(max_share, (int, float)) or not 0 <= max_share <= 1:
+        raise UsageError(f"max_share is a share from 0 to 1, such as 0.5, not {max_share!r}.")
+
+
 def table_names(tables: Iterable[str | TableClause] | str | TableClause) -> tuple[TableName, ...]:
     is_single = isinstance(tables, str) or not isinstance(tables, Iterable)
     given: Any = [tables] if is_single else tables

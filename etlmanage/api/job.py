@@ -11,6 +11,7 @@ from etlmanage.api.handle import Callback, existing_handle
 from etlmanage.api.increment import Increment, increment_for
 from etlmanage.api.plan import Held, Plan
 from etlmanage.api.plans import Plans
+from etlmanage.db import DatabaseSpec, Role, open_database
 from etlmanage.errors import UsageError
 from etlmanage.ledger.runs import instances
 from etlmanage.model.records import InstanceRecord, InstanceStatus
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
     from sqlalchemy import TableClause
 
+    from etlmanage.mirror.choosing import TablesSpec
+    from etlmanage.mirror.results import Mirrored
     from etlmanage.runtime.steps.calls import Steps
     from etlmanage.runtime.steps.chunked import Errors
     from etlmanage.targets.sql.connection import TargetConnection
@@ -161,8 +164,7 @@ class Job(Plans):
         `present` is empty, raises SourceError until the finding `mass_delete` is accepted.
         `timezone` is as in `write`.
         """
-        if not isinstance(max_share, (int, float)) or not 0 <= max_share <= 1:
-            raise UsageError(f"max_share is a share from 0 to 1, such as 0.5, not {max_share!r}.")
+        arguments.check_share(max_share)
         if self._inner.attempts.innermost():
             raise UsageError(
                 "delete_missing() concerns all increments, so it cannot be part of one. Call it "
@@ -178,6 +180,42 @@ class Job(Plans):
     def chunks(self, items: Iterable[T], size: int = 1000) -> Iterator[list[T]]:
         """Yield lists and commit each; a resumed run skips them. See `Increment.chunks`."""
         return self._own_increment("chunks()").chunks(items, size)
+
+    def mirror(
+        self,
+        db: DatabaseSpec,
+        tables: TablesSpec | None = None,
+        *,
+        exclude: str | Iterable[str] = (),
+        exclude_columns: str | Iterable[str] = (),
+        target_schema: str | None = None,
+        max_share: float = 0.5,
+        executor: Executor | None = None,
+        workers: int | None = None,
+    ) -> dict[str, Mirrored]:
+        """Keep tables of the target equal to those of `db`: their rows, and their columns.
+
+        `tables` is a name or pattern, a list of them, or a mapping from a name in the target to a
+        table's name, a `select()` or SQL text. The default is every table of the default schema.
+        `exclude` takes names and patterns, and `exclude_columns` such as "users.password".
+        A table that has shrunk by more than `max_share`, and over 100 rows, waits for an `accept`.
+
+        Returns, by table, its `rows` and how many were `inserted` and `deleted`. If tables fail,
+        the others are done first, and then it raises WorkFailed.
+        """
+        from etlmanage.mirror.call import MirrorCall
+        from etlmanage.mirror.choosing import Request
+
+        arguments.check_share(max_share)
+        call = MirrorCall(
+            self._inner,
+            open_database(db, Role.SOURCE),
+            Request.of(tables, exclude, exclude_columns, target_schema),
+            max_share=max_share,
+            executor=executor,
+            workers=workers,
+        )
+        return call.run()
 
     # Steps.
 

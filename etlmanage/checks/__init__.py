@@ -11,6 +11,8 @@ from etlmanage.checks.other_database import OtherDatabase
 from etlmanage.checks.shared_key import SharedKey
 from etlmanage.checks.source_changed import SourceChanged
 from etlmanage.checks.source_rewound import SourceRewound
+from etlmanage.checks.table_gone import TableGone
+from etlmanage.checks.target_changed.edited_rows import Edited
 from etlmanage.checks.target_changed.pruned_input import PrunedInput
 from etlmanage.checks.target_changed.unrestored import Unrestored
 from etlmanage.checks.target_changed.verify import Verify
@@ -29,9 +31,11 @@ CHECKS = (
     PrunedInput,
     SharedKey,
     MassDelete,
+    TableGone,
     LateRows,
     Unrestored,
     Verify,
+    Edited,
     Volume,
 )
 """At each moment they are called in this order."""

@@ -1,4 +1,4 @@
-"""`mass_delete`: `delete_missing` would delete so many rows that its list may be incomplete."""
+"""`mass_delete`: `delete_missing` or a mirror would delete more rows than it may unasked."""
 
 from __future__ import annotations
 
@@ -34,14 +34,15 @@ class MassDelete(Check):
         """The keys of the accepted findings that this run has used up."""
 
     def before_deleting(self, deletion: Deletion) -> None:
-        about = self.finding(table_name=str(deletion.table).lower())
+        about = self.finding(deletion.mirror, table_name=str(deletion.table).lower())
         is_used = about.key in self._used_keys
         if not is_too_many(deletion):
             if not is_used:
                 self.findings.close(about)
             return
         known = self.findings.get(about)
-        if known and known.accepted_at and not is_used:
+        # A mirror asks twice about one deletion: when it looks, and when it loads.
+        if known and known.accepted_at and (deletion.mirror or not is_used):
             accepted = replace(deletion, **json.loads(known.seen))
             if is_covered(deletion, accepted):
                 self._used_keys.add(about.key)
@@ -58,6 +59,17 @@ class MassDelete(Check):
             "total": deletion.total,
             "is_list_empty": deletion.is_list_empty,
         }
+        if source := deletion.mirror:
+            accept = accept_command(self.ledger.job, source.name, kind=self.kind)
+            return replace(
+                about,
+                seen=json.dumps(facts),
+                message=f"The source of {deletion.table} has shrunk from {deletion.total:,} to "
+                f"{counted(deletion.total - deletion.rows, 'row')}, which is by more than "
+                f"max_share={deletion.max_share:g}.",
+                move="If it is being filled anew, run again when that is done. If the rows are to "
+                f"go, run again after: {accept}",
+            )
         which_is = "which are empty, and that is" if deletion.is_list_empty else "which is"
         return replace(
             about,

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from etlmanage.checks.common.base import Check, is_windows
+from etlmanage.db import Database
 from etlmanage.errors import LedgerMismatch, SourceError
-from etlmanage.ledger import jobs
+from etlmanage.ledger import increments, jobs
 from etlmanage.ledger.findings import Finding, Kind, accept_command
 from etlmanage.model.places import Place, Places
 from etlmanage.model.records import SourceRecord
@@ -62,12 +65,27 @@ class OtherDatabase(Check):
         has_windows = record.frontier != record.start
         if place and places.is_other(place) and has_windows:
             self.findings.stop(self._other_source(record, address, place), SourceError)
+        self._close_unless_for_later_files(record)
+        stored = str(places.with_place(place)) if place else None
+        source.change_if_different(self.run, address=address, places=stored)
+
+    def before_mirroring(self, database: Database, sources: Sequence[SourceRecord]) -> None:
+        """Stop if tables were mirrored from another database. One finding speaks for them all."""
+        place = database.place()
+        moved = [record for record in sources if Places.parse(record.places).is_other(place)]
+        loaded = (record for record in moved if self.ledger.read(increments.has_any, record))
+        first = next(loaded, None)
+        if first:
+            self.findings.stop(self._other_source(first, database.name, place), SourceError)
+        for record in sources:
+            if record is not first:  # an accept must last until the new place is on record
+                self._close_unless_for_later_files(record)
+
+    def _close_unless_for_later_files(self, record: SourceRecord) -> None:
         known = self.findings.get(self.finding(record))
         covers_later_files = known and known.accepted_at and known.seen == _MOVED_FILE
         if known and not covers_later_files:
             self.findings.close(known)
-        stored = str(places.with_place(place)) if place else None
-        source.change_if_different(self.run, address=address, places=stored)
 
     def _other_source(self, record: SourceRecord, address: str, place: Place) -> Finding:
         """The finding that a source is in another database.

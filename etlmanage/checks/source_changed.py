@@ -1,4 +1,4 @@
-"""`source_changed`: another `where=`, or for a plain copy another primary key or other columns."""
+"""`source_changed`: another `where=`, or for a copy another primary key or other columns."""
 
 from __future__ import annotations
 
@@ -97,6 +97,24 @@ class SourceChanged(Check):
         """Put the copy's shape on record, and fill in the columns that it no longer has."""
         shape = Shape(primary_key=copy.primary_key, columns=copy.columns, is_whole=copy.is_whole)
         copy.dropped_columns = self._update_shape(source_id, str(table).lower(), shape).gone
+
+    def after_looking(self, source: SourceRecord, dropped_columns: Sequence[str] | None) -> None:
+        """Report the columns that a mirrored table has, and its source no longer."""
+        about = self.finding(source, table_name=source.name.lower())
+        if dropped_columns is None:
+            return
+        if not dropped_columns:
+            self.findings.close(about)
+            return
+        accept = accept_command(self.ledger.job, source.name, kind=self.kind)
+        finding = replace(
+            about,
+            seen=json.dumps(sorted(dropped_columns)),
+            message=f"The source has lost {_columns_text(list(dropped_columns))}. In {source.name} "
+            "that stays, as NULL.",
+            move=f"Drop it there when nothing reads it any more. Or, to leave it: {accept}",
+        )
+        self.findings.report(finding)
 
     def before_end(self, source: Source) -> None:
         """Close a finding about columns once all rows have been loaded again."""

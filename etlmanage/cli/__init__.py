@@ -18,6 +18,7 @@ from etlmanage.cli import (
     db,
     import_talend,
     mark,
+    mirror,
     purge,
     reconcile,
     rename,
@@ -43,6 +44,7 @@ SECTIONS: dict[str, list[click.Command]] = {
         dashboard.dashboard,
     ],
     "Runs": [
+        mirror.mirror,
         run.run,
         stop_resume_abandon.stop,
         stop_resume_abandon.resume,

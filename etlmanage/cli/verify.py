@@ -27,6 +27,7 @@ _SIDES = ("source", "target")
 def verify(job: str, program: tuple[str, ...], **request: Any) -> None:
     """Count each increment's rows in the source and the target.
 
+    In a mirror it compares their values.
     The job's next run does the work, and etl_increments has the counts. COMMAND, if given, is run
     at once. Then this prints what differs and the totals, and exits with 1 if a finding is open.
     """
@@ -52,19 +53,30 @@ def _exit_code(verified: Verified, program_code: int) -> int:
 
 
 def _say_verified(verified: Verified) -> None:
-    if differing := [row for row in verified.increments if _differs(row)]:
-        output.listing(
-            "table", differing, names=[], columns=_columns, empty="", cut=slice(output.TABLE_ROWS)
-        )
-    say(f"Verified {counted(len(verified.increments), 'increment')}.", style="bold")
-    for side in _SIDES:
-        _say_totals(side, verified.increments)
-    if taken := sum(row["rows_taken"] for row in verified.increments):
-        say(f"Later increments have updated or deleted {taken:,} of those.")
+    mirrored = [row for row in verified.increments if row["source"] in verified.mirrors]
+    by_count = [row for row in verified.increments if row["source"] not in verified.mirrors]
+    if by_count or not verified.mirrors:
+        _say_counted(by_count)
+    if verified.mirrors:
+        rows = counted(sum(row["target_rows_now"] or 0 for row in mirrored), "row")
+        tables = counted(len({row["source"] for row in mirrored}), "mirrored table")
+        say(f"Compared the values of {rows} in {tables}.", style="bold")
     for finding in verified.findings:
         say(text(finding["kind"], "bold red"), f": {finding['message']} {finding['move']}")
     if verified.waiting:
         say(f"The command has not checked {', '.join(verified.waiting)}.", style="bold red")
+
+
+def _say_counted(increments: list[Row]) -> None:
+    if differing := [row for row in increments if _differs(row)]:
+        output.listing(
+            "table", differing, names=[], columns=_columns, empty="", cut=slice(output.TABLE_ROWS)
+        )
+    say(f"Verified {counted(len(increments), 'increment')}.", style="bold")
+    for side in _SIDES:
+        _say_totals(side, increments)
+    if taken := sum(row["rows_taken"] for row in increments):
+        say(f"Later increments have updated or deleted {taken:,} of those.")
 
 
 def _differs(row: Row) -> bool:

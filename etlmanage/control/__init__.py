@@ -6,6 +6,7 @@ Each module is named after its command, and has a class with that command's meth
 from etlmanage.control.accept import AcceptCommand
 from etlmanage.control.db import DbCommands
 from etlmanage.control.mark import MarkCommand
+from etlmanage.control.mirror import MirrorCommand
 from etlmanage.control.purge.command import PurgeCommand
 from etlmanage.control.queries.check import CheckCommand
 from etlmanage.control.queries.increments import IncrementsCommand
@@ -37,6 +38,7 @@ class ControlDb(
     IncrementsCommand,
     ListCommand,
     MarkCommand,
+    MirrorCommand,
     PurgeCommand,
     ReconcileCommand,
     RenameCommands,

@@ -22,7 +22,7 @@ from etlmanage.errors import NotFound
 from etlmanage.ledger import ids, increments, jobs, requests, sources
 from etlmanage.ledger.schema import views
 from etlmanage.model.frozen import frozen
-from etlmanage.model.records import Cause, JobRecord, SourceRecord, bound_text
+from etlmanage.model.records import Cause, JobRecord, SourceKind, SourceRecord, bound_text
 from etlmanage.monitor import reports
 from etlmanage.monitor.reports import Row
 from etlmanage.secrets.masking import shown
@@ -39,6 +39,8 @@ class Verified:
     """Rows of `etl_findings`: all that are open for the job."""
     waiting: list[str]
     """The sources that no run has checked yet, and late rows that none has loaded."""
+    mirrors: list[str]
+    """The sources that are mirrors, whose values are compared too."""
 
 
 @frozen
@@ -68,8 +70,9 @@ class VerifyCommand(Base):
     ) -> datetime:
         """Have the next run count each finished increment's rows in the source and the target.
 
-        `start` and `end` narrow it to the windows in that range. `cancel` withdraws a request that
-        is waiting. Returns the time of the request, for `verified`.
+        In a mirror it compares their values. `start` and `end` narrow it to the windows in that
+        range. `cancel` withdraws a request that is waiting. Returns the time of the request, for
+        `verified`.
         """
 
         def request_or_cancel(connection: Connection) -> datetime:
@@ -96,6 +99,11 @@ class VerifyCommand(Base):
                 increments=reports.rows(connection, view, of_jobs, is_verified, order=[view.c.id]),
                 findings=open_findings(connection, job, work_item),
                 waiting=_still_waiting(connection, jobs_and_steps),
+                mirrors=[
+                    source.name
+                    for source in sources_of(connection, jobs_and_steps)
+                    if source.kind is SourceKind.MIRROR
+                ],
             )
 
         return self._read(read_results)

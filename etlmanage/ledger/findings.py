@@ -35,6 +35,7 @@ class Kind(Word):
     SHARED_KEY = "shared_key"
     LATE_ROWS = "late_rows"
     TARGET_CHANGED = "target_changed"
+    TABLE_GONE = "table_gone"
     VOLUME = "volume"
 
 

@@ -7,10 +7,21 @@ from typing import Concatenate, Protocol
 
 from sqlalchemy import Connection
 
+from etlmanage.db import Database
 from etlmanage.ledger.ledger import P
-from etlmanage.model.records import IncrementRecord, Piece
+from etlmanage.model.frozen import frozen
+from etlmanage.model.records import IncrementRecord, Piece, SourceRecord
 from etlmanage.sources.base import Source
 from etlmanage.writing.moments import WriteMoments
+
+
+@frozen
+class EditedRows:
+    """The rows of a mirrored table whose values are not the source's."""
+
+    rows: int
+    names: Sequence[str]
+    """The keys of the first few."""
 
 
 class Moments(WriteMoments):
@@ -48,6 +59,15 @@ class Moments(WriteMoments):
 
     def after_loading(self, source: Source) -> None:
         """Once in a run, when the source's new increments have been handed out."""
+
+    def before_mirroring(self, database: Database, sources: Sequence[SourceRecord]) -> None:
+        """These tables, which the job has mirrored before, are about to be read from there."""
+
+    def after_looking(self, source: SourceRecord, dropped_columns: Sequence[str] | None) -> None:
+        """A mirrored table lacks these columns in the source. None means that the table is gone."""
+
+    def after_comparing(self, source: SourceRecord, edited: EditedRows) -> None:
+        """The values of a mirrored table have been compared for `verify`, or all replaced."""
 
     def before_end(self, source: Source) -> None:
         """The script has left its block, and has used this source."""

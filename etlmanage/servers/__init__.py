@@ -11,8 +11,10 @@ Each package offers its `Server` object as `server`. Each has these files, as fa
     types.py        what its columns can hold
     reads.py        its `Reader`
     inserts.py      its `Inserter`
+    snapshots.py    its `Snapshot`, through which a mirror reads and hashes
+    definitions.py  its `Definition`: the types and DDL of the tables that etlmanage makes
 
-The last four are imported on first use, since an empty run needs none of them.
+The last six are imported on first use, since an empty run needs none of them.
 
 In portable/ and its packages, columns.py takes the place of types.py. Those of Firebird, SQL Server
 and Oracle also hold the server's `Reader`.

@@ -30,6 +30,7 @@ from etlmanage.servers.target import TargetPart
 if TYPE_CHECKING:
     from etlmanage.servers.probe import Probe
     from etlmanage.servers.reads import Reader
+    from etlmanage.servers.snapshots import Snapshot
     from etlmanage.values.rules import Zone
 
 C = TypeVar("C", bound=Connection)
@@ -92,6 +93,12 @@ class Server:
         from etlmanage.servers.reads import Reader
 
         return Reader(connection, query, table)
+
+    def snapshot(self, connection: Connection) -> Snapshot:
+        """Return the part through which a mirror reads."""
+        from etlmanage.servers.snapshots import Snapshot
+
+        return Snapshot(connection)
 
     # Facts about a database
 

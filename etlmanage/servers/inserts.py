@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from etlmanage.model.frozen import frozen
 from etlmanage.servers.reflected import type_of
-from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.rows.feeds import Columns, Pipe
 from etlmanage.values.types import ColumnType
 
 
@@ -131,15 +131,8 @@ class Inserter:
         """Return a form of the column that compares byte for byte. None if it does so anyway."""
         return None
 
-    def pipe(
-        self, source: sa.Connection, query: sa.Select[Any]
-    ) -> tuple[Sequence[str], Callable[..., int | None]] | None:
-        """Prepare to pass a query's rows on without reading them, if the two servers allow it.
-
-        Returns the query's column names and a function. That is called with `into`, the fields by
-        their place in the query, and the constants. It returns the number of rows that it passed
-        on, or None if it has found that it cannot.
-        """
+    def pipe(self, source: sa.Connection, query: sa.Select[Any]) -> Pipe | None:
+        """Prepare to pass a query's rows on without reading them, if the two servers allow it."""
         return None
 
     def takes_arrow(self, field: Field, array: Any) -> bool:

@@ -13,6 +13,9 @@ from etlmanage.values.rows import feeds
 from etlmanage.values.rows.feeds import Columns
 from etlmanage.values.types import UNKNOWN, ColumnType
 
+FROM_CURSOR = {"etlmanage_from_cursor": True}
+"""The execution option of a statement whose rows are taken straight from the driver's cursor."""
+
 
 class Reader:
     """Reads the rows of one query. Making one learns the query's columns.
@@ -82,7 +85,7 @@ class Reader:
 
         sa.event.listen(self.connection, "before_cursor_execute", wrap_statement, retval=True)
         try:
-            result = self.connection.execute(self.query)
+            result = self.connection.execute(self.query, execution_options=FROM_CURSOR)
         finally:
             sa.event.remove(self.connection, "before_cursor_execute", wrap_statement)
         with result:

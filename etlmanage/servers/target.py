@@ -29,6 +29,7 @@ from etlmanage.servers.sql_text import NamePart, Syntax
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
+    from etlmanage.servers.definitions import Definition
     from etlmanage.servers.inserts import Inserter
 
 
@@ -43,6 +44,10 @@ class TargetPart(ABC):
     """Whether the error for a broken foreign key says which key it is."""
     has_row_locks: ClassVar[bool] = True
     has_scratch_tables: ClassVar[bool] = True
+    makes_tables: ClassVar[bool] = True
+    """Whether etlmanage knows its DDL, and so can make a mirror's or a plain copy's table."""
+    has_transactional_ddl: ClassVar[bool] = True
+    """If not, each statement of DDL commits."""
     takes_any_text: ClassVar[bool] = True
     """Whether long text can be compared, and comes back as it was even if it is empty."""
     longest_list: ClassVar[int] = 10_000
@@ -74,6 +79,12 @@ class TargetPart(ABC):
 
     @abstractmethod
     def inserter(self, connection: Connection, table: TableClause) -> Inserter: ...
+
+    def definition(
+        self, connection: Connection, table: TableClause, source_server: str
+    ) -> Definition:
+        """Return the part that makes and changes a table. Only for one that `makes_tables`."""
+        raise NotImplementedError
 
     def create(self, connection: Connection, item: Table | Index) -> None:
         """Create a table or an index, unless it is there.

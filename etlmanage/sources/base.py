@@ -61,6 +61,10 @@ class Reading:
     uses = 0
     """How often the script has asked for rows of the source, or for a connection to it."""
 
+    def output(self, of_job: Output) -> Output:
+        """Where the attempt writes. Only a mirror has tables that its job does not declare."""
+        return of_job
+
     def prepare(self, write: Write) -> None:
         """Get the input ready, as the block is entered. What this writes commits at once."""
 

@@ -25,6 +25,8 @@ class Output:
     """The `tables` from which other programs delete rows."""
     cleanup: Callable[[Any], object] | None = None
     upserts: bool = False
+    is_mirror: bool = False
+    """Whether each attempt compares its table with the source, so that nothing is ever cleared."""
 
     @property
     def clearing(self) -> Clearing:

@@ -79,14 +79,21 @@ class Fitter:
                 fitted.append(convert(value, to, rules))
         except Unfit as unfit:
             row = len(fitted)
-            why = f"{_shown(values[row])} {unfit}"
-            column = f"{name} ({to.sql})" if to.sql else name
-            raise self.refusal(batch, row, column, why, unfit.move) from None
+            why = f"{shown(values[row])} {unfit}"
+            raise self.refusal(batch, row, name, why, unfit.move, sql=to.sql) from None
         return fitted
 
-    def refusal(self, batch: Rows, row: int, column: str, why: str, move: str) -> RowsRefused:
-        """The error for the row at that place in the batch. `column` is "" if none is to blame."""
-        column_of = f"column {column} of " if column else ""
+    def refusal(
+        self, batch: Rows, row: int, column: str, why: str, move: str, *, sql: str = ""
+    ) -> RowsRefused:
+        """The error for the row at that place in the batch.
+
+        `column` is "" if none is to blame, and `sql` is its type.
+        """
+        if self._rules.way_out:
+            move = self._rules.way_out(column)
+        with_type = f"{column} ({sql})" if sql else column
+        column_of = f"column {with_type} of " if column else ""
         row_name = self._row_name(batch, row)
         return RowsRefused(mask(f"{self._table} cannot take {column_of}{row_name}: {why}. {move}"))
 
@@ -103,7 +110,7 @@ class Fitter:
             is_from_text=is_from_text,
             is_from_uuid=is_from_uuid,
             zone=lambda: self._zone,
-            is_exact=is_exact,
+            is_exact=is_exact or name in self._rules.undeclared,
         )
 
     def _row_name(self, batch: Rows, row: int) -> str:
@@ -112,7 +119,7 @@ class Fitter:
         places = {name.lower(): place for place, name in enumerate(batch.names)}
         for key in (*self._keys, batch.source_columns.key):
             if key and all(name in places for name in key):
-                parts = (f"{name}={_shown(batch.columns[places[name]][row])}" for name in key)
+                parts = (f"{name}={shown(batch.columns[places[name]][row])}" for name in key)
                 return f"row {number} ({', '.join(parts)})"
         return f"row {number}"
 
@@ -128,7 +135,7 @@ class Fitter:
         return zones.agreed(in_play)
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     """A value for a message. It is masked before it is cut, or a password's start could stay."""
     if isinstance(value, (str, bytes)):
         text = repr(value[:4096])

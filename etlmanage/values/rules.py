@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import tzinfo
 
 from etlmanage.model.frozen import frozen
@@ -46,6 +46,10 @@ class WriteRules:
     timezone: tzinfo | None = None
     zones: Callable[[], list[Zone]] = list
     """Gives the zones of the source's side. Called only if a time gains or loses its zone."""
+    undeclared: Collection[str] = ()
+    """The columns whose precision etlmanage has chosen, so that not even a float is rounded."""
+    way_out: Callable[[str], str] | None = None
+    """Given the name of a refused column, returns the next move in place of the usual one."""
 
 
 @frozen

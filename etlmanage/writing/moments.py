@@ -7,14 +7,14 @@ from typing import Concatenate, Protocol
 
 from etlmanage.ledger.ledger import P
 from etlmanage.model.frozen import frozen
-from etlmanage.model.records import IncrementRecord, JobRecord
+from etlmanage.model.records import IncrementRecord, JobRecord, SourceRecord
 from etlmanage.sources.base import Copy
 from etlmanage.targets.table_names import TableName
 
 
 @frozen
 class Deletion:
-    """One call of `delete_missing`."""
+    """One call of `delete_missing`, or the rows by which a mirror's source has shrunk."""
 
     table: TableName
     rows: int
@@ -23,6 +23,7 @@ class Deletion:
     """How many rows the job and work item have there."""
     max_share: float
     is_list_empty: bool
+    mirror: SourceRecord | None = None
 
 
 class WriteMoments:
@@ -33,7 +34,7 @@ class WriteMoments:
         """A write is about to overwrite rows of that other work item of the job."""
 
     def before_deleting(self, deletion: Deletion) -> None:
-        """`delete_missing` is about to delete rows, perhaps none."""
+        """`delete_missing` or a mirror is about to delete rows, perhaps none."""
 
 
 class Checked(Protocol):

@@ -75,6 +75,9 @@ def _list_touched(verb: str, noun: str, touched: Touched) -> None:
     if touched.selected:
         count = counted(len(touched.selected), "increment")
         say_increments(f"{verb} the {noun} of {count}", touched.selected)
+    if touched.sources:
+        names = ", ".join(source.name for source in touched.sources)
+        say(f"{verb} a fresh load of all rows of {names}, which consumers follow.")
     if touched.backfill:
         count = counted(len(touched.backfill), "increment")
         say_increments(f"{verb} a backfill of {count}", touched.backfill)

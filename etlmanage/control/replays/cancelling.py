@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from etlmanage.control.replays import refusals
+from etlmanage.control.replays import mirrors, refusals
 from etlmanage.control.replays.selection import Selector
 from etlmanage.control.replays.touched import Records, Touched, encloses, jobs_of
 from etlmanage.errors import NotFound, UsageError
@@ -21,10 +21,12 @@ def cancel(
     connection: Connection, selector: Selector, request: RedoRequest, *, dry_run: bool
 ) -> Touched:
     """Cancel the action of `request` for those of the selected increments that wait for it."""
-    selected = selector.select(connection)
+    mirrored, selected = mirrors.split(connection, selector.select(connection))
+    is_replay = request.action is Action.REPLAY
+    afresh = [source for source in mirrored if is_replay and mirrors.waiting(connection, source)]
     refusals.refuse_running([record for record in selected if not record.is_loading])
     waiting = [record for record in selected if record.is_open and record.action is request.action]
-    if not waiting:
+    if not waiting and not afresh:
         raise NotFound(f"No {request.action} is waiting for the selected increments.")
     for record in waiting:
         if increments.may_be_cleaned_up(connection, record):
@@ -39,7 +41,11 @@ def cancel(
     cancelled = [*waiting, *later]
     if not dry_run:
         withdraw(connection, cancelled, request.reason)
-    return Touched(selected=waiting, later=later, jobs=jobs_of(connection, cancelled))
+        for source in afresh:
+            mirrors.cancel(connection, source, request.reason)
+    return Touched(
+        selected=waiting, later=later, sources=afresh, jobs=jobs_of(connection, cancelled)
+    )
 
 
 def withdraw(connection: Connection, records: Records, reason: str | None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sqlalchemy import Connection
 
-from etlmanage.control.replays import refusals
+from etlmanage.control.replays import mirrors, refusals
 from etlmanage.control.replays.selection import Selector
 from etlmanage.control.replays.touched import (
     Records,
@@ -28,11 +28,14 @@ def queue(
 ) -> Touched:
     """Queue `request` for the selected increments. With `only`, no later increments follow."""
     is_replay = request.action is Action.REPLAY
-    selected = _select_finished(connection, selector, is_replay=is_replay)
+    afresh, others = mirrors.split(connection, selector.select(connection))
+    if not is_replay:
+        mirrors.refuse(connection, afresh, "retract")
+    selected = _finished_among(connection, selector, others, is_replay=is_replay)
     enclosing = find_enclosing_runs(connection, selected) if is_replay else []
     window_range = selector.range(connection)
     backfill = backfills.missing(connection, window_range) if window_range and is_replay else []
-    if not selected and not backfill:
+    if not selected and not backfill and not afresh:
         raise NotFound(
             f"No finished increment is selected. etlmanage increments {selector.job} shows the "
             "ledger."
@@ -60,11 +63,14 @@ def queue(
         _queue_all(connection, selected, request)
         _queue_all(connection, enclosing, for_enclosing)
         _queue_all(connection, later, for_later)
+        for source in afresh:
+            mirrors.queue(connection, source, request.reason)
         if window_range and backfill:
             backfill = backfills.add(connection, window_range, process.actor(), request.reason)
     return Touched(
         selected=[*selected, *enclosing],
         backfill=backfill,
+        sources=afresh,
         later=later,
         consumers=consumers,
         jobs=jobs_of(connection, [*to_queue, *backfill, *consumers]),
@@ -72,9 +78,10 @@ def queue(
     )
 
 
-def _select_finished(connection: Connection, selector: Selector, *, is_replay: bool) -> Records:
-    """Select the increments that can be queued. One that cannot is refused if it was named."""
-    selected = selector.select(connection)
+def _finished_among(
+    connection: Connection, selector: Selector, selected: Records, *, is_replay: bool
+) -> Records:
+    """Keep the increments that can be queued. One that cannot is refused if it was named."""
     loading = [record for record in selected if record.is_loading]
     if loading and selector.increment_ids:
         raise UsageError(

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from etlmanage.control.base import Base
 from etlmanage.control.locks import keep_family_from_starting
 from etlmanage.control.lookup import find_job, find_sources
-from etlmanage.control.replays import refusals
+from etlmanage.control.replays import mirrors, refusals
 from etlmanage.control.replays.selection import increments_of
 from etlmanage.control.replays.touched import Touched, find_consumers, jobs_of
 from etlmanage.errors import NotFound, ReplayRefused, UsageError
@@ -50,6 +50,8 @@ class ResetCommand(Base):
             if cancel:
                 selected = _waiting_for_reset(job_record, selected)
             _refuse_unmarked(selected)
+            mirrored = [source for source in selected if source.kind is SourceKind.MIRROR]
+            mirrors.refuse(connection, mirrored, "reset")
 
             records = increments_of(connection, selected)
             to_retract = [record for record in records if record.may_have_output]

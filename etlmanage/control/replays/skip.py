@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from sqlalchemy import Connection
 
 from etlmanage.control.base import Base
-from etlmanage.control.replays import cancelling, refusals
+from etlmanage.control.replays import cancelling, mirrors, refusals
 from etlmanage.control.replays.selection import Selector
 from etlmanage.errors import NotFound
 from etlmanage.ledger import requests
@@ -45,6 +45,7 @@ class SkipCommand(Base):
 
         def skip_selected(connection: Connection) -> list[IncrementRecord]:
             selected = selector.select(connection)
+            mirrors.refuse(connection, mirrors.split(connection, selected)[0], "skip")
             refusals.refuse_running(selected)
             skipped = []
             for record in selected:

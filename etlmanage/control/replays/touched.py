@@ -29,7 +29,7 @@ class Touched:
     consumers: list[IncrementRecord] = field(default_factory=list)
     """The increments of other jobs that follow in their next runs, at any depth."""
     sources: list[SourceRecord] = field(default_factory=list)
-    """The sources that a reset concerns."""
+    """The sources that a reset concerns, or the mirrors that a replay loads afresh."""
     repeaters: list[JobRecord] = field(default_factory=list)
     """Consumers that do not follow a reset, and so take all of the input a second time."""
     jobs: dict[int, JobRecord] = field(default_factory=dict)

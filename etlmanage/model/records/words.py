@@ -51,6 +51,7 @@ class Cause(Word):
     LOST_ROWS = "lost_rows"  # its input has lost rows, to a later increment or a deletion
     AWAITED = "awaited"  # a window that it has waited for was loaded again
     UNCOVERED = "uncovered"  # a row is gone that had overwritten one of its own
+    AFRESH = "afresh"  # a replay of its mirror was asked for, so it replaces all rows
 
 
 class SourceKind(Word):
@@ -61,6 +62,7 @@ class SourceKind(Word):
     UPSTREAM = "upstream"
     UNMARKED = "unmarked"
     CURSOR = "cursor"
+    MIRROR = "mirror"
 
 
 class Clearing(Word):

@@ -68,14 +68,15 @@ class Attempt:
         self.pending = pending or Tally()
         """The counts since the last commit."""
         self.thread = threading.get_ident()
-        self.write = run.output.target.write(_assignment(run, claim, reading))
+        self._output = output = reading.output(run.output)
+        self.write = output.target.write(_assignment(run, output, claim, reading))
         last_evidence = claim.last_load.progress.evidence if claim.last_load else NO_EVIDENCE
         self.writer = Writer(run, self.write, reading, last_evidence)
-        cleanup = partial(run.output.cleanup, self) if run.output.cleanup else None
-        self._clearer = Clearer(claim, run.output, self.write, cleanup)
+        cleanup = partial(output.cleanup, self) if output.cleanup else None
+        self._clearer = Clearer(claim, output, self.write, cleanup)
         self.output_check = OutputCheck(
             claim=claim,
-            output=run.output,
+            output=output,
             reading=reading,
             write=self.write,
             writer=self.writer,
@@ -84,7 +85,7 @@ class Attempt:
         self.commits = Commits(
             claim=claim,
             claims=run.claims,
-            output=run.output,
+            output=output,
             write=self.write,
             writer=self.writer,
             clearer=self._clearer,
@@ -366,8 +367,11 @@ class Attempt:
             self.pending.peek().get("output", 0),
             may_count_for_others=self.run.may_count_for_others(self),
         )
-        self.writer.note(only_deletes=self._has_deleted and not self._did_more_than_delete())
+        only_deletes = self._has_deleted and not self._did_more_than_delete()
         self.writer.note_target_rows(rows_after)
+        if self._output.is_mirror:
+            only_deletes = not any((self.writer.evidence.target_rows or {}).values())
+        self.writer.note(only_deletes=only_deletes)
 
     def _did_more_than_delete(self) -> bool:
         # A delete_missing() that was the only work has committed, so the write is not dirty.
@@ -388,12 +392,12 @@ class Attempt:
         self.run.track(self)
 
 
-def _assignment(run: Owner, claim: Claim, reading: Reading) -> Assignment:
+def _assignment(run: Owner, output: Output, claim: Claim, reading: Reading) -> Assignment:
     return Assignment(
         record=claim.record,
         ledger=run.ledger,
-        tables=run.output.tables,
-        keys=run.output.keys,
+        tables=output.tables,
+        keys=output.keys,
         input_table=reading.input_table,
         has_receipt=claim.has_receipt,
         lock_wait=run.claims.lock_wait(claim.record),

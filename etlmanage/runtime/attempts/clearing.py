@@ -55,6 +55,8 @@ class Clearer:
         """
         record = self._record
         was_tried = record.attempts > 1
+        if self._output.is_mirror:
+            return
         if record.action is Action.LOAD:
             if was_tried and not record.progress.is_checkpoint:
                 self._delete(required=False)

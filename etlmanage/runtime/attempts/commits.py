@@ -82,7 +82,9 @@ class Commits:
         """Make the last commit, and return the entry that records it in the ledger."""
         record = self.record
         generation = record.generation + 1
-        may_shrink = record.allow_shrink and self.is_replay
+        # After a restore, a mirror's increment is loaded again with whatever has changed by then.
+        is_mirrored_again = self._output.is_mirror and generation > 1
+        may_shrink = (record.allow_shrink and self.is_replay) or is_mirrored_again
         receipt = self._commit(
             replace(self.progress, result=result),
             self._pending.peek(),

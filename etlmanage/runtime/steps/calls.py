@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from etlmanage.errors import UsageError
 from etlmanage.ledger.runs.starts import Start
 from etlmanage.model import encoding
 from etlmanage.model.limits import MAX_INTEGER, checked_name, checked_positive
+from etlmanage.runtime.attempts.claims import Claim
 from etlmanage.runtime.handout import Handout
 from etlmanage.runtime.run import Run, Spec
 from etlmanage.runtime.steps import partitions
-from etlmanage.runtime.steps.executors import check_executor, run_all
+from etlmanage.runtime.steps.executors import call_all, check_executor, run_all
 from etlmanage.runtime.steps.stored import own_increments
 from etlmanage.runtime.steps.task import IncrementTask, Outcome, Task
 from etlmanage.secrets import masking
 from etlmanage.secrets.error_text import work_failed
+from etlmanage.sources.base import Source
 
 DEFAULT_THREADS = 4
 MOST_THREADS = 32
 """The default for `parallel`, and how many increments `map` claims ahead for an executor."""
 
 StepFunction = Callable[..., Any]
+S = TypeVar("S", bound=Source)
 
 
 class Steps:
@@ -88,6 +91,40 @@ class Steps:
             claims = handout.claims()
             tasks = (IncrementTask(spec, function, self._run, source, claim) for claim in claims)
             return self._run_tasks(tasks, default_workers)
+
+    # For a mirror, whose sources are many, and mostly have no increment to load.
+
+    def check_executor(self, sent_to_workers: Iterable[Any]) -> None:
+        check_executor(self._run, self._executor, sent_to_workers)
+
+    def call_each(self, functions: Sequence[Callable[[], Any]]) -> Iterator[tuple[int, Outcome]]:
+        """Call functions that write nothing, and are no steps. Yields each's place and outcome."""
+        return call_all(self._run, functions, self._executor, self._workers or MOST_THREADS)
+
+    def load_each(
+        self,
+        function: StepFunction,
+        claims: Iterable[tuple[S, Claim]],
+        report: Callable[[S, Outcome], None],
+    ) -> None:
+        """Call `function(attempt)` in increments of several sources, each in its source's step."""
+        source_by_task: dict[Task, S] = {}
+
+        def tasks() -> Iterator[Task]:
+            for source, claim in claims:
+                spec = self._spec(self._full_name(source.name), concurrent=True)
+                task = IncrementTask(spec, function, self._run, source, claim)
+                source_by_task[task] = source
+                yield task
+
+        def note_and_report(task: Task, outcome: Outcome) -> None:
+            self._note_outcome(task, outcome)
+            report(source_by_task.pop(task), outcome)
+
+        with self._starting([], sent_to_workers=[]):
+            workers = self._workers or MOST_THREADS
+            run_all(self._run, tasks(), self._executor, workers, note_and_report)
+        self._run.check_alive()
 
     @contextmanager
     def _starting(self, names: Collection[str], sent_to_workers: Iterable[Any]) -> Iterator[None]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from importlib import import_module
@@ -18,10 +19,12 @@ from etlmanage.runtime.process.signals import SIGTERM_CODE
 from etlmanage.runtime.run import Run
 from etlmanage.runtime.steps.task import (
     POLL,
+    Call,
     IncrementTask,
     Outcome,
     Task,
     require_portable,
+    run_call,
     run_task,
 )
 
@@ -74,6 +77,34 @@ def run_all(
             pool.shutdown(wait=False)
         with suppress(EtlManageError):  # the next start does the same for what is left
             submissions.wind_up()
+
+
+def call_all(
+    run: Run, functions: Sequence[Callable[[], Any]], executor: Executor | None, workers: int
+) -> Iterator[tuple[int, Outcome]]:
+    """Call at most `workers` functions at a time, and yield each one's place and outcome.
+
+    They are no steps, so nothing of them is on record, and nobody waits for them after a stop.
+    """
+    pool = executor or ThreadPoolExecutor(workers, thread_name_prefix="etlmanage-step")
+    waiting = deque(enumerate(functions))
+    under_way: dict[Future[Outcome], int] = {}
+    try:
+        while waiting or under_way:
+            while waiting and len(under_way) < workers:
+                place, function = waiting.popleft()
+                under_way[pool.submit(run_call, Call(function))] = place
+            done, _ = wait(under_way, timeout=0.5, return_when=FIRST_COMPLETED)
+            run.check_alive()
+            for future in done:
+                lost_worker = future.exception()
+                outcome = Outcome(error=lost_worker) if lost_worker else future.result()
+                yield under_way.pop(future), outcome
+    finally:
+        for future in under_way:
+            future.cancel()
+        if executor is None:
+            pool.shutdown(wait=False)
 
 
 class _Submissions:

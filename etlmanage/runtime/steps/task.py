@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import time
 from collections.abc import Callable
@@ -188,6 +189,26 @@ def run_task(task: Task) -> Outcome:
             return Outcome(error=error)
         signals.exit_if_terminated()
         return Outcome(error=_portable_copy(error))
+
+
+class Call:
+    """A function that is no step, packed for an executor."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+        self.pid = os.getpid()
+        self._token = uuid4().hex
+
+    def __dask_tokenize__(self) -> str:
+        return self._token  # or Dask would answer a second call with the outcome of the first
+
+
+def run_call(call: Call) -> Outcome:
+    """Make a call for an executor. An error is returned, because not all can be pickled."""
+    try:
+        return Outcome(result=call.function())
+    except Exception as error:
+        return Outcome(error=error if call.pid == os.getpid() else _portable_copy(error))
 
 
 def require_portable(

@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from etlmanage.model.frozen import frozen
 from etlmanage.servers.duckdb import types
 from etlmanage.servers.inserts import map_non_null
-from etlmanage.servers.reads import Reader
+from etlmanage.servers.reads import FROM_CURSOR, Reader
 from etlmanage.values import documents
 from etlmanage.values.exact import BitText, JsonText, as_mapping
 from etlmanage.values.rows import feeds
@@ -51,7 +51,7 @@ class DuckReader(Reader):
         fetches = list(map(self._fetch, names, self._natives))
         selected = ", ".join(fetch.sql for fetch in fetches)
         query = f"SELECT {selected} FROM ({self._sql}) q ({', '.join(names)})"
-        result = self.connection.exec_driver_sql(query, self._parameters)
+        result = self.connection.exec_driver_sql(query, self._parameters, FROM_CURSOR)
         self.until_closed.enter_context(result)
         for columns in feeds.portions(iter(result.cursor.fetchone, None)):
             pairs = zip(columns, fetches, strict=True)
@@ -76,7 +76,7 @@ class DuckReader(Reader):
         if kind.parts or native.id == "union":
             return self._fetch_nested(sql, native, kind)
         if kind.family is Family.INSTANT:
-            return _Fetch(sql=_text_in_utc(sql, kind), load=partial(_load_instant, self._zone))
+            return _Fetch(sql=text_in_utc(sql, kind), load=partial(_load_instant, self._zone))
         load = _text_loader(kind)
         return _Fetch(sql=f"{sql}::VARCHAR", load=load) if load else _Fetch(sql=sql)
 
@@ -125,7 +125,7 @@ def _text_loader(kind: ColumnType) -> Load | None:
     return _FROM_TEXT.get(kind.family)
 
 
-def _text_in_utc(sql: str, kind: ColumnType) -> str:
+def text_in_utc(sql: str, kind: ColumnType) -> str:
     """SQL for an instant's text in UTC. Its own follows the session's zone and calendar."""
     naive = f"make_timestamp(epoch_us({sql}))"
     if kind.scale == 9:

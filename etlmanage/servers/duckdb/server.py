@@ -18,6 +18,7 @@ from etlmanage.servers.faults import Fault
 if TYPE_CHECKING:
     from etlmanage.servers.probe import Probe
     from etlmanage.servers.reads import Reader
+    from etlmanage.servers.snapshots import Snapshot
     from etlmanage.values.rules import Zone
 
 _opening_locks: dict[int, threading.Lock] = {}
@@ -104,6 +105,11 @@ class DuckDB(Server):
         from etlmanage.servers.duckdb.reads import DuckReader
 
         return DuckReader(connection, query, table)
+
+    def snapshot(self, connection: Connection) -> Snapshot:
+        from etlmanage.servers.duckdb.snapshots import DuckSnapshot
+
+        return DuckSnapshot(connection)
 
     def session_zone(self, connection: Connection, owner: str) -> Zone:
         from etlmanage.servers.duckdb.types import session_zone

@@ -14,6 +14,7 @@ from etlmanage.servers.target import TargetPart
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
+    from etlmanage.servers.definitions import Definition
     from etlmanage.servers.inserts import Inserter
 
 # In the order in which DuckDB looks for a table.
@@ -54,7 +55,8 @@ class DuckTargetPart(TargetPart):
 
     def durable_result(self, result: CursorResult[Any]) -> CursorResult[Any]:
         # A connection has one result at a time: the next statement would end this one in silence.
-        if getattr(result, "cursor", None) is not None and result.returns_rows:
+        has_rows = getattr(result, "cursor", None) is not None and result.returns_rows
+        if has_rows and "etlmanage_from_cursor" not in result.context.execution_options:
             result.cursor_strategy = FullyBufferedCursorFetchStrategy(result.cursor)
         return result
 
@@ -68,6 +70,13 @@ class DuckTargetPart(TargetPart):
         from etlmanage.servers.duckdb.inserts import DuckInserter
 
         return DuckInserter(connection, table)
+
+    def definition(
+        self, connection: Connection, table: TableClause, source_server: str
+    ) -> Definition:
+        from etlmanage.servers.duckdb.definitions import DuckDefinition
+
+        return DuckDefinition(connection, table, source_server)
 
     def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
         return {}  # it cannot delete a parent and its child in one transaction in any order

@@ -51,10 +51,10 @@ class MariaReader(Reader):
         no_rows = self.query.limit(sa.literal_column("0"))
         with self.connection.execute(no_rows) as result:
             self.names = list(map(str, result.keys()))
-            description = result.cursor.description
-            self._server_names = [column[0] for column in description]
-            self.codes = [column[1] for column in description]
-            self._sizes = [column[3] for column in description]
+            self.descriptions = list(result.cursor.description)
+        self._server_names = [column[0] for column in self.descriptions]
+        self.codes = [column[1] for column in self.descriptions]
+        self._sizes = [column[3] for column in self.descriptions]
         self.types = [
             table_types.get(name.lower()) or _TYPE_BY_CODE.get(code, UNKNOWN)
             for name, code in zip(self.names, self.codes, strict=True)

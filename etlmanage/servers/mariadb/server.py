@@ -22,6 +22,7 @@ from etlmanage.values.exact import Interval
 if TYPE_CHECKING:
     from etlmanage.servers.probe import Probe
     from etlmanage.servers.reads import Reader
+    from etlmanage.servers.snapshots import Snapshot
     from etlmanage.values.rules import Zone
 
 _FAULT_BY_CODE: dict[object, Fault] = {
@@ -83,6 +84,11 @@ class MariaDB(Server):
         from etlmanage.servers.mariadb.reads import MariaReader
 
         return MariaReader(connection, query, table)
+
+    def snapshot(self, connection: Connection) -> Snapshot:
+        from etlmanage.servers.mariadb.snapshots import MariaSnapshot
+
+        return MariaSnapshot(connection)
 
     # Facts about a database
 

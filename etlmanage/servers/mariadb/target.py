@@ -15,6 +15,7 @@ from etlmanage.servers.target import TargetPart
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
+    from etlmanage.servers.definitions import Definition
     from etlmanage.servers.inserts import Inserter
 
 _WRITTEN_TABLE = re.compile(
@@ -50,6 +51,7 @@ class _BufferedCursor:
 
 
 class MariaTargetPart(TargetPart):
+    has_transactional_ddl = False
     enforces_foreign_keys = "SELECT @@foreign_key_checks"
     # BEGIN NOT ATOMIC only opens a block. DDL commits by itself, except on temporary tables.
     ends_transaction = re.compile(
@@ -74,6 +76,13 @@ class MariaTargetPart(TargetPart):
         from etlmanage.servers.mariadb.inserts import MariaInserter
 
         return MariaInserter(connection, table)
+
+    def definition(
+        self, connection: Connection, table: TableClause, source_server: str
+    ) -> Definition:
+        from etlmanage.servers.mariadb.definitions import MariaDefinition
+
+        return MariaDefinition(connection, table, source_server)
 
     def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
         settings = connection.exec_driver_sql("SELECT DATABASE(), @@lower_case_table_names")

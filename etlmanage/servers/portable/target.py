@@ -29,6 +29,7 @@ READ_AT_ONCE = "etlmanage_read_at_once"
 class PortableTargetPart(TargetPart):
     errors_abort: ClassVar[bool] = True  # as on PostgreSQL; assumed of a server that is not known
     has_scratch_tables = False
+    makes_tables = False
     takes_any_text = False
     stops_commits = False
     longest_list = 1000  # Oracle's

@@ -17,6 +17,9 @@ BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED", *_SET_TIMEOUTS)
 AFTER_DRIVERS_BEGIN = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", *_SET_TIMEOUTS)
 """The statements that give the same settings to a transaction which the driver begins."""
 
+SNAPSHOT_NAME = "etlmanage snapshot"
+"""The `application_name` of a session while it is in a mirror's read-only transaction."""
+
 BEGINS_BY_HAND = "etlmanage.began"
 """A key that is in `connection.info` while the driver sends no BEGIN of its own."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -14,7 +14,6 @@ import sqlalchemy as sa
 from psycopg.adapt import PyFormat, Transformer
 
 from etlmanage.servers.inserts import (
-    PLACE,
     Constants,
     Field,
     Inserter,
@@ -27,7 +26,7 @@ from etlmanage.servers.postgresql.reads import PostgresReader
 from etlmanage.servers.postgresql.types import Catalog, as_text
 from etlmanage.values import documents
 from etlmanage.values.exact import IntervalParts
-from etlmanage.values.rows.feeds import Columns
+from etlmanage.values.rows.feeds import Columns, Pipe
 from etlmanage.values.temporal.moments import clock_text
 from etlmanage.values.types import Family
 
@@ -108,7 +107,7 @@ class PostgresInserter(Inserter):
         self, into: sa.TableClause, fields: Sequence[Field], columns: Columns, constants: Constants
     ) -> None:
         names, rows = with_constants(fields, list(map(self.for_driver, fields, columns)), constants)
-        copy_from = self._copy_from(into, names)
+        copy_from = self.copy_from(into, names)
         with self._driver.cursor() as cursor:
             if isinstance(cursor, psycopg.Cursor):
                 with cursor.copy(copy_from) as copy:
@@ -118,39 +117,17 @@ class PostgresInserter(Inserter):
                 file = io.BytesIO(b"".join(_copy_lines(rows)))
                 cursor.copy_expert(f"{copy_from} (ENCODING 'UTF8')", file)
 
-    def _copy_from(self, into: sa.TableClause, names: Iterable[str]) -> str:
+    def copy_from(self, into: sa.TableClause, names: Iterable[str]) -> str:
         # It is sent without parameters, so no "%" may be doubled.
         table_and_columns = self.table_with_columns(into, names).replace("%%", "%")
         return f"COPY {table_and_columns} FROM STDIN"
 
-    def pipe(
-        self, source: sa.Connection, query: sa.Select[Any]
-    ) -> tuple[Sequence[str], Callable[..., int | None]] | None:
+    def pipe(self, source: sa.Connection, query: sa.Select[Any]) -> Pipe | None:
         if not pipes.can_pipe(source.connection.driver_connection, self._driver):
             return None
         with pipes.reporting_source_errors():
             reader = PostgresReader(source, query, table=None)
-        return reader.names, partial(self._pipe_rows, reader)
-
-    def _pipe_rows(
-        self,
-        reader: PostgresReader,
-        into: sa.TableClause,
-        fields: dict[int, Field],
-        constants: Constants,
-    ) -> int | None:
-        """Pass the reader's rows on, and count them. None if a value might change on the way."""
-        columns = pipes.select_list(reader, fields)
-        if columns is None:
-            return None
-        for name, value in constants.items():
-            if name == PLACE:
-                columns.append(f"({value} - 1 + row_number() OVER ())::bigint")
-            else:
-                columns.append(f"({value})::{self.fields[name].native.sql}")
-        names = [field.name for field in fields.values()] + list(constants)
-        copy_from = self._copy_from(into, names)
-        return pipes.copy_rows(reader, columns, target=self._driver, copy_from=copy_from)
+        return pipes.PostgresPipe(reader, self)
 
 
 def _hstore_text(text: str) -> str:

@@ -5,44 +5,121 @@ They go in COPY's binary format, which no setting of either session changes.
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from typing import Any
+import struct
+from collections.abc import Container, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import psycopg
 import sqlalchemy as sa
 
 from etlmanage.errors import DatabaseError
 from etlmanage.secrets.masking import mask
-from etlmanage.servers.inserts import Field
-from etlmanage.servers.postgresql.reads import PostgresReader
+from etlmanage.servers.inserts import PLACE, Constants, Field
+from etlmanage.servers.postgresql.reads import PostgresReader, as_fetched
 from etlmanage.servers.postgresql.types import FIRST_USER_OID, NativeType
 from etlmanage.values.types import ColumnType, Family
 
 _BLOCK_BYTES = 2**16
+_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
+_TRAILER = b"\xff\xff"
+_FIRST_VALUE = struct.Struct(">6xq")
+"""A row begins with its number of columns and its first value's length."""
+
+_Blocks = Generator[tuple[bytearray, int], None, None]
+"""Whole rows in COPY's format, each block with their number."""
+
+
+class _Receiver(Protocol):
+    """What a pipe needs of the target's `Inserter`."""
+
+    connection: sa.Connection
+    fields: dict[str, Field]
+
+    def copy_from(self, into: sa.TableClause, names: Sequence[str]) -> str: ...
 
 
 def can_pipe(source: Any, target: Any) -> bool:
-    """Whether both driver connections are psycopg's, and have the same encoding."""
+    """Whether they are two driver connections of psycopg's, and have the same encoding."""
     return (
         isinstance(source, psycopg.Connection)
         and isinstance(target, psycopg.Connection)
+        and source is not target
         and source.info.encoding == target.info.encoding
     )
 
 
-def select_list(reader: PostgresReader, fields: Mapping[int, Field]) -> list[str] | None:
-    """Return SQL for the reader's column at each place, in the binary form of its field.
+class PostgresPipe:
+    """One COPY TO, whose rows go into one COPY FROM after another. See `Pipe`."""
 
-    None means that a value might change on the way.
-    """
-    columns = []
-    for place, field in fields.items():
-        column = _cast_for(field, f"c{place}", reader.natives[place], reader.types[place])
-        if column is None:
+    def __init__(self, reader: PostgresReader, receiver: _Receiver) -> None:
+        self._reader = reader
+        self._receiver = receiver
+        self.names: Sequence[str] = reader.names
+        self.has_begun = False
+        self.is_done = False
+        self.part_bytes: int | None = None
+        self.wanted: Container[int] | None = None
+        self._blocks: _Blocks | None = None
+
+    def send(
+        self, into: sa.TableClause, fields: Mapping[int, Field], constants: Constants
+    ) -> int | None:
+        self._blocks = self._blocks or self._open(fields, constants)
+        if self._blocks is None:
             return None
-        columns.append(column)
-    return columns
+        self.has_begun = True
+        names = [field.name for field in fields.values()] + list(constants)
+        copy_from = f"{self._receiver.copy_from(into, names)} (FORMAT binary)"
+        target: Any = self._receiver.connection.connection.driver_connection
+        total = 0  # the target's own count lacks the rows that a trigger has put elsewhere
+        size = 0
+        try:
+            with target.cursor() as cursor, cursor.copy(copy_from) as copy:
+                copy.write(_HEADER)
+                for block, row_count in self._blocks:
+                    copy.write(block)
+                    total += row_count
+                    size += len(block)
+                    if self.part_bytes and size >= self.part_bytes:
+                        break
+                else:
+                    self.is_done = True
+                copy.write(_TRAILER)
+        except BaseException:
+            self.close()
+            raise
+        return total
+
+    def close(self) -> None:
+        if self._blocks:
+            self._blocks.close()
+
+    def _open(self, fields: Mapping[int, Field], constants: Constants) -> _Blocks | None:
+        """Prepare the COPY TO, with each column in the binary form of its field.
+
+        None means that a value might change on the way.
+        """
+        reader = self._reader
+        columns = []
+        for place, field in fields.items():
+            column = _cast_for(field, f"c{place}", reader.natives[place], reader.types[place])
+            if column is None:
+                return None
+            columns.append(column)
+        for name, value in constants.items():
+            if name == PLACE:
+                columns.append(f"({value} - 1 + row_number() OVER ())::bigint")
+            else:
+                columns.append(f"({value})::{self._receiver.fields[name].native.sql}")
+        if any(kind.contains(Family.OTHER) for kind in reader.types):  # it may go as its text
+            with reporting_source_errors():
+                reader.fix_settings()
+        aliases = ", ".join(f"c{place}" for place in range(len(reader.names)))
+        select = f"SELECT {', '.join(columns)} FROM ({reader.sql}) q ({aliases})"
+        source = reader.connection.connection.driver_connection
+        copy_to = f"COPY ({select}) TO STDOUT (FORMAT binary)"
+        return _read_blocks(source, copy_to, reader.parameters, self.wanted)
 
 
 def _cast_for(field: Field, column: str, native: NativeType, kind: ColumnType) -> str | None:
@@ -54,6 +131,14 @@ def _cast_for(field: Field, column: str, native: NativeType, kind: ColumnType) -
     are_texts = kind.family is Family.TEXT and target.family is Family.TEXT
     if are_texts and not kind.is_padded and not target.is_padded:
         return _cast_text(column, kind, target)
+
+    is_any_text = field.native.name == "text"
+    if is_any_text and kind.family in (Family.TEXT, Family.OTHER):
+        return as_fetched(column, kind)
+
+    has_labels = kind.element is not None and kind.element.labels is not None
+    if has_labels and field.native.name == "_text":
+        return f"{column}::text[]"
 
     is_same_builtin = native.oid == field.native.oid and native.oid < FIRST_USER_OID
     is_integer = kind.family is Family.INTEGER
@@ -77,65 +162,48 @@ def _cast_text(column: str, kind: ColumnType, target: ColumnType) -> str | None:
     return f"CASE WHEN length({text}) > {target.length} THEN {text} || '.' ELSE {text} END"
 
 
-def copy_rows(
-    reader: PostgresReader, columns: Sequence[str], *, target: Any, copy_from: str
-) -> int:
-    """Send these columns of the reader's query to the target's `copy_from`, and count the rows."""
-    aliases = ", ".join(f"c{place}" for place in range(len(reader.names)))
-    select = f"SELECT {', '.join(columns)} FROM ({reader.sql}) q ({aliases})"
-    copy_to = f"COPY ({select}) TO STDOUT (FORMAT binary)"
-    source = reader.connection.connection.driver_connection
-    total = 0  # the target's own count lacks the rows that a trigger has put elsewhere
-    with (
-        target.cursor() as cursor,
-        cursor.copy(f"{copy_from} (FORMAT binary)") as copy,
-        closing(_read_blocks(source, copy_to, reader.parameters)) as blocks,
-    ):
-        for block, row_count in blocks:
-            copy.write(block)
-            total += row_count
-    return total
+def copy_out(cursor: Any, copy_to: str, parameters: Any) -> Any:
+    """Begin a COPY TO. Without parameters, psycopg would leave its percent signs doubled."""
+    return cursor.copy(copy_to, parameters) if parameters else cursor.copy(copy_to % ())
 
 
 def _read_blocks(
-    source: Any, copy_to: str, parameters: Any
-) -> Generator[tuple[bytearray, int], None, None]:
-    """Gather the rows, which the server sends one by one, into blocks.
-
-    The last block comes with the number of all rows, and each other one with 0.
-    """
+    source: Any, copy_to: str, parameters: Any, wanted: Container[int] | None
+) -> _Blocks:
+    """Gather the rows, which the server sends one by one, into blocks."""
     block = bytearray()
+    row_count = 0
     with (
         reporting_source_errors(),
         source.cursor() as cursor,
-        cursor.copy(copy_to, parameters) as copy,
+        copy_out(cursor, copy_to, parameters) as copy,
     ):
         # psycopg waits for a row. Those that have arrived with it are taken straight from libpq,
         # since going through psycopg would take most of the time.
         get_copy_data = source.pgconn.get_copy_data
-        while row := copy.read():
-            size = len(row)
-            while size > 0:  # 0 when libpq's buffer is empty, and -1 after the last row
+        row = copy.read()[len(_HEADER) :]
+        size = len(row)
+        while size != len(_TRAILER):
+            if wanted is None or _FIRST_VALUE.unpack_from(row)[0] in wanted:
                 block += row
-                size, row = get_copy_data(1)  # 1: do not wait
-            if len(block) > _BLOCK_BYTES:
-                yield block, 0
-                block = bytearray()
-            if size < 0:
-                break
-        row_count = _finish_copy(source, cursor)
+                row_count += 1
+            size, row = get_copy_data(1)  # 1: do not wait
+            if size == 0:  # libpq's buffer is empty
+                if len(block) > _BLOCK_BYTES:
+                    yield block, row_count
+                    block = bytearray()
+                    row_count = 0
+                row = copy.read()
+                size = len(row)
+            elif size < 0:  # an error has ended it
+                _raise_error(source)
+        copy.read()  # its outcome
     yield block, row_count
 
 
-def _finish_copy(source: Any, cursor: Any) -> int:
-    """Collect the outcome of a COPY TO. Raise its error, or return its number of rows."""
-    row_count: int = cursor.rowcount  # right only if psycopg itself has seen the end
-    results = list(iter(source.pgconn.get_result, None))
-    for result in results:
-        if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
-            raise psycopg.errors.error_from_result(result, source.info.encoding)
-        row_count = result.command_tuples
-    return row_count
+def _raise_error(source: Any) -> None:
+    first, *_ = iter(source.pgconn.get_result, None)
+    raise psycopg.errors.error_from_result(first, source.info.encoding)
 
 
 @contextmanager

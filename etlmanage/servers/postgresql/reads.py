@@ -78,7 +78,7 @@ class PostgresReader(Reader):
         self.types = [self._catalog.type_of(native) for native in self.natives]
 
     def portions(self) -> Iterator[Columns]:
-        self._fix_settings()
+        self.fix_settings()
         loaders = [
             self._fetched_loader(native, kind)
             for native, kind in zip(self.natives, self.types, strict=True)
@@ -113,7 +113,7 @@ class PostgresReader(Reader):
             return partial(_load_elements, self._drivers_loader(element))
         return None
 
-    def _fix_settings(self) -> None:
+    def fix_settings(self) -> None:
         """Make the text of every value whole and of one form, until the transaction ends."""
         if not self._has_settings:
             self.connection.exec_driver_sql(_SETTINGS).close()
@@ -127,7 +127,7 @@ class PostgresReader(Reader):
         """
         aliases = [f"c{place}" for place in range(len(self.names))]
         columns = list(zip(aliases, self.types, strict=True))
-        selected = ", ".join(f"{_as_fetched(alias, kind)} AS {alias}" for alias, kind in columns)
+        selected = ", ".join(f"{as_fetched(alias, kind)} AS {alias}" for alias, kind in columns)
         rows = f"SELECT {selected} FROM ({self.sql}) q ({', '.join(aliases)}) OFFSET 0"
         sizes = [
             f"coalesce(octet_length({alias})::bigint, 0)"
@@ -177,7 +177,7 @@ class PostgresReader(Reader):
         return load_exactly
 
     def _unchecked_loader(self, oid: int) -> Load:
-        self._fix_settings()  # which a loader of psycopg's goes by
+        self.fix_settings()  # which a loader of psycopg's goes by
         driver: Any = self.connection.connection.driver_connection
         if not isinstance(driver, psycopg.Connection):  # psycopg2
             cursor = self.until_closed.enter_context(driver.cursor())
@@ -191,7 +191,7 @@ def _may_be_large(kind: ColumnType) -> bool:
     return kind.family in _OF_ANY_SIZE and (kind.length is None or kind.length > _SHORT_LENGTH)
 
 
-def _as_fetched(column: str, kind: ColumnType) -> str:
+def as_fetched(column: str, kind: ColumnType) -> str:
     """Return SQL for a column in the form in which it is fetched."""
     if kind.family in _LOADED_BY_DRIVER:
         return column

@@ -18,6 +18,7 @@ from etlmanage.servers.postgresql.target import PostgresTargetPart
 if TYPE_CHECKING:
     from etlmanage.servers.probe import Probe
     from etlmanage.servers.reads import Reader
+    from etlmanage.servers.snapshots import Snapshot
     from etlmanage.values.rules import Zone
 
 _SCHEMA_LOCK = 0x65746C6D  # "etlm"
@@ -90,6 +91,11 @@ class PostgreSQL(Server):
         from etlmanage.servers.postgresql.reads import PostgresReader
 
         return PostgresReader(connection, query, table)
+
+    def snapshot(self, connection: Connection) -> Snapshot:
+        from etlmanage.servers.postgresql.snapshots import PostgresSnapshot
+
+        return PostgresSnapshot(connection)
 
     # Facts about a database
 

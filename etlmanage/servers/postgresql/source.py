@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import Cast, ColumnClause, ColumnElement, TableClause, func, select
 from sqlalchemy.sql.visitors import iterate
 
+from etlmanage.servers.postgresql.connections import SNAPSHOT_NAME
 from etlmanage.servers.postgresql.modifiers import numeric_scale
 from etlmanage.servers.postgresql.names import qualified_name
 from etlmanage.servers.probe import (
@@ -43,12 +44,14 @@ _MODIFIER = """
 # Anyone may read pg_locks, and every transaction holds a lock on its own virtual id. Of
 # pg_stat_activity all roles see the database and the user; xact_start only for their own sessions.
 # Autovacuum has no user. nextval() holds RowExclusiveLock on its sequence until the end.
-_OPEN_TRANSACTIONS = """
+# A mirror's snapshot cannot write.
+_OPEN_TRANSACTIONS = f"""
     WITH locks AS (SELECT * FROM pg_locks)
     SELECT own.virtualxid, own.pid, a.usename, a.xact_start
     FROM locks own JOIN pg_stat_activity a ON a.pid = own.pid
     WHERE own.locktype = 'virtualxid' AND own.virtualxid = own.virtualtransaction
       AND own.pid <> pg_backend_pid() AND a.datname = current_database() AND a.usesysid IS NOT NULL
+      AND a.application_name IS DISTINCT FROM '{SNAPSHOT_NAME}'
       AND (NOT %(ids)s OR EXISTS (
         SELECT FROM locks other WHERE other.virtualtransaction = own.virtualtransaction
           AND other.locktype <> 'virtualxid' AND other.mode <> 'AccessShareLock'))

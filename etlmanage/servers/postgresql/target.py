@@ -14,6 +14,7 @@ from etlmanage.servers.target import TargetPart
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
+    from etlmanage.servers.definitions import Definition
     from etlmanage.servers.inserts import Inserter
 
 _WAITING_SESSIONS = """
@@ -40,6 +41,13 @@ class PostgresTargetPart(TargetPart):
         from etlmanage.servers.postgresql.inserts import PostgresInserter
 
         return PostgresInserter(connection, table)
+
+    def definition(
+        self, connection: Connection, table: TableClause, source_server: str
+    ) -> Definition:
+        from etlmanage.servers.postgresql.definitions import PostgresDefinition
+
+        return PostgresDefinition(connection, table, source_server)
 
     def join_by_index(
         self,

@@ -24,6 +24,7 @@ from etlmanage.servers.sqlite.target import SqliteTargetPart
 if TYPE_CHECKING:
     from etlmanage.servers.probe import Probe
     from etlmanage.servers.reads import Reader
+    from etlmanage.servers.snapshots import Snapshot
 
 _FAULT_BY_MESSAGE = {
     "database is locked": Fault.LOCKED,
@@ -70,6 +71,11 @@ class SQLite(Server):
         from etlmanage.servers.sqlite.reads import SqliteReader
 
         return SqliteReader(connection, query, table)
+
+    def snapshot(self, connection: Connection) -> Snapshot:
+        from etlmanage.servers.sqlite.snapshots import SqliteSnapshot
+
+        return SqliteSnapshot(connection)
 
     # Facts about a database
 

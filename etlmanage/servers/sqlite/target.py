@@ -13,6 +13,7 @@ from etlmanage.servers.target import TargetPart
 from etlmanage.servers.transaction import LoadTransaction
 
 if TYPE_CHECKING:
+    from etlmanage.servers.definitions import Definition
     from etlmanage.servers.inserts import Inserter
 
 _COUNT_COLUMNS = "SELECT count(*) FROM pragma_table_info(?, ?)"
@@ -37,6 +38,13 @@ class SqliteTargetPart(TargetPart):
         from etlmanage.servers.sqlite.inserts import SqliteInserter
 
         return SqliteInserter(connection, table)
+
+    def definition(
+        self, connection: Connection, table: TableClause, source_server: str
+    ) -> Definition:
+        from etlmanage.servers.sqlite.definitions import SqliteDefinition
+
+        return SqliteDefinition(connection, table, source_server)
 
     def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
         *qualifiers, table = (part.text.lower() for part in name)

@@ -29,7 +29,7 @@ from etlmanage.values.rows.feeds import Batch, Feed
 from etlmanage.values.rules import Zone
 
 _ID = "increment_id"
-_MEND = "Mend the rows or the table."
+MEND_ROWS = "Mend the rows or the table."
 _NAMES_DATA = re.compile(r"for column|Field '|CONSTRAINT ")
 """MariaDB calls some faults of a value operational. Their messages have these words."""
 
@@ -229,16 +229,14 @@ class Destination:
         """Return all the rows as one part that bypasses Python, or None if that cannot be done."""
         if special_columns(declared, only):
             return None
-        query = feed.query(any_order=any_order)
-        pipe = self.inserter.pipe(*query) if query else None
+        pipe = feed.pipe(self.inserter.pipe, any_order=any_order)
         if pipe is None:
             return None
-        names, fetch = pipe
-        fields = self._match_columns(names, only)
+        fields = self._match_columns(pipe.names, only)
 
         def send(into: sa.TableClause, constants: Constants) -> int | None:
             with self.refusing(into):
-                return fetch(into, fields, constants)
+                return pipe.send(into, fields, constants)
 
         return Part(columns=_names_of(fields), send=send)
 
@@ -288,7 +286,7 @@ class Destination:
                 row = matched.row_with_null(reason)
             if row is None:
                 raise
-            raise fitter.refusal(batch, row, "", reason, _MEND) from error
+            raise fitter.refusal(batch, row, "", reason, MEND_ROWS) from error
         return len(batch)
 
     def _fitted_column(self, matched: _MatchedBatch, place: int) -> Any:
@@ -311,7 +309,7 @@ class Destination:
                     raise
                 reason = self._reason(_driver_error(error), into)
                 raise RowsRefused(
-                    f"{self.name} cannot take these rows ({reason}). {_MEND}"
+                    f"{self.name} cannot take these rows ({reason}). {MEND_ROWS}"
                 ) from error
 
     def _is_fault_of_rows(self, error: Exception) -> bool:

@@ -90,7 +90,13 @@ class SqlTarget(Target):
         self._change("adopt", lambda db: receipts.adopt(db, control_guid, family, items), wait=None)
 
     def relabel(self, labels: Mapping[int, Label], wait: float | None = None) -> None:
-        self._change("relabel", lambda db: receipts.relabel(db, labels), wait)
+        from etlmanage.targets.sql.own import records
+
+        def relabel(connection: Connection) -> None:
+            records.follow_rename(connection, labels)
+            receipts.relabel(connection, labels)
+
+        self._change("relabel", relabel, wait)
 
     def place(self) -> Place:
         return self.database.place()
@@ -231,6 +237,10 @@ class AtomicTarget(SqlTarget, SharedTarget):
 
     def write(self, assignment: Assignment) -> Write:
         return _AtomicWrite(assignment, self)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._load is not None
 
     def shared_load(self, wait: float | None) -> Load:
         """Return the load that all writes share, and begin it if this is the first use."""

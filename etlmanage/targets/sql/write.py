@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, delete, select
 
 from etlmanage.db import Database, Fault
 from etlmanage.errors import DatabaseError, ReplayRefused, UsageError
@@ -114,6 +114,25 @@ class SqlWrite(Write):
     ) -> Written:
         with self._all_or_nothing() as load, self._advising(load, table):
             return self._row_writer.delete_missing(load, table, present, declared, choose)
+
+    def delete_by_column(self, table: TableName, column: str, values: Feed) -> int:
+        """Delete and count the rows whose column is NULL or has one of these values."""
+        from etlmanage.targets.sql.destination import Destination
+        from etlmanage.targets.sql.scratch import scratch_table
+
+        rows_changed = self._database.server.target.rows_changed
+        with self._all_or_nothing() as load, self._advising(load, table):
+            destination = Destination.of(load, table)
+            own = destination.table.c[column]
+            with scratch_table(destination, [column], is_indexed=True) as listed:
+                for part in destination.parts(values):
+                    part.send(listed, {})
+                with destination.refusing(destination.table) as connection:
+                    # In one statement, the OR would keep a server from joining.
+                    return sum(
+                        rows_changed(connection.execute(delete(destination.table).where(condition)))
+                        for condition in (own.in_(select(listed.c[column])), own.is_(None))
+                    )
 
     def nullable_columns(self, table: TableName) -> Collection[str]:
         with self.unguarded() as connection:

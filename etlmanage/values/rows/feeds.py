@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, groupby
 from operator import itemgetter, length_hint
-from typing import Any
+from typing import Any, Protocol
 
 from sqlalchemy import Connection, MappingResult, Result, Select
 
@@ -17,7 +17,7 @@ from etlmanage.values.rules import WriteRules
 from etlmanage.values.types import NO_SOURCE_COLUMNS, SourceColumns
 
 _MOST_ROWS = 5000
-_MOST_BYTES = 2**21
+PORTION_BYTES = 2**21
 _BYTES_OF_ANY_VALUE = 20
 _NESTED = (dict, list, tuple)
 
@@ -70,6 +70,30 @@ class ArrowBatch(Batch):
         return list(map(values_of, self.arrow.columns))
 
 
+class Pipe(Protocol):
+    """Passes a query's rows from one server to another without reading them."""
+
+    names: Sequence[str]
+    """The columns of the query."""
+    has_begun: bool
+    is_done: bool
+    part_bytes: int | None
+    """If set, `send` stops after about so many bytes, and the next call goes on from there."""
+    wanted: Container[int] | None
+    """If set, only the rows pass whose first column, a 64-bit integer, is among these."""
+
+    def send(self, into: Any, fields: Any, constants: Mapping[str, int]) -> int | None:
+        """Pass rows on to a table, with its fields by their place in the query, and constants.
+
+        Returns their number, or None if it has found that a value might change on the way.
+        """
+
+    def close(self) -> None: ...
+
+
+OpenPipe = Callable[[Connection, Select[Any]], Pipe | None]
+
+
 class Feed:
     """Rows that can be gone through once. `key` names the columns of plain values and tuples."""
 
@@ -86,12 +110,15 @@ class Feed:
         self._rows = rows
         self._key = key
 
-    def query(self, *, any_order: bool) -> tuple[Connection, Select[Any]] | None:
-        """Where the rows come from, if a target may fetch them without Python's help."""
+    def take_rules(self, rules: WriteRules) -> None:
+        self.rules = rules
+
+    def pipe(self, open_pipe: OpenPipe, *, any_order: bool) -> Pipe | None:
+        """Open a pipe from where the rows are, if a target may fetch them without Python's help."""
         return None
 
     def fetched(self, rows: int) -> None:
-        """Called by a target that has run `query` itself, with the number of rows."""
+        """Called by a target that has had so many rows through the pipe."""
 
     def batches(self) -> Iterator[Batch]:
         """The rows, a few megabytes at a time. No batch is empty."""
@@ -163,7 +190,7 @@ def _with_documents(row: Row, as_given: Collection[str]) -> dict[str, Any]:
 
 def feed_of(rows: Any, rules: WriteRules, key: Names = ()) -> Feed:
     feed = rows if isinstance(rows, Feed) else Feed(rows, key)
-    feed.rules = rules
+    feed.take_rules(rules)
     return feed
 
 
@@ -193,7 +220,7 @@ def portions(rows: Iterable[Sequence[Any]]) -> Iterator[Columns]:
             for place in nested_places:
                 if row[place]:
                     size += _size_of(row[place])
-            if size >= _MOST_BYTES or len(portion) == _MOST_ROWS:
+            if size >= PORTION_BYTES or len(portion) == _MOST_ROWS:
                 break
         yield list(zip(*portion, strict=True))
 

@@ -85,7 +85,7 @@ class WindowRows(feeds.Feed):
     def add_nulls(self, columns: Sequence[str]) -> None:
         self._query = self._query.add_columns(*(sa.null().label(name) for name in columns))
 
-    def query(self, *, any_order: bool) -> tuple[sa.Connection, sa.Select[Any]] | None:
+    def pipe(self, open_pipe: feeds.OpenPipe, *, any_order: bool) -> feeds.Pipe | None:
         self._require_unused()
         query = self._query
         if any(isinstance(column.type, sa.TypeDecorator) for column in query.selected_columns):
@@ -93,7 +93,7 @@ class WindowRows(feeds.Feed):
         # A whole table's order matters only where the last of equal keys wins.
         if self._is_default_query and (any_order or self.unique_by):
             query = query.order_by(None)
-        return self._connect(), query
+        return open_pipe(self._connect(), query)
 
     def fetched(self, rows: int) -> None:
         self._is_used = True

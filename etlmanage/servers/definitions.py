@@ -1,0 +1,180 @@
+"""The DDL of the tables that etlmanage makes: a mirror's, and a plain copy's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import ClassVar
+
+import sqlalchemy as sa
+
+from etlmanage.servers import server_of
+from etlmanage.servers.inserts import Field
+from etlmanage.values import widening
+from etlmanage.values.types import ColumnType, Family
+
+INCREMENT_ID = "increment_id"
+
+Declared = Mapping[str, str]
+"""By column, its type as the target's catalog spells it."""
+
+_NEVER_IN_KEY = (Family.JSON, Family.ARRAY, Family.STRUCT, Family.MAP)
+
+
+class Definition:
+    """One table of the target, which need not exist, and the statements that make or change it.
+
+    The statements are as the driver takes them. `source_server` names the server of the types that
+    it is asked to declare.
+    """
+
+    is_rebuilt: ClassVar[bool] = False
+    """Whether `reshape` makes the table anew."""
+    ignores_case: ClassVar[bool] = True
+    """Whether names of columns that differ only in case are one name."""
+    integers: ClassVar[Mapping[str, range]]
+    """Its integer types, from the smallest."""
+
+    def __init__(
+        self, connection: sa.Connection, table: sa.TableClause, source_server: str
+    ) -> None:
+        self.connection = connection
+        self.table = table
+        self.is_same_server = source_server == server_of(connection).name
+        self.quote = connection.dialect.identifier_preparer.quote_identifier
+        self.name = ".".join(self.quote(part) for part in (table.schema, table.name) if part)
+        """The table's name, as SQL."""
+
+    # The table as it is.
+
+    @cached_property
+    def fields(self) -> Mapping[str, Field]:
+        """Its columns. Empty if it does not exist."""
+        return server_of(self.connection).target.inserter(self.connection, self.table).fields
+
+    @property
+    def key(self) -> list[str]:
+        return [name for name, field in self.fields.items() if field.is_key]
+
+    def spelled(self, field: Field) -> str:
+        """The column's type, as `declare` would spell it."""
+        return field.type.sql
+
+    def cascades_to(self) -> list[str]:
+        """Name the tables whose rows a foreign key deletes or changes along with this one's."""
+        return []
+
+    def views_on(self, columns: Collection[str]) -> list[str]:
+        """Name the views that keep these columns from getting another type."""
+        return []
+
+    # Types and names.
+
+    def declare(self, kind: ColumnType, *, is_key: bool = False) -> str:
+        """Choose the type for a source's column. One that has no home here is stored as text."""
+        if kind.family is Family.INTEGER:
+            low, high = widening.integer_range(kind)
+            for sql, values in self.integers.items():
+                if low in values and high in values:
+                    return sql
+        if kind.family in (Family.INTEGER, Family.DECIMAL):
+            return self.decimal(*widening.digits(kind))
+        return self.other(kind, is_key=is_key)
+
+    def decimal(self, whole: int | None, scale: int | None) -> str:
+        """The type for so many digits before and after the point, or else the widest."""
+        raise NotImplementedError
+
+    def other(self, kind: ColumnType, *, is_key: bool) -> str:
+        """The type for what is neither an integer nor a decimal."""
+        raise NotImplementedError
+
+    def can_be_key(self, kinds: Sequence[ColumnType]) -> bool:
+        return not any(kind.family in _NEVER_IN_KEY for kind in kinds)
+
+    def is_too_long(self, name: str) -> bool:
+        return False
+
+    def folded(self, table_name: str) -> str:
+        """A form that is equal for all spellings of one table's name."""
+        return table_name.lower()
+
+    # Statements.
+
+    def create_schema(self) -> list[str]:
+        """Make the table's schema, unless it is there. Even IF NOT EXISTS would need the right."""
+        schema = self.table.schema
+        if schema is None or sa.inspect(self.connection).has_schema(schema):
+            return []
+        return [f"CREATE SCHEMA IF NOT EXISTS {self.quote(schema)}"]
+
+    def create(self, columns: Declared, key: Sequence[str]) -> list[str]:
+        """Make the table. What is faster to make after the rows may be left to `complete`."""
+        return [f"CREATE TABLE {self.name} ({self.body(columns, key)})"]
+
+    def add(self, columns: Declared) -> list[str]:
+        return [
+            f"ALTER TABLE {self.name} ADD COLUMN {self.column(name, sql)}"
+            for name, sql in columns.items()
+        ]
+
+    def needs_reshape(self, key: Sequence[str]) -> bool:
+        """Whether only `reshape` can give the table this primary key."""
+        return set(self.key) != set(key)
+
+    def reshape(
+        self, *, added: Declared, retyped: Declared, widened: Collection[str], key: Sequence[str]
+    ) -> list[str]:
+        """Add and retype columns, and give up another key than this, before all rows are replaced.
+
+        Those of `retyped` that are `widened` could keep their values. No other value is cast.
+        """
+        raise NotImplementedError
+
+    def complete(self, key: Sequence[str]) -> list[str]:
+        """Give the table the key and the index that it lacks, once it has its rows."""
+        return []
+
+    # Parts of statements.
+
+    def column(self, name: str, sql: str) -> str:
+        return f"{self.quote(name)} {sql}".rstrip()
+
+    def body(self, columns: Declared, key: Sequence[str]) -> str:
+        parts = [self.column(name, sql) for name, sql in columns.items()]
+        if key:
+            parts.append(f"PRIMARY KEY ({self.listed(key)})")
+        return ", ".join(parts)
+
+    def listed(self, names: Sequence[str]) -> str:
+        return ", ".join(map(self.quote, names))
+
+    @property
+    def is_indexed(self) -> bool:
+        """Whether an index serves `increment_id`, by which consumers read."""
+        indexes = server_of(self.connection).indexes(self.connection, self.table) or []
+        return any(columns[:1] == [INCREMENT_ID] for columns, _ in indexes)
+
+
+class RebuiltDefinition(Definition):
+    """That of a server which cannot alter a key or an indexed column, and has no grants.
+
+    There the table is made anew, in the transaction that loads it. Its views go by its name.
+    """
+
+    is_rebuilt = True
+
+    def reshape(
+        self, *, added: Declared, retyped: Declared, widened: Collection[str], key: Sequence[str]
+    ) -> list[str]:
+        columns = {name: self.spelled(field) for name, field in self.fields.items()}
+        create = self.create({**columns, **retyped, **added}, key)
+        return [f"DROP TABLE {self.name}", *create, *self.attachments()]
+
+    def attachments(self) -> list[str]:
+        """The statements that have made the table's indexes and triggers."""
+        raise NotImplementedError
+
+
+def signed(bits: int) -> range:
+    return range(-(2 ** (bits - 1)), 2 ** (bits - 1))
