@@ -112,7 +112,8 @@ class Steps:
 
         def tasks() -> Iterator[Task]:
             for source, claim in claims:
-                spec = self._spec(self._full_name(source.name), concurrent=True)
+                name = source.name
+                spec = self._spec(self._full_name(name), self._shown_name(name), concurrent=True)
                 task = IncrementTask(spec, function, self._run, source, claim)
                 source_by_task[task] = source
                 yield task
