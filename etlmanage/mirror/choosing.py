@@ -23,6 +23,7 @@ from etlmanage.model.wording import did_you_mean
 from etlmanage.servers.snapshots import Origin, Relation
 from etlmanage.targets.sql import receipts
 from etlmanage.targets.sql.own import records
+from etlmanage.targets.sql.own.tables import OwnTable
 from etlmanage.targets.table_names import TableName
 
 log = logging.getLogger("etlmanage")
@@ -263,15 +264,14 @@ class Chooser:
 
     def _refuse_same_names(self, tables: list[MirroredTable]) -> None:
         with self._sides.read_target() as target:
-            definition = self._sides.target.database.server.target.definition(
-                target.connection, sa.table(""), self._sides.source.server.name
-            )
-            seen = set()
-            for table in tables:
-                folded = definition.folded(table.name.name)
-                if folded in seen:
-                    raise _same_name(str(table.name))
-                seen.add(folded)
+            folded = OwnTable(
+                target.connection, TableName(None, ""), source_server=""
+            ).definition.folded
+        seen = set()
+        for table in tables:
+            if folded(table.name.name) in seen:
+                raise _same_name(str(table.name))
+            seen.add(folded(table.name.name))
 
     def _with_exclusions(self, tables: list[MirroredTable]) -> list[MirroredTable]:
         patterns = self._request.exclude_columns

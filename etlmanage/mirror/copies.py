@@ -11,7 +11,7 @@ from etlmanage.errors import UsageError
 from etlmanage.mirror.hashes import HashFile
 from etlmanage.mirror.tables import ROW_HASH, Holdings, MirroredTable
 from etlmanage.model.frozen import frozen
-from etlmanage.servers import server_of, verbatim
+from etlmanage.servers import verbatim
 from etlmanage.servers.definitions import INCREMENT_ID
 from etlmanage.servers.snapshots import NativeSnapshot, Relation, Totals
 from etlmanage.targets.sql.own.records import Owner, TableRecord
@@ -73,10 +73,6 @@ class Copy(OwnTable):
             self.put_on_record(alteration.record)
         self.execute(alteration.statements)
         self.put_on_record(alteration.record)
-
-    def completion(self, shape: Shape) -> list[str]:
-        """The DDL that is left for when the table has its rows."""
-        return self.definition.complete(self.key_for(shape))
 
     def dropped_columns(self, shape: Shape, excluded: Sequence[str]) -> list[str]:
         """Name the columns that were made for the source's, and that it no longer has."""
@@ -144,7 +140,7 @@ class Copy(OwnTable):
         else:
             statements = definition.add(added)
         if (
-            reloads and not server_of(self.connection).target.has_transactional_ddl
+            reloads and not self.server.target.has_transactional_ddl
         ):  # so that they are reloaded after a kill
             statements.insert(0, f"UPDATE {definition.name} SET {ROW_HASH} = NULL")
         record = TableRecord(owner=owner, columns=made)
@@ -208,6 +204,6 @@ class Copy(OwnTable):
 
     @cached_property
     def _snapshot(self) -> NativeSnapshot:
-        snapshot = server_of(self.connection).snapshot(self.connection)
+        snapshot = self.server.snapshot(self.connection)
         assert isinstance(snapshot, NativeSnapshot)
         return snapshot

@@ -98,7 +98,7 @@ class Server:
         """Return the part through which a mirror reads."""
         from etlmanage.servers.snapshots import Snapshot
 
-        return Snapshot(connection)
+        return Snapshot(connection, self.reader)
 
     # Facts about a database
 

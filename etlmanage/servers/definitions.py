@@ -8,8 +8,7 @@ from typing import ClassVar
 
 import sqlalchemy as sa
 
-from etlmanage.servers import server_of
-from etlmanage.servers.inserts import Field
+from etlmanage.servers.inserts import Field, Inserter
 from etlmanage.values import widening
 from etlmanage.values.types import ColumnType, Family
 
@@ -24,23 +23,24 @@ _NEVER_IN_KEY = (Family.JSON, Family.ARRAY, Family.STRUCT, Family.MAP)
 class Definition:
     """One table of the target, which need not exist, and the statements that make or change it.
 
-    The statements are as the driver takes them. `source_server` names the server of the types that
-    it is asked to declare.
+    The statements are as the driver takes them. `is_same_server` says whether the types that it
+    is asked to declare are those of its own kind of server.
     """
 
     is_rebuilt: ClassVar[bool] = False
     """Whether `reshape` makes the table anew."""
     ignores_case: ClassVar[bool] = True
     """Whether names of columns that differ only in case are one name."""
+    inserter: ClassVar[type[Inserter]]
     integers: ClassVar[Mapping[str, range]]
     """Its integer types, from the smallest."""
 
     def __init__(
-        self, connection: sa.Connection, table: sa.TableClause, source_server: str
+        self, connection: sa.Connection, table: sa.TableClause, *, is_same_server: bool
     ) -> None:
         self.connection = connection
         self.table = table
-        self.is_same_server = source_server == server_of(connection).name
+        self.is_same_server = is_same_server
         self.quote = connection.dialect.identifier_preparer.quote_identifier
         self.name = ".".join(self.quote(part) for part in (table.schema, table.name) if part)
         """The table's name, as SQL."""
@@ -50,7 +50,7 @@ class Definition:
     @cached_property
     def fields(self) -> Mapping[str, Field]:
         """Its columns. Empty if it does not exist."""
-        return server_of(self.connection).target.inserter(self.connection, self.table).fields
+        return self.inserter(self.connection, self.table).fields
 
     @property
     def key(self) -> list[str]:
@@ -131,8 +131,11 @@ class Definition:
         """
         raise NotImplementedError
 
-    def complete(self, key: Sequence[str]) -> list[str]:
-        """Give the table the key and the index that it lacks, once it has its rows."""
+    def complete(self, key: Sequence[str], *, is_indexed: bool) -> list[str]:
+        """Give the table the key and the index that it lacks, once it has its rows.
+
+        `is_indexed` says whether an index serves `increment_id`, by which consumers read.
+        """
         return []
 
     # Parts of statements.
@@ -148,12 +151,6 @@ class Definition:
 
     def listed(self, names: Sequence[str]) -> str:
         return ", ".join(map(self.quote, names))
-
-    @property
-    def is_indexed(self) -> bool:
-        """Whether an index serves `increment_id`, by which consumers read."""
-        indexes = server_of(self.connection).indexes(self.connection, self.table) or []
-        return any(columns[:1] == [INCREMENT_ID] for columns, _ in indexes)
 
 
 class RebuiltDefinition(Definition):

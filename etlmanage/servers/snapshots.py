@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import sqlalchemy as sa
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 from etlmanage.model.batches import batches
 from etlmanage.model.encoding import digest
 from etlmanage.model.frozen import frozen
-from etlmanage.servers import server_of, verbatim
+from etlmanage.servers import verbatim
 from etlmanage.servers.reads import Reader
 from etlmanage.values.types import ColumnType, Family
 
@@ -33,6 +34,7 @@ NEVER_HAS_COMMA = (
 )
 """The families whose text can stand between commas as it is."""
 
+MakeReader = Callable[[sa.Connection, sa.Select[Any], sa.TableClause | None], Reader]
 Columns = Mapping[str, ColumnType]
 """The types of some columns, by name and in their order."""
 
@@ -74,8 +76,9 @@ def name_number(name: str) -> int:
 class Snapshot:
     """Reads through one connection. As it stands here, it needs only SQLAlchemy's dialect."""
 
-    def __init__(self, connection: sa.Connection) -> None:
+    def __init__(self, connection: sa.Connection, reader: MakeReader) -> None:
         self.connection = connection
+        self._make_reader = partial(reader, connection)
         self.is_shared = False
         """Whether the connection is also the one that writes to the target."""
 
@@ -116,8 +119,7 @@ class Snapshot:
     def columns(self, origin: Origin) -> list[tuple[str, ColumnType]]:
         """List the name and type of each column. No row is read."""
         table = origin.clause if isinstance(origin, Relation) else None
-        server = server_of(self.connection)
-        with closing(server.reader(self.connection, self.no_rows(origin), table)) as reader:
+        with closing(self._make_reader(self.no_rows(origin), table)) as reader:
             return list(zip(reader.names, reader.types, strict=True))
 
     def primary_key(self, table: Relation) -> list[str]:
@@ -155,7 +157,7 @@ class Snapshot:
         """Begin to read these columns of all rows."""
         table = origin.clause if isinstance(origin, Relation) else None
         query = self.select(origin, *map(sa.column, columns))
-        return server_of(self.connection).reader(self.connection, query, table)
+        return self._make_reader(query, table)
 
     def as_text(self, name: str, kind: ColumnType) -> str:
         """Spell, for a person's query, the column in a form that any target holds."""
@@ -182,7 +184,7 @@ class NativeSnapshot(Snapshot):
 
     def read(self, query: sa.Select[Any], types: Sequence[ColumnType]) -> Reader:
         """Begin to read a query. `types` are its columns', which the catalog knows best."""
-        reader = server_of(self.connection).reader(self.connection, query, None)
+        reader = self._make_reader(query, None)
         reader.types = list(types)
         return reader
 
@@ -198,7 +200,7 @@ class NativeSnapshot(Snapshot):
     def sorted_hashes(self, hashes: sa.Select[Any]) -> Iterator[Sequence[int]]:
         """Yield the values of a query's one column, `h`, in rising order and a block at a time."""
         query = hashes.order_by(sa.literal_column("h"))
-        with closing(server_of(self.connection).reader(self.connection, query, None)) as reader:
+        with closing(self._make_reader(query, None)) as reader:
             for (block,) in reader.portions():
                 yield block
 

@@ -81,7 +81,7 @@ class TargetPart(ABC):
     def inserter(self, connection: Connection, table: TableClause) -> Inserter: ...
 
     def definition(
-        self, connection: Connection, table: TableClause, source_server: str
+        self, connection: Connection, table: TableClause, *, is_same_server: bool
     ) -> Definition:
         """Return the part that makes and changes a table. Only for one that `makes_tables`."""
         raise NotImplementedError

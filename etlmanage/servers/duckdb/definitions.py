@@ -43,6 +43,7 @@ _INDEXES = "SELECT sql FROM duckdb_indexes() WHERE" + _IS_THIS.format(
 
 
 class DuckDefinition(RebuiltDefinition):
+    inserter = DuckInserter
     integers: ClassVar = {
         "SMALLINT": signed(16),
         "INTEGER": signed(32),
@@ -54,7 +55,7 @@ class DuckDefinition(RebuiltDefinition):
     @cached_property
     def fields(self) -> Mapping[str, Field]:
         exists = self._ask(_EXISTS).scalar()
-        return DuckInserter(self.connection, self.table).fields if exists else {}
+        return super().fields if exists else {}
 
     def attachments(self) -> list[str]:
         return list(self._ask(_INDEXES).scalars())

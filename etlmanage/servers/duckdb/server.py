@@ -109,7 +109,7 @@ class DuckDB(Server):
     def snapshot(self, connection: Connection) -> Snapshot:
         from etlmanage.servers.duckdb.snapshots import DuckSnapshot
 
-        return DuckSnapshot(connection)
+        return DuckSnapshot(connection, self.reader)
 
     def session_zone(self, connection: Connection, owner: str) -> Zone:
         from etlmanage.servers.duckdb.types import session_zone

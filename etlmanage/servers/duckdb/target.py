@@ -72,11 +72,11 @@ class DuckTargetPart(TargetPart):
         return DuckInserter(connection, table)
 
     def definition(
-        self, connection: Connection, table: TableClause, source_server: str
+        self, connection: Connection, table: TableClause, *, is_same_server: bool
     ) -> Definition:
         from etlmanage.servers.duckdb.definitions import DuckDefinition
 
-        return DuckDefinition(connection, table, source_server)
+        return DuckDefinition(connection, table, is_same_server=is_same_server)
 
     def foreign_keys(self, connection: Connection, schema: str | None) -> dict[str, list[Any]]:
         return {}  # it cannot delete a parent and its child in one transaction in any order

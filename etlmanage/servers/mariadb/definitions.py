@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from etlmanage.servers.definitions import INCREMENT_ID, Declared, Definition, signed
 from etlmanage.servers.inserts import Field
+from etlmanage.servers.mariadb.inserts import MariaInserter
 from etlmanage.servers.mariadb.types import is_mariadb
 from etlmanage.values import widening
 from etlmanage.values.types import SINGLE, ColumnType, Family
@@ -38,6 +39,7 @@ _CASCADES_TO = """
 
 
 class MariaDefinition(Definition):
+    inserter = MariaInserter
     integers: ClassVar = {
         "smallint": signed(16),
         "int": signed(32),
@@ -142,7 +144,7 @@ class MariaDefinition(Definition):
     def _drops_key(self, key: Sequence[str], emptied: Collection[str]) -> bool:
         return self.needs_reshape(key) or not set(self.key).isdisjoint(emptied)
 
-    def complete(self, key: Sequence[str]) -> list[str]:
+    def complete(self, key: Sequence[str], *, is_indexed: bool) -> list[str]:
         if not self.fields or not key or set(key) == set(self.key):
             return []
         return self._alter([f"ADD PRIMARY KEY ({self.listed(key)})"])

@@ -88,7 +88,7 @@ class MariaDB(Server):
     def snapshot(self, connection: Connection) -> Snapshot:
         from etlmanage.servers.mariadb.snapshots import MariaSnapshot
 
-        return MariaSnapshot(connection)
+        return MariaSnapshot(connection, self.reader)
 
     # Facts about a database
 

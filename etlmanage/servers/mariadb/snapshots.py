@@ -12,7 +12,13 @@ import sqlalchemy as sa
 from etlmanage.servers import verbatim
 from etlmanage.servers.mariadb import type_codes, types
 from etlmanage.servers.mariadb.reads import MariaReader
-from etlmanage.servers.snapshots import NEVER_HAS_COMMA, HashingSnapshot, Origin, Relation
+from etlmanage.servers.snapshots import (
+    NEVER_HAS_COMMA,
+    HashingSnapshot,
+    MakeReader,
+    Origin,
+    Relation,
+)
 from etlmanage.values.types import SINGLE, ColumnType, Family, integer
 
 _SYSTEM_SCHEMAS = ("mysql", "information_schema", "performance_schema", "sys")
@@ -32,8 +38,8 @@ _BYTES_PER_LISTED_HASH = 25
 
 
 class MariaSnapshot(HashingSnapshot):
-    def __init__(self, connection: sa.Connection) -> None:
-        super().__init__(connection)
+    def __init__(self, connection: sa.Connection, reader: MakeReader) -> None:
+        super().__init__(connection, reader)
         self._digest = "MD5({})" if types.is_mariadb(connection) else "SHA2({}, 256)"
         digest = self._digest.format("CONCAT_WS(',', {names}, {values})")
         self.hash_of = f"CAST(CONV(LEFT({digest}, 16), 16, -10) AS SIGNED)"

@@ -78,11 +78,11 @@ class MariaTargetPart(TargetPart):
         return MariaInserter(connection, table)
 
     def definition(
-        self, connection: Connection, table: TableClause, source_server: str
+        self, connection: Connection, table: TableClause, *, is_same_server: bool
     ) -> Definition:
         from etlmanage.servers.mariadb.definitions import MariaDefinition
 
-        return MariaDefinition(connection, table, source_server)
+        return MariaDefinition(connection, table, is_same_server=is_same_server)
 
     def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
         settings = connection.exec_driver_sql("SELECT DATABASE(), @@lower_case_table_names")

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from etlmanage.servers import verbatim
 from etlmanage.servers.definitions import INCREMENT_ID, Declared, Definition, signed
+from etlmanage.servers.postgresql.inserts import PostgresInserter
 from etlmanage.values.types import SINGLE, ColumnType, Family
 
 _LONGEST_NAME = 63
@@ -54,6 +55,7 @@ _KEY_NAME = (
 
 class PostgresDefinition(Definition):
     ignores_case = False
+    inserter = PostgresInserter
     integers: ClassVar = {"smallint": signed(16), "integer": signed(32), "bigint": signed(64)}
 
     def cascades_to(self) -> list[str]:
@@ -107,9 +109,9 @@ class PostgresDefinition(Definition):
         alter = f"ALTER TABLE {self.name} {', '.join(changes)}"
         return [f"DELETE FROM {self.name}", alter, *self.add(added)]
 
-    def complete(self, key: Sequence[str]) -> list[str]:
+    def complete(self, key: Sequence[str], *, is_indexed: bool) -> list[str]:
         statements = []
-        if not self.is_indexed:
+        if not is_indexed:
             statements.append(f"CREATE INDEX ON {self.name} ({INCREMENT_ID})")
         if key and set(key) != set(self.key):  # last, since it locks readers out
             statements.append(f"ALTER TABLE {self.name} ADD PRIMARY KEY ({self.listed(key)})")

@@ -95,7 +95,7 @@ class PostgreSQL(Server):
     def snapshot(self, connection: Connection) -> Snapshot:
         from etlmanage.servers.postgresql.snapshots import PostgresSnapshot
 
-        return PostgresSnapshot(connection)
+        return PostgresSnapshot(connection, self.reader)
 
     # Facts about a database
 

@@ -43,11 +43,11 @@ class PostgresTargetPart(TargetPart):
         return PostgresInserter(connection, table)
 
     def definition(
-        self, connection: Connection, table: TableClause, source_server: str
+        self, connection: Connection, table: TableClause, *, is_same_server: bool
     ) -> Definition:
         from etlmanage.servers.postgresql.definitions import PostgresDefinition
 
-        return PostgresDefinition(connection, table, source_server)
+        return PostgresDefinition(connection, table, is_same_server=is_same_server)
 
     def join_by_index(
         self,

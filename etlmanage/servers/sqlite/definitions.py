@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from etlmanage.errors import UsageError
 from etlmanage.servers.definitions import INCREMENT_ID, RebuiltDefinition, signed
+from etlmanage.servers.sqlite.inserts import SqliteInserter
 from etlmanage.values.types import ColumnType, Family
 
 _BY_FAMILY = {
@@ -36,6 +37,7 @@ _CASCADES_TO = """
 
 
 class SqliteDefinition(RebuiltDefinition):
+    inserter = SqliteInserter
     integers: ClassVar = {"BIGINT": signed(64)}  # an INTEGER key would number a NULL
 
     @property
@@ -68,8 +70,8 @@ class SqliteDefinition(RebuiltDefinition):
             "schema out, or give it a file of its own as the target."
         )
 
-    def complete(self, key: Sequence[str]) -> list[str]:
-        if self.is_indexed:
+    def complete(self, key: Sequence[str], *, is_indexed: bool) -> list[str]:
+        if is_indexed:
             return []
         # A table that was renamed keeps its index, so the name must not follow from the table's.
         index = f"{self.quote(self._schema)}.etl_{uuid4().hex[:12]}_{INCREMENT_ID}"

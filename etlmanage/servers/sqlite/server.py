@@ -75,7 +75,7 @@ class SQLite(Server):
     def snapshot(self, connection: Connection) -> Snapshot:
         from etlmanage.servers.sqlite.snapshots import SqliteSnapshot
 
-        return SqliteSnapshot(connection)
+        return SqliteSnapshot(connection, self.reader)
 
     # Facts about a database
 

@@ -40,11 +40,11 @@ class SqliteTargetPart(TargetPart):
         return SqliteInserter(connection, table)
 
     def definition(
-        self, connection: Connection, table: TableClause, source_server: str
+        self, connection: Connection, table: TableClause, *, is_same_server: bool
     ) -> Definition:
         from etlmanage.servers.sqlite.definitions import SqliteDefinition
 
-        return SqliteDefinition(connection, table, source_server)
+        return SqliteDefinition(connection, table, is_same_server=is_same_server)
 
     def identify(self, connection: Connection, name: Sequence[NamePart]) -> object:
         *qualifiers, table = (part.text.lower() for part in name)

@@ -15,7 +15,7 @@ from etlmanage.model.encoding import digest
 from etlmanage.model.frozen import frozen
 from etlmanage.servers import server_of
 from etlmanage.servers.base import TURN_WAIT
-from etlmanage.servers.definitions import Declared
+from etlmanage.servers.definitions import INCREMENT_ID, Declared
 from etlmanage.servers.inserts import Field
 from etlmanage.system import faults
 from etlmanage.targets.sql.own import records
@@ -48,7 +48,10 @@ class OwnTable:
         self.connection = connection
         self.name = name
         clause = sa.table(name.name, schema=name.schema)
-        self.definition = server_of(connection).target.definition(connection, clause, source_server)
+        self.server = server_of(connection)
+        self.definition = self.server.target.definition(
+            connection, clause, is_same_server=source_server == self.server.name
+        )
 
     @property
     def exists(self) -> bool:
@@ -69,10 +72,7 @@ class OwnTable:
     def _name_hash(self) -> str:
         """It is the same however the name is spelled, and in a dump loaded under another name."""
         schema = self.name.schema
-        if (
-            schema is not None
-            and schema == server_of(self.connection).snapshot(self.connection).default_schema
-        ):
+        if schema is not None and schema == self.server.snapshot(self.connection).default_schema:
             schema = None
         folded = self.definition.folded
         return digest(folded(schema or ""), folded(self.name.name))
@@ -114,6 +114,12 @@ class OwnTable:
             return present
         common = widening.common_type(field.type, kind)
         return self.definition.declare(common, is_key=is_key) if common else None
+
+    def completion(self, shape: Shape) -> list[str]:
+        """The DDL that is left for when the table has its rows."""
+        indexes = self.server.indexes(self.connection, self.definition.table) if self.exists else []
+        is_indexed = any(columns[:1] == [INCREMENT_ID] for columns, _ in indexes or ())
+        return self.definition.complete(self.key_for(shape), is_indexed=is_indexed)
 
     def require_usable_names(self, columns: Sequence[str]) -> None:
         """Raise UsageError for a name that the target would cut short, or take for another."""
