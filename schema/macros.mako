@@ -74,5 +74,34 @@
 % endif
 </%def>
 
+## Whether a job or step has that name, or is a step below it.
+<%def name="is_named(alias, name)" filter="trim">
+(${alias}.name = ${name} OR ${alias}.owner_id IS NOT NULL AND ${is_below(f"{alias}.name", name)})
+</%def>
+
+<%def name="is_below(name, above)" filter="trim">
+substr(${name}, 1, ${length(above)} + 1) = ${concat(above, "'/'")}
+</%def>
+
+## The texts of a group, with commas between them. SQLite takes them in the order of its index.
+<%def name="listed(text)" filter="trim">${{
+    "sqlite": f"group_concat({text}, ', ')",
+    "postgresql": f"string_agg({text}, ', ' ORDER BY {text})",
+    "mariadb": f"GROUP_CONCAT({text} ORDER BY {text} SEPARATOR ', ')",
+}[server]}</%def>
+
+## An inner join that the planner keeps in this order, where it can be told to.
+<%def name="then_join()" filter="trim">${{
+    "sqlite": "CROSS JOIN",
+    "postgresql": "JOIN",
+    "mariadb": "STRAIGHT_JOIN",
+}[server]}</%def>
+
+<%def name="seconds_ago(seconds)" filter="trim">${{
+    "sqlite": f"strftime('%Y-%m-%d %H:%M:%f000', 'now', '-{seconds} seconds')",
+    "postgresql": f"statement_timestamp() - interval '{seconds} seconds'",
+    "mariadb": f"UTC_TIMESTAMP(6) - INTERVAL {seconds} SECOND",
+}[server]}</%def>
+
 ## The name of a job or source, without any secret in it.
 <%def name="shown(alias)">coalesce(${alias}.shown_name, ${alias}.name)</%def>

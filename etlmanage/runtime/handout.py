@@ -39,6 +39,8 @@ class Handout:
         self.source = source
         self._was_iterated = False
         self._has_loaded = False
+        self._has_put_off = False
+        """Whether this pass has left a new piece for a later run."""
         run.use_source(source.name)
         source.check_source(run)
         record = source.find_record(run)
@@ -47,6 +49,7 @@ class Handout:
             record = source.find_record(run)
         if not record.has_loaded:
             resets.repeat_retractions(run, record)
+        run.ledger.looks.begin(record.id)
         source.attach(run, record)
         run.run_checks(Moments.before_opening, source)
         source.open(run)
@@ -57,15 +60,22 @@ class Handout:
     # Saying what is left, which changes nothing.
 
     def remaining(self) -> Iterator[Remaining]:
-        yield from self._remaining_on_record()
+        on_record = self._remaining_on_record()
+        yield from on_record
+        is_empty = not on_record
         for piece in self._new_pieces():
+            is_empty = False
             yield Remaining(piece=piece)
+        if is_empty:
+            self._finish_look()
 
     def count_remaining(self) -> int:
-        on_record = len(self._remaining_on_record())
-        if self.source.must_wait:
-            return on_record
-        return on_record + self.source.count_new(self.run)
+        count = len(self._remaining_on_record())
+        if not self.source.must_wait:
+            count += self.source.count_new(self.run)
+        if not count:
+            self._finish_look()
+        return count
 
     def _remaining_on_record(self) -> list[Remaining]:
         """The increments that are unfinished, or that iterating would queue for a replay."""
@@ -98,6 +108,11 @@ class Handout:
     def claims(self) -> Iterator[Claim]:
         """Claim each increment that is left, one at a time, as it is asked for."""
         self._was_iterated = True
+        self._has_put_off = False
+        yield from self._claim_all()
+        self._finish_look()
+
+    def _claim_all(self) -> Iterator[Claim]:
         self.run.check()
         self.run.attempts.give_back_unentered(self.source.record.id)
         self.run.run_checks(Moments.before_loading, self.source)
@@ -189,6 +204,7 @@ class Handout:
         while planned := next(pieces, None):
             piece = self.source.complete_piece(self.run, planned)
             if piece is None:
+                self._has_put_off = True
                 continue
             self.run.run_checks(Moments.before_claim, self.source, piece, None)
             if claim := self.run.claims.new(self.source.record, piece, self.source.reserve):
@@ -198,6 +214,12 @@ class Handout:
 
     def _attempt(self, claim: Claim) -> Attempt:
         return Attempt(self.run, claim, self.source.reading(self.run, claim.record))
+
+    def _finish_look(self) -> None:
+        """Note that the source has nothing more for this run, which moves its as-of time on."""
+        is_held_back = self._has_put_off or self.source.must_wait
+        as_of_run = None if is_held_back else self.source.as_of_run(self.run)
+        self.run.ledger.looks.finish(self.source.record.id, as_of_run=as_of_run)
 
     def _after_loading(self) -> None:
         if not self._has_loaded:

@@ -81,6 +81,7 @@ class Run:
             self.output = replace(spec.output, target=unit.target)
             values = {**start.values, "atomic_target": unit.target.name}
             start = replace(start, values=values, beside=unit.waiting_runs())
+            start = replace(start, job_run_id=unit.outermost_run_id())  # it may see that snapshot
         self.concurrent = start.concurrent and start.scope_id is None
         self.pid = os.getpid()
         self.thread = threading.get_ident()

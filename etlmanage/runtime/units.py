@@ -30,6 +30,10 @@ class Unit:
         """The runs that have left their block, and stay `running` until the commit."""
         return []
 
+    def outermost_run_id(self) -> int | None:
+        """The run that has opened the shared transaction, once that has joined."""
+        return None
+
     def join(self, ledger: RunLedger) -> None:
         """Add a run to the unit. The outermost joins first."""
 
@@ -79,6 +83,9 @@ class Atomic(Unit):
 
     def waiting_runs(self) -> list[int]:
         return [run.closing.ledger.id for run in self._waiting]
+
+    def outermost_run_id(self) -> int | None:
+        return self._root.id if self._root else None
 
     def join(self, ledger: RunLedger) -> None:
         self._root = self._root or ledger
@@ -145,6 +152,7 @@ class Atomic(Unit):
 
     def _without_work(self, ledger: RunLedger, ending: Ending, *, stays_open: bool) -> Closing:
         """The closing of a run whose work is rolled back. A refusal withdraws its replays."""
+        ledger.looks.roll_back()
         withdrawals = []
         for entry in self._entries[ledger]:
             if self._refusal and entry.can_be_put_back:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, ClassVar, Protocol
 
 from sqlalchemy import Connection
@@ -151,15 +152,7 @@ class Source:
                 connection, job_id, self.name, self.kind, tracked_by=self.tracked_by
             )
 
-        record = ledger.read(sources.find, job_id, self.name) or ledger.write(open_source)
-
-        def note_asked(connection: Connection) -> None:
-            sources.change(connection, record.id, asked_by=ledger.id)
-
-        # `check` reports a missing input only while the script still asks for it.
-        if record.kind is SourceKind.UPSTREAM or record.missing_folder:
-            ledger.commit("ask", note_asked)
-        return record
+        return ledger.read(sources.find, job_id, self.name) or ledger.write(open_source)
 
     def former_keys(self, job_id: int) -> list[str]:
         """The keys under which `former_names` would say that this source has been renamed."""
@@ -208,6 +201,25 @@ class Source:
             return sources.get(connection, self.record.id)
 
         self.record = run.ledger.write_if_alive(change_source)
+
+    # Its as-of time.
+
+    def limit_as_of(self, run: Run, moment: datetime | None) -> None:
+        """Say that the input itself is complete only up to this moment. None if that is unknown.
+
+        Call it before the input is read. A later time on record is set back at once.
+        """
+        run.ledger.looks.limit(self.record.id, moment)
+        stored = self.record.as_of
+        if stored and (moment is None or moment < stored):
+            self.change(run, as_of=moment)
+
+    def as_of_run(self, run: Run) -> int | None:
+        """The run at whose start the source had no more than what has been handed out by now.
+
+        Asked after the last of `new_pieces`. None if something was held back.
+        """
+        return run.ledger.looks.job_run_id
 
     # What is pending.
 

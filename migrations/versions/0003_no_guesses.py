@@ -1,6 +1,6 @@
 """What runs need to know so that they need not guess: lowest counts, plain copies and filters.
 
-It also lets a source be of any kind, so that a new kind needs no revision.
+It also lets a source be of any kind, so that a new kind needs no revision, and adds as-of times.
 
 MariaDB commits each statement, so every step here may run again after a kill.
 """
@@ -16,7 +16,7 @@ import sqlalchemy as sa
 from alembic import op
 from sqlalchemy.dialects import mysql
 
-from etlmanage.db.types import MYSQL, UtcTime
+from etlmanage.db.types import MYSQL, TABLE_OPTIONS, UtcTime, now
 from etlmanage.model.encoding import decode, digest, key_text
 from etlmanage.model.limits import storable
 from etlmanage.secrets.masking import shown, shown_path
@@ -38,6 +38,7 @@ def upgrade() -> None:
         sa.Column("row_filter", sa.String(40)),
         sa.Column("copies", LONG),
         sa.Column("uncompared", sa.Text),
+        *_freshness_columns(),
     )
     _add_columns(
         "etl_increment",
@@ -49,7 +50,10 @@ def upgrade() -> None:
         sa.Column("shown_path", sa.Text),
     )
     _allow_any_kind_of_source()
+    _create_awaited_table()
     if not _is_script():
+        _take_all_sources_as_used()
+        _list_awaited_jobs()
         _keep_lowest_counts()
         _turn_held_replays_into_findings()
         _note_paths_of_files()
@@ -77,6 +81,47 @@ def _add_columns(table: str, *columns: sa.Column[Any]) -> None:
     for column in columns:
         if column.name not in existing:
             op.add_column(table, column)
+
+
+def _freshness_columns() -> list[sa.Column[Any]]:
+    return [sa.Column(name, TIME) for name in ("used_at", "caught_up_at", "as_of", "waits_until")]
+
+
+def _create_awaited_table() -> None:
+    if not _is_script() and sa.inspect(op.get_bind()).has_table("etl_awaited"):
+        return
+    op.create_table(
+        "etl_awaited",
+        sa.Column("source_id", sa.BigInteger, nullable=False, autoincrement=False),
+        sa.Column("name", sa.String(500), nullable=False),
+        sa.Column("shown_name", sa.Text),
+        sa.PrimaryKeyConstraint("source_id", "name", name="etl_awaited_pk"),
+        sa.ForeignKeyConstraint(["source_id"], ["etl_source.id"], name="etl_awaited_source_id_fk"),
+        **TABLE_OPTIONS,
+    )
+
+
+def _take_all_sources_as_used() -> None:
+    """Nothing shows which sources are still in use, so all count until their job next succeeds."""
+    source = _table("etl_source", "used_at")
+    op.execute(source.update().values(used_at=now()))
+
+
+def _list_awaited_jobs() -> None:
+    """Fill etl_awaited, and take the time out of each text "NAMES to reach TIME"."""
+    source = _table("etl_source", "id wait_for waits_for waits_until")
+    awaited = _table("etl_awaited", "source_id name shown_name")
+    op.execute(awaited.delete())
+    c = source.c
+    waiting = sa.select(c.id, c.wait_for, c.waits_for).where(c.wait_for.is_not(None))
+    for id, names, text in op.get_bind().execute(waiting).all():
+        for name in json.loads(names):
+            shown_name = None if shown(name) == name else shown(name)
+            op.execute(awaited.insert().values(source_id=id, name=name, shown_name=shown_name))
+        if time := re.search(r"(\d{4}-\d\d-\d\d \d\d:\d\d) UTC$", text or ""):
+            until = sa.literal(datetime.fromisoformat(f"{time[1]}+00:00"), UtcTime)
+            of_source = source.update().where(c.id == id)
+            op.execute(of_source.values(waits_for=time[0], waits_until=until))
 
 
 def _allow_any_kind_of_source() -> None:
@@ -183,6 +228,7 @@ def _create_source_table() -> None:
         sa.Column("row_filter", sa.String(40)),
         sa.Column("copies", LONG),
         sa.Column("uncompared", sa.Text),
+        *_freshness_columns(),
         sa.PrimaryKeyConstraint("id", name="etl_source_pk"),
         sa.ForeignKeyConstraint(["job_id"], ["etl_job.id"], name="etl_source_job_id_fk"),
         sa.UniqueConstraint("job_id", "name", name="etl_source_job_id_name_uq"),

@@ -489,6 +489,14 @@ ALTER TABLE etl_source ADD COLUMN copies MEDIUMTEXT;
 
 ALTER TABLE etl_source ADD COLUMN uncompared TEXT;
 
+ALTER TABLE etl_source ADD COLUMN used_at DATETIME(6);
+
+ALTER TABLE etl_source ADD COLUMN caught_up_at DATETIME(6);
+
+ALTER TABLE etl_source ADD COLUMN as_of DATETIME(6);
+
+ALTER TABLE etl_source ADD COLUMN waits_until DATETIME(6);
+
 ALTER TABLE etl_increment ADD COLUMN lowest_rows BIGINT;
 
 ALTER TABLE etl_increment ADD COLUMN lowest_with_moved BIGINT;
@@ -502,5 +510,13 @@ ALTER TABLE etl_increment ADD COLUMN knows_keys BOOL NOT NULL DEFAULT false;
 ALTER TABLE etl_increment ADD COLUMN shown_path TEXT;
 
 ALTER TABLE etl_source DROP CONSTRAINT etl_source_kind_ck;
+
+CREATE TABLE etl_awaited (
+    source_id BIGINT NOT NULL,
+    name VARCHAR(500) NOT NULL,
+    shown_name TEXT,
+    CONSTRAINT etl_awaited_pk PRIMARY KEY (source_id, name),
+    CONSTRAINT etl_awaited_source_id_fk FOREIGN KEY(source_id) REFERENCES etl_source (id)
+)ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 
 UPDATE etl_version SET version_num='0003' WHERE etl_version.version_num = '0002';

@@ -487,6 +487,14 @@ ALTER TABLE etl_source ADD COLUMN copies TEXT;
 
 ALTER TABLE etl_source ADD COLUMN uncompared TEXT;
 
+ALTER TABLE etl_source ADD COLUMN used_at TIMESTAMP WITH TIME ZONE;
+
+ALTER TABLE etl_source ADD COLUMN caught_up_at TIMESTAMP WITH TIME ZONE;
+
+ALTER TABLE etl_source ADD COLUMN as_of TIMESTAMP WITH TIME ZONE;
+
+ALTER TABLE etl_source ADD COLUMN waits_until TIMESTAMP WITH TIME ZONE;
+
 ALTER TABLE etl_increment ADD COLUMN lowest_rows BIGINT;
 
 ALTER TABLE etl_increment ADD COLUMN lowest_with_moved BIGINT;
@@ -500,6 +508,14 @@ ALTER TABLE etl_increment ADD COLUMN knows_keys BOOLEAN DEFAULT false NOT NULL;
 ALTER TABLE etl_increment ADD COLUMN shown_path TEXT;
 
 ALTER TABLE etl_source DROP CONSTRAINT etl_source_kind_ck;
+
+CREATE TABLE etl_awaited (
+    source_id BIGINT NOT NULL,
+    name VARCHAR(500) NOT NULL,
+    shown_name TEXT,
+    CONSTRAINT etl_awaited_pk PRIMARY KEY (source_id, name),
+    CONSTRAINT etl_awaited_source_id_fk FOREIGN KEY(source_id) REFERENCES etl_source (id)
+);
 
 UPDATE etl_version SET version_num='0003' WHERE etl_version.version_num = '0002';
 

@@ -481,6 +481,14 @@ ALTER TABLE etl_source ADD COLUMN copies TEXT;
 
 ALTER TABLE etl_source ADD COLUMN uncompared TEXT;
 
+ALTER TABLE etl_source ADD COLUMN used_at DATETIME;
+
+ALTER TABLE etl_source ADD COLUMN caught_up_at DATETIME;
+
+ALTER TABLE etl_source ADD COLUMN as_of DATETIME;
+
+ALTER TABLE etl_source ADD COLUMN waits_until DATETIME;
+
 ALTER TABLE etl_increment ADD COLUMN lowest_rows BIGINT;
 
 ALTER TABLE etl_increment ADD COLUMN lowest_with_moved BIGINT;
@@ -539,8 +547,20 @@ CREATE TABLE etl_source (
     row_filter VARCHAR(40),
     copies TEXT,
     uncompared TEXT,
+    used_at DATETIME,
+    caught_up_at DATETIME,
+    as_of DATETIME,
+    waits_until DATETIME,
     CONSTRAINT etl_source_job_id_fk FOREIGN KEY(job_id) REFERENCES etl_job (id),
     CONSTRAINT etl_source_job_id_name_uq UNIQUE (job_id, name)
+);
+
+CREATE TABLE etl_awaited (
+    source_id BIGINT NOT NULL,
+    name VARCHAR(500) NOT NULL,
+    shown_name TEXT,
+    CONSTRAINT etl_awaited_pk PRIMARY KEY (source_id, name),
+    CONSTRAINT etl_awaited_source_id_fk FOREIGN KEY(source_id) REFERENCES etl_source (id)
 );
 
 UPDATE etl_version SET version_num='0003' WHERE etl_version.version_num = '0002';

@@ -86,23 +86,116 @@ JOIN etl_job j ON j.id = r.job_id;
 CREATE VIEW etl_open_work AS
 SELECT
     coalesce(j.shown_name, j.name) AS job, j.work_item, o.open_increments, o.failed_increments,
-    o.time_start, o.offset_start, o.family_id AS job_id, o.source_id
+    o.time_start, o.offset_start, o.family_id AS job_id, o.source_id,
+    o.missing_since, o.lost_increments
 FROM (
     SELECT
         i.family_id, i.source_id,
-        count(CASE WHEN step.retired_at IS NULL THEN 1 END) AS open_increments,
-        count(CASE WHEN step.retired_at IS NULL AND (i.status = 'failed'
+        count(CASE WHEN j.owner_id IS NULL OR j.retired_at IS NULL THEN 1 END) AS open_increments,
+        count(CASE WHEN (j.owner_id IS NULL OR j.retired_at IS NULL) AND (i.status = 'failed'
             OR r.status = 'running' AND r.lease_expires_at < strftime('%Y-%m-%d %H:%M:%f000', 'now'))
             THEN 1 END) AS failed_increments,
         min(CASE WHEN i.action = 'load' THEN i.time_start END) AS time_start,
-        min(CASE WHEN i.action = 'load' THEN i.offset_start END) AS offset_start
+        min(CASE WHEN i.action = 'load' THEN i.offset_start END) AS offset_start,
+        min(CASE WHEN (i.action = 'load' OR i.action = 'replay' AND (i.prior_status = 'skipped'
+            OR i.cause IN ('restored', 'mend_again')
+            OR j.clearing = 'cleanup' AND i.status <> 'queued')) THEN i.time_start END) AS missing_since,
+        -- Those that an earlier as-of time may have covered.
+        count(CASE WHEN (i.action = 'replay' OR i.cause = 'restored') AND (i.action = 'load' OR i.action = 'replay' AND (i.prior_status = 'skipped'
+            OR i.cause IN ('restored', 'mend_again')
+            OR j.clearing = 'cleanup' AND i.status <> 'queued'))
+            THEN 1 END) AS lost_increments
     FROM etl_increment i
     LEFT JOIN etl_instance r ON r.id = i.instance_id AND i.status = 'running'
-    LEFT JOIN etl_job step ON step.id = i.job_id AND step.owner_id IS NOT NULL
+    LEFT JOIN etl_job j ON j.id = i.job_id
     WHERE i.open_since IS NOT NULL AND i.status NOT IN ('done', 'skipped')
     GROUP BY i.family_id, i.source_id
 ) o
 JOIN etl_job j ON j.id = o.family_id;
+
+-- What runs have seen and cannot explain, and nobody has accepted. One that stops a run is over
+-- once a later run has succeeded.
+CREATE VIEW etl_findings AS
+SELECT
+    f.id, coalesce(j.shown_name, j.name) AS job, j.work_item, coalesce(s.shown_name, s.name) AS source, f.kind, f.message, f.move,
+    f.stops AS is_stop, f.increment_id, f.table_name, f.instance_id, f.found_at,
+    f.job_id, f.family_id, f.source_id
+FROM etl_finding f
+JOIN etl_job j ON j.id = f.job_id
+LEFT JOIN etl_source s ON s.id = f.source_id
+WHERE f.accepted_at IS NULL AND NOT (f.stops AND EXISTS (
+    SELECT 1 FROM etl_instance r
+    WHERE r.job_id = f.job_id AND r.status = 'succeeded' AND r.id > f.instance_id
+));
+
+-- The as-of time of every source and, in a row without a source, that of each job's last success.
+-- A job has the earliest among its rows of the lowest precedence.
+CREATE VIEW etl_freshness AS
+SELECT
+    coalesce(j.owner_id, j.id) AS family_id, s.job_id, s.id AS source_id, s.name AS source_name,
+    CASE WHEN s.reset IS NOT NULL OR EXISTS (
+            SELECT 1 FROM etl_findings x WHERE x.family_id = coalesce(j.owner_id, j.id) AND x.kind = 'emptied'
+        ) THEN NULL
+        WHEN s.kind <> 'time' THEN CASE WHEN coalesce(o.lost_increments, 0) = 0 THEN s.as_of END
+        WHEN coalesce(o.missing_since, s.time_frontier) > strftime('%Y-%m-%d %H:%M:%f000', 'now') THEN strftime('%Y-%m-%d %H:%M:%f000', 'now')
+        ELSE coalesce(o.missing_since, s.time_frontier)
+    END AS as_of,
+    CASE WHEN coalesce(s.used_at, s.created_at) >= coalesce((
+        SELECT started_at FROM etl_instance WHERE id = (
+            SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_status
+    WHERE x.job_id = coalesce(j.owner_id, j.id) AND x.status = 'succeeded'
+    ORDER BY x.id DESC LIMIT 1
+        )
+    ), s.created_at) AND NOT coalesce(
+        s.time_end <= coalesce(o.missing_since, s.time_frontier),
+        s.offset_end <= coalesce(o.offset_start, s.offset_frontier) AND coalesce(o.lost_increments, 0) = 0,
+        FALSE
+    ) THEN 1 ELSE 2 END AS precedence
+FROM etl_source s
+CROSS JOIN etl_job j ON j.id = s.job_id
+LEFT JOIN etl_open_work o ON o.source_id = s.id
+WHERE s.was_named IS NULL AND (j.owner_id IS NULL OR j.retired_at IS NULL)
+UNION ALL
+SELECT j.id, j.id, NULL, NULL, (
+        SELECT origin.started_at FROM etl_instance origin
+        JOIN etl_increment own ON own.id = origin.id AND own.status = 'done'
+        WHERE origin.id = g.origin_id AND NOT EXISTS (
+            SELECT 1 FROM etl_findings x WHERE x.family_id = j.id AND x.kind = 'emptied'
+        ) AND NOT EXISTS (
+            SELECT 1 FROM etl_instance x INDEXED BY etl_instance_open
+            WHERE x.job_id = j.id AND x.open_since IS NOT NULL AND x.origin_id + 0 < g.origin_id
+        ) AND NOT EXISTS (
+            SELECT 1 FROM etl_increment x INDEXED BY etl_increment_open
+            WHERE x.family_id = j.id AND x.open_since IS NOT NULL AND x.cause = 'restored'
+                AND x.status NOT IN ('done', 'skipped')
+        )
+    ), 3
+FROM etl_job j
+LEFT JOIN etl_instance g ON g.id = (
+    SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_status
+    WHERE x.job_id = j.id AND x.status = 'succeeded'
+    ORDER BY x.id DESC LIMIT 1
+)
+WHERE j.owner_id IS NULL;
+
+-- For each name in a consumer's wait_for, the time windows that it waits for: those of its own
+-- work item if the awaited job has that one, and else those of all.
+CREATE VIEW etl_awaited_sources AS
+SELECT a.source_id, coalesce(a.shown_name, a.name) AS awaited_job, t.id AS awaited_source_id,
+    coalesce(p.owner_id, p.id) AS awaited_family_id
+FROM etl_awaited a
+CROSS JOIN etl_source c ON c.id = a.source_id
+CROSS JOIN etl_job cj ON cj.id = c.job_id
+CROSS JOIN etl_source t ON t.kind = 'time'
+CROSS JOIN etl_job p ON p.id = t.job_id
+WHERE c.wait_for IS NOT NULL AND t.was_named IS NULL AND p.retired_at IS NULL
+    AND (p.name = a.name OR p.owner_id IS NOT NULL AND substr(p.name, 1, length(a.name) + 1) = a.name || '/')
+    AND (coalesce(p.work_item, '') = coalesce(c.upstream_work_item, cj.work_item, '')
+        OR NOT EXISTS (
+            SELECT 1 FROM etl_job own
+            WHERE own.name = p.name AND own.retired_at IS NULL
+                AND coalesce(own.work_item, '') = coalesce(c.upstream_work_item, cj.work_item, '')
+        ));
 
 -- Every source, with its mark: the point before which all its windows are done or skipped.
 CREATE VIEW etl_sources AS
@@ -123,8 +216,43 @@ SELECT
     END AS waiting_increments,
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
-    s.held_by, s.held_since, s.waits_for, s.recount_percent, s.recounted_at,
-    s.id AS source_id, s.job_id, coalesce(j.owner_id, j.id) AS family_id
+    s.held_by, s.held_since,
+    CASE WHEN s.waits_until IS NOT NULL AND s.wait_for IS NOT NULL THEN (
+        -- The awaited jobs that have yet to get there.
+        SELECT group_concat(coalesce(a.shown_name, a.name), ', ') || ' to reach ' || s.waits_for
+        FROM etl_awaited a
+        WHERE a.source_id = s.id AND coalesce((
+            SELECT min(CASE WHEN t.time_frontier >= s.waits_until AND NOT EXISTS (
+                SELECT 1 FROM etl_increment i INDEXED BY etl_increment_open
+                WHERE i.family_id = x.awaited_family_id AND i.open_since IS NOT NULL
+                    AND i.source_id + 0 = t.id AND i.status NOT IN ('done', 'skipped')
+                    AND i.action = 'load' AND i.time_start < s.waits_until
+            ) THEN 1 ELSE 0 END)
+            FROM etl_awaited_sources x
+            CROSS JOIN etl_source t ON t.id = x.awaited_source_id
+            WHERE x.source_id = s.id AND x.awaited_job = coalesce(a.shown_name, a.name)
+        ), 0) = 0
+    ) END AS waits_for,
+    s.recount_percent, s.recounted_at,
+    s.id AS source_id, s.job_id, coalesce(j.owner_id, j.id) AS family_id,
+    CASE WHEN s.reset IS NOT NULL OR EXISTS (
+            SELECT 1 FROM etl_findings x WHERE x.family_id = coalesce(j.owner_id, j.id) AND x.kind = 'emptied'
+        ) THEN NULL
+        WHEN s.kind <> 'time' THEN CASE WHEN coalesce(o.lost_increments, 0) = 0 THEN s.as_of END
+        WHEN coalesce(o.missing_since, s.time_frontier) > strftime('%Y-%m-%d %H:%M:%f000', 'now') THEN strftime('%Y-%m-%d %H:%M:%f000', 'now')
+        ELSE coalesce(o.missing_since, s.time_frontier)
+    END AS as_of,
+    coalesce(s.used_at, s.created_at) >= coalesce((
+        SELECT started_at FROM etl_instance WHERE id = (
+            SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_status
+    WHERE x.job_id = coalesce(j.owner_id, j.id) AND x.status = 'succeeded'
+    ORDER BY x.id DESC LIMIT 1
+        )
+    ), s.created_at) AND NOT coalesce(
+        s.time_end <= coalesce(o.missing_since, s.time_frontier),
+        s.offset_end <= coalesce(o.offset_start, s.offset_frontier) AND coalesce(o.lost_increments, 0) = 0,
+        FALSE
+    ) AS is_current
 FROM etl_source s
 JOIN etl_job j ON j.id = s.job_id
 LEFT JOIN etl_open_work o ON o.source_id = s.id
@@ -137,9 +265,7 @@ LEFT JOIN (
     -- What the upstream job and its steps have finished, and the source has yet to take (again).
     SELECT s.id, count(*) AS waiting
     FROM etl_source s
-    JOIN etl_job p ON p.name = s.upstream_job
-        OR p.owner_id IS NOT NULL
-        AND substr(p.name, 1, length(s.upstream_job) + 1) = s.upstream_job || '/'
+    JOIN etl_job p ON (p.name = s.upstream_job OR p.owner_id IS NOT NULL AND substr(p.name, 1, length(s.upstream_job) + 1) = s.upstream_job || '/')
     CROSS JOIN etl_increment u INDEXED BY etl_increment_by_epoch
         ON u.job_id = p.id AND u.epoch >= s.scan_from
     LEFT JOIN etl_source us ON us.id = u.source_id
@@ -158,6 +284,113 @@ LEFT JOIN (
 ) w ON w.id = s.id
 WHERE s.was_named IS NULL;
 
+-- The sources that a problem has stopped, and in a row without a source, the jobs as a whole.
+CREATE VIEW etl_stopped AS
+SELECT f.id AS family_id, s.job_id, s.id AS source_id
+FROM etl_source s
+CROSS JOIN etl_job j ON j.id = s.job_id
+CROSS JOIN etl_job f ON f.id = coalesce(j.owner_id, j.id)
+LEFT JOIN etl_instance r ON r.id = (
+    SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_job
+    WHERE x.job_id = f.id
+    ORDER BY x.id DESC LIMIT 1
+)
+LEFT JOIN etl_instance g ON g.id = (
+    SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_status
+    WHERE x.job_id = f.id AND x.status = 'succeeded'
+    ORDER BY x.id DESC LIMIT 1
+)
+LEFT JOIN etl_open_work o ON o.source_id = s.id
+WHERE s.was_named IS NULL AND j.retired_at IS NULL AND f.retired_at IS NULL AND (
+    o.failed_increments > 0
+    OR coalesce(s.used_at, s.created_at) >= coalesce(g.started_at, s.created_at) AND (
+        (r.status NOT IN ('running', 'succeeded') OR r.status = 'running' AND r.lease_expires_at < strftime('%Y-%m-%d %H:%M:%f000', 'now'))
+        AND NOT EXISTS (
+            SELECT 1 FROM etl_request q
+            WHERE q.job_id = f.id AND q.action = 'abandon' AND q.instance_id = r.id
+        ) AND coalesce(s.caught_up_at < r.started_at, TRUE)
+        OR round((julianday(strftime('%Y-%m-%d %H:%M:%f000', 'now')) - julianday(coalesce(g.ended_at, f.created_at))) * 86400, 3) > f.expect_seconds
+        OR s.held_since <= strftime('%Y-%m-%d %H:%M:%f000', 'now', '-900 seconds')
+        OR s.missing_folder IS NOT NULL
+        OR EXISTS (SELECT 1 FROM etl_findings x
+            WHERE x.family_id = f.id AND x.source_id = s.id AND x.is_stop)
+        OR s.upstream_job IS NOT NULL AND NOT EXISTS (
+            SELECT 1 FROM etl_job p
+            WHERE p.name = s.upstream_job AND p.retired_at IS NULL
+                AND (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item)
+        )
+    )
+)
+UNION ALL
+SELECT f.id, f.id, NULL
+FROM etl_job f
+LEFT JOIN etl_instance r ON r.id = (
+    SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_job
+    WHERE x.job_id = f.id
+    ORDER BY x.id DESC LIMIT 1
+)
+LEFT JOIN etl_instance g ON g.id = (
+    SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_status
+    WHERE x.job_id = f.id AND x.status = 'succeeded'
+    ORDER BY x.id DESC LIMIT 1
+)
+WHERE f.owner_id IS NULL AND f.retired_at IS NULL AND ((r.status NOT IN ('running', 'succeeded') OR r.status = 'running' AND r.lease_expires_at < strftime('%Y-%m-%d %H:%M:%f000', 'now'))
+        AND NOT EXISTS (
+            SELECT 1 FROM etl_request q
+            WHERE q.job_id = f.id AND q.action = 'abandon' AND q.instance_id = r.id
+        ) OR round((julianday(strftime('%Y-%m-%d %H:%M:%f000', 'now')) - julianday(coalesce(g.ended_at, f.created_at))) * 86400, 3) > f.expect_seconds);
+
+-- Each job, with each other job whose problem has stopped a source that it consumes or waits for,
+-- at any depth.
+CREATE VIEW etl_blocked AS
+WITH RECURSIVE held (root_id, job_id, source_id) AS (
+    SELECT family_id, job_id, source_id FROM etl_stopped
+    UNION
+    SELECT h.root_id, s.job_id, s.id
+    FROM held h
+    CROSS JOIN etl_job p ON p.id = h.job_id
+    LEFT JOIN etl_source ps ON ps.id = h.source_id
+    CROSS JOIN etl_source s ON s.upstream_job IS NOT NULL AND s.was_named IS NULL
+    CROSS JOIN etl_job j ON j.id = s.job_id
+    WHERE j.retired_at IS NULL AND (
+        (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item) AND (
+            (p.name = s.upstream_job OR p.owner_id IS NOT NULL AND substr(p.name, 1, length(s.upstream_job) + 1) = s.upstream_job || '/')
+                AND (s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = ps.name)
+            -- A step without a source is stopped with its job.
+            OR h.source_id IS NULL AND substr(s.upstream_job, 1, length(p.name) + 1) = p.name || '/' AND EXISTS (
+                SELECT 1 FROM etl_job step
+                WHERE step.name = s.upstream_job AND step.owner_id = p.id
+                    AND NOT EXISTS (SELECT 1 FROM etl_source x WHERE x.job_id = step.id)
+            )
+        )
+        OR s.wait_for IS NOT NULL AND EXISTS (
+            SELECT 1 FROM etl_awaited_sources a
+            WHERE a.source_id = s.id AND a.awaited_source_id = h.source_id
+        )
+    ) AND coalesce(s.used_at, s.created_at) >= coalesce((
+        SELECT started_at FROM etl_instance WHERE id = (
+            SELECT x.id FROM etl_instance x INDEXED BY etl_instance_by_status
+    WHERE x.job_id = coalesce(j.owner_id, j.id) AND x.status = 'succeeded'
+    ORDER BY x.id DESC LIMIT 1
+        )
+    ), s.created_at)
+),
+pairs AS (
+    SELECT DISTINCT coalesce(j.owner_id, j.id) AS job_id, h.root_id
+    FROM held h
+    CROSS JOIN etl_job j ON j.id = h.job_id
+    WHERE coalesce(j.owner_id, j.id) <> h.root_id
+)
+SELECT
+    coalesce(j.shown_name, j.name) AS job, j.work_item,
+    coalesce(root.shown_name, root.name) AS blocked_by, root.work_item AS blocked_by_work_item,
+    b.root_id NOT IN (SELECT job_id FROM pairs) AS is_first_cause,
+    b.job_id, b.root_id AS blocked_by_id
+FROM pairs b
+CROSS JOIN etl_job j ON j.id = b.job_id
+CROSS JOIN etl_job root ON root.id = b.root_id
+WHERE j.retired_at IS NULL;
+
 -- One row for each job and work item. Its cost does not grow with the history.
 CREATE VIEW etl_job_status AS
 SELECT
@@ -170,11 +403,25 @@ SELECT
     t.time_mark, t.behind_seconds, t.behind_offsets, t.waiting_increments, t.held_since,
     t.waits_for, t.recount_percent,
     j.expect_seconds,
-    coalesce(round((julianday(strftime('%Y-%m-%d %H:%M:%f000', 'now')) - julianday(coalesce(g.ended_at, j.created_at))) * 86400, 3)
-        > j.expect_seconds, FALSE) AS is_overdue,
+    coalesce(round((julianday(strftime('%Y-%m-%d %H:%M:%f000', 'now')) - julianday(coalesce(g.ended_at, j.created_at))) * 86400, 3) > j.expect_seconds, FALSE) AS is_overdue,
     j.retired_at, t.job_id,
     round((julianday(g.ended_at) - julianday(g.started_at)) * 86400, 3) AS last_success_seconds,
-    g.count_output AS last_success_rows, g.count_rejected AS last_success_rejected_rows
+    g.count_output AS last_success_rows, g.count_rejected AS last_success_rejected_rows,
+    CASE WHEN t.sources > 0 THEN t.as_of ELSE (
+        SELECT origin.started_at FROM etl_instance origin
+        JOIN etl_increment own ON own.id = origin.id AND own.status = 'done'
+        WHERE origin.id = g.origin_id AND NOT EXISTS (
+            SELECT 1 FROM etl_findings x WHERE x.family_id = j.id AND x.kind = 'emptied'
+        ) AND NOT EXISTS (
+            SELECT 1 FROM etl_instance x INDEXED BY etl_instance_open
+            WHERE x.job_id = j.id AND x.open_since IS NOT NULL AND x.origin_id + 0 < g.origin_id
+        ) AND NOT EXISTS (
+            SELECT 1 FROM etl_increment x INDEXED BY etl_increment_open
+            WHERE x.family_id = j.id AND x.open_since IS NOT NULL AND x.cause = 'restored'
+                AND x.status NOT IN ('done', 'skipped')
+        )
+    ) END AS as_of,
+    t.blocked_by
 FROM (
     -- One union and not three joins, for which a planner may read each part once for every job.
     SELECT
@@ -183,27 +430,40 @@ FROM (
         min(time_mark) AS time_mark, max(behind_seconds) AS behind_seconds,
         sum(behind_offsets) AS behind_offsets, sum(waiting_increments) AS waiting_increments,
         min(held_since) AS held_since, min(waits_for) AS waits_for,
-        min(recount_percent) AS recount_percent
+        min(recount_percent) AS recount_percent,
+        count(is_current) AS sources,
+        -- The earliest of the current sources, or else of all. Unknown if that of one is.
+        CASE WHEN count(CASE WHEN is_current THEN 1 END) = 0
+                THEN CASE WHEN count(as_of) = count(is_current) THEN min(as_of) END
+            WHEN count(CASE WHEN is_current AND as_of IS NULL THEN 1 END) = 0
+                THEN min(CASE WHEN is_current THEN as_of END)
+        END AS as_of,
+        coalesce(min(first_cause), min(blocked_by)) AS blocked_by
     FROM (
         SELECT
             s.family_id AS job_id, 0 AS is_job, 0 AS unresolved_runs, 0 AS open_increments,
             0 AS failed_increments, s.time_mark, s.behind_seconds, s.behind_offsets,
-            s.waiting_increments, s.held_since, s.waits_for, s.recount_percent
+            s.waiting_increments, s.held_since, s.waits_for, s.recount_percent,
+            s.as_of, s.is_current, NULL AS blocked_by, NULL AS first_cause
         FROM etl_sources s
         LEFT JOIN etl_job step ON step.id = s.job_id
         WHERE step.owner_id IS NULL OR step.retired_at IS NULL
         UNION ALL
-        SELECT id, 1, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+        SELECT job_id, 0, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL,
+            blocked_by, CASE WHEN is_first_cause THEN blocked_by END
+        FROM etl_blocked
+        UNION ALL
+        SELECT id, 1, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
         FROM etl_job
         WHERE owner_id IS NULL
         UNION ALL
-        SELECT job_id, 0, 1, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+        SELECT job_id, 0, 1, 0, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
         FROM etl_instance
         WHERE open_since IS NOT NULL
             AND (status <> 'running' OR lease_expires_at < strftime('%Y-%m-%d %H:%M:%f000', 'now'))
         UNION ALL
         SELECT job_id, 0, 0, open_increments, failed_increments,
-            NULL, NULL, NULL, NULL, NULL, NULL, NULL
+            NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
         FROM etl_open_work
     ) parts
     GROUP BY job_id
@@ -220,21 +480,6 @@ LEFT JOIN etl_instance g ON g.id = (
     WHERE x.job_id = j.id AND x.status = 'succeeded'
     ORDER BY x.id DESC LIMIT 1
 );
-
--- What runs have seen and cannot explain, and nobody has accepted. One that stops a run is over
--- once a later run has succeeded.
-CREATE VIEW etl_findings AS
-SELECT
-    f.id, coalesce(j.shown_name, j.name) AS job, j.work_item, coalesce(s.shown_name, s.name) AS source, f.kind, f.message, f.move,
-    f.stops AS is_stop, f.increment_id, f.table_name, f.instance_id, f.found_at,
-    f.job_id, f.family_id, f.source_id
-FROM etl_finding f
-JOIN etl_job j ON j.id = f.job_id
-LEFT JOIN etl_source s ON s.id = f.source_id
-WHERE f.accepted_at IS NULL AND NOT (f.stops AND EXISTS (
-    SELECT 1 FROM etl_instance r
-    WHERE r.job_id = f.job_id AND r.status = 'succeeded' AND r.id > f.instance_id
-));
 
 -- What the id in a row means, and the increment that it was made from: follow upstream_id.
 CREATE VIEW etl_lineage AS

@@ -16,6 +16,7 @@ from etlmanage.db.types import now
 from etlmanage.errors import UsageError
 from etlmanage.ledger import findings, former_names, increments, jobs, requests, sources
 from etlmanage.ledger.redo import consumers
+from etlmanage.ledger.redo import waits
 from etlmanage.ledger.renames import request_relabelling
 from etlmanage.ledger.schema.tables import finding, partition
 from etlmanage.model.encoding import digest
@@ -174,5 +175,5 @@ def _rename_awaited_jobs(
 ) -> None:
     """Rename the job in a consumer's `wait_for`."""
     if awaited := json.loads(consumer.wait_for or "[]"):
-        renamed = sorted(after_rename(name, old, new) for name in awaited)
-        sources.change(connection, consumer.id, wait_for=json.dumps(renamed))
+        renamed = [after_rename(name, old, new) for name in awaited]
+        waits.store_names(connection, consumer.id, renamed)

@@ -6,16 +6,27 @@ import json
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, Connection, bindparam, func, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, update
 
 from etlmanage.db.id_lists import among
 from etlmanage.ledger import increments, jobs, sources
 from etlmanage.ledger.redo import taken_rows
+from etlmanage.ledger.schema import tables
 from etlmanage.ledger.schema.tables import increment
 from etlmanage.model.batches import batches
 from etlmanage.model.records import Cause, IncrementRecord, SourceKind, SourceRecord
+from etlmanage.secrets.masking import shown_if_masked
 
 c = increment.c
+
+
+def store_names(connection: Connection, source_id: int, names: Collection[str]) -> None:
+    """Record which jobs a consumer waits for."""
+    sources.change(connection, source_id, wait_for=json.dumps(sorted(names)) if names else None)
+    connection.execute(delete(tables.awaited).where(tables.awaited.c.source_id == source_id))
+    for name in set(names):
+        row = {"source_id": source_id, "name": name, "shown_name": shown_if_masked(name)}
+        connection.execute(insert(tables.awaited), row)
 
 
 def awaited(connection: Connection, name: str, consumer: SourceRecord) -> list[SourceRecord]:

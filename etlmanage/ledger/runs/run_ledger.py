@@ -21,6 +21,7 @@ from etlmanage.ledger.ledger import Ledger, P, T
 from etlmanage.ledger.redo import replays
 from etlmanage.ledger.runs import instances, liveness, starts
 from etlmanage.ledger.runs.log_tail import Tail
+from etlmanage.ledger.runs.looks import Looks
 from etlmanage.ledger.runs.tally import Tally
 from etlmanage.model.frozen import frozen
 from etlmanage.model.records import (
@@ -95,6 +96,9 @@ class RunLedger(Ledger):
         self.has_findings = started.has_findings
         self.is_superseded = False
         self.log = Tail()
+        self.looks = Looks(
+            run_id=self.id, job_run_id=start.job_run_id or self.id, family_id=self.job.family_id
+        )
         self._on_stop = on_stop
         self._renewed_at = time.monotonic()
         self._counts = Tally()
@@ -357,6 +361,7 @@ class RunLedger(Ledger):
             closing.with_success(connection)
         if ending.is_skip and self.job.owner_id is None:
             moves.queue_cut_short(connection, [self.id, *self._step_ids(connection)])
+        self.looks.store(connection)
 
     def _final_counts(self, connection: Connection, closing: Closing) -> Counts:
         of_steps = instances.counts_of_steps(connection, self.id) if closing.has_steps else {}

@@ -50,6 +50,8 @@ class Start:
     owner_id: int | None = None
     scope_id: int | None = None
     """Set for a step."""
+    job_run_id: int | None = None
+    """The run of the job that this is a step of, or whose transaction it shares."""
     concurrent: bool = False
     wait: timedelta = timedelta(0)
     expected_rows: ExpectedRows | None = None

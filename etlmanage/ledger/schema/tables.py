@@ -244,7 +244,10 @@ source = _table(
     Column("held_since", UtcTime),
     Column("missing_folder", Text),  # the folder of its files, if the last run did not find it
     Column("nearest_folder", Text),
-    Column("asked_by", BigInteger),  # the last instance to ask for an input that may be missing
+    Column("asked_by", BigInteger),  # the last instance to ask for it
+    Column("used_at", UtcTime),  # the end of the last run that asked for it
+    Column("caught_up_at", UtcTime),  # the end of the last run that loaded all that it could
+    Column("as_of", UtcTime),  # unless it has time windows, whose mark says that
     Column("address", Text),
     Column("places", Text),
     Column("script_start", String(40)),
@@ -261,11 +264,22 @@ source = _table(
     _flag("has_loaded"),  # a run has seen that it is not new
     _flag("ignores_replays"),
     Column("wait_for", Text),
-    Column("waits_for", Text),
+    Column("waits_for", Text),  # `waits_until`, as text for people
+    Column("waits_until", UtcTime),
     number("scan_from"),  # finished upstream increments of lower epochs have all been taken
     Column("created_at", UtcTime, nullable=False),
     UniqueConstraint("job_id", "name"),
     info=_NEVER_REUSES,
+)
+
+# The names in a source's `wait_for`, while that is set, so that the views can join by them.
+awaited = _table(
+    "etl_awaited",
+    Column(
+        "source_id", BigInteger, ForeignKey("etl_source.id"), primary_key=True, autoincrement=False
+    ),
+    Column("name", String(MAX_NAME), primary_key=True),
+    Column("shown_name", Text),
 )
 
 increment = _table(

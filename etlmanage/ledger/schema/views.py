@@ -44,13 +44,13 @@ class _Seconds(TypeDecorator[float]):
 # A column's name says its type: the first pattern that it matches counts.
 _TYPES: dict[str, Any] = {
     r"is_\w+": Boolean(),
-    r"\w+_(at|since)|time_\w+": UtcTime(),
+    r"\w+_(at|since)|time_\w+|as_of": UtcTime(),
     r"day": Date(),
     r"expect_seconds": _Whole(),
     r"\w+_seconds": _Seconds(),
     r"external_id": Text(),
     r"(\w+_)?(id|runs|increments|bytes)|(count|offset)_\w+|attempts?|failures|generation|pid|place"
-    r"|return_code|resumed_by|file_size|behind_offsets|\w*rows\w*|\w+_percent": _Whole(),
+    r"|return_code|resumed_by|precedence|file_size|behind_offsets|\w*rows\w*|\w+_percent": _Whole(),
     r"\w+": Text(),
 }
 _COUNTS = "count_input count_output count_updated count_rejected count_deleted"
@@ -99,13 +99,23 @@ skipped_items = _view(
 )
 open_work = _view(
     "etl_open_work",
-    "job work_item open_increments failed_increments time_start offset_start job_id source_id",
+    """job work_item open_increments failed_increments time_start offset_start job_id source_id
+    missing_since lost_increments""",
+)
+freshness = _view("etl_freshness", "family_id job_id source_id source_name as_of precedence")
+awaited_sources = _view(
+    "etl_awaited_sources", "source_id awaited_job awaited_source_id awaited_family_id"
+)
+stopped = _view("etl_stopped", "family_id job_id source_id")
+blocked = _view(
+    "etl_blocked",
+    "job work_item blocked_by blocked_by_work_item is_first_cause job_id blocked_by_id",
 )
 sources = _view(
     "etl_sources",
     """job work_item source kind tracked_by time_mark offset_mark behind_seconds behind_offsets
     waiting_increments open_increments failed_increments held_by held_since waits_for
-    recount_percent recounted_at source_id job_id family_id""",
+    recount_percent recounted_at source_id job_id family_id as_of is_current""",
 )
 job_status = _view(
     "etl_job_status",
@@ -113,7 +123,7 @@ job_status = _view(
     last_success_at unresolved_runs open_increments failed_increments time_mark behind_seconds
     behind_offsets waiting_increments held_since waits_for
     recount_percent expect_seconds is_overdue retired_at job_id last_success_seconds
-    last_success_rows last_success_rejected_rows""",
+    last_success_rows last_success_rejected_rows as_of blocked_by""",
 )
 findings = _view(
     "etl_findings",

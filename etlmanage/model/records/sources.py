@@ -64,8 +64,9 @@ class SourceRecord:
     ignores_replays: bool = False
     wait_for: str | None = None
     """JSON: the names of the jobs that it waits for."""
-    waits_for: str | None = None
-    """The jobs that held it up in its last run, as text for people."""
+    waits_until: datetime | None = None
+    """How far those must load, before it can take the first of what its last run had to leave."""
+    as_of: datetime | None = None
 
 
 def upstream_name(job: str, work_item: str | None, source: str | None) -> str:

@@ -201,6 +201,7 @@ class Steps:
             parent=run.ledger.link,
             owner_id=job.family_id,
             scope_id=run.scope_id,
+            job_run_id=run.ledger.looks.job_run_id,
             concurrent=concurrent,
         )
         return replace(run.spec, start=start)

@@ -32,17 +32,29 @@ class Settling:
         self._sightings = self._ledger.read(known.sightings, source_id=source_id)
         self._unsaved: dict[str, str] = {}
         """By `path_hash`, the stamps of first sightings that the ledger has yet to get."""
+        self.has_held_back = False
+        """Whether it has found a file too new to be loaded."""
 
     def is_young(self, file: FileInfo) -> bool:
         """Whether its time says that it is still written, so that it is not even read."""
+        is_young = self._is_young(file)
+        self.has_held_back |= is_young
+        return is_young
+
+    def has_settled(self, file: FileInfo, content_hash: Callable[[FileInfo], str | None]) -> bool:
+        """Whether it may be loaded. `content_hash` is called only if nothing cheaper can tell."""
+        has_settled = self._has_settled(file, content_hash)
+        self.has_held_back |= not has_settled
+        return has_settled
+
+    def _is_young(self, file: FileInfo) -> bool:
         if not self._seconds or file.age is None or file.age >= self._seconds:
             return False
         if not file.may_be_local_time:
             return True
         return file.age > -_CLOCK_ERROR and not self._has_stayed(file, _size_and_time(file))
 
-    def has_settled(self, file: FileInfo, content_hash: Callable[[FileInfo], str | None]) -> bool:
-        """Whether it may be loaded. `content_hash` is called only if nothing cheaper can tell."""
+    def _has_settled(self, file: FileInfo, content_hash: Callable[[FileInfo], str | None]) -> bool:
         if not self._seconds:
             return True
         if file.may_be_local_time:

@@ -189,6 +189,11 @@ class Files(Source):
         finally:
             self._store.release()
 
+    def as_of_run(self, run: Run) -> int | None:
+        if self.record.missing_folder or self._pending(run).survey.settling.has_held_back:
+            return None
+        return super().as_of_run(run)
+
     def due(self, run: Run, waiting: list[IncrementRecord]) -> list[Due]:
         pending = self._pending(run)
         replaced = pending.replaced

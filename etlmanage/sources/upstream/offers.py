@@ -53,6 +53,8 @@ class Offer(NamedTuple):
     """The consumer's increment that took an earlier generation. None if it is new."""
     seen_generation: int | None
     """The latest generation that this increment of the consumer knows of."""
+    is_ready: bool
+    """False while it is being done again, or if it finished after the consumer's snapshot."""
 
 
 @frozen
@@ -61,6 +63,7 @@ class Producers:
 
     consumer: SourceRecord
     family_ids: list[int]
+    retired_ids: set[int]
     has_recent: bool
     """Whether one of them has an increment from the consumer's `scan_from` on."""
     upserting_id: int | None
@@ -68,11 +71,13 @@ class Producers:
 
     def select_recent(self, *columns: ColumnElement[Any]) -> Select[Any]:
         """Select from their increments since `scan_from`, each beside its `_taker`, if any."""
+        return self.select_all(*columns).where(increment.c.epoch >= self.consumer.scan_from)
+
+    def select_all(self, *columns: ColumnElement[Any]) -> Select[Any]:
         has_taken = (_taker.c.upstream_id == increment.c.id) & (
             _taker.c.source_id == self.consumer.id
         )
-        query = select(*columns).outerjoin_from(increment, _taker, has_taken)
-        return self.narrow(query).where(increment.c.epoch >= self.consumer.scan_from)
+        return self.narrow(select(*columns).outerjoin_from(increment, _taker, has_taken))
 
     def narrow(self, query: Select[Any]) -> Select[Any]:
         """Narrow a query of increments to the jobs and the source that the consumer names."""
@@ -82,7 +87,7 @@ class Producers:
             query = query.join(source, is_of_source)
         # Not a join, which a planner might begin at the jobs.
         named_job = select(job.c.id).where(
-            job.c.id == increment.c.job_id, _is_named(job, self.consumer)
+            job.c.id == increment.c.job_id, is_named(job, self.consumer)
         )
         in_families = among(increment.c.family_id, self.family_ids)
         return query.where(in_families, named_job.scalar_subquery() > 0)
@@ -115,13 +120,13 @@ def find_producers(connection: Connection, consumer: SourceRecord) -> Producers:
     )
     upserts_by_hand = family.upserts & family.target.is_not(None) & family.table_keys.is_(None)
     scan_from = select(source.c.scan_from).where(source.c.id == consumer.id).scalar_subquery()
-    query = select(family.id, newest_epoch, upserts_by_hand, scan_from)
+    query = select(family.id, family.retired_at, newest_epoch, upserts_by_hand, scan_from)
     rows = connection.execute(query.where(*_family_conditions(consumer)).order_by(family.id)).all()
 
     family_ids = []
     upserting_ids = []
     has_recent = False
-    for family_id, epoch, upserts, lowest_epoch in rows:
+    for family_id, _, epoch, upserts, lowest_epoch in rows:
         family_ids.append(family_id)
         if upserts:
             upserting_ids.append(family_id)
@@ -133,6 +138,7 @@ def find_producers(connection: Connection, consumer: SourceRecord) -> Producers:
     return Producers(
         consumer=consumer,
         family_ids=family_ids,
+        retired_ids={row.id for row in rows if row.retired_at},
         has_recent=has_recent,
         upserting_id=upserting_ids[0] if upserting_ids else None,
     )
@@ -148,22 +154,22 @@ def _family_conditions(consumer: SourceRecord) -> list[ColumnElement[bool]]:
     ]
     if consumer.upstream_work_item is not None:
         conditions.append(family.work_item == consumer.upstream_work_item)
-    job_produces = _is_named(_family, consumer) & _has_source(_family, consumer)
-    step_produces = _is_named(job, consumer) & _has_source(job, consumer)
+    job_produces = is_named(_family, consumer) & _has_source(_family, consumer)
+    step_produces = is_named(job, consumer) & _has_source(job, consumer)
     first_step = select(job.c.id).where(job.c.owner_id == family.id, step_produces).limit(1)
     producer_id = case((job_produces, family.id), else_=first_step.scalar_subquery())
     return [*conditions, producer_id > 0]
 
 
-def _is_named(job_table: FromClause, consumer: SourceRecord) -> ColumnElement[bool]:
+def is_named(job_table: FromClause, consumer: SourceRecord) -> ColumnElement[bool]:
     """The condition for the job that the consumer names, and for its steps."""
     name = str(consumer.upstream_job)
     is_its_step = job_table.c.owner_id.is_not(None) & _is_below(job_table, name)
-    is_named = (job_table.c.name == name) | is_its_step
+    has_name = (job_table.c.name == name) | is_its_step
     if consumer.upstream_source:
-        return is_named
+        return has_name
     # A step that consumes its own job must not be offered what it has loaded itself.
-    return is_named & (job_table.c.id != consumer.job_id)
+    return has_name & (job_table.c.id != consumer.job_id)
 
 
 def _is_below(job_table: FromClause, name: str) -> ColumnElement[bool]:
@@ -190,22 +196,32 @@ def open_offers(
     """The finished increments that the consumer has not taken in their present generation.
 
     `uncommitted` has, by id, the generations that the consumer's own transaction has finished.
-    With `before`, what has finished since then is left for a later run.
+    With `before`, what has finished since then is not ready.
     """
-    is_done = _done_before(before)
+    is_done = _DONE
+    is_ready = _done_before(before) | _RETRACTED
     generation: ColumnElement[int] = increment.c.generation
     if uncommitted:
         is_done = is_done | increment.c.id.in_(uncommitted)
+        is_ready = is_ready | increment.c.id.in_(uncommitted)
         generation = case(dict(uncommitted), value=increment.c.id, else_=increment.c.generation)
-    query = producers.select_recent(
+    columns = (
         increment.c.id,
         generation,
         increment.c.shrink_generation,
         _RETRACTED,
         _taker.c.id,
         _taker.c.upstream_seen,
-    ).where(producers.is_untaken(is_done, generation))
-    return sorted(map(Offer._make, connection.execute(query)))
+        is_ready,
+    )
+    finished = producers.select_recent(*columns).where(producers.is_untaken(is_done, generation))
+    was_done = increment.c.prior_status == IncrementStatus.DONE.value
+    being_redone = producers.select_all(*columns).where(
+        increments.OPEN, ~is_done, producers.is_untaken(was_done, generation)
+    )
+    # In one statement: between two, an increment could pass from one kind to the other unseen.
+    rows = connection.execute(finished.union_all(being_redone))
+    return sorted(map(Offer._make, rows))
 
 
 def _done_before(moment: datetime | None) -> ColumnElement[bool]:

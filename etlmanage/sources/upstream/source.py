@@ -31,7 +31,7 @@ from etlmanage.model.records import (
 )
 from etlmanage.sources.base import Reading, Run, Source
 from etlmanage.sources.columns import ColumnSpec, named_column
-from etlmanage.sources.upstream import offers
+from etlmanage.sources.upstream import freshness, offers
 from etlmanage.sources.upstream.offers import Offer, Producers
 from etlmanage.sources.upstream.wait_for import AwaitedJobs
 from etlmanage.targets.removed import removed_after_reading, removed_rows
@@ -97,6 +97,7 @@ class Upstream(Source):
         self._is_pass = False
         """Whether increments are being handed out, and not only counted or shown."""
         self._cached_producers: Producers | None = None
+        self._has_unready_offers = False
         self._offered_ids: list[int] = []
         """Kept for `same_input`, which is asked about several other sources."""
         self._upcoming_ids: set[int] = set()
@@ -128,6 +129,7 @@ class Upstream(Source):
         if not producers.family_ids:
             log.warning("%s has never run, so it offers nothing. Check the names.", self.name)
         self.upserting_job_id = producers.upserting_id
+        self.limit_as_of(run, run.ledger.read(freshness.input_as_of, producers))
 
     def _put_arguments_on_record(self, run: Run) -> None:
         names: dict[str, Any] = {
@@ -171,6 +173,7 @@ class Upstream(Source):
     def forget_pending(self) -> None:
         self._is_pass = False
         self._cached_producers = None
+        self._has_unready_offers = False
 
     def begin_pass(self, run: Run) -> None:
         """Move `scan_from` up, so that a run looks only at recent work."""
@@ -196,7 +199,7 @@ class Upstream(Source):
             self._upcoming_ids = set(new_ids)
         ready = self._awaited.ready(run, self.record, new_ids)
         if self._is_pass:
-            self.change_if_different(run, waits_for=self._awaited.waits_for)
+            self.record = self._awaited.record_wait(run, self.record)
         for offer in new_offers:
             if offer.id in ready:
                 key = str(offer.id)
@@ -207,6 +210,9 @@ class Upstream(Source):
                     upstream_generation=offer.generation,
                     stem=ready[offer.id],
                 )
+
+    def as_of_run(self, run: Run) -> int | None:
+        return None if self._has_unready_offers else super().as_of_run(run)
 
     def due(self, run: Run, waiting: list[IncrementRecord]) -> list[Due]:
         # By the consumer's own increment, the upstream one that has changed since it was taken.
@@ -251,7 +257,10 @@ class Upstream(Source):
             increment_id: record.generation for increment_id, record in target.uncommitted().items()
         }
         before = target.snapshot_time()
-        return run.ledger.read(offers.open_offers, self._producers(run), generations, before)
+        untaken = run.ledger.read(offers.open_offers, self._producers(run), generations, before)
+        ready = [offer for offer in untaken if offer.is_ready]
+        self._has_unready_offers |= len(ready) < len(untaken)
+        return ready
 
     def _refuse_cycle(self, run: Run, upstream_ids: list[int]) -> None:
         """Raise SourceError if one of these was made from an increment of this very source."""

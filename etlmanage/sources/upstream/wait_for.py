@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime
 
 from sqlalchemy import Connection
@@ -13,7 +14,6 @@ from etlmanage.ledger import increments, sources
 from etlmanage.ledger.redo import waits
 from etlmanage.model.limits import checked_name
 from etlmanage.model.records import SourceKind, SourceRecord
-from etlmanage.secrets.masking import shown
 from etlmanage.sources.base import Run
 
 Window = tuple[datetime, datetime]
@@ -27,8 +27,8 @@ class AwaitedJobs:
             raise UsageError(f"wait_for= takes the names of jobs, not {wait_for!r}. Pass a list.")
         names = [wait_for] if isinstance(wait_for, str) else wait_for
         self._names = sorted({checked_name(name, "A name in wait_for=") for name in names})
-        self.waits_for: str | None = None
-        """For people: what held an increment back in the last call of `ready`."""
+        self._waits_until: datetime | None = None
+        """The earliest end of a window that the last call of `ready` held back."""
 
     def put_on_record(self, run: Run, consumer: SourceRecord) -> SourceRecord:
         """Store the names in the consumer's row if they have changed, and return that row."""
@@ -37,7 +37,8 @@ class AwaitedJobs:
             return consumer
 
         def begin_waiting(connection: Connection) -> SourceRecord:
-            sources.change(connection, consumer.id, wait_for=stored_names, waits_for=None)
+            waits.store_names(connection, consumer.id, self._names)
+            sources.change(connection, consumer.id, waits_until=None, waits_for=None)
             changed = sources.get(connection, consumer.id)
             if stored_names:
                 waits.catch_up(connection, changed)
@@ -45,32 +46,35 @@ class AwaitedJobs:
 
         return run.ledger.write_if_alive(begin_waiting)
 
+    def record_wait(self, run: Run, consumer: SourceRecord) -> SourceRecord:
+        """Store how far the awaited jobs must load if that has changed, and return the row."""
+        until = self._waits_until
+        if consumer.waits_until == until:
+            return consumer
+        text = f"{until:%Y-%m-%d %H:%M} UTC" if until else None
+        run.ledger.write_if_alive(sources.change, consumer.id, waits_until=until, waits_for=text)
+        return replace(consumer, waits_until=until)
+
     def ready(self, run: Run, consumer: SourceRecord, ids: list[int]) -> dict[int, Window | None]:
         """Choose the upstream increments that need wait no longer.
 
         Each comes with the time window that it stems from, or with None if no job is awaited.
         """
-        self.waits_for = None
+        self._waits_until = None
         if not self._names or not ids:
             return dict.fromkeys(ids)
         before = run.output.target.snapshot_time()
         windows = _stem_windows(run, consumer, ids)
-        marks = {name: run.ledger.read(_mark, name, consumer, before) for name in self._names}
-
-        def jobs_behind(end: datetime) -> list[str]:
-            return [name for name, mark in marks.items() if mark is None or mark < end]
-
+        marks = [run.ledger.read(_mark, name, consumer, before) for name in self._names]
         ready: dict[int, Window | None] = {}
         held_ends = []
         for increment_id, (start, end) in windows.items():
-            if jobs_behind(end):
+            if any(mark is None or mark < end for mark in marks):
                 held_ends.append(end)
+                run.ledger.looks.limit(consumer.id, start)
             else:
                 ready[increment_id] = (start, end)
-        if held_ends:
-            first_end = min(held_ends)
-            names = ", ".join(jobs_behind(first_end))
-            self.waits_for = shown(f"{names} to reach {first_end:%Y-%m-%d %H:%M} UTC")
+        self._waits_until = min(held_ends, default=None)
         return ready
 
 

@@ -25,7 +25,7 @@ from etlmanage.sources.base import Reading, Run
 from etlmanage.sources.columns import ColumnSpec, table_of
 from etlmanage.sources.windows import horizon
 from etlmanage.sources.windows.base import Windows
-from etlmanage.sources.windows.horizon import Horizon
+from etlmanage.sources.windows.horizon import Candidate, Horizon
 from etlmanage.sources.windows.last_row import LastRow, RawRow
 from etlmanage.sources.windows.reading.window import WindowReading
 from etlmanage.sources.windows.table.row_filter import FilterSpec
@@ -71,6 +71,8 @@ class OffsetWindows(Windows):
         self._lag = None if lag is None else times.parse_duration(lag, "lag")
         self._safe_end: int | None = None
         """How far this run may load. None if nothing new is safe."""
+        self._safe_end_seen_by: int | None = None
+        """The run at whose start the source had no id from `_safe_end` on, if there is one."""
         self.reuses_ids = False
         """Whether the ids of its newest rows are given out again once those are deleted."""
         self.shows_its_end = db is not None or earliest is not None
@@ -96,10 +98,26 @@ class OffsetWindows(Windows):
         super().open(run)
         self._check_earliest(run)
         safe = self._horizon_of_table(run) if self.database else self._horizon_of_script(run)
+        self._safe_end_seen_by = self._seen_by(run, safe)
+        if safe.candidate and safe.candidate.seen_by is None:
+            candidate = replace(safe.candidate, seen_by=run.ledger.looks.job_run_id)
+            safe = replace(safe, candidate=candidate)
         self.record_horizon(run, safe)
         self._safe_end = safe.end
         size = None if self._size is None else str(self._size)
         self.record_start(run, size=size, end=self._end)
+
+    def _seen_by(self, run: Run, safe: Horizon) -> int | None:
+        """This run if nothing is held back, or else an earlier one whose end has become safe."""
+        if safe.candidate is None:
+            return run.ledger.looks.job_run_id
+        earlier = Candidate.stored_in(self.record)
+        if earlier and safe.end is not None and safe.end >= earlier.end:
+            return earlier.seen_by or None
+        return None
+
+    def as_of_run(self, run: Run) -> int | None:
+        return self._safe_end_seen_by
 
     def _check_earliest(self, run: Run) -> None:
         """Raise SourceError if the source has dropped offsets that were not loaded yet."""

@@ -11,6 +11,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from functools import partial
 from typing import Any
@@ -39,6 +40,8 @@ class Candidate:
     """By its token, the stage of each transaction that has yet to end. See `OpenWork`."""
     ripe_at: datetime
     """When the lag has passed."""
+    seen_by: int | None = None
+    """For ids, the run that found this end. It is 0 if that is unknown."""
 
     @classmethod
     def stored_in(cls, record: SourceRecord) -> Candidate | None:
@@ -48,7 +51,8 @@ class Candidate:
             return None
         stored = json.loads(record.candidate_waits_for)
         ripe_at = datetime.fromisoformat(stored["ripe_at"])
-        return cls(end=end, waits_for=stored["open"], ripe_at=ripe_at)
+        seen_by = stored.get("seen_by", 0)
+        return cls(end=end, waits_for=stored["open"], ripe_at=ripe_at, seen_by=seen_by)
 
     def updated(self, open_work: list[OpenWork]) -> Candidate:
         """This candidate with what it still waits for, now that only `open_work` is open."""
@@ -61,7 +65,7 @@ class Candidate:
             may_continue_ended_work = bool(ended_stages) and work.stage > min(ended_stages)
             if work.token in self.waits_for or may_continue_ended_work:
                 waits_for[work.token] = work.stage
-        return Candidate(end=self.end, waits_for=waits_for, ripe_at=self.ripe_at)
+        return replace(self, waits_for=waits_for)
 
     def is_safe(self, now: datetime) -> bool:
         return not self.waits_for and now >= self.ripe_at
@@ -82,7 +86,11 @@ class Horizon:
         """What the source's row remembers for the next run."""
         if self.candidate is None:
             return {"candidate_end": None, "candidate_waits_for": None, "held_by": self.held_by}
-        waits = {"open": self.candidate.waits_for, "ripe_at": self.candidate.ripe_at.isoformat()}
+        waits = {
+            "open": self.candidate.waits_for,
+            "ripe_at": self.candidate.ripe_at.isoformat(),
+            "seen_by": self.candidate.seen_by,
+        }
         return {
             "candidate_end": bound_text(self.candidate.end),
             "candidate_waits_for": json.dumps(waits),
