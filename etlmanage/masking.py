@@ -1,4 +1,4 @@
-"""Where the migrations import `shown` from. All else uses `secrets.masking`."""
+"""Where the released migration 0002 imports `shown` from. All else uses `secrets.masking`."""
 
 from etlmanage.secrets.masking import shown
 

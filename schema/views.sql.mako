@@ -5,7 +5,12 @@
     LEASE_RAN_OUT = f"r.status = 'running' AND r.lease_expires_at < {NOW}"
     COUNTS = ["count_input", "count_output", "count_updated", "count_rejected", "count_deleted"]
     NULL_SOURCE_COLUMNS = ", ".join(["NULL"] * 9)
-    AWAITED_NAMES = capture(concat, capture(listed, capture(shown, "a")), "' to reach '")
+
+    def ways_to_name(name):
+        """The conditions for a job `f` that has this name, or steps of it. The first has an index."""
+        is_step = f"{name} LIKE '%/%' AND " + capture(is_below, name, "f.name")
+        return [f"f.owner_id IS NULL AND {way}" for way in (f"f.name = {name}", is_step)]
+
     # An open increment whose input is not in the output, unlike one that only waits for a replay.
     IS_MISSING = """(i.action = 'load' OR i.action = 'replay' AND (i.prior_status = 'skipped'
             OR i.cause IN ('restored', 'mend_again')
@@ -205,7 +210,7 @@ WHERE f.accepted_at IS NULL AND NOT (f.stops AND EXISTS (
 -- A job has the earliest among its rows of the lowest precedence.
 CREATE VIEW etl_freshness AS
 SELECT
-    coalesce(j.owner_id, j.id) AS family_id, s.job_id, s.id AS source_id, s.name AS source_name,
+    coalesce(j.owner_id, j.id) AS family_id, s.job_id, s.id AS source_id,
     ${source_as_of()} AS as_of,
     CASE WHEN ${is_current()} THEN 1 ELSE 2 END AS precedence
 FROM etl_source s
@@ -213,7 +218,7 @@ ${then_join()} etl_job j ON j.id = s.job_id
 LEFT JOIN etl_open_work o ON o.source_id = s.id
 WHERE s.was_named IS NULL AND (j.owner_id IS NULL OR j.retired_at IS NULL)
 UNION ALL
-SELECT j.id, j.id, NULL, NULL, ${run_as_of()}, 3
+SELECT j.id, j.id, NULL, ${run_as_of()}, 3
 FROM etl_job j
 LEFT JOIN etl_instance g ON g.id = (
     ${newest_run("etl_instance_by_status", job_id="j.id", status="'succeeded'")}
@@ -223,21 +228,33 @@ WHERE j.owner_id IS NULL;
 -- For each name in a consumer's wait_for, the time windows that it waits for: those of its own
 -- work item if the awaited job has that one, and else those of all.
 CREATE VIEW etl_awaited_sources AS
-SELECT a.source_id, ${shown("a")} AS awaited_job, t.id AS awaited_source_id,
-    coalesce(p.owner_id, p.id) AS awaited_family_id
-FROM etl_awaited a
-${then_join()} etl_source c ON c.id = a.source_id
-${then_join()} etl_job cj ON cj.id = c.job_id
-${then_join()} etl_source t ON t.kind = 'time'
+SELECT n.source_id, n.awaited_job, t.id AS awaited_source_id, n.family_id AS awaited_family_id
+FROM etl_source t
 ${then_join()} etl_job p ON p.id = t.job_id
-WHERE c.wait_for IS NOT NULL AND t.was_named IS NULL AND p.retired_at IS NULL
-    AND ${is_named("p", "a.name")}
-    AND (coalesce(p.work_item, '') = coalesce(c.upstream_work_item, cj.work_item, '')
-        OR NOT EXISTS (
-            SELECT 1 FROM etl_job own
-            WHERE own.name = p.name AND own.retired_at IS NULL
-                AND coalesce(own.work_item, '') = coalesce(c.upstream_work_item, cj.work_item, '')
-        ));
+${then_join()} (
+% for has_name in ways_to_name("a.name"):
+    SELECT a.source_id, a.name, a.awaited_job, f.id AS family_id
+    FROM (
+        ## DISTINCT, so that each row is worked out once and not for every job that it meets.
+        SELECT DISTINCT a.source_id, a.name, ${shown("a")} AS awaited_job, (
+            SELECT min(f.id) FROM etl_job f
+            WHERE ${has_name} AND f.retired_at IS NULL
+                AND coalesce(f.work_item, '') = coalesce(s.upstream_work_item, j.work_item, '')
+        ) AS own_id
+        FROM etl_awaited a
+        ${then_join()} etl_source s ON s.id = a.source_id
+        ${then_join()} etl_job j ON j.id = s.job_id
+        WHERE s.wait_for IS NOT NULL
+    ) a
+    ${then_join()} etl_job f ON ${has_name}
+    WHERE f.retired_at IS NULL AND f.id = coalesce(a.own_id, f.id)
+% if not loop.last:
+    UNION ALL
+% endif
+% endfor
+) n ON n.family_id = coalesce(p.owner_id, p.id)
+WHERE t.kind = 'time' AND t.was_named IS NULL AND p.retired_at IS NULL
+    AND ${is_named("p", "n.name")};
 
 -- Every source, with its mark: the point before which all its windows are done or skipped.
 CREATE VIEW etl_sources AS
@@ -259,22 +276,7 @@ SELECT
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
     s.held_by, s.held_since,
-    CASE WHEN s.waits_until IS NOT NULL AND s.wait_for IS NOT NULL THEN (
-        -- The awaited jobs that have yet to get there.
-        SELECT ${concat(AWAITED_NAMES, "s.waits_for")}
-        FROM etl_awaited a
-        WHERE a.source_id = s.id AND coalesce((
-            SELECT min(CASE WHEN t.time_frontier >= s.waits_until AND NOT EXISTS (
-                SELECT 1 FROM etl_increment i${by_index("etl_increment_open")}
-                WHERE i.family_id = x.awaited_family_id AND i.open_since IS NOT NULL
-                    AND i.source_id + 0 = t.id AND i.status NOT IN ('done', 'skipped')
-                    AND i.action = 'load' AND i.time_start < s.waits_until
-            ) THEN 1 ELSE 0 END)
-            FROM etl_awaited_sources x
-            ${then_join()} etl_source t ON t.id = x.awaited_source_id
-            WHERE x.source_id = s.id AND x.awaited_job = ${shown("a")}
-        ), 0) = 0
-    ) END AS waits_for,
+    ${concat(capture(concat, "behind.names", "' to reach '"), "s.waits_for")} AS waits_for,
     s.recount_percent, s.recounted_at,
     s.id AS source_id, s.job_id, coalesce(j.owner_id, j.id) AS family_id,
     ${source_as_of()} AS as_of,
@@ -307,6 +309,29 @@ LEFT JOIN (
         ), CASE WHEN u.status = 'done' AND u.id >= s.offset_start THEN -1 END)
     GROUP BY s.id
 ) w ON w.id = s.id
+LEFT JOIN (
+    -- The awaited jobs that have yet to reach the time that the source's last run waited for.
+    SELECT source_id, ${listed("awaited_job")} AS names
+    FROM (
+        SELECT source_id, awaited_job FROM (
+            SELECT a.source_id, ${shown("a")} AS awaited_job, NULL AS has_reached
+            FROM etl_awaited a
+            ${then_join()} etl_source s ON s.id = a.source_id
+            WHERE s.waits_until IS NOT NULL AND s.wait_for IS NOT NULL
+            UNION ALL
+            SELECT a.source_id, a.awaited_job,
+                CASE WHEN coalesce(o.time_start, t.time_frontier) >= s.waits_until THEN 1 ELSE 0 END
+            FROM etl_awaited_sources a
+            ${then_join()} etl_source s ON s.id = a.source_id
+            ${then_join()} etl_source t ON t.id = a.awaited_source_id
+            LEFT JOIN etl_open_work o ON o.source_id = t.id
+            WHERE s.waits_until IS NOT NULL
+        ) marks
+        GROUP BY source_id, awaited_job
+        HAVING coalesce(min(has_reached), 0) = 0
+    ) jobs
+    GROUP BY source_id
+) behind ON behind.source_id = s.id
 WHERE s.was_named IS NULL;
 
 -- The sources that a problem has stopped, and in a row without a source, the jobs as a whole.
@@ -342,37 +367,46 @@ WHERE f.owner_id IS NULL AND f.retired_at IS NULL AND (${has_failed("f")} OR ${i
 -- Each job, with each other job whose problem has stopped a source that it consumes or waits for,
 -- at any depth.
 CREATE VIEW etl_blocked AS
-WITH RECURSIVE held (root_id, job_id, source_id) AS (
-    SELECT family_id, job_id, source_id FROM etl_stopped
+WITH RECURSIVE inputs AS (
+    -- Each consumer that is in use, with each job that it takes from, or source that it waits for.
+    SELECT DISTINCT i.family_id, i.awaited_source_id, s.id, s.job_id, s.upstream_job, s.upstream_source,
+        coalesce(j.owner_id, j.id) AS consumer_id
+    FROM (
+        SELECT source_id, awaited_family_id AS family_id, awaited_source_id FROM etl_awaited_sources
+% for has_name in ways_to_name("s.upstream_job"):
+        UNION ALL
+        SELECT s.id, f.id, NULL
+        FROM etl_source s
+        ${then_join()} etl_job f ON ${has_name}
+        WHERE s.upstream_work_item IS NULL OR s.upstream_work_item = f.work_item
+% endfor
+    ) i
+    ${then_join()} etl_source s ON s.id = i.source_id
+    ${then_join()} etl_job j ON j.id = s.job_id
+    WHERE s.was_named IS NULL AND j.retired_at IS NULL AND ${is_in_use()}
+),
+held (root_id, family_id, job_id, source_id) AS (
+    SELECT family_id, family_id, job_id, source_id FROM etl_stopped
     UNION
-    SELECT h.root_id, s.job_id, s.id
+    SELECT h.root_id, s.consumer_id, s.job_id, s.id
     FROM held h
+    ${then_join()} inputs s ON s.family_id = h.family_id
     ${then_join()} etl_job p ON p.id = h.job_id
     LEFT JOIN etl_source ps ON ps.id = h.source_id
-    ${then_join()} etl_source s ON s.upstream_job IS NOT NULL AND s.was_named IS NULL
-    ${then_join()} etl_job j ON j.id = s.job_id
-    WHERE j.retired_at IS NULL AND (
-        (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item) AND (
-            ${is_named("p", "s.upstream_job")}
-                AND (s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = ps.name)
-            -- A step without a source is stopped with its job.
-            OR h.source_id IS NULL AND ${is_below("s.upstream_job", "p.name")} AND EXISTS (
-                SELECT 1 FROM etl_job step
-                WHERE step.name = s.upstream_job AND step.owner_id = p.id
-                    AND NOT EXISTS (SELECT 1 FROM etl_source x WHERE x.job_id = step.id)
-            )
+    WHERE CASE
+        WHEN s.awaited_source_id IS NOT NULL THEN s.awaited_source_id = h.source_id
+        WHEN ${is_named("p", "s.upstream_job")}
+            THEN s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = ps.name
+        -- A step without a source is stopped with its job.
+        ELSE h.source_id IS NULL AND EXISTS (
+            SELECT 1 FROM etl_job step
+            WHERE step.name = s.upstream_job
+                AND NOT EXISTS (SELECT 1 FROM etl_source x WHERE x.job_id = step.id)
         )
-        OR s.wait_for IS NOT NULL AND EXISTS (
-            SELECT 1 FROM etl_awaited_sources a
-            WHERE a.source_id = s.id AND a.awaited_source_id = h.source_id
-        )
-    ) AND ${is_in_use()}
+    END
 ),
 pairs AS (
-    SELECT DISTINCT coalesce(j.owner_id, j.id) AS job_id, h.root_id
-    FROM held h
-    ${then_join()} etl_job j ON j.id = h.job_id
-    WHERE coalesce(j.owner_id, j.id) <> h.root_id
+    SELECT DISTINCT family_id AS job_id, root_id FROM held WHERE family_id <> root_id
 )
 SELECT
     ${shown("j")} AS job, j.work_item,

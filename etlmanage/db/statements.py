@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, Dialect, Engine, PoolProxiedConnection
+from sqlalchemy import Connection, Dialect, Engine, PoolProxiedConnection, Select
 from sqlalchemy.exc import DBAPIError
 
 from etlmanage.model.frozen import frozen
@@ -61,10 +61,7 @@ class _Compiled:
             if convert := kind.dialect_impl(dialect).bind_processor(dialect):
                 self._to_driver[name] = convert
 
-        self._from_driver = [
-            (column.key, column.type.dialect_impl(dialect).result_processor(dialect, None))
-            for column in getattr(statement, "selected_columns", ())
-        ]
+        self.read_row = _row_reader(statement, dialect)
 
     def parameters(self, values: Mapping[str, Any]) -> object:
         by_name = {**self._defaults, **values}
@@ -74,9 +71,19 @@ class _Compiled:
             return by_name
         return [by_name[name] for name in self._positions]
 
-    def read_row(self, row: Any) -> dict[str, Any]:
-        columns = zip(self._from_driver, row, strict=True)
+
+def _row_reader(statement: Any, dialect: Dialect) -> Callable[[Any], dict[str, Any]]:
+    """The function that turns a driver's row of this statement into values by name."""
+    from_driver = [
+        (column.key, column.type.dialect_impl(dialect).result_processor(dialect, None))
+        for column in getattr(statement, "selected_columns", ())
+    ]
+
+    def read_row(row: Any) -> dict[str, Any]:
+        columns = zip(from_driver, row, strict=True)
         return {name: convert(value) if convert else value for (name, convert), value in columns}
+
+    return read_row
 
 
 class Reply:
@@ -174,6 +181,18 @@ def send(
     else:
         _exchange(connection, [unsent])
     return reply
+
+
+def fetch_large_query(connection: Connection, query: Select[Any]) -> list[dict[str, Any]]:
+    """Fetch the rows of a query with a large plan, under the server's settings for those."""
+    setting = server_of(connection).control.large_query_setting
+    if setting is None:
+        return [dict(row) for row in connection.execute(query).mappings()]
+    dialect = connection.dialect
+    compiled = query.compile(dialect=dialect, compile_kwargs={"render_postcompile": True})
+    send(connection, setting)  # in one message, so in one transaction
+    read_row = _row_reader(query, dialect)
+    return send(connection, str(compiled), compiled.params, read_row=read_row).rows
 
 
 def flush(connection: Connection) -> None:

@@ -20,7 +20,7 @@ from etlmanage.ledger.schema import views
 from etlmanage.ledger.schema.tables import finding, increment, instance, job
 from etlmanage.model.batches import batches
 from etlmanage.model.frozen import frozen
-from etlmanage.model.records import UNKNOWN_WORK, InstanceRecord, InstanceStatus
+from etlmanage.model.records import UNKNOWN_WORK, InstanceRecord, InstanceStatus, job_label
 from etlmanage.model.wording import duration_text
 from etlmanage.monitor import reports, unresolved_runs
 from etlmanage.monitor.missing_inputs import MissingInput, missing_inputs
@@ -41,6 +41,8 @@ HELD_BACK_AFTER = timedelta(minutes=15)
 """A source that has been held back for less than this is no problem yet."""
 
 _LONGEST_LINE = 200
+_MOST_NAMED = 10
+"""How many of the jobs that a problem holds up are named."""
 _HOW_IT_ENDED = {
     "failed": "failed",
     "dead": "was found dead",
@@ -89,6 +91,8 @@ class _Facts:
     """By source, its oldest failed increment."""
     arguments: dict[int, str]
     """How a command names the job."""
+    held_up: dict[int, list[Row]]
+    """The rows of `etl_blocked` that have the job as their root."""
 
 
 def check(connection: Connection, statuses: list[Row]) -> CheckResult:
@@ -96,7 +100,7 @@ def check(connection: Connection, statuses: list[Row]) -> CheckResult:
     watched = [row for row in statuses if not row["retired_at"]]
     only_job_id = statuses[0]["job_id"] if len(statuses) == 1 else None
     facts = _read_facts(connection, watched, only_job_id)
-    topics = {row["job_id"]: list(_problems_of_job(row, facts)) for row in watched}
+    topics = {row["job_id"]: _with_held_up_jobs(row, facts) for row in watched}
     if any(topics.values()):
         names = advised_commands.names_with_work_items(connection)
         for job_id, of_job in topics.items():
@@ -139,6 +143,8 @@ def _read_facts(connection: Connection, watched: list[Row], only_job_id: int | N
     jobs_in_moves = [
         row["job_id"] for row in watched if row["is_overdue"] or row["job_id"] in failing_sources
     ]
+    # A run with alerts checks its job at its end, and most runs have no problem.
+    may_hold_up = runs or failing_sources or held_sources or findings or missing or jobs_in_moves
     records = jobs.where(connection, among(job.c.id, jobs_in_moves))
     return _Facts(
         held_sources=held_sources,
@@ -149,7 +155,15 @@ def _read_facts(connection: Connection, watched: list[Row], only_job_id: int | N
         explained_runs=explained_runs,
         first_failed=first_failed,
         arguments={record.id: record.arguments for record in records},
+        held_up=_held_up(connection) if may_hold_up else {},
     )
+
+
+def _held_up(connection: Connection) -> dict[int, list[Row]]:
+    by_root = defaultdict(list)
+    for row in reports.sorted_by_job(reports.rows(connection, views.blocked)):
+        by_root[row["blocked_by_id"]].append(row)
+    return by_root
 
 
 def _enclosing_runs(connection: Connection, run_ids: set[int]) -> set[int]:
@@ -192,6 +206,26 @@ def _first_failed(
             if row["status"] == "failed":  # the view knows whether a running one has died
                 first.setdefault(row["source_id"], row)
     return first
+
+
+def _with_held_up_jobs(status: Row, facts: _Facts) -> list[tuple[str, Problem]]:
+    """The job's problems. Those that stop it also say which other jobs it holds up."""
+    job_id = status["job_id"]
+    topics = list(_problems_of_job(status, facts))
+    if job_id not in facts.held_up:
+        return topics
+    labels = [job_label(row["job"], row["work_item"]) for row in facts.held_up[job_id]]
+    listed = ", ".join(labels[:_MOST_NAMED])
+    if len(labels) > _MOST_NAMED:
+        listed += f" and {len(labels) - _MOST_NAMED:,} more"
+    findings = facts.findings.get(job_id, [])
+    harmless = {_topic(row) for row in findings} - {
+        _topic(row) for row in findings if row["is_stop"]
+    }
+    for place, (topic, problem) in enumerate(topics):
+        if topic not in harmless:
+            topics[place] = (topic, replace(problem, text=f"{problem.text} It holds up {listed}."))
+    return topics
 
 
 def _problems_of_job(status: Row, facts: _Facts) -> Iterator[tuple[str, Problem]]:
@@ -304,7 +338,7 @@ def _of_findings(status: Row, findings: list[Row]) -> Iterator[tuple[str, Proble
     """One problem for all findings of a kind, source and table, of which there may be thousands."""
     by_topic = defaultdict(list)
     for row in findings:
-        by_topic[f"{row['kind']} {row['source_id']} {row['table_name']}"].append(row)
+        by_topic[_topic(row)].append(row)
     for topic, (first, *others) in by_topic.items():
         text = f"{first['kind']}: {first['message']}"
         if others:
@@ -317,6 +351,10 @@ def _of_findings(status: Row, findings: list[Row]) -> Iterator[tuple[str, Proble
             instance_id=first["instance_id"],
         )
         yield topic, problem
+
+
+def _topic(finding_row: Row) -> str:
+    return f"{finding_row['kind']} {finding_row['source_id']} {finding_row['table_name']}"
 
 
 def _overdue(status: Row, arguments: str) -> Problem:

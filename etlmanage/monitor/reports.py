@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, TableClause, select
 
 from etlmanage.db.id_lists import among
+from etlmanage.db.statements import fetch_large_query
 from etlmanage.ledger.schema import views
 from etlmanage.ledger.schema.tables import talend_instance
 from etlmanage.model.batches import batches
@@ -22,6 +23,8 @@ def rows(
     order: Collection[ColumnElement[Any]] = (),
 ) -> list[Row]:
     query = select(view).where(*conditions).order_by(*order)
+    if view is views.job_status or view is views.blocked:
+        return fetch_large_query(connection, query)
     return [dict(row) for row in connection.execute(query).mappings()]
 
 

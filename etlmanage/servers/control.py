@@ -37,6 +37,9 @@ class ControlPart:
     This standard one sends each statement by itself, and draws ids by inserting into a table.
     """
 
+    large_query_setting: str | None = None
+    """A statement that goes ahead of a query with a large plan, and lasts for its transaction."""
+
     def begin_batch(self, connection: Connection, *, write: bool) -> list[str] | None:
         """Return the statements that open a batch, in place of a call of `Server.begin`.
 

@@ -132,7 +132,7 @@ WHERE f.accepted_at IS NULL AND NOT (f.stops AND EXISTS (
 -- A job has the earliest among its rows of the lowest precedence.
 CREATE VIEW etl_freshness AS
 SELECT
-    coalesce(j.owner_id, j.id) AS family_id, s.job_id, s.id AS source_id, s.name AS source_name,
+    coalesce(j.owner_id, j.id) AS family_id, s.job_id, s.id AS source_id,
     CASE WHEN s.reset IS NOT NULL OR EXISTS (
             SELECT 1 FROM etl_findings x WHERE x.family_id = coalesce(j.owner_id, j.id) AND x.kind = 'emptied'
         ) THEN NULL
@@ -156,7 +156,7 @@ JOIN etl_job j ON j.id = s.job_id
 LEFT JOIN etl_open_work o ON o.source_id = s.id
 WHERE s.was_named IS NULL AND (j.owner_id IS NULL OR j.retired_at IS NULL)
 UNION ALL
-SELECT j.id, j.id, NULL, NULL, (
+SELECT j.id, j.id, NULL, (
         SELECT origin.started_at FROM etl_instance origin
         JOIN etl_increment own ON own.id = origin.id AND own.status = 'done'
         WHERE origin.id = g.origin_id AND NOT EXISTS (
@@ -181,21 +181,42 @@ WHERE j.owner_id IS NULL;
 -- For each name in a consumer's wait_for, the time windows that it waits for: those of its own
 -- work item if the awaited job has that one, and else those of all.
 CREATE VIEW etl_awaited_sources AS
-SELECT a.source_id, coalesce(a.shown_name, a.name) AS awaited_job, t.id AS awaited_source_id,
-    coalesce(p.owner_id, p.id) AS awaited_family_id
-FROM etl_awaited a
-JOIN etl_source c ON c.id = a.source_id
-JOIN etl_job cj ON cj.id = c.job_id
-JOIN etl_source t ON t.kind = 'time'
+SELECT n.source_id, n.awaited_job, t.id AS awaited_source_id, n.family_id AS awaited_family_id
+FROM etl_source t
 JOIN etl_job p ON p.id = t.job_id
-WHERE c.wait_for IS NOT NULL AND t.was_named IS NULL AND p.retired_at IS NULL
-    AND (p.name = a.name OR p.owner_id IS NOT NULL AND substr(p.name, 1, length(a.name) + 1) = a.name || '/')
-    AND (coalesce(p.work_item, '') = coalesce(c.upstream_work_item, cj.work_item, '')
-        OR NOT EXISTS (
-            SELECT 1 FROM etl_job own
-            WHERE own.name = p.name AND own.retired_at IS NULL
-                AND coalesce(own.work_item, '') = coalesce(c.upstream_work_item, cj.work_item, '')
-        ));
+JOIN (
+    SELECT a.source_id, a.name, a.awaited_job, f.id AS family_id
+    FROM (
+        SELECT DISTINCT a.source_id, a.name, coalesce(a.shown_name, a.name) AS awaited_job, (
+            SELECT min(f.id) FROM etl_job f
+            WHERE f.owner_id IS NULL AND f.name = a.name AND f.retired_at IS NULL
+                AND coalesce(f.work_item, '') = coalesce(s.upstream_work_item, j.work_item, '')
+        ) AS own_id
+        FROM etl_awaited a
+        JOIN etl_source s ON s.id = a.source_id
+        JOIN etl_job j ON j.id = s.job_id
+        WHERE s.wait_for IS NOT NULL
+    ) a
+    JOIN etl_job f ON f.owner_id IS NULL AND f.name = a.name
+    WHERE f.retired_at IS NULL AND f.id = coalesce(a.own_id, f.id)
+    UNION ALL
+    SELECT a.source_id, a.name, a.awaited_job, f.id AS family_id
+    FROM (
+        SELECT DISTINCT a.source_id, a.name, coalesce(a.shown_name, a.name) AS awaited_job, (
+            SELECT min(f.id) FROM etl_job f
+            WHERE f.owner_id IS NULL AND a.name LIKE '%/%' AND substr(a.name, 1, length(f.name) + 1) = f.name || '/' AND f.retired_at IS NULL
+                AND coalesce(f.work_item, '') = coalesce(s.upstream_work_item, j.work_item, '')
+        ) AS own_id
+        FROM etl_awaited a
+        JOIN etl_source s ON s.id = a.source_id
+        JOIN etl_job j ON j.id = s.job_id
+        WHERE s.wait_for IS NOT NULL
+    ) a
+    JOIN etl_job f ON f.owner_id IS NULL AND a.name LIKE '%/%' AND substr(a.name, 1, length(f.name) + 1) = f.name || '/'
+    WHERE f.retired_at IS NULL AND f.id = coalesce(a.own_id, f.id)
+) n ON n.family_id = coalesce(p.owner_id, p.id)
+WHERE t.kind = 'time' AND t.was_named IS NULL AND p.retired_at IS NULL
+    AND (p.name = n.name OR p.owner_id IS NOT NULL AND substr(p.name, 1, length(n.name) + 1) = n.name || '/');
 
 -- Every source, with its mark: the point before which all its windows are done or skipped.
 CREATE VIEW etl_sources AS
@@ -217,22 +238,7 @@ SELECT
     coalesce(o.open_increments, 0) AS open_increments,
     coalesce(o.failed_increments, 0) AS failed_increments,
     s.held_by, s.held_since,
-    CASE WHEN s.waits_until IS NOT NULL AND s.wait_for IS NOT NULL THEN (
-        -- The awaited jobs that have yet to get there.
-        SELECT string_agg(coalesce(a.shown_name, a.name), ', ' ORDER BY coalesce(a.shown_name, a.name)) || ' to reach ' || s.waits_for
-        FROM etl_awaited a
-        WHERE a.source_id = s.id AND coalesce((
-            SELECT min(CASE WHEN t.time_frontier >= s.waits_until AND NOT EXISTS (
-                SELECT 1 FROM etl_increment i
-                WHERE i.family_id = x.awaited_family_id AND i.open_since IS NOT NULL
-                    AND i.source_id + 0 = t.id AND i.status NOT IN ('done', 'skipped')
-                    AND i.action = 'load' AND i.time_start < s.waits_until
-            ) THEN 1 ELSE 0 END)
-            FROM etl_awaited_sources x
-            JOIN etl_source t ON t.id = x.awaited_source_id
-            WHERE x.source_id = s.id AND x.awaited_job = coalesce(a.shown_name, a.name)
-        ), 0) = 0
-    ) END AS waits_for,
+    behind.names || ' to reach ' || s.waits_for AS waits_for,
     s.recount_percent, s.recounted_at,
     s.id AS source_id, s.job_id, coalesce(j.owner_id, j.id) AS family_id,
     CASE WHEN s.reset IS NOT NULL OR EXISTS (
@@ -285,6 +291,29 @@ LEFT JOIN (
         ), CASE WHEN u.status = 'done' AND u.id >= s.offset_start THEN -1 END)
     GROUP BY s.id
 ) w ON w.id = s.id
+LEFT JOIN (
+    -- The awaited jobs that have yet to reach the time that the source's last run waited for.
+    SELECT source_id, string_agg(awaited_job, ', ' ORDER BY awaited_job) AS names
+    FROM (
+        SELECT source_id, awaited_job FROM (
+            SELECT a.source_id, coalesce(a.shown_name, a.name) AS awaited_job, NULL AS has_reached
+            FROM etl_awaited a
+            JOIN etl_source s ON s.id = a.source_id
+            WHERE s.waits_until IS NOT NULL AND s.wait_for IS NOT NULL
+            UNION ALL
+            SELECT a.source_id, a.awaited_job,
+                CASE WHEN coalesce(o.time_start, t.time_frontier) >= s.waits_until THEN 1 ELSE 0 END
+            FROM etl_awaited_sources a
+            JOIN etl_source s ON s.id = a.source_id
+            JOIN etl_source t ON t.id = a.awaited_source_id
+            LEFT JOIN etl_open_work o ON o.source_id = t.id
+            WHERE s.waits_until IS NOT NULL
+        ) marks
+        GROUP BY source_id, awaited_job
+        HAVING coalesce(min(has_reached), 0) = 0
+    ) jobs
+    GROUP BY source_id
+) behind ON behind.source_id = s.id
 WHERE s.was_named IS NULL;
 
 -- The sources that a problem has stopped, and in a row without a source, the jobs as a whole.
@@ -346,31 +375,26 @@ WHERE f.owner_id IS NULL AND f.retired_at IS NULL AND ((r.status NOT IN ('runnin
 -- Each job, with each other job whose problem has stopped a source that it consumes or waits for,
 -- at any depth.
 CREATE VIEW etl_blocked AS
-WITH RECURSIVE held (root_id, job_id, source_id) AS (
-    SELECT family_id, job_id, source_id FROM etl_stopped
-    UNION
-    SELECT h.root_id, s.job_id, s.id
-    FROM held h
-    JOIN etl_job p ON p.id = h.job_id
-    LEFT JOIN etl_source ps ON ps.id = h.source_id
-    JOIN etl_source s ON s.upstream_job IS NOT NULL AND s.was_named IS NULL
+WITH RECURSIVE inputs AS (
+    -- Each consumer that is in use, with each job that it takes from, or source that it waits for.
+    SELECT DISTINCT i.family_id, i.awaited_source_id, s.id, s.job_id, s.upstream_job, s.upstream_source,
+        coalesce(j.owner_id, j.id) AS consumer_id
+    FROM (
+        SELECT source_id, awaited_family_id AS family_id, awaited_source_id FROM etl_awaited_sources
+        UNION ALL
+        SELECT s.id, f.id, NULL
+        FROM etl_source s
+        JOIN etl_job f ON f.owner_id IS NULL AND f.name = s.upstream_job
+        WHERE s.upstream_work_item IS NULL OR s.upstream_work_item = f.work_item
+        UNION ALL
+        SELECT s.id, f.id, NULL
+        FROM etl_source s
+        JOIN etl_job f ON f.owner_id IS NULL AND s.upstream_job LIKE '%/%' AND substr(s.upstream_job, 1, length(f.name) + 1) = f.name || '/'
+        WHERE s.upstream_work_item IS NULL OR s.upstream_work_item = f.work_item
+    ) i
+    JOIN etl_source s ON s.id = i.source_id
     JOIN etl_job j ON j.id = s.job_id
-    WHERE j.retired_at IS NULL AND (
-        (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item) AND (
-            (p.name = s.upstream_job OR p.owner_id IS NOT NULL AND substr(p.name, 1, length(s.upstream_job) + 1) = s.upstream_job || '/')
-                AND (s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = ps.name)
-            -- A step without a source is stopped with its job.
-            OR h.source_id IS NULL AND substr(s.upstream_job, 1, length(p.name) + 1) = p.name || '/' AND EXISTS (
-                SELECT 1 FROM etl_job step
-                WHERE step.name = s.upstream_job AND step.owner_id = p.id
-                    AND NOT EXISTS (SELECT 1 FROM etl_source x WHERE x.job_id = step.id)
-            )
-        )
-        OR s.wait_for IS NOT NULL AND EXISTS (
-            SELECT 1 FROM etl_awaited_sources a
-            WHERE a.source_id = s.id AND a.awaited_source_id = h.source_id
-        )
-    ) AND coalesce(s.used_at, s.created_at) >= coalesce((
+    WHERE s.was_named IS NULL AND j.retired_at IS NULL AND coalesce(s.used_at, s.created_at) >= coalesce((
         SELECT started_at FROM etl_instance WHERE id = (
             SELECT x.id FROM etl_instance x
     WHERE x.job_id = coalesce(j.owner_id, j.id) AND x.status BETWEEN 'succeeded' AND 'succeeded'
@@ -378,11 +402,28 @@ WITH RECURSIVE held (root_id, job_id, source_id) AS (
         )
     ), s.created_at)
 ),
-pairs AS (
-    SELECT DISTINCT coalesce(j.owner_id, j.id) AS job_id, h.root_id
+held (root_id, family_id, job_id, source_id) AS (
+    SELECT family_id, family_id, job_id, source_id FROM etl_stopped
+    UNION
+    SELECT h.root_id, s.consumer_id, s.job_id, s.id
     FROM held h
-    JOIN etl_job j ON j.id = h.job_id
-    WHERE coalesce(j.owner_id, j.id) <> h.root_id
+    JOIN inputs s ON s.family_id = h.family_id
+    JOIN etl_job p ON p.id = h.job_id
+    LEFT JOIN etl_source ps ON ps.id = h.source_id
+    WHERE CASE
+        WHEN s.awaited_source_id IS NOT NULL THEN s.awaited_source_id = h.source_id
+        WHEN (p.name = s.upstream_job OR p.owner_id IS NOT NULL AND substr(p.name, 1, length(s.upstream_job) + 1) = s.upstream_job || '/')
+            THEN s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = ps.name
+        -- A step without a source is stopped with its job.
+        ELSE h.source_id IS NULL AND EXISTS (
+            SELECT 1 FROM etl_job step
+            WHERE step.name = s.upstream_job
+                AND NOT EXISTS (SELECT 1 FROM etl_source x WHERE x.job_id = step.id)
+        )
+    END
+),
+pairs AS (
+    SELECT DISTINCT family_id AS job_id, root_id FROM held WHERE family_id <> root_id
 )
 SELECT
     coalesce(j.shown_name, j.name) AS job, j.work_item,

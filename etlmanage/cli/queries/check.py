@@ -23,6 +23,7 @@ _GAUGES = {
     "last_success_duration_seconds": ("last_success_seconds", "How long its last success took."),
     "last_success_output_rows": ("last_success_rows", "The output of its last success."),
     "last_success_rejected_rows": ("last_success_rejected_rows", "The rows that it rejected."),
+    "as_of_timestamp_seconds": ("as_of", "Its output holds all that its inputs had until then."),
     "behind_seconds": ("behind_seconds", "From the job's oldest time mark to now, or to its end."),
     "behind_offsets": ("behind_offsets", "From the job's offset marks to their ends."),
     "waiting_increments": ("waiting_increments", "Upstream increments that it has yet to take."),
@@ -79,6 +80,7 @@ def _metrics(statuses: list[Row], problems: list[Problem]) -> str:
         return Gauge(f"etlmanage_{name}", help, [*job_labels, *more_labels], registry=registry)
 
     problem_gauge = make_gauge("problems", "The problems that etlmanage check reports.", "kind")
+    blocked_gauge = make_gauge("blocked", "1 if another job's problem holds it up.", "blocked_by")
     gauges_by_column = {column: make_gauge(name, help) for name, (column, help) in _GAUGES.items()}
     counts = Counter((problem.job, problem.work_item, problem.kind) for problem in problems)
     for row in statuses:
@@ -86,6 +88,7 @@ def _metrics(statuses: list[Row], problems: list[Problem]) -> str:
         for kind in KINDS:
             count = counts[row["job"], row["work_item"], kind]
             problem_gauge.labels(*label_values, kind).set(count)
+        blocked_gauge.labels(*label_values, row["blocked_by"] or "").set(bool(row["blocked_by"]))
         for column, gauge in gauges_by_column.items():
             value = row[column]
             if isinstance(value, datetime):

@@ -25,9 +25,10 @@ from etlmanage.monitor.reports import Row
 def status(form: str, **query: Any) -> None:
     """Show each job's last run and how far behind it is.
 
-    Open counts unfinished and queued increments. Behind is the way from the job's mark to now or
-    to its end, or the upstream increments that wait for it. Recount is how far the present round
-    of recounts has got through the history.
+    A job's output holds all that its inputs had as of the time shown. Open counts unfinished and
+    queued increments. Behind is the way from the job's mark to now or to its end, or the upstream
+    increments that wait for it. Recount is how far the present round of recounts has got through
+    the history.
     """
     rows = control().status(**query)
     output.listing(
@@ -49,9 +50,11 @@ def _columns(rows: list[Row]) -> list[Column]:
         columns.id_column("run", "last_instance_id"),
         columns.STATUS,
         Column(title="last success UTC", cell=lambda row: row["last_success_at"] or "never"),
+        Column(title="as of UTC", cell=lambda row: row["as_of"] or "unknown"),
         Column(title="open", cell=_open_increments, right=True),
         Column(title="behind", cell=_behind),
         Column(title="recount", cell=_recount, right=True, optional=True),
+        Column(title="blocked", cell=_blocked_by, below=True),
         Column(title="waits", cell=_waits_for, below=True),
         columns.MESSAGE,
     ]
@@ -82,6 +85,10 @@ def _behind(row: Row) -> Text:
 
 def _recount(row: Row) -> str | None:
     return None if row["recount_percent"] is None else f"{row['recount_percent']}%"
+
+
+def _blocked_by(row: Row) -> Text | None:
+    return text(f"Blocked by {row['blocked_by']}.", "bold red") if row["blocked_by"] else None
 
 
 def _waits_for(row: Row) -> str | None:

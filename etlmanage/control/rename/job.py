@@ -14,9 +14,8 @@ from etlmanage.control.rename.names import after_rename, is_or_is_step_of, requi
 from etlmanage.control.rename.source import redirect_consumer
 from etlmanage.db.types import now
 from etlmanage.errors import UsageError
-from etlmanage.ledger import findings, former_names, increments, jobs, requests, sources
-from etlmanage.ledger.redo import consumers
-from etlmanage.ledger.redo import waits
+from etlmanage.ledger import findings, former_names, increments, jobs, requests
+from etlmanage.ledger.redo import consumers, waits
 from etlmanage.ledger.renames import request_relabelling
 from etlmanage.ledger.schema.tables import finding, partition
 from etlmanage.model.encoding import digest

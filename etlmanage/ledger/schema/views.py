@@ -37,8 +37,8 @@ class _Seconds(TypeDecorator[float]):
     impl = Double
     cache_ok = True
 
-    def process_result_value(self, value: Any, dialect: Dialect) -> float | None:
-        return None if value is None else round(float(value), 3)
+    def result_processor(self, dialect: Dialect, coltype: object) -> Any:
+        return lambda value: None if value is None else round(float(value), 3)
 
 
 # A column's name says its type: the first pattern that it matches counts.
@@ -102,7 +102,7 @@ open_work = _view(
     """job work_item open_increments failed_increments time_start offset_start job_id source_id
     missing_since lost_increments""",
 )
-freshness = _view("etl_freshness", "family_id job_id source_id source_name as_of precedence")
+freshness = _view("etl_freshness", "family_id job_id source_id as_of precedence")
 awaited_sources = _view(
     "etl_awaited_sources", "source_id awaited_job awaited_source_id awaited_family_id"
 )

@@ -66,6 +66,9 @@ class PreparedStatements:
 class PostgresControlPart(ControlPart):
     """Sends batches with psycopg, and draws ids from a sequence."""
 
+    # The planner expects far too many rows of a recursion, and would spend seconds compiling it.
+    large_query_setting = "SET LOCAL jit = off"
+
     def begin_batch(self, connection: Connection, *, write: bool) -> list[str] | None:
         if not take_over_begin(connection):
             return None

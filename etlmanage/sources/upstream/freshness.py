@@ -10,7 +10,7 @@ from sqlalchemy import Connection, func, select
 
 from etlmanage.db.id_lists import among
 from etlmanage.ledger.schema import views
-from etlmanage.ledger.schema.tables import job
+from etlmanage.ledger.schema.tables import job, source
 from etlmanage.sources.upstream.offers import Producers, is_named
 
 c = views.freshness.c
@@ -33,7 +33,9 @@ def input_as_of(connection: Connection, producers: Producers) -> datetime | None
     if consumer.upstream_source is None:
         is_taken |= c.source_id.is_(None)  # a step without a source is as fresh as its job's run
     else:
-        is_taken &= c.source_name == consumer.upstream_source
+        is_taken &= c.source_id.in_(
+            select(source.c.id).where(source.c.name == consumer.upstream_source)
+        )
     unknown = func.count() - func.count(c.as_of)
     query = (
         select(c.family_id, c.precedence, func.min(c.as_of), unknown)
