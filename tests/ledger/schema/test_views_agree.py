@@ -23,7 +23,9 @@ from tests.support.runs import (
 
 def offers(connection):
     [consumer] = stored.where(connection, stored.c.upstream_job == "produce")
-    return upstream_offers.open_offers(connection, find_producers(connection, consumer), {}, None)
+    producers = find_producers(connection, consumer)
+    untaken = upstream_offers.open_offers(connection, producers, {}, None)
+    return [offer for offer in untaken if offer.is_ready]
 
 
 @pytest.mark.parametrize("seed", range(2))
