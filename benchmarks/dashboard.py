@@ -13,6 +13,7 @@ from tests.support import sql
 
 PAGES = {
     "overview": "/",
+    "graph": "/graph",
     "job with offsets": "/jobs/1",
     "job with hourly windows": "/jobs/2",
     "job with items": "/jobs/3",

@@ -11,7 +11,7 @@ import click
 
 from etlmanage.cli.shared.commands import Failure, command, given_url
 
-_NEEDED_PACKAGES = ("flask", "humanize", "plotly", "waitress")
+_NEEDED_PACKAGES = ("flask", "humanize", "plotly", "pygraphviz", "waitress")
 
 
 @command("dashboard", example="etlmanage dashboard --port 8765")

@@ -15,8 +15,8 @@ from werkzeug.exceptions import HTTPException
 
 from etlmanage.control.queries.trace import unknown_id
 from etlmanage.dashboard import limits, wording
-from etlmanage.dashboard.health import HEALTH_GROUPS, LATE_KINDS
 from etlmanage.dashboard.masking import masked
+from etlmanage.dashboard.pages.graph import graph_page
 from etlmanage.dashboard.pages.increment import increment_page
 from etlmanage.dashboard.pages.instance import instance_page
 from etlmanage.dashboard.pages.job import job_page
@@ -26,6 +26,7 @@ from etlmanage.db import DatabaseSpec
 from etlmanage.errors import EtlManageError, NotFound
 from etlmanage.ledger.runs import instances
 from etlmanage.model.limits import MAX_INTEGER
+from etlmanage.monitor.graph import LATE_KINDS, STATES
 
 # Plotly adds an empty <style> element and fills it through the DOM. The hash is that of no text.
 # It also tries to add the styles of its maps, which are refused and not needed.
@@ -66,7 +67,7 @@ def create_app(url: DatabaseSpec | None = None, *, allow_hosts: Iterable[str] = 
     app.jinja_env.lstrip_blocks = True
     app.jinja_env.filters.update({spell.__name__: spell for spell in wording.FILTERS})
     app.jinja_env.globals.update(
-        here=_here, first=_first, limits=limits, HEALTH_GROUPS=HEALTH_GROUPS, LATE_KINDS=LATE_KINDS
+        here=_here, first=_first, limits=limits, STATES=STATES, LATE_KINDS=LATE_KINDS
     )
     _add_checks(app, {"localhost", *map(_host_name, allow_hosts)})
     _add_pages(app, reader)
@@ -80,14 +81,21 @@ def _add_pages(app: Flask, reader: Reader) -> None:
     def overview() -> ResponseReturnValue:
         search = request.args.get("q", "").strip()
         health = request.args.get("health", "")
-        if health not in ("", *HEALTH_GROUPS):
-            abort(400, f"health in this address must be one of: {', '.join(HEALTH_GROUPS)}.")
+        if health not in ("", *STATES):
+            abort(400, f"health in this address must be one of: {', '.join(STATES)}.")
         page = overview_page(reader, search, health, _number_argument("skip") or 0)
         matches_only_an_id = page["by_id"] and not page["tally"] and not page["steps"]
         if matches_only_an_id:
             _, row = page["by_id"][0]
             return redirect(url_for("increment", id=row["id"]))
         return render_template("overview.html", search=search, health=health, **page)
+
+    @app.get("/graph")
+    def graph() -> ResponseReturnValue:
+        chosen = request.args.get("job", "")
+        only_problems = request.args.get("show") == "problems"
+        page = graph_page(reader, chosen, only_problems=only_problems)
+        return render_template("graph.html", chosen=chosen, only_problems=only_problems, **page)
 
     @app.get(f"/jobs/{_ID}")
     def job(id: int) -> ResponseReturnValue:

@@ -18,5 +18,8 @@ SHORT_LIST = 30
 SENTENCES = 5
 """Entries of a list in running text."""
 
+LINKS = 1000
+"""Links in one drawing of the graph of jobs. With more, its layout would take many seconds."""
+
 ROWS = 200
 """Entries of any other list."""

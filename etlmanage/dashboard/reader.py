@@ -17,6 +17,7 @@ from etlmanage.db import Database, DatabaseSpec, Fault
 from etlmanage.errors import DatabaseError, EtlManageError
 from etlmanage.ledger.ledger import Ledger, P, T
 from etlmanage.ledger.schema import revisions
+from etlmanage.monitor.graph import Graph, job_graph
 from etlmanage.monitor.problems import Problem
 from etlmanage.monitor.reports import Row
 
@@ -70,6 +71,9 @@ class Reader(ControlDb):
             ]
 
         return [(status, problems_of(status)) for status in checked.statuses]
+
+    def graph(self) -> Graph:
+        return self._read(job_graph, self._check(None, None))
 
     def _read(
         self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs

@@ -38,6 +38,10 @@ def moment(when: datetime | None) -> str:
     return NOTHING if when is None else f"{when:%Y-%m-%d %H:%M:%S}"
 
 
+def minute(when: datetime) -> str:
+    return f"{when:%Y-%m-%d %H:%M}"
+
+
 def size(count: int | None) -> str:
     return NOTHING if count is None else humanize.naturalsize(count, binary=True)
 
@@ -123,4 +127,17 @@ def _text(value: Any) -> str:
     return "(none)" if value is None else str(value)
 
 
-FILTERS = (leaves, stored, number, counted, duration, roughly, moment, in_zone, exact, size, piece)
+FILTERS = (
+    leaves,
+    stored,
+    number,
+    counted,
+    duration,
+    roughly,
+    moment,
+    minute,
+    in_zone,
+    exact,
+    size,
+    piece,
+)

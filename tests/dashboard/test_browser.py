@@ -11,7 +11,7 @@ from etlmanage.ledger import ids
 from tests.dashboard.visits import job_path, load, only_sqlite, times
 from tests.support import MissingProgram, engine, wait_until
 from tests.support.browser import address, chromium
-from tests.support.history import backdate, fail, succeed
+from tests.support.history import backdate, consume, fail, succeed
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +38,7 @@ def test_in_a_browser_text_stays_text_and_charts_are_drawn(control_url, script, 
             for item in job.items(name, [markup] * fails):
                 with item:
                     raise ValueError(markup)
+    consume("consumer", name)
     dashboard = script.command("etlmanage", "dashboard", "--port", 0)
     base = address(dashboard)
     assert base.startswith("http://127.0.0.1:")
@@ -48,6 +49,9 @@ def test_in_a_browser_text_stays_text_and_charts_are_drawn(control_url, script, 
     page.on("pageerror", complaints.append)
 
     page.set_viewport_size({"width": 360, "height": 2400})
+    page.goto(f"{base}/graph")
+    assert name in page.locator(".canvas .box b").all_text_contents()
+    assert page.evaluate("window.ran") is None
     for path in (
         "/",
         f"/instances/{job.id}",
@@ -145,3 +149,36 @@ def test_charts_and_a_phone_behave_as_a_person_expects(control_url, script, brow
     page.goto(base + job_path(control_url, "days"))
     box = page.locator(".calendar .cell.failed").bounding_box()
     assert min(box["width"], box["height"]) >= 24 and box["x"] + box["width"] <= 360
+
+
+@only_sqlite
+def test_graph_that_is_wider_than_a_phone_can_be_explored_by_touch(control_url, script, browser):
+    load("job_0", times("2024-01-01", "2024-01-02"))
+    for number in range(1, 7):
+        consume(f"job_{number}", f"job_{number - 1}")
+    fail("job_6")
+    base = address(script.command("etlmanage", "dashboard", "--port", 0))
+    page = browser.new_page(viewport={"width": 360, "height": 700}, has_touch=True)
+    page.goto(base)
+    page.locator(".top").get_by_text("Graph").tap()
+    page.wait_for_url(f"{base}/graph")
+
+    def place(name):
+        return page.locator(f"[data-job={name}]").bounding_box()
+
+    def in_view():
+        places = {f"job_{number}": place(f"job_{number}") for number in range(7)}
+        return [name for name, at in places.items() if 0 <= at["x"] <= 360 - at["width"]]
+
+    assert in_view() == ["job_6"] and page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.get_by_role("button", name="Fit").tap()
+    assert len(in_view()) == 7
+    small = place("job_2")
+    page.touchscreen.tap(small["x"] + small["width"] / 2, small["y"] + small["height"] / 2)
+    wait_until(lambda: in_view() == ["job_2"])
+    page.locator("[data-job=job_2] a").first.focus()
+    assert page.locator(".link.lit").count() == 2
+    ring = page.locator("[data-job=job_2] .narrow").bounding_box()
+    assert min(ring["width"], ring["height"]) >= 24
+    page.locator("[data-job=job_2] b").tap()
+    page.wait_for_url(base + job_path(control_url, "job_2"))

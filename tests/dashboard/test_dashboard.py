@@ -22,7 +22,13 @@ from tests.support.runs import wait_until_frozen
 def test_a_role_that_may_only_select_is_enough(server, control_url):
     run = load("a", times("2024-01-01", "2024-01-03"))
     client = create_app(server.new_role(control_url, "SELECT")).test_client()
-    for path in ("/", job_path(control_url, "a"), f"/instances/{run}", f"/increments/{run + 1}"):
+    for path in (
+        "/",
+        "/graph",
+        job_path(control_url, "a"),
+        f"/instances/{run}",
+        f"/increments/{run + 1}",
+    ):
         get(path, client=client)
 
 

@@ -49,9 +49,15 @@ def play(etl):
                     if day in (121, DAYS - 1):
                         raise ConnectionResetError("shop-db closed the connection")
 
-    def consumer(name, of, rows, seconds):
+    def rates():
+        with run("load_rates") as job:
+            for window in job.time_windows("ecb", start="2024-12-30", size="1d", lag=0, whole=True):
+                with window:
+                    work(window, 30, 1)
+
+    def consumer(name, of, rows, seconds, **options):
         with run(name) as job:
-            for increment in job.upstream(of):
+            for increment in job.upstream(of, **options):
                 with increment:
                     work(increment, rows, seconds)
 
@@ -85,12 +91,16 @@ def play(etl):
         if day >= DAYS - 32:
             consumer("core_orders", "load_orders", 14000, 20)
             consumer("daily_summary", "core_orders", 40, 4)
+            rates()
+            consumer("revenue", "core_orders", 300, 3, wait_for=["load_rates"])
             nightly(day)
             invoices(day, "DE")
             if day < DAYS - 3:
                 invoices(day, "FR")
+            consumer("core_invoices", "import_invoices", 1200, 2)
         if day >= DAYS - 11:
             clicks()
+            consumer("sessions", "load_clicks", 800, 1)
     etl.advance("25m")
 
 
@@ -118,5 +128,6 @@ if __name__ == "__main__":
         pictures = {
             "dashboard": ("/", "light", ".jobs"),
             "dashboard-job": ("/jobs/1", "dark", "#source-1"),
+            "dashboard-graph": ("/graph", "light", ".graph:last-of-type"),
         }
         shoot(sandbox.url, pictures, ROOT / "docs" / "images")

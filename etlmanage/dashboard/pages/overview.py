@@ -8,11 +8,12 @@ from sqlalchemy import Connection
 
 from etlmanage.dashboard import limits, queries, search
 from etlmanage.dashboard.drawing.outliers import usual_maximum
-from etlmanage.dashboard.health import HEALTH_GROUPS, with_health
+from etlmanage.dashboard.health import with_health
 from etlmanage.dashboard.pages import Page
 from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.states import States
 from etlmanage.ledger import ids
+from etlmanage.monitor.graph import STATES
 
 
 def overview_page(reader: Reader, text: str, health: str, skip: int) -> Page:
@@ -26,7 +27,7 @@ def overview_page(reader: Reader, text: str, health: str, skip: int) -> Page:
             if search.matches(text, status["job"], status["work_item"])
         ]
         chosen = [row for row in matching if health in ("", row["health"])]
-        chosen.sort(key=lambda row: HEALTH_GROUPS.index(row["health"]))
+        chosen.sort(key=lambda row: STATES.index(row["health"]))
         chosen.sort(key=lambda row: search.distance(text, row["job"], row["work_item"]))
         start_of_last_page = (len(chosen) - 1) // limits.JOBS * limits.JOBS
         start = max(min(skip, start_of_last_page), 0)
