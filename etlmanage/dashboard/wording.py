@@ -31,7 +31,10 @@ def duration(seconds: float | None) -> str:
 
 
 def roughly(seconds: float | None) -> str:
-    return NOTHING if seconds is None else humanize.naturaldelta(timedelta(seconds=max(seconds, 0)))
+    if seconds is None:
+        return NOTHING
+    # With months, 16 days would be "a month".
+    return humanize.naturaldelta(timedelta(seconds=max(seconds, 0)), months=False)
 
 
 def moment(when: datetime | None) -> str:

@@ -56,6 +56,8 @@ def test_blocked_job_is_not_healthy_and_names_the_cause(warehouse):
     assert "As of a day ago 2024-03-02 00:00" in words(get(path))
     load("orders", times("2024-03-01", None, lag=0, whole=True))
     assert "Blocked by" not in get(path) + get("/")
+    warehouse.advance("15d")
+    assert "As of 16 days ago" in words(get(path))  # and not "a month ago"
 
 
 def test_graph_has_each_job_once_with_its_state_and_links(warehouse):
@@ -67,11 +69,12 @@ def test_graph_has_each_job_once_with_its_state_and_links(warehouse):
     paths = {name: job_path(warehouse.url, name) for name in ("orders", "core", "revenue", "rates")}
     assert boxes(page) == {
         "orders": ("broken as of 2024-03-02 00:00", paths["orders"]),
-        "core": ("blocked by orders as of 2024-03-02 00:00", paths["core"]),
-        "revenue": ("blocked by orders as of 2024-03-02 00:00", paths["revenue"]),
+        "core": ("blocked as of 2024-03-02 00:00", paths["core"]),
+        "revenue": ("blocked as of 2024-03-02 00:00", paths["revenue"]),
         "rates": ("healthy as of 2024-03-03 00:00", paths["rates"]),
         "invoices": ("1 of 2 broken as of unknown", "/?q=invoices"),
     }
+    assert 'title="revenue, blocked by orders"' in page
     assert links(page) == {
         ("orders", "core"): ["held"],
         ("core", "revenue"): ["held"],

@@ -22,7 +22,7 @@ _PER_INCH = 72  # Graphviz takes inches, and gives points
 _OPTIONS = {
     "rankdir": "LR",
     "nodesep": 12 / _PER_INCH,
-    "ranksep": 44 / _PER_INCH,
+    "ranksep": 80 / _PER_INCH,
     # Bounds on its search for a better layout, which could else take minutes.
     "nslimit": 2,
     "nslimit1": 2,
