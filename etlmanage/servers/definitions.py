@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar
@@ -10,9 +11,11 @@ import sqlalchemy as sa
 
 from etlmanage.servers.inserts import Field, Inserter
 from etlmanage.values import widening
-from etlmanage.values.types import ColumnType, Family
+from etlmanage.values.types import SINGLE, ColumnType, Family
 
 INCREMENT_ID = "increment_id"
+MARK = "etlmanage made this table for a plain copy"
+"""The comment on its `increment_id`, which a table that a user makes in its place lacks."""
 
 Declared = Mapping[str, str]
 """By column, its type as the target's catalog spells it."""
@@ -68,6 +71,10 @@ class Definition:
         """Name the views that keep these columns from getting another type."""
         return []
 
+    def is_marked(self) -> bool:
+        """Whether it has the `MARK`."""
+        raise NotImplementedError
+
     # Types and names.
 
     def declare(self, kind: ColumnType, *, is_key: bool = False) -> str:
@@ -88,6 +95,29 @@ class Definition:
     def other(self, kind: ColumnType, *, is_key: bool) -> str:
         """The type for what is neither an integer nor a decimal."""
         raise NotImplementedError
+
+    def is_wider(self, sql: str, old: ColumnType) -> bool:
+        """Whether a column can go from `old` to this type, which `declare` chose for its family.
+
+        It cannot where the server's widest type would cost it digits or its zone.
+        """
+        sizes = [int(size) for size in re.findall(r"\d+", sql)]
+        if old.family in (Family.INTEGER, Family.DECIMAL):
+            if not sizes:
+                return True
+            precision, scale = sizes
+            whole, old_scale = widening.digits(old)
+            if whole is None or old_scale is None:
+                return False
+            return precision - scale >= whole and scale >= old_scale
+        if old.family is Family.FLOAT:
+            return old.precision == SINGLE
+        if old.family in (Family.TEXT, Family.BYTES):
+            return old.length is not None
+        if old.family is Family.ARRAY and old.element and sql.endswith("[]"):
+            return self.is_wider(sql.removesuffix("[]"), old.element)
+        has_same_name = sql.partition("(")[0] == old.sql.partition("(")[0]
+        return has_same_name and bool(sizes) and sizes[0] > (old.scale or 0)
 
     def can_be_key(self, kinds: Sequence[ColumnType]) -> bool:
         return not any(kind.family in _NEVER_IN_KEY for kind in kinds)
@@ -111,6 +141,26 @@ class Definition:
     def create(self, columns: Declared, key: Sequence[str]) -> list[str]:
         """Make the table. What is faster to make after the rows may be left to `complete`."""
         return [f"CREATE TABLE {self.name} ({self.body(columns, key)})"]
+
+    def create_marked(self, columns: Declared, key: Sequence[str]) -> list[str]:
+        """Make the table with the `MARK`. `columns` include `increment_id`."""
+        comment = f"COMMENT ON COLUMN {self.name}.{INCREMENT_ID} IS '{MARK}'"
+        return [*self.create(columns, key), comment]
+
+    def lock(self) -> list[str]:
+        """Keep all others from the table until the transaction ends, or else fail at once."""
+        return []
+
+    def widen(self, columns: Declared) -> list[str]:
+        """Give columns of a marked table types that are `is_wider`. All values are kept."""
+        return [
+            f"ALTER TABLE {self.name} ALTER COLUMN {self.quote(name)} TYPE {sql}"
+            for name, sql in columns.items()
+        ]
+
+    def rebuilds_to_widen(self, columns: Collection[str]) -> bool:
+        """Whether `widen` makes the table anew, with only its types, key, indexes and triggers."""
+        return False
 
     def add(self, columns: Declared) -> list[str]:
         return [
@@ -167,6 +217,23 @@ class RebuiltDefinition(Definition):
         columns = {name: self.spelled(field) for name, field in self.fields.items()}
         create = self.create({**columns, **retyped, **added}, key)
         return [f"DROP TABLE {self.name}", *create, *self.attachments()]
+
+    def rebuilds_to_widen(self, columns: Collection[str]) -> bool:
+        return True
+
+    def widen(self, columns: Declared) -> list[str]:
+        if not columns or not self.rebuilds_to_widen(columns):
+            return super().widen(columns)
+        present = {name: self.spelled(field) for name, field in self.fields.items()}
+        rows = ".".join(self.quote(part) for part in (self.table.schema, "etl_widened") if part)
+        return [
+            f"CREATE TABLE {rows} AS SELECT * FROM {self.name}",
+            f"DROP TABLE {self.name}",
+            *self.create_marked({**present, **columns}, self.key),
+            f"INSERT INTO {self.name} SELECT * FROM {rows}",
+            f"DROP TABLE {rows}",
+            *self.attachments(),
+        ]
 
     def attachments(self) -> list[str]:
         """The statements that have made the table's indexes and triggers."""

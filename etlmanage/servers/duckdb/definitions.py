@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
 import sqlalchemy as sa
 
-from etlmanage.servers.definitions import RebuiltDefinition, signed
+from etlmanage.servers.definitions import MARK, RebuiltDefinition, signed
 from etlmanage.servers.duckdb.inserts import DuckInserter
 from etlmanage.servers.inserts import Field
 from etlmanage.values.types import SINGLE, ColumnType, Family
@@ -40,6 +40,9 @@ _EXISTS = "SELECT count(*) FROM information_schema.tables WHERE" + _IS_THIS.form
 _INDEXES = "SELECT sql FROM duckdb_indexes() WHERE" + _IS_THIS.format(
     database="database_name", schema="schema_name"
 )
+_COMMENTS = "SELECT comment FROM duckdb_columns() WHERE" + _IS_THIS.format(
+    database="database_name", schema="schema_name"
+)
 
 
 class DuckDefinition(RebuiltDefinition):
@@ -56,6 +59,12 @@ class DuckDefinition(RebuiltDefinition):
     def fields(self) -> Mapping[str, Field]:
         exists = self._ask(_EXISTS).scalar()
         return super().fields if exists else {}
+
+    def is_marked(self) -> bool:
+        return MARK in self._ask(_COMMENTS).scalars().all()
+
+    def rebuilds_to_widen(self, columns: Collection[str]) -> bool:
+        return bool(self.attachments()) or not set(self.key).isdisjoint(columns)
 
     def attachments(self) -> list[str]:
         return list(self._ask(_INDEXES).scalars())

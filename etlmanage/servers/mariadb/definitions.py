@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import ClassVar
 
-from etlmanage.servers.definitions import INCREMENT_ID, Declared, Definition, signed
+from etlmanage.servers.definitions import INCREMENT_ID, MARK, Declared, Definition, signed
 from etlmanage.servers.inserts import Field
 from etlmanage.servers.mariadb.inserts import MariaInserter
 from etlmanage.servers.mariadb.types import is_mariadb
@@ -31,6 +31,10 @@ _BY_FAMILY = {
     Family.STRUCT: "json",
     Family.MAP: "json",
 }
+_COMMENTS = """
+    SELECT CAST(column_comment AS CHAR) FROM information_schema.columns
+    WHERE table_schema = COALESCE(%s, DATABASE()) AND table_name = %s
+"""
 _CASCADES_TO = """
     SELECT CAST(table_name AS CHAR) FROM information_schema.referential_constraints
     WHERE unique_constraint_schema = COALESCE(%s, DATABASE()) AND referenced_table_name = %s
@@ -53,6 +57,10 @@ class MariaDefinition(Definition):
     def cascades_to(self) -> list[str]:
         names = (self.table.schema, self.table.name)
         return list(self.connection.exec_driver_sql(_CASCADES_TO, names).scalars())
+
+    def is_marked(self) -> bool:
+        names = (self.table.schema, self.table.name)
+        return MARK in self.connection.exec_driver_sql(_COMMENTS, names).scalars().all()
 
     def decimal(self, whole: int | None, scale: int | None) -> str:
         widest_scale = _MOST_SCALE if scale is None else min(scale, _MOST_SCALE)
@@ -119,6 +127,13 @@ class MariaDefinition(Definition):
     def create(self, columns: Declared, key: Sequence[str]) -> list[str]:
         body = f"{self.body(columns, key)}, INDEX ({INCREMENT_ID})"
         return [f"CREATE TABLE {self.name} ({body}) ENGINE=InnoDB CHARACTER SET utf8mb4"]
+
+    def create_marked(self, columns: Declared, key: Sequence[str]) -> list[str]:
+        marked = f"{columns[INCREMENT_ID]} COMMENT '{MARK}'"  # so that the two commit together
+        return self.create({**columns, INCREMENT_ID: marked}, key)
+
+    def widen(self, columns: Declared) -> list[str]:
+        return self._alter([self._modify(name, sql) for name, sql in columns.items()])
 
     def add(self, columns: Declared) -> list[str]:
         return self._alter([f"ADD COLUMN {self.column(*column)}" for column in columns.items()])

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import sqlalchemy as sa
 
 from etlmanage.servers import verbatim
-from etlmanage.servers.definitions import INCREMENT_ID, Declared, Definition, signed
+from etlmanage.servers.definitions import INCREMENT_ID, MARK, Declared, Definition, signed
 from etlmanage.servers.postgresql.inserts import PostgresInserter
 from etlmanage.values.types import SINGLE, ColumnType, Family
 
@@ -48,6 +48,10 @@ _VIEWS_ON = """
     JOIN pg_attribute a ON a.attrelid = d.refobjid AND a.attnum = d.refobjsubid
     WHERE d.refobjid = to_regclass(%(table)s) AND a.attname = ANY (%(columns)s) ORDER BY 1
 """
+_COMMENTS = """
+    SELECT description FROM pg_description
+    WHERE classoid = 'pg_class'::regclass AND objoid = to_regclass(%(table)s)
+"""
 _KEY_NAME = (
     "SELECT conname FROM pg_constraint WHERE conrelid = to_regclass(%(table)s) AND contype = 'p'"
 )
@@ -63,6 +67,9 @@ class PostgresDefinition(Definition):
 
     def views_on(self, columns: Collection[str]) -> list[str]:
         return list(self._ask(_VIEWS_ON, columns=list(columns)).scalars())
+
+    def is_marked(self) -> bool:
+        return MARK in self._ask(_COMMENTS).scalars().all()
 
     def _ask(self, sql: str, **parameters: Any) -> sa.CursorResult[Any]:
         table = verbatim.for_people(self.connection.dialect, self.name)
@@ -93,6 +100,9 @@ class PostgresDefinition(Definition):
 
     def create(self, columns: Declared, key: Sequence[str]) -> list[str]:
         return super().create(columns, key=())
+
+    def lock(self) -> list[str]:
+        return [f"LOCK TABLE {self.name} NOWAIT"]
 
     def needs_reshape(self, key: Sequence[str]) -> bool:
         return bool(self.key) and super().needs_reshape(key)

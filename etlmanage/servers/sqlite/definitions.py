@@ -7,7 +7,7 @@ from typing import ClassVar
 from uuid import uuid4
 
 from etlmanage.errors import UsageError
-from etlmanage.servers.definitions import INCREMENT_ID, RebuiltDefinition, signed
+from etlmanage.servers.definitions import INCREMENT_ID, MARK, Declared, RebuiltDefinition, signed
 from etlmanage.servers.sqlite.inserts import SqliteInserter
 from etlmanage.values.types import ColumnType, Family
 
@@ -28,6 +28,7 @@ _ATTACHMENTS = """
     SELECT sql FROM {}.sqlite_master
     WHERE tbl_name = ? COLLATE NOCASE AND type IN ('index', 'trigger') AND sql IS NOT NULL
 """
+_DEFINITION = "SELECT sql FROM {}.sqlite_master WHERE name = ? COLLATE NOCASE AND type = 'table'"
 _CASCADES_TO = """
     SELECT DISTINCT t.name FROM {}.sqlite_master t, pragma_foreign_key_list(t.name, ?) k
     WHERE t.type = 'table' AND k."table" = ? COLLATE NOCASE
@@ -47,6 +48,13 @@ class SqliteDefinition(RebuiltDefinition):
     def cascades_to(self) -> list[str]:
         sql = _CASCADES_TO.format(self.quote(self._schema))
         return list(self.connection.exec_driver_sql(sql, (self._schema, self.table.name)).scalars())
+
+    def is_marked(self) -> bool:
+        sql = _DEFINITION.format(self.quote(self._schema))
+        return MARK in (self.connection.exec_driver_sql(sql, (self.table.name,)).scalar() or "")
+
+    def create_marked(self, columns: Declared, key: Sequence[str]) -> list[str]:
+        return [f"CREATE TABLE {self.name} (/* {MARK} */ {self.body(columns, key)})"]
 
     def attachments(self) -> list[str]:
         sql = _ATTACHMENTS.format(self.quote(self._schema))
