@@ -16,6 +16,7 @@ from etlmanage.model.frozen import frozen
 from etlmanage.model.records import (
     Action,
     Cause,
+    Clearing,
     IncrementRecord,
     IncrementStatus,
     InstanceRecord,
@@ -79,6 +80,20 @@ def drop(record: IncrementRecord, message: str) -> Entry:
         return True
 
     return Entry(name="drop", record=record, apply=apply)
+
+
+def roll_back(record: IncrementRecord, message: str) -> Entry:
+    """Record that a finished attempt was undone with the rest of its atomic job."""
+
+    def apply(connection: Connection) -> bool:
+        may_be_cleaned_up = jobs.get(connection, record.job_id).clearing is Clearing.CLEANUP
+        if may_be_cleaned_up and not record.is_loading:  # only a failed replay says so
+            moves.fail(connection, record, message)
+        else:
+            moves.roll_back(connection, record, message)
+        return True
+
+    return Entry(name="roll back", record=record, apply=apply)
 
 
 def settle(connection: Connection, as_read: IncrementRecord, receipt: Receipt) -> IncrementRecord:

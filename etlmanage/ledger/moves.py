@@ -208,6 +208,12 @@ def release(connection: Connection, id: int, instance_id: int) -> bool:
     return _move(connection, Move.RELEASE, record, values, set_to_now=("ended_at",))
 
 
+def roll_back(connection: Connection, record: IncrementRecord, message: str) -> bool:
+    """Queue an increment whose finished attempt was undone with the rest of an atomic job."""
+    values = {"status": QUEUED, "message": message}
+    return _move(connection, Move.RELEASE, record, values, set_to_now=("ended_at",))
+
+
 # The moves of a request.
 
 

@@ -20,6 +20,7 @@ from etlmanage.errors import SourceError, UsageError
 from etlmanage.mirror.hashes import HashFile, HashSorter, hashes_of
 from etlmanage.mirror.tables import ROW_HASH, MirroredTable
 from etlmanage.model.batches import batches
+from etlmanage.model.wording import counted
 from etlmanage.servers import verbatim
 from etlmanage.servers.definitions import INCREMENT_ID
 from etlmanage.servers.snapshots import HashingSnapshot, Relation, Snapshot, Totals
@@ -230,8 +231,8 @@ def _columns_of(snapshot: Snapshot, table: MirroredTable) -> dict[str, ColumnTyp
     for name, count in Counter(name for name, _ in columns).items():
         if count > 1 or not name:
             raise UsageError(
-                f"The query for {table.name} has {count} columns called {name!r}. Give each a "
-                "name of its own."
+                f"The query for {table.name} has {counted(count, 'column')} called {name!r}. "
+                "Give each a name of its own."
             )
     return dict(columns)
 

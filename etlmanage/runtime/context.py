@@ -197,7 +197,7 @@ def _enclosing_tails() -> list[Tail]:
     tails = []
     while run:
         tails.append(run.ledger.log)
-        run = run.outer
+        run = run.within or run.outer  # a step on another thread has no run around it there
     return tails
 
 

@@ -92,7 +92,7 @@ def _refuse_loss(
     rows_now = source.count_as_before(old, loaded)
     if lost := sum(losses.by_reset(job, record, rows_now.get(record.id)) for record in loaded):
         raise ReplayRefused(
-            f"Source {old.name!r} of {job.label} has lost {counted(lost, 'row')} since they were "
+            f"Source {old.name!r} of {job.label} has lost {counted(lost, 'row')} since it was "
             "loaded, which its reset would drop for good. Nothing was cleared. To keep them: "
             f"{command} --cancel. If they may go: {command} --allow-shrink"
         )

@@ -75,6 +75,7 @@ class Run:
         self.spec = spec
         self.unit = unit
         self.outer = outer
+        self.within = within
         self.output: Output = spec.output
         start = spec.start
         if unit.target:  # it is part of an atomic job

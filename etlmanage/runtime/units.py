@@ -153,10 +153,13 @@ class Atomic(Unit):
     def _without_work(self, ledger: RunLedger, ending: Ending, *, stays_open: bool) -> Closing:
         """The closing of a run whose work is rolled back. A refusal withdraws its replays."""
         ledger.looks.roll_back()
-        withdrawals = []
+        message = f"Rolled back with instance {self.outermost_run_id()}."
+        undone = []
         for entry in self._entries[ledger]:
             if self._refusal and entry.can_be_put_back:
-                withdrawals.append(entries.drop(entry.record, self._refusal))
+                undone.append(entries.drop(entry.record, self._refusal))
+            elif entry.record.source_id:
+                undone.append(entries.roll_back(entry.record, message))
         return Closing(
-            ledger=ledger, ending=ending, entries=withdrawals, counts={}, stays_open=stays_open
+            ledger=ledger, ending=ending, entries=undone, counts={}, stays_open=stays_open
         )

@@ -20,6 +20,7 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from etlmanage.model.wording import counted
 from etlmanage.values import documents, numbers
 from etlmanage.values.exact import Bits, BitText, JsonString, JsonText, as_python_value
 from etlmanage.values.rules import ColumnRules, Unfit
@@ -116,7 +117,9 @@ def _as_bytes(value: Any, column: ColumnType, rules: ColumnRules) -> bytes:
     if column.length:
         is_too_short = column.is_padded and len(value) < column.length
         if is_too_short or len(value) > column.length:
-            raise Unfit(f"has {len(value):,} bytes, and the column holds {column.length:,}")
+            raise Unfit(
+                f"has {counted(len(value), 'byte')}, and the column holds {column.length:,}"
+            )
     return bytes(value)
 
 
@@ -160,7 +163,7 @@ def _as_array(value: Any, column: ColumnType, rules: ColumnRules) -> list[Any] |
     if not isinstance(items, (list, tuple)):
         raise Unfit("is no array")
     if column.length not in (None, len(items)):
-        raise Unfit(f"has {len(items)} elements, and the column takes {column.length}")
+        raise Unfit(f"has {counted(len(items), 'element')}, and the column takes {column.length}")
 
     def is_dimension(item: Any) -> bool:
         if not column.has_dimensions or not isinstance(item, (list, tuple)):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from etlmanage.model.wording import counted
 from etlmanage.values.exact import Bits, BitText, JsonNumber, as_single, shortest_single
 from etlmanage.values.rules import ColumnRules, Unfit
 from etlmanage.values.types import DOUBLE, SINGLE, ColumnType
@@ -105,9 +106,10 @@ def as_bits(value: Any, column: ColumnType, rules: ColumnRules) -> BitText:
     if column.length:
         is_too_short = column.is_padded and len(digits) < column.length
         if is_too_short or len(digits) > column.length:
-            raise Unfit(f"has {len(digits)} bits, and the column has {column.length}")
+            raise Unfit(f"has {counted(len(digits), 'bit')}, and the column has {column.length}")
     if column.low and len(digits) < column.low:
-        raise Unfit(f"has {len(digits)} bits, and the column needs at least {column.low}")
+        bits = counted(len(digits), "bit")
+        raise Unfit(f"has {bits}, and the column needs at least {column.low}")
     return BitText(digits)
 
 
@@ -136,7 +138,7 @@ def _to_scale(number: Decimal, scale: int, rules: ColumnRules, *, is_float: bool
         return number if -int(number.as_tuple().exponent) <= scale else rounded
     if scale <= 0:
         raise Unfit("would be rounded to a whole number")
-    rules.check_rounding(f"{scale} places", is_float=is_float)
+    rules.check_rounding(counted(scale, "place"), is_float=is_float)
     return rounded
 
 

@@ -525,6 +525,14 @@ LEFT JOIN etl_instance g ON g.id = (
     ORDER BY x.status DESC, x.id DESC LIMIT 1
 );
 
+-- The time windows of other jobs that each increment has waited for. Their replay redoes it.
+CREATE VIEW etl_waits AS
+SELECT i.id AS increment_id, w.id AS awaited_id, a.awaited_job
+FROM etl_awaited_sources a
+JOIN etl_increment i ON i.source_id = a.source_id
+JOIN etl_increment w ON w.source_id = a.awaited_source_id
+    AND w.time_start < i.stem_end AND w.time_end > i.stem_start;
+
 -- What the id in a row means, and the increment that it was made from: follow upstream_id.
 CREATE VIEW etl_lineage AS
 SELECT
@@ -537,7 +545,10 @@ SELECT
     coalesce(NOT s.ignores_replays AND NOT (i.status = 'skipped' AND i.retracted)
         AND (u.generation > i.upstream_generation OR i.stale IS NOT NULL
             OR i.status IN ('queued', 'failed') AND i.cause IN ('lost_rows', 'awaited')),
-        FALSE) AS is_stale
+        FALSE) AS is_stale,
+    CASE WHEN s.wait_for IS NOT NULL AND i.stem_end IS NOT NULL THEN (
+        SELECT string_agg(coalesce(a.shown_name, a.name), ', ' ORDER BY coalesce(a.shown_name, a.name)) FROM etl_awaited a WHERE a.source_id = s.id
+    ) END AS awaited_jobs
 FROM etl_increment i
 JOIN etl_job j ON j.id = i.job_id
 LEFT JOIN etl_source s ON s.id = i.source_id

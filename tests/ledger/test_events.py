@@ -78,7 +78,7 @@ def test_an_atomic_job_ends_nothing_before_its_one_commit(target, heard):
         assert story(heard)[-1] == "load increment_started running"
         raise KeyError
     assert story(heard)[3:] == [
-        "load increment_ended failed",
+        "load increment_ended queued",
         "load run_ended rolled_back",
         "all run_ended failed",
     ]

@@ -1,7 +1,9 @@
 """As-of times. Rules are tested on SQLite, and one scene with each part of the views on all."""
 
+import json
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime, timezone
 
@@ -9,6 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from etlmanage import ControlDb, job_instance
+from etlmanage.ledger.schema.tables import source
 from tests.support import cli, sql
 from tests.support.history import Boom, consume, day, fail, listed, load_days, ok, succeed
 
@@ -157,9 +160,9 @@ def test_offsets_that_wait_for_a_lag_are_as_of_the_run_that_saw_them(control_url
     first = load_up_to(5)
     load_up_to(6)
     assert as_of("ids") is None
-    this_year = datetime.now(timezone.utc).year
-    passed = f"replace(replace(candidate_waits_for, '\"{this_year}-', '\"2000-'), '\"{this_year + 1}-', '\"2000-')"  # noqa: E501
-    sql(control_url, f"UPDATE etl_source SET candidate_waits_for = {passed}")
+    [(stored,)] = sql(control_url, "SELECT candidate_waits_for FROM etl_source")
+    ripe = json.dumps({**json.loads(stored), "ripe_at": day(1).isoformat()})
+    sql(control_url, source.update().values(candidate_waits_for=ripe))
     load_up_to(7)
     assert (ControlDb().mark("ids"), as_of("ids")) == (5, first)
 
@@ -252,8 +255,6 @@ def test_a_consumer_stays_behind_what_it_cannot_take_yet(control_url):
 
 @pytest.mark.servers("mariadb")
 def test_a_consumer_stays_behind_what_its_snapshot_lacks(target):
-    from concurrent.futures import ThreadPoolExecutor
-
     load_days("orders", until=2)
     consume("core", "orders")
     with job_instance("core", target=target, tables=["loaded"], atomic=True) as job:
@@ -262,7 +263,7 @@ def test_a_consumer_stays_behind_what_its_snapshot_lacks(target):
             pool.submit(load_days, "orders", until=4).result()
         load(job.upstream("orders"))
     [status] = ControlDb().status("core")
-    assert (status["waiting_increments"], status["as_of"]) in [(2, day(2)), (0, day(4))]
+    assert (status["waiting_increments"], status["as_of"]) == (2, day(2))
 
 
 @on_sqlite

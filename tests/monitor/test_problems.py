@@ -214,3 +214,55 @@ def test_verified_waits_for_the_late_rows_of_every_work_item(control_url):
     ok("replay", "a", "--work-item", "y", "--instance", runs[1])
     sql(control_url, "UPDATE etl_increment SET cause = 'grown' WHERE status = 'queued'")
     assert "late rows" in ControlDb().verified("a", since).waiting[-1]
+
+
+@pytest.mark.servers("sqlite")
+@pytest.mark.parametrize("command", ["resume", "abandon"])
+def test_a_run_without_params_that_finished_a_step_is_to_be_resumed_first(control_url, command):
+    calls = []
+
+    def run(second):
+        with job_instance("load") as job:
+            job.step("a", lambda step: calls.append("a"))
+            job.step("b", second)
+
+    with pytest.raises(ZeroDivisionError):
+        run(lambda step: 1 / 0)
+    [problem] = problems()
+    advised = re.findall(r"etlmanage (resume|abandon) (\d+)", problem["move"])
+    assert [name for name, _ in advised] == ["resume", "abandon"]
+    ok(command, dict(advised)[command])
+    run(lambda step: None)
+    assert (problems(), calls) == ([], ["a"] if command == "resume" else ["a", "a"])
+
+
+@pytest.mark.servers("sqlite")
+@pytest.mark.parametrize("place", ["job", "step", "map"])
+def test_an_atomic_job_blames_only_the_increment_that_failed(target, place):
+    def write(item):
+        item.write("loaded", [{"n": 6 // (3 - item.key)}])
+
+    def load(run):
+        for item in run.items("keys", [1, 2, 3]):
+            with item:
+                write(item)
+
+    def run():
+        with job_instance("load", target=target, tables=["loaded"], atomic=True) as job:
+            if place == "map":
+                job.map(write, job.items("keys", [1, 2, 3]))
+            elif place == "step":
+                job.step("step", load)
+            else:
+                load(job)
+
+    with pytest.raises(Exception, match="by zero"):
+        run()
+    *others, third = sorted(listed("increments", "load"), key=lambda row: row["id"])
+    assert pick(others, "status") == ["queued", "queued"]
+    assert ok("increments", "load").count("Rolled back with instance") == 2
+    [problem] = [problem for problem in problems() if problem["kind"] == "increments"]
+    assert problem["text"].startswith(f"Increment {third['id']} of source")
+    follow(problem["move"])
+    run()
+    assert (numbers(target), problems()) == ([3, 6], [])

@@ -30,6 +30,7 @@ from etlmanage.model.records import (
     SourceKind,
     SourceRecord,
 )
+from etlmanage.model.wording import counted
 from etlmanage.runtime import resets
 from etlmanage.runtime.recovery import reconcile_command
 from etlmanage.runtime.run import Run
@@ -236,7 +237,7 @@ class Verify(Check):
             taken = f", of which later increments took {record.rows_taken:,}"
         names = list(missing) or sorted(keyed)
         return "; ".join(
-            f"has {rows_now[name]:,} rows in {name}, and left {rows_left[name]:,}{taken}"
+            f"has {counted(rows_now[name], 'row')} in {name}, and left {rows_left[name]:,}{taken}"
             for name in names
         )
 

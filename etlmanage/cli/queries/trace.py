@@ -24,7 +24,7 @@ def trace(id: int, form: str) -> None:
     if form == "table":
         _say_lineage(rows)
     else:
-        output.export(form, rows, views.names(views.lineage))
+        output.export(form, rows, [*views.names(views.lineage), "awaited_by"])
 
 
 def _say_lineage(rows: list[Row]) -> None:
@@ -43,6 +43,8 @@ def _title(row: Row, previous: Row | None) -> str:
     id = row["increment_id"]
     if not id:
         return f"Instance {row['instance_id']}"
+    if row["awaited_by"]:
+        return f"Increment {row['awaited_by']} waited for increment {id}"
     if previous and previous["upstream_id"] == id:
         return f"Made from increment {id}"
     return f"Increment {id}"

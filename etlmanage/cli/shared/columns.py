@@ -124,4 +124,4 @@ def for_increments(rows: list[Row]) -> list[Column]:
 
 def _reason_or_message(row: Row) -> str:
     was_asked_for = row["status"] in ("skipped", "queued")
-    return brief(row["reason"] if was_asked_for else row["message"])
+    return brief(row["reason"] or row["message"] if was_asked_for else row["message"])

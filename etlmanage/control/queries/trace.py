@@ -18,6 +18,7 @@ class TraceCommand(Base):
 
         For an instance's id, as `job.id` or Talend stamps it, the first row is that instance, with
         no `increment_id`. The increments that it worked on follow, each with its own lineage.
+        Last come the windows that any of these has waited for, with its id in `awaited_by`.
         """
         if abs(id) > MAX_INTEGER:
             raise unknown_id(id)
@@ -36,6 +37,20 @@ def unknown_id(id: int) -> NotFound:
 
 
 def _read_lineage(connection: Connection, id: int) -> list[Row]:
+    """Read what the increment or instance was made from, and then the windows waited for."""
+    made_from = [{**row, "awaited_by": None} for row in _read_chains(connection, id)]
+    waiting_ids = {row["increment_id"] for row in made_from if row["awaited_jobs"]}
+    waits = reports.rows_with_ids(
+        connection, views.waits, "increment_id", waiting_ids, "increment_id", "awaited_id"
+    )
+    awaited = reports.lineage(connection, [wait["awaited_id"] for wait in waits])
+    return made_from + [
+        {**window, "awaited_by": wait["increment_id"]}
+        for wait, window in zip(waits, awaited, strict=True)  # a window has no upstream increment
+    ]
+
+
+def _read_chains(connection: Connection, id: int) -> list[Row]:
     """Read the lineage of the increment with this id or, if there is none, of the instance."""
     if of_increment := reports.lineage(connection, [id]):
         return of_increment

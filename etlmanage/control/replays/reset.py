@@ -114,7 +114,7 @@ def _describe_loss(
     lost_rows = sum(losses.by_reset(owners[record.job_id], record) for record in to_retract)
     if lost_rows:
         return (
-            f"The source has lost {counted(lost_rows, 'row')} since they were loaded, which this "
+            f"The source has lost {counted(lost_rows, 'row')} since it was loaded, which this "
             f"reset would drop for good. {advice}"
         )
     if rewound_findings and to_retract:

@@ -130,11 +130,12 @@ findings = _view(
     """id job work_item source kind message move is_stop increment_id table_name instance_id
     found_at job_id family_id source_id""",
 )
+waits = _view("etl_waits", "increment_id awaited_id awaited_job")
 lineage = _view(
     "etl_lineage",
     """increment_id job work_item source source_kind status range_start range_end item_key
     file_path instance_id version ended_at generation count_output upstream_id upstream_job
-    is_stale""",
+    is_stale awaited_jobs""",
 )
 daily_trend = _view(
     "etl_daily_trend",

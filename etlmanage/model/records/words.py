@@ -82,7 +82,7 @@ class Move(Enum):
     CHECKPOINT = ("checkpoint", "running")
     FINISH = ("finish", "running")  # to done or skipped
     FAIL = ("fail", "running")
-    RELEASE = ("release", "running")  # handed out and never entered: to queued
+    RELEASE = ("release", "running")  # never entered, or rolled back with others: to queued
     SETTLE = ("settle", "running", "done", "failed", "queued", "skipped")  # as the receipt says
     CONFIRM = ("confirm", "done", "skipped")  # the receipt now has an operator's skip
     REOPEN = ("reopen", "done", "skipped", "queued", "failed")  # the target has lost it

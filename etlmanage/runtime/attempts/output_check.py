@@ -100,9 +100,9 @@ class OutputCheck:
             after = rows_after[table]
             if after < before and not record.allow_shrink and not self._clearer.has_key(table):
                 raise ReplayRefused(
-                    f"{rolled_back}: it would have replaced {before:,} rows with {after:,} in "
-                    f"{table}. The source may have expired or moved on. If fewer rows are right, "
-                    "replay it with --allow-shrink."
+                    f"{rolled_back}: it would have replaced {counted(before, 'row')} with "
+                    f"{after:,} in {table}. The source may have expired or moved on. If fewer rows "
+                    "are right, replay it with --allow-shrink."
                 )
         has_same_key = self._last_load and source_key == self._last_load.progress.evidence.key
         for table, forgotten in self._write.count_forgotten().items():

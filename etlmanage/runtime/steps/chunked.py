@@ -160,9 +160,11 @@ class _Chunk:
         shown = safe_text(_short_repr.repr(item))
         why = describe(error)
         self._skipped.append(stored.SkippedItem(place=place, item=shown, error=why))
-        if self._attempt.commits.total("rejected") + len(self._skipped) > self._rules.skip_limit:
+        limit = self._rules.skip_limit
+        if self._attempt.commits.total("rejected") + len(self._skipped) > limit:
+            items = "1 item was" if limit == 1 else f"{limit} items were"
             raise WorkFailed(
-                f"More than {self._rules.skip_limit} items were skipped, the last being item "
+                f"More than {items} skipped, the last being item "
                 f"{place + 1}, {shown}: {why}. Mend the input, or raise skip_limit.",
                 {f"item {place + 1}": error},
             ) from error

@@ -10,6 +10,7 @@ import re
 from datetime import date, time, timedelta
 from typing import Any
 
+from etlmanage.model.wording import counted
 from etlmanage.values.exact import MICROSECOND, IntervalParts, interval
 from etlmanage.values.rules import ColumnRules, Unfit
 from etlmanage.values.temporal import intervals, moments, zones
@@ -160,7 +161,7 @@ def _to_scale(moment: Moment, column: ColumnType, rules: ColumnRules) -> Moment:
         rules.check_rounding(f"1/{column.ticks} of a second")
     if (moment.microseconds * 1000 + moment.nanosecond) % 10 ** (9 - scale) == 0:
         return moment
-    rules.check_rounding(f"{scale} places of a second" if scale else "the second")
+    rules.check_rounding(f"{counted(scale, 'place')} of a second" if scale else "the second")
     if scale > 6:
         return moment
     microseconds = moment.microseconds

@@ -88,7 +88,7 @@ def test_rows_without_an_id_that_a_cascade_takes_must_be_written_again(target):
     sql(target, inline if target.startswith("sqlite") else refers("child", "parent", "CASCADE"))
     sql(target, "INSERT INTO child VALUES (1)")
     replay_first()
-    with pytest.raises(ReplayRefused, match=r"1 rows with 0 in child .*foreign key"):
+    with pytest.raises(ReplayRefused, match=r"1 row with 0 in child .*foreign key"):
         run()
 
     def both(item):

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, LedgerMismatch, ReplayRefused, SourceError
+from etlmanage import ControlDb, LedgerMismatch, ReplayRefused, SourceError, job_instance
 from tests.support import ROOT, cli, sql
 from tests.support.copies import Copy, copy_and_die_after_the_commit
 from tests.support.release_scene import die, run_until_killed
@@ -452,3 +452,42 @@ def test_the_receipts_rebuild_a_lost_control_database(in_0_2, target_url, new_da
     assert (job.sum(), ControlDb().check()) == (sum(job.copied()), [])
     job.add(3, 4)
     assert (job.load(**KEYED), job.findings()) == ([], ["late_rows"])
+
+
+# Freshness.
+
+
+def load_plan(name, plan):
+    with job_instance(name) as job:
+        for increment in plan(job):
+            with increment:
+                pass
+
+
+def load_days(name, end):
+    load_plan(name, lambda job: job.time_windows("days", start="2024-03-01", end=end, size="1d"))
+
+
+def load_revenue():
+    load_plan("revenue", lambda job: job.upstream("orders", wait_for=["rates"]))
+
+
+def wait_for_rates(copy):
+    load_days("orders", "2024-03-04")
+    load_days("rates", "2024-03-02")
+    load_revenue()
+
+
+@pytest.mark.servers("sqlite", "postgresql", "mariadb")
+def test_a_wait_goes_on_and_only_marks_are_as_of_times_until_the_next_run(in_0_2):
+    def facts():
+        return [(row["as_of"] and row["as_of"].day, row["waits_for"]) for row in control.status()]
+
+    in_0_2(wait_for_rates)
+    control = ControlDb()
+    load_days("orders", "2024-03-04")  # migrates
+    assert facts() == [(4, None), (2, None), (None, "rates to reach 2024-03-03 00:00 UTC")]
+    load_days("rates", "2024-03-03")
+    assert facts()[2] == (None, None)
+    load_revenue()
+    assert facts()[2] == (3, "rates to reach 2024-03-04 00:00 UTC")

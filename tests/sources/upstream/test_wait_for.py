@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from etlmanage import ControlDb, SourceError, job_instance
 from tests.dashboard.visits import get, job_path
-from tests.support import sql
+from tests.support import history, sql
 from tests.support.history import ok
 from tests.support.loads import consume, load_windows
 from tests.support.rows import create_table, numbers
@@ -96,3 +96,29 @@ def test_the_dashboard_says_what_it_waits_for(dwh):
     revenue(dwh)
     for path in ("/", job_path(os.environ["ETLMANAGE_URL"], "revenue")):
         assert "It waits for fx to reach 2024-03-03 00:00 UTC." in get(path)
+
+
+def test_the_lineage_has_the_windows_that_were_waited_for(control_url):
+    def load_windows_of(name, size):
+        with job_instance(name) as job:
+            for window in job.time_windows("time", start="2024-03-01", end="2024-03-03", size=size):
+                with window:
+                    pass
+        return sorted(row["id"] for row in ControlDb().increments(name))
+
+    orders = load_windows_of("orders", "1d")
+    rates = load_windows_of("rates", "12h")
+    history.consume("revenue", "orders", wait_for="rates")
+    history.consume("report", "revenue")
+    second, report = (next(ControlDb().increments(job))["id"] for job in ("revenue", "report"))
+    traced = history.listed("trace", report)
+    assert history.pick(traced, "increment_id", "awaited_jobs", "awaited_by") == [
+        (report, None, None),
+        (second, "rates", None),
+        (orders[1], None, None),
+        (rates[2], None, second),
+        (rates[3], None, second),
+    ]
+    assert f"Increment {second} waited for increment {rates[2]} of rates" in ok("trace", report)
+    consumers = f"SELECT increment_id FROM etl_waits WHERE awaited_id = {rates[3]}"
+    assert sql(control_url, consumers) == [(second,)]

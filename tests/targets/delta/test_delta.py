@@ -135,7 +135,7 @@ def test_verify_rename_and_reset(lake):
     ControlDb().verify("load")
     load(lake)
     [found] = ControlDb().findings("load")
-    assert "has 1 rows in loaded, and left 2" in found["message"]
+    assert "has 1 row in loaded, and left 2" in found["message"]
     ControlDb().rename("job", "load", "new")
     assert load(lake, 8, name="new") == [6]
     target = open_target(lake.url)
