@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from etlmanage import ControlDb, job_instance
 from etlmanage.ledger.schema.tables import source
-from tests.support import cli, sql
+from tests.support import cli, engine, sql
 from tests.support.history import Boom, consume, day, fail, listed, load_days, ok, succeed
 
 on_sqlite = pytest.mark.servers("sqlite")
@@ -253,11 +253,12 @@ def test_a_consumer_stays_behind_what_it_cannot_take_yet(control_url):
     assert (as_of("core"), as_of("revenue")) == (day(4), day(3))
 
 
-@pytest.mark.servers("mariadb")
+@pytest.mark.servers("postgresql")
 def test_a_consumer_stays_behind_what_its_snapshot_lacks(target):
     load_days("orders", until=2)
     consume("core", "orders")
-    with job_instance("core", target=target, tables=["loaded"], atomic=True) as job:
+    repeatable = engine(target, isolation_level="REPEATABLE READ")
+    with job_instance("core", target=repeatable, tables=["loaded"], atomic=True) as job:
         job.connection.exec_driver_sql("SELECT count(*) FROM loaded")
         with ThreadPoolExecutor() as pool:
             pool.submit(load_days, "orders", until=4).result()

@@ -38,7 +38,7 @@ def unknown_id(id: int) -> NotFound:
 
 def _read_lineage(connection: Connection, id: int) -> list[Row]:
     """Read what the increment or instance was made from, and then the windows waited for."""
-    made_from = [{**row, "awaited_by": None} for row in _read_chains(connection, id)]
+    made_from: list[Row] = [{**row, "awaited_by": None} for row in _read_chains(connection, id)]
     waiting_ids = {row["increment_id"] for row in made_from if row["awaited_jobs"]}
     waits = reports.rows_with_ids(
         connection, views.waits, "increment_id", waiting_ids, "increment_id", "awaited_id"

@@ -99,18 +99,21 @@ def test_the_dashboard_says_what_it_waits_for(dwh):
 
 
 def test_the_lineage_has_the_windows_that_were_waited_for(control_url):
+    def ids_of(name):
+        return sorted(row["id"] for row in ControlDb().increments(name))
+
     def load_windows_of(name, size):
         with job_instance(name) as job:
             for window in job.time_windows("time", start="2024-03-01", end="2024-03-03", size=size):
                 with window:
                     pass
-        return sorted(row["id"] for row in ControlDb().increments(name))
+        return ids_of(name)
 
     orders = load_windows_of("orders", "1d")
     rates = load_windows_of("rates", "12h")
     history.consume("revenue", "orders", wait_for="rates")
     history.consume("report", "revenue")
-    second, report = (next(ControlDb().increments(job))["id"] for job in ("revenue", "report"))
+    second, report = ids_of("revenue")[1], ids_of("report")[1]
     traced = history.listed("trace", report)
     assert history.pick(traced, "increment_id", "awaited_jobs", "awaited_by") == [
         (report, None, None),
