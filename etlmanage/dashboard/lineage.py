@@ -5,6 +5,7 @@ from __future__ import annotations
 from sqlalchemy import Connection
 
 from etlmanage.dashboard import queries
+from etlmanage.ledger import sources
 from etlmanage.ledger.rows import Values
 from etlmanage.ledger.schema import views
 from etlmanage.monitor import reports
@@ -12,7 +13,22 @@ from etlmanage.monitor import reports
 _FINISHED = ("done", "skipped")
 
 
-def consumers(connection: Connection, id: int, limit: int) -> list[Values]:
+def consumers(connection: Connection, increment: Values, limit: int) -> list[Values]:
+    """The increments that were made from this one or have waited for it, and those below them."""
+    below = _made_from(connection, increment["id"], limit)
+    if not increment["time_start"]:
+        return below
+    known_ids = {row["id"] for row in below}
+    for row in queries.waiting_consumers(connection, increment, limit):
+        if row["id"] not in known_ids and len(below) < limit:
+            # In this tree it hangs from the window, and not from what it was made from.
+            below.append({**row, "upstream_id": increment["id"], "has_waited": True})
+            below += _made_from(connection, row["id"], limit - len(below))
+            known_ids.update(row["id"] for row in below)
+    return below
+
+
+def _made_from(connection: Connection, id: int, limit: int) -> list[Values]:
     """The increments that were made from this one, and from those, a level at a time."""
     below: list[Values] = []
     level = [id]
@@ -21,6 +37,22 @@ def consumers(connection: Connection, id: int, limit: int) -> list[Values]:
         below += rows
         level = [row["id"] for row in rows]
     return below
+
+
+def awaited_windows(connection: Connection, increment: Values, limit: int) -> list[Values]:
+    """The windows that an increment has waited for, each with its `job`. Up to `limit` a source."""
+    start = increment["stem_start"]
+    end = increment["stem_end"]
+    if start is None:
+        return []
+    awaited = []
+    for link in queries.awaited_sources(connection, increment["source_id"]):
+        source = sources.get(connection, link["awaited_source_id"])
+        windows = queries.windows(connection, source, limit, since=start, before=end)
+        windows += queries.windows(connection, source, 1, before=start)  # which may reach into it
+        overlapping = [window for window in reversed(windows) if window["time_end"] > start]
+        awaited += [{**window, "job": link["awaited_job"]} for window in overlapping]
+    return awaited
 
 
 def nodes(connection: Connection, increments: list[Values]) -> dict[int, Values]:

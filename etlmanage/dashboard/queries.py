@@ -71,6 +71,8 @@ _INCREMENTS = select(
     increment.c.item_key,
     func.coalesce(increment.c.shown_path, increment.c.file_path).label("file_path"),
     increment.c.upstream_id,
+    increment.c.stem_start,
+    increment.c.stem_end,
     increment.c.instance_id,
     increment.c.started_at,
     increment.c.ended_at,
@@ -253,6 +255,26 @@ def consumers(connection: Connection, ids: Collection[int], limit: int) -> list[
     """Reads the increments that were made from these. Those that went wrong come first."""
     query = _INCREMENTS.add_columns(SHOWN_NAME.label("job"), job.c.work_item)
     query = query.join_from(increment, job).where(increment.c.upstream_id.in_(ids))
+    query = query.order_by(*_failures_first(increment.c.status, increment.c.id))
+    return _rows(connection, query.limit(limit))
+
+
+def awaited_sources(connection: Connection, source_id: int) -> list[Values]:
+    """The sources for which this one waits, as rows of `etl_awaited_sources`."""
+    view = views.awaited_sources
+    query = select(view).where(view.c.source_id == source_id)
+    return _rows(connection, query.order_by(view.c.awaited_source_id))
+
+
+def waiting_consumers(connection: Connection, window: Values, limit: int) -> list[Values]:
+    """Reads the increments that have waited for this time window, by `wait_for=`."""
+    view = views.awaited_sources.c
+    waiting = select(view.source_id).where(view.awaited_source_id == window["source_id"])
+    query = _INCREMENTS.where(
+        increment.c.source_id.in_(connection.scalars(waiting).all()),
+        increment.c.stem_end > window["time_start"],
+        increment.c.stem_start < window["time_end"],
+    )
     query = query.order_by(*_failures_first(increment.c.status, increment.c.id))
     return _rows(connection, query.limit(limit))
 

@@ -6,7 +6,7 @@ from itertools import combinations
 
 import pytest
 
-from etlmanage import job_instance
+from etlmanage import ControlDb, job_instance
 from etlmanage.dashboard import limits
 from etlmanage.dashboard.drawing.graph import lay_out
 from tests.dashboard.visits import get, job_path, load, times, words
@@ -115,3 +115,30 @@ def test_boxes_do_not_overlap_and_each_path_joins_its_two(count):
         start, end = layout.boxes[source], layout.boxes[target]
         assert (x, y) == pytest.approx((start.x + start.width, start.y + start.height / 2), abs=2)
         assert (end_x, end_y) == pytest.approx((end.x, end.y + end.height / 2), abs=2)
+
+
+def test_lineage_of_increments_has_wait_for_in_both_directions(control_url):
+    days = times("2024-03-01", "2024-03-03")
+    load("orders", days)
+    load("rates", times("2024-02-29 12:00", "2024-03-03", "12h"))
+    consume("core", "orders")
+    revenue()
+    consume("summary", "revenue")
+
+    def ids(job):
+        return sorted(row["id"] for row in ControlDb().increments(job))
+
+    def tree(id):
+        page = get(f"/increments/{id}")
+        return re.findall(r'class="node (\w+).*?<b>(\w+)</b>', page, re.DOTALL)
+
+    rates = ids("rates")
+    for job in ("revenue", "summary"):
+        page = words(get(f"/increments/{ids(job)[0]}"))
+        awaited = re.findall(r"It waited for rates, increment (\d+)", page)
+        assert list(map(int, awaited)) == rates[1:3]
+    assert tree(rates[0]) == [("done", "rates")]
+    assert tree(rates[3]) == [("done", "rates"), ("done", "revenue"), ("done", "summary")]
+    assert f"Increment {ids('revenue')[1]} " in words(get(f"/increments/{rates[3]}"))
+    ControlDb().replay("rates", increment=rates[3])
+    assert tree(rates[3]) == [("queued", "rates"), ("waiting", "revenue"), ("waiting", "summary")]

@@ -26,7 +26,7 @@ def increment_page(reader: Reader, id: int) -> Page | None:
             return None
         [row] = reports.by_ids(connection, views.increments, [id])
         above = queries.increments(connection, [link["increment_id"] for link in chain])
-        below = lineage.consumers(connection, id, limits.ROWS)
+        below = lineage.consumers(connection, row, limits.ROWS)
         nodes = lineage.nodes(connection, states.increments(above + below))
         history = _history(connection, row)
         run_ids = [node["instance_id"] for node in nodes.values() if node["instance_id"]]
@@ -37,6 +37,10 @@ def increment_page(reader: Reader, id: int) -> Page | None:
             "origin": nodes[chain[-1]["increment_id"]],
             "findings": queries.findings_of_increment(connection, id),
             "lineage": list(nodes.values()),
+            "awaited": {
+                link["id"]: lineage.awaited_windows(connection, link, limits.SHORT_LIST + 1)
+                for link in above
+            },
             "cut": len(below) == limits.ROWS,
             "kept": queries.existing_runs(connection, run_ids),
             "history": history,
