@@ -11,8 +11,6 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from functools import lru_cache
 
-import pygraphviz
-
 from etlmanage.model.frozen import frozen
 
 HEIGHT = 60
@@ -126,6 +124,8 @@ def _run_graphviz(
     widths: tuple[int, ...], links: tuple[tuple[int, int], ...]
 ) -> tuple[str, list[str], list[str]]:
     """Return the drawing's bounds, the boxes' centres and the links' curves, as text."""
+    import pygraphviz  # here, so that the other pages work without its compiled libraries
+
     with _ONE_AT_A_TIME, closing(pygraphviz.AGraph(directed=True, strict=False)) as graph:
         graph.graph_attr.update(_OPTIONS)
         graph.node_attr.update(shape="box", label="", fixedsize=True, height=HEIGHT / _PER_INCH)
