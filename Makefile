@@ -6,7 +6,7 @@ PIP = $(BIN)/python -m pip install -qq --disable-pip-version-check
 # Tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick lint demo chaos soak bench installs airflow schema
+.PHONY: test quick lint demo chaos soak bench installs airflow dbt schema
 
 # ARGS goes to the program: make test ARGS="-k replay"
 test: $(VENV)/.dev
@@ -49,6 +49,15 @@ $(AIRFLOW)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(AIRFLOW)
 	$(AIRFLOW)/bin/python -m pip install -qq --disable-pip-version-check \
 		'apache-airflow~=3.3.0' --editable '.[openlineage]'
+	@touch $@
+
+dbt: $(VENV)/.dev build/dbt/.ready
+	$(BIN)/python -m tests.dbt
+
+# A later dbt fetches a program from GitHub as it is installed.
+build/dbt/.ready:
+	$(PYTHON) -m venv build/dbt
+	build/dbt/bin/python -m pip install -qq --disable-pip-version-check 'dbt-core~=1.10.0' dbt-postgres
 	@touch $@
 
 schema: $(VENV)/.dev

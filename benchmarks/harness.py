@@ -15,7 +15,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 PEERS = {
     "dbos": "dbos==3.9.0",
     "dlt": "dlt[postgres,sql-database,parquet]==1.31.0 connectorx adbc-driver-postgresql "
-    "psycopg[binary]",
+    "psycopg[binary] pymysql",
     "reladiff": "reladiff[postgresql]==0.6.0",
     # The last release whose program is on PyPI. Later ones fetch it from GitHub when first run.
     "sling": f"sling-linux-{'arm64' if platform.machine() == 'aarch64' else 'amd64'}==1.4.11",

@@ -4,6 +4,8 @@ import sys
 from datetime import datetime
 from itertools import pairwise
 
+from peers import own_peak_memory, sling
+
 how, source, target, state, *settings = sys.argv[1:]
 MONTHS = [datetime(2013 + month // 12, month % 12 + 1, 1) for month in range(14)]
 
@@ -53,35 +55,8 @@ def by_dlt(table, column, *, fastest, **hints):
 
 
 def by_sling(table, column, *options):
-    """Runs its program without its Python wrapper. Returns that program's peak memory."""
-    import os
-    import resource
-    import socket
-    import subprocess
-    from glob import glob
-
-    [program] = glob(f"{sys.prefix}/lib/*/site-packages/sling_linux_*/bin/sling-linux-*")
-    ends = ["--src-conn", "SOURCE", "--src-stream", f"public.{table}", "--tgt-conn", "TARGET"]
-    load = ["--tgt-object", f"warehouse.{table}", "--mode", "incremental", "--update-key", column]
-    # It asks GitHub for newer releases even without telemetry. This proxy refuses at once.
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        proxy = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        env = {
-            "SOURCE": f"{source}?sslmode=disable",
-            "TARGET": f"{target}?sslmode=disable",
-            "SLING_DISABLE_TELEMETRY": "true",
-            "HOME": os.getcwd(),
-            "HTTP_PROXY": proxy,
-            "HTTPS_PROXY": proxy,
-        }
-        subprocess.run([program, "run", *ends, *load, *options], env=env, check=True)
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-
-
-def own_peak_memory():
-    with open("/proc/self/status") as status:
-        return next(line.split()[1] for line in status if line.startswith("VmHWM"))
+    load = ["--src-stream", f"public.{table}", "--tgt-object", f"warehouse.{table}"]
+    return sling(source, target, *load, "--mode", "incremental", "--update-key", column, *options)
 
 
 def each(rows):

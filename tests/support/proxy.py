@@ -26,6 +26,7 @@ class Proxy:
         self.down = False
         self.has_cut = False
         self.round_trips = 0
+        self.bytes = 0
         self._commits_left, self._how = 0, None
 
     def __enter__(self):
@@ -61,6 +62,7 @@ class Proxy:
                 if self.down or not data:
                     return
                 self.round_trips += sender is client and last is not client
+                self.bytes += len(data)
                 last = sender
                 writing = writing or BEGINS_WRITING in data
                 if sender is client and writing and COMMIT.search(data):
