@@ -17,6 +17,7 @@ from etlmanage.ledger import former_names, increments, sources
 from etlmanage.mirror import loading, tables, verifying
 from etlmanage.mirror.choosing import Chooser, Request
 from etlmanage.mirror.copies import Ownership
+from etlmanage.mirror.inputs import Inputs
 from etlmanage.mirror.looking import Look, look_at
 from etlmanage.mirror.results import Mirrored, Unwatched, Watcher
 from etlmanage.mirror.sides import Sides
@@ -61,6 +62,7 @@ class MirrorCall:
         self._max_share = max_share
         self._watcher = watcher or Unwatched()
         self._sides = Sides(source, run.output.target)
+        self._inputs = Inputs(run, self._sides)
         self._steps = Steps(run, executor, workers)
         self._steps.check_executor(request.named.values())
         self._is_spread = not self._sides.is_atomic and bool(executor or (workers or 1) > 1)
@@ -101,6 +103,8 @@ class MirrorCall:
         records = self._put_on_record(choice.tables, known)
         for record in (*records, *choice.gone):
             run.use_source(record.name)
+        for record in records:
+            ledger.looks.begin(record.id)
         self._read_open()
         holdings = ledger.read(tables.holdings_on_record, ledger.job.id)
 
@@ -215,6 +219,7 @@ class MirrorCall:
             name = work.source.name
             self._watcher.works_on(name)
             with self._noting_failure(work):
+                self._limit_as_of(work)
                 look = look_at(work, must_load=work.source.id in self._open)
                 if self._needs_load(work, look):
                     while claim := self._next_claim(work):
@@ -223,7 +228,7 @@ class MirrorCall:
                         self._note_load(work, result)
                 if work.source.verify is not None:
                     self._note_verified(work, verifying.compare_values(work))
-                self._done_with(name, self._results[name])
+                self._finish(work)
 
     def _in_one_transaction(self, works: list[Work]) -> None:
         sides = self._sides
@@ -238,6 +243,10 @@ class MirrorCall:
 
     def _spread(self, works: list[Work]) -> None:
         """Look at all tables on the workers, and then load those that have changed."""
+        for work in works:
+            with self._noting_failure(work):
+                self._limit_as_of(work)
+        works = [work for work in works if work.source.name not in self._failures]
         looks = [partial(look_at, work, must_load=work.source.id in self._open) for work in works]
         changed = []
         for place, outcome in self._steps.call_each(looks):
@@ -258,7 +267,7 @@ class MirrorCall:
                 self._note_verified(to_verify[place], _result_of(outcome))
         for work in done:
             if work.source.name not in self._failures:
-                self._done_with(work.source.name, self._results[work.source.name])
+                self._finish(work)
 
     def _load_on_workers(self, works: list[Work]) -> None:
         def claims() -> Iterator[tuple[MirrorSource, Claim]]:
@@ -278,6 +287,10 @@ class MirrorCall:
         self._steps.load_each(loading.load, claims(), note_outcome)
 
     # One table.
+
+    def _limit_as_of(self, work: Work) -> None:
+        if self._sides.are_same:
+            MirrorSource(work).limit_as_of(self._run, self._inputs.as_of(work.table))
 
     def _needs_load(self, work: Work, look: Look) -> bool:
         """Have the checks judge what was seen, and say whether the table is to be loaded."""
@@ -324,6 +337,11 @@ class MirrorCall:
     def _note_verified(self, work: Work, edited: EditedRows) -> None:
         self._run.run_checks(Moments.after_comparing, work.source, edited)
         self._ledger.write_if_alive(verifying.note_verified, work.source)
+
+    def _finish(self, work: Work) -> None:
+        looks = self._ledger.looks
+        looks.finish(work.source.id, as_of_run=looks.job_run_id)
+        self._done_with(work.source.name, self._results[work.source.name])
 
     def _done_with(self, name: str, outcome: Mirrored | BaseException) -> None:
         if isinstance(outcome, Mirrored):

@@ -20,7 +20,13 @@ from etlmanage.ledger.schema import views
 from etlmanage.ledger.schema.tables import finding, increment, instance, job
 from etlmanage.model.batches import batches
 from etlmanage.model.frozen import frozen
-from etlmanage.model.records import UNKNOWN_WORK, InstanceRecord, InstanceStatus, job_label
+from etlmanage.model.records import (
+    UNKNOWN_WORK,
+    InstanceRecord,
+    InstanceStatus,
+    SourceKind,
+    job_label,
+)
 from etlmanage.model.wording import duration_text
 from etlmanage.monitor import reports, unresolved_runs
 from etlmanage.monitor.missing_inputs import MissingInput, missing_inputs
@@ -310,12 +316,14 @@ def _failed_increments(status: Row, source: Row, first: Row, arguments: str) -> 
     if others := source["failed_increments"] - 1:
         subject += f" and {others:,} more"
     why = _first_line(first["message"] or "")
-    skip = f"etlmanage skip {arguments} --increment {first['id']}"
+    move = "The next run tries again."
+    if source["kind"] != SourceKind.MIRROR:  # which has nothing to skip
+        move += f" To give up: etlmanage skip {arguments} --increment {first['id']} --reason WHY"
     return _problem(
         status,
         kind="increments",
         text=f"{subject} of source {_source_name(status, source)} failed: {why}",
-        move=f"The next run tries again. To give up: {skip} --reason WHY",
+        move=move,
         instance_id=first["instance_id"],
     )
 

@@ -1,4 +1,4 @@
-"""Finding the tables that a script's SQL inserts into, past its comments and string literals."""
+"""Finding the tables that a script's SQL names, past its comments and string literals."""
 
 from __future__ import annotations
 
@@ -52,6 +52,15 @@ class _Token(NamedTuple):
     def keyword(self) -> str | None:
         """A word or sign in lower case. None for a literal or a quoted name."""
         return self.text.lower() if self.kind in ("word", "sign") else None
+
+
+def words(sql: str, syntax: Syntax) -> Iterator[str]:
+    """Yield all that may be a name, or a part of one, without its quotes."""
+    for token in _tokens(sql, syntax):
+        if token.kind == "word":
+            yield token.text
+        elif token.kind == "quoted" or (token.kind == "literal" and syntax.takes_literal_as_name):
+            yield _unquoted(token.text)
 
 
 def inserted_tables(sql: str, syntax: Syntax) -> Iterator[list[NamePart]]:

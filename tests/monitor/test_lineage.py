@@ -142,6 +142,30 @@ def test_inputs_outputs_and_counts(backend, script, target, tmp_path, server):
     assert report["run"]["facets"]["etlmanage_instance"]["counts"]["output"] == 5
 
 
+@pytest.mark.servers("sqlite")
+def test_a_mirror_reads_and_writes_its_tables(backend, script, target, new_database):
+    source = """
+        import sys
+        from etlmanage import job_instance
+
+        with job_instance("shop", target=sys.argv[2]) as job:
+            job.mirror(sys.argv[1], ["orders", {"clients": "customers"}])
+        with job_instance("report", cleanup=print) as job:
+            len(job.upstream("shop", source="orders"))
+    """
+    shop = new_database()
+    for table in ("orders", "customers"):
+        sql(shop, f"CREATE TABLE {table} (id INTEGER)")
+    script.run(source, shop, target, env=backend.env)
+
+    def tables(url, *tables):
+        return [(url.replace("////", "///"), one) for one in tables]
+
+    assert names(backend.last("shop")["inputs"]) == tables(shop, "customers", "orders")
+    assert names(backend.last("shop")["outputs"]) == tables(target, "clients", "orders")
+    assert names(backend.last("report")["inputs"]) == tables(target, "orders")
+
+
 def test_each_ending_is_sent_without_secrets(backend, script, target):
     source = """
         import contextlib, os, sys

@@ -203,18 +203,25 @@ def commands(url, target, planted):
     yield ["rename", "job", job, planted("newjob")]
     yield ["retire", planted("volume"), *reason]
     yield ["run", planted("program"), "--", "true", planted("argument")]
+    query = ["--query", "logins", f"SELECT '{planted('query')}' AS dsn"]
+    yield ["mirror", planted("mirror"), target, target, *query, "--dry-run"]
+    yield ["mirror", planted("mirror"), target, target, *query]
     yield ["db", "upgrade"]
     yield ["purge", "--older-than", "1d"]
     yield ["check"]
 
 
-def mistakes(planted):
+def mistakes(target, planted):
     """Commands that are refused, and may repeat what they were given."""
     yield ["status", planted("nojob")]
     yield ["increments", planted("newjob"), "--source", planted("nosource")]
     yield ["status", "--url", planted("url")]
     yield ["stop", planted("id")]
     yield ["reconcile", "consumer", "--target", planted("target")]
+    yield ["mirror", "shop", planted("source"), "sqlite:///mirror.db"]
+    yield ["mirror", "shop", target, planted("mirrortarget")]
+    yield ["mirror", "shop", target, target, planted("pattern")]
+    yield ["mirror", "shop", target, target, "--query", "wrong", f"SELECT FROM '{planted('sql')}'"]
     yield ["import-talend", planted("talend")]
     yield ["rename", "work-item", "consumer", "de", planted("workitem")]
     yield [planted("command")]
@@ -238,7 +245,7 @@ def test_no_output_has_a_planted_password(control_url, new_database, script, for
         )
 
         succeeding = list(commands(control_url, target, planted))
-        refused = list(mistakes(planted))
+        refused = list(mistakes(target, planted))
         for command in succeeding + refused:
             # As in a new process, which knows no secret but from the ledger.
             masking._known.clear()

@@ -55,6 +55,15 @@ class Looks:
         look.is_through = True
         look.as_of_run = as_of_run or look.as_of_run
 
+    def is_finished(self, source_id: int) -> bool:
+        """Whether all has been handed out that the source had when this run's job began."""
+        look = self._looks.get(source_id)
+        return look is not None and look.as_of_run == self.job_run_id
+
+    def limit_of(self, source_id: int) -> datetime | None:
+        """What `limit` has left for a source in use. Without a call, that is far in the future."""
+        return self._looks[source_id].limit
+
     def roll_back(self) -> None:
         """Keep only which sources are in use, because the run's work is undone."""
         self._looks = {source_id: _Look() for source_id in self._looks}

@@ -15,17 +15,19 @@ from etlmanage.monitor.lineage.names import Dataset
 from etlmanage.sources.files.facts import decode_path
 
 
-def outputs(job: JobRecord) -> list[Dataset]:
-    if not (job.target and job.tables):
+def outputs(connection: Connection, job: JobRecord, of_source: str | None = None) -> list[Dataset]:
+    """The tables that a job declares, and those that it mirrors. `of_source` picks one of these."""
+    if not job.target:
         return []
-    return sorted({names.table(job.target, name) for name in job.tables.split(", ")})
+    job_sources = _sources_with_steps(connection, job)
+    mirrored = [source.name for source in job_sources if source.kind is SourceKind.MIRROR]
+    written = [of_source] if of_source in mirrored else [*job.table_names, *mirrored]
+    return sorted({names.table(job.target, name) for name in written})
 
 
 def inputs(connection: Connection, job: JobRecord, instance_id: int) -> list[Dataset]:
     """The tables and folders that a job and its steps read."""
-    c = tables.job.c
-    family = select(c.id).where((c.id == job.id) | (c.owner_id == job.id))
-    job_sources = sources.where(connection, sources.c.job_id.in_(family))
+    job_sources = _sources_with_steps(connection, job)
     datasets: set[Dataset] = set()
     for source in job_sources:
         datasets.update(_tables(connection, job, source))
@@ -36,12 +38,21 @@ def inputs(connection: Connection, job: JobRecord, instance_id: int) -> list[Dat
     return sorted(datasets)
 
 
+def _sources_with_steps(connection: Connection, job: JobRecord) -> list[SourceRecord]:
+    c = tables.job.c
+    family = select(c.id).where((c.id == job.id) | (c.owner_id == job.id))
+    return sources.where(connection, sources.c.job_id.in_(family))
+
+
 def _tables(connection: Connection, job: JobRecord, source: SourceRecord) -> Iterator[Dataset]:
     """The tables behind a source: its upstream job's outputs, or the one that it tracks."""
     if source.upstream_job:
         for upstream in jobs.named(connection, source.upstream_job):
             if source.upstream_work_item in (None, upstream.work_item):
-                yield from outputs(upstream)
+                yield from outputs(connection, upstream, source.upstream_source)
+    elif source.kind is SourceKind.MIRROR:
+        if source.address and source.tracked_by:
+            yield names.table(source.address, source.tracked_by)
     elif source.tracked_by:
         is_in_target = source.kind is SourceKind.UNMARKED
         address = job.target if is_in_target else source.address

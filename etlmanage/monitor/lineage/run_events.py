@@ -61,7 +61,7 @@ def run_event(connection: Connection, run: InstanceRecord, event: Event) -> ol.R
     )
     # A job's counts include its steps', so with datasets on both each row would count twice.
     inputs = [] if job.owner_id else _inputs(connection, job, run)
-    outputs = [] if job.owner_id else _outputs(job, run)
+    outputs = [] if job.owner_id else _outputs(connection, job, run)
     # Not `ended_at`: an ending that corrects a death must come after it.
     time = run.started_at if status is InstanceStatus.RUNNING else ids.clock(connection)
     return ol.RunEvent(
@@ -139,9 +139,9 @@ def _inputs(connection: Connection, job: JobRecord, run: InstanceRecord) -> list
     return inputs
 
 
-def _outputs(job: JobRecord, run: InstanceRecord) -> list[ol.OutputDataset]:
+def _outputs(connection: Connection, job: JobRecord, run: InstanceRecord) -> list[ol.OutputDataset]:
     """The datasets that the run writes. They get its count by the same rule as the inputs."""
-    outputs = [ol.OutputDataset(*dataset) for dataset in datasets.outputs(job)]
+    outputs = [ol.OutputDataset(*dataset) for dataset in datasets.outputs(connection, job)]
     if len(outputs) == 1 and run.count_output > 0:
         statistics = output_statistics_output_dataset.OutputStatisticsOutputDatasetFacet(
             rowCount=run.count_output, producer=PRODUCER

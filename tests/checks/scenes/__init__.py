@@ -1,5 +1,12 @@
 """The scenes of test_advice.py: one for each wording of the advice that `check` can give."""
 
-from tests.checks.scenes import late_rows, names, runs, sources, targets
+from tests.checks.scenes import late_rows, mirrors, names, runs, sources, targets
 
-SCENES = [*runs.scenes, *names.scenes, *sources.scenes, *late_rows.scenes, *targets.scenes]
+SCENES = [
+    *runs.scenes,
+    *names.scenes,
+    *sources.scenes,
+    *late_rows.scenes,
+    *targets.scenes,
+    *mirrors.scenes,
+]

@@ -1,0 +1,131 @@
+"""How fresh the tables are that a mirror of the target reads, which is the most that it can be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from datetime import datetime
+from functools import cached_property
+
+from sqlalchemy import Connection, Row, select
+
+from etlmanage.db.id_lists import among
+from etlmanage.ledger import jobs, sources
+from etlmanage.ledger.schema import tables, views
+from etlmanage.mirror.sides import Sides
+from etlmanage.mirror.tables import MirroredTable
+from etlmanage.model.places import Places
+from etlmanage.model.records import JobRecord, SourceKind
+from etlmanage.runtime.run import Run
+from etlmanage.servers import sql_text
+from etlmanage.servers.snapshots import Relation
+from etlmanage.targets.table_names import TableName
+
+_SourceTime = Row[tuple[int, int, int | None, datetime | None, int, SourceKind | None, str | None]]
+
+
+class Inputs:
+    """What the tables of one call read in the target, and the jobs that write there."""
+
+    def __init__(self, run: Run, sides: Sides) -> None:
+        self._run = run
+        self._sides = sides
+
+    def as_of(self, table: MirroredTable) -> datetime | None:
+        """The earliest as-of time among the writers of what it reads. None if one is unknown."""
+        read = self._read_by(table)
+        if not all(relation.is_table for relation in read):
+            return None
+        rows = self._run.ledger.read(_source_times, [job.family_id for job in self._writers])
+        return _earliest(self._as_of_table(relation, rows) for relation in read)
+
+    def _read_by(self, table: MirroredTable) -> list[Relation]:
+        """For a query, every table and view whose name occurs in it, so one too many at worst."""
+        origin = table.origin
+        if isinstance(origin, Relation):
+            return [origin]
+        database = self._sides.source
+        with self._sides.read_source() as source:
+            sql = str(source.no_rows(origin).compile(dialect=source.connection.dialect))
+            words = {word.lower() for word in sql_text.words(sql, database.server.target.syntax)}
+            others = [name for name in source.schemas() if name != source.default_schema]
+            schemas = [None, *(name for name in others if name.lower() in words)]
+            relations = [relation for schema in schemas for relation in source.relations(schema)]
+        return [
+            relation
+            for relation in relations
+            if relation.name.lower() in words and not self._is_named(relation, str(table.name))
+        ]
+
+    @cached_property
+    def _writers(self) -> list[JobRecord]:
+        """The jobs and steps that have this target, and are not retired."""
+        target = self._sides.target
+        description = target.database.place().description
+        c = tables.job.c
+        return [
+            job
+            for job in self._run.ledger.read(jobs.where, c.retired_at.is_(None))
+            if job.target == target.name
+            or (description and Places.parse(job.places).description == description)
+        ]
+
+    def _as_of_table(self, table: Relation, rows: list[_SourceTime]) -> datetime | None:
+        writer_ids = {job.id for job in self._writers}
+        counted = [
+            row
+            for row in rows
+            if row.kind is SourceKind.MIRROR
+            and row.job_id in writer_ids
+            and self._is_named(table, row.name)
+        ]
+        for job in self._writers:
+            if any(self._is_named(table, name) for name in job.table_names):
+                of_job = [row for row in rows if row.family_id == job.family_id]
+                counted += _deciding([row for row in of_job if row.kind is not SourceKind.MIRROR])
+        return _earliest(map(self._as_of_source, counted))
+
+    def _as_of_source(self, row: _SourceTime) -> datetime | None:
+        """What this run has finished is ahead of the ledger, except for a mark."""
+        looks = self._run.ledger.looks
+        is_ahead = (
+            looks.is_finished(row.source_id)
+            and row.kind is not SourceKind.TIME
+            and (row.kind is SourceKind.MIRROR or not self._run.failures)
+        )
+        as_of: datetime | None = looks.limit_of(row.source_id) if is_ahead else row.as_of
+        return as_of
+
+    def _is_named(self, table: Relation, text: str) -> bool:
+        schema, name = TableName.parse(text.lower())
+        is_in_schema = (schema or self._default_schema) == (
+            table.schema or self._default_schema
+        ).lower()
+        return text.lower() == str(table).lower() or (is_in_schema and name == table.name.lower())
+
+    @cached_property
+    def _default_schema(self) -> str:
+        with self._sides.read_source() as source:
+            return (source.default_schema or "").lower()
+
+
+def _source_times(connection: Connection, family_ids: list[int]) -> list[_SourceTime]:
+    view = views.freshness
+    query = (
+        select(view, sources.c.kind, sources.c.name)
+        .outerjoin_from(view, tables.source, sources.c.id == view.c.source_id)
+        .where(among(view.c.family_id, family_ids))
+    )
+    return list(connection.execute(query))
+
+
+def _deciding(rows: list[_SourceTime]) -> list[_SourceTime]:
+    """Those of a job's rows whose earliest time is the job's."""
+    lowest = min((row.precedence for row in rows), default=0)
+    return [row for row in rows if row.precedence == lowest]
+
+
+def _earliest(times: Iterable[datetime | None]) -> datetime | None:
+    """None if one is unknown, or there is none."""
+    all_times = list(times)
+    known = [time for time in all_times if time]
+    return min(known) if known and len(known) == len(all_times) else None
