@@ -20,7 +20,7 @@ from etlmanage.servers import sql_text
 from etlmanage.servers.snapshots import Relation
 from etlmanage.targets.table_names import TableName
 
-_SourceTime = Row[tuple[int, int, int | None, datetime | None, int, SourceKind | None, str | None]]
+_SourceTime = Row[tuple[int, int, int | None, datetime | None, int, str | None, str | None]]
 
 
 class Inputs:
@@ -45,7 +45,8 @@ class Inputs:
             return [origin]
         database = self._sides.source
         with self._sides.read_source() as source:
-            sql = str(source.no_rows(origin).compile(dialect=source.connection.dialect))
+            dialect = source.connection.dialect
+            sql = origin if isinstance(origin, str) else str(origin.compile(dialect=dialect))
             words = {word.lower() for word in sql_text.words(sql, database.server.target.syntax)}
             others = [name for name in source.schemas() if name != source.default_schema]
             schemas = [None, *(name for name in others if name.lower() in words)]
@@ -74,14 +75,14 @@ class Inputs:
         counted = [
             row
             for row in rows
-            if row.kind is SourceKind.MIRROR
+            if row.kind == SourceKind.MIRROR
             and row.job_id in writer_ids
             and self._is_named(table, row.name)
         ]
         for job in self._writers:
             if any(self._is_named(table, name) for name in job.table_names):
                 of_job = [row for row in rows if row.family_id == job.family_id]
-                counted += _deciding([row for row in of_job if row.kind is not SourceKind.MIRROR])
+                counted += _deciding([row for row in of_job if row.kind != SourceKind.MIRROR])
         return _earliest(map(self._as_of_source, counted))
 
     def _as_of_source(self, row: _SourceTime) -> datetime | None:
@@ -89,8 +90,8 @@ class Inputs:
         looks = self._run.ledger.looks
         is_ahead = (
             looks.is_finished(row.source_id)
-            and row.kind is not SourceKind.TIME
-            and (row.kind is SourceKind.MIRROR or not self._run.failures)
+            and row.kind != SourceKind.TIME
+            and (row.kind == SourceKind.MIRROR or not self._run.failures)
         )
         as_of: datetime | None = looks.limit_of(row.source_id) if is_ahead else row.as_of
         return as_of

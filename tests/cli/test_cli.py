@@ -200,7 +200,8 @@ def test_a_mistyped_name_suggests_the_nearest(control_url):
     assert "no instance" in refused("show", 10**30)
 
 
-def test_every_command_has_an_example_that_parses():
+def test_every_command_has_an_example_that_parses(monkeypatch):
+    monkeypatch.setenv("SHOP_URL", "postgresql://shop/live")
     root = click.Context(main, info_name="etlmanage")
     for context in generate.leaves(main, root):
         command = context.command

@@ -130,6 +130,7 @@ FORMS = {
 STORED_UNMASKED = {
     "etl_job": {"name"},
     "etl_source": {"name", "was_named", "upstream_job", "upstream_source", "wait_for"},
+    "etl_awaited": {"name"},
     "etl_increment": {"item_json", "file_path", "position", "result"},
     "etl_partition": {"name", "item_json"},
 }

@@ -19,6 +19,7 @@ from etlmanage.dashboard import create_app
 from etlmanage.testing import Sandbox
 from tests.support import ROOT
 from tests.support.browser import chromium
+from tests.support.mirrors import Pair, series
 
 DAYS = 170
 chance = random.Random(4)
@@ -104,6 +105,27 @@ def play(etl):
     etl.advance("25m")
 
 
+def play_mirror(etl, folder):
+    """A week of a shop's tables, in which one loses a column. Returns the job's page."""
+    shop = Pair(f"sqlite:///{folder}/shop.db", f"sqlite:///{folder}/dwh.db").with_orders(48211)
+    for name, rows in {"customers": 9120, "countries": 249, "products": 1730}.items():
+        shop.change(f"CREATE TABLE {name} AS SELECT i AS id, 0 AS v, '' AS fax FROM {series(rows)}")
+    for day in range(1, 8):
+        etl.advance("1d")
+        shop.change(
+            f"UPDATE orders SET v = 0 WHERE id % 97 = {day}",
+            f"INSERT INTO orders SELECT i, i, 'new' FROM {series(310, start=50000 + 1000 * day)}",
+            f"UPDATE customers SET v = 1 WHERE id % 400 = {day}",
+            f"DELETE FROM products WHERE id = {min(day, 4)}",
+        )
+        if day == 6:
+            shop.change("ALTER TABLE customers DROP COLUMN fax")
+        shop.mirror(job={"url": etl.url})
+    etl.advance("25m")
+    [status] = etl.status("shop")
+    return f"/jobs/{status['job_id']}"
+
+
 def shoot(url, pictures, folder):
     """`pictures` has for each name a path, a colour scheme, and the element that ends it."""
     server = make_server("127.0.0.1", 0, create_app(url), threaded=True)
@@ -131,3 +153,5 @@ if __name__ == "__main__":
             "dashboard-graph": ("/graph", "light", ".graph:last-of-type"),
         }
         shoot(sandbox.url, pictures, ROOT / "docs" / "images")
+        mirror = {"dashboard-mirror": (play_mirror(sandbox, temporary), "light", "#tables")}
+        shoot(sandbox.url, mirror, ROOT / "docs" / "images")

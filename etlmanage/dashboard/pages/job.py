@@ -11,6 +11,7 @@ from etlmanage.dashboard import limits, queries
 from etlmanage.dashboard.drawing import trend
 from etlmanage.dashboard.drawing.ledgers import LedgerPage, ledger_page
 from etlmanage.dashboard.health import with_health
+from etlmanage.dashboard.mirrors import mirrored_tables
 from etlmanage.dashboard.pages import Page
 from etlmanage.dashboard.reader import Reader
 from etlmanage.dashboard.states import States
@@ -18,7 +19,7 @@ from etlmanage.errors import NotFound
 from etlmanage.ledger import ids, jobs, sources
 from etlmanage.ledger.rows import Values
 from etlmanage.ledger.schema import tables, views
-from etlmanage.model.records import JobRecord
+from etlmanage.model.records import JobRecord, SourceKind
 from etlmanage.monitor import reports
 
 
@@ -43,6 +44,11 @@ def job_page(
     def read(connection: Connection, states: States) -> Page:
         now = ids.clock(connection)
         job_sources = _sources(connection, record)
+        with_ledgers = [
+            source
+            for source in job_sources
+            if source["kind"] != SourceKind.MIRROR or source["source_id"] == source_id
+        ]
         latest = states.runs(queries.runs(connection, id, limits.MEDIAN_OF))
         durations = [run["seconds"] for run in latest if run["status"] == "succeeded"]
         open_increments = queries.open_increments(connection, id, limits.SHORT_LIST + 1)
@@ -55,8 +61,9 @@ def job_page(
             "median_seconds": median(durations) if durations else None,
             "median_of": len(durations),
             "trend": history,
-            "sources": job_sources,
-            "ledgers": _ledgers(connection, states, job_sources, source_id, before, now),
+            "tables": mirrored_tables(connection, job_sources),
+            "sources": with_ledgers,
+            "ledgers": _ledgers(connection, states, with_ledgers, source_id, before, now),
             "open": states.increments(open_increments),
         }
 
