@@ -150,7 +150,7 @@ def _columns() -> list[Column]:
         return Column(title=name, cell=lambda row: getattr(row["result"], name), right=True)
 
     return [
-        Column(title="table", cell=lambda row: row["table"]),
+        Column(title="table", cell=lambda row: row["table"], wraps=True),
         number("rows"),
         number("inserted"),
         number("deleted"),

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from sqlalchemy import Connection
 
 from etlmanage.api import arguments
 from etlmanage.api.entry import job_instance
 from etlmanage.control.base import Base
 from etlmanage.db import DatabaseSpec, Role, open_database
 from etlmanage.errors import NotFound
-from etlmanage.ledger import jobs, sources
 from etlmanage.mirror.results import Mirrored, Unwatched, Watcher
-from etlmanage.model.records import SourceKind, SourceRecord
 from etlmanage.model.times import Duration
 from etlmanage.targets import open_target
 
 if TYPE_CHECKING:
     from etlmanage.mirror.choosing import TablesSpec
-    from etlmanage.mirror.tables import Holdings
 
 
 class _CommandInstance(job_instance):
@@ -55,23 +50,27 @@ class MirrorCommand(Base):
         """
         from etlmanage.mirror.call import MirrorCall
         from etlmanage.mirror.choosing import Request
+        from etlmanage.mirror.sides import checked_target
 
         arguments.check_share(max_share)
         request = Request.of(tables, exclude, exclude_columns, target_schema)
         database = open_database(source, Role.SOURCE)
+        opened_target = checked_target(open_target(target))
         if dry_run:
-            from etlmanage.mirror.preview import preview
+            from etlmanage.mirror.preview import OnRecord, preview, read_record
+            from etlmanage.targets.sql.own.records import Owner
 
             item = arguments.work_item_of(work_item)
-            known, holdings = self._mirrors_on_record(job, item)
+            try:
+                on_record = self._read(lambda connection: read_record(connection, job, item))
+            except NotFound:  # there is no control database yet
+                on_record = OnRecord()
             return preview(
                 database,
-                open_target(target),
+                opened_target,
                 request,
-                job=job,
-                work_item=item,
-                known=known,
-                holdings=holdings,
+                owner=Owner.named(job, item),
+                on_record=on_record,
                 watcher=watcher or Unwatched(),
             )
         instance = _CommandInstance(
@@ -87,27 +86,3 @@ class MirrorCommand(Base):
                 watcher=watcher,
             )
             return call.run()
-
-    def _mirrors_on_record(
-        self, name: str, work_item: str | None
-    ) -> tuple[Mapping[str, SourceRecord], Mapping[int, Holdings]]:
-        """The job's mirrors by name, and their rows. None before its first run."""
-        from etlmanage.mirror import tables
-
-        def read(
-            connection: Connection,
-        ) -> tuple[Mapping[str, SourceRecord], Mapping[int, Holdings]]:
-            job = jobs.find(connection, name, work_item)
-            if job is None:
-                return {}, {}
-            mirrors = {
-                source.name: source
-                for source in sources.of_job(connection, job.id)
-                if source.kind is SourceKind.MIRROR
-            }
-            return mirrors, tables.holdings_on_record(connection, job.id)
-
-        try:
-            return self._read(read)
-        except NotFound:  # there is no control database yet
-            return {}, {}

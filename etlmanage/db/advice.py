@@ -30,7 +30,9 @@ _MOVES = {
 }
 
 
-def next_move(fault: Fault, *, embedded: bool, temporary_folder: str | None) -> str:
+def next_move(
+    fault: Fault, *, embedded: bool, is_source: bool, temporary_folder: str | None
+) -> str:
     """The sentence that tells a user what to do. An `embedded` database is a file."""
     if fault is Fault.OUTAGE and temporary_folder:  # SQLite does not say which file it was
         return (
@@ -40,4 +42,6 @@ def next_move(fault: Fault, *, embedded: bool, temporary_folder: str | None) -> 
         )
     if embedded and fault in _MOVES_FOR_A_FILE:
         return _MOVES_FOR_A_FILE[fault]
+    if is_source and fault is Fault.NO_RIGHT:
+        return "Check that this user may read that."
     return _MOVES[fault]

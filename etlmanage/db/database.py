@@ -319,6 +319,7 @@ class Database:
             move = next_move(
                 fault,
                 embedded=self.path is not None,
+                is_source=self.role is Role.SOURCE,
                 temporary_folder=self.server.temporary_folder(),
             )
             raise DatabaseError(f"Cannot use {self}: {reason}. {move}") from None

@@ -17,6 +17,7 @@ from etlmanage.ledger import former_names, increments, sources
 from etlmanage.mirror import loading, tables, verifying
 from etlmanage.mirror.choosing import Chooser, Request
 from etlmanage.mirror.copies import Ownership
+from etlmanage.mirror.exclusions import stored_columns
 from etlmanage.mirror.inputs import Inputs
 from etlmanage.mirror.looking import Look, look_at
 from etlmanage.mirror.results import Mirrored, Unwatched, Watcher
@@ -34,6 +35,7 @@ from etlmanage.runtime.run import Run
 from etlmanage.runtime.steps.calls import Steps
 from etlmanage.runtime.steps.task import Outcome
 from etlmanage.secrets.error_text import work_failed
+from etlmanage.servers.snapshots import Relation
 from etlmanage.targets.sql.own.records import Owner
 
 log = logging.getLogger("etlmanage")
@@ -170,7 +172,16 @@ class MirrorCall:
         for table in chosen:
             record = known.get(table.source_name)
             places = Places.parse(record.places if record else None).with_place(place)
-            facts = {**self._facts(table), "places": str(places)}
+            origin = table.origin
+            is_or_was_table = isinstance(origin, Relation) and (
+                origin.is_table or tables.was_table(record, origin)
+            )
+            facts = {
+                **self._facts(table),
+                "places": str(places),
+                "was_table": is_or_was_table,
+                "columns_seen": stored_columns(table),
+            }
             if record is None or _differs(record, facts):
                 changes[table.source_name] = facts
 
@@ -377,7 +388,7 @@ def _refuse_unsafe_place(run: Run) -> None:
         )
 
 
-def _differs(record: SourceRecord, facts: dict[str, str | None]) -> bool:
+def _differs(record: SourceRecord, facts: dict[str, Any]) -> bool:
     return any(getattr(record, name) != value for name, value in facts.items())
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +13,9 @@ import sqlalchemy as sa
 from etlmanage.db import Fault
 from etlmanage.errors import DatabaseError, SourceError, UsageError
 from etlmanage.ledger.schema import tables as control_tables
+from etlmanage.mirror.exclusions import with_exclusions
 from etlmanage.mirror.sides import Sides
-from etlmanage.mirror.tables import MirroredTable, source_name
+from etlmanage.mirror.tables import MirroredTable, fits, source_name, was_table
 from etlmanage.model.frozen import frozen
 from etlmanage.model.places import Places
 from etlmanage.model.records import SourceRecord
@@ -116,7 +116,10 @@ class Chooser:
         self._refuse_same_names(tables)
         for table in tables:
             self._gone.pop(table.source_name, None)
-        return Choice(tables=self._with_exclusions(tables), gone=list(self._gone.values()))
+        if not tables and not self._gone:
+            log.warning("No table is left to mirror: each is excluded, or may not be read.")
+        tables = with_exclusions(tables, request.exclude_columns, self._sides, self._known)
+        return Choice(tables=tables, gone=list(self._gone.values()))
 
     # Names and patterns.
 
@@ -144,8 +147,7 @@ class Chooser:
         if relation := self._find(given):
             return relation
         record = self._record_for(name)
-        was_table = record and (record.tracked_by or "").lower() == self._unqualified(given).lower()
-        if record and was_table:
+        if record and (record.tracked_by or "").lower() == self._unqualified(given).lower():
             self._gone[record.name] = record
             return None
         if len(given.split()) == 1:
@@ -171,7 +173,7 @@ class Chooser:
         if "." in text:
             prefixes = [text[: dot.start()] for dot in re.finditer(r"\.", text)]
             for schema in self._schemas:
-                is_named = any(_fits(prefix, schema) for prefix in prefixes)
+                is_named = any(fits(prefix, schema) for prefix in prefixes)
                 if is_named and schema != self._default_schema:
                     schemas.append(schema)
         return [relation for schema in schemas for relation in self._relations_in(schema)]
@@ -200,18 +202,30 @@ class Chooser:
     def _matches(self, pattern: str, relation: Relation) -> bool:
         """Whether a pattern matches. One without a schema is for the default schema."""
         if "." not in pattern:
-            return relation.schema is None and _fits(pattern, relation.name)
+            return relation.schema is None and fits(pattern, relation.name)
         in_full = f"{relation.schema or self._default_schema}.{relation.name}"
-        return _fits(pattern, in_full) or _fits(pattern, str(relation))
+        return fits(pattern, in_full) or fits(pattern, str(relation))
 
     def _is_excluded(self, relation: Relation) -> bool:
         return any(
-            _fits(pattern, relation.name) or self._matches(pattern, relation)
+            (fits(pattern, relation.name) or self._matches(pattern, relation))
+            and not self._is_spelled_as_another(pattern, relation)
             for pattern in self._request.exclude
         )
 
+    def _is_spelled_as_another(self, text: str, relation: Relation) -> bool:
+        """Whether the text is the exact name of a table that differs from this one only by case."""
+        spellings = (text, self._unqualified(text))
+        return any(
+            other.name != relation.name
+            and other.name.lower() == relation.name.lower()
+            and (other.name in spellings or str(other) in spellings)
+            for other in self._relations_in(relation.schema)
+        )
+
     def _is_for_patterns(self, relation: Relation) -> bool:
-        if not relation.is_table or relation.name.lower() in _OWN_TABLES:
+        is_or_was_table = relation.is_table or was_table(self._record_for(relation.name), relation)
+        if not is_or_was_table or relation.name.lower() in _OWN_TABLES:
             return False
         if not self._sides.are_same:
             return True
@@ -267,54 +281,12 @@ class Chooser:
             folded = OwnTable(
                 target.connection, TableName(None, ""), source_server=""
             ).definition.folded
-        seen = set()
+        seen: dict[str, MirroredTable] = {}
         for table in tables:
-            if folded(table.name.name) in seen:
-                raise _same_name(str(table.name))
-            seen.add(folded(table.name.name))
-
-    def _with_exclusions(self, tables: list[MirroredTable]) -> list[MirroredTable]:
-        patterns = self._request.exclude_columns
-        unmatched = set(patterns)
-        result = []
-        for table in tables:
-            excluded = []
-            for pattern in patterns:
-                matched = self._columns_matching(pattern, table)
-                excluded += matched
-                if matched:
-                    unmatched.discard(pattern)
-            result.append(replace(table, excluded=excluded))
-        for pattern in patterns:
-            if pattern in unmatched:
-                raise SourceError(
-                    f"The excluded column {pattern!r} matches nothing. If it was renamed, it would "
-                    "now be copied, so nothing was. Write it as TABLE.COLUMN with the present "
-                    "names, or leave it out."
-                )
-        return result
-
-    def _columns_matching(self, pattern: str, table: MirroredTable) -> list[str]:
-        """Name the columns that TABLE.COLUMN matches, with either side's name of the table."""
-        names = [table.name.name, str(table.name)]
-        if isinstance(relation := table.origin, Relation):
-            names += [relation.name, f"{relation.schema or self._default_schema}.{relation.name}"]
-        column_patterns = [
-            pattern[dot.end() :]
-            for dot in re.finditer(r"\.", pattern)
-            if any(_fits(pattern[: dot.start()], name) for name in names)
-        ]
-        if not column_patterns:
-            return []
-        with self._sides.read_source() as source:
-            columns = [name for name, _ in source.columns(table.origin)]
-        return [name for name in columns if any(_fits(part, name) for part in column_patterns)]
-
-
-def _fits(pattern: str, name: str) -> bool:
-    """Whether the name fits a pattern, in any case. Only `*` and `?` stand for other characters."""
-    expression = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
-    return bool(re.fullmatch(expression, name, re.IGNORECASE | re.DOTALL))
+            first = seen.setdefault(folded(table.name.name), table)
+            if first is not table:
+                origins = " and ".join(clash.tracked_by or "a query" for clash in (first, table))
+                raise _same_name(f"{table.name} ({origins})")
 
 
 def _readings_of(tracked_by: str | None) -> Iterator[Relation]:

@@ -18,6 +18,7 @@ from etlmanage.model.records import JobRecord, SourceKind
 from etlmanage.runtime.run import Run
 from etlmanage.servers import sql_text
 from etlmanage.servers.snapshots import Relation
+from etlmanage.servers.sql_text import NamePart
 from etlmanage.targets.table_names import TableName
 
 _SourceTime = Row[tuple[int, int, int | None, datetime | None, int, str | None, str | None]]
@@ -39,23 +40,34 @@ class Inputs:
         return _earliest(self._as_of_table(relation, rows) for relation in read)
 
     def _read_by(self, table: MirroredTable) -> list[Relation]:
-        """For a query, every table and view whose name occurs in it, so one too many at worst."""
+        """For a query, the tables and views that it names as such, so one too many at worst."""
         origin = table.origin
         if isinstance(origin, Relation):
             return [origin]
-        database = self._sides.source
+        syntax = self._sides.source.server.target.syntax
         with self._sides.read_source() as source:
             dialect = source.connection.dialect
             sql = origin if isinstance(origin, str) else str(origin.compile(dialect=dialect))
-            words = {word.lower() for word in sql_text.words(sql, database.server.target.syntax)}
             others = [name for name in source.schemas() if name != source.default_schema]
-            schemas = [None, *(name for name in others if name.lower() in words)]
-            relations = [relation for schema in schemas for relation in source.relations(schema)]
+            relations = [found for schema in (None, *others) for found in source.relations(schema)]
         return [
             relation
-            for relation in relations
-            if relation.name.lower() in words and not self._is_named(relation, str(table.name))
+            for name in sql_text.read_tables(sql, syntax)
+            for relation in self._meant_by(name, relations)
+            if not self._is_named(relation, str(table.name))
         ]
+
+    def _meant_by(self, name: list[NamePart], relations: list[Relation]) -> list[Relation]:
+        """If its schema has no such table, a search path may lead to that of any other."""
+        *qualifiers, last = [part.text.lower() for part in name]
+        schema = qualifiers[-1] if qualifiers else self._default_schema
+        in_any_schema = [relation for relation in relations if relation.name.lower() == last]
+        in_its_schema = [
+            relation
+            for relation in in_any_schema
+            if (relation.schema or self._default_schema).lower() == schema
+        ]
+        return in_its_schema or in_any_schema
 
     @cached_property
     def _writers(self) -> list[JobRecord]:

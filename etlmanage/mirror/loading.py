@@ -245,12 +245,18 @@ class _Load:
                     if not str(refusal).endswith(MEND_ROWS):
                         raise
                     facts = str(refusal).removesuffix(MEND_ROWS)
-                    raise RowsRefused(facts + feed.way_out()) from refusal.__cause__
+                    raise RowsRefused(facts + self._way_out(refusal, feed)) from refusal.__cause__
                 attempt.pending.add({"input": rows})
                 self._inserted += rows
                 self._on_rows(rows)
                 if self._in_parts and rows and not feed.is_done:
                     attempt.checkpoint(attempt.commits.total("output"))
+
+    def _way_out(self, refusal: RowsRefused, feed: MirrorFeed) -> str:
+        cause = getattr(refusal.__cause__, "orig", refusal.__cause__)
+        if cause is None or self._database.server.broken_constraint(cause) is None:
+            return feed.way_out()
+        return f"If you have added that constraint to the copy, drop it. Or else: {feed.way_out()}"
 
     def _totals_by_holder(self) -> TotalsByHolder:
         with self._write.unguarded() as connection:

@@ -246,7 +246,7 @@ def _without_excluded(
                 f"The excluded column {name} of {table.name} has just been renamed or dropped. "
                 "Nothing was copied. Correct the exclusion."
             )
-    copied = {name: kind for name, kind in columns.items() if name not in table.excluded}
+    copied = {name: kind for name, kind in columns.items() if not table.excludes(name)}
     if not copied:
         raise UsageError(f"{table.name} has no column to copy. Exclude the table.")
     return copied

@@ -5,23 +5,55 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import field
 from tempfile import TemporaryDirectory
+
+from sqlalchemy import Connection, func, inspect, select
 
 from etlmanage.db import Database, Role
 from etlmanage.errors import EtlManageError
+from etlmanage.ledger import increments, jobs, sources
 from etlmanage.mirror.choosing import Chooser, Request
 from etlmanage.mirror.copies import Copy, Ownership
 from etlmanage.mirror.hashes import Difference
 from etlmanage.mirror.originals import original_of
 from etlmanage.mirror.results import Mirrored, Watcher
 from etlmanage.mirror.sides import Sides
-from etlmanage.mirror.tables import Holdings, MirroredTable
-from etlmanage.model.records import SourceRecord
+from etlmanage.mirror.tables import Holdings, MirroredTable, holdings_on_record
+from etlmanage.model.frozen import frozen
+from etlmanage.model.records import SourceKind, SourceRecord
 from etlmanage.secrets.error_text import work_failed
 from etlmanage.servers import verbatim
 from etlmanage.targets.base import Target
+from etlmanage.targets.sql import receipts
 from etlmanage.targets.sql.own.records import Owner
 from etlmanage.targets.sql.target import SqlTarget
+
+
+@frozen
+class OnRecord:
+    """What the ledger has of a job. Nothing, before its first run."""
+
+    mirrors: Mapping[str, SourceRecord] = field(default_factory=dict)
+    holdings: Mapping[int, Holdings] = field(default_factory=dict)
+    last_increment_id: int | None = None
+
+
+def read_record(connection: Connection, name: str, work_item: str | None) -> OnRecord:
+    job = jobs.find(connection, name, work_item)
+    if job is None:
+        return OnRecord()
+    c = increments.c
+    last_done = select(func.max(c.id)).where(c.job_id == job.id, c.status == "done")
+    return OnRecord(
+        mirrors={
+            source.name: source
+            for source in sources.of_job(connection, job.id)
+            if source.kind is SourceKind.MIRROR
+        },
+        holdings=holdings_on_record(connection, job.id),
+        last_increment_id=connection.scalar(last_done),
+    )
 
 
 def preview(
@@ -29,20 +61,17 @@ def preview(
     target: Target,
     request: Request,
     *,
-    job: str,
-    work_item: str | None,
-    known: Mapping[str, SourceRecord],
-    holdings: Mapping[int, Holdings],
+    owner: Owner,
+    on_record: OnRecord,
     watcher: Watcher,
 ) -> dict[str, Mirrored]:
-    """Say for each table what a run would do. Raises WorkFailed if some would fail.
-
-    `known` are the job's mirrors by name, and `holdings` their rows on record.
-    """
+    """Say for each table what a run would do. Raises WorkFailed if some would fail."""
+    known, holdings = on_record.mirrors, on_record.holdings
     results: dict[str, Mirrored] = {}
     failures: dict[str, BaseException] = {}
     with _without_creating(target) as existing_target:
         sides = Sides(source, existing_target)
+        owner = _owner_in_target(sides, on_record) or owner
         choice = Chooser(request, sides, known).choose()
         watcher.begins([table.source_name for table in choice.tables])
         for record in choice.gone:
@@ -52,8 +81,8 @@ def preview(
         for table in choice.tables:
             name = table.source_name
             watcher.works_on(name)
-            on_record = holdings.get(known[name].id if name in known else 0, Holdings())
-            ownership = Ownership(owner=Owner.named(job, work_item), on_record=on_record)
+            held = holdings.get(known[name].id, Holdings()) if name in known else Holdings()
+            ownership = Ownership(owner=owner, on_record=held)
             try:
                 results[name] = _preview_table(sides, table, ownership)
             except EtlManageError as error:
@@ -62,6 +91,18 @@ def preview(
     if failures:
         raise work_failed(failures)
     return results
+
+
+def _owner_in_target(sides: Sides, on_record: OnRecord) -> Owner | None:
+    """The job as its receipts name it. After a rename, that is its old name until it next runs."""
+    if on_record.last_increment_id is None:
+        return None
+    with sides.read_target() as target:
+        if not inspect(target.connection).has_table(receipts.receipt.name):
+            return None
+        found = receipts.read(target.connection, [on_record.last_increment_id])
+    receipt = found.get(on_record.last_increment_id)
+    return Owner.named(receipt.label.job, receipt.label.work_item) if receipt else None
 
 
 @contextmanager

@@ -24,11 +24,7 @@ class Sides:
     """The source and the target of one call. Outside an atomic job it can be pickled."""
 
     def __init__(self, source: Database, target: Target) -> None:
-        if not isinstance(target, SqlTarget) or not target.database.server.target.makes_tables:
-            raise UsageError(
-                "A mirror's target is PostgreSQL, MariaDB, SQLite or DuckDB. Pass one as target= "
-                "to job_instance. For another, use windows and write()."
-            )
+        target = checked_target(target)
         if source.path and source.url.database == source.path and not os.path.exists(source.path):
             raise SourceError(f"The source {source.path} does not exist. Check the URL.")
         self.source = source
@@ -74,6 +70,16 @@ class Sides:
         if isinstance(target, AtomicTarget) and target.has_begun:
             return _borrowed(target.database, target.shared_load(None).unguarded)
         return snapshot_of(target.database)
+
+
+def checked_target(target: Target) -> SqlTarget:
+    """Raises UsageError if no mirror can be made there."""
+    if not isinstance(target, SqlTarget) or not target.database.server.target.makes_tables:
+        raise UsageError(
+            "A mirror's target is PostgreSQL, MariaDB, SQLite or DuckDB. Pass one as the job's "
+            "target. For another, use windows and write()."
+        )
+    return target
 
 
 def _are_same(source: Database, target: Database) -> bool:

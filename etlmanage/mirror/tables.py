@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from sqlalchemy import Connection, case, func, select
 
 from etlmanage.ledger.increments import c
 from etlmanage.model.frozen import frozen
+from etlmanage.model.limits import storable
 from etlmanage.model.records import SourceRecord
 from etlmanage.servers.snapshots import Origin, Relation
 from etlmanage.targets.table_names import TableName
@@ -23,11 +25,21 @@ class MirroredTable:
     origin: Origin
     name: TableName
     """Its name in the target."""
-    excluded: Sequence[str] = ()
-    """The source's columns that must not leave it."""
+    exclusions: Sequence[str] = ()
+    """Names and patterns of the columns that must not leave the source."""
+    columns_when_chosen: Sequence[str] = ()
+    """Its columns at the start of the call. They are only asked for if there are exclusions."""
 
     def __repr__(self) -> str:
         return f"<mirror of {self.source_name}>"  # a query may hold a secret
+
+    def excludes(self, column: str) -> bool:
+        return any(fits(pattern, column) for pattern in self.exclusions)
+
+    @property
+    def excluded(self) -> list[str]:
+        """The columns that the exclusions matched at the start of the call."""
+        return [name for name in self.columns_when_chosen if self.excludes(name)]
 
     @property
     def source_name(self) -> str:
@@ -45,7 +57,19 @@ def source_name(table: TableName) -> str:
     return name if name == name.strip() and name.isprintable() else repr(name)
 
 
+def fits(pattern: str, name: str) -> bool:
+    """Whether the name fits a pattern, in any case. Only `*` and `?` stand for other characters."""
+    expression = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
+    return bool(re.fullmatch(expression, name, re.IGNORECASE | re.DOTALL))
+
+
 # What the ledger has.
+
+
+def was_table(record: SourceRecord | None, relation: Relation) -> bool:
+    """Whether it has been mirrored as a table, though it may be a view or a partition by now."""
+    return bool(record and record.was_table and record.tracked_by == storable(str(relation)))
+
 
 _LATEST_LOAD = case((c.generation > 1, c.generation), else_=1)
 _ROWS_LEFT = func.coalesce(c.target_rows, 0) - case(

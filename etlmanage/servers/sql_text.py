@@ -14,6 +14,8 @@ _INSERTING_VERBS = ("insert", "replace", "merge")
 _INSERT_OPTIONS = ("low_priority", "high_priority", "delayed", "ignore")
 _WORDS_BEFORE_CODE = ("do", "plpgsql", "execute", "immediate")
 """The literal after one of these words is SQL that runs at once."""
+_WORDS_BEFORE_TABLES = ("from", "join", "straight_join", "table", "pivot", "unpivot", "summarize")
+_WORDS_AFTER_TABLES = ("select", "where", "group", "having", "order")
 
 _Keywords = Sequence[str | None]
 """The `keyword` of each token of a text."""
@@ -54,13 +56,27 @@ class _Token(NamedTuple):
         return self.text.lower() if self.kind in ("word", "sign") else None
 
 
-def words(sql: str, syntax: Syntax) -> Iterator[str]:
-    """Yield all that may be a name, or a part of one, without its quotes."""
-    for token in _tokens(sql, syntax):
-        if token.kind == "word":
-            yield token.text
-        elif token.kind == "quoted" or (token.kind == "literal" and syntax.takes_literal_as_name):
-            yield _unquoted(token.text)
+def read_tables(sql: str, syntax: Syntax) -> Iterator[list[NamePart]]:
+    """Yield each name that stands where a query may have a table. Some are of other things."""
+    tokens = list(_tokens(sql, syntax))
+    is_in_from = [False]  # for each bracket that is open
+    for place, token in enumerate(tokens):
+        keyword = token.keyword
+        if place and tokens[place - 1].keyword == ".":  # `t.order` is a name
+            continue
+        if keyword == "(":
+            is_in_from.append(is_in_from[-1])
+        elif keyword == ")" and len(is_in_from) > 1:
+            is_in_from.pop()
+        elif keyword in _WORDS_BEFORE_TABLES:
+            is_in_from[-1] = True
+        elif keyword in _WORDS_AFTER_TABLES:
+            is_in_from[-1] = False
+        is_in_list = is_in_from[-1] and keyword in ("(", ",", "only")
+        if is_in_list or keyword in _WORDS_BEFORE_TABLES or keyword == "in":  # SQLite: x IN t
+            name, _ = _read_name(tokens, place + 1, syntax)
+            if name:
+                yield name
 
 
 def inserted_tables(sql: str, syntax: Syntax) -> Iterator[list[NamePart]]:

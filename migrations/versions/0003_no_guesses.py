@@ -38,6 +38,8 @@ def upgrade() -> None:
         sa.Column("row_filter", sa.String(40)),
         sa.Column("copies", LONG),
         sa.Column("uncompared", sa.Text),
+        _flag("was_table"),
+        sa.Column("columns_seen", LONG),
         *_freshness_columns(),
     )
     _add_columns(
@@ -228,6 +230,8 @@ def _create_source_table() -> None:
         sa.Column("row_filter", sa.String(40)),
         sa.Column("copies", LONG),
         sa.Column("uncompared", sa.Text),
+        _flag("was_table"),
+        sa.Column("columns_seen", LONG),
         *_freshness_columns(),
         sa.PrimaryKeyConstraint("id", name="etl_source_pk"),
         sa.ForeignKeyConstraint(["job_id"], ["etl_job.id"], name="etl_source_job_id_fk"),

@@ -489,6 +489,10 @@ ALTER TABLE etl_source ADD COLUMN copies MEDIUMTEXT;
 
 ALTER TABLE etl_source ADD COLUMN uncompared TEXT;
 
+ALTER TABLE etl_source ADD COLUMN was_table BOOL NOT NULL DEFAULT false;
+
+ALTER TABLE etl_source ADD COLUMN columns_seen MEDIUMTEXT;
+
 ALTER TABLE etl_source ADD COLUMN used_at DATETIME(6);
 
 ALTER TABLE etl_source ADD COLUMN caught_up_at DATETIME(6);

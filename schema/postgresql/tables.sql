@@ -487,6 +487,10 @@ ALTER TABLE etl_source ADD COLUMN copies TEXT;
 
 ALTER TABLE etl_source ADD COLUMN uncompared TEXT;
 
+ALTER TABLE etl_source ADD COLUMN was_table BOOLEAN DEFAULT false NOT NULL;
+
+ALTER TABLE etl_source ADD COLUMN columns_seen TEXT;
+
 ALTER TABLE etl_source ADD COLUMN used_at TIMESTAMP WITH TIME ZONE;
 
 ALTER TABLE etl_source ADD COLUMN caught_up_at TIMESTAMP WITH TIME ZONE;

@@ -481,6 +481,10 @@ ALTER TABLE etl_source ADD COLUMN copies TEXT;
 
 ALTER TABLE etl_source ADD COLUMN uncompared TEXT;
 
+ALTER TABLE etl_source ADD COLUMN was_table BOOLEAN DEFAULT 0 NOT NULL;
+
+ALTER TABLE etl_source ADD COLUMN columns_seen TEXT;
+
 ALTER TABLE etl_source ADD COLUMN used_at DATETIME;
 
 ALTER TABLE etl_source ADD COLUMN caught_up_at DATETIME;
@@ -547,6 +551,8 @@ CREATE TABLE etl_source (
     row_filter VARCHAR(40),
     copies TEXT,
     uncompared TEXT,
+    was_table BOOLEAN DEFAULT 0 NOT NULL,
+    columns_seen TEXT,
     used_at DATETIME,
     caught_up_at DATETIME,
     as_of DATETIME,

@@ -254,6 +254,8 @@ source = _table(
     Column("row_filter", Hash),
     Column("copies", LongText),
     Column("uncompared", Text),
+    _flag("was_table"),
+    Column("columns_seen", LongText),
     Column("recount", Text),
     Column("recount_percent", Integer),
     Column("recounted_at", UtcTime),  # when the recount last got through all its windows

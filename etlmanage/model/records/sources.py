@@ -49,6 +49,10 @@ class SourceRecord:
     """JSON: by table, the key and the columns that a plain copy last wrote there."""
     uncompared: str | None = None
     """JSON: the columns that may change in the last loaded row, since an `accept`."""
+    was_table: bool = False
+    """Whether a mirror's `tracked_by` has been a table, so that patterns go on matching it."""
+    columns_seen: str | None = None
+    """JSON: all columns of a mirror's table in the last run, if some of them were excluded."""
     recount: str | None = None
     """A `RecountState`."""
     recount_percent: int | None = None

@@ -32,6 +32,7 @@ _FAULT_BY_CODE: dict[object, Fault] = {
     1614: Fault.CONFLICT,  # a deadlock has rolled the XA transaction back
     1146: Fault.NO_TABLE,
     1044: Fault.NO_LOGIN,  # no access to the database
+    1046: Fault.NO_LOGIN,  # the URL names no database
     1045: Fault.NO_LOGIN,  # a wrong user or password
     1049: Fault.NO_LOGIN,  # no such database
     1698: Fault.NO_LOGIN,  # refused by a plugin that takes no password
