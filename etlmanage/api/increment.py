@@ -72,6 +72,7 @@ class Increment(Handle[Attempt]):
         `rows` is what `read()` gives, a SQLAlchemy result, an iterable of mappings, a pandas or
         Polars frame, or Arrow data. They are counted as `output`. In a table of `keys=` they are
         inserted or updated. Raises RowsRefused for a column or value that the table cannot take.
+        Given a window's `read()` as it is, it creates the table, and adds and widens its columns.
 
         `timezone` is the zone in which a time gains or loses its own. Without it, the sessions of
         source and target and the windows' `timezone` must agree on one.

@@ -29,6 +29,7 @@ from etlmanage.runtime.run import Run
 from etlmanage.sources.base import Source
 from etlmanage.sources.windows import counts
 from etlmanage.targets.base import Unreadable
+from etlmanage.targets.base_write import NotToBeCreated
 from etlmanage.targets.table_names import TableName
 
 log = logging.getLogger("etlmanage")
@@ -56,6 +57,8 @@ class Watch:
     """No increment up to this one is expected to have rows."""
     was_seen: bool = False
     """Whether a run has ever found the rows of an earlier one."""
+    is_made: bool = False
+    """Whether a plain copy had made the table that was first found. The target may forget that."""
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Watch:
@@ -68,6 +71,7 @@ class Watch:
             "is_indexed": self.is_indexed,
             "floor": self.floor,
             "was_seen": self.was_seen,
+            "is_made": self.is_made,
         }
 
 
@@ -84,6 +88,33 @@ class Emptied(Check):
             self._check_tables()
             self._has_checked = True
 
+    def before_creating(self, source_id: int, table: TableName, was_made: bool) -> None:
+        """Let no new table hide that rows are missing, nor take the place of a user's."""
+        job = self.ledger.read(jobs.get, self.ledger.job.family_id)
+        watch = Watch.from_json(json.loads(job.watches or "{}").get(str(table).lower(), {}))
+        if was_made or watch.is_made:
+            if table not in self.run.output.transient:  # it may be gone since the run began
+                self._table_check(job, table).check(watch)
+            return
+        if watch.is_indexed is not None:
+            raise NotToBeCreated("It has been there, and was not etlmanage's. Restore it.")
+        source = self.ledger.read(sources.get, source_id)
+        has_rows = (c.status == IncrementStatus.DONE.value, c.target_rows > 0)
+        if self.ledger.read(increments.has_any, source, *has_rows):
+            arguments = self.ledger.job.arguments_with_source(source.name)
+            raise NotToBeCreated(
+                f"A new one would lack the rows that source {source.name!r} has loaded so far. "
+                f"Correct the name, or to load them all again: etlmanage reset {arguments}."
+            )
+
+    def _table_check(self, job: JobRecord, table: TableName) -> _TableCheck:
+        return _TableCheck(
+            self.run, self.findings, job=job, table=table, about=self._about(job, table)
+        )
+
+    def _about(self, job: JobRecord, table: TableName) -> Finding:
+        return Finding(kind=self.kind, job_id=job.id, table_name=str(table).lower())
+
     def _check_tables(self) -> None:
         output = self.run.output
         job = self.ledger.job
@@ -93,16 +124,12 @@ class Emptied(Check):
         new_watches = {}
         for table in output.tables:
             name = str(table).lower()
-            about = Finding(kind=self.kind, job_id=job.id, table_name=name)
             if table not in output.transient:
                 watch = Watch.from_json(old_watches.get(name, {}))
-                table_check = _TableCheck(
-                    self.run, self.findings, job=job, table=table, about=about
-                )
                 with suppress(Unreadable):
-                    watch = table_check.check(watch)
+                    watch = self._table_check(job, table).check(watch)
                 new_watches[name] = watch.as_json()
-            self.findings.close(about)
+            self.findings.close(self._about(job, table))
         if new_watches != old_watches:
             stored = json.dumps(new_watches) if new_watches else None
             self.ledger.write(jobs.change, job.id, watches=stored)
@@ -158,6 +185,8 @@ class _TableCheck:
         is_indexed = self._target.is_indexed(table)
         if is_indexed is None:
             return watch
+        if watch.is_indexed is None:
+            watch = replace(watch, is_made=self._target.has_made(table))
         if is_indexed is False and watch.is_indexed is None:
             log.warning(
                 "No index serves %s.increment_id, so a replay reads the whole table. Run: "
@@ -264,7 +293,10 @@ class _TableCheck:
         if advice.table_with_rows_without_id(self._run.output, [table]):
             return f"{accept}. {advice.about_rows_without_id(table)}"
         has_table = self._target.has_table(table)
-        reloads = self._ledger.read(_ways_to_reload, self._job, has_table=has_table)
+        is_made_anew = not has_table and self._target.has_made(table)
+        reloads = self._ledger.read(
+            _ways_to_reload, self._job, has_table=has_table, is_made_anew=is_made_anew
+        )
         lossless = [reload.text for reload in reloads if reload.is_lossless]
         lossy = [reload.text for reload in reloads if not reload.is_lossless]
         staging = (
@@ -294,8 +326,13 @@ class _Reload:
     """Whether it is known to lose nothing."""
 
 
-def _ways_to_reload(connection: Connection, job: JobRecord, *, has_table: bool) -> list[_Reload]:
-    """Advise a replay, a reset, both or neither: whichever work for this job."""
+def _ways_to_reload(
+    connection: Connection, job: JobRecord, *, has_table: bool, is_made_anew: bool
+) -> list[_Reload]:
+    """Advise a replay, a reset, both or neither: whichever work for this job.
+
+    `is_made_anew` says that the table is gone, and that a plain copy would make it after a reset.
+    """
     records = increments.where(connection, c.family_id == job.id, c.source_id.is_not(None))
     source_ids = {record.source_id for record in records}
     kinds = {sources.get(connection, id or 0).kind for id in source_ids}
@@ -331,7 +368,11 @@ def _ways_to_reload(connection: Connection, job: JobRecord, *, has_table: bool) 
     )
     replay_is_enough = can_replay and has_table
     if can_reset and not replay_is_enough:
-        when = "If the script makes the table, start over" if can_replay else "Start over"
+        when = "Start over"
+        if is_made_anew:
+            when = "Start over with a new table"
+        elif can_replay:
+            when = "If the script makes the table, start over"
         reset = f"etlmanage reset {job.arguments}"
         if has_lost_rows:
             when += and_drop
@@ -340,7 +381,7 @@ def _ways_to_reload(connection: Connection, job: JobRecord, *, has_table: bool) 
             when += ", if the source still has all the rows"
         is_lossless = not (has_lost_rows or has_cursor)
         ways.append(reload(when, reset, is_lossless=is_lossless, is_reset=True))
-    return ways
+    return ways[::-1] if is_made_anew else ways  # the way without DDL first
 
 
 def _has_rows_without_source(connection: Connection, job: JobRecord) -> bool:

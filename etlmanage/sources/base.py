@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, ClassVar, Protocol
@@ -20,6 +20,7 @@ from etlmanage.targets.base_write import RowCounts, Write
 from etlmanage.targets.job_output import Output
 from etlmanage.targets.table_names import TableName
 from etlmanage.values.rules import Zone
+from etlmanage.values.types import ColumnType
 
 
 class Run(Protocol):
@@ -43,6 +44,10 @@ class Copy:
     primary_key: Sequence[str]
     may_overlap: bool
     """Whether other windows may read the same rows, as with a `lookback`."""
+    server: str
+    """The name of the source's server."""
+    read_types: Callable[[], Mapping[str, ColumnType]]
+    """Asks the source for the type of each column."""
     dropped_columns: Sequence[str] = ()
     """Columns that earlier copies had, and this one lacks. A check fills this in."""
 

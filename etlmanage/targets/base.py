@@ -131,6 +131,10 @@ class Target(ABC):
     def has_table(self, table: TableName) -> bool:
         return self.is_indexed(table) is not None
 
+    def has_made(self, table: TableName) -> bool:
+        """Whether a plain copy has made that table, and no user has put another in its place."""
+        return False
+
     def has_foreign_rows(self, table: TableName) -> bool:
         """Whether the table has rows that no increment has written, and no replay would clear."""
         return False

@@ -16,6 +16,8 @@ from etlmanage.model.rows_taken import RowsTakenById
 from etlmanage.secrets.error_text import describe
 from etlmanage.targets.table_names import Keys, TableName
 from etlmanage.values.rows.feeds import Feed
+from etlmanage.values.rules import WriteRules
+from etlmanage.values.types import ColumnType
 
 RowCounts = Mapping[str, int]
 """An increment's rows, by table."""
@@ -70,6 +72,24 @@ class Written:
     """In a replay or mending, the keys that the increment did not have. None if too many."""
 
 
+class NotToBeCreated(Exception):
+    """Says why a plain copy does not create a table that is not there, and what to do."""
+
+
+@frozen
+class CopiedTable:
+    """What a target may need to know about the rows of a plain copy."""
+
+    server: str
+    """The name of the source's server."""
+    columns: Sequence[str]
+    primary_key: Sequence[str]
+    read_types: Callable[[], Mapping[str, ColumnType]]
+    """Asks the source for the type of each column."""
+    before_creating: Callable[[bool], None]
+    """Told whether a plain copy has made the table before, it may raise NotToBeCreated."""
+
+
 @frozen
 class Assignment:
     """The attempt that a write is for."""
@@ -101,6 +121,10 @@ class Write(ABC):
 
     def begin_next(self) -> None:
         """Begin the next transaction after a commit, on the connection that the script holds."""
+
+    def prepare_copy(self, table: TableName, copied: CopiedTable, rules: WriteRules) -> WriteRules:
+        """Make or widen the table of a plain copy, before `put`. Returns the rules for its rows."""
+        return rules
 
     def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
         """Add the rows under the increment's id. `declared` is the script's `Table`, or None."""

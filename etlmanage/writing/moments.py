@@ -30,6 +30,9 @@ class WriteMoments:
     def before_copy(self, source_id: int, table: TableName, copy: Copy) -> None:
         """The rows of `read()` are about to be written as they are."""
 
+    def before_creating(self, source_id: int, table: TableName, was_made: bool) -> None:
+        """A plain copy is about to create its table. With `was_made`, one has done so before."""
+
     def before_taking(self, record: IncrementRecord, table: TableName, other: JobRecord) -> None:
         """A write is about to overwrite rows of that other work item of the job."""
 

@@ -15,7 +15,7 @@ from etlmanage.model.evidence import Evidence
 from etlmanage.model.records import Action, IncrementRecord, add_counts
 from etlmanage.model.rows_taken import RowsTakenById
 from etlmanage.sources.base import Copy, Reading
-from etlmanage.targets.base_write import MOST_NEW_KEYS, Key, RowCounts, Write, Written
+from etlmanage.targets.base_write import MOST_NEW_KEYS, CopiedTable, Key, RowCounts, Write, Written
 from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import feed_of
 from etlmanage.values.rules import WriteRules
@@ -68,14 +68,16 @@ class Writer:
         copy = self._reading.describe_copy(rows)
         is_first = not self.copies.has_written(name)  # a further write may add other columns
         self.copies.note_write(name, copy)
-        if copy and is_first:
-            self._prepare_copy(name, rows, copy)
         is_unique = bool(copy and not copy.may_overlap and self.copies.key_in(name, copy))
         may_take = partial(self._takeovers.may_take, name, is_unique=is_unique)
-        feed = feed_of(rows, self._rules(name, timezone, is_copy=copy is not None))
+        rules = self._rules(name, timezone, is_copy=copy is not None)
         destination = self.mending or self._write
         try:
-            written = destination.put(name, feed, declared, may_take)
+            if copy:
+                rules = self._write.prepare_copy(name, self._copied_table(name, copy), rules)
+            if copy and is_first:
+                self._compare_columns(name, rows, copy)
+            written = destination.put(name, feed_of(rows, rules), declared, may_take)
         except BaseException:
             self.copies.note_other_use()  # the script may go on without these rows
             raise
@@ -143,7 +145,20 @@ class Writer:
         key = self._assignment.keys.get(table, ())
         return WriteRules(is_copy=is_copy, key=key, timezone=timezone, zones=self._reading.zones)
 
-    def _prepare_copy(self, table: TableName, rows: object, copy: Copy) -> None:
+    def _copied_table(self, table: TableName, copy: Copy) -> CopiedTable:
+        def before_creating(was_made: bool) -> None:
+            source_id = self._record.source_id or 0
+            self._run.run_checks(WriteMoments.before_creating, source_id, table, was_made)
+
+        return CopiedTable(
+            server=copy.server,
+            columns=copy.columns,
+            primary_key=copy.primary_key,
+            read_types=copy.read_types,
+            before_creating=before_creating,
+        )
+
+    def _compare_columns(self, table: TableName, rows: object, copy: Copy) -> None:
         """Have the checks compare the copy's columns, and add NULL for those that are gone.
 
         A row that is written again must not keep its old value of such a column.

@@ -116,7 +116,7 @@ def test_a_table_that_lacks_a_new_column_is_not_altered_and_the_error_says_how(d
     days.run()
     sql(days.source, "ALTER TABLE s ADD COLUMN region VARCHAR(9)")
     days.add(5, day=4)
-    with pytest.raises(RowsRefused, match="ALTER TABLE o ADD COLUMN region <type>"):
+    with pytest.raises(RowsRefused, match=r"ALTER TABLE o ADD COLUMN region TEXT$"):
         days.run()
     sql(days.target, "ALTER TABLE o ADD COLUMN region VARCHAR(9)")
     assert (days.run(), days.rows()) == ([4], [1, 2, 3, 4, 5])

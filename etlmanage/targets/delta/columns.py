@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import cache
@@ -41,7 +41,7 @@ class Columns:
         self._table = table
         self._schema = schema
         self._partitions = partitions
-        self._may_add = may_add
+        self.may_add = may_add
         self._fields = {field.name.lower(): field for field in schema}
         self.id_name: str | None = self._fields[_ID].name if _ID in self._fields else None
         """`increment_id` as the table spells it, if it has that column."""
@@ -51,6 +51,28 @@ class Columns:
 
     def lacks_any_of(self, schema: Any) -> bool:
         return not all(map(self.has, schema.names))
+
+    def would_add_any_of(self, names: Iterable[str]) -> bool:
+        return self.may_add and not all(map(self.has, names))
+
+    def widened(self, source_types: Mapping[str, ColumnType]) -> Any:
+        """Return the schema that also holds a plain copy's numbers. None if this one does."""
+        kinds = {name.lower(): kind for name, kind in source_types.items() if name.lower() != _ID}
+        fields = []
+        for field in self._schema:
+            kind = kinds.get(field.name.lower())
+            fields.append(field.with_type(new_columns.widened(field.type, kind)) if kind else field)
+        schema = pa.schema(fields)
+        return None if schema == self._schema else schema
+
+    def without_rows(self, source_types: Mapping[str, ColumnType]) -> Any:
+        """Make an empty record batch, which gives the table the columns of a plain copy."""
+        fields = [
+            (name, new_columns.type_without_values(kind))
+            for name, kind in source_types.items()
+            if not self.has(name)
+        ]
+        return pa.RecordBatch.from_pylist([], pa.schema(fields))
 
     def fitted(self, feed: Feed, increment_id: int, declared: sa.Table | None) -> Iterator[Any]:
         """Yield the rows as record batches with the table's names and types. Raises RowsRefused."""
@@ -65,9 +87,12 @@ class Columns:
                 field = self._field(name)
                 if field is None:
                     with self._refusing_new_column(name):
-                        field = pa.field(name, new_columns.type_for(batch, place, declared_column))
+                        new_type = new_columns.type_for(
+                            batch, place, declared_column, is_copy=feed.rules.is_copy
+                        )
+                    field = pa.field(name, new_type)
                 is_exact = (
-                    self._may_add
+                    self.may_add
                     and declared_column is None
                     and not _floats_have_scale(batch, place)
                 )
@@ -148,7 +173,7 @@ class Columns:
 
     def _field(self, name: str) -> Any:
         """Find the column of that name. None if it is new, and may be added."""
-        if not self.has(name) and not self._may_add:
+        if not self.has(name) and not self.may_add:
             raise RowsRefused(
                 f"The Delta table {self._table} has no column {name!r}. Add it, or leave it out of "
                 f"the rows. It has: {', '.join(self._schema.names)}."

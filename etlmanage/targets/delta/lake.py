@@ -21,6 +21,7 @@ from etlmanage.targets.delta.receipts import NewReceipt, ReceiptFiles, StoredRec
 from etlmanage.targets.delta.spool import Spool
 from etlmanage.targets.delta.store import OWN_FOLDER, Store
 from etlmanage.targets.delta.table import Change, Table
+from etlmanage.values.types import ColumnType
 
 FORMAT = 1
 
@@ -90,6 +91,9 @@ class Lake:
 
     def columns(self, name: str) -> Columns:
         return self._table(name).columns()
+
+    def widen(self, name: str, source_types: Mapping[str, ColumnType]) -> None:
+        self._table(name).widen(source_types)
 
     def rows_by_increment(self, name: str, low: int, high: int) -> dict[int, int]:
         return self._latest(name).rows_by_increment(low, high)

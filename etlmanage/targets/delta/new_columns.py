@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import date, datetime
 from decimal import Decimal
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import pyarrow as pa
 import sqlalchemy as sa
 
 from etlmanage.servers import reflected
-from etlmanage.values import arrow
+from etlmanage.values import arrow, widening
 from etlmanage.values.arrow import MOST_DIGITS
 from etlmanage.values.exact import as_python_value
 from etlmanage.values.rows.feeds import Batch
@@ -24,6 +24,7 @@ from etlmanage.values.types import ColumnType, Family
 _PLACES = 18
 """The decimal places of a column whose scale is not known."""
 _LARGEST_LONG = 2**63 - 1
+_NARROW_INTEGERS = (pa.int16(), pa.int32())
 _CLASSES_OF_VALUES: dict[Family, tuple[type, ...]] = {
     Family.BOOLEAN: (int,),
     Family.INTEGER: (int,),
@@ -54,14 +55,14 @@ class NoType(Exception):
     """Says why no type suits the values."""
 
 
-def type_for(batch: Batch, place: int, declared: sa.Column[Any] | None) -> Any:
+def type_for(batch: Batch, place: int, declared: sa.Column[Any] | None, *, is_copy: bool) -> Any:
     """Choose the Arrow type for that column of the batch. Raises NoType.
 
     It goes by the source's column, or else by the script's `Table`, or else by the values.
     """
     source_type = batch.source_columns.types.get(batch.names[place])
     if source_type and (confirmed := _confirmed_by_values(source_type, batch.columns[place])):
-        return _delta_type(confirmed)
+        return _delta_type(confirmed, is_copy=is_copy)
     if declared is not None:
         declared_type = reflected.type_of(declared.type)
         if declared_type.family is not Family.OTHER:
@@ -72,6 +73,35 @@ def type_for(batch: Batch, place: int, declared: sa.Column[Any] | None) -> Any:
     if given == pa.null():
         return given
     return _delta_type(_with_widest_decimals(arrow.type_of(given)))
+
+
+def type_without_values(kind: ColumnType) -> Any:
+    """Choose the type for a column of a plain copy that has no row. Null if values must show it."""
+    # SQLite's times may be numbers or have a zone.
+    may_be_another = kind.affinity and kind.family in (Family.DATE, Family.TIMESTAMP)
+    if may_be_another or kind.family is Family.OTHER:
+        return pa.null()
+    return _delta_type(kind, is_copy=True)
+
+
+def widened(present: Any, kind: ColumnType) -> Any:
+    """Choose the type that holds both a column's numbers and the source's. Else the present one."""
+    old = arrow.type_of(present)
+    common = widening.common_type(old, kind)
+    if common is None:
+        return present
+    wider = _delta_type(common, is_copy=True)
+    return wider if _holds(arrow.type_of(wider), old) else present
+
+
+def _holds(new: ColumnType, old: ColumnType) -> bool:
+    """Whether the type that `widened` has found takes each of the old numbers as it is."""
+    if new.element and old.element:
+        return _holds(new.element, old.element)
+    if (old.family, new.family) == (Family.INTEGER, Family.DECIMAL):
+        whole, _ = widening.digits(old)
+        return new.covers(ColumnType(family=Family.DECIMAL, precision=whole, scale=0))
+    return old.family in (Family.INTEGER, Family.DECIMAL, Family.FLOAT) and new.covers(old)
 
 
 def common_type(first: Any, second: Any) -> Any:
@@ -118,22 +148,26 @@ def _is_list_of_lists(array: Any) -> bool:
     return bool(array) and isinstance(array[0], list)
 
 
-def _delta_type(kind: ColumnType) -> Any:
+def _delta_type(kind: ColumnType, *, is_copy: bool = False) -> Any:
     """Choose the Arrow type in which Delta stores it. That is text where Delta has no such type."""
     if kind.sql == "null":  # the column could never take a value there
         raise NoType("a nested part has no value yet that would show its type")
     if kind.parts:
-        return arrow.nested_type(kind, _delta_type)
+        return arrow.nested_type(kind, partial(_delta_type, is_copy=is_copy))
     if kind.family is Family.INTEGER:
-        return _integer_type(kind)
+        return _integer_type(kind, is_copy=is_copy)
     if kind.family is Family.DECIMAL:
         return _decimal_type(kind)
     return arrow.arrow_type(kind)
 
 
-def _integer_type(kind: ColumnType) -> Any:
+def _integer_type(kind: ColumnType, *, is_copy: bool) -> Any:
+    if is_copy:  # else the script may compute larger values
+        for narrow in _NARROW_INTEGERS:
+            if arrow.type_of(narrow).covers(kind):
+                return narrow
     if kind.high is None or kind.high <= _LARGEST_LONG:
-        return pa.int64()  # however narrow the source's column is, since that may be widened
+        return pa.int64()
     digits = len(str(kind.high))
     return pa.decimal128(min(digits, MOST_DIGITS), 0)
 

@@ -31,6 +31,7 @@ from etlmanage.targets.delta.receipts import NewReceipt, ReceiptFiles, StoredRec
 from etlmanage.targets.delta.restores import REPAIRED, History, Rewrite, repaired_receipt
 from etlmanage.targets.delta.spool import Spool
 from etlmanage.targets.delta.store import Store
+from etlmanage.values.types import ColumnType
 
 log = logging.getLogger("etlmanage")
 
@@ -200,6 +201,37 @@ class Table:
             change = plan()
             if change is None or self._commit(crash_point, change):
                 return
+
+    def widen(self, source_types: Mapping[str, ColumnType]) -> None:
+        """Give the columns types that also hold the source's numbers, by writing all rows anew."""
+        for _ in self._tries():
+            schema = self.refresh().columns().widened(source_types)
+            if schema is None or self._rewrite(schema):
+                return
+
+    def _rewrite(self, schema: Any) -> bool:
+        """Commit the same rows under that schema. False after a conflict."""
+        delta = self._delta
+        assert delta
+        version = delta.version()
+        batches = (batch.cast(schema) for batch in self.select("SELECT * FROM t"))
+        # The note says that the receipts still hold, as they would not after another overwrite.
+        notes = {REPAIRED: str(self.repaired_version)}
+        try:
+            with faults.around("target ddl"):
+                write_deltalake(
+                    delta,
+                    pa.RecordBatchReader.from_batches(schema, batches),
+                    mode="overwrite",
+                    schema_mode="overwrite",
+                    commit_properties=CommitProperties(custom_metadata=notes, max_commit_retries=0),
+                )
+        except CommitFailedError:
+            self._load_latest()
+            if not self._has_moved_on(version):
+                raise
+            return False
+        return True
 
     def _tries(self) -> Iterator[None]:
         """Yield once for each try, with ever longer pauses. Raises Locked when none is left."""

@@ -26,6 +26,7 @@ class DeltaTarget(Target):
         self._access = Access(root)
         self._repaired_version: int | None = None
         """The table's `repaired_version` when the run began."""
+        self._compared: set[object] = set()
 
     @property
     def _lake(self) -> Lake:
@@ -63,6 +64,7 @@ class DeltaTarget(Target):
             self._job_table,
             repaired_version=self._repaired_version,
             is_transient=self._is_transient,
+            compared=self._compared,
         )
 
     def take_over(self, blank: Receipt, record: IncrementRecord, wait: float | None) -> Receipt:

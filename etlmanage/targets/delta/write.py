@@ -10,6 +10,7 @@ from etlmanage.errors import DatabaseError, LedgerMismatch, ReplayRefused, Usage
 from etlmanage.model.records import Receipt
 from etlmanage.targets.base_write import (
     Assignment,
+    CopiedTable,
     MayAdd,
     MayTake,
     RowCounts,
@@ -22,6 +23,7 @@ from etlmanage.targets.delta.access import Access
 from etlmanage.targets.delta.spool import Spool
 from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import Feed
+from etlmanage.values.rules import WriteRules
 
 
 class DeltaWrite(Write):
@@ -33,6 +35,7 @@ class DeltaWrite(Write):
         *,
         repaired_version: int | None,
         is_transient: bool,
+        compared: set[object],
     ) -> None:
         super().__init__(assignment)
         self._lake = access.lake()
@@ -40,6 +43,8 @@ class DeltaWrite(Write):
         self._id = assignment.record.id
         self._repaired_version = repaired_version
         self._is_transient = is_transient
+        self._compared = compared
+        """The plain copies whose types this run has compared with the table's."""
         self._spool = Spool()
         self._clears = False
         """Whether the next commit deletes the increment's committed rows."""
@@ -47,12 +52,27 @@ class DeltaWrite(Write):
         self._is_in_doubt = False
         """Whether a commit has failed in such a way that it may yet arrive."""
         self._remembered_key: Sequence[str] = ()
+        self._copied: CopiedTable | None = None
+        """The rows of the latest plain copy."""
 
     def connection(self) -> Any:
         raise UsageError(
             "A Delta target has no connection. Use write() for output, and read its tables with "
             "deltalake, Polars or DuckDB."
         )
+
+    def prepare_copy(self, table: TableName, copied: CopiedTable, rules: WriteRules) -> WriteRules:
+        self._copied = copied
+        record = self.assignment.record
+        once_in_run = (record.instance_id, record.source_id, *copied.columns)
+        if once_in_run not in self._compared:
+            columns = self._lake.columns(self._table)
+            if columns.may_add and any(map(columns.has, copied.columns)):
+                source_types = copied.read_types()
+                if columns.widened(source_types) is not None:
+                    self._lake.widen(self._table, source_types)
+            self._compared.add(once_in_run)
+        return rules
 
     def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
         self.was_used = True
@@ -61,6 +81,9 @@ class DeltaWrite(Write):
         with self.undoable():
             for batch in columns.fitted(feed, self._id, declared):
                 self._spool.add(batch)
+            copied = self._copied if feed.rules.is_copy else None
+            if copied and not self._spool.rows and columns.would_add_any_of(copied.columns):
+                self._spool.add(columns.without_rows(copied.read_types()))
             columns.schema_for(self._spool.schemas())  # so that this call raises, not the commit
         rows = self._spool.rows - rows_before
         if rows:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -22,16 +22,22 @@ from etlmanage.targets.sql.declared_columns import (
     names_with_own_types,
     special_columns,
 )
+from etlmanage.targets.sql.new_columns import statement_to_add, type_for
 from etlmanage.targets.sql.transactions import Load
 from etlmanage.targets.table_names import TableName
 from etlmanage.values.fitting import Fitter
 from etlmanage.values.rows.feeds import Batch, Feed
 from etlmanage.values.rules import Zone
+from etlmanage.values.types import NO_SOURCE_COLUMNS, ColumnType, Family, SourceColumns
 
 _ID = "increment_id"
 MEND_ROWS = "Mend the rows or the table."
 _NAMES_DATA = re.compile(r"for column|Field '|CONSTRAINT ")
 """MariaDB calls some faults of a value operational. Their messages have these words."""
+
+
+class NoSuchTable(UsageError):
+    """The target lacks the table that rows are for."""
 
 
 @frozen
@@ -79,7 +85,7 @@ class Destination:
         with load.unguarded() as connection:
             spelled = tables.find(connection, name)
             if spelled is None:
-                raise UsageError(
+                raise NoSuchTable(
                     f"The table {name} is not in {load.database}. Create it, with a BIGINT column "
                     f"{_ID}, or correct the name."
                 )
@@ -92,8 +98,8 @@ class Destination:
             """`increment_id`, as the table spells it."""
         except RowsRefused:
             raise UsageError(
-                f"{spelled} has no column {_ID}, which says where each row came from. Run: ALTER "
-                f"TABLE {spelled} ADD COLUMN {_ID} BIGINT"
+                f"{spelled} has no column {_ID}, which says where each row came from. Run: "
+                + statement_to_add(load.connection, spelled, _ID, "BIGINT")
             ) from None
 
     @classmethod
@@ -117,20 +123,38 @@ class Destination:
         names = map(self.inserter.name, (*self.inserter.fields, *more_columns))
         return sa.table(name, *map(sa.column, names), schema=schema)
 
-    def field(self, name: str) -> Field:
+    def field(self, name: str, source: SourceColumns = NO_SOURCE_COLUMNS) -> Field:
         """Find the column of that name, in upper or lower case. Raises RowsRefused."""
+        spellings = self._spellings(name)
+        if len(spellings) != 1:
+            kind = source.types.get(name)
+            raise self.lacks({name: kind if kind and kind.family is not Family.OTHER else None})
+        return self.inserter.fields[spellings[0]]
+
+    def has(self, name: str) -> bool:
+        return len(self._spellings(name)) == 1
+
+    def _spellings(self, name: str) -> list[str]:
         fields = self.inserter.fields
         if name in fields:
-            return fields[name]
-        in_any_case = [column for column in fields if column.lower() == name.lower()]
-        if len(in_any_case) == 1:
-            return fields[in_any_case[0]]
-        similar = in_any_case or difflib.get_close_matches(name, fields, 1)
+            return [name]
+        return [column for column in fields if column.lower() == name.lower()]
+
+    def lacks(
+        self, columns: Mapping[str, ColumnType | None], source_server: str | None = None
+    ) -> RowsRefused:
+        """Make the error for rows with these further columns, each with its type if known."""
+        name = next(iter(columns))
+        similar = self._spellings(name) or difflib.get_close_matches(name, self.inserter.fields, 1)
         hint = f" Did you mean {' or '.join(map(repr, similar))}?" if similar else ""
-        quoted = self.load.database.engine.dialect.identifier_preparer.quote(name)
-        raise RowsRefused(
+        connection = self.load.connection
+        statements = []
+        for column, kind in columns.items():
+            sql = type_for(connection, self.name, kind, source_server)
+            statements.append(statement_to_add(connection, self.name, column, sql))
+        return RowsRefused(
             f"{self.name} has no column {name!r}.{hint} Leave it out of the rows, or add it with "
-            f"the type that its values need: ALTER TABLE {self.name} ADD COLUMN {quoted} <type>"
+            f"the type that its values need: {'; '.join(statements)}"
         )
 
     def unique_key(self, columns: Sequence[str]) -> list[str]:
@@ -153,7 +177,12 @@ class Destination:
         with self.load.unguarded() as connection:
             return self.load.database.server.indexes(connection, self.table)
 
-    def _match_columns(self, names: Sequence[str], only: Sequence[str] | None) -> dict[int, Field]:
+    def _match_columns(
+        self,
+        names: Sequence[str],
+        only: Sequence[str] | None,
+        source: SourceColumns = NO_SOURCE_COLUMNS,
+    ) -> dict[int, Field]:
         """Find the table's column for each of `names` that is to be written, by its place there.
 
         The table fills its computed columns, and `write` the id.
@@ -165,7 +194,7 @@ class Destination:
         for place, name in enumerate(names):
             if only and name.lower() not in wanted:
                 continue
-            field = self.field(name)
+            field = self.field(name, source)
             if field.name != self.id_name and not field.is_computed:
                 fields[place] = field
 
@@ -252,7 +281,7 @@ class Destination:
                 batch.names = tuple(_named_as_key(batch.names, only))
             if special:
                 batch = as_declared(self.load, fitter, batch, special)
-            fields = self._match_columns(batch.names, only)
+            fields = self._match_columns(batch.names, only, batch.source_columns)
             yield _MatchedBatch(batch=batch, fields=fields, fitter=fitter)
             fitter.rows_before += len(batch)
 

@@ -72,7 +72,9 @@ class SqlTarget(Target):
         def read_survey(connection: Connection) -> Survey:
             unsafe_tables = self.database.server.target.tables_without_transactions(connection)
             # A run begins, so what earlier runs have learned about the tables is dropped.
-            self.database.facts.update(unsafe_tables=unsafe_tables, indexed={}, new_tables={})
+            self.database.facts.update(
+                unsafe_tables=unsafe_tables, indexed={}, new_tables={}, ready={}
+            )
             self._tables_without_transactions = unsafe_tables
             return Survey(
                 receipts=receipts.read(connection, ids),
@@ -112,6 +114,13 @@ class SqlTarget(Target):
 
     def has_rows(self, table: TableName) -> bool:
         return self.read(lambda db: table_queries.has_rows(db, table))
+
+    def has_made(self, table: TableName) -> bool:
+        if not self.database.server.target.makes_tables:
+            return False
+        from etlmanage.targets.sql.own import copies
+
+        return self.read(lambda db: copies.was_made(db, table))
 
     def has_foreign_rows(self, table: TableName) -> bool:
         return self.read(lambda db: table_queries.has_foreign_rows(db, table))
@@ -314,6 +323,9 @@ class _AtomicWrite(SqlWrite):
         if self._load:
             self._load.connection.guard_inserts(None)
         self._load = None
+
+    def can_pause(self) -> bool:
+        return False
 
     def close_if_idle(self) -> bool:
         return True  # what comes next shares the transaction

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sqlalchemy import Connection, delete, select
@@ -16,6 +16,7 @@ from etlmanage.system import faults
 from etlmanage.targets.base import Unreadable
 from etlmanage.targets.base_write import (
     Assignment,
+    CopiedTable,
     DeletionChooser,
     MayAdd,
     MayTake,
@@ -33,6 +34,7 @@ from etlmanage.targets.sql.keys.own_inserts import InsertGuard
 from etlmanage.targets.sql.transactions import Load
 from etlmanage.targets.table_names import TableName
 from etlmanage.values.rows.feeds import Feed
+from etlmanage.values.rules import WriteRules
 
 if TYPE_CHECKING:
     from etlmanage.targets.sql.keys.mending import CopiedRows
@@ -63,11 +65,13 @@ class SqlWrite(Write):
         """How many calls of `put` and its like have sent rows, and succeeded."""
         self._was_handed_out = False
         """Whether the script has been given the connection."""
+        self._preparations: list[Callable[[], object]] = []
+        """The calls that have begun a replay, a mending or a retry, and are not committed."""
 
     # The connection.
 
     def connection(self) -> TargetConnection:
-        connection = self._use_load().connection
+        connection = self.use_load().connection
         self._was_handed_out = True
         keyed_tables = self.assignment.keys
         connection.guard_inserts(InsertGuard(map(str, keyed_tables)) if keyed_tables else None)
@@ -76,10 +80,10 @@ class SqlWrite(Write):
     @contextmanager
     def unguarded(self) -> Iterator[Connection]:
         """Give the connection for etlmanage's own statements in this transaction."""
-        with self._use_load().unguarded() as connection:
+        with self.use_load().unguarded() as connection:
             yield connection
 
-    def _use_load(self) -> Load:
+    def use_load(self) -> Load:
         """Return the load, and open it if this is the first use."""
         if self._load is None:
             self._load = self._open_load()
@@ -94,7 +98,29 @@ class SqlWrite(Write):
     def _open_load(self) -> Load:
         return Load(self._database, self.assignment.lock_wait)
 
+    def can_pause(self) -> bool:
+        """Whether the transaction holds nothing that `paused` could not do again."""
+        return not self._was_handed_out and not self._row_writer.parts_sent
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Give up the transaction and its locks for the block, and then begin it anew."""
+        preparations = self._preparations
+        self.close()
+        del self._row_writer
+        # Until they are done again, a script that goes on after an error must not commit.
+        self._is_half_written = bool(preparations)
+        yield
+        for prepare in preparations:
+            prepare()
+        self._is_half_written = False
+
     # Writing rows.
+
+    def prepare_copy(self, table: TableName, copied: CopiedTable, rules: WriteRules) -> WriteRules:
+        from etlmanage.targets.sql.own import following
+
+        return following.prepare(self, self._database, table, copied, rules)
 
     def put(self, table: TableName, feed: Feed, declared: Any, may_take: MayTake) -> Written:
         with self._all_or_nothing() as load, self._advising(load, table):
@@ -144,7 +170,7 @@ class SqlWrite(Write):
     @contextmanager
     def _all_or_nothing(self) -> Iterator[Load]:
         """Surround a call that writes. If it fails halfway, the next commit is refused."""
-        load = self._use_load()
+        load = self.use_load()
         sent_before = self._row_writer.parts_sent
         load.connection.require_transaction()
         try:
@@ -174,7 +200,7 @@ class SqlWrite(Write):
     def _copied_rows(self, table: TableName, key: Sequence[str]) -> CopiedRows | UnstagedCopiedRows:
         from etlmanage.targets.sql.destination import Destination
 
-        destination = Destination.of(self._use_load(), table)
+        destination = Destination.of(self.use_load(), table)
         if not self._database.server.target.has_scratch_tables:
             from etlmanage.targets.sql.keys.unstaged_mending import UnstagedCopiedRows
 
@@ -188,18 +214,20 @@ class SqlWrite(Write):
     def clear(self, *, required: bool, in_place: bool = False) -> RowCounts:
         if not self.assignment.tables:
             return {}
+        self._preparations.append(partial(self.clear, required=required, in_place=in_place))
         spared: Collection[TableName] = ()
         if in_place and self.assignment.keys:
-            spared = self._row_writer.begin_replay(self._use_load(), self.assignment.keys)
+            spared = self._row_writer.begin_replay(self.use_load(), self.assignment.keys)
         with self.unguarded() as connection:
             rows = self._clear_tables(connection, required=required, spared=spared)
         if any(rows.values()):
-            self._use_load().watch_locks(f"increment {self._increment_id}")
+            self.use_load().watch_locks(f"increment {self._increment_id}")
         return rows
 
     def begin_mending(self) -> None:
+        self._preparations.append(self.begin_mending)
         if self.assignment.keys:
-            self._row_writer.begin_replay(self._use_load(), self.assignment.keys)
+            self._row_writer.begin_replay(self.use_load(), self.assignment.keys)
         with self.unguarded() as connection:
             all_tables = tables.clearable(connection, self.assignment, required=True)
             self._clear_tables(connection, required=True, spared=all_tables)
@@ -214,6 +242,7 @@ class SqlWrite(Write):
         return counts
 
     def remember_keys(self, tables: Collection[TableName], key: Sequence[str]) -> None:
+        self._preparations.append(partial(self.remember_keys, tables, key))
         for table in tables:
             with suppress(UsageError):  # the table or the key is gone, which `clear` deals with
                 rows = self._copied_rows(table, key)
@@ -228,14 +257,14 @@ class SqlWrite(Write):
     def committed_early(self) -> bool:
         if self._database.server.target.stops_commits:
             return False
-        load = self._use_load()
+        load = self.use_load()
         with load.unguarded():
             return load.connection.load_transaction.committed_early(self._increment_id)
 
     def end_in_place(self, *, delete: bool) -> int:
         if not self.assignment.keys or not self._increment_rows:
             return 0
-        self._use_load().require_committable()
+        self.use_load().require_committable()
         with self.unguarded() as connection:
             unwritten = self._row_writer.count_unwritten(connection)
             if unwritten and delete:
@@ -245,7 +274,7 @@ class SqlWrite(Write):
         return unwritten
 
     def count_rows(self) -> RowCounts:
-        self._use_load().require_committable()
+        self.use_load().require_committable()
         with self.unguarded() as connection:
             return self._increment_rows.count(connection) if self._increment_rows else {}
 
@@ -260,7 +289,7 @@ class SqlWrite(Write):
     def count_if_cheap(self, table: TableName) -> tuple[int | None, bool]:
         id = self._increment_id
         is_indexed = self._database.facts.setdefault("indexed", {})
-        self._use_load().require_committable()
+        self.use_load().require_committable()
         with self.unguarded() as connection, suppress(Unreadable):
             if is_indexed.get(table) is None:
                 is_indexed[table] = table_queries.is_indexed(connection, table)
@@ -310,17 +339,18 @@ class SqlWrite(Write):
     # The transaction.
 
     def begin(self) -> None:
-        self._use_load().begin()
+        self.use_load().begin()
 
     def begin_next(self) -> None:
-        self._use_load().begin_next()
+        self.use_load().begin_next()
 
     def commit(self, receipt: Receipt) -> None:
         self._write_receipt(receipt)
         is_first_load = self.assignment.record.action is Action.LOAD
         replay_ids = [] if is_first_load else [self._increment_id]
-        commit_load(self._use_load(), "finish" if receipt.outcome else "checkpoint", replay_ids)
+        commit_load(self.use_load(), "finish" if receipt.outcome else "checkpoint", replay_ids)
         self._has_receipt = True
+        self._preparations = []
 
     def _write_receipt(self, receipt: Receipt) -> None:
         if self._is_half_written:
@@ -329,20 +359,22 @@ class SqlWrite(Write):
                 "committed. Let its error leave the block or, to go on after it, call it inside "
                 "connection.begin_nested()."
             )
-        self._use_load().require_committable()
+        self.use_load().require_committable()
         with self.unguarded() as connection:
             if not receipts.write(connection, receipt, exists=self._has_receipt):
                 raise taken_over(self.assignment.record)
 
     def roll_back(self) -> None:
+        self._is_half_written = False
+        self._preparations = []
         if self._load:
-            self._is_half_written = False
             self._load.roll_back()
             self._load.begin_next()
 
     def close(self, *, disconnect: bool = False) -> None:
         load = self._load
         self._load = None
+        self._preparations = []
         if load:
             load.close(disconnect=disconnect)
 

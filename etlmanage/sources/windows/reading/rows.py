@@ -18,7 +18,7 @@ from etlmanage.system.temporary import SpoolFile
 from etlmanage.values.rows import feeds
 from etlmanage.values.rows.feeds import Columns
 from etlmanage.values.rows.row import Row, row_class
-from etlmanage.values.types import Family, SourceColumns
+from etlmanage.values.types import ColumnType, Family, SourceColumns
 
 _SPOOL_MEMORY = 2**21
 """How many bytes of rows are held in memory before they go to a temporary file."""
@@ -163,6 +163,18 @@ def _loaded(columns: Columns, loaders: Sequence[declared_types.Loader | None]) -
         list(map(load, values)) if load else values
         for values, load in zip(columns, loaders, strict=True)
     ]
+
+
+def read_types(
+    database: Database,
+    connect: Callable[[], sa.Connection],
+    query: sa.Select[Any],
+    table: sa.TableClause,
+) -> dict[str, ColumnType]:
+    """Ask for the types of a query that selects only the table's own columns. No row is read."""
+    no_rows = query.where(sa.text("1 = 0"))
+    with database.explained(), closing(database.server.reader(connect(), no_rows, table)) as reader:
+        return dict(zip(reader.names, reader.types, strict=True))
 
 
 def in_order(query: sa.Select[Any], *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:

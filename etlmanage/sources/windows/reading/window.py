@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import ColumnElement, Connection, Select
@@ -82,7 +83,7 @@ class WindowReading(Reading):
         `count` is called with the number of rows as they are handed on. `check` raises once the
         script has left the block.
         """
-        from etlmanage.sources.windows.reading.rows import WindowRows, in_order
+        from etlmanage.sources.windows.reading.rows import WindowRows, in_order, read_types
 
         def connect() -> Connection:
             check()
@@ -105,6 +106,7 @@ class WindowReading(Reading):
         is_whole = is_default_query and not tracked.is_declared
         own_columns = tracked.columns if is_whole else tracked.own_columns(query)
 
+        types = partial(read_types, tracked.database, connect, query, tracked.table)
         query = query.where(self._windows.row_condition(tracked.column, self._piece_to_read()))
         # In order, so that chunks() can resume.
         query = in_order(query, tracked.column, *map(ColumnName, key))
@@ -116,6 +118,8 @@ class WindowReading(Reading):
                 is_whole=is_whole,
                 primary_key=tracked.primary_key,
                 may_overlap=self._may_overlap,
+                server=tracked.database.server.name,
+                read_types=types,
             )
         rows = WindowRows(
             query,

@@ -40,6 +40,11 @@ class Shape:
     key: Sequence[str]
     """The source's primary key, if all of its columns are there."""
 
+    def spelling(self, name: str) -> str:
+        """The name as `columns` has it, in upper or lower case. As given if it is not there."""
+        in_any_case = (column for column in self.columns if column.lower() == name.lower())
+        return name if name in self.columns else next(in_any_case, name)
+
 
 class OwnTable:
     """The table as this connection sees it now. `source_server` names the source's server."""
@@ -142,7 +147,9 @@ class OwnTable:
             self.connection.exec_driver_sql(statement)
 
 
-def commit_ddl(database: Database, change: Callable[[sa.Connection], T]) -> T:
+def commit_ddl(
+    database: Database, change: Callable[[sa.Connection], T], *, wait: float = DDL_WAIT
+) -> T:
     """Call `change` in a transaction of its own, while no other job changes the target's schema.
 
     It may be called again, also after some of its statements have committed.
@@ -154,4 +161,4 @@ def commit_ddl(database: Database, change: Callable[[sa.Connection], T]) -> T:
                 return change(connection)
 
     with pools.turn_at(database.path, str(database)) if database.path else nullcontext():
-        return database.retry(change_once, outage=2, lock=TURN_WAIT if database.path else DDL_WAIT)
+        return database.retry(change_once, outage=2, lock=TURN_WAIT if database.path else wait)
