@@ -265,10 +265,9 @@ class MirrorCall:
                 if self._needs_load(works[place], _result_of(outcome)):
                     changed.append(works[place])
 
-        while changed:  # after a restore, a table may have several open increments
+        while changed:
             self._load_on_workers(changed)
-            changed = [work for work in changed if self._open.get(work.source.id)]
-            changed = [work for work in changed if work.source.name not in self._failures]
+            changed = list(filter(self._has_work_left, changed))
 
         done = [work for work in works if work.source.name not in self._failures]
         to_verify = [work for work in done if work.source.verify is not None]
@@ -279,6 +278,12 @@ class MirrorCall:
         for work in done:
             if work.source.name not in self._failures:
                 self._finish(work)
+
+    def _has_work_left(self, work: Work) -> bool:
+        """A broken pool leaves tables untried, and a restore may leave several increments open."""
+        if work.source.name in self._failures:
+            return False
+        return work.source.name not in self._results or bool(self._open.get(work.source.id))
 
     def _load_on_workers(self, works: list[Work]) -> None:
         def claims() -> Iterator[tuple[MirrorSource, Claim]]:
@@ -369,6 +374,7 @@ class MirrorCall:
         except Superseded:
             raise
         except Exception as error:
+            self._run.check_alive()  # a stop or a takeover may be behind the error
             self._failures[name] = error
             if error not in self._run.failures.values():  # as an increment's error is
                 self._run.note_failure(name, error)

@@ -153,12 +153,22 @@ class _Load:
             is_writing or alteration.reloads
         ):
             return alteration
+        return commit_ddl(self._database, self._alter_ahead)
 
-        def alter(connection: sa.Connection) -> None:
-            copy = self._copy(connection)
-            self._alter(copy, copy.alteration(self._shape, work.ownership))
+    def _alter_ahead(self, connection: sa.Connection) -> Alteration | None:
+        """Alter the table as it is by now. Returns the DDL instead if it goes with the rows.
 
-        commit_ddl(self._database, alter)
+        No receipt keeps a run that was taken over from committing here, and a reload loses values.
+        """
+        copy = self._copy(connection)
+        alteration = copy.alteration(self._shape, self._work.ownership)
+        if alteration.reloads:
+            self._reloads = True
+            if self._database.server.target.has_transactional_ddl:
+                return alteration
+            ledger = self._attempt.run.ledger
+            ledger.commit("keep_alive", ledger.keep_alive)
+        self._alter(copy, alteration)
         return None
 
     def _alter(self, copy: Copy, alteration: Alteration) -> None:
@@ -237,7 +247,7 @@ class _Load:
     def _insert(self, hashes: HashFile | None) -> None:
         attempt = self._attempt
         feed = MirrorFeed(self._original, self._shape, hashes, in_parts=self._in_parts)
-        with closing(feed):
+        with closing(feed), self._work.sides.hanging_up_on_error(self._original.snapshot):
             while not feed.is_done:
                 try:
                     rows = attempt.put(str(self._work.table.name), feed, None)

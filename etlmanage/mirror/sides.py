@@ -71,6 +71,16 @@ class Sides:
             return _borrowed(target.database, target.shared_load(None).unguarded)
         return snapshot_of(target.database)
 
+    @contextmanager
+    def hanging_up_on_error(self, source: Snapshot) -> Iterator[None]:
+        """Leave a read that is half done. MariaDB's drivers would fetch all of its other rows."""
+        try:
+            yield
+        except BaseException:
+            if not source.is_shared and not self.source.server.embedded:
+                source.connection.invalidate()
+            raise
+
 
 def checked_target(target: Target) -> SqlTarget:
     """Raises UsageError if no mirror can be made there."""

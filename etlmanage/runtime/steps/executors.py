@@ -93,7 +93,10 @@ def call_all(
         while waiting or under_way:
             while waiting and len(under_way) < workers:
                 place, function = waiting.popleft()
-                under_way[pool.submit(run_call, Call(function))] = place
+                try:
+                    under_way[pool.submit(run_call, Call(function))] = place
+                except Exception as error:  # the pool is broken, or was shut down
+                    yield place, Outcome(error=error)
             done, _ = wait(under_way, timeout=0.5, return_when=FIRST_COMPLETED)
             run.check_alive()
             for future in done:

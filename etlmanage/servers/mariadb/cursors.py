@@ -70,9 +70,15 @@ def _streamed_by_sscursor(connection: sa.Connection, sql: str, parameters: Any) 
         with _times_as_text(driver):
             cursor.execute(sql, parameters)
         yield iter(cursor.fetchone, None)
+    except (KeyboardInterrupt, SystemExit):
+        connection.invalidate()  # closing the cursor would first read all the rows that are left
+        raise
     finally:
         with _invalidating_on_error(connection):
             cursor.close()
+        # PyMySQL would try again when its result is freed, and print a traceback.
+        if connection.invalidated and (result := getattr(driver, "_result", None)):
+            result.unbuffered_active = False
 
 
 @contextmanager
