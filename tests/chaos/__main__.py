@@ -82,7 +82,10 @@ def gather(options, folder):
             conductor.calm(control.new_database())
         events = conductor.journal.events
         sizes = {"size": jobs.SIZE, "batch": jobs.BATCH}
-        return Evidence.gather(url, target, jobs.TABLES, events, jobs.lake, **sizes)
+        evidence = Evidence.gather(url, target, jobs.TABLES, events, jobs.lake, **sizes)
+        if jobs.mirrors():
+            evidence.gather_mirrors(jobs.shop, target)
+        return evidence
 
 
 def tally(title, names):
@@ -109,6 +112,13 @@ def mendings(evidence):
             yield "finished" if (event["worker"], event["id"]) in finished else "cut short"
 
 
+def mirror_loads(evidence):
+    """Whether each increment of a mirror was finished by its first attempt."""
+    for increment in evidence.increments:
+        if evidence.is_of_mirror(increment):
+            yield "taken over" if increment["attempts"] > 1 else "at once"
+
+
 def main():
     options, began = parse(), time.monotonic()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the workers are ended too
@@ -123,6 +133,7 @@ def main():
     tally("Instances", (run["status"] for run in evidence.instances))
     tally("Errors", (e["errors"][0] for e in evidence.noted("exit") if e["errors"]))
     tally("Mendings", mendings(evidence))
+    tally("Loads of mirrors", mirror_loads(evidence))
     tally("Rows", (job for job, rows in evidence.rows.items() for _ in rows))
     found = breaches(evidence)
     for promise, problems in found.items():

@@ -5,7 +5,7 @@ The control database is read only to be compared with these. This module does no
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import product
 
 from tests.support import sql
@@ -13,7 +13,8 @@ from tests.support import sql
 SOURCED = ("windows", "chunks", "items", "mapped")
 COPIES = ("copy", "keyed_copy")
 CONSUMERS = {"core": "windows", "mart": "core", "follower": "keyed"}
-CONSUMERS |= {f"{job}_user": job for job in COPIES}
+MIRRORS = ("mirror", "atomic_mirror")
+CONSUMERS |= {f"{job}_user": job for job in (*COPIES, "mirror")}
 BATCHED = ("sourceless", "threads", "processes", "atomic")
 
 # What a fault may make of a run. Anything else, LedgerMismatch included, is a false alarm or a bug.
@@ -31,6 +32,16 @@ EXPECTED_ERRORS = {
 }
 
 
+def read(url, table):
+    return [row._asdict() for row in sql(url, f"SELECT * FROM {table}")]
+
+
+def mirrored_values(row):
+    """What a mirror must have of a row. An integer is not its text."""
+    own = ("increment_id", "row_hash")
+    return tuple(sorted((name, value) for name, value in row.items() if name not in own))
+
+
 @dataclass
 class Evidence:
     size: int
@@ -42,12 +53,11 @@ class Evidence:
     """The target's, by job."""
     instances: list
     increments: list
+    shop: list = field(default_factory=list)
+    """The rows of all tables in the mirrors' source."""
 
     @classmethod
     def gather(cls, url, target, tables, events, lake=None, **sizes):
-        def read(url, table):
-            return [row._asdict() for row in sql(url, f"SELECT * FROM {table}")]
-
         return cls(
             events=events,
             rows={
@@ -58,6 +68,15 @@ class Evidence:
             increments=read(url, "etl_increment"),
             **sizes,
         )
+
+    def gather_mirrors(self, shop, target):
+        self.shop = [row for table in shop.tables for row in read(shop.url, table)]
+        for job in MIRRORS:
+            self.rows[job] = [row for name in shop.tables for row in read(target, f"{job}_{name}")]
+
+    @staticmethod
+    def is_of_mirror(increment):
+        return "mirror_shop" in (increment["item_key"] or "")
 
     @classmethod
     def load(cls, path):
@@ -112,6 +131,9 @@ class Evidence:
             yield job, Counter((n,) for n in there), held(job, "n")
         if "keyed" in self.rows:
             yield "keyed", Counter(self.latest_versions()), held("keyed", "n", "batch")
+        for job in (job for job in MIRRORS if job in self.rows):
+            wanted, copied = (map(mirrored_values, rows) for rows in (self.shop, self.rows[job]))
+            yield job, Counter(wanted), Counter(copied)
         for job, producer in CONSUMERS.items():
             if job in self.rows:
                 yield job, held(producer, "n", "stamp"), held(job, "n", "stamp")
@@ -218,8 +240,10 @@ def _ledger_matches_the_rows(evidence):
     for id, one in ledger.items():
         if one["status"] != ("skipped" if one["retracted"] else "done"):
             yield f"increment {id} is {one['status']}"
-        if one["count_output"] - one["rows_lost"] != rows[id]:
-            yield f"increment {id} counts {one['count_output']} rows, and has {rows[id]}"
+        # A first load that goes on may delete rows of its own, which the source has lost meanwhile.
+        written = one["target_rows" if evidence.is_of_mirror(one) else "count_output"]
+        if written - one["rows_lost"] != rows[id]:
+            yield f"increment {id} counts {written} rows, and has {rows[id]}"
 
 
 def it_stops_only_with_cause(evidence):

@@ -5,6 +5,7 @@ Faults are paced by the workers' progress, not by the clock, so a slow machine g
 
 import gc
 import itertools
+import operator
 import random
 import signal
 import threading
@@ -20,6 +21,7 @@ import sqlalchemy as sa
 from etlmanage import ControlDb, EtlManageError, job_instance
 from tests.chaos import jobs, worker
 from tests.chaos.journal import Journal
+from tests.chaos.shop import Shop
 from tests.support import engine, sql, wait_until
 
 WEIGHTS = {
@@ -35,6 +37,9 @@ WEIGHTS = {
     "retract": 4,
     "backdate": 4,
     "purge": 6,
+    "edit": 5,
+    "alter": 5,
+    "create": 2,
     "truncate": 0.5,
     "rename": 1,
     "restart": 1,
@@ -76,6 +81,8 @@ class Worker:
     doomed: bool = False
     thaw: object = None
     """While it is frozen: says when to wake it."""
+    hit_at_commit: int | None = None
+    """For a mirror: at which of the points around its commits the next signal is to meet it."""
     fault: str | None = None
     """What an operator's command counts as, once it is granted."""
 
@@ -95,6 +102,7 @@ class Conductor:
         self._random = random.Random(seed)
         self._deck = deal(seed, [k for k in kinds if servers or k not in ("restart", "crash")])
         self._names = names
+        self._at_commits = [kind for kind in ("kill", "term", "force") if kind in kinds]
         self._fencing = fencing
         self._numbers = itertools.count(1)
         self._workers = {}
@@ -108,6 +116,7 @@ class Conductor:
         """The windows that each plain copy has loaded."""
         self._purged = set()
         jobs.source_url = f"sqlite:///{folder}/source.db"
+        jobs.shop = Shop(folder / "shop.db", self._random)
 
     def __enter__(self):
         return self
@@ -131,6 +140,7 @@ class Conductor:
             jobs.source_url,
             f"INSERT INTO originals SELECT n, n FROM numbers WHERE n % {jobs.SIZE} NOT IN (2, 3)",
         )
+        jobs.shop.add_table()
         if jobs.lake:
             return self._warm_up_for_a_lake()
         for name, table in jobs.TABLES.items():
@@ -169,6 +179,7 @@ class Conductor:
         while self.faults.total() < faults:
             self._tend()
             self._hire()
+            self._hit_at_commits()
             if self._until_fault <= 0 and getattr(self, f"_{kind}")():
                 kind = next(self._deck)
                 self._until_fault = self._random.randint(1, MOST_EVENTS_BETWEEN_FAULTS)
@@ -324,11 +335,11 @@ class Conductor:
             self._hit(kind, one, number, group=self._random.random() < 0.5)
         return bool(one)
 
-    def _kill(self):
-        return self._end("kill", signal.SIGKILL, lambda one: True)
+    def _kill(self, suits=lambda one: True):
+        return self._end("kill", signal.SIGKILL, suits)
 
-    def _term(self):
-        return self._end("term", signal.SIGTERM, lambda one: not one.thaw)
+    def _term(self, suits=lambda one: True):
+        return self._end("term", signal.SIGTERM, lambda one: suits(one) and not one.thaw)
 
     def _freeze(self, kind, suits):
         """Wake the worker once a successor has come a random way, or is stuck behind it."""
@@ -405,6 +416,36 @@ class Conductor:
             for name in jobs.copies():
                 self._launch(name, "crew", remote=self._random.random() < 0.4)
         return True
+
+    def _change_shop(self, kind, **facts):
+        """Start the mirrors. Their loads are short, so a signal is aimed at most of them."""
+        self._count(kind, **facts)
+        running = {one.job for one in self._workers.values() if not one.ended}
+        for name in jobs.mirrors():
+            if name not in running:
+                self._launch(name, "crew", remote=self._random.random() < 0.4)
+        for one in self._workers.values():
+            if one.job in jobs.mirrors() and self._at_commits:
+                one.hit_at_commit = one.seen["commit"] + self._random.choice([1, 1, 2, 3, 5, 8])
+        return True
+
+    def _hit_at_commits(self):
+        for one in list(self._workers.values()):
+            if one.hit_at_commit and one.seen["commit"] >= one.hit_at_commit:
+                one.hit_at_commit = None
+                fault = getattr(self, f"_{self._random.choice(self._at_commits)}")
+                fault(suits=partial(operator.is_, one))
+
+    def _edit(self):
+        jobs.shop.change_rows()
+        return self._change_shop("edit")
+
+    def _alter(self):
+        return self._change_shop("alter", how=jobs.shop.change_columns())
+
+    def _create(self):
+        jobs.shop.add_table()
+        return self._change_shop("create")
 
     @property
     def _is_tracked_idle(self):

@@ -11,9 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
+from unittest.mock import patch
 
 import sqlalchemy as sa
 
+from etlmanage.mirror import feed
+from etlmanage.system import faults
+from etlmanage.values.rows import feeds
 from tests.chaos.journal import now
 
 SIZE = 6
@@ -22,7 +26,7 @@ SIZE = 6
 BATCH = 8
 """Rows that each piece of work without a source writes."""
 
-journal = source_url = lake = None
+journal = source_url = shop = lake = None
 """Globals, so that the processes of a pool inherit them."""
 
 
@@ -199,6 +203,34 @@ def keyed(job, end):
     job.delete_missing("rows_keyed", present, max_share=1)
 
 
+def mirror(job, end):
+    """Each job has its own copy of the shop. A first load commits every three rows."""
+
+    def at_commit(point):
+        if point.startswith(("before target", "after target")):
+            journal.note("commit", point=point)
+            dawdle(0.05)
+
+    tables = {f"{job.name}_{name}": name for name in shop.tables}
+    with (
+        patch.object(feed, "PART_BYTES", 1),
+        patch.object(feeds, "_MOST_ROWS", 3),
+        patch.object(faults, "hooks", [at_commit]),
+    ):
+        job.mirror(shop.url, tables, workers=random.choice([1, 2]))
+
+
+def consume_mirror(job, end):
+    def load(taken):
+        query = f"SELECT n, stamp FROM {taken.upstream.source} WHERE increment_id = {taken.key}"
+        same = {"run": job.id, "root": job.root_id}
+        rows = taken.connection.execute(sa.text(query)).mappings().all()
+        taken.write("rows_mirror_user", [{**row, **same} for row in rows])
+        dawdle()
+
+    each(job.upstream("mirror"), load)
+
+
 def closing(job, batch, n):
     """Write the last row of a job or step without a source, which commits only if it succeeds."""
     journal.note("closing", id=job.id, n=n)
@@ -277,6 +309,9 @@ SCRIPTS = {
     "copy_user": Script(partial(consume, "copy"), cleared("copy_user")),
     "keyed_copy": Script(plain_copy, {"keys": {"rows_keyed_copy": "n"}}),
     "keyed_copy_user": Script(partial(consume, "keyed_copy"), cleared("keyed_copy_user")),
+    "mirror": Script(mirror),
+    "mirror_user": Script(consume_mirror, cleared("mirror_user")),
+    "atomic_mirror": Script(mirror, {"atomic": True}),
     "chunks": Script(chunks),
     "items": Script(items, cleared("items")),
     "mapped": Script(mapped),
@@ -286,7 +321,7 @@ SCRIPTS = {
     "processes": Script(processes, ONE_PIECE),
     "atomic": Script(atomic, {"atomic": True, **ONE_PIECE}),
 }
-TABLES = {name: table(name) for name in SCRIPTS}
+TABLES = {name: table(name) for name, script in SCRIPTS.items() if script.body is not mirror}
 REPLAYED = ("windows", "items")
 
 
@@ -294,12 +329,18 @@ def copies():
     return [name for name, script in SCRIPTS.items() if script.body is plain_copy]
 
 
+def mirrors():
+    return [name for name, script in SCRIPTS.items() if script.body is mirror]
+
+
 def move_to(delta_lake):
     """Keep the jobs that Delta can take, each with its table declared, as it requires."""
     global lake
     lake = delta_lake
-    for name in ("keyed", "follower", "keyed_copy", "keyed_copy_user", "atomic"):
+    for name in ("keyed", "follower", "keyed_copy", "keyed_copy_user", "atomic", "mirror_user"):
         del SCRIPTS[name], TABLES[name]
+    for name in mirrors():
+        del SCRIPTS[name]
     for name, script in SCRIPTS.items():
         if name != "untargeted":
             SCRIPTS[name] = replace(script, options=script.options | cleared(name))
