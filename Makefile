@@ -6,7 +6,7 @@ PIP = $(BIN)/python -m pip install -qq --disable-pip-version-check
 # Tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick lint demo chaos soak bench installs airflow dbt schema
+.PHONY: test quick lint demo chaos soak bench installs airflow dbt applications schema
 
 # ARGS goes to the program: make test ARGS="-k replay"
 test: $(VENV)/.dev
@@ -58,6 +58,17 @@ dbt: $(VENV)/.dev build/dbt/.ready
 build/dbt/.ready:
 	$(PYTHON) -m venv build/dbt
 	build/dbt/bin/python -m pip install -qq --disable-pip-version-check 'dbt-core~=1.10.0' dbt-postgres
+	@touch $@
+
+# The applications whose tables are mirrored get an environment of their own too.
+APPLICATIONS = build/applications
+applications: $(VENV)/.dev $(APPLICATIONS)/.ready
+	$(BIN)/python -m tests.applications $(APPLICATIONS)/bin
+
+$(APPLICATIONS)/.ready:
+	$(PYTHON) -m venv $(APPLICATIONS)
+	$(APPLICATIONS)/bin/python -m pip install -qq --disable-pip-version-check \
+		'apache-airflow-core~=3.3.0' 'procrastinate~=3.5' psycopg2-binary asyncpg 'psycopg[binary]'
 	@touch $@
 
 schema: $(VENV)/.dev

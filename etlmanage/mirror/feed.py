@@ -17,6 +17,7 @@ from etlmanage.targets.sql.own.tables import Shape
 from etlmanage.values.rows import feeds
 from etlmanage.values.rows.feeds import Batch, Columns, Feed, OpenPipe, Pipe
 from etlmanage.values.rules import WriteRules
+from etlmanage.values.temporal import nested
 from etlmanage.values.types import Family, SourceColumns
 
 PART_BYTES = 2**24
@@ -93,8 +94,16 @@ class MirrorFeed(Feed):
         count = 0
         for portion in islice(self._portions, most):
             count += 1
-            yield Batch(self._names, portion, source_columns)
+            yield Batch(self._names, self._with_nested_in_utc(portion), source_columns)
         self.is_done = count != most
+
+    def _with_nested_in_utc(self, portion: Columns) -> Columns:
+        """Instants inside other values may be stored as text, which must not follow a session."""
+        hashes, *columns = portion
+        for place, kind in enumerate(self._shape.columns.values()):
+            if kind.parts and kind.contains(Family.INSTANT):
+                columns[place] = [nested.in_utc(value, kind) for value in columns[place]]
+        return [hashes, *columns]
 
     def _read(self) -> Iterator[Columns]:
         original = self._original
@@ -111,9 +120,9 @@ class MirrorFeed(Feed):
         table = original.table
         snapshot = original.snapshot
         as_text = {
-            name: f"{snapshot.as_text(name, kind)} AS {snapshot.quote(name)}"
-            for name, kind in original.columns.items()
-            if original.names[name].lower() == column.lower()
+            name: f"{snapshot.as_text(name, self._shape.columns[copied])} AS {snapshot.quote(name)}"
+            for name, copied in original.names.items()
+            if copied.lower() == column.lower()
         }
         if not isinstance(table.origin, Relation):
             wanted = next(iter(as_text.values()), "another value")

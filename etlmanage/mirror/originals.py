@@ -68,6 +68,8 @@ class Original(ExitStack):
         self.names = {name: _name_in_target(name, self.columns) for name in self.columns}
         """Their names in the target."""
         self._key = [self.names[name] for name in key] if set(key) <= set(self.columns) else []
+        with database.explained():
+            self.enter_context(snapshot.steady_texts(table.origin, self.columns))
 
     def shape(self, target: Database) -> Shape:
         columns = {self.names[name]: kind for name, kind in self.columns.items()}

@@ -144,12 +144,21 @@ class _Values:
 
 def _meaning(value: Any, *, keeps_text: bool = False) -> Any:
     """One form for all values that mean the same, such as 1.5 and 1.50, or a document's layouts."""
+    try:
+        form = _form(value, keeps_text=keeps_text)
+        return repr(form) if isinstance(form, (list, dict)) else form
+    except (ValueError, RecursionError):  # a document that Python cannot read
+        return str(value)
+
+
+def _form(value: Any, *, keeps_text: bool = False) -> Any:
+    """Parts stay parts: a text of texts would double its escapes with each level."""
     if value is None or type(value) in (str, bytes, int):
         return value
     value = as_python_value(value)
     if isinstance(value, JsonText) and not keeps_text:
         document = json.loads(value, parse_float=Decimal, parse_int=Decimal)
-        return repr(_meaning([document]))  # in a list, since its null is not NULL
+        return [_form(document)]  # in a list, since its null is not NULL
     if isinstance(value, (bool, float, Decimal)):
         return _number(value) if keeps_text or not isinstance(value, bool) else value
     if isinstance(value, str):
@@ -157,9 +166,9 @@ def _meaning(value: Any, *, keeps_text: bool = False) -> Any:
     if isinstance(value, datetime):
         return Moment.of(value).at_offset_zero().text()
     if isinstance(value, Mapping):
-        return repr(sorted((str(name), repr(_meaning(item))) for name, item in value.items()))
+        return {str(name): _form(value[name]) for name in sorted(value, key=str)}
     if isinstance(value, (list, tuple)):
-        return repr(list(map(_meaning, value)))
+        return list(map(_form, value))
     return value
 
 

@@ -79,7 +79,7 @@ class Definition:
 
     def declare(self, kind: ColumnType, *, is_key: bool = False) -> str:
         """Choose the type for a source's column. One that has no home here is stored as text."""
-        if kind.family is Family.INTEGER:
+        if widening.has_range(kind):
             low, high = widening.integer_range(kind)
             for sql, values in self.integers.items():
                 if low in values and high in values:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -47,7 +47,7 @@ class Relation:
     """None for the default schema."""
     name: str
     is_table: bool = True
-    """False for a view, a partition and the like, whose rows are another table's."""
+    """False for a view or a partition, whose rows are another table's, and for the server's own."""
 
     def __str__(self) -> str:
         return f"{self.schema}.{self.name}" if self.schema else self.name
@@ -94,13 +94,17 @@ class Snapshot:
     def end(self) -> None:
         """Undo the settings that outlast the transaction."""
 
+    def steady_texts(self, origin: Origin, columns: Columns) -> AbstractContextManager[None]:
+        """In this block, keep settings out of these columns' text, where that can be."""
+        return nullcontext()
+
     def spell_like(self, other: Snapshot) -> None:
         """Give the same text for a value as the other does, where that depends on a setting."""
 
     # The catalog.
 
     def schemas(self) -> list[str]:
-        """Name the schemas that hold users' tables."""
+        """Name the schemas whose tables and views can be read."""
         return sa.inspect(self.connection).get_schema_names()
 
     @property
@@ -161,7 +165,8 @@ class Snapshot:
 
     def as_text(self, name: str, kind: ColumnType) -> str:
         """Spell, for a person's query, the column in a form that any target holds."""
-        return f"CAST({self.quote(name)} AS VARCHAR(4000))"
+        form = sa.LargeBinary() if kind.family is Family.TEXT else sa.String(4000)
+        return f"CAST({self.quote(name)} AS {form.compile(self.connection.dialect)})"
 
 
 class NativeSnapshot(Snapshot):
@@ -210,6 +215,8 @@ class HashingSnapshot(NativeSnapshot):
 
     hash_of: str
     """SQL for a signed 64-bit hash of the number `{names}` and the text `{values}`."""
+    empty: ClassVar[str] = "''"
+    """SQL for a text without characters."""
 
     def hash_sql(self, columns: Sequence[tuple[str, str, ColumnType]]) -> str:
         """Return SQL for a row's hash, over the names and values of its columns that are not NULL.
@@ -226,7 +233,9 @@ class HashingSnapshot(NativeSnapshot):
         while len(values) > _MOST_ARGUMENTS:
             # A group of NULLs must vanish, as its columns do.
             groups = batches(values, _MOST_ARGUMENTS)
-            values = [f"nullif(concat_ws(',', {', '.join(group)}), '')" for group in groups]
+            values = [
+                f"nullif(concat_ws(',', {', '.join(group)}), {self.empty})" for group in groups
+            ]
         all_values = f"concat_ws(',', {', '.join(values)})"
         return self.hash_of.format(names=" + ".join(sums), values=all_values)
 

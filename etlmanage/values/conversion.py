@@ -26,6 +26,7 @@ from etlmanage.values.exact import Bits, BitText, JsonString, JsonText, as_pytho
 from etlmanage.values.rules import ColumnRules, Unfit
 from etlmanage.values.spelling import is_multirange, scalar_text
 from etlmanage.values.temporal import times
+from etlmanage.values.temporal.moments import Moment
 from etlmanage.values.types import DOUBLE, UNKNOWN, ColumnType, Family, integer
 
 _INT64 = integer("", 64)
@@ -235,7 +236,8 @@ def _by_affinity(value: Any, column: ColumnType, rules: ColumnRules) -> Any:
     if isinstance(value, (time, timedelta)) and column.family is Family.TIME:
         with suppress(Unfit):  # or it is kept whole, as text
             return times.as_time(value, column, rules)
-    if isinstance(value, date) and column.family in _DATED:
+    is_far_instant = rules.is_from_instant and isinstance(value, str) and Moment.parse(value)
+    if (isinstance(value, date) or is_far_instant) and column.family in _DATED:
         return times.as_moment(value, column, rules)
     if column.family is Family.JSON:
         value = _as_json(value, column, rules)

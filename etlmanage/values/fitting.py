@@ -80,8 +80,13 @@ class Fitter:
         except Unfit as unfit:
             row = len(fitted)
             why = f"{shown(values[row])} {unfit}"
-            raise self.refusal(batch, row, name, why, unfit.move, sql=to.sql) from None
+            move = self.move_for(name, unfit.move)
+            raise self.refusal(batch, row, name, why, move, sql=to.sql) from None
         return fitted
+
+    def move_for(self, column: str, usual: str) -> str:
+        """The next move after a value that the column's type cannot hold."""
+        return self._rules.way_out(column) if self._rules.way_out else usual
 
     def refusal(
         self, batch: Rows, row: int, column: str, why: str, move: str, *, sql: str = ""
@@ -90,8 +95,6 @@ class Fitter:
 
         `column` is "" if none is to blame, and `sql` is its type.
         """
-        if self._rules.way_out:
-            move = self._rules.way_out(column)
         with_type = f"{column} ({sql})" if sql else column
         column_of = f"column {with_type} of " if column else ""
         row_name = self._row_name(batch, row)
@@ -100,15 +103,17 @@ class Fitter:
     def _column_rules(
         self, name: str, source_type: ColumnType | None, *, is_exact: bool
     ) -> ColumnRules:
-        is_from_text = is_from_uuid = False
+        is_from_text = is_from_uuid = is_from_instant = False
         if source_type is not None:
             is_from_text = not source_type.parts and source_type.family is not Family.JSON
             is_from_uuid = source_type.family is Family.UUID
+            is_from_instant = source_type.family is Family.INSTANT
         return ColumnRules(
             is_copy=self._rules.is_copy,
             is_key=any(name.lower() in key for key in self._keys),
             is_from_text=is_from_text,
             is_from_uuid=is_from_uuid,
+            is_from_instant=is_from_instant,
             zone=lambda: self._zone,
             is_exact=is_exact or name in self._rules.undeclared,
         )

@@ -64,6 +64,8 @@ class ColumnRules:
     """Gives the zone of the times that have none. Raises Unfit if that is not known."""
     is_from_uuid: bool = False
     """Whether they come from a column of UUIDs, which a driver may give as text."""
+    is_from_instant: bool = False
+    """Whether they come from a column of instants, which are text beyond Python's years."""
     is_exact: bool = False
     """Whether nobody has declared the column's precision, so that nothing is rounded to it."""
 

@@ -48,6 +48,8 @@ class ColumnType:
     """The lowest and highest value. A decimal's are in units of its last place. A date's or
     timestamp's are in microseconds since 1970, and None means the years 1 to 9999. A time's or
     interval's are in microseconds. For bits, `low` is the fewest that a value may have."""
+    is_unbounded: bool = False
+    """Whether an integer has any number of digits, where others without limits have 64 bits."""
     gap: range | None = None
     """The integers between those limits that its server would turn into others."""
     precision: int | None = None

@@ -13,7 +13,7 @@ _WITH_SECONDS = (Family.TIME, Family.TIMESTAMP, Family.INSTANT, Family.INTERVAL)
 
 def common_type(old: ColumnType, new: ColumnType) -> ColumnType | None:
     """Widen `new` so that it holds the values of `old` too. None if they mean other things."""
-    if old.family is Family.INTEGER and new.family is Family.INTEGER:
+    if has_range(old) and has_range(new):
         lows, highs = zip(integer_range(old), integer_range(new), strict=True)
         return ColumnType(family=Family.INTEGER, low=min(lows), high=max(highs))
     if old.family in _NUMBERS and new.family in _NUMBERS:
@@ -36,6 +36,11 @@ def common_type(old: ColumnType, new: ColumnType) -> ColumnType | None:
     return None
 
 
+def has_range(kind: ColumnType) -> bool:
+    """Whether it is an integer with a lowest and a highest value."""
+    return kind.family is Family.INTEGER and not kind.is_unbounded
+
+
 def integer_range(kind: ColumnType) -> tuple[int, int]:
     """The lowest and highest value of an integer. One that names no range is taken for 64 bits."""
     known = _INT64 if kind.low is None or kind.high is None else kind
@@ -46,7 +51,7 @@ def integer_range(kind: ColumnType) -> tuple[int, int]:
 def digits(kind: ColumnType) -> tuple[int | None, int | None]:
     """The digits of a number before and after its point. None where they have no limit."""
     if kind.family is Family.INTEGER:
-        return len(str(integer_range(kind)[1])), 0
+        return len(str(integer_range(kind)[1])) if has_range(kind) else None, 0
     if kind.precision is None:
         return None, kind.scale
     scale = kind.scale or 0  # PostgreSQL allows one below zero, or above the precision

@@ -9,6 +9,7 @@ from etlmanage.cli import SECTIONS, main
 from etlmanage.ledger.schema import migrate
 from tests.support import api_reference
 from tests.support.processes import ROOT
+from tests.support.values import copy_types
 from tests.support.values import page as values_page
 
 SERVERS = ["sqlite", "postgresql", "mariadb"]
@@ -24,6 +25,7 @@ def files():
         CLI_PAGE: cli_page(),
         ROOT / "docs" / "api.md": api_reference.render(),
         values_page.PAGE: values_page.render(),
+        copy_types.PAGE: copy_types.render(),
     }
 
 

@@ -51,8 +51,29 @@ class DuckSnapshot(HashingSnapshot):
             return f"{column}::VARCHAR"
         if kind.family is Family.INSTANT:
             return text_in_utc(column, kind)
-        return f"strlen({column}::VARCHAR)::VARCHAR || ':' || {column}::VARCHAR"
+        text = f"({_without_zone(column, kind)})::VARCHAR"
+        return f"strlen({text})::VARCHAR || ':' || {text}"
 
     def is_among(self, hash_sql: str, hashes: Sequence[int]) -> str:
         listed = ",".join(map(str, hashes))  # as one text, which its parser need not take apart
         return f"{hash_sql} IN (SELECT unnest(string_split('{listed}', ','))::BIGINT)"
+
+
+def _without_zone(sql: str, kind: ColumnType) -> str:
+    """SQL for a value that tells as much, and in which each instant is its text in UTC."""
+    if not kind.contains(Family.INSTANT):
+        return sql
+    item = f"item{len(kind.sql)}"  # another than that of a list inside, whose type is shorter
+    if kind.key and kind.element:
+        key = _without_zone(f"{item}.key", kind.key)
+        value = _without_zone(f"{item}.value", kind.element)
+        return f"[row({key}, {value}) FOR {item} IN map_entries({sql})]"
+    if kind.element:
+        return f"[{_without_zone(item, kind.element)} FOR {item} IN {sql}]"
+    if kind.fields:
+        fields = []
+        for name, field in kind.fields:
+            escaped = name.replace("'", "''")
+            fields.append(_without_zone(f"struct_extract({sql}, '{escaped}')", field))
+        return f"CASE WHEN {sql} IS NOT NULL THEN row({', '.join(fields)}) END"
+    return text_in_utc(sql, kind)

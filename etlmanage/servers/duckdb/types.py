@@ -28,8 +28,8 @@ _NANOSECOND_RANGE = {
 }
 _FACTS: dict[str, dict[str, Any]] = {
     "BOOLEAN": {"family": Family.BOOLEAN},
-    "BIGNUM": {"family": Family.INTEGER},
-    "VARINT": {"family": Family.INTEGER},
+    "BIGNUM": {"family": Family.INTEGER, "is_unbounded": True},
+    "VARINT": {"family": Family.INTEGER, "is_unbounded": True},
     "FLOAT": {**_FLOATS, "precision": SINGLE},
     "DOUBLE": {**_FLOATS, "precision": DOUBLE},
     "VARCHAR": {"family": Family.TEXT},

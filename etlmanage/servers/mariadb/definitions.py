@@ -74,8 +74,8 @@ class MariaDefinition(Definition):
             return kind.sql
         if family is Family.FLOAT:
             return "float" if kind.precision == SINGLE else "double"
-        if family is Family.BITS and kind.is_padded and (kind.length or 1) <= _MOST_BITS:
-            return f"bit({kind.length or 1})"
+        if family is Family.BITS and kind.is_padded and 0 < (kind.length or 0) <= _MOST_BITS:
+            return f"bit({kind.length})"
         if time := self._time(kind, is_key=is_key):
             return time
         if is_key and family in (Family.TEXT, Family.BYTES):

@@ -8,13 +8,14 @@ from sqlalchemy import Connection
 
 from etlmanage.servers.base import IDLE_LIMIT, LOCK_WAIT
 
-_SET_TIMEOUTS = (
+_SETTINGS = (
     f"SET LOCAL lock_timeout = '{LOCK_WAIT}s'",
     f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_LIMIT}s'",
+    "SET LOCAL DateStyle = ISO",  # psycopg reads an instant in no other
 )
-BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED", *_SET_TIMEOUTS)
+BEGIN = ("BEGIN ISOLATION LEVEL READ COMMITTED", *_SETTINGS)
 """The statements that begin a transaction, after `take_over_begin` has succeeded."""
-AFTER_DRIVERS_BEGIN = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", *_SET_TIMEOUTS)
+AFTER_DRIVERS_BEGIN = ("SET TRANSACTION ISOLATION LEVEL READ COMMITTED", *_SETTINGS)
 """The statements that give the same settings to a transaction which the driver begins."""
 
 SNAPSHOT_NAME = "etlmanage snapshot"

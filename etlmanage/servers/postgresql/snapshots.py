@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -18,6 +18,7 @@ from etlmanage.servers.postgresql.reads import PostgresReader
 from etlmanage.servers.postgresql.types import Catalog
 from etlmanage.servers.snapshots import (
     NEVER_HAS_COMMA,
+    Columns,
     HashingSnapshot,
     Origin,
     Relation,
@@ -42,11 +43,10 @@ _HAS_NEWER_TABLE = """
       WHERE l.pid = pg_backend_pid() AND l.locktype = 'relation' AND (c.oid IS NULL
         OR c.relkind IN ('r', 'm') AND c.relfilenode NOT IN (0, pg_relation_filenode(c.oid))))
 """
-_SCHEMAS = """
-    SELECT nspname FROM pg_namespace WHERE nspname !~ '^pg_' AND nspname <> 'information_schema'
-"""
+_SCHEMAS = "SELECT nspname FROM pg_namespace WHERE nspname !~ '^pg_(toast|temp)'"
 _RELATIONS = """
     SELECT relname, relkind IN ('r', 'p') AND NOT relispartition
+           AND nspname NOT IN ('pg_catalog', 'information_schema')
     FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
     WHERE nspname = coalesce(%(schema)s, current_schema()) AND relkind IN ('r', 'p', 'v', 'm', 'f')
 """
@@ -68,8 +68,6 @@ _PACKED = """
     COPY (SELECT string_agg(int8send(h), '' ORDER BY h) FROM ({}) hashes
           GROUP BY h >> 52 ORDER BY h >> 52) TO STDOUT (FORMAT binary)
 """
-_SHOWN_BY_SETTINGS = ("tstzrange", "tstzmultirange", "money")
-"""Besides instants, the types whose text depends on the session's zone or locale."""
 
 
 class PostgresSnapshot(HashingSnapshot):
@@ -92,10 +90,30 @@ class PostgresSnapshot(HashingSnapshot):
         super().share()
         self.connection.exec_driver_sql(_SETTINGS)
 
+    @contextmanager
+    def steady_texts(self, origin: Origin, columns: Columns) -> Iterator[None]:
+        """A range or a composite shows its instants in the session's zone, so a table gets UTC."""
+        is_table = isinstance(origin, Relation) and origin.is_table
+        if not is_table or not any(kind.contains(Family.OTHER) for kind in columns.values()):
+            yield
+            return
+        zone = self._zone()
+        self._set_zone("UTC")
+        try:
+            yield
+        finally:
+            with suppress(sa.exc.SQLAlchemyError):  # then the transaction has failed
+                self._set_zone(zone)
+
     def spell_like(self, other: Snapshot) -> None:
         if isinstance(other, PostgresSnapshot):
-            zone = other.connection.exec_driver_sql("SHOW TimeZone").scalar()
-            self.connection.exec_driver_sql("SELECT set_config('TimeZone', %s, true)", (zone,))
+            self._set_zone(other._zone())  # noqa: SLF001
+
+    def _zone(self) -> str:
+        return str(self.connection.exec_driver_sql("SHOW TimeZone").scalar())
+
+    def _set_zone(self, zone: str) -> None:
+        self.connection.exec_driver_sql("SELECT set_config('TimeZone', %s, true)", (zone,)).close()
 
     def schemas(self) -> list[str]:
         return list(self.connection.exec_driver_sql(_SCHEMAS).scalars())
@@ -145,8 +163,7 @@ class PostgresSnapshot(HashingSnapshot):
             return f"sha256({column})"
         if kind.family is Family.TEXT and not kind.is_padded:
             return f"quote_literal({column}::text)"
-        innermost = kind.element or kind
-        if innermost.family is Family.INSTANT or innermost.sql in _SHOWN_BY_SETTINGS:
+        if kind.contains(Family.INSTANT):  # an array, whose text follows the session's zone
             text = f"record_send(ROW({column}))::text"
         else:
             text = f"quote_literal(concat({column}))"  # a cast is not always the type's own text

@@ -66,5 +66,9 @@ class SqliteSnapshot(NativeSnapshot):
         return str(server_of(self.connection).quoted(name))
 
     def as_text(self, name: str, kind: ColumnType) -> str:
+        column = self.quote(name)
         form = "BLOB" if kind.family is Family.TEXT else "TEXT"
-        return f"CAST({self.quote(name)} AS {form})"
+        # A cast would keep only 15 digits of a float, and take any bytes for UTF-8.
+        quoted = "'real'" if kind.family is Family.TEXT else "'real', 'blob'"
+        whole = f"CASE WHEN typeof({column}) IN ({quoted}) THEN quote({column}) ELSE {column} END"
+        return f"CAST({whole} AS {form})"

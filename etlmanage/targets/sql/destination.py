@@ -315,7 +315,8 @@ class Destination:
                 row = matched.row_with_null(reason)
             if row is None:
                 raise
-            raise fitter.refusal(batch, row, "", reason, MEND_ROWS) from error
+            move = fitter.move_for(_refused_column(driver_error), MEND_ROWS)
+            raise fitter.refusal(batch, row, "", reason, move) from error
         return len(batch)
 
     def _fitted_column(self, matched: _MatchedBatch, place: int) -> Any:
@@ -354,11 +355,15 @@ class Destination:
 
     def _reason(self, error: BaseException, into: sa.TableClause) -> str:
         """Say why the server has refused rows, in terms of the table and not of a scratch table."""
-        # PostgreSQL names the column only in the context of a COPY.
-        context = getattr(getattr(error, "diag", None), "context", None) or ""
-        column = context.partition(", column ")[2].partition(': "')[0].strip()
+        column = _refused_column(error)
         reason = Database.reason(error).replace(into.name, self.name.name)
         return mask(f"column {column}: {reason}" if column else reason)
+
+
+def _refused_column(error: BaseException) -> str:
+    """PostgreSQL names the column only in the context of a COPY. Empty if it is not known."""
+    context = getattr(getattr(error, "diag", None), "context", None) or ""
+    return context.partition(", column ")[2].partition(': "')[0].strip()
 
 
 def _names_of(fields: dict[int, Field]) -> list[str]:

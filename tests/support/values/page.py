@@ -7,7 +7,7 @@ from tests.support.values.families import FAMILIES, TEXT
 
 PAGE = ROOT / "docs" / "values.md"
 _TABLE = re.compile(r"(?<=<!-- types -->\n).*?(?=<!-- /types -->)", re.DOTALL)
-_SERVERS = {
+SERVERS = {
     "postgresql": "PostgreSQL",
     "mariadb": "MariaDB",
     "sqlite": "SQLite",
@@ -33,7 +33,7 @@ def _types(columns):
     if columns.types == TEXT:
         return "Text of any length, on every target"
     servers = {}
-    for server, name in _SERVERS.items():
+    for server, name in SERVERS.items():
         for sql in columns.on(server):
             servers.setdefault(sql, []).append(name)
     return "; ".join(f"{', '.join(names)} `{sql}`" for sql, names in servers.items())

@@ -122,7 +122,7 @@ class SqliteStore(Store):
 
 class DuckDbStore(Store):
     setup = ("SET SESSION TimeZone = 'UTC'",)
-    _NESTED = re.compile(r"\[\]|STRUCT|MAP")
+    _NESTED = re.compile(r"\[\d*\]|STRUCT|MAP")
 
     def __init__(self, url):
         super().__init__(url)
@@ -152,6 +152,11 @@ class DuckDbStore(Store):
 
 
 class FirebirdStore(Store):
+    def literal(self, text, sql):
+        if sql == "BLOB":
+            return f"x'{text}'"
+        return f"_utf8 x'{text.encode().hex()}'" if re.search("CHAR|TEXT", sql) else f"'{text}'"
+
     def shown(self, column, sql):
         is_exact_as_text = re.match("DATE|TIME|DECIMAL", sql)
         return f"CAST({column} AS VARCHAR(30))" if is_exact_as_text else column
