@@ -85,10 +85,18 @@ def test_demo_verifies_its_warehouse_and_suggests_commands_that_work(script, tmp
     runs = "SELECT job, status, count(*) FROM etl_instances GROUP BY 1, 2 ORDER BY 1, 2"
     assert sql(control, runs) == [
         ("core_departures", "succeeded", 3),
+        ("nyc", "dead", 1),
+        ("nyc", "succeeded", 3),
         ("stage_flights", "dead", 1),
         ("stage_flights", "succeeded", 3),
         ("summarise_delays", "succeeded", 3),
     ]
+    assert "The mirror equals its source." in demo.lines
+    assert "in 5 mirrored tables" in demo.stdout
+    assert sql(warehouse, "SELECT count(*), count(dep_time) FROM flights") == left
+    assert sql(warehouse, "SELECT count(*), count(size) FROM planes") == [(3322, 197)]
+    first_load = "SELECT attempts, count_output FROM etl_increment WHERE item_key = 'flights'"
+    assert sql(control, f"{first_load} ORDER BY id")[0] == (2, FLIGHTS)
     replayed = (
         "SELECT count(*) FROM etl_increments WHERE job = 'summarise_delays' AND generation > 1"
     )
