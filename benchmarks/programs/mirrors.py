@@ -43,19 +43,19 @@ def by_dlt():
     pipeline.run(tables, write_disposition="replace", loader_file_format="parquet")
 
 
-def by_sling(mode):
+def by_sling():
+    """Truncating is faster than its full refresh."""
     schemas = {"postgresql": "public", "sqlite": "main"}
     source_schema = schemas.get(source.partition(":")[0]) or source.rpartition("/")[2]
     target_object = schemas[target.partition(":")[0]] + ".{stream_table}"
-    load = ["--src-stream", f"{source_schema}.*", "--tgt-object", target_object, "--mode", mode]
-    return sling(source, target, *load, SLING_DIRECT_INSERT="true")
+    load = ["--src-stream", f"{source_schema}.*", "--tgt-object", target_object]
+    return sling(source, target, *load, "--mode", "truncate", SLING_DIRECT_INSERT="true")
 
 
 peak_memory = {
     "etlmanage": by_etlmanage,
     "limit": limit,
     "dlt": by_dlt,
-    "sling": lambda: by_sling("truncate"),
-    "sling full-refresh": lambda: by_sling("full-refresh"),
+    "sling": by_sling,
 }[how]()
 print(peak_memory or own_peak_memory())
