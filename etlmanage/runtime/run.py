@@ -178,6 +178,8 @@ class Run:
             target.check_tables(self.output.tables, self.output.keys)
         if self.ledger.has_history:
             self._choose_origin(wants_resume)
+        if self.is_resumed and self._has_finished_steps():  # whose results may say what to load
+            self.ledger.looks.date_back(self.origin_id)
         self.phase = RunPhase.WORKING
 
     def _choose_origin(self, wants_resume: bool | None) -> None:
@@ -188,6 +190,10 @@ class Run:
             if not self.is_resumed or self.take_up(ledger.read(increments.get, self.origin_id)):
                 return
             # The target shows that work as finished after all, so this run is other work.
+
+    def _has_finished_steps(self) -> bool:
+        records = self.ledger.read(increments.in_scope, self.ledger.job.id, self.origin_id)
+        return any(record.is_finished_step for record in records)
 
     def take_up(self, record: IncrementRecord | None) -> bool:
         """Go on with the increment that an earlier try left. Returns False if that is finished."""

@@ -309,3 +309,33 @@ def test_rows_that_the_target_has_lost_set_it_back(target, backups, plan, after_
     with pytest.raises(Exception, match="empt"):
         write(5)
     assert as_of("load") is None
+
+
+@on_sqlite
+@pytest.mark.parametrize("has_finished_step", [True, False])
+def test_a_resumed_run_is_no_later_than_the_steps_that_it_skips(control_url, has_finished_step):
+    def attempt(fail_on=None):
+        def work(job):
+            keys = job.step("list", lambda step: [1, 2]) if has_finished_step else [1, 2]
+            job.step("load", lambda step: load(step.items("keys", keys), fail_on))
+
+        return run("load", work, params={"shop": 1})
+
+    first, resumed = attempt(fail_on=2), attempt()
+    assert as_of("load") == (first if has_finished_step else resumed)
+    assert attempt() == as_of("load")
+
+
+@on_sqlite
+@pytest.mark.parametrize("is_in_step", [True, False])
+def test_a_step_without_a_source_is_as_fresh_as_its_job(control_url, is_in_step):
+    def work(job):
+        if is_in_step:
+            job.step("load", lambda step: load(days(step, "days", 3)))
+        else:
+            load(days(job, "days", 3))
+        job.step("sum", lambda step: None)
+
+    run("orders", work)
+    consume("report", "orders/sum")
+    assert as_of("report") == day(3)

@@ -36,6 +36,10 @@ class Looks:
         self._family_id = family_id
         self._looks: dict[int, _Look] = {}
 
+    def date_back(self, run_id: int) -> None:
+        """Count the job as begun with this earlier run. Call it before the first look."""
+        self.job_run_id = min(self.job_run_id, run_id)
+
     def begin(self, source_id: int) -> None:
         """Note that the source is in use. An earlier look of this run no longer counts."""
         self._looks[source_id] = _Look()
