@@ -345,8 +345,21 @@ WHERE s.was_named IS NULL AND j.retired_at IS NULL AND f.retired_at IS NULL AND 
             WHERE x.family_id = f.id AND x.source_id = s.id AND x.is_stop)
         OR s.upstream_job IS NOT NULL AND NOT EXISTS (
             SELECT 1 FROM etl_job p
-            WHERE p.name = s.upstream_job AND p.retired_at IS NULL
+            LEFT JOIN etl_job pf ON pf.id = p.owner_id
+            WHERE p.name = s.upstream_job AND p.retired_at IS NULL AND pf.retired_at IS NULL
                 AND (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item)
+        )
+        OR s.upstream_source IS NOT NULL AND NOT EXISTS (
+            SELECT 1 FROM etl_source x
+            CROSS JOIN etl_job p ON p.id = x.job_id
+            WHERE x.name = s.upstream_source AND (p.name = s.upstream_job OR p.owner_id IS NOT NULL AND substr(p.name, 1, length(s.upstream_job) + 1) = s.upstream_job || '/')
+                AND (s.upstream_work_item IS NULL OR s.upstream_work_item = p.work_item)
+        )
+        OR s.wait_for IS NOT NULL AND EXISTS (
+            SELECT 1 FROM etl_awaited a
+            WHERE a.source_id = s.id AND NOT EXISTS (
+                SELECT 1 FROM etl_job p WHERE p.name = a.name AND p.retired_at IS NULL
+            )
         )
     )
 )
@@ -363,11 +376,23 @@ LEFT JOIN etl_instance g ON g.id = (
     WHERE x.job_id = f.id AND x.status = 'succeeded'
     ORDER BY x.id DESC LIMIT 1
 )
-WHERE f.owner_id IS NULL AND f.retired_at IS NULL AND ((r.status NOT IN ('running', 'succeeded') OR r.status = 'running' AND r.lease_expires_at < strftime('%Y-%m-%d %H:%M:%f000', 'now'))
+WHERE f.owner_id IS NULL AND f.retired_at IS NULL AND (
+    (r.status NOT IN ('running', 'succeeded') OR r.status = 'running' AND r.lease_expires_at < strftime('%Y-%m-%d %H:%M:%f000', 'now'))
         AND NOT EXISTS (
             SELECT 1 FROM etl_request q
             WHERE q.job_id = f.id AND q.action = 'abandon' AND q.instance_id = r.id
-        ) OR round((julianday(strftime('%Y-%m-%d %H:%M:%f000', 'now')) - julianday(coalesce(g.ended_at, f.created_at))) * 86400, 3) > f.expect_seconds);
+        )
+    OR round((julianday(strftime('%Y-%m-%d %H:%M:%f000', 'now')) - julianday(coalesce(g.ended_at, f.created_at))) * 86400, 3) > f.expect_seconds
+    -- Without sources, no later run does the work of an earlier one that is still open.
+    OR EXISTS (
+        SELECT 1 FROM etl_instance x INDEXED BY etl_instance_open
+        WHERE x.job_id = f.id AND x.open_since IS NOT NULL AND x.status <> 'running'
+    ) AND NOT EXISTS (
+        SELECT 1 FROM etl_source s
+        CROSS JOIN etl_job j ON j.id = s.job_id
+        WHERE coalesce(j.owner_id, j.id) = f.id
+    )
+);
 
 -- Each job, with each other job whose problem has stopped a source that it consumes or waits for,
 -- at any depth.

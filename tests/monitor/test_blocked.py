@@ -177,3 +177,28 @@ def test_the_text_of_a_wait_names_only_the_jobs_that_are_still_behind(control_ur
     assert waits_for() == "fx to reach 2024-03-03 00:00 UTC"
     load_days("fx", until=3)
     assert waits_for() is None
+
+
+def test_every_kind_of_missing_input_blocks_those_below(control_url):
+    load_days("orders", until=2)
+    with job_instance("old") as job:
+        job.step("step", lambda step: None)
+    consume("no job", "order")
+    consume("no source", "orders", source="nights")
+    consume("no awaited", "orders", wait_for="rates")
+    consume("no step", "old/step")
+    consume("well", "orders", source="days", wait_for="orders")
+    ControlDb().retire("old")
+    roots = ["no job", "no source", "no awaited", "no step"]
+    for name in [*roots, "well"]:
+        consume(f"below {name}", name)
+    assert blocked() == {f"below {name}": name for name in roots}
+
+
+def test_a_failed_run_blocks_while_it_is_open_whatever_has_succeeded_since(control_url):
+    first = fail("export", params={"day": 1})
+    succeed("export", params={"day": 2})
+    consume("report", "export")
+    assert blocked() == {"report": "export"}
+    ControlDb().abandon(first)
+    assert blocked() == {}
