@@ -134,6 +134,6 @@ class MirrorFeed(Feed):
         words = ["*", "--exclude", str(table.origin), "--query", name, query]
         return (
             "Mend the value in the source, or mirror a query in place of the table. In Python "
-            f"that is {{{name!r}: query}} among tables=, and beside all other tables the command "
-            f"takes: {shlex.join(words)}"
+            f"that is a mapping from {name!r} to the query among tables=, and beside all other "
+            f"tables the command takes: {shlex.join(words)}"
         )

@@ -11,7 +11,7 @@ from sqlalchemy.exc import StatementError
 
 from etlmanage.errors import EtlManageError, WorkFailed
 from etlmanage.model.limits import MAX_MESSAGE, MAX_TRACEBACK, storable
-from etlmanage.secrets.masking import mask
+from etlmanage.secrets.masking import mask, mask_own_message
 
 _EXCEPTION_GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())  # since Python 3.11
 _NAMED_FAILURES = 3
@@ -41,6 +41,10 @@ def describe(error: BaseException) -> str:
             text = f"{text}, the first being {describe(error.exceptions[0])}"
     except Exception:
         text = "(its text cannot be shown)"
+    if type(error) is WorkFailed:
+        # Its parts are described already, and the rules for prose would garble them after a name
+        # such as "password_resets: ".
+        return storable(mask_own_message(f"{name}: {text}"), MAX_MESSAGE)
     if type(error) is EtlManageError:
         return safe_text(text)
     return safe_text(f"{name}: {text}" if text else name)

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import pytest
 
-from etlmanage import ControlDb, job_instance
+from etlmanage import ControlDb, WorkFailed, job_instance
 from etlmanage.monitor.alerts.causes import Causes
 from tests.support import cli, sql
-from tests.support.history import Boom, backdate, fail, ok, succeed
+from tests.support.history import Boom, backdate, consume, fail, ok, succeed
 
 only_sqlite = pytest.mark.servers("sqlite")
 
@@ -177,3 +177,25 @@ AT_ONCE = """
 def test_work_items_that_fail_and_recover_at_once_in_separate_processes(receiver, script):
     assert "Traceback" not in script.run(AT_ONCE).stderr
     assert [json.loads(body)["type"] for body in receiver.bodies] == ["failure", "success"]
+
+
+@only_sqlite
+@pytest.mark.parametrize("message", ["disk full", LONG], ids=["short", "cut"])
+def test_the_jobs_that_it_holds_up_are_no_part_of_a_cause(receiver, message):
+    items = ["de", "North America", "it"]
+    for item in items:
+        succeed("load", work_item=item)
+    consume("german", "load", work_item="de")
+    consume("american", "load", work_item="North America")
+    for item in items:
+        fail("load", f"{item}: {message}", work_item=item)
+    consume("italian", "load", work_item="it")
+    cli("check")
+    assert receiver.titles == ["load [de] has a problem"]
+
+
+@only_sqlite
+def test_a_name_that_reads_like_a_secret_garbles_no_alert(receiver):
+    with suppress(WorkFailed), job_instance("load") as job:
+        job.partitions("copy", lambda step, table: 1 / 0, ["password_resets"])
+    assert "load/copy/password_resets: ZeroDivisionError: division by zero" in receiver.last

@@ -11,7 +11,7 @@ import click
 from etlmanage.cli.shared.output import printable
 from etlmanage.control import ControlDb
 from etlmanage.model.wording import did_you_mean
-from etlmanage.secrets.masking import mask
+from etlmanage.secrets.masking import mask_own_message
 
 URL_KEY = "etlmanage.url"
 """Where `--url` is kept in `Context.meta`, which is one dict for a group and its commands."""
@@ -21,7 +21,7 @@ class Failure(click.ClickException):
     """An error as one line with no secret in it."""
 
     def __init__(self, message: str, code: int = 1) -> None:
-        lines = [line.strip() for line in mask(message).splitlines()]
+        lines = [line.strip() for line in mask_own_message(message).splitlines()]
         super().__init__(printable(" ".join(lines)))
         self.exit_code = code  # type: ignore[misc, unused-ignore]
 

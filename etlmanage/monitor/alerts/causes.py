@@ -10,6 +10,8 @@ from etlmanage.model.frozen import frozen
 _WORD = re.compile(r"[^\W_]+")
 # A problem has these words only where it stands for several increments or findings.
 _HOW_MANY_MORE = re.compile(r" and [\d,]+ more\b| The like holds for [\d,]+ more\b.*")
+# Work items with one cause may have different consumers.
+_HELD_UP = re.compile(r" It holds up .*")
 
 
 @frozen
@@ -38,6 +40,7 @@ class Causes:
         self._names = {word for item in work_items for word in _words(item or "")}
 
     def of(self, topic: str, text: str) -> Cause:
+        text = _HELD_UP.sub("", text)
         words = _words(_HOW_MANY_MORE.sub("", text))
         is_cut = text.endswith("...")
         if is_cut:

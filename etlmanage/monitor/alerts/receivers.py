@@ -16,7 +16,7 @@ import apprise
 from etlmanage.model.encoding import digest
 from etlmanage.model.frozen import frozen
 from etlmanage.monitor.alerts.outbox import Message
-from etlmanage.secrets.masking import mask, notify_urls
+from etlmanage.secrets.masking import mask_own_message, notify_urls
 
 SECONDS = 8.0
 """How long a message waits for its receivers."""
@@ -144,7 +144,8 @@ def _send_side_by_side(
 
 def _as_inert_text(text: str) -> str:
     """Mask the secrets in a text, and break up what a service would take for a mention or link."""
-    return _MENTION_OR_LINK.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", mask(text))
+    masked = mask_own_message(text)  # the errors that it quotes were masked when they were stored
+    return _MENTION_OR_LINK.sub(rf"\g<0>{_ZERO_WIDTH_SPACE}", masked)
 
 
 def _quietly(call: Any, *args: Any, **kwargs: Any) -> Any:
