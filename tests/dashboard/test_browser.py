@@ -12,6 +12,7 @@ from tests.dashboard.visits import job_path, load, only_sqlite, times
 from tests.support import MissingProgram, engine, wait_until
 from tests.support.browser import address, chromium
 from tests.support.history import backdate, consume, fail, succeed
+from tests.support.mirrors import Pair
 
 
 @pytest.fixture(scope="module")
@@ -182,3 +183,21 @@ def test_graph_that_is_wider_than_a_phone_can_be_explored_by_touch(control_url, 
     assert min(ring["width"], ring["height"]) >= 24
     page.locator("[data-job=job_2] b").tap()
     page.wait_for_url(base + job_path(control_url, "job_2"))
+
+
+@only_sqlite
+def test_a_phone_shows_how_each_table_of_a_mirror_stands(control_url, tmp_path, script, browser):
+    name = "customer_order_line_history_of_all_shops"
+    pair = Pair(f"sqlite:///{tmp_path}/shop.db", f"sqlite:///{tmp_path}/dwh.db").with_orders()
+    pair.change(f"CREATE TABLE {name} (v INTEGER)")
+    pair.mirror()
+    pair.change(f"DROP TABLE {name}")
+    pair.mirror()
+    base = address(script.command("etlmanage", "dashboard", "--port", 0))
+    page = browser.new_page(viewport={"width": 360, "height": 700})
+    page.goto(base + job_path(control_url, "shop"))
+    row = page.locator("#tables tr", has_text=name)
+    for part in (row.get_by_text(name), row.get_by_text("table_gone"), row.locator("time").first):
+        place = part.bounding_box()
+        assert place["x"] + place["width"] <= 360
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360

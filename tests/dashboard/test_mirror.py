@@ -13,7 +13,7 @@ def table_rows(page):
     """The words of each row, with any age as AGO."""
     listed = page.split('id="tables"')[1].split("</table>")[0]
     rows = re.sub(r"(?s)<time.*?</time>", "AGO", listed).split("<tr>")[2:]
-    return [words(row).removesuffix(" \N{EN DASH}") for row in rows]
+    return [words(row) for row in rows]
 
 
 def test_each_table_has_its_rows_times_and_findings(control_url, tmp_path):
@@ -33,7 +33,7 @@ def test_each_table_has_its_rows_times_and_findings(control_url, tmp_path):
             pair.mirror()
     assert table_rows(page := get(job_path(control_url, "shop"))) == [
         "refusing failed 0 AGO AGO 0 0",
-        "gone 1 AGO AGO 1 0 table_gone",
+        "gone table_gone 1 AGO AGO 1 0",
         "a<b> 0 AGO AGO 0 0",
         "orders 1,195 AGO AGO 2 7",
     ]
