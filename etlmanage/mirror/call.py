@@ -306,7 +306,10 @@ class MirrorCall:
 
     def _limit_as_of(self, work: Work) -> None:
         if self._sides.are_same:
-            MirrorSource(work).limit_as_of(self._run, self._inputs.as_of(work.table))
+            as_of = self._inputs.look(work.table, work.source.id)
+            MirrorSource(work).limit_as_of(self._run, as_of)
+        else:
+            self._inputs.record(work.source.id, set())  # it may have read the target before
 
     def _needs_load(self, work: Work, look: Look) -> bool:
         """Have the checks judge what was seen, and say whether the table is to be loaded."""

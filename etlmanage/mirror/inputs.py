@@ -9,7 +9,8 @@ from functools import cached_property
 from sqlalchemy import Connection, Row, select
 
 from etlmanage.db.id_lists import among
-from etlmanage.ledger import jobs, sources
+from etlmanage.ledger import jobs, mirror_inputs, sources
+from etlmanage.ledger.mirror_inputs import Writer
 from etlmanage.ledger.schema import tables, views
 from etlmanage.mirror.sides import Sides
 from etlmanage.mirror.tables import MirroredTable
@@ -31,13 +32,25 @@ class Inputs:
         self._run = run
         self._sides = sides
 
-    def as_of(self, table: MirroredTable) -> datetime | None:
-        """The earliest as-of time among the writers of what it reads. None if one is unknown."""
+    def look(self, table: MirroredTable, source_id: int) -> datetime | None:
+        """Record who writes what it reads, and give their earliest as-of time, if all have one."""
         read = self._read_by(table)
-        if not all(relation.is_table for relation in read):
-            return None
         rows = self._run.ledger.read(_source_times, [job.family_id for job in self._writers])
-        return _earliest(self._as_of_table(relation, rows) for relation in read)
+        written_by = [self._written_by(relation, rows) for relation in read if relation.is_table]
+        self.record(source_id, {_writer(row) for of_table in written_by for row in of_table})
+        if len(written_by) < len(read):  # a view may read anything
+            return None
+        return _earliest(_earliest(map(self._as_of_source, of_table)) for of_table in written_by)
+
+    def record(self, source_id: int, writers: set[Writer]) -> None:
+        """Put these on record as the writers of what a source reads, if that is a change."""
+        if writers != self._on_record.get(source_id, set()):
+            self._run.ledger.write_if_alive(mirror_inputs.store, source_id, writers)
+            self._on_record[source_id] = writers
+
+    @cached_property
+    def _on_record(self) -> dict[int, set[Writer]]:
+        return self._run.ledger.read(mirror_inputs.of_job, self._run.ledger.job.id)
 
     def _read_by(self, table: MirroredTable) -> list[Relation]:
         """For a query, the tables and views that it names as such, so one too many at worst."""
@@ -82,7 +95,8 @@ class Inputs:
             or (description and Places.parse(job.places).description == description)
         ]
 
-    def _as_of_table(self, table: Relation, rows: list[_SourceTime]) -> datetime | None:
+    def _written_by(self, table: Relation, rows: list[_SourceTime]) -> list[_SourceTime]:
+        """The rows that give the time of a table: that of its mirror, or those of its jobs."""
         writer_ids = {job.id for job in self._writers}
         counted = [
             row
@@ -95,7 +109,7 @@ class Inputs:
             if any(self._is_named(table, name) for name in job.table_names):
                 of_job = [row for row in rows if row.family_id == job.family_id]
                 counted += _deciding([row for row in of_job if row.kind != SourceKind.MIRROR])
-        return _earliest(map(self._as_of_source, counted))
+        return counted
 
     def _as_of_source(self, row: _SourceTime) -> datetime | None:
         """What this run has finished is ahead of the ledger, except for a mark."""
@@ -129,6 +143,10 @@ def _source_times(connection: Connection, family_ids: list[int]) -> list[_Source
         .where(among(view.c.family_id, family_ids))
     )
     return list(connection.execute(query))
+
+
+def _writer(row: _SourceTime) -> Writer:
+    return Writer(row.family_id, row.source_id if row.kind == SourceKind.MIRROR else None)
 
 
 def _deciding(rows: list[_SourceTime]) -> list[_SourceTime]:

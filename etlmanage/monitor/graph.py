@@ -11,7 +11,7 @@ from sqlalchemy import Connection, select
 
 from etlmanage.ledger import jobs
 from etlmanage.ledger.schema import views
-from etlmanage.ledger.schema.tables import job, source
+from etlmanage.ledger.schema.tables import job, mirror_input, source
 from etlmanage.model.frozen import frozen
 from etlmanage.monitor.problems import CheckResult, Problem
 from etlmanage.monitor.reports import Row
@@ -49,7 +49,7 @@ class Edge:
     producer: str
     consumer: str
     is_wait: bool
-    """Whether it comes from `wait_for=`, and not from the job that `upstream()` takes."""
+    """Whether it comes from `wait_for=`, and not from a job whose output it takes."""
 
 
 @frozen
@@ -87,7 +87,8 @@ def job_graph(connection: Connection, checked: CheckResult) -> Graph:
         )
         items_by_job[status["job"]].append(item)
     nodes = [_folded(name, items) for name, items in sorted(items_by_job.items())]
-    edges = set(_edges(connection, {row["job_id"]: row["job"] for row in checked.statuses}))
+    shown_names = {row["job_id"]: row["job"] for row in checked.statuses}
+    edges = {*_consumer_edges(connection, shown_names), *_mirror_edges(connection, shown_names)}
     return Graph(
         nodes=nodes,
         edges=sorted(edges, key=lambda edge: (edge.producer, edge.consumer, edge.is_wait)),
@@ -107,8 +108,8 @@ def _folded(name: str, items: list[WorkItem]) -> Node:
     )
 
 
-def _edges(connection: Connection, shown_names: dict[int, str]) -> Iterator[Edge]:
-    """The edges among the jobs with these ids and names."""
+def _consumer_edges(connection: Connection, shown_names: dict[int, str]) -> Iterator[Edge]:
+    """The edges of `upstream()` among the jobs with these ids and names."""
     view = views.freshness.c
     inputs = (
         select(view.family_id, source.c.upstream_job, source.c.wait_for)
@@ -128,3 +129,19 @@ def _edges(connection: Connection, shown_names: dict[int, str]) -> Iterator[Edge
             if owners and family_id in shown_names:
                 producer = shown_by_name[max(owners, key=len)]
                 yield Edge(producer=producer, consumer=shown_names[family_id], is_wait=is_wait)
+
+
+def _mirror_edges(connection: Connection, shown_names: dict[int, str]) -> Iterator[Edge]:
+    """The edges to each mirror of the target, from the jobs that write what it reads."""
+    view = views.freshness.c
+    links = (
+        select(mirror_input.c.writer_id, view.family_id)
+        .join_from(mirror_input, views.freshness, view.source_id == mirror_input.c.source_id)
+        .where(view.precedence == 1)
+        .distinct()
+    )
+    for writer_id, reader_id in connection.execute(links):
+        if writer_id in shown_names and reader_id in shown_names:
+            yield Edge(
+                producer=shown_names[writer_id], consumer=shown_names[reader_id], is_wait=False
+            )

@@ -53,6 +53,7 @@ def upgrade() -> None:
     )
     _allow_any_kind_of_source()
     _create_awaited_table()
+    _create_mirror_input_table()
     if not _is_script():
         _take_all_sources_as_used()
         _list_awaited_jobs()
@@ -99,6 +100,23 @@ def _create_awaited_table() -> None:
         sa.Column("shown_name", sa.Text),
         sa.PrimaryKeyConstraint("source_id", "name", name="etl_awaited_pk"),
         sa.ForeignKeyConstraint(["source_id"], ["etl_source.id"], name="etl_awaited_source_id_fk"),
+        **TABLE_OPTIONS,
+    )
+
+
+def _create_mirror_input_table() -> None:
+    if not _is_script() and sa.inspect(op.get_bind()).has_table("etl_mirror_input"):
+        return
+    op.create_table(
+        "etl_mirror_input",
+        sa.Column("source_id", sa.BigInteger, nullable=False, autoincrement=False),
+        sa.Column("place", sa.Integer, nullable=False, autoincrement=False),
+        sa.Column("writer_id", sa.BigInteger, nullable=False),
+        sa.Column("writer_source_id", sa.BigInteger),
+        sa.PrimaryKeyConstraint("source_id", "place", name="etl_mirror_input_pk"),
+        sa.ForeignKeyConstraint(
+            ["source_id"], ["etl_source.id"], name="etl_mirror_input_source_id_fk"
+        ),
         **TABLE_OPTIONS,
     )
 

@@ -394,15 +394,17 @@ WHERE f.owner_id IS NULL AND f.retired_at IS NULL AND (
     )
 );
 
--- Each job, with each other job whose problem has stopped a source that it consumes or waits for,
--- at any depth.
+-- Each job, with each other job whose problem has stopped a source that it consumes, waits for or
+-- mirrors the output of, at any depth.
 CREATE VIEW etl_blocked AS
 WITH RECURSIVE inputs AS (
-    -- Each consumer that is in use, with each job that it takes from, or source that it waits for.
+    -- Each consumer that is in use, with each job that it takes from, or the one source that it needs.
     SELECT DISTINCT i.family_id, i.awaited_source_id, s.id, s.job_id, s.upstream_job, s.upstream_source,
         coalesce(j.owner_id, j.id) AS consumer_id
     FROM (
         SELECT source_id, awaited_family_id AS family_id, awaited_source_id FROM etl_awaited_sources
+        UNION ALL
+        SELECT source_id, writer_id, writer_source_id FROM etl_mirror_input
         UNION ALL
         SELECT s.id, f.id, NULL
         FROM etl_source s
@@ -434,6 +436,8 @@ held (root_id, family_id, job_id, source_id) AS (
     LEFT JOIN etl_source ps ON ps.id = h.source_id
     WHERE CASE
         WHEN s.awaited_source_id IS NOT NULL THEN s.awaited_source_id = h.source_id
+        -- A mirror of what a script writes, which is none of that job's own mirrors.
+        WHEN s.upstream_job IS NULL THEN coalesce(ps.kind, '') <> 'mirror'
         WHEN (p.name = s.upstream_job OR p.owner_id IS NOT NULL AND substr(p.name, 1, char_length(s.upstream_job) + 1) = CONCAT(s.upstream_job, '/'))
             THEN s.upstream_source IS NULL AND p.id <> s.job_id OR s.upstream_source = ps.name
         -- A step without a source is stopped with its job.

@@ -521,6 +521,15 @@ CREATE TABLE etl_awaited (
     CONSTRAINT etl_awaited_source_id_fk FOREIGN KEY(source_id) REFERENCES etl_source (id)
 );
 
+CREATE TABLE etl_mirror_input (
+    source_id BIGINT NOT NULL,
+    place INTEGER NOT NULL,
+    writer_id BIGINT NOT NULL,
+    writer_source_id BIGINT,
+    CONSTRAINT etl_mirror_input_pk PRIMARY KEY (source_id, place),
+    CONSTRAINT etl_mirror_input_source_id_fk FOREIGN KEY(source_id) REFERENCES etl_source (id)
+);
+
 UPDATE etl_version SET version_num='0003' WHERE etl_version.version_num = '0002';
 
 COMMIT;

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 import sqlalchemy as sa
 
-from etlmanage import ControlDb, job_instance
+from etlmanage import ControlDb, WorkFailed, job_instance
 from etlmanage.db import Role, open_database
 from etlmanage.ledger.ledger import Ledger
 from etlmanage.ledger.schema.tables import source
@@ -14,6 +14,7 @@ from etlmanage.monitor.graph import job_graph
 from etlmanage.monitor.problems import HELD_BACK_AFTER
 from tests.support import cli, sql
 from tests.support.history import Boom, backdate, consume, day, fail, load_days, ok, succeed
+from tests.support.mirrors import Pair
 
 on_sqlite = pytest.mark.servers("sqlite")
 
@@ -202,3 +203,36 @@ def test_a_failed_run_blocks_while_it_is_open_whatever_has_succeeded_since(contr
     assert blocked() == {"report": "export"}
     ControlDb().abandon(first)
     assert blocked() == {}
+
+
+def test_a_mirror_of_the_target_is_blocked_by_those_who_write_what_it_reads(control_url, tmp_path):
+    pair = Pair(f"sqlite:///{tmp_path}/shop.db", f"sqlite:///{tmp_path}/dwh.db").with_orders()
+    pair.change("CREATE TABLE items (v INTEGER)")
+    pair.in_target("CREATE TABLE rates (v INTEGER, increment_id BIGINT)")
+    pair.mirror()
+    script = {"target": pair.target, "tables": ["rates"]}
+    succeed("rates", **script)
+
+    def mirror(name, table):
+        with job_instance(name, target=pair.target) as job:
+            job.mirror(pair.target, {name: f"SELECT count(*) AS n FROM {table}"})
+
+    def edges():
+        ledger = Ledger(open_database(control_url, Role.CONTROL))
+        graph = ledger.read(job_graph, ControlDb().notify())
+        return {edge.consumer: edge.producer for edge in graph.edges}
+
+    for table in ("orders", "items", "rates", "of_items"):
+        mirror(f"of_{table}", table)
+    below_items = {"of_items": "shop", "of_of_items": "shop"}
+    assert blocked() == {}
+    pair.in_target("CREATE TRIGGER no BEFORE INSERT ON items BEGIN SELECT raise(ABORT, 'no'); END")
+    pair.change("INSERT INTO items VALUES (1)")
+    with pytest.raises(WorkFailed):
+        pair.mirror()
+    fail("rates", **script)
+    assert blocked() == {**below_items, "of_rates": "rates"}
+    mirror("of_rates", "orders")
+    assert blocked() == below_items
+    from_shop = dict.fromkeys(["of_orders", "of_items", "of_rates"], "shop")
+    assert edges() == {**from_shop, "of_of_items": "of_items"}

@@ -284,6 +284,17 @@ awaited = _table(
     Column("shown_name", Text),
 )
 
+# Who writes the tables that a mirror of the target reads, as of its last look.
+mirror_input = _table(
+    "etl_mirror_input",
+    Column(
+        "source_id", BigInteger, ForeignKey("etl_source.id"), primary_key=True, autoincrement=False
+    ),
+    Column("place", Integer, primary_key=True, autoincrement=False),
+    Column("writer_id", BigInteger, nullable=False),  # the job, also for its steps
+    Column("writer_source_id", BigInteger),  # its mirror of that table. NULL: it has it in tables=
+)
+
 increment = _table(
     "etl_increment",
     Column("id", Serial, primary_key=True, autoincrement=False),
