@@ -246,7 +246,8 @@ class Verify(Check):
     def _report(self, record: IncrementRecord, problem: str, way_back: str) -> None:
         finding = self.about(
             record,
-            seen=problem,
+            # As 0.2 spelt it, or a finding that was accepted there would come back.
+            seen=problem.replace("has 1 row in ", "has 1 rows in "),
             message=f"In the target, {record.label} {problem}.",
             move=f"If that is right: {accept_command(self.ledger.job, kind=self.kind)}. {way_back}",
         )
