@@ -245,7 +245,7 @@ class Chooser:
                 source.try_reading(relation)
         except DatabaseError as error:
             if self._sides.source.fault(error) is not Fault.NO_RIGHT:
-                raise
+                return True  # the error comes again in its turn, and stops no other table
             log.info("%s is left out: this role may not read it.", relation)
             return False
         return True

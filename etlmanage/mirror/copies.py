@@ -173,6 +173,15 @@ class Copy(OwnTable):
                 "Nothing was changed. Drop that foreign key."
             )
 
+    def require_no_hidden_rows(self) -> None:
+        """For a table that lacks rows. Raise UsageError if loading them might double them."""
+        if self.definition.may_hide_rows():
+            raise UsageError(
+                f"{self.name} shows fewer rows than were written, and row-level security may be "
+                "hiding them from this role. Nothing was changed. Let the role see them, as with: "
+                f"ALTER TABLE {self.name} NO FORCE ROW LEVEL SECURITY"
+            )
+
     # Its rows.
 
     def survey(self) -> tuple[Totals, Holdings]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from etlmanage.errors import SourceError
+from etlmanage.errors import DatabaseError, SourceError
 from etlmanage.mirror.sides import Sides
 from etlmanage.mirror.tables import MirroredTable, fits
 from etlmanage.model.records import SourceRecord
@@ -29,14 +29,23 @@ def with_exclusions(
     with sides.read_source() as source:
         default_schema = source.default_schema or ""
     matched = set()
+    unread: dict[str, DatabaseError] = {}  # by pattern, why one of its tables gave no columns
     result = []
     for table in tables:
         parts = {pattern: _column_parts(pattern, table, default_schema) for pattern in patterns}
         if not any(parts.values()):
             result.append(table)
             continue
-        with sides.read_source() as source:
-            columns = [name for name, _ in source.columns(table.origin)]
+        columns: list[str] = []
+        try:
+            with sides.read_source() as source:
+                columns = [name for name, _ in source.columns(table.origin)]
+        except DatabaseError as error:
+            # A query may read a table that this call is yet to make. The patterns apply then.
+            record = known.get(table.source_name)
+            if sides.has_shared_transaction or (record and record.columns_seen):
+                raise
+            unread.update({pattern: error for pattern in patterns if parts[pattern]})
         for pattern in patterns:
             if any(fits(part, name) for part in parts[pattern] for name in columns):
                 matched.add(pattern)
@@ -44,7 +53,7 @@ def with_exclusions(
         result.append(replace(table, exclusions=all_parts, columns_when_chosen=columns))
     for pattern in patterns:
         if pattern not in matched:
-            raise SourceError(
+            raise unread.get(pattern) or SourceError(
                 f"The excluded column {pattern!r} matches nothing that this role can see. If it "
                 "was renamed, it would now be copied, so nothing was. Write it as TABLE.COLUMN "
                 "with the present names, or leave it out."

@@ -113,6 +113,8 @@ class _Load:
             before = copy.totals_by_holder() if copy.exists else {}
             if before:
                 copy.require_no_cascade()
+            if copy.exists and _sum_of(before).rows < self._work.ownership.on_record.rows:
+                copy.require_no_hidden_rows()
             if alteration:
                 self._alter(copy, alteration)
         holders = attempt.run.ledger.read(tables.holders_on_record, self._work.source, before)

@@ -67,6 +67,10 @@ class Definition:
         """Name the tables whose rows a foreign key deletes or changes along with this one's."""
         return []
 
+    def may_hide_rows(self) -> bool:
+        """Whether row-level security applies to this role here."""
+        return False
+
     def views_on(self, columns: Collection[str]) -> list[str]:
         """Name the views that keep these columns from getting another type."""
         return []

@@ -9,7 +9,7 @@ from etlmanage.mirror.results import Unwatched
 from etlmanage.servers.sql_text import Syntax, read_tables
 from tests.mirror.marks import on
 from tests.mirror.test_freshness import as_of, mirror_target
-from tests.support import cli
+from tests.support import cli, engine
 from tests.support.mirrors import columns, problems
 
 
@@ -47,6 +47,44 @@ class TestAPatternOfColumns:
             "shop", users.source, users.target, exclude_columns="*.secret*", watcher=Migration()
         )
         assert columns(users.target, "users") == ["v", "increment_id", "row_hash"]
+
+    def test_it_covers_a_query_on_a_table_that_the_call_is_yet_to_make(self, shop):
+        queries = {
+            "first": "SELECT id, note AS secret FROM orders",
+            "second": "SELECT id, 'hush' AS secret FROM first",
+        }
+        mirror_target(shop, queries, exclude_columns="*.secret")
+        assert columns(shop.target, "second") == ["id", "increment_id", "row_hash"]
+
+
+@on("postgresql>sqlite")
+def test_a_new_table_that_cannot_be_read_stops_no_other(pair):
+    pair.with_orders().change(
+        "CREATE TABLE locked (v INTEGER)",
+        f"ALTER DATABASE {sa.make_url(pair.source).database} SET lock_timeout = 50",
+    )
+    with engine(pair.source).begin() as migration:
+        migration.exec_driver_sql("LOCK TABLE locked")
+        with pytest.raises(WorkFailed) as raised:
+            pair.mirror()
+    assert list(raised.value.failures) == ["locked"]
+    pair.assert_equal()
+
+
+@on("sqlite>postgresql")
+def test_rows_that_a_policy_hides_in_the_copy_are_not_loaded_twice(pair):
+    pair.change("CREATE TABLE orders (v INTEGER)", "INSERT INTO orders VALUES (1), (2)")
+    pair.mirror()
+    pair.in_target(
+        "ALTER TABLE orders ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY",
+        "CREATE POLICY low ON orders USING (v < 2) WITH CHECK (true)",
+    )
+    with pytest.raises(WorkFailed, match="row-level security"):
+        pair.mirror()
+    pair.in_target("ALTER POLICY low ON orders USING (true)")
+    pair.change("DELETE FROM orders WHERE v = 1")
+    pair.mirror()
+    pair.assert_equal()
 
 
 def test_a_table_that_a_view_replaces_is_still_followed(shop):

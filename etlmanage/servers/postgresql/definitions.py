@@ -65,6 +65,9 @@ class PostgresDefinition(Definition):
     def cascades_to(self) -> list[str]:
         return list(self._ask(_CASCADES_TO).scalars())
 
+    def may_hide_rows(self) -> bool:
+        return bool(self._ask("SELECT row_security_active(%(table)s::regclass)").scalar())
+
     def views_on(self, columns: Collection[str]) -> list[str]:
         return list(self._ask(_VIEWS_ON, columns=list(columns)).scalars())
 
