@@ -187,10 +187,10 @@ class Difference(ExitStack):
         for low, high in _ranges(max(len(original), len(copy))):
             wanted = Counter(original.between(low, high))
             present = Counter(copy.between(low, high))
-            self.new.extend(sorted([hash for hash, _ in wanted.items() - present.items()]))
-            gone = sorted(present.items() - wanted.items())
-            self.gone.extend([hash for hash, _ in gone])
-            self.rows_kept -= sum(rows for _, rows in gone)
+            differing = sorted({hash for hash, _ in wanted.items() ^ present.items()})
+            self.new.extend([hash for hash in differing if hash in wanted])
+            self.gone.extend([hash for hash in differing if hash in present])
+            self.rows_kept -= sum(present[hash] for hash in differing)
 
 
 def _ranges(hashes: int) -> Iterator[tuple[int, int]]:

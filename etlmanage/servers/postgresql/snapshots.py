@@ -63,9 +63,10 @@ _PRIMARY_KEY = """
       WHERE inhparent = conrelid AND NOT child.relispartition)
     ORDER BY array_position(conkey, attnum)
 """
-# Packed, a hash takes 8 bytes on its way. As a row of its own it takes over 20.
+# Packed, a hash takes 8 bytes on its way. As a row of its own it takes over 20. Without the
+# inner ORDER BY, the server would work it out anew wherever `h` stands.
 _PACKED = """
-    COPY (SELECT string_agg(int8send(h), '' ORDER BY h) FROM ({}) hashes
+    COPY (SELECT string_agg(int8send(h), '' ORDER BY h) FROM ({} ORDER BY 1) hashes
           GROUP BY h >> 52 ORDER BY h >> 52) TO STDOUT (FORMAT binary)
 """
 
