@@ -99,10 +99,14 @@ def pytest_collection_modifyitems(config, items):
         names = [*item.fixturenames, *map(str, given.values())]
         return given.get("_run") == "firebird" and "release" not in names  # which refused it
 
+    def is_exhaustive(item):
+        marker = item.get_closest_marker("exhaustive")
+        return marker and (not marker.args or item.callspec.params["_run"] in marker.args)
+
     if config.getoption("firebird"):
         items[:] = filter(is_on_firebird, items)
     if not config.getoption("exhaustive"):
-        long = {item for item in items if item.get_closest_marker("exhaustive")}
+        long = set(filter(is_exhaustive, items))
         config.hook.pytest_deselected(items=list(long))
         items[:] = (item for item in items if item not in long)
     if config.getoption("quick"):
@@ -114,7 +118,7 @@ def pytest_configure(config):
     # No test server has a certificate, and PyMySQL reads the system's store for each connection.
     os.environ.update(SSL_CERT_FILE=os.devnull, SSL_CERT_DIR=os.devnull)
     config.addinivalue_line("markers", "servers(*names): run only on these databases")
-    config.addinivalue_line("markers", "exhaustive: run only with --exhaustive")
+    config.addinivalue_line("markers", "exhaustive(*names): these runs, or all, need --exhaustive")
     config.addinivalue_line("markers", "empty_control: control_url has no schema yet")
     # A shell starts background commands with SIGINT ignored, and scripts would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)

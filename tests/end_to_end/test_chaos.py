@@ -40,7 +40,10 @@ def brief_chaos(folder, server, faults):
     return evidence
 
 
-@pytest.mark.parametrize(("name", "faults"), [("postgresql", 30), ("mariadb", 20), ("duckdb", 10)])
+@pytest.mark.parametrize(
+    ("name", "faults"),
+    [("postgresql", 30), ("mariadb", 20), pytest.param("duckdb", 10, marks=pytest.mark.exhaustive)],
+)
 def test_the_promises_hold_under_random_faults(tmp_path, name, faults):
     brief_chaos(tmp_path, name, faults)
 

@@ -203,6 +203,7 @@ def test_a_kill_while_the_receipt_tables_are_made_does_no_harm(scene, kills, req
         assert_loaded_once(load, killed)
 
 
+@pytest.mark.exhaustive("duckdb")
 def test_a_killed_recovery_is_recovered(scene, kills, helper):
     def kill_after_the_first_chunk(scene):
         assert helper(run_in_fork, chunked_load, scene, 2, "target") == -signal.SIGKILL
@@ -246,6 +247,7 @@ def test_a_commit_that_is_not_sql_is_swept_too(control_url, tmp_path, kills):
     test_a_killed_replay_leaves_the_old_rows_or_the_new_and_is_finished(scene, kills)
 
 
+@pytest.mark.exhaustive("duckdb")
 def test_a_killed_retraction_is_finished(scene, kills):
     for killed in kills(clearable_load, scene, commits=(4, 2), prepare=asked_to("retract")):
         assert numbers(killed.rows()) in (NUMBERS, [])
@@ -378,6 +380,7 @@ def summing(scene):
 
 
 @pytest.mark.parametrize("victim", [keyed_copy, summing])
+@pytest.mark.exhaustive("duckdb")
 def test_consumers_hear_of_taken_rows_whatever_is_killed(scene, kills, victim):
     columns = "job VARCHAR(40), n INT, version INT, increment_id BIGINT, PRIMARY KEY (job, n)"
     sql(scene.target, f"CREATE TABLE latest ({columns})")
@@ -407,6 +410,7 @@ def reset_load(scene):
                 scene.put(job, window, NUMBERS)
 
 
+@pytest.mark.exhaustive("duckdb")
 def test_a_killed_reset_is_finished(scene, kills):
     def prepare(scene):
         reset_load(scene)
@@ -418,6 +422,7 @@ def test_a_killed_reset_is_finished(scene, kills):
         assert sorted((row.n, row.version) for row in killed.rows()) == [(n, 2) for n in NUMBERS]
 
 
+@pytest.mark.exhaustive("duckdb")
 def test_a_killed_relabelling_is_finished(scene, kills):
     def prepare(scene):
         reset_load(replace(scene, job=f"old {scene.job}"))
@@ -455,6 +460,7 @@ def recounting(scene):
 
 
 @pytest.mark.parametrize("is_keyed", [False, True], ids=["tables", "keys"])
+@pytest.mark.exhaustive("duckdb")
 def test_a_killed_mending_adds_its_late_rows_once_and_keeps_a_purged_one(scene, kills, is_keyed):
     source, script = f"sqlite:///{scene.folder}/source.db", partial(plain_copy, is_keyed=is_keyed)
     sql(

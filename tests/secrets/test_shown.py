@@ -79,6 +79,7 @@ def from_commands(url):
 
 
 @pytest.mark.parametrize("written_by", ["new", "release"])
+@pytest.mark.exhaustive("duckdb")
 def test_passwords_in_names_keys_and_checkpoints_are_shown_nowhere_and_still_work(
     control_url, target, script, release, written_by
 ):

@@ -60,7 +60,7 @@ REFUSED = [
     ("VARCHAR(2)", "ab ", "has 3 characters"),
     ("VARCHAR(2) CHARACTER SET NONE", "éé", "has 4 bytes"),
     ("VARCHAR(9) CHARACTER SET ASCII", "Łódź", "character set, ascii, lacks"),
-    ("CHAR(2) CHARACTER SET OCTETS", b"a", "has 1 bytes"),
+    ("CHAR(2) CHARACTER SET OCTETS", b"a", "has 1 byte,"),
     ("DATE", NOON, "has a time of day"),
     ("TIMESTAMP", "infinity", "no finite time"),
     ("TIME", timedelta(hours=25), "no time of day"),

@@ -104,6 +104,7 @@ class History:
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.exhaustive("duckdb")
 def test_any_history_ends_with_every_row_once(target, backups, new_database, _run, seed):
     create_table(target, "core")
     history = History(f"{_run} {seed}", target, backups, new_database)

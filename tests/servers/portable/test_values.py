@@ -155,7 +155,7 @@ def test_the_driver_is_given_every_digit_and_the_offset(column, value, sql, boun
         (on_mssql(mssql.TINYINT()), Decimal(-1), "range of 0 to 255"),
         (on_mssql(sa.VARCHAR(16)), "x" * 17, "has 17 characters"),
         (on_mssql(sa.VARCHAR(9), code_page=1252), "Łódź", "cp1252"),
-        (on_mssql(sa.BINARY(2)), b"a", "has 1 bytes"),
+        (on_mssql(sa.BINARY(2)), b"a", "has 1 byte,"),
         (on_oracle(oracle.NUMBER()), Decimal("0." + "1" * 41), "never rounds"),
         (on_oracle(oracle.NUMBER()), math.nan, "no finite number"),
         (on_oracle(oracle.NUMBER(5, -2)), 150, "would be rounded"),
