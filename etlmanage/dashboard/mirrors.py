@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from sqlalchemy import Connection, func, select
 
+from etlmanage.dashboard import queries
 from etlmanage.ledger.rows import Values
-from etlmanage.ledger.schema import views
 from etlmanage.ledger.schema.tables import increment
 from etlmanage.mirror.tables import Holdings, holdings_on_record
 from etlmanage.model.records import SourceKind
@@ -25,7 +23,7 @@ def mirrored_tables(connection: Connection, sources: list[Values]) -> list[Value
     for job_id in {source["job_id"] for source in mirrors}:
         holdings.update(holdings_on_record(connection, job_id))
         changes.update(_last_changes(connection, job_id))
-        findings.update(_finding_kinds(connection, job_id))
+        findings.update(queries.finding_kinds(connection, job_id, by="source_id"))
     tables = [
         {
             **source,
@@ -48,12 +46,3 @@ def _last_changes(connection: Connection, job_id: int) -> dict[int, Values]:
     query = select(c.source_id, c.id, c.ended_at, c.count_output, c.count_deleted)
     rows = connection.execute(query.join_from(increment, last, c.id == last.c[0]))
     return {row.source_id: row._asdict() for row in rows}
-
-
-def _finding_kinds(connection: Connection, job_id: int) -> dict[int, list[str]]:
-    c = views.findings.c
-    query = select(c.source_id, c.kind).where(c.job_id == job_id).distinct().order_by(c.kind)
-    kinds = defaultdict(list)
-    for source_id, kind in connection.execute(query):
-        kinds[source_id].append(kind)
-    return kinds

@@ -363,11 +363,11 @@ def findings_of_increment(connection: Connection, id: int) -> list[Values]:
     return _rows(connection, select(views.findings).where(c.increment_id == id).order_by(c.id))
 
 
-def finding_kinds(connection: Connection, job_id: int) -> dict[int, list[str]]:
-    """Reads the kinds of a job's open findings, by increment."""
+def finding_kinds(connection: Connection, job_id: int, *, by: str) -> dict[int, list[str]]:
+    """Reads the kinds of a job's open findings, by their `increment_id` or `source_id`."""
     c = views.findings.c
-    query = select(c.increment_id, c.kind).where(c.job_id == job_id, c.increment_id.is_not(None))
+    query = select(c[by], c.kind).where(c.job_id == job_id, c[by].is_not(None))
     kinds = defaultdict(list)
-    for increment_id, kind in connection.execute(query.distinct().order_by(c.kind)):
-        kinds[increment_id].append(kind)
+    for id, kind in connection.execute(query.distinct().order_by(c.kind)):
+        kinds[id].append(kind)
     return kinds

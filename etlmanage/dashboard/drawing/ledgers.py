@@ -81,7 +81,7 @@ def _judged(
     connection: Connection, states: States, source: SourceRecord, rows: list[Values]
 ) -> list[Values]:
     """Give increments their state and the kinds of their open `findings`."""
-    kinds = queries.finding_kinds(connection, source.job_id)
+    kinds = queries.finding_kinds(connection, source.job_id, by="increment_id")
     increments = states.increments(rows)
     for increment in increments:
         increment["findings"] = kinds.get(increment["id"], [])
