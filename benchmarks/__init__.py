@@ -1,1 +1,1 @@
-"""`make bench`: etlmanage beside its floor and its peers. docs/performance.md has the method."""
+"""`make bench`: etlmanage beside its floor and its peers. See docs/reference/performance.md."""

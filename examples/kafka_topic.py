@@ -1,4 +1,4 @@
-"""Load a Kafka topic into a table, every message exactly once. See docs/kafka.md.
+"""Load a Kafka topic into a table, every message exactly once. See docs/how-to/kafka.md.
 
 WAREHOUSE_URL=sqlite:///warehouse.db python examples/kafka_topic.py BROKERS TOPIC
 """

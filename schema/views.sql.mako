@@ -81,7 +81,7 @@ ${seconds(f"coalesce(g.ended_at, {job}.created_at)", capture(now))} > ${job}.exp
             WHERE q.job_id = ${job}.id AND q.action = 'abandon' AND q.instance_id = r.id
         )
 </%def>\
--- The report views, which docs/schema.md describes. Times are UTC.
+-- The report views, which docs/reference/schema.md describes. Times are UTC.
 
 -- Every run of a job or step. One whose lease has run out is dead, also before anyone records it.
 CREATE VIEW etl_instances AS

@@ -1,4 +1,4 @@
-"""`make dbt`: runs docs/dbt.md with a real dbt, which lies in an environment of its own."""
+"""`make dbt`: runs docs/how-to/dbt.md with a real dbt, which lies in an environment of its own."""
 
 import os
 import re
@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from tests.support import ROOT, Postgres, Scripts
 from tests.support.mirrors import columns, run
 
-PAGE = (ROOT / "docs" / "dbt.md").read_text()
+PAGE = (ROOT / "docs" / "how-to" / "dbt.md").read_text()
 FILES = re.findall(r"^```\w+\n(?:#|--) (models/\S+)\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 [COMMAND] = re.findall(r"^```sh\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 PROJECT = "name: shop\nprofile: shop\nflags:\n  send_anonymous_usage_stats: false\n"

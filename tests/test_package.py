@@ -54,7 +54,9 @@ def test_the_wheel_holds_every_file_of_the_package_the_schema_and_the_migrations
 
 
 def test_the_api_reference_is_current():
-    assert (ROOT / "docs" / "api.md").read_text() == api_reference.render(), "run: make schema"
+    assert (ROOT / "docs" / "reference" / "api.md").read_text() == api_reference.render(), (
+        "run: make schema"
+    )
 
 
 def test_no_files_import_each_other_in_a_circle():

@@ -1,6 +1,6 @@
 -- Generated from schema/views.sql.mako by `make schema`.
 
--- The report views, which docs/schema.md describes. Times are UTC.
+-- The report views, which docs/reference/schema.md describes. Times are UTC.
 
 -- Every run of a job or step. One whose lease has run out is dead, also before anyone records it.
 CREATE VIEW etl_instances AS

@@ -1,4 +1,4 @@
-"""A real Airflow on the loopback address, with the DAGs of docs/airflow.md."""
+"""A real Airflow on the loopback address, with the DAGs of docs/how-to/airflow.md."""
 
 import json
 import os
@@ -58,7 +58,7 @@ class Airflow(Scripts):
             "AIRFLOW__CORE__DEFAULT_TASK_RETRY_DELAY": 1,
             "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_ALL_ADMINS": "True",
         }
-        page = (ROOT / "docs" / "airflow.md").read_text()
+        page = (ROOT / "docs" / "how-to" / "airflow.md").read_text()
         for code, name in re.findall(r"(?ms)^```python\n(# (\S+\.py)\n.*?)^```", page):
             self.write(code, f"dags/{name}" if name.endswith("_dag.py") else name)
         shutil.copy(Path(__file__).with_name("reports.py"), folder)

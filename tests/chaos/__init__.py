@@ -1,4 +1,4 @@
-"""Jobs under random faults, and a check of the promises. docs/chaos.md has the method.
+"""Jobs under random faults, and a check of the promises. docs/internals/chaos.md has the method.
 
 jobs       the scripts under test, which note what they do in the journal
 worker     one forked process: a run of a job, or an operator's command

@@ -1,4 +1,7 @@
-"""A short chaos run on each server, and proof that its check can fail. See docs/chaos.md."""
+"""A short chaos run on each server, and proof that its check can fail.
+
+See docs/internals/chaos.md.
+"""
 
 import copy
 import sys

@@ -16,7 +16,7 @@ import pytest
 
 from tests.support import ROOT, sql
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*/*.md"))]
 BLOCK = re.compile(
     r"^<!-- setup\n(?P<setup>.*?)^-->"
     r"|^(?P<left_out><!-- not run: [^\n]+ -->\n+)?```(?P<kind>\w*)\n(?P<code>.*?)^```",

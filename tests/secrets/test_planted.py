@@ -126,7 +126,7 @@ FORMS = {
     "libpq": "host=db password=PASSWORD;Zq7tail=x dbname=shop",
     "odbc": "Server=db;PWD=PASSWORD Zq7tail;UID=etl",
 }
-# Later runs need these exactly as they were, so docs/secrets.md says to grant only the views.
+# Later runs need these exactly as they were, so the manual says to grant only the views.
 STORED_UNMASKED = {
     "etl_job": {"name"},
     "etl_source": {"name", "was_named", "upstream_job", "upstream_source", "wait_for"},

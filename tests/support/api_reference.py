@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the docstrings."""
+"""Writes docs/reference/api.md from the docstrings."""
 
 import inspect
 import re

@@ -14,7 +14,7 @@ from tests.support.values import page as values_page
 
 SERVERS = ["sqlite", "postgresql", "mariadb"]
 SCHEMA = ROOT / "schema"
-CLI_PAGE = ROOT / "docs" / "cli.md"
+CLI_PAGE = ROOT / "docs" / "reference" / "cli.md"
 MARKER = "<!-- The rest is generated from the commands by `make schema`. -->\n"
 
 
@@ -23,7 +23,7 @@ def files():
     return {
         **dict(schema_files()),
         CLI_PAGE: cli_page(),
-        ROOT / "docs" / "api.md": api_reference.render(),
+        ROOT / "docs" / "reference" / "api.md": api_reference.render(),
         values_page.PAGE: values_page.render(),
         copy_types.PAGE: copy_types.render(),
     }

@@ -1,6 +1,6 @@
 """Every family of types, from each source into each target: exact, or refused by name.
 
-tests/support/values/families.py says what must become of each value. The table in docs/values.md
+tests/support/values/families.py says what must become of each value. The manual's table
 is made from the same file. --exhaustive adds every combination of drivers and session settings.
 """
 

@@ -1,4 +1,4 @@
-"""The tables of the control database. docs/schema.md describes them for readers."""
+"""The tables of the control database. docs/reference/schema.md describes them for readers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""PostgreSQL as a source, for a role that has only SELECT. docs/horizon.md has the argument."""
+"""PostgreSQL as a source, for a role that has only SELECT. See docs/internals/horizon.md."""
 
 from __future__ import annotations
 

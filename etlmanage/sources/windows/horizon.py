@@ -2,7 +2,7 @@
 
 An end is noted first, then the transactions that are open. Once those have ended, the end is safe,
 because whatever began later stamps a later time or draws a higher id.
-docs/horizon.md has the argument.
+docs/internals/horizon.md has the argument.
 """
 
 from __future__ import annotations

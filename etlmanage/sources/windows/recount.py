@@ -1,4 +1,7 @@
-"""Counting finished windows again, and keeping their lowest counts. See docs/checks.md."""
+"""Counting finished windows again, and keeping their lowest counts.
+
+See docs/reference/findings.md.
+"""
 
 from __future__ import annotations
 

@@ -88,7 +88,7 @@ def test_the_typed_views_have_the_columns_of_the_sql(control_url):
 
 
 def test_the_manual_names_every_table_and_view_and_only_real_columns():
-    page = (ROOT / "docs" / "schema.md").read_text()
+    page = (ROOT / "docs" / "reference" / "schema.md").read_text()
     assert not [name for name in (*VIEWS, *tables.metadata.tables) if f"`{name}`" not in page]
     statuses = {"failed", "queued", "skipped", "missing"}
     for view in views.ALL:

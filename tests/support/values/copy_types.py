@@ -9,7 +9,7 @@ from tests.support.processes import ROOT
 from tests.support.values.page import SERVERS
 from tests.support.values.samples import SOURCES, TARGETS, samples
 
-PAGE = ROOT / "docs" / "mirror-types.md"
+PAGE = ROOT / "docs" / "reference" / "mirror-types.md"
 _TABLES = re.compile(r"(?<=<!-- types -->\n).*?(?=<!-- /types -->)", re.DOTALL)
 _DESCRIBED = {
     "mood_enum": "an enum",

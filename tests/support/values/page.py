@@ -1,11 +1,11 @@
-"""The table of types in docs/values.md, from the results that the conformance suite requires."""
+"""The manual's table of types, from the results that the conformance suite requires."""
 
 import re
 
 from tests.support.processes import ROOT
 from tests.support.values.families import FAMILIES, TEXT
 
-PAGE = ROOT / "docs" / "values.md"
+PAGE = ROOT / "docs" / "reference" / "values.md"
 _TABLE = re.compile(r"(?<=<!-- types -->\n).*?(?=<!-- /types -->)", re.DOTALL)
 SERVERS = {
     "postgresql": "PostgreSQL",
