@@ -6,7 +6,7 @@ PIP = $(BIN)/python -m pip install -qq --disable-pip-version-check
 # Tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick lint demo chaos soak bench installs airflow dbt applications schema
+.PHONY: test quick lint docs demo chaos soak bench installs airflow dbt applications schema
 
 # ARGS goes to the program: make test ARGS="-k replay"
 test: $(VENV)/.dev
@@ -20,6 +20,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# To read it with search: make docs ARGS=serve
+docs: $(VENV)/.docs
+	@mkdir -p build/manual
+	@ln -sf ../../README.md ../../CHANGELOG.md ../../docs ../../examples build/manual
+	$(BIN)/mkdocs $(or $(ARGS),build)
 
 # On PostgreSQL: make demo URL=postgresql://user@host/empty_database
 # The URL travels in the environment, so that neither make nor the shell reads its password.
@@ -86,4 +92,8 @@ $(VENV)/.base: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: $(VENV)/.base
 	$(PIP) --editable '.[dev]'
+	@touch $@
+
+$(VENV)/.docs: $(VENV)/.base
+	$(PIP) --editable '.[docs]'
 	@touch $@

@@ -1,4 +1,4 @@
-"""`make airflow`: runs the DAGs of docs/how-to/airflow.md in a real Airflow. Logs stay in build/."""
+"""`make airflow`: runs the manual's DAGs in a real Airflow, whose logs stay in build/."""
 
 import shutil
 import sys

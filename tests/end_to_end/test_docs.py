@@ -1,61 +1,59 @@
-"""Runs every example of the manual. A page's blocks run in order, in one empty folder.
+"""Runs every example of the manual: see tests/support/manual.py.
 
-```python   runs as a script; one that begins with `# name.py` is only saved under that name
-```sh       runs in bash, and must exit 0 (write `|| echo "exit $?"` after a command that fails)
-```sql      runs on the control database, etlmanage.db in that folder
-<!-- setup  up to `-->`: Python that readers do not see, to make data or to assert a result
-<!-- not run: WHY -->   leaves out the next block
+A page's blocks run in order, in one empty folder. The pages of the start share theirs.
 """
 
-import os
 import re
-import sys
-from pathlib import Path
+from functools import cache
 
 import pytest
 
 from tests.support import ROOT, sql
+from tests.support.manual import BLOCK, PAGES, POSTGRESQL_URL, README, examples
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*/*.md"))]
-BLOCK = re.compile(
-    r"^<!-- setup\n(?P<setup>.*?)^-->"
-    r"|^(?P<left_out><!-- not run: [^\n]+ -->\n+)?```(?P<kind>\w*)\n(?P<code>.*?)^```",
-    re.DOTALL | re.MULTILINE,
-)
-
-
-def examples(page):
-    for block in BLOCK.finditer(page.read_text()):
-        if block["setup"]:
-            yield "python", block["setup"]
-        elif block["kind"] in ("python", "sh", "sql") and not block["left_out"]:
-            yield block["kind"], block["code"]
+LISTED = [ROOT / path for path in re.findall(r"\]\((docs/\S+\.md)\)", README.read_text())]
+START = [ROOT / "docs/start" / name for name in ("first-mirror.md", "first-job.md", "production.md")]
+SEQUENCES = [
+    START,
+    *([page] for page in [README, *PAGES] if page not in START and any(examples(page))),
+]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
-def test_every_example_runs(page, script, tmp_path, request):
-    env = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    if "WAREHOUSE_URL" in page.read_text():
-        env["WAREHOUSE_URL"] = request.getfixturevalue("postgres").new_database()
-    for kind, code in examples(page):
-        if kind == "sql":
+@pytest.mark.parametrize("pages", SEQUENCES, ids=lambda pages: pages[0].name)
+def test_every_example_runs(pages, script, tmp_path, request):
+    @cache
+    def database_for(name):
+        return request.getfixturevalue("postgres").new_database()
+
+    def real_url(shown):
+        return database_for(shown["database"]).replace("postgresql", shown["scheme"], 1)
+
+    for example in (example for page in pages for example in examples(page)):
+        code = POSTGRESQL_URL.sub(real_url, example.code)
+        if example.kind == "sql":
             for statement in filter(str.strip, code.split(";")):
                 sql(f"sqlite:///{tmp_path / 'etlmanage.db'}", statement.replace(":", r"\:"))
-        elif kind == "sh":
-            shell = script.command("bash", "-euo", "pipefail", "-c", code, env=env)
+        elif example.kind == "sh":
+            shell = script.command("bash", "-euo", "pipefail", "-c", code)
             assert shell.wait() == 0, f"{code}\n{shell.output}"
+            if example.prints is not None:
+                assert shell.stdout == example.prints, code
         elif named := re.match(r"# (\S+\.py)\n", code):
             (tmp_path / named[1]).write_text(code)
         else:
-            script.run(code, env=env)
+            script.run(code)
+
+
+def test_the_readme_lists_every_page():
+    assert set(LISTED) == set(PAGES)
 
 
 @pytest.mark.parametrize(
     "page",
-    [*PAGES, ROOT / "CHANGELOG.md", ROOT / "examples" / "README.md"],
+    [README, *PAGES, ROOT / "CHANGELOG.md", ROOT / "examples" / "README.md"],
     ids=lambda page: str(page.relative_to(ROOT)),
 )
-def test_links_lead_somewhere(page):
+def test_links_lead_somewhere_in_the_repository(page):
     prose = BLOCK.sub("", page.read_text())
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page

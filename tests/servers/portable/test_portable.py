@@ -18,6 +18,7 @@ from etlmanage import CannotClear, ControlDb, Locked, RowsRefused, UsageError, j
 from etlmanage.db import close_all
 from etlmanage.targets import sql as sql_target
 from etlmanage.targets.sql import receipts
+from tests.support.manual import readme_script
 from tests.support import ROOT, engine, sql
 from tests.support.dialects import unknown
 from tests.support.loads import Boom, load_one, load_windows, statuses
@@ -240,9 +241,7 @@ def test_the_readmes_script_runs_on_tables_that_a_dba_has_made(target_url, scrip
         target_url,
         "CREATE TABLE orders (id INT PRIMARY KEY, updated_at TIMESTAMP, increment_id BIGINT)",
     )
-    readme = (ROOT / "README.md").read_text()
-    setup, source = re.search(r"(?s)<!-- setup\n(.*?)-->\n```python\n(.*?)```", readme).groups()
-    script.run(setup + source.replace("sqlite:///warehouse.db", target_url))
+    script.run(readme_script(target=target_url))
     assert sql(target_url, "SELECT id, updated_at FROM orders ORDER BY id") == [
         (1, datetime(2025, 1, 1, 9)),
         (2, datetime(2025, 2, 2, 10)),

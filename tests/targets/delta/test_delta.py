@@ -25,6 +25,7 @@ from etlmanage import (
 )
 from etlmanage.system import faults
 from etlmanage.targets import open_target
+from tests.support.manual import readme_script
 from tests.support import ROOT
 from tests.support.lakes import ON_S3_TOO, SECRET, Lake
 
@@ -55,16 +56,10 @@ def stops_and_is_reconciled(lake, end=6):
 
 
 def test_the_script_of_the_readme_runs_with_another_url(lake, tmp_path, monkeypatch):
-    setup, code = re.findall(
-        r"(?:<!-- setup|```python)\n(.*?)^(?:-->|```)",
-        (ROOT / "README.md").read_text(),
-        re.S | re.M,
-    )[:2]
-    code = code.replace('keys={"orders": "id"}', 'tables=["orders"]')
+    code = readme_script(target=lake.url).replace('keys={"orders": "id"}', 'tables=["orders"]')
     monkeypatch.chdir(tmp_path)
-    exec(setup, {})
     for _ in range(2):
-        exec(code.replace("sqlite:///warehouse.db", lake.url), {})
+        exec(code, {})
     assert sorted(row["id"] for row in lake.rows("orders")) == [1, 2]
     assert ControlDb().status("load_orders")[0]["job"] == "load_orders"
     assert open_target(lake.url + "/").name == lake.url
