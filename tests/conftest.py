@@ -1,7 +1,7 @@
 """Fixtures. Every database is real, and every server is started here on the loopback address.
 
 Databases
-    server        Runs the test on sqlite, postgresql and mariadb. Has `.name`, `.new_database()`.
+    server        A run each for sqlite, postgresql and mariadb. Has `.name`, `.new_database()`.
     new_database  `new_database()` is the URL of an empty database there, dropped after the test.
     control_url   One with the schema, also exported as ETLMANAGE_URL. With
                   `@pytest.mark.empty_control` it is empty.
@@ -13,6 +13,9 @@ Databases
     `@pytest.mark.servers("postgresql", "duckdb")` picks among those runs. "pgbouncer" is
     PostgreSQL behind a transaction pooler, and runs only where it is named. So does "firebird",
     a target like DuckDB, unless --firebird is given.
+
+    A rule is tested once, so only a test's first run is made without --matrix. Mark a test of
+    what differs between servers with `@pytest.mark.each_server`.
 
 Servers, started on first use and shared by the session (see tests/support/servers.py)
     postgres, mariadb, pgbouncer, firebird
@@ -39,6 +42,7 @@ import signal
 from collections import Counter
 from contextlib import contextmanager
 from functools import cache
+from itertools import filterfalse
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -59,6 +63,8 @@ FIXTURE_OF_RUN = {
     "mariadb": "mariadb",
     "pgbouncer": "pgbouncer",
 }
+SERVER_PARAMETERS = ("_run", "on", "store")
+"""The parameters that name a test's server: of `server`, a mirror's `pair`, and a store of files."""
 NOT_QUICK = {
     *("postgres", "postgresql", "mariadb", "pgbouncer", "duckdb", "sftp", "ftp", "s3", "http"),
     *("script", "browser", "release", "broker", "end_to_end", "firebird", "unknown"),
@@ -85,7 +91,8 @@ def pytest_addoption(parser):
         "--firebird", action="store_true", help="only the tests of any target, with Firebird as it"
     )
     parser.addoption("--target-url", help="run the conformance suite on this database of yours")
-    parser.addoption("--exhaustive", action="store_true", help="also the sweeps that take minutes")
+    parser.addoption("--matrix", action="store_true", help="every test on every server, as in CI")
+    parser.addoption("--exhaustive", action="store_true", help="that, and the longest sweeps")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -103,21 +110,41 @@ def pytest_collection_modifyitems(config, items):
         marker = item.get_closest_marker("exhaustive")
         return marker and (not marker.args or item.callspec.params["_run"] in marker.args)
 
+    def deselect(condition):
+        config.hook.pytest_deselected(items=list(filter(condition, items)))
+        items[:] = filterfalse(condition, items)
+
     if config.getoption("firebird"):
         items[:] = filter(is_on_firebird, items)
     if not config.getoption("exhaustive"):
-        long = set(filter(is_exhaustive, items))
-        config.hook.pytest_deselected(items=list(long))
-        items[:] = (item for item in items if item not in long)
+        deselect(is_exhaustive)
+    if not config.getoption("matrix"):
+        deselect(lambda item: item.get_closest_marker("matrix"))
+        repeats = _repeats_on_other_servers(items)
+        deselect(lambda item: item in repeats)
     if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_quick(item)])
-        items[:] = filter(is_quick, items)
+        deselect(lambda item: not is_quick(item))
+
+
+def _repeats_on_other_servers(items):
+    """The runs of each test on any server but its first, unless it is marked `each_server`."""
+    first_servers, repeats = {}, set()
+    for item in items:
+        if hasattr(item, "callspec") and not item.get_closest_marker("each_server"):
+            servers = [item.callspec.params.get(name) for name in SERVER_PARAMETERS]
+            if servers != first_servers.setdefault(item.function, servers):
+                repeats.add(item)
+    return repeats
 
 
 def pytest_configure(config):
+    if config.getoption("exhaustive") or config.getoption("firebird"):
+        config.option.matrix = True
     # No test server has a certificate, and PyMySQL reads the system's store for each connection.
     os.environ.update(SSL_CERT_FILE=os.devnull, SSL_CERT_DIR=os.devnull)
     config.addinivalue_line("markers", "servers(*names): run only on these databases")
+    config.addinivalue_line("markers", "each_server: it differs between servers, so make all runs")
+    config.addinivalue_line("markers", "matrix: it repeats what others test, and needs --matrix")
     config.addinivalue_line("markers", "exhaustive(*names): these runs, or all, need --exhaustive")
     config.addinivalue_line("markers", "empty_control: control_url has no schema yet")
     # A shell starts background commands with SIGINT ignored, and scripts would inherit that.

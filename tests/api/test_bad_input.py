@@ -67,6 +67,7 @@ def test_a_file_that_cannot_be_the_control_database_is_named(tmp_path):
     assert "a file of its own" in refusal(url=same, target=same)
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 def test_a_server_that_refuses_is_quoted(control_url):
     url = sa.make_url(control_url)

@@ -162,6 +162,7 @@ def test_sigterm_rolls_open_work_back(control_url, target_url, script, atomic):
     assert numbers(target_url) == ([] if atomic == "1" else [0, 1])
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 def test_sigterm_interrupts_a_long_statement(control_url, target_url, script, server):
     create_table(target_url)

@@ -72,6 +72,7 @@ def test_retention_staging_tenants_and_the_jobs_own_deletions_are_no_emptying(or
     assert (orders.load(work_item="south", transient="copy"), kinds()) == ([], [])
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 def test_a_role_that_may_not_read_the_table_loads_as_before(orders, server):
     orders.load(body=by_hand)

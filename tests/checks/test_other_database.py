@@ -104,6 +104,7 @@ def forget_how_they_described_themselves():
         )
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "mariadb")
 def test_a_tunnel_and_a_file_that_was_moved_raise_nothing(orders, server, tmp_path):
     def elsewhere(url):
@@ -201,6 +202,7 @@ BY_THE_SECOND_RELEASE = """
 """
 
 
+@pytest.mark.each_server
 @pytest.mark.empty_control
 @pytest.mark.servers("sqlite", "mariadb")
 def test_what_the_second_release_stored_stops_no_moved_file_and_no_tunnel(

@@ -174,6 +174,7 @@ def test_a_missing_count_is_filled_in_and_causes_no_replay(orders):
     assert orders.load() == [0]
 
 
+@pytest.mark.each_server
 @on_sources
 def test_a_view_and_a_column_without_an_index_are_counted_and_the_index_is_named_once(
     orders, server, caplog

@@ -43,6 +43,7 @@ def test_a_restored_source_stays_stopped_when_its_ids_pass_the_mark(orders):
         orders.load()
 
 
+@pytest.mark.each_server
 @on_sources
 def test_an_outbox_that_is_drained_is_no_rewind(orders, server):
     key = {

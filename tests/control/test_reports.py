@@ -24,6 +24,8 @@ from tests.support.history import (
     succeed,
 )
 
+pytestmark = pytest.mark.each_server  # each server has views of its own
+
 HANGS = """
     from etlmanage import job_instance
 

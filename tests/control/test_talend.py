@@ -219,6 +219,7 @@ def test_talends_own_schema_is_found_and_a_wrong_one_is_named(control_url):
         ControlDb().import_talend(control_url, timezone=BERLIN, schema="other")
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 @pytest.mark.empty_control
 def test_talends_table_in_the_same_schema_is_left_alone(control_url):

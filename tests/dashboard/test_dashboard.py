@@ -18,6 +18,7 @@ from tests.support import cli, engine, sql, wait_until
 from tests.support.runs import wait_until_frozen
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 def test_a_role_that_may_only_select_is_enough(server, control_url):
     run = load("a", times("2024-01-01", "2024-01-03"))
@@ -48,6 +49,7 @@ def test_a_role_that_may_read_only_the_views_is_told_what_it_needs(server, contr
         assert "written to" not in text
 
 
+@pytest.mark.each_server
 @pytest.mark.empty_control
 def test_database_is_neither_created_nor_migrated(control_url):
     with pytest.raises(EtlManageError, match="holds no control database"):

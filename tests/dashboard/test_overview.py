@@ -122,6 +122,7 @@ def test_after_a_kill_the_overview_says_what_check_says(control_url, script, hos
     assert pills(paths) == ["dead", "dead", "dead", "failed"]
 
 
+@pytest.mark.each_server
 def test_a_role_that_may_only_read_sees_a_death_too(server, control_url, script):
     process, paths = hold(control_url, script)
     if server.name == "sqlite":

@@ -12,7 +12,7 @@ from tests.chaos.check import Evidence, breaches
 from tests.chaos.conductor import WEIGHTS
 from tests.support import ROOT, Scripts
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.matrix, pytest.mark.timeout(600)]
 
 BRIEF_KINDS = [kind for kind in WEIGHTS if kind != "stall"]
 SKIPPED, REPEATED, UNTRUE, NO_CAUSE = (

@@ -12,7 +12,9 @@ from tests.support import ROOT, sql
 from tests.support.manual import BLOCK, PAGES, POSTGRESQL_URL, README, examples
 
 LISTED = [ROOT / path for path in re.findall(r"\]\((docs/\S+\.md)\)", README.read_text())]
-START = [ROOT / "docs/start" / name for name in ("first-mirror.md", "first-job.md", "production.md")]
+START = [
+    ROOT / "docs/start" / name for name in ("first-mirror.md", "first-job.md", "production.md")
+]
 SEQUENCES = [
     START,
     *([page] for page in [README, *PAGES] if page not in START and any(examples(page))),

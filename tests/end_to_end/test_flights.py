@@ -40,6 +40,7 @@ def row_hashes(url, table, columns):
         return sorted(hash(repr(tuple(row))) for row in connection.execute(query))
 
 
+@pytest.mark.matrix
 @pytest.mark.servers("postgresql")  # the demo kills it on SQLite
 def test_flights_load_killed_ten_times_ends_with_every_flight_once(
     script, control_url, source_url, target_url
@@ -70,6 +71,7 @@ def test_flights_load_killed_ten_times_ends_with_every_flight_once(
     assert sql(control_url, ledger) == [("done", DAYS, FLIGHTS)]
 
 
+@pytest.mark.matrix
 def test_demo_verifies_its_warehouse_and_suggests_commands_that_work(script, tmp_path):
     demo = script.spawn(EXAMPLES / "demo.py", env={"DEMO_URL": None})
     assert demo.wait(timeout=380) == 0, demo

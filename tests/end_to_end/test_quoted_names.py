@@ -44,6 +44,7 @@ def create(url, name, *more):
     return table
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb", "firebird")
 def test_copies_consumers_mending_and_replays(
     control_url, target_url, new_database, tmp_path, unlowered

@@ -54,6 +54,7 @@ def test_a_wrong_choice_copies_nothing(many, given, error, says):
     assert tables(many.target) == []
 
 
+@pytest.mark.each_server
 @each
 def test_views_and_queries_keep_their_types(many):
     orders = sa.table("orders", sa.column("v"), sa.column("secret"))
@@ -69,6 +70,7 @@ def test_views_and_queries_keep_their_types(many):
         assert many.in_target(f"SELECT v, secret FROM {name}") == [(1, "hush")]
 
 
+@pytest.mark.each_server
 @on("postgresql", "duckdb", "mariadb")
 def test_other_schemas_on_both_sides(pair, on, database):
     schema, raw = "sales", "raw"
@@ -101,6 +103,7 @@ def test_a_full_text_index_is_left_out(shop):
     assert list(shop.mirror()) == ["orders"]
 
 
+@pytest.mark.each_server
 @on("postgresql", "mariadb")
 def test_select_is_the_only_right_that_it_needs(many, on, request):
     server = request.getfixturevalue("postgres" if on == "postgresql" else on)

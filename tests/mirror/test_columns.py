@@ -18,6 +18,7 @@ def remake(pair, definition, rows):
     )
 
 
+@pytest.mark.each_server
 @each
 def test_a_new_column_is_added_and_only_its_rows_are_written(shop):
     shop.change("ALTER TABLE orders ADD COLUMN more INTEGER")
@@ -67,6 +68,7 @@ RESHAPES = {
 }
 
 
+@pytest.mark.each_server
 @each
 @pytest.mark.parametrize("reshape", RESHAPES)
 def test_another_type_or_key_is_followed_and_the_users_index_and_view_stay(shop, on, reshape):
@@ -95,6 +97,7 @@ def test_a_table_gains_a_key_once_its_doubles_are_gone(pair):
     assert key(pair.target, "orders") == ["id"]
 
 
+@pytest.mark.each_server
 @on("postgresql", "mariadb", "duckdb")
 def test_a_narrower_type_changes_nothing(shop):
     rows = "(1, 1, 'new'), (2, 2, 'new'), (3, 3, 'new')"
@@ -103,6 +106,7 @@ def test_a_narrower_type_changes_nothing(shop):
     assert (result.ddl, result.inserted) == ((), 0)
 
 
+@pytest.mark.each_server
 @each
 def test_a_reload_that_fails_is_made_up_for_even_if_the_source_goes_back(shop, on):
     remake(shop, "id INTEGER PRIMARY KEY, v INTEGER, note INTEGER", "(1, 1, 7)")
@@ -145,6 +149,7 @@ def test_the_views_that_prevent_another_type_are_named_and_grants_stay(shop, pos
     shop.assert_equal()
 
 
+@pytest.mark.each_server
 @on("sqlite>postgresql", "sqlite>mariadb", "sqlite>duckdb")
 def test_a_value_that_does_not_fit_fails_its_table_and_the_advised_query_gets_past(shop):
     shop.change("UPDATE orders SET v = 'many' WHERE id = 2", "CREATE TABLE other (v INTEGER)")
@@ -211,6 +216,7 @@ AWKWARD = [
 ]
 
 
+@pytest.mark.each_server
 @each
 def test_names_stay_names(pair, on):
     def quoted(name):

@@ -53,6 +53,7 @@ def test_a_terminal_shows_progress(pair, script):
     os.close(terminal)
 
 
+@pytest.mark.each_server
 @each
 def test_a_dry_run_prints_the_ddl_and_the_rows_and_changes_nothing(pair, on):
     pair.with_orders()

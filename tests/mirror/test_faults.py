@@ -96,6 +96,7 @@ def endless_last_row(pair, on):
     pair.change("DROP VIEW orders", "ALTER TABLE kept RENAME TO orders")
 
 
+@pytest.mark.each_server
 @on("postgresql", "mariadb")
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_stop_does_not_wait_for_a_long_scan(pair, on, script, workers):
@@ -112,6 +113,7 @@ def test_a_stop_does_not_wait_for_a_long_scan(pair, on, script, workers):
     assert pair.moved({"orders": "SELECT * FROM orders"}) == {"orders": (0, 0)}
 
 
+@pytest.mark.each_server
 @on("postgresql", "mariadb")
 def test_a_stopped_first_load_reads_no_further_and_goes_on_where_it_was(pair, on, script):
     with_long_orders(pair)
@@ -169,6 +171,7 @@ def wake(frozen):
     assert "Superseded" in frozen.stderr, frozen
 
 
+@pytest.mark.each_server
 @on("postgresql", "mariadb")
 def test_a_first_load_that_wakes_adds_no_part(pair, script):
     with_long_orders(pair)
@@ -222,6 +225,7 @@ def test_a_pool_that_breaks_while_it_looks_fails_each_table(shop):
 # A lost connection.
 
 
+@pytest.mark.each_server
 @on("postgresql", "mariadb")
 @pytest.mark.parametrize("side", ["source", "target"])
 def test_a_first_load_that_is_cut_off_names_the_side_and_goes_on(pair, side, monkeypatch):

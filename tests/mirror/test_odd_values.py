@@ -13,6 +13,8 @@ from tests.support import cli, engine, sql
 from tests.support.mirrors import Pair, increments, problems, series
 from tests.support.values import sessions
 
+pytestmark = pytest.mark.each_server
+
 PACKET = 2**20
 
 

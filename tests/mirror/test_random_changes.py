@@ -252,7 +252,10 @@ class Mirroring(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("source", "target"), PAIRS)
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [pytest.param(*pair, marks=() if pair[0] == pair[1] else pytest.mark.matrix) for pair in PAIRS],
+)
 def test_the_copy_and_its_sums_follow_any_history(
     database, sqlite, _databases_to_drop, source, target, pytestconfig
 ):

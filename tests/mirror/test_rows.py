@@ -10,6 +10,7 @@ from tests.support import cli
 from tests.support.mirrors import columns, increments, key, problems, series
 
 
+@pytest.mark.each_server
 @each
 def test_it_follows_inserts_updates_and_deletions(pair):
     pair.with_orders(5)
@@ -33,6 +34,7 @@ def test_it_follows_inserts_updates_and_deletions(pair):
     assert problems() == []
 
 
+@pytest.mark.each_server
 @each
 def test_equal_rows_count_as_often_as_they_occur(pair):
     pair.change("CREATE TABLE t (v INTEGER)", "INSERT INTO t VALUES (1), (1), (2), (NULL), (NULL)")
@@ -55,6 +57,7 @@ PAIRS_OF_ROWS = [
 ]
 
 
+@pytest.mark.each_server
 @each
 def test_rows_that_look_alike_are_told_apart(pair):
     pair.change("CREATE TABLE t (id INTEGER, a VARCHAR(20), b VARCHAR(20))")
@@ -65,6 +68,7 @@ def test_rows_that_look_alike_are_told_apart(pair):
         pair.assert_equal("t")
 
 
+@pytest.mark.each_server
 @each
 def test_a_wide_table_is_hashed_in_every_column(pair):
     names = [f"c{number}" for number in range(130)]
@@ -119,6 +123,7 @@ def test_what_someone_does_to_the_copy_is_put_right_for_consumers_too(shop, tamp
     assert problems() == []
 
 
+@pytest.mark.each_server
 @on("postgresql", "sqlite")
 def test_a_query_that_gives_other_rows_each_time_is_reloaded_in_one_read(shop, on):
     dice = "abs(random()) % 1000000" if on == "sqlite" else "(random() * 1e6)::int"
@@ -129,6 +134,7 @@ def test_a_query_that_gives_other_rows_each_time_is_reloaded_in_one_read(shop, o
         assert shop.total("t") == 6
 
 
+@pytest.mark.each_server
 @on("postgresql", "postgresql>sqlite", "mariadb", "duckdb")
 @pytest.mark.parametrize("changed", [25, 95], ids=["in three lists", "chosen afterwards"])
 def test_more_changes_than_one_list_holds(pair, monkeypatch, changed):
@@ -243,6 +249,7 @@ class TestShrinking:
         assert problems() == []
 
 
+@pytest.mark.each_server
 @on("postgresql", "mariadb")
 def test_a_foreign_key_of_the_users_is_not_left_to_cascade(shop):
     shop.in_target(

@@ -36,6 +36,7 @@ class Meddler:
             self.action()
 
 
+@pytest.mark.each_server
 @each
 def test_an_atomic_job_commits_its_ddl_first_and_all_rows_or_none(two):
     with pytest.raises(Boom), job_instance("shop", target=two.target, atomic=True) as job:
@@ -53,6 +54,7 @@ def test_an_atomic_job_commits_its_ddl_first_and_all_rows_or_none(two):
     assert problems() == []
 
 
+@pytest.mark.each_server
 @on("postgresql", "mariadb")
 @pytest.mark.parametrize("atomic", [True, False])
 def test_in_an_atomic_job_all_tables_share_the_snapshot(two, monkeypatch, atomic):
@@ -157,6 +159,7 @@ def test_a_table_that_is_being_refilled_is_not_taken_for_empty(shop):
     assert sum(row["count_output"] for row in increments()) == 4
 
 
+@pytest.mark.each_server
 @on("postgresql", "mariadb")
 def test_its_snapshot_holds_no_window_back(pair, on, request):
     if on == "mariadb":

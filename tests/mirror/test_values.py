@@ -27,7 +27,7 @@ from tests.support.values.samples import (
 )
 from tests.support.values.stores import STORES
 
-pytestmark = pytest.mark.filterwarnings("ignore:Did not recognize type")
+pytestmark = [pytest.mark.each_server, pytest.mark.filterwarnings("ignore:Did not recognize type")]
 
 PAIRS = list(itertools.product(SOURCES, TARGETS))
 UNSTEADY_IN_QUERY = {"postgresql": ("TSTZRANGE", "visit"), "mariadb": ("BIT(8)",)}

@@ -178,6 +178,7 @@ def test_a_run_without_news_imports_no_apprise(receiver, script):
     assert "alerts.listener" not in script.run(source, env={"ETLMANAGE_NOTIFY": None}).stdout
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 def test_a_check_that_may_only_read_says_that_it_sent_nothing(receiver, server, caplog):
     url, address = os.environ["ETLMANAGE_URL"], os.environ.pop("ETLMANAGE_NOTIFY")

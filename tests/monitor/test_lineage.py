@@ -90,6 +90,7 @@ def test_steps_workers_nested_jobs_and_subprocesses_name_their_parent(backend, s
     assert "import/read [north] COMPLETE" in backend.story()
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "postgresql")
 def test_inputs_outputs_and_counts(backend, script, target, tmp_path, server):
     script.write("1\n2", "in/a.csv")

@@ -148,6 +148,7 @@ def test_a_rollback_keeps_what_an_earlier_plain_run_had_committed(nightly, targe
     assert rows.numbers(target_url) == [1, 2]
 
 
+@pytest.mark.each_server
 def test_what_would_break_the_transaction_is_refused(nightly, target_url):
     def nested():
         with job_instance("nested", target=target_url):
@@ -233,6 +234,7 @@ def test_a_kill_after_the_commit_is_a_success(nightly, control_url, target_url, 
     assert unresolved(control_url) == []
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "postgresql")
 def test_a_stop_rolls_back(nightly, control_url, target_url, script):
     process = script.spawn(INTERRUPTED, target_url, "wait")

@@ -293,6 +293,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 @pytest.mark.parametrize("how", ["lookup", "temporary table"])
 def test_a_chunk_that_reaches_no_lasting_table_is_no_checkpoint(target, how):

@@ -40,6 +40,7 @@ def load(target, *, midway=lambda: None, **options):
                     midway()
 
 
+@pytest.mark.each_server
 @on_servers
 def test_a_run_sits_out_a_restart_and_a_crash(control_url, warehouse, server, script):
     source = PAUSING_LOAD.replace("window.start == 2", "window.start >= 2")
@@ -56,6 +57,7 @@ def test_a_run_sits_out_a_restart_and_a_crash(control_url, warehouse, server, sc
     assert runs(control_url)[0].count_output == 6
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb", "pgbouncer")
 def test_dropped_idle_connections_go_unnoticed(control_url, target_url, server):
     def drop(url):
@@ -83,6 +85,7 @@ def test_dropped_idle_connections_go_unnoticed(control_url, target_url, server):
     assert endings(control_url) == [("succeeded", 0)] * 2
 
 
+@pytest.mark.each_server
 @on_servers
 @pytest.mark.parametrize("how", ["never", "before", "late"])
 def test_a_connection_cut_at_any_commit_changes_nothing(control_url, how):
@@ -173,6 +176,7 @@ def test_a_run_sits_out_a_full_disk(control_url, script):
     assert endings(control_url) == [("succeeded", 0)]
 
 
+@pytest.mark.each_server
 @on_servers
 def test_down_at_the_start_the_block_does_not_run(control_url):
     with Proxy(control_url) as proxy:
@@ -183,6 +187,7 @@ def test_down_at_the_start_the_block_does_not_run(control_url):
     assert "s3cr" not in str(raised.value)
 
 
+@pytest.mark.each_server
 def test_a_read_only_control_database_can_be_read_and_runs_nothing(control_url, server):
     with job_instance("load"):
         pass

@@ -32,6 +32,7 @@ def test_known_keys_of_a_stream_are_looked_up_in_pages(control_url, monkeypatch)
     assert 0 < reads.count(increments.known_keys) <= 6
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "pgbouncer")
 def test_prepared_statements_may_be_dropped_and_still_fence(control_url):
     def run():

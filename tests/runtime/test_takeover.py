@@ -71,6 +71,7 @@ def test_killed_between_target_and_ledger_the_increment_is_done(control_url, tar
     assert [run.count_output for run in runs(control_url)] == [4, 2]
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb", "pgbouncer")
 def test_a_paused_process_that_was_taken_over_commits_nothing(control_url, target_url, script):
     source = """
@@ -134,6 +135,7 @@ def test_a_frozen_holder_of_locks_in_the_target_gives_an_error_and_no_hang(
             outcome.result(timeout=90)
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "postgresql", "mariadb")
 def test_a_process_frozen_inside_a_control_transaction_holds_no_one_up_for_ever(
     control_url, target_url, script, server, monkeypatch

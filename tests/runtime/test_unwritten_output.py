@@ -97,6 +97,7 @@ def test_output_that_is_counted_and_not_written_stops_a_first_load(target, atomi
     assert statuses("load")[1] == "failed"
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 def test_rows_of_a_connection_of_its_own_are_not_loaded_twice_once_the_script_is_mended(target):
     def own(item, objects):

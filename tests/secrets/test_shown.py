@@ -114,6 +114,7 @@ def has_password(process):
     return "s3cr" in process.stdout
 
 
+@pytest.mark.each_server
 @on_servers
 def test_a_subprocess_gets_the_password_only_if_the_script_hands_it_over(new_database, script):
     url = new_database()
@@ -129,6 +130,7 @@ def test_a_subprocess_gets_the_password_only_if_the_script_hands_it_over(new_dat
     assert not has_password(script.command("etlmanage", "run", "env", "--url", url, "--", "env"))
 
 
+@pytest.mark.each_server
 @on_servers
 def test_a_password_that_the_environment_has_already_is_handed_on(
     new_database, script, monkeypatch
@@ -154,6 +156,7 @@ FORKED = f"""
 """
 
 
+@pytest.mark.each_server
 @on_servers
 def test_a_forked_child_reaches_the_control_database_and_hands_no_password_on(new_database, script):
     assert not has_password(script.spawn(FORKED, url := new_database()))

@@ -11,6 +11,8 @@ from tests.support.history import ok
 from tests.support.loads import Boom, failing_at, ledger, load_one, load_windows
 from tests.support.rows import numbers, put
 
+pytestmark = pytest.mark.each_server
+
 on_servers = pytest.mark.servers("postgresql", "mariadb")
 OTHER_DRIVERS = {"psycopg2": "psycopg2", "mysqlconnector": "mysql.connector", "mysqldb": "MySQLdb"}
 

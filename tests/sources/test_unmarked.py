@@ -72,6 +72,7 @@ def test_skipped_rows_keep_their_stamp_and_come_back_with_a_replay(target, inbox
     assert drain(target) == [[1, 2]]
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 def test_workers_side_by_side_stamp_each_row_once(target, inbox):
     inbox(*range(40))

@@ -28,6 +28,8 @@ from tests.support import engine, rows, sql
 from tests.support.dialects import unknown
 from tests.support.lakes import Lake
 
+pytestmark = pytest.mark.each_server
+
 OURS = ("loaded", "etl_receipt", "etl_receipt_owner", "etl_receipt_open")
 LOADED = TableName(None, "loaded")
 

@@ -96,6 +96,7 @@ def test_a_unique_value_that_passes_to_another_row_says_the_way_out(copy, gives_
     copy.assert_equal("id, email")
 
 
+@pytest.mark.each_server
 @everywhere
 @pytest.mark.parametrize("keyed", [True, False])
 def test_a_row_that_refers_to_a_later_one_says_the_way_out(copy, keyed):
@@ -109,6 +110,7 @@ def test_a_row_that_refers_to_a_later_one_says_the_way_out(copy, keyed):
     copy.assert_equal("id, boss")
 
 
+@pytest.mark.each_server
 @on("sqlite", "postgresql", "mariadb", "firebird")
 def test_a_deleted_row_that_the_copy_still_refers_to_says_the_way_out(copy):
     copy.create(BOSSES, constraint=HAS_BOSS)
@@ -138,6 +140,7 @@ def test_a_constraint_that_is_checked_at_the_commit_says_the_way_out(copy, name,
     copy.assert_equal("id, boss")
 
 
+@pytest.mark.each_server
 @everywhere
 def test_nothing_advises_dropping_what_keeps_a_row_from_doubling_or_checks_one_row(copy):
     copy.create(EMAILS, constraint="CHECK (email <> 'bad')")

@@ -6,6 +6,8 @@ import sqlalchemy as sa
 from etlmanage import UsageError, job_instance
 from tests.support import sql
 
+pytestmark = pytest.mark.each_server
+
 COLUMNS = "(id INT NOT NULL PRIMARY KEY, note VARCHAR(80), increment_id BIGINT)"
 ROW = "(id) VALUES (1)"
 

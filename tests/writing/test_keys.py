@@ -120,6 +120,7 @@ def test_a_replay_deletes_what_it_does_not_write_again_only_if_it_may_shrink(dwh
     assert orders(dwh) == {}
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb", "firebird")
 def test_children_survive_a_replay_and_their_consumers_hear_of_a_cascade(dwh):
     key = "FOREIGN KEY (n) REFERENCES orders (id) ON DELETE CASCADE"
@@ -281,6 +282,7 @@ def test_delete_missing_takes_keys_in_any_form(target):
         assert job.delete_missing("u", ask("a", "u").scalars()) == 0
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb", "firebird")
 def test_delete_missing_matches_a_key_in_upper_case_by_name(control_url, target_url):
     columns = [sa.Column(name, sa.Integer, primary_key=True) for name in ("Shop", "No")]
@@ -313,6 +315,7 @@ def test_delete_missing_refuses_a_table_of_several_sources_and_works_before_the_
         run()
 
 
+@pytest.mark.each_server
 def test_what_would_break_the_key_is_refused(_run, dwh):
     for rows, message in ([{"n": 1}], "lack its key 'id'"), ([{"id": None}], "'id'"):
         with pytest.raises(RowsRefused, match=message):
@@ -331,6 +334,7 @@ def test_what_would_break_the_key_is_refused(_run, dwh):
             job_instance("copy", target=dwh, keys=keys)
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 def test_workers_that_insert_the_same_keys_at_once_keep_the_later_rows(dwh):
     together = threading.Barrier(2)
@@ -353,6 +357,7 @@ def test_workers_that_insert_the_same_keys_at_once_keep_the_later_rows(dwh):
     assert orders(dwh) == {id: id // 500 * 2 + 1 for id in range(1500)}
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 @pytest.mark.parametrize("size", [3, 300])
 def test_work_items_that_share_a_table_lock_only_their_own_rows(dwh, size):

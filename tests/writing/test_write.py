@@ -63,6 +63,7 @@ def write(target, rows, table="loaded", **options):
         return job.write(table, rows)
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "postgresql", "mariadb", "duckdb")
 def test_the_fast_path_stores_what_a_plain_insert_does(control_url, target_url):
     kind = sa.make_url(target_url).get_backend_name()
@@ -161,6 +162,7 @@ FORMS = {
 }  # fmt: skip
 
 
+@pytest.mark.each_server
 def test_it_takes_frames_and_their_gaps_as_null(control_url, target_url):
     sql(
         target_url,
@@ -193,6 +195,7 @@ def test_it_takes_results_and_rows_that_use_its_own_connection(target):
     assert numbers(target) == sorted([*range(-50, 100), *list(range(1000, 1100)) * 3])
 
 
+@pytest.mark.each_server
 def test_a_column_or_value_that_does_not_fit_is_named_and_nothing_is_committed(_run, target):
     sql(
         target,
@@ -266,6 +269,7 @@ def test_the_types_and_defaults_of_the_scripts_own_table_apply(control_url, targ
     assert sql(target_url, table.select())[0][:5] == (Colour.RED, UUID(int=5), time(3), 1.5, 3)
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "pgbouncer")
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
 def test_views_row_security_and_keys_work_through_each_driver(target, driver):

@@ -216,6 +216,7 @@ def test_an_enum_of_the_sources_model_arrives_as_the_source_stores_it(dwh, serve
     assert column(dwh, "SELECT state FROM t") == ["PAID"]
 
 
+@pytest.mark.each_server
 @on("mariadb", "sqlite")
 def test_a_key_that_is_spelled_anew_is_updated(_run, dwh):
     kind = "VARCHAR(9)" if _run == "mariadb" else "TEXT COLLATE NOCASE"
@@ -272,6 +273,7 @@ def test_a_time_of_mariadb_goes_into_a_time_column(dwh, mariadb, source_on):
     assert str(column(dwh, "SELECT v FROM t")[0]).startswith("09:30:00")
 
 
+@pytest.mark.each_server
 @on("sqlite", "duckdb")
 @pytest.mark.parametrize("kind", ["inet", "uuid[]"])
 def test_common_types_of_postgresql_can_be_copied(_run, dwh, postgres, source_on, kind):

@@ -129,6 +129,7 @@ def test_with_upserts_old_values_never_overwrite_half_of_a_later_increment(contr
     assert statuses("load") == ["queued", "failed"]
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "postgresql", "mariadb")
 @pytest.mark.parametrize("on_delete", ["", "ON DELETE CASCADE"])
 def test_foreign_keys_decide_the_order_and_never_take_other_rows_along(target, on_delete):
@@ -156,6 +157,7 @@ def test_foreign_keys_decide_the_order_and_never_take_other_rows_along(target, o
     assert (numbers(target, "child"), statuses("load")) == ([1, 1], ["done", "done"])
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "duckdb")
 def test_tables_are_found_by_schema_and_in_any_letter_case(target):
     sql(target, "CREATE SCHEMA core")

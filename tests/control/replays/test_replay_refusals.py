@@ -81,6 +81,7 @@ def test_rows_of_another_increment_are_safe_in_another_schema(target):
         run()
 
 
+@pytest.mark.each_server
 @with_keys
 def test_rows_without_an_id_that_a_cascade_takes_must_be_written_again(target):
     run = parent(target)
@@ -114,6 +115,7 @@ def test_one_table_cannot_hide_that_another_shrinks(target):
     assert numbers(target) == [1, 2]
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "duckdb", "mariadb")
 @pytest.mark.parametrize("action", ["replay", "retract"])
 def test_rows_that_a_search_path_led_to_another_schema_are_not_left_behind(
@@ -206,6 +208,7 @@ def test_a_replay_of_a_resumed_run_includes_the_steps_that_it_skipped(target):
     assert numbers(target) == [21, 22]
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "duckdb")
 def test_a_copy_in_another_schema_stops_a_replay_only_if_that_adds_to_it(target):
     def body(item, schemas=("", "backup.")):

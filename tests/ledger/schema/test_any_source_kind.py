@@ -78,6 +78,7 @@ def assert_is_upgraded(url, before):
     assert new_id > DELETED_ID
 
 
+@pytest.mark.each_server
 def test_an_old_database_takes_a_source_of_an_unknown_kind(old_url):
     with pytest.raises(sa.exc.DBAPIError, match="etl_source_kind_ck"):
         add_source(old_url, "topic", "kafka")

@@ -13,6 +13,8 @@ from etlmanage.model.records import SourceKind
 from tests.support import ROOT, engine, generate, sql
 from tests.support.history import ok, refused, succeed
 
+pytestmark = pytest.mark.each_server
+
 VIEWS = {view.name for view in views.ALL}
 
 

@@ -23,6 +23,8 @@ from tests.support.runs import (
     paused,
 )
 
+pytestmark = pytest.mark.each_server  # each server has views of its own
+
 
 def offers(connection):
     [consumer] = stored.where(connection, stored.c.upstream_job == "produce")

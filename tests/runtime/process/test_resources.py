@@ -72,6 +72,7 @@ def test_failures_do_not_keep_their_data(control_url, how):
     assert "in parse" in errors[10].__notes__[0]
 
 
+@pytest.mark.each_server
 @on_servers
 def test_many_workers_on_one_engine_as_source_and_target_finish(control_url, target):
     create_table(target, "source")
@@ -91,6 +92,7 @@ def test_many_workers_on_one_engine_as_source_and_target_finish(control_url, tar
     assert shared.pool.checkedout() == 0
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "pgbouncer")
 def test_a_script_that_waits_for_its_own_replay_is_told_so(target, monkeypatch, caplog):
     monkeypatch.setattr(transactions, "LOCK_WATCH", 0.05)
@@ -169,6 +171,7 @@ STREAMS = """
 """
 
 
+@pytest.mark.each_server
 @on_servers
 def test_a_forked_child_takes_no_rows_from_the_parents_stream(target, script):
     sql(target, "INSERT INTO loaded VALUES " + ", ".join(f"({n}, 0)" for n in range(2000)))

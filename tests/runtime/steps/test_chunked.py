@@ -91,6 +91,7 @@ def test_the_reader_may_stream_from_the_target(clean, target_url):
     assert rows.numbers(target_url) == list(range(20, 30))
 
 
+@pytest.mark.each_server
 def test_an_atomic_job_skips_writes_only_where_it_can_undo_them(clean, target_url):
     run = partial(clean, [1, 2, 3, 4, 13, 5], atomic=True, skip=sa.exc.DBAPIError)
     if target_url.startswith("duckdb"):

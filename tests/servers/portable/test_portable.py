@@ -3,7 +3,6 @@
 The conformance suite runs on it too, and `--firebird` adds every test that takes any target.
 """
 
-import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,12 +17,14 @@ from etlmanage import CannotClear, ControlDb, Locked, RowsRefused, UsageError, j
 from etlmanage.db import close_all
 from etlmanage.targets import sql as sql_target
 from etlmanage.targets.sql import receipts
-from tests.support.manual import readme_script
 from tests.support import ROOT, engine, sql
 from tests.support.dialects import unknown
 from tests.support.loads import Boom, load_one, load_windows, statuses
+from tests.support.manual import readme_script
 from tests.support.rows import create_table, numbers, put
 from tests.targets import test_conformance as conformance
+
+pytestmark = pytest.mark.each_server
 
 on_firebird = pytest.mark.servers("firebird")
 RECIPE = "leave target= out and pass cleanup="

@@ -60,6 +60,7 @@ def write_old(store, path, text):
         os.utime(store.root / path, (LAST_YEAR, LAST_YEAR))
 
 
+@pytest.mark.each_server
 @on(*LOGINS)
 @pytest.mark.parametrize("fault", ["closed", "dropping"])
 def test_a_listing_that_fails_stops_the_run_and_the_next_connects_anew(target, store, fault):
@@ -140,6 +141,7 @@ def test_folder_markers_are_left_out(control_url, store):
     assert names(f"{store.url}/in/**") == ["b.csv", "a.csv"]
 
 
+@pytest.mark.each_server
 @on(*ALL)
 def test_odd_names_of_files_and_folders(target, store):
     odd = ["what?", "a#b", "100%41", " a  b", "x[1]", "ä;b", "a*"]
@@ -188,6 +190,7 @@ def write_aged(store, path, text, seconds):
     os.utime(store.root / path, (time.time() - seconds,) * 2)
 
 
+@pytest.mark.each_server
 @on("ftp", "old ftp")
 @pytest.mark.parametrize("hours_east", [-12, -3.5, 0, 5.75, 14])
 def test_a_fresh_file_settles_in_any_zone_of_an_ftp_server(control_url, store, hours_east):
@@ -292,6 +295,7 @@ def test_the_path_is_a_url_that_opens_and_the_password_is_nowhere(control_url, s
         assert PASSWORD not in str(sql(control_url, f"SELECT * FROM {table}"))
 
 
+@pytest.mark.each_server
 @on(*ALL)
 @pytest.mark.parametrize("written", ["1 2 3", "1"])
 def test_a_file_that_changed_and_was_archived_is_not_done(target, store, written):

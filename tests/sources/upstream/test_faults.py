@@ -8,6 +8,7 @@ from tests.support.loads import consume, load_windows, read
 from tests.support.rows import create_table, numbers, put
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 @pytest.mark.parametrize("isolation", ["REPEATABLE READ", "READ COMMITTED"])
 def test_an_atomic_consumer_is_offered_only_what_its_snapshot_shows(target, isolation, script):

@@ -383,6 +383,7 @@ DIE_AFTER_THE_FIRST_COMMIT = """
 """
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 @pytest.mark.parametrize("how", ["recovery", "cancel"])
 def test_a_consumer_that_begins_while_an_old_epoch_is_finished_gets_it(

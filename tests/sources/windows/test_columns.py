@@ -12,6 +12,7 @@ from tests.support import engine, sql
 from tests.support.shop import EVENTS, IDS
 
 pytest_plugins = ["tests.support.shop_fixtures"]
+pytestmark = pytest.mark.each_server
 
 ROWS = {1: "2024-01-01 23:00:00", 2: "2024-01-02 00:00:00"}
 TWO_DAYS = {"size": "1d", "end": "2024-01-03"}

@@ -16,7 +16,7 @@ from tests.support import Postgres, engine, sql, wait_until
 from tests.support.shop import IDS, UTC, mark
 
 pytest_plugins = ["tests.support.shop_fixtures"]
-pytestmark = pytest.mark.usefixtures("short_wait")
+pytestmark = [pytest.mark.each_server, pytest.mark.usefixtures("short_wait")]
 
 by_time_and_id = pytest.mark.parametrize("by", ["time", "id"])
 with_many_writers = pytest.mark.servers("postgresql", "mariadb")

@@ -11,6 +11,7 @@ from tests.support import sql
 from tests.support.shop import NOW
 
 pytest_plugins = ["tests.support.shop_fixtures"]
+pytestmark = pytest.mark.each_server
 
 GOOD = {1: "2023-01-01 10:00:00", 2: "2024-06-01 10:00:00", 3: "2099-01-01 10:00:00"}
 ODD = {

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 from contextlib import suppress
@@ -25,9 +24,8 @@ from etlmanage import (
 )
 from etlmanage.system import faults
 from etlmanage.targets import open_target
-from tests.support.manual import readme_script
-from tests.support import ROOT
 from tests.support.lakes import ON_S3_TOO, SECRET, Lake
+from tests.support.manual import readme_script
 
 
 def load(lake, end=6, *, shift=0, name="load", table="loaded", during=None, **options):

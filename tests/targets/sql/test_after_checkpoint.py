@@ -12,6 +12,8 @@ from tests.support import engine, sql
 from tests.support.loads import Boom, load_one
 from tests.support.rows import create_table, numbers, put
 
+pytestmark = pytest.mark.each_server
+
 
 @pytest.mark.servers("postgresql")
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])

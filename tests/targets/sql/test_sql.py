@@ -15,6 +15,8 @@ from tests.support import engine, sql
 from tests.support.loads import Boom, load_one
 from tests.support.rows import increment_ids, numbers, put
 
+pytestmark = pytest.mark.each_server
+
 
 def ledger(control_url):
     return sql(control_url, "SELECT status, attempts, count_output FROM etl_increment ORDER BY id")

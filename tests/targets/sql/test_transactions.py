@@ -12,6 +12,8 @@ from tests.support import engine, sql
 from tests.support.loads import load_one, statuses
 from tests.support.rows import numbers, put
 
+pytestmark = pytest.mark.each_server
+
 NOT_YOURS = "do not commit it or roll it back"
 
 

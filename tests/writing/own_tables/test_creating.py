@@ -73,6 +73,7 @@ def test_a_copy_of_a_copy_has_one_increment_id(shop):
     assert [type(id) for id in shop.rows("increment_id")] == [int, int]
 
 
+@pytest.mark.each_server
 def test_names_stay_names(shop):
     quote = engine(shop.source).dialect.identifier_preparer.quote_identifier
     odd = quote('a :b; "c" `d`')
@@ -81,6 +82,7 @@ def test_names_stay_names(shop):
     assert 'a :b; "c" `d`' in shop.fields("Or'der s")
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "duckdb")
 def test_its_schema_is_made_too(shop):
     shop.load(table="raw.t")
@@ -90,6 +92,7 @@ def test_its_schema_is_made_too(shop):
     assert shop.rows(table="raw.t") == [1, 11, 21]
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 def test_work_items_create_and_widen_one_table_at_once(shop):
     def load_all():
@@ -226,6 +229,7 @@ def test_a_target_that_was_restored_to_before_the_table_gets_it_again(shop, back
     assert shop.rows() == [1, 11]
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "duckdb")
 def test_no_table_is_made_under_a_search_path_of_the_scripts(shop):
     def as_tenant(window):
@@ -246,6 +250,7 @@ def test_a_mirrors_table_is_not_touched(shop):
     assert shop.rows(table="s") == [1, 11]
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("postgresql", "mariadb")
 def test_a_role_that_may_not_create_it_is_given_the_statements(shop, server):
     with job_instance("first", target=shop.target):

@@ -91,6 +91,7 @@ def test_a_replay_whose_ddl_has_failed_commits_nothing(shop, monkeypatch):
     assert shop.rows() == [1, 11]
 
 
+@pytest.mark.each_server
 def test_a_script_that_has_used_the_table_does_not_wait_for_itself(shop, _run, monkeypatch):
     def look_first(window):
         window.connection.exec_driver_sql("DELETE FROM t WHERE n = 1")
@@ -136,6 +137,7 @@ def test_rows_that_the_script_passes_on_name_their_type_and_its_own_do_not(shop)
         shop.load(lambda window: window.write("t", [{"price": 1}]))
 
 
+@pytest.mark.each_server
 @pytest.mark.servers("sqlite", "postgresql")
 def test_a_column_stays_where_widening_would_harm_what_is_the_users(shop, _run, caplog):
     shop.load()
@@ -198,6 +200,7 @@ WIDER = {
 }
 
 
+@pytest.mark.each_server
 @pytest.mark.servers(*WIDER)
 def test_a_column_is_only_given_a_type_that_holds_its_values(target_url, _run):
     database = open_database(target_url, Role.TARGET)
