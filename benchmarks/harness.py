@@ -70,6 +70,7 @@ def peer_python(name):
 
 def finished(process):
     assert process.wait(timeout=None) == 0, process.output  # a timeout would round times up
+    process.close()  # or a whole run would hold thousands of files open
     return process
 
 

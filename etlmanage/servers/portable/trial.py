@@ -13,8 +13,7 @@ from etlmanage.errors import UsageError
 from etlmanage.servers.base import Server
 
 _RECIPE = (
-    "leave target= out and pass cleanup=, as under 'A target without transactions' in the "
-    "manual's recipes."
+    "leave target= out and pass cleanup=, as under 'A target without transactions' in the manual."
 )
 
 
