@@ -63,8 +63,8 @@ FIXTURE_OF_RUN = {
     "mariadb": "mariadb",
     "pgbouncer": "pgbouncer",
 }
-SERVER_PARAMETERS = ("_run", "on", "store")
-"""The parameters that name a test's server: of `server`, a mirror's `pair`, and a store of files."""
+SERVER_PARAMETERS = ("_run", "on", "store", "driver")
+"""What picks a test's `server`, its mirror's `pair`, its store of files, and its driver."""
 NOT_QUICK = {
     *("postgres", "postgresql", "mariadb", "pgbouncer", "duckdb", "sftp", "ftp", "s3", "http"),
     *("script", "browser", "release", "broker", "end_to_end", "firebird", "unknown"),

@@ -18,7 +18,13 @@ EXHAUSTIVE = [pytest.mark.exhaustive, pytest.mark.timeout(1200)]
 
 
 @pytest.mark.parametrize("examples", [8, pytest.param(300, marks=EXHAUSTIVE)])
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize(
+    "setup",
+    [
+        pytest.param(name, marks=() if name == "plain_deleting" else pytest.mark.matrix)
+        for name in SETUPS
+    ],
+)
 def test_no_run_and_no_advice_makes_it_worse(script, setup, examples):
     seed = list(SETUPS).index(setup)
     life = script.spawn(MACHINE, setup, "--examples", examples, "--seed", seed)

@@ -32,13 +32,14 @@ def test_in_a_browser_text_stays_text_and_charts_are_drawn(control_url, script, 
     def step(step):
         step.count(output=3, **{name: 1})
 
-    for fails in (False, False, True):
+    for days_ago, fails in ((3, False), (2, False), (1, True)):
         options = {"work_item": markup, "version": markup, "params": {markup: markup, "f": fails}}
         with suppress(ValueError), job_instance(name, **options) as job:
             job.step(name, step)
             for item in job.items(name, [markup] * fails):
                 with item:
                     raise ValueError(markup)
+        backdate(control_url, [job.id], days=days_ago)  # or a slow run would be drawn as an outlier
     consume("consumer", name)
     dashboard = script.command("etlmanage", "dashboard", "--port", 0)
     base = address(dashboard)

@@ -191,7 +191,9 @@ def test_a_piped_first_load_goes_on_where_it_was_killed(kills):
 
 
 @pytest.mark.servers("mariadb")
-@pytest.mark.parametrize("sweep", [sweep_and_resume, sweep_and_go_back])
+@pytest.mark.parametrize(
+    "sweep", [sweep_and_resume, pytest.param(sweep_and_go_back, marks=pytest.mark.matrix)]
+)
 def test_ddl_that_was_cut_short_is_finished_or_undone(kills, sweep):
     sweep(kills, "another type", "plain", side="target")
 

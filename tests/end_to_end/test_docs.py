@@ -15,13 +15,14 @@ LISTED = [ROOT / path for path in re.findall(r"\]\((docs/\S+\.md)\)", README.rea
 START = [
     ROOT / "docs/start" / name for name in ("first-mirror.md", "first-job.md", "production.md")
 ]
-SEQUENCES = [
-    START,
-    *([page] for page in [README, *PAGES] if page not in START and any(examples(page))),
-]
+OTHERS = [page for page in PAGES if page not in START and any(examples(page))]
 
 
-@pytest.mark.parametrize("pages", SEQUENCES, ids=lambda pages: pages[0].name)
+@pytest.mark.parametrize(
+    "pages",
+    [[README], START, *(pytest.param([page], marks=pytest.mark.matrix) for page in OTHERS)],
+    ids=lambda pages: pages[0].name,
+)
 def test_every_example_runs(pages, script, tmp_path, request):
     @cache
     def database_for(name):
