@@ -32,6 +32,7 @@ from etlmanage.values.types import DOUBLE, UNKNOWN, ColumnType, Family, integer
 _INT64 = integer("", 64)
 _DOUBLE = ColumnType(family=Family.FLOAT, precision=DOUBLE, has_infinity=True)
 _DATED = (Family.DATE, Family.TIMESTAMP, Family.INSTANT)
+_NUMBERS = (Family.INTEGER, Family.DECIMAL, Family.FLOAT)
 _UUID_BYTES = 16
 _FAMILIES_FOR_DOCUMENTS = (
     Family.JSON,
@@ -59,6 +60,8 @@ def convert(value: Any, column: ColumnType, rules: ColumnRules) -> Any:
 def _converted(value: Any, column: ColumnType, rules: ColumnRules) -> Any:
     if value is None:
         return None
+    if rules.is_copy and type(value) is str and _is_read_as_number(value, column):
+        numbers.refuse_code(value)
     if column.affinity:
         return _by_affinity(value, column, rules)
     if isinstance(value, JsonText) and column.family not in _FAMILIES_FOR_DOCUMENTS:
@@ -66,6 +69,12 @@ def _converted(value: Any, column: ColumnType, rules: ColumnRules) -> Any:
         if value is None:
             raise Unfit("is JSON's null, which is not NULL")
     return _BY_FAMILY[column.family](value, column, rules)
+
+
+def _is_read_as_number(text: str, column: ColumnType) -> bool:
+    if column.affinity:
+        return column.affinity is not Family.TEXT and _becomes_number(text, column)
+    return column.family in _NUMBERS and bool(numbers.NUMBER.fullmatch(text))
 
 
 def _as_text(value: Any, column: ColumnType, rules: ColumnRules) -> str:

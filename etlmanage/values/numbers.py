@@ -16,6 +16,7 @@ from etlmanage.values.types import DOUBLE, SINGLE, ColumnType
 
 NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,6})?\s*", re.ASCII | re.IGNORECASE)
 _NOT_FINITE = re.compile(r"\s*[+-]?(nan|inf|infinity)\s*", re.IGNORECASE)
+_CODE = re.compile(r"\s*(\+|-?0\d)", re.ASCII)
 _TRUE = ("true", "t", "yes", "y", "on")
 _FALSE = ("false", "f", "no", "n", "off")
 _ALL_DIGITS = decimal.Context(prec=decimal.MAX_PREC, rounding=decimal.ROUND_HALF_UP)
@@ -86,7 +87,9 @@ def as_float(value: Any, column: ColumnType, rules: ColumnRules) -> float:
     if not is_same_float and number != Decimal(repr(read_back)):
         if number.copy_abs() >= 2 ** (column.precision or DOUBLE):
             raise Unfit("has more digits before the point than the column's floats")
-        rules.check_rounding("the digits of the column's floats")
+        rules.check_rounding(
+            "the digits of the column's floats", remedy="Make it a decimal column (TEXT on SQLite)"
+        )
     return stored
 
 
@@ -125,6 +128,12 @@ def exact_decimal(value: Any) -> Decimal:
     if isinstance(value, str) and (NUMBER.fullmatch(value) or _NOT_FINITE.fullmatch(value)):
         return Decimal(value.strip())
     raise Unfit("is no number")
+
+
+def refuse_code(text: str) -> None:
+    """Refuse text that says more than its number, as a postal code or a phone number does."""
+    if _CODE.match(text):
+        raise Unfit("would lose the zero or plus sign in front, and a plain copy changes no value")
 
 
 def is_whole(number: Decimal) -> bool:

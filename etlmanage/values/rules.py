@@ -69,9 +69,11 @@ class ColumnRules:
     is_exact: bool = False
     """Whether nobody has declared the column's precision, so that nothing is rounded to it."""
 
-    def check_rounding(self, precision: str, *, is_float: bool = False) -> None:
+    def check_rounding(
+        self, precision: str, *, is_float: bool = False, remedy: str = "Give the column more digits"
+    ) -> None:
         """Raise Unfit unless a fraction may be rounded to `precision`, such as "2 places"."""
-        move = "Give the column more digits, or round the value in the query or the script."
+        move = f"{remedy}, or round the value in the query or the script."
         if self.is_exact:
             raise Unfit(f"would be rounded to {precision}, which nobody has asked for", move)
         if self.is_key:

@@ -127,6 +127,25 @@ def test_a_reflected_table_changes_no_value(request, control_url, place, kind, i
         assert column.copy(copy) == [text or literal.strip("'")]
 
 
+@pytest.mark.parametrize(
+    ("place", "into"),
+    [("postgres", "int"), ("postgres", "float8"), ("postgres", "numeric"), ("sqlite", "INTEGER")],
+)
+@pytest.mark.parametrize("text", ["007", "+4930123", "70"])
+def test_a_plain_copy_makes_no_number_of_a_code(request, control_url, place, into, text):
+    url = request.getfixturevalue(place).new_database()
+    column = Column(url, url).make("text", f"'{text}'", into=into)
+
+    def copy(window):
+        window.write("t", window.read())
+
+    if text == "70":
+        assert column.copy(copy) == ["70"]
+    else:
+        with pytest.raises(RowsRefused, match="would lose the zero or plus sign"):
+            column.copy(copy)
+
+
 class Sorted(sa.TypeDecorator):
     impl, cache_ok = sa.JSON, True
 
