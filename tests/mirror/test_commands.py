@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from etlmanage import ControlDb
 from etlmanage.db import close_all
 from tests.mirror.marks import each, on
-from tests.support import cli
+from tests.support import cli, sql
 from tests.support.mirrors import increments, problems, tables
 
 
@@ -90,6 +90,28 @@ def test_verify_names_edited_rows_and_a_replay_loads_the_table_afresh(shop):
     shop.assert_equal()
     assert shop.total() == 6
     assert problems() == []
+
+
+def test_an_accepted_edit_stays_accepted_once_a_purge_has_erased_its_key(shop):
+    def verified():
+        cli("verify", "shop")
+        shop.mirror()
+        return problems()
+
+    def stored():
+        return str(sql(os.environ["ETLMANAGE_URL"], "SELECT * FROM etl_finding"))
+
+    shop.in_target("UPDATE orders SET v = 50 WHERE id = 2")
+    assert verified()
+    ControlDb().purge(0)
+    assert "id=2" in stored()
+
+    cli("accept", "shop", "--reason", "it may stay")
+    ControlDb().purge("1d")
+    assert "id=2" in stored()
+    ControlDb().purge(0)
+    assert "id=2" not in stored()
+    assert verified() == []
 
 
 @on("sqlite")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from etlmanage.checks.common.base import Check
 from etlmanage.ledger.findings import Kind
+from etlmanage.model.encoding import digest
 from etlmanage.model.records import SourceRecord
 from etlmanage.model.wording import counted
 from etlmanage.runtime.moments import EditedRows
@@ -22,7 +23,7 @@ class Edited(Check):
         replay = f"etlmanage replay {self.ledger.job.arguments_with_source(source.name)} --all"
         finding = self.finding(
             source,
-            seen=f"{edited.rows} {names}",
+            seen=digest(str(edited.rows), names),  # it outlasts a purge, so it holds no key
             message=f"In {source.name}, {counted(edited.rows, 'row')} had other values than in the "
             f"source: {names}.",
             move=f"To load the table afresh: {replay}",

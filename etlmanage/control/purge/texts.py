@@ -8,7 +8,7 @@ from datetime import datetime
 from sqlalchemy import ColumnElement, Connection, Table, case, exists, or_, select, update
 
 from etlmanage.ledger.runs.instances import OPEN
-from etlmanage.ledger.schema.tables import attempt, increment, instance, skipped_item
+from etlmanage.ledger.schema.tables import attempt, finding, increment, instance, skipped_item
 from etlmanage.model.frozen import frozen
 
 ERASED = "Its text was purged."
@@ -33,6 +33,7 @@ ALL = (
         replacements={"message": ERASED, "traceback": None, "log": None},
     ),
     Texts(table=increment, id_column="id", replacements={"message": ERASED}),
+    Texts(table=finding, id_column="id", replacements={"message": ERASED}),
     Texts(table=attempt, id_column="increment_id", replacements={"message": ERASED}),
     Texts(
         table=skipped_item,
@@ -62,11 +63,13 @@ def erase(connection: Connection, texts: Texts, cutoff: datetime, ids: Collectio
 
 
 def _is_due(texts: Texts, cutoff: datetime) -> ColumnElement[bool]:
-    """Whether a row has a text of a run that is closed and old, or that is dropped."""
+    """Whether it has a text of an old closed run, a dropped one, or an old accepted finding."""
     c = texts.table.c
     has_text = or_(*(c[name] != (new or "") for name, new in texts.replacements.items()))
     if texts.table is instance:
         return has_text & (c.ended_at < cutoff) & ~OPEN
+    if texts.table is finding:
+        return has_text & (c.accepted_at < cutoff)
     is_open_or_recent = OPEN | (instance.c.ended_at >= cutoff)
     is_due = has_text & ~exists().where(instance.c.id == c.instance_id, is_open_or_recent)
     if texts.table is increment:  # `check` quotes the error of one that is yet to be loaded
