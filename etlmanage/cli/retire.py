@@ -9,6 +9,7 @@ import click
 from etlmanage.cli.shared import options
 from etlmanage.cli.shared.commands import command, control
 from etlmanage.cli.shared.output import say
+from etlmanage.model.wording import counted
 
 
 @command("retire", example="etlmanage retire old_export")
@@ -24,5 +25,9 @@ def retire(**request: Any) -> None:
     job = control().retire(**request)
     if job.retired_at:
         say(f"{job.label} is retired until it runs again.")
+        [status] = control().status(job.name, work_item=job.work_item or "")
+        if status["open_increments"]:
+            undone = counted(status["open_increments"], "increment")
+            say(f"That leaves {undone} unfinished, or queued for a replay or retraction.")
     else:
         say(f"{job.label} is watched again.")

@@ -19,7 +19,7 @@ from etlmanage.cli import main
 from etlmanage.cli.shared.output import TABLE_ROWS
 from etlmanage.ledger.schema import views
 from etlmanage.model.wording import duration_text
-from tests.support import cli, free_port, generate
+from tests.support import cli, free_port, generate, sql
 from tests.support.history import (
     Boom,
     consume,
@@ -97,6 +97,22 @@ def test_only_tables_are_cut_short(control_url):
     assert len(listed("increments", "load")) == TABLE_ROWS + 1
     assert listed("list", "--status", "dead") == []
     assert ok("list", "--status", "dead", "--format", "csv").startswith("id,job,")
+
+
+@only_sqlite
+def test_in_80_columns_the_times_of_status_give_way_to_a_name(control_url, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    load_days("load_orders", until=3)
+    sql(control_url, "UPDATE etl_source SET recount_percent = 100")
+    assert "load_orders" in ok("status")
+
+
+@only_sqlite
+def test_retire_says_what_it_leaves_undone(control_url):
+    load_days("load", until=3)
+    assert "leaves" not in ok("retire", "load")
+    ok("replay", "load", "--all")
+    assert "That leaves 2 increments unfinished" in ok("retire", "load")
 
 
 @only_sqlite

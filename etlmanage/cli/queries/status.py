@@ -49,8 +49,10 @@ def _columns(rows: list[Row]) -> list[Column]:
         columns.JOB,
         columns.id_column("run", "last_instance_id"),
         columns.STATUS,
-        Column(title="last success UTC", cell=lambda row: row["last_success_at"] or "never"),
-        Column(title="as of UTC", cell=lambda row: row["as_of"] or "unknown"),
+        Column(
+            title="last success UTC", cell=lambda row: row["last_success_at"] or "never", wraps=True
+        ),
+        Column(title="as of UTC", cell=lambda row: row["as_of"] or "unknown", wraps=True),
         Column(title="open", cell=_open_increments, right=True),
         Column(title="behind", cell=_behind),
         Column(title="recount", cell=_recount, right=True, optional=True),
