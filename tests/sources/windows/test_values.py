@@ -55,7 +55,7 @@ def test_a_time_that_no_window_holds_is_an_error_and_the_advised_expression_work
         sql(shop.url, f"ALTER TABLE events ADD made {type.removesuffix(' NOT NULL')}")
         sql(shop.url, "UPDATE events SET made = '2024-01-02'")
         c = sa.table("events", sa.column("at"), sa.column("made")).c
-        advice = re.search(r"sa\.func\.coalesce\(.*created_at\)", str(error.value))[0]
+        advice = re.search(r"sa\.func\.coalesce\(.*?created_at\)", str(error.value))[0]
         column = eval(advice, {"sa": sa, "updated_at": c.at, "created_at": c.made})
         assert shop.load(name=f"mended {n}", column=column, bare=True) == [2, 4]
         sql(shop.url, "DROP TABLE events")

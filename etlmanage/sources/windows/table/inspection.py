@@ -52,8 +52,10 @@ def stray_value_error(column_name: str, value: str) -> SourceError:
         f"{column_name} is {value} in at least one row, which no window would ever "
         f"hold{rule}. Give those rows the value that a new row would get, or their true one "
         "and then replay its window if that lies below the mark. Or track an expression such "
-        f"as sa.func.coalesce({example}, created_at); if the job has run before, after "
-        "etlmanage reset."
+        f"as sa.func.coalesce({example}, created_at), where "
+        'updated_at, created_at = sa.table("orders", sa.column("updated_at"), '
+        'sa.column("created_at")).c. '
+        "If the job has run before, that needs an etlmanage reset."
     )
 
 
